@@ -1,0 +1,1 @@
+"""Contracts that the engine, the gateway and the operator share."""

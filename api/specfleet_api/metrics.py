@@ -1,0 +1,38 @@
+"""Metric names as they appear on `/metrics`. Every series has the label `model_name`."""
+
+# Gauges
+RUNNING = "vllm:num_requests_running"
+WAITING = "vllm:num_requests_waiting"
+KV_USAGE = "vllm:kv_cache_usage_perc"
+CACHE_CONFIG = "vllm:cache_config_info"
+KV_CAPACITY = "specfleet_kv_capacity_tokens"
+K = "specfleet_speculation_k"
+LEVEL_COST = "specfleet_speculation_level_cost_ratio"
+"""What one more level of draft adds to a step, as a share of a plain step. Absent without a draft model."""
+POLICY = "specfleet_policy_info"
+"""Always 1. Its labels are the `Policy` in force: `mode`, `k`, and `probe` as `true` or `false`."""
+
+# Counters
+PROMPT_TOKENS = "vllm:prompt_tokens_total"
+GENERATION_TOKENS = "vllm:generation_tokens_total"
+REQUEST_SUCCESS = "vllm:request_success_total"
+PREEMPTIONS = "vllm:num_preemptions_total"
+DRAFTS = "vllm:spec_decode_num_drafts_total"
+DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens_total"
+ACCEPTED_TOKENS = "vllm:spec_decode_num_accepted_tokens_total"
+ACCEPTED_PER_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+TRIALS = "specfleet_speculation_trials_total"
+"""Positions that verification reached and for which the draft model made a guess."""
+HITS = "specfleet_speculation_hits_total"
+"""Trials in which the draft model's first choice was right."""
+DECODE_SECONDS = "specfleet_decode_seconds_total"
+"""Time spent in steps that only decode."""
+PLAIN_SECONDS = "specfleet_decode_plain_seconds_total"
+"""What plain decoding would have taken for those steps' tokens, by the cost curve. Over the above, the speed-up."""
+
+# Histograms
+TIME_TO_FIRST_TOKEN = "vllm:time_to_first_token_seconds"
+INTER_TOKEN_LATENCY = "vllm:inter_token_latency_seconds"
+TIME_PER_OUTPUT_TOKEN = "vllm:request_time_per_output_token_seconds"
+E2E_LATENCY = "vllm:e2e_request_latency_seconds"
+QUEUE_TIME = "vllm:request_queue_time_seconds"

@@ -1,0 +1,43 @@
+"""The settings that change while an engine serves."""
+
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+K_LIMIT = 32
+"""No setting may ask for a deeper draft than this."""
+
+POLICY_ENV = "SPECFLEET_POLICY"
+"""Holds `Policy.to_json()`. A pod reads it from its ConfigMap, and it overrides `--mode` and `--k`."""
+
+
+class Mode(StrEnum):
+    ADAPTIVE = "adaptive"
+    FIXED = "fixed"
+    DISABLED = "disabled"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How an engine speculates. `k == 0` is fallback: the draft model rests and holds no KV."""
+
+    mode: Mode = Mode.ADAPTIVE
+    k: int = 4
+    probe: bool = False
+    """In fallback, try the draft now and then, so that its acceptance is still measured."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.k, bool) or not isinstance(self.k, int) or not 0 <= self.k <= K_LIMIT:
+            raise ValueError(f"k must be a whole number from 0 to {K_LIMIT}, not {self.k!r}")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Policy":
+        """Unknown keys are ignored, so that an older engine can start under a newer operator."""
+        try:
+            data = json.loads(text)
+            return cls(Mode(data["mode"].lower()), data["k"], bool(data.get("probe", False)))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{text!r} is not a policy such as {cls().to_json()}: {error}") from error

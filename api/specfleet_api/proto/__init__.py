@@ -1,0 +1,1 @@
+"""gRPC messages and stubs. `make generate` rebuilds them from the .proto file."""

@@ -1,0 +1,118 @@
+"""The settings that an engine starts with. Each field is a flag of `specfleet serve`."""
+
+from dataclasses import MISSING, dataclass, field, fields
+from enum import StrEnum
+from typing import Any
+
+from specfleet_api.policy import K_LIMIT, Mode, Policy
+from specfleet_api.quantity import parse_bytes
+
+HTTP_PORT = 8000
+GRPC_PORT = 9000
+CONTROL_PORT = 9001
+
+HOST_ENV = "SPECFLEET_HOST"
+"""Names the address to bind, and overrides `--host`."""
+CONTROL_TOKEN_ENV = "SPECFLEET_CONTROL_TOKEN"
+"""The bearer token that `Control` calls must carry in their `authorization` metadata."""
+
+EXIT_CANNOT_START = 78
+"""The exit status after a `StartupError`. The last line of the log is then `error: <cause>`."""
+
+
+class StartupError(Exception):
+    """The engine cannot start with these settings. The message names the cause and the remedy."""
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CUDA = "cuda"
+    CPU = "cpu"
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class DraftQuantization(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    INT8 = "int8"
+
+
+class Backend(StrEnum):
+    AUTO = "auto"
+    REFERENCE = "reference"
+    CPU = "cpu"
+
+
+def _setting(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:
+    return field(default=default, metadata={"help": text, "min": low, "max": high})
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: str = _setting(MISSING, "The target model: a hub id or a folder.")
+    revision: str | None = _setting(None, "The target's branch, tag or commit on the hub.")
+    dtype: Dtype = _setting(Dtype.AUTO, "The type of weights and KV cache. auto is the checkpoint's own.")
+    max_model_len: int | None = _setting(
+        None, "The most tokens in a request, prompt and output together. By default, the model's limit.", 2
+    )
+    draft: str | None = _setting(None, "The draft model: a hub id or a folder. It needs the target's tokenizer.")
+    draft_revision: str | None = _setting(None, "The draft's branch, tag or commit on the hub.")
+    draft_quantization: DraftQuantization = _setting(
+        DraftQuantization.AUTO, "The format of the draft's weights. auto is int8 where that is faster."
+    )
+    device: Device = _setting(Device.AUTO, "Where the models run. auto takes a GPU if there is one.")
+    backend: Backend = _setting(Backend.AUTO, "The kernels. auto is the tuned path; reference is plain PyTorch.")
+    threads: int | None = _setting(None, "CPU threads. By default, the cores that the process may use.", 1, 256)
+    mode: Mode = _setting(Mode.ADAPTIVE, "adaptive drafts at most K deep, fixed always K, disabled never.")
+    k: int = _setting(4, "The depth of a draft, in tokens. 0 rests the draft model.", 0, K_LIMIT)
+    max_k: int = _setting(16, "The largest K that --k or Control may set.", 1, K_LIMIT)
+    kv_size: str | None = _setting(
+        None,
+        "The KV pool for target and draft together, such as 2Gi. By default, what --memory-fraction leaves on a GPU;"
+        " on a CPU, 2Gi or one full-length request if that is more.",
+    )
+    memory_fraction: float = _setting(0.9, "The share of a GPU's memory for weights and KV pool.", 0.05, 1)
+    max_sequences: int = _setting(256, "The most requests that run at once.", 1, 4096)
+    max_tokens: int = _setting(8192, "The most tokens in one step, over all requests.", 16, 65536)
+    max_queue: int = _setting(1024, "The most requests that may wait for a place. Further ones get 429.", 0)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, low, high = getattr(self, setting.name), setting.metadata["min"], setting.metadata["max"]
+            if value is not None and low is not None and not low <= value <= (high or value):
+                allowed = f"from {low} to {high}" if high else f"at least {low}"
+                raise StartupError(f"{flag(setting.name)} must be {allowed}, not {value}")
+        if self.k > self.max_k:
+            raise StartupError(f"--k {self.k} is above --max-k {self.max_k}; lower the one or raise the other")
+        try:
+            _ = self.kv_bytes
+        except ValueError as error:
+            raise StartupError(f"--kv-size: {error}") from error
+
+    @property
+    def kv_bytes(self) -> int | None:
+        return None if self.kv_size is None else parse_bytes(self.kv_size)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.mode, self.k)
+
+    def to_args(self) -> list[str]:
+        """The arguments of `specfleet serve` for these settings. No value can be taken for a flag."""
+        changed = [s.name for s in fields(self) if s.name != "model" and getattr(self, s.name) != s.default]
+        return [*(f"{flag(name)}={getattr(self, name)}" for name in changed), "--", self.model]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def describe(name: str) -> str:
+    """A setting's help text, for the CRD and the reference page."""
+    return str(next(s.metadata["help"] for s in fields(EngineSettings) if s.name == name))

@@ -1,0 +1,1 @@
+"""The OpenAI and gRPC front end, over any `Generator`."""
