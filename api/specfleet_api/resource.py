@@ -1,0 +1,243 @@
+"""The SpeculativeDeployment resource. The CRD and the reference page are generated from these models."""
+
+import re
+from dataclasses import fields
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+from specfleet_api.policy import K_LIMIT
+from specfleet_api.settings import DraftQuantization, Dtype, EngineSettings
+
+GROUP = "specfleet.dev"
+VERSION = "v1alpha1"
+KIND = "SpeculativeDeployment"
+PLURAL = "speculativedeployments"
+
+DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+GPU = "nvidia.com/gpu"
+HUB_TOKEN_KEY = "HF_TOKEN"
+"""The one key that `hubTokenSecret` reads, so that the field cannot draw on a Secret made for something else."""
+
+REPLICA_LIMIT = 10_000
+
+Name = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$")]
+Duration = Annotated[str, Field(min_length=2, pattern=r"^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$")]
+Size = Annotated[str, Field(max_length=32, pattern=r"^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([KMGT]i|[kMGT])$")]
+Quantity = Annotated[
+    int | str,
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": r"^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$"}),
+]
+
+
+def seconds(duration: str) -> int:
+    """A `Duration`, such as `1m30s`, in seconds."""
+    return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
+
+
+def _engine(name: str, description: str | None = None) -> Any:
+    """A field with the default, bounds and description of the engine's setting."""
+    setting = next(s for s in fields(EngineSettings) if s.name == name)
+    text = description or setting.metadata["help"].replace("--memory-fraction", "memoryFraction")
+    return Field(default=setting.default, ge=setting.metadata["min"], le=setting.metadata["max"], description=text)
+
+
+def _rule(rule: str, message: str) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"x-kubernetes-validations": [{"rule": rule, "message": message}]})
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True, allow_inf_nan=False)
+
+    def to_manifest(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class SpeculationMode(StrEnum):
+    ADAPTIVE = "Adaptive"
+    FIXED = "Fixed"
+    DISABLED = "Disabled"
+
+
+class Control(StrEnum):
+    ACTIVE = "Active"
+    ADVISORY = "Advisory"
+    PAUSED = "Paused"
+
+
+class Target(Model):
+    model: Name = Field(description="The target model: a hub id or a folder.")
+    revision: Name | None = _engine("revision")
+    max_model_len: int | None = _engine("max_model_len")
+    dtype: Dtype = _engine("dtype")
+
+
+class Draft(Model):
+    model: Name = Field(description="The draft model: a hub id or a folder. It needs the target's tokenizer.")
+    revision: Name | None = _engine("draft_revision")
+    quantization: DraftQuantization = _engine("draft_quantization")
+
+
+class Speculation(Model):
+    model_config = _rule("self.k <= self.maxK", "k must not be above maxK; lower k (4 unless set) or raise maxK")
+
+    mode: SpeculationMode = Field(
+        default=SpeculationMode.ADAPTIVE,
+        description="Adaptive lets the operator choose K and fall back. Fixed always drafts k deep, Disabled never.",
+    )
+    k: int = Field(
+        default=EngineSettings.k,
+        ge=1,
+        le=K_LIMIT,
+        description="The depth of a draft, in tokens. Adaptive starts here, and starts again when this changes.",
+    )
+    max_k: int = _engine("max_k", "The largest K that the operator may choose.")
+    fallback_below: float = Field(
+        default=0.25, ge=0, le=1, description="The acceptance rate under which Adaptive decodes plainly. 0 is never."
+    )
+
+
+class KvCache(Model):
+    size: Size | None = _engine("kv_size")
+    memory_fraction: float = _engine("memory_fraction")
+
+
+class Batching(Model):
+    max_sequences: int = _engine("max_sequences")
+    max_tokens: int = _engine("max_tokens")
+
+
+class Autoscaling(Model):
+    model_config = _rule(
+        "self.minReplicas <= self.maxReplicas", "minReplicas must not be above maxReplicas (8 unless set)"
+    )
+
+    min_replicas: int = Field(default=1, ge=1, le=REPLICA_LIMIT, description="The fewest replicas.")
+    max_replicas: int = Field(default=8, ge=1, le=REPLICA_LIMIT, description="The most replicas.")
+    kv_usage_target: float = Field(
+        default=0.8, gt=0, le=1, description="The share of its KV pool that a replica should have in use."
+    )
+    scale_down_delay: Duration = Field(
+        default="5m", description="How long fewer replicas must have been enough before any is removed."
+    )
+
+
+class Rollout(Model):
+    model_config = _rule("self.maxSurge + self.maxUnavailable > 0", "maxSurge and maxUnavailable must not both be 0")
+
+    max_surge: int = Field(default=1, ge=0, le=REPLICA_LIMIT, description="Extra replicas during a rollout.")
+    max_unavailable: int = Field(
+        default=0,
+        ge=0,
+        le=REPLICA_LIMIT,
+        description="Replicas that may be missing during a rollout. 0 becomes 1 when the extra replica finds no GPU.",
+    )
+    drain_timeout: Duration = Field(default="2m", description="How long a stopping pod has to finish its requests.")
+
+
+class Resources(Model):
+    model_config = _rule(
+        f"!(has(self.requests) && '{GPU}' in self.requests) && !(has(self.limits) && '{GPU}' in self.limits)",
+        f"leave out {GPU}: device cuda asks for one GPU for each replica",
+    )
+
+    requests: dict[str, Quantity] | None = Field(default=None, description="As for a container, such as cpu: 2.")
+    limits: dict[str, Quantity] | None = Field(default=None, description="As for a container, such as memory: 8Gi.")
+
+
+class Spec(Model):
+    target: Target = Field(description="The model whose output is served.")
+    draft: Draft | None = Field(default=None, description="The small model that guesses. Without it, K is 0.")
+    device: Literal["cuda", "cpu"] = Field(
+        default="cuda", description=f"Where the models run. cuda asks for one {GPU} for each replica."
+    )
+    speculation: Speculation = Field(default=Speculation(), description="How to draft. A change restarts no pod.")
+    kv_cache: KvCache = Field(default=KvCache(), description="The KV pool of each replica.")
+    batching: Batching = Field(default=Batching(), description="The limits of each replica's batch.")
+    replicas: int = Field(
+        default=1,
+        ge=0,
+        le=REPLICA_LIMIT,
+        description="The number of replicas, which kubectl scale and an HPA set. Unused while autoscaling is set.",
+    )
+    autoscaling: Autoscaling | None = Field(default=None, description="Lets the operator scale on KV usage and queue.")
+    rollout: Rollout = Field(default=Rollout(), description="How pods are replaced.")
+    control: Control = Field(
+        default=Control.ACTIVE,
+        description="Active acts on measurements. Advisory follows the spec and only reports what it would do on"
+        " measurements. Paused changes nothing but the status.",
+    )
+    image: Name | None = Field(
+        default=None, description="Another engine image. The operator's allow-list must name it."
+    )
+    resources: Resources | None = Field(default=None, description="The engine container's CPU and memory.")
+    hub_token_secret: str | None = Field(
+        default=None,
+        max_length=253,
+        pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$",
+        description=f"A Secret in this namespace whose key {HUB_TOKEN_KEY} holds the token for a gated model.",
+    )
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str = ""
+    last_transition_time: datetime
+    observed_generation: int
+
+
+class DecisionRecord(Model):
+    time: datetime = Field(description="When it was made.")
+    action: str = Field(description="What was done. It is also the reason of the Event.")
+    reason: str = Field(description="Why, with the numbers.")
+
+
+class SpeculationStatus(Model):
+    k: int = Field(description="The depth in force. 0 in fallback, when disabled, and without a draft.")
+    acceptance_rate: float | None = Field(
+        default=None, description="How often the draft's first choice was right, lately. Absent until measured."
+    )
+    speedup: float | None = Field(default=None, description="Decoding speed over that of plain decoding, lately.")
+
+
+class Status(Model):
+    observed_generation: int = Field(default=-1, description="The generation of the spec that this status describes.")
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        description="Ready, Reconciling, Stalled, Speculating, MetricsAvailable and ScalingLimited.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    replicas: int | None = Field(default=None, description="Pods that exist and are not stopping.")
+    ready_replicas: int | None = Field(default=None, description="Pods that can serve.")
+    selector: str | None = Field(default=None, description="The label selector of the engine pods.")
+    url: str | None = Field(default=None, description="The Service's address inside the cluster.")
+    image: str | None = Field(default=None, description="The engine image in use.")
+    speculation: SpeculationStatus | None = Field(default=None, description="Speculation over all replicas.")
+    kv_usage: float | None = Field(default=None, description="The mean share of the KV pool that requests hold.")
+    decisions: list[DecisionRecord] = Field(default_factory=list, description="The last ten, oldest first.")
+    state: dict[str, Any] | None = Field(
+        default=None, description="The operator's memory between passes. Its contents may change in any release."
+    )
+
+
+class Metadata(Model):
+    name: str
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 0
+    resource_version: str = ""
+    deletion_timestamp: datetime | None = None
+
+
+class SpeculativeDeployment(Model):
+    """Serves one model, and keeps choosing the draft depth, fallback and replicas from what it measures."""
+
+    metadata: Metadata
+    spec: Spec = Field(description="What to serve. The operator never writes it.")
+    status: Status = Field(default=Status(), description="What the operator sees and has decided.")

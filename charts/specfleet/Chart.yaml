@@ -1,0 +1,6 @@
+apiVersion: v2
+name: specfleet
+description: The specfleet operator and its SpeculativeDeployment resource
+type: application
+version: 0.1.0
+appVersion: 0.1.0
