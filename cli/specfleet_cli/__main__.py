@@ -1,0 +1,3 @@
+from specfleet_cli.main import app
+
+app(prog_name="specfleet")

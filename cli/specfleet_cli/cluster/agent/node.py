@@ -1,0 +1,91 @@
+"""The Node object, its Lease, and the addresses of its pods."""
+
+import asyncio
+import itertools
+import logging
+import os
+import platform
+import random
+import socket
+from collections.abc import Container
+from contextlib import suppress
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from specfleet_cli.cluster.agent.api import Api, ApiError, Json, timestamp
+from specfleet_cli.cluster.credentials import LOOPBACK
+
+NODE = "specfleet-local"
+_NODES = "/api/v1/nodes"
+_LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
+log = logging.getLogger(__name__)
+
+
+class Addresses:
+    """A 127.x.0.0/16 that no other cluster on this machine has."""
+
+    def __init__(self) -> None:
+        # The kernel lets one process hold an abstract socket's name, and frees it when that process ends.
+        self._claim = socket.socket(socket.AF_UNIX)
+        for second in random.sample(range(1, 255), 254):
+            with suppress(OSError):
+                self._claim.bind(f"\0specfleet-pod-range-{second}")
+                self.network = IPv4Network(f"127.{second}.0.0/16")
+                self._turns = itertools.cycle(range(1, self.network.num_addresses - 1))
+                return
+        raise OSError("every loopback range is taken by another local cluster")
+
+    def take(self, used: Container[str]) -> str:
+        """Goes round the range, so that a late request for an old pod does not reach a new one."""
+        return next(address for turn in self._turns if (address := str(self.network[turn])) not in used)
+
+
+def host_gpus() -> int:
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def _node(addresses: Addresses, gpus: int, port: int) -> Json:
+    # Nothing is reserved or enforced, so the capacity only has to let every pod be scheduled.
+    capacity = {"cpu": "1000", "memory": "10Ti", "ephemeral-storage": "100Ti", "pods": "2000"}
+    if gpus:
+        capacity["nvidia.com/gpu"] = str(gpus)
+    arch = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    labels = {"kubernetes.io/hostname": NODE, "kubernetes.io/os": "linux", "kubernetes.io/arch": arch}
+    now = timestamp()
+    ready = {"type": "Ready", "status": "True", "reason": "AgentReady", "message": "The node agent is running"}
+    return {
+        "metadata": {"name": NODE, "labels": labels},
+        "spec": {"podCIDR": str(addresses.network)},
+        "status": {
+            "capacity": capacity,
+            "allocatable": capacity,
+            "conditions": [{**ready, "lastHeartbeatTime": now, "lastTransitionTime": now}],
+            "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
+            "nodeInfo": {"operatingSystem": "linux", "architecture": arch, "kernelVersion": os.uname().release},
+        },
+    }
+
+
+async def keep_registered(api: Api, addresses: Addresses, gpus: int, port: int) -> None:
+    while True:
+        node = _node(addresses, gpus, port)
+        lease = {"holderIdentity": NODE, "leaseDurationSeconds": 40, "renewTime": timestamp("microseconds")}
+        try:
+            await _call_or_create(api, "PATCH", _LEASES, {"metadata": {"name": NODE}, "spec": lease})
+            seen = await _call_or_create(api, "GET", _NODES, node)
+            # After a silence, such as a laptop's sleep, the controller manager has marked the node unknown.
+            if not any(c["type"] == "Ready" and c["status"] == "True" for c in seen["status"]["conditions"]):
+                await api.call("PATCH", f"{_NODES}/{NODE}/status", {"status": node["status"]})
+        except ApiError as error:
+            log.warning("cannot register the node: %s", error)
+        await asyncio.sleep(10)
+
+
+async def _call_or_create(api: Api, method: str, collection: str, body: Json) -> Json:
+    try:
+        return await api.call(method, f"{collection}/{NODE}", None if method == "GET" else body)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return await api.call("POST", collection, body)

@@ -1,0 +1,95 @@
+"""One pod from binding to removal, and its status."""
+
+import asyncio
+import logging
+import shutil
+from contextlib import suppress
+
+from specfleet_cli.cluster.agent.api import ApiError, Json, timestamp
+from specfleet_cli.cluster.agent.container import Container
+from specfleet_cli.cluster.agent.sandbox import Sandbox
+from specfleet_cli.cluster.agent.support import unsupported
+
+PID_ANNOTATION = "specfleet.dev/pid"
+_LEAST_GRACE_S = 2  # as the kubelet gives, even to a forced deletion
+log = logging.getLogger(__name__)
+
+
+class Pod:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.containers = [Container(sandbox, spec) for spec in sandbox.pod["spec"]["containers"]]
+        self._path = f"/api/v1/namespaces/{sandbox.namespace}/pods/{sandbox.name}"
+        self._start_time = timestamp()
+        self._conditions: dict[str, Json] = {}
+        self._reported: Json = {}
+
+    def update(self, pod: Json) -> None:
+        self.sandbox.pod["metadata"] = pod["metadata"]
+        if "deletionTimestamp" in pod["metadata"]:
+            self.sandbox.delete(max(_LEAST_GRACE_S, pod["metadata"].get("deletionGracePeriodSeconds", 0)))
+        # The controller manager clears Ready on the pods of a node that fell silent.
+        seen = {condition["type"]: condition["status"] for condition in pod["status"].get("conditions", [])}
+        if "Ready" in self._conditions and seen.get("Ready") != self._conditions["Ready"]["status"]:
+            self._reported = {}
+            self.sandbox.changed.set()
+
+    def vanish(self) -> None:
+        self.sandbox.delete(_LEAST_GRACE_S)
+
+    async def run(self) -> None:
+        sandbox = self.sandbox
+        async with asyncio.TaskGroup() as group:
+            chores = [group.create_task(self._keep_reporting()), group.create_task(sandbox.keep_token_fresh())]
+            if features := unsupported(sandbox.pod["spec"]):
+                message = f"the local cluster does not support {'; '.join(features)}"
+                for container in self.containers:
+                    container.wait_for("CreateContainerConfigError", message)
+            else:
+                await asyncio.wait([group.create_task(container.run()) for container in self.containers])
+            await sandbox.deleted.wait()
+            for chore in chores:
+                chore.cancel()
+        shutil.rmtree(sandbox.home, ignore_errors=True)
+        await self._report()
+        with suppress(ApiError):  # it is gone already
+            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": sandbox.uid}}
+            await sandbox.host.api.call("DELETE", self._path, options)
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await self.sandbox.changed.wait()
+            self.sandbox.changed.clear()
+            await self._report()
+
+    async def _report(self) -> None:
+        pid = self.containers[0].pid
+        # With the uid, the patch cannot land on a newer pod of the same name.
+        metadata = {"uid": self.sandbox.uid, "annotations": {PID_ANNOTATION: str(pid) if pid else None}}
+        patch = {"metadata": metadata, "status": self._status()}
+        if patch != self._reported:
+            self._reported = patch
+            try:
+                await self.sandbox.host.api.call("PATCH", f"{self._path}/status", patch)
+            except ApiError as error:
+                log.warning("%s: the status was refused: %s", self._path, error)
+
+    def _status(self) -> Json:
+        statuses = [container.status for container in self.containers]
+        ready = all(status["ready"] for status in statuses)
+        for kind, holds in {"Initialized": True, "ContainersReady": ready, "Ready": ready}.items():
+            if self._conditions.get(kind, {}).get("status") != str(holds):
+                self._conditions[kind] = {"type": kind, "status": str(holds), "lastTransitionTime": timestamp()}
+        return {
+            **self.sandbox.addresses,
+            "podIPs": [{"ip": self.sandbox.address}],
+            "phase": self._phase(statuses),
+            "startTime": self._start_time,
+            "conditions": list(self._conditions.values()),
+            "containerStatuses": statuses,
+        }
+
+    def _phase(self, statuses: list[Json]) -> str:
+        if all("terminated" in status["state"] for status in statuses):
+            return "Failed" if any(status["state"]["terminated"]["exitCode"] for status in statuses) else "Succeeded"
+        return "Running" if all(container.log_starts for container in self.containers) else "Pending"

@@ -1,0 +1,93 @@
+"""Where a local cluster keeps its files."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+BUNDLED = Path(__file__).parents[1] / "bundled"
+"""The chart, the CRD and the examples, as shipped in the package."""
+
+
+class ClusterError(Exception):
+    """The local cluster cannot do what was asked. The message names the cause."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def marker(self) -> Path:
+        """Says that the folder is ours to write in, and is locked while `up` or `down` works."""
+        return self.root / ".specfleet-cluster"
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.root / "kubeconfig"
+
+    @property
+    def kubectl(self) -> Path:
+        return self.root / "bin" / "kubectl"
+
+    @property
+    def helm(self) -> Path:
+        return self.root / "bin" / "helm"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def state(self) -> Path:
+        """Private to the user, and removed by `down`."""
+        return self.root / "state"
+
+    @property
+    def pki(self) -> Path:
+        return self.state / "pki"
+
+    @property
+    def home(self) -> Path:
+        """HOME for the Kubernetes programs, which keeps them out of the user's own."""
+        return self.state / "home"
+
+    @property
+    def pod_launcher(self) -> Path:
+        """What `specfleet` means in a pod."""
+        return self.state / "pod-bin" / "specfleet"
+
+    def log(self, component: str) -> Path:
+        return self.logs / f"{component}.log"
+
+    def pod_log(self, namespace: str, pod: str, container: str) -> Path:
+        return self.logs / namespace / pod / f"{container}.log"
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
+def write_private(path: Path, text: str, mode: int = 0o600) -> None:
+    """Replaces the file in one step, so that a reader never sees half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(os.fsencode(text))
+    partial.replace(path)
+
+
+def write_launcher(path: Path, command: list[str], env: Mapping[str, str | Path]) -> None:
+    exports = "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in env.items())
+    write_private(path, f'#!/bin/sh\n{exports}exec {shlex.join(command)} "$@"\n', 0o700)
+
+
+def tail(path: Path, lines: int = 15, start: int = 0, limit_bytes: int = 4096) -> str:
+    """The end of a log, from no earlier than the offset `start`."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(start, path.stat().st_size - limit_bytes))
+            return b"".join(file.readlines()[-lines:]).decode(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,75 @@
+"""`specfleet cluster up|down`."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from specfleet_cli.cluster.layout import ClusterError
+
+app = typer.Typer(help="A local Kubernetes cluster that needs no Docker and no root.", no_args_is_help=True)
+
+Folder = Annotated[Path, typer.Option("--dir", help="The cluster's folder. For a new cluster, a new or empty one.")]
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def plain_errors(extra: str) -> Iterator[None]:
+    """Turns the failures that a user can mend into one message and an exit status."""
+    try:
+        from specfleet_cli.cluster.processes import interruptible
+
+        with interruptible():
+            yield
+    except ModuleNotFoundError as error:
+        _fail(f"error: {error.name} is not installed; run `pip install 'specfleet[{extra}]'`")
+    except BrokenPipeError:
+        raise
+    except (ClusterError, OSError) as error:
+        _fail(f"error: {error}")
+    except KeyboardInterrupt:
+        _fail("Interrupted.", 130)
+
+
+@app.command()
+def up(
+    folder: Folder,
+    values: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A value for the Helm chart. Repeatable.")
+    ] = None,
+    operator: Annotated[bool, typer.Option(help="Install the chart, with the CRD and the operator.")] = True,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, help="The GPUs that the node claims. By default, those of this machine.")
+    ] = None,
+) -> None:
+    """Start the cluster in the background, and return when it is ready."""
+    if values and not operator:
+        raise typer.BadParameter("it configures the chart, which --no-operator leaves out", param_hint="--set")
+    with plain_errors("local"):
+        from specfleet_cli.cluster.lifecycle import LocalCluster
+
+        cluster = LocalCluster(folder, typer.echo)
+        cluster.up(values or (), operator=operator, gpus=gpus)
+    typer.echo("The cluster is ready.")
+    typer.echo(f"  Use it:   {shlex.quote(str(cluster.layout.kubectl))} get pods --all-namespaces")
+    typer.echo(f"  Stop it:  specfleet cluster down --dir {shlex.quote(str(cluster.layout.root))}")
+
+
+@app.command()
+def down(folder: Folder) -> None:
+    """End the cluster's processes and discard its contents. The logs stay."""
+    with plain_errors("local"):
+        from specfleet_cli.cluster.lifecycle import LocalCluster
+
+        cluster = LocalCluster(folder, typer.echo)
+        if cluster.down():
+            typer.echo(f"The cluster is down. Its logs are in {cluster.layout.logs}")
+        else:
+            typer.echo(f"No cluster is running in {cluster.layout.root}")

@@ -1,0 +1,16 @@
+"""The `specfleet` command. A subcommand imports its heavy dependencies only when it runs."""
+
+import typer
+
+from specfleet_cli.commands import cluster, demo, operator, serve
+
+app = typer.Typer(
+    help="Speculative decoding on Kubernetes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("serve")(serve.command)
+app.command("operator")(operator.command)
+app.add_typer(cluster.app, name="cluster")
+app.command("demo")(demo.command)
