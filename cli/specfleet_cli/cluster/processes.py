@@ -129,5 +129,13 @@ def uninterrupted() -> Iterator[None]:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Makes SIGTERM and a closed terminal unwind the stack, as Ctrl-C does."""
-    with _handling(signal.default_int_handler):
+    quiet_until = 0.0
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal quiet_until
+        if time.monotonic() > quiet_until:  # a second signal on the heels of the first would skip the clean-up
+            quiet_until = time.monotonic() + 1
+            raise KeyboardInterrupt
+
+    with _handling(interrupt):
         yield

@@ -57,7 +57,8 @@ def combine(lent: Mapping[str, str], declared: Mapping[str, str], pod: Json, con
 
 
 async def declared_variables(api: Api, pod: Json, container: Json) -> dict[str, str]:
-    namespace, variables = pod["metadata"]["namespace"], {}
+    namespace = pod["metadata"]["namespace"]
+    variables: dict[str, str] = {}
     for source in container.get("envFrom", []):
         kind = "secretRef" if "secretRef" in source else "configMapRef"
         data = await _read(api, namespace, kind, source[kind])

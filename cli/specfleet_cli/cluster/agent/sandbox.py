@@ -39,7 +39,7 @@ class Sandbox:
         self.fixed_environment = {HOST_ENV: address}
         """No spec overrides this: without a network of its own, the address is all that keeps pods apart."""
         self.addresses = {"podIP": address, "hostIP": LOOPBACK}
-        self.pod = pod | {"status": self.addresses}
+        self.pod: Json = pod | {"status": self.addresses}
         self.changed = asyncio.Event()
         self.deleted = asyncio.Event()
         self.deadline = math.inf
@@ -74,7 +74,7 @@ class Sandbox:
 
     async def keep_token_fresh(self) -> None:
         while True:
-            await asyncio.sleep(10)
+            await asyncio.sleep(_TOKEN_RENEWAL_S / 60)
             # By the wall clock, like the token's expiry: the monotonic one stands still while a laptop sleeps.
             if self._token_written_at and time.time() - self._token_written_at > _TOKEN_RENEWAL_S:
                 try:
