@@ -1,0 +1,106 @@
+"""`specfleet serve`: one engine. Its engine flags come from the fields of `EngineSettings`."""
+
+import inspect
+import os
+import signal
+import sys
+from dataclasses import MISSING, Field, fields
+from enum import Enum
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from specfleet_api.policy import POLICY_ENV, Policy
+from specfleet_api.settings import (
+    CONTROL_TOKEN_ENV,
+    EXIT_CANNOT_START,
+    GRPC_PORT,
+    HOST_ENV,
+    HTTP_PORT,
+    EngineSettings,
+    StartupError,
+    flag,
+)
+
+_ENGINE_EXTRA = ("fastapi", "uvicorn", "grpc_health", "torch", "transformers", "safetensors", "jinja2")
+
+
+def _option(name: str, text: str, **options: Any) -> Any:
+    return typer.Option(name, help=text, rich_help_panel="Server", **options)
+
+
+def _port(name: str, text: str) -> Any:
+    return _option(name, f"{text} 0 takes any free port.", min=0, max=65535, metavar="PORT")
+
+
+def command(
+    *,
+    host: Annotated[str, _option("--host", f"The address to bind. {HOST_ENV} overrides it.")] = "127.0.0.1",
+    port: Annotated[int, _port("--port", "The HTTP port.")] = HTTP_PORT,
+    grpc_port: Annotated[int, _port("--grpc-port", "The gRPC port.")] = GRPC_PORT,
+    control_port: Annotated[
+        int | None, _port("--control-port", f"The Control port, off by default. It needs {CONTROL_TOKEN_ENV}.")
+    ] = None,
+    alias: Annotated[
+        list[str] | None, _option("--alias", "A further name for the model. May be repeated.", metavar="NAME")
+    ] = None,
+    **engine: Any,
+) -> None:
+    """Serve one model over the OpenAI API and gRPC."""
+    # Until the server has its own handlers there is nothing to drain. As a container's first process, it
+    # would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        settings, policy = resolve(engine)
+        if missing := [module for module in _ENGINE_EXTRA if find_spec(module) is None]:
+            raise StartupError(f"serving needs {', '.join(missing)}; run: pip install 'specfleet[engine]'")
+        from specfleet_engine.server.process import Endpoints, serve
+
+        endpoints = Endpoints(os.environ.get(HOST_ENV) or host, port, grpc_port, control_port, tuple(alias or ()))
+        status = serve(settings, policy, endpoints)
+    except StartupError as error:
+        # One line, and the last: the operator reports it as the cause.
+        print("error:", " ".join(line.strip() for line in str(error).splitlines()), file=sys.stderr)
+        status = EXIT_CANNOT_START
+    raise typer.Exit(status)
+
+
+def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
+    """The settings and the first policy, from the engine flags and the environment."""
+    max_k = flags["max_k"]
+    if text := os.environ.get(POLICY_ENV, "").strip():
+        try:
+            given = Policy.from_json(text)
+        except ValueError as error:
+            raise StartupError(f"{POLICY_ENV}: {error}") from error
+        # In a rollout that raises --max-k, an old pod can restart under the new pods' policy. It must still start.
+        policy = Policy(given.mode, max(0, min(given.k, max_k)), given.probe)
+        return EngineSettings(**flags | {"mode": policy.mode, "k": policy.k}), policy
+    k = max(0, min(EngineSettings.k, max_k)) if flags["k"] is None else flags["k"]
+    settings = EngineSettings(**flags | {"k": k})
+    return settings, settings.policy
+
+
+def _parameter(setting: "Field[Any]") -> inspect.Parameter:
+    kind: Any = setting.type
+    default, text = setting.default, setting.metadata["help"]
+    if default is MISSING:
+        default, declaration = inspect.Parameter.empty, typer.Argument(help=text)
+    else:
+        shown: bool | str = True
+        if setting.name == "k":  # None tells `resolve` that it was not given
+            kind, default, shown = int | None, None, f"{default}, or --max-k if that is less"
+        is_choice = isinstance(default, Enum)
+        declaration = typer.Option(
+            flag(setting.name), help=text, case_sensitive=not is_choice, show_default=shown, rich_help_panel="Engine"
+        )
+    return inspect.Parameter(
+        setting.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declaration]
+    )
+
+
+# typer reads a command's flags from its signature, so `**engine` is spelt out there.
+command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [*map(_parameter, fields(EngineSettings)), *list(inspect.signature(command).parameters.values())[:-1]]
+)

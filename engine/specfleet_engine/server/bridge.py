@@ -1,0 +1,152 @@
+"""The engine as a `Generator`. All state here belongs to the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from specfleet_api.generation import Chunk, ModelInfo, Overloaded, Prompt, Request, Unavailable
+from specfleet_api.policy import Policy
+from specfleet_api.settings import EngineSettings
+from specfleet_engine.server.metrics import RequestMetrics, Stopwatch
+from specfleet_engine.server.stepper import Stepper, StepReport
+
+if TYPE_CHECKING:
+    from specfleet_engine.engine import Engine
+
+LAST_READ_S = 30
+"""How long a drain waits for slow clients, once their replies are all generated."""
+
+
+class _Reply:
+    """One request's mailbox. It holds a whole reply if it must, so a slow client never stalls a step."""
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
+        self.mail: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue()
+        """None says that the request is admitted. Chunks follow."""
+
+    async def take(self) -> Chunk | None:
+        item = await self.mail.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    async def chunks(self) -> AsyncIterator[Chunk]:
+        while chunk := await self.take():
+            yield chunk
+            if chunk.finish_reason:
+                return
+
+
+class EngineGenerator:
+    def __init__(self, settings: EngineSettings, load: Callable[[], Engine], metrics: RequestMetrics) -> None:
+        loop = asyncio.get_running_loop()
+        self._settings = settings
+        self._metrics = metrics
+        self._unfinished: dict[str, _Reply] = {}
+        self._readers = 0
+        self._refusal: str | None = None
+        self.engine: Engine | None = None
+        self.loaded: asyncio.Future[None] = loop.create_future()
+        self.exited: asyncio.Future[BaseException | None] = loop.create_future()
+        """Set when the step thread ends, to its error if it had one."""
+        self._stepper = Stepper(
+            load,
+            settings.max_queue,
+            on_loaded=lambda engine: loop.call_soon_threadsafe(self._on_loaded, engine),
+            on_step=lambda report: loop.call_soon_threadsafe(self._on_step, report),
+            on_exit=lambda error: loop.call_soon_threadsafe(self._on_exit, error),
+        )
+
+    def start(self) -> None:
+        self._stepper.thread.start()
+
+    def model(self) -> ModelInfo:
+        return self._serving().info
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        engine = self._serving()
+        # A request counts from here, before it is tokenised, so a burst cannot slip past the limit.
+        if len(self._unfinished) >= self._settings.max_sequences + self._settings.max_queue:
+            raise self._overloaded()
+        reply = self._unfinished[request.id] = _Reply(Stopwatch(self._metrics))
+        self._readers += 1
+        try:
+            sequence = reply.stopwatch.sequence = await asyncio.to_thread(engine.prepare, request)
+            self._stepper.add(sequence)
+            await reply.take()
+            yield reply.chunks()
+        finally:
+            self._readers -= 1
+            if self._unfinished.pop(request.id, None):
+                self._stepper.abort(request.id)
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await asyncio.to_thread(self._serving().codec.encode, prompt)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return await asyncio.to_thread(self._serving().codec.decode, list(token_ids))
+
+    def policy(self) -> Policy:
+        return self._running().policy
+
+    async def set_policy(self, policy: Policy) -> Policy:
+        """Returns once the policy is in force. Raises `ValueError` if the engine refuses it."""
+        self._running()
+        return await asyncio.wrap_future(self._stepper.set_policy(policy))
+
+    async def drain(self) -> None:
+        """Refuses new requests, lets the admitted ones finish, and ends the step thread unless it is loading."""
+        self._refusal = self._refusal or "the server is shutting down; try another replica"
+        while self._unfinished:
+            await asyncio.sleep(0.05)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LAST_READ_S):
+                while self._readers:
+                    await asyncio.sleep(0.05)
+        self._stepper.stop()
+        if self.engine is not None:
+            await self.exited
+
+    def _running(self) -> Engine:
+        if self.engine is None or self.exited.done():
+            raise Unavailable(self._refusal or "the model is loading; try again shortly")
+        return self.engine
+
+    def _serving(self) -> Engine:
+        if self._refusal:
+            raise Unavailable(self._refusal)
+        return self._running()
+
+    def _overloaded(self) -> Overloaded:
+        return Overloaded(f"the queue is full at {self._settings.max_queue} waiting requests; try again shortly")
+
+    def _on_loaded(self, engine: Engine) -> None:
+        self.engine = engine
+        self.loaded.set_result(None)
+
+    def _on_step(self, report: StepReport) -> None:
+        # A request that is missing here has lost its client, and its abort is on the way.
+        for request_id in report.admitted:
+            if reply := self._unfinished.get(request_id):
+                reply.mail.put_nowait(None)
+        for request_id in report.refused:
+            if reply := self._unfinished.pop(request_id, None):
+                reply.mail.put_nowait(self._overloaded())
+        for chunk in report.chunks:
+            if reply := self._unfinished.get(chunk.request_id):
+                reply.stopwatch.observe(chunk)
+                reply.mail.put_nowait(chunk)
+                if chunk.finish_reason:
+                    del self._unfinished[chunk.request_id]
+
+    def _on_exit(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._refusal = "the engine has failed; its log has the cause"
+        while self._unfinished:
+            self._unfinished.popitem()[1].mail.put_nowait(Unavailable(self._refusal))
+        self.exited.set_result(error)

@@ -1,0 +1,67 @@
+"""The gRPC `Control` service: live settings, behind a bearer token."""
+
+import hmac
+import os
+from typing import Any, TypeAlias
+
+import grpc
+
+from specfleet_api.generation import Unavailable
+from specfleet_api.policy import Mode, Policy
+from specfleet_api.proto import specfleet_pb2 as pb
+from specfleet_api.proto.specfleet_pb2_grpc import ControlServicer
+from specfleet_api.settings import CONTROL_TOKEN_ENV, StartupError
+from specfleet_engine.server.bridge import EngineGenerator
+
+_Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+def control_token() -> str:
+    # A Secret made from a file usually ends in a newline, which no header can carry.
+    token = os.environ.get(CONTROL_TOKEN_ENV, "").strip()
+    if not token:
+        raise StartupError(f"--control-port needs a token; set {CONTROL_TOKEN_ENV} to a secret")
+    if not (token.isascii() and token.isprintable()):
+        raise StartupError(f"{CONTROL_TOKEN_ENV} must be printable ASCII, since it travels in a header")
+    return token
+
+
+class ControlService(ControlServicer):
+    def __init__(self, generator: EngineGenerator, token: str) -> None:
+        self._generator = generator
+        self._authorization = f"Bearer {token}".encode()
+
+    async def GetPolicy(self, request: pb.GetPolicyRequest, context: _Context) -> pb.Policy:
+        await self._authorize(context)
+        try:
+            return _to_message(self._generator.policy())
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def SetPolicy(self, request: pb.Policy, context: _Context) -> pb.Policy:
+        await self._authorize(context)
+        try:
+            return _to_message(await self._generator.set_policy(_to_policy(request)))
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def _authorize(self, context: _Context) -> None:
+        given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+        if not (isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), self._authorization)):
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, "send the control token as `authorization: Bearer TOKEN`"
+            )
+
+
+def _to_policy(message: pb.Policy) -> Policy:
+    try:
+        mode = Mode(message.mode.lower())
+    except ValueError:
+        raise ValueError(f"mode must be one of {', '.join(Mode)}, not {message.mode!r:.80}") from None
+    return Policy(mode, message.k, message.probe)
+
+
+def _to_message(policy: Policy) -> pb.Policy:
+    return pb.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe)

@@ -1,0 +1,139 @@
+"""The engine's `/metrics`: its counts, read at each scrape, and latencies timed as chunks reach the server."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from specfleet_api import metrics as names
+from specfleet_api.generation import Chunk, FinishReason
+from specfleet_api.settings import EngineSettings
+from specfleet_engine.stats import Stats
+
+if TYPE_CHECKING:
+    from specfleet_engine.engine import Engine
+    from specfleet_engine.sequence import Sequence
+
+# Objectives are set on 99th percentiles, so the buckets are close: a factor of 1.5 or less apart.
+_STEPS = (1, 1.5, 2, 3, 4, 5, 7.5)
+_TOKEN_BUCKETS_S = [round(step * 10**power, 6) for power in range(-3, 1) for step in _STEPS]
+_REQUEST_BUCKETS_S = [round(step * 10**power, 6) for power in range(-2, 3) for step in _STEPS]
+
+
+class RequestMetrics:
+    def __init__(self, registry: CollectorRegistry, model_name: str) -> None:
+        def histogram(name: str, text: str, buckets: list[float]) -> Histogram:
+            return Histogram(name, text, ["model_name"], registry=registry, buckets=buckets).labels(model_name)
+
+        self.queue = histogram(names.QUEUE_TIME, "From arrival to the first step.", _REQUEST_BUCKETS_S)
+        self.first_token = histogram(names.TIME_TO_FIRST_TOKEN, "From arrival to the first token.", _REQUEST_BUCKETS_S)
+        self.whole = histogram(names.E2E_LATENCY, "From arrival to the last token.", _REQUEST_BUCKETS_S)
+        self.between_chunks = histogram(names.INTER_TOKEN_LATENCY, "Between two chunks of a reply.", _TOKEN_BUCKETS_S)
+        self.per_token = histogram(
+            names.TIME_PER_OUTPUT_TOKEN, "A request's mean time for a token after its first chunk.", _TOKEN_BUCKETS_S
+        )
+        finished = Counter(
+            names.REQUEST_SUCCESS,
+            "Requests that ran to their end.",
+            ["model_name", "finished_reason"],
+            registry=registry,
+        )
+        self.finished = {reason: finished.labels(model_name, reason.value) for reason in FinishReason}
+
+
+class Stopwatch:
+    """Times one request, from its own creation."""
+
+    sequence: Sequence
+
+    def __init__(self, metrics: RequestMetrics) -> None:
+        self._metrics = metrics
+        self._arrived_at = self._first_at = self._last_at = time.monotonic()
+        self._first_tokens: int | None = None
+
+    def observe(self, chunk: Chunk) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if self._first_tokens is None:
+            self._first_at, self._first_tokens = now, chunk.completion_tokens
+            metrics.queue.observe((self.sequence.started_at or now) - self._arrived_at)
+            metrics.first_token.observe(now - self._arrived_at)
+        else:
+            metrics.between_chunks.observe(now - self._last_at)
+        self._last_at = now
+        if chunk.finish_reason:
+            metrics.finished[chunk.finish_reason].inc()
+            metrics.whole.observe(now - self._arrived_at)
+            if later_tokens := chunk.completion_tokens - self._first_tokens:
+                metrics.per_token.observe((now - self._first_at) / later_tokens)
+
+
+class EngineCollector(Collector):
+    """Counters start at zero. Gauges are absent while the model loads, since a zero there would be a claim."""
+
+    def __init__(self, settings: EngineSettings, engine: Callable[[], Engine | None]) -> None:
+        self._settings = settings
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        engine = self._engine()
+        yield from self._counters(Stats() if engine is None else engine.stats)
+        if engine is not None:
+            yield from self._gauges(engine)
+
+    def _counters(self, stats: Stats) -> Iterator[Metric]:
+        model = self._settings.model
+        for name, text, value in (
+            (names.PROMPT_TOKENS, "Prompt tokens.", stats.prompt_tokens),
+            (names.GENERATION_TOKENS, "Generated tokens.", stats.generation_tokens),
+            (names.PREEMPTIONS, "Times that a request gave up its KV.", stats.preemptions),
+            (names.DRAFTS, "Drafts verified.", stats.drafts),
+            (names.DRAFT_TOKENS, "Draft tokens verified.", stats.draft_tokens),
+            (names.ACCEPTED_TOKENS, "Draft tokens accepted.", stats.accepted_tokens),
+            (names.TRIALS, "Positions that verification reached and the draft model guessed.", stats.trials),
+            (names.HITS, "Trials in which the draft model's first choice was right.", stats.hits),
+            (names.DECODE_SECONDS, "Time in steps that only decode.", stats.decode_seconds),
+            (names.PLAIN_SECONDS, "What plain decoding would have taken for those steps.", stats.plain_seconds),
+        ):
+            counter = CounterMetricFamily(name, text, labels=["model_name"])
+            counter.add_metric([model], value)
+            yield counter
+        by_depth = CounterMetricFamily(
+            names.ACCEPTED_PER_POSITION,
+            "Draft tokens accepted at each depth, from 0.",
+            labels=["model_name", "position"],
+        )
+        for position, count in enumerate(stats.accepted_per_position[: self._settings.max_k]):
+            by_depth.add_metric([model, str(position)], count)
+        yield by_depth
+
+    def _gauges(self, engine: Engine) -> Iterator[Metric]:
+        def gauge(name: str, text: str, value: float, **labels: object) -> Metric:
+            family = GaugeMetricFamily(name, text, labels=["model_name", *labels])
+            family.add_metric([self._settings.model, *map(str, labels.values())], value)
+            return family
+
+        stats, policy = engine.stats, engine.policy
+        yield gauge(names.RUNNING, "Requests in the batch.", stats.running)
+        yield gauge(names.WAITING, "Requests that wait for a place.", stats.waiting)
+        yield gauge(names.KV_USAGE, "The share of KV pages that requests hold, from 0 to 1.", stats.kv_usage)
+        yield gauge(names.KV_CAPACITY, "Target tokens that the KV pool holds.", stats.kv_pages * stats.kv_page_tokens)
+        yield gauge(
+            names.CACHE_CONFIG,
+            "The KV pool's shape.",
+            1,
+            block_size=stats.kv_page_tokens,
+            num_gpu_blocks=stats.kv_pages,
+        )
+        yield gauge(names.K, "The draft depth in force.", stats.k)
+        yield gauge(
+            names.POLICY, "The policy in force.", 1, mode=policy.mode, k=policy.k, probe=str(policy.probe).lower()
+        )
+        if (level_cost := stats.level_cost) is not None:
+            yield gauge(
+                names.LEVEL_COST, "What a level of draft adds to a step, as a share of a plain step.", level_cost
+            )

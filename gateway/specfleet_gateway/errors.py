@@ -1,0 +1,38 @@
+"""Failures as OpenAI's clients expect them."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+
+from specfleet_api.generation import InvalidRequest, Overloaded, Unavailable
+from specfleet_gateway.generator import UnknownModel
+
+EXPECTED = (InvalidRequest, Overloaded, Unavailable, HTTPException, ClientDisconnect)
+"""Failures that are no fault of the server's code, and so are not logged."""
+
+
+class BodyTooLarge(InvalidRequest):
+    """The body is over `MAX_REQUEST_BYTES`."""
+
+
+def error_response(error: Exception) -> JSONResponse:
+    message, code = str(error), None
+    headers: dict[str, str] = {}
+    match error:
+        case UnknownModel():
+            status, code = 404, "model_not_found"
+        case BodyTooLarge():
+            status, code = 413, "request_too_large"
+        case InvalidRequest() | ClientDisconnect():
+            status = 400
+        case Overloaded():
+            status, code, headers = 429, "overloaded", {"Retry-After": "1"}
+        case Unavailable():
+            status, code, headers = 503, "unavailable", {"Retry-After": "1"}
+        case HTTPException():
+            status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+        case _:
+            status, message = 500, "the server failed; its log has the cause"
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    param = error.param if isinstance(error, InvalidRequest) else None
+    return JSONResponse({"error": {"message": message, "type": kind, "param": param, "code": code}}, status, headers)

@@ -1,0 +1,38 @@
+"""What the HTTP and gRPC front ends need from whatever makes the tokens."""
+
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Prompt, Request
+
+MAX_REQUEST_BYTES = 4 * 1024 * 1024
+"""The largest HTTP body or gRPC message."""
+
+
+class Generator(Protocol):
+    """Every method is called on the event loop, and raises `Unavailable` unless new requests can be served."""
+
+    def model(self) -> ModelInfo: ...
+
+    def generate(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        """Entering admits the request, or raises `InvalidRequest` or `Overloaded`. Leaving stops the work.
+
+        The chunks end with one that has a `finish_reason`, or with `Unavailable`.
+        """
+
+    async def tokenize(self, prompt: Prompt) -> list[int]: ...
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str: ...
+
+
+class UnknownModel(InvalidRequest):
+    """The request names a model that is not served here."""
+
+
+def find_model(generator: Generator, name: str, aliases: Collection[str]) -> ModelInfo:
+    """The served model, if `name` is empty or one of its names."""
+    model = generator.model()
+    if name and name != model.name and name not in aliases:
+        raise UnknownModel("model", f"model {name!r:.200} is not served here; use {model.name!r}")
+    return model

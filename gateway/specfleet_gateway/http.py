@@ -1,0 +1,91 @@
+"""The OpenAI-compatible HTTP API over a `Generator`."""
+
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from specfleet_api.generation import ModelInfo
+from specfleet_api.quantity import format_bytes
+from specfleet_gateway.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from specfleet_gateway.errors import EXPECTED, BodyTooLarge, error_response
+from specfleet_gateway.generator import MAX_REQUEST_BYTES, Generator, find_model
+from specfleet_gateway.replies import Completion
+
+B = TypeVar("B", bound=Body)
+
+
+def create_app(generator: Generator, registry: CollectorRegistry, aliases: Sequence[str] = ()) -> FastAPI:
+    app = FastAPI(title="specfleet", openapi_url=None)
+    created = int(time.time())
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, on_error)
+
+    async def read(request: Request, schema: type[B]) -> tuple[ModelInfo, B]:
+        body = schema.parse(await _read_limited(request))
+        return find_model(generator, body.model, aliases), body
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        model, body = await read(request, CompletionBody)
+        return Completion(generator, model, body)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        model, body = await read(request, ChatBody)
+        return Completion(generator, model, body)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        model = generator.model()
+        card = {"object": "model", "created": created, "owned_by": "specfleet", "max_model_len": model.max_model_len}
+        names = dict.fromkeys([model.name, *aliases])
+        return JSONResponse({"object": "list", "data": [{"id": name} | card for name in names]})
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        model, body = await read(request, TokenizeBody)
+        tokens = await generator.tokenize(body.to_prompt())
+        return JSONResponse({"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        _, body = await read(request, DetokenizeBody)
+        return JSONResponse({"prompt": await generator.detokenize(body.tokens)})
+
+    @app.get("/health")
+    async def health() -> Response:
+        generator.model()
+        return Response()
+
+    @app.get("/livez")
+    async def livez() -> Response:
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"content-type": content_type})
+
+    return app
+
+
+async def _read_limited(request: Request) -> bytes:
+    """Counts what arrives as well as what is declared, since a chunked body declares nothing."""
+    too_large = BodyTooLarge("body", f"the body is over the limit of {format_bytes(MAX_REQUEST_BYTES)}")
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_REQUEST_BYTES:
+            raise too_large
+    return bytes(body)

@@ -1,0 +1,110 @@
+"""The HTTP and gRPC ports of a front end: binding, health and an orderly close."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator, Sequence
+
+import grpc
+import uvicorn
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from prometheus_client import CollectorRegistry
+
+from specfleet_api.proto.specfleet_pb2_grpc import add_GenerationServicer_to_server
+from specfleet_api.settings import StartupError
+from specfleet_gateway.generator import MAX_REQUEST_BYTES, Generator
+from specfleet_gateway.http import create_app
+from specfleet_gateway.rpc import SERVICE_NAME, GenerationService
+
+CLOSE_GRACE_S = 5
+"""How long a closing port waits for calls that are still open."""
+KEEP_ALIVE_S = 75
+"""Longer than clients and proxies keep an idle connection, so that they close it first and never reuse a dead one."""
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # The process drains first, with its ports open; uvicorn's own handlers would close them at once.
+        yield
+
+
+class FrontEnd:
+    """Binds on creation, and raises `StartupError` if it cannot."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        registry: CollectorRegistry,
+        aliases: Sequence[str],
+        host: str,
+        port: int,
+        grpc_port: int,
+    ) -> None:
+        self._socket = _bind(host, port, "--port")
+        self.host, port = self._socket.getsockname()[:2]
+        self.url = f"http://{_address(self.host, port)}"
+        self._grpc, self.grpc_address = grpc_server(self.host, grpc_port, "--grpc-port")
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        add_GenerationServicer_to_server(GenerationService(generator, aliases), self._grpc)
+        config = uvicorn.Config(
+            create_app(generator, registry, aliases),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=CLOSE_GRACE_S,
+        )
+        self._http = _Uvicorn(config)
+
+    async def start(self) -> None:
+        await self.set_serving(False)
+        await self._grpc.start()
+        self._serving = asyncio.create_task(self._http.serve([self._socket]))
+
+    async def set_serving(self, serving: bool) -> None:
+        """Sets gRPC health. `/health` asks the generator."""
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE_NAME):
+            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def close(self) -> None:
+        self._http.should_exit = True
+        await asyncio.gather(self._serving, self._grpc.stop(CLOSE_GRACE_S))
+
+
+def grpc_server(host: str, port: int, flag: str) -> tuple[grpc.aio.Server, str]:
+    """A server that is bound but not started, and its address."""
+    # gRPC does not say why a bind failed, so try the port with a socket first.
+    _bind(host, port, flag).close()
+    # With gRPC's default of SO_REUSEPORT, a second server would share the port and take half of the calls.
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
+    server = grpc.aio.server(options=options)
+    try:
+        return server, _address(host, server.add_insecure_port(_address(host, port)))
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {_address(host, port)}; choose another {flag}") from error
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"--host {host!r} is not an address: {error}") from error
+    # asyncio turns Nagle's algorithm off only if the socket names TCP as its protocol.
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        cause = f"cannot listen on {_address(host, port)}: {error.strerror}"
+        raise StartupError(f"{cause}; choose another {flag} or --host") from error
+    return listener
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
