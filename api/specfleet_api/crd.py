@@ -63,7 +63,7 @@ def _schema() -> Schema:
 
 
 def _definition() -> Schema:
-    columns = [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS]
+    columns: list[Schema] = [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS]
     columns += [{"name": name, "type": kind, "jsonPath": path, "priority": 1} for name, kind, path in _WIDE_COLUMNS]
     scale = {
         "specReplicasPath": ".spec.replicas",

@@ -17,7 +17,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [specfleet.dev]
     resources: [speculativedeployments/status]
-    verbs: [update]
+    verbs: [patch]
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch]

@@ -1,0 +1,70 @@
+"""Writes a resource's children, and only when they or what we want of them have changed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from http import HTTPStatus
+
+from specfleet_api.resource import GROUP
+from specfleet_operator.kube import ApiError, Kube
+from specfleet_operator.observation import Manifest, Observation, Stall, digest
+from specfleet_operator.policy.state import Change
+
+_RENDERED = f"{GROUP}/rendered"
+"""A digest of the manifest last applied. It tells a change of ours from somebody else's."""
+_LASTING = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
+def _content(manifest: Manifest) -> str:
+    return digest([manifest.get("spec"), manifest.get("data"), manifest["metadata"].get("labels")])
+
+
+class Applier:
+    def __init__(self, kube: Kube, on_write: Callable[[], None]) -> None:
+        self._kube = kube
+        self._on_write = on_write
+        self._settled: dict[str, tuple[str, str]] = {}
+        """By kind: the manifest last applied, and the object that the server made of it, with its defaults."""
+
+    async def apply(self, children: Sequence[Manifest], seen: Observation, existed: bool) -> tuple[Change, ...]:
+        """Returns the repairs that this took. `existed` says that the children have been made before."""
+        if seen.foreign:
+            raise Stall(
+                "NameTaken",
+                f"{', '.join(seen.foreign)}: exists and is not owned by this resource; remove it or use another name",
+            )
+        repairs = []
+        for child in children:
+            name, live = f"{child['kind']} {child['metadata']['name']}", seen.children.get(child["kind"])
+            try:
+                edited = await self._write(child, live)
+            except ApiError as error:
+                if error.status in _LASTING:
+                    raise Stall("ApplyRefused", f"{name}: {error}") from error
+                raise
+            if edited or (existed and live is None):
+                repairs.append(Change("Restore", f"{name} was {'edited' if edited else 'deleted'}, and is put back"))
+        return tuple(repairs)
+
+    async def _write(self, child: Manifest, live: Manifest | None) -> bool:
+        """Whether the write undid somebody's edit."""
+        kind, wanted = child["kind"], digest(child)
+        if live and self._settled.get(kind) == (wanted, _content(live)):
+            return False
+        # With the uid, and without force where we saw nothing, a namesake that has just appeared is not taken over.
+        metadata = {"annotations": {_RENDERED: wanted}} | ({"uid": live["metadata"]["uid"]} if live else {})
+        child = child | {"metadata": child["metadata"] | metadata}
+        self._on_write()
+        if live is None or live["metadata"].get("annotations", {}).get(_RENDERED) != wanted:
+            result, edited = await self._kube.apply(child, force=live is not None), False
+        else:
+            result = await self._repair(child)
+            edited = _content(result) != _content(live)
+        self._settled[kind] = (wanted, _content(result))
+        return edited
+
+    async def _repair(self, child: Manifest) -> Manifest:
+        """An apply takes our fields back, but keeps what others added to a list, or fails on it. A merge drops that."""
+        with suppress(ApiError):
+            await self._kube.apply(child, force=True)
+        metadata = {key: value for key, value in child["metadata"].items() if key != "ownerReferences"}
+        return await self._kube.merge(child | {"metadata": metadata})

@@ -1,0 +1,40 @@
+"""Which image the engines may run."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from specfleet_api.resource import SpeculativeDeployment
+from specfleet_operator.observation import Observation, Stall
+from specfleet_operator.policy.state import State
+from specfleet_operator.render import pod_settings
+
+
+@dataclass(frozen=True)
+class Images:
+    default: str
+    allowed: tuple[str, ...] = ()
+
+    def choose(self, deployment: SpeculativeDeployment, seen: Observation) -> str:
+        spec, recorded = deployment.spec, deployment.status.image
+        if spec.image is not None:
+            if spec.image != self.default and not any(fnmatchcase(spec.image, pattern) for pattern in self.allowed):
+                raise Stall(
+                    "ImageNotAllowed",
+                    f"image {spec.image} is not on the operator's allow-list;"
+                    " remove spec.image, or have it added to the chart's engine.allowedImages",
+                )
+            return spec.image
+        # A new default waits until the pods must roll anyway, so that upgrading the operator restarts nothing.
+        unchanged = State.recall(deployment.status).pod_settings == pod_settings(spec)
+        return recorded if recorded and unchanged and self._was_default(recorded, seen) else self.default
+
+    def _was_default(self, image: str, seen: Observation) -> bool:
+        """A role that can write a resource often covers its status too, so the record alone proves nothing."""
+        deployment = seen.children.get("Deployment")
+        containers = deployment["spec"]["template"]["spec"]["containers"] if deployment else []
+        return _repository(image) == _repository(self.default) or any(c["image"] == image for c in containers)
+
+
+def _repository(image: str) -> str:
+    return re.sub(r"(:[\w.-]+)?(@\w+:\w+)?$", "", image)

@@ -1,0 +1,137 @@
+"""The Kubernetes API, in plain dictionaries."""
+
+import json
+import time
+from http import HTTPStatus
+
+import aiohttp
+import yaml
+from kubernetes.aio import client, config
+
+from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
+from specfleet_operator.observation import Manifest
+
+MANAGER = "specfleet-operator"
+CREDENTIALS_TTL_S = 60
+"""Tokens rotate on disk, so they are read again this often."""
+
+RESOURCES = {
+    KIND: (GROUP, VERSION, PLURAL),
+    "Deployment": ("apps", "v1", "deployments"),
+    "ReplicaSet": ("apps", "v1", "replicasets"),
+    **{kind: ("", "v1", f"{kind.lower()}s") for kind in ("Pod", "Service", "ConfigMap", "Secret", "Event")},
+}
+_TIMEOUT_S = 10
+
+
+class CredentialsError(Exception):
+    pass
+
+
+class ApiError(Exception):
+    """The API server refused a request, or could not be reached, in which case `status` is None."""
+
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+async def load_credentials(kubeconfig: str | None) -> client.Configuration:
+    """From the kubeconfig given, or else the pod's own. Never from ~/.kube/config."""
+    configuration = client.Configuration()
+    try:
+        if kubeconfig:
+            await config.load_kube_config(kubeconfig, client_configuration=configuration, persist_config=False)
+        else:
+            config.load_incluster_config(configuration, try_refresh_token=False)
+    except (config.ConfigException, OSError, yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
+        if kubeconfig:
+            raise CredentialsError(f"cannot use the kubeconfig {kubeconfig}: {error}") from error
+        raise CredentialsError(f"not in a cluster ({error}); pass --kubeconfig or set KUBECONFIG") from error
+    configuration.api_key = {name: key.strip() for name, key in configuration.api_key.items()}
+    return configuration
+
+
+class Kube:
+    def __init__(self, kubeconfig: str | None, configuration: client.Configuration) -> None:
+        self._kubeconfig = kubeconfig
+        self._client = client.ApiClient(configuration)
+        self._loaded_at = time.monotonic()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
+        try:
+            return await self._request("GET", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def list(self, kind: str, namespace: str | None = None, labels: str = "") -> list[Manifest]:
+        return [*(await self._request("GET", _path(kind, namespace), {"labelSelector": labels}))["items"]]
+
+    async def create(self, manifest: Manifest) -> Manifest:
+        return await self._request("POST", _path(manifest["kind"], manifest["metadata"]["namespace"]), body=manifest)
+
+    async def apply(self, manifest: Manifest, force: bool) -> Manifest:
+        query = {"fieldManager": MANAGER, "force": str(force).lower()}
+        return await self._request("PATCH", _path_of(manifest), query, manifest, "application/apply-patch+yaml")
+
+    async def merge(self, manifest: Manifest) -> Manifest:
+        query = {"fieldManager": MANAGER}
+        return await self._request("PATCH", _path_of(manifest), query, manifest, "application/merge-patch+json")
+
+    async def set_status(self, namespace: str, name: str, uid: str, status: Manifest) -> None:
+        # Guarded by uid and not by resourceVersion: an edit of the spec must not lose a decision already carried out.
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        path, query = f"{_path(KIND, namespace, name)}/status", {"fieldManager": MANAGER}
+        await self._request("PATCH", path, query, patch, "application/json-patch+json")
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> Manifest:
+        if time.monotonic() - self._loaded_at > CREDENTIALS_TTL_S:
+            self._loaded_at = time.monotonic()
+            self._client.configuration.api_key = (await load_credentials(self._kubeconfig)).api_key
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=[*(query or {}).items()],
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_S)
+            data = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(None, f"cannot reach the API server: {error or type(error).__name__}") from error
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            self._loaded_at -= CREDENTIALS_TTL_S
+        try:
+            reply: Manifest = json.loads(data)
+        except ValueError:
+            raise ApiError(response.status, f"{method} {path}: {response.status} {response.reason}") from None
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, reply.get("message", response.reason))
+        return reply
+
+
+def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
+    group, version, plural = RESOURCES[kind]
+    parts = [f"/apis/{group}" if group else "/api", version, namespace and f"namespaces/{namespace}", plural, name]
+    return "/".join(filter(None, parts))
+
+
+def _path_of(manifest: Manifest) -> str:
+    return _path(manifest["kind"], manifest["metadata"]["namespace"], manifest["metadata"]["name"])

@@ -1,0 +1,95 @@
+"""What one pass sees, as plain data."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from specfleet_api.policy import Policy
+
+Manifest = dict[str, Any]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why something is so, as a condition says it."""
+
+    reason: str
+    message: str
+
+
+class Stall(Exception):
+    """A lasting error: retrying cannot help until someone changes something."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = Cause(reason, message)
+
+
+@dataclass(frozen=True)
+class Load:
+    kv_usage: float
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """Counters, or their growth since the last scrape."""
+
+    trials: float = 0
+    hits: float = 0
+    decode_s: float = 0
+    plain_s: float = 0
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One scrape of one pod. None is unknown, and never stands for zero."""
+
+    load: Load | None = None
+    work: Work | None = None
+    level_cost: float | None = None
+    policy: Policy | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Pod:
+    """An engine pod that is ours by its owner chain, and is not stopping."""
+
+    name: str
+    uid: str = ""
+    ip: str | None = None
+    ready: bool = True
+    current: bool = True
+    """Whether it was made from the newest template."""
+    restarts: int = 0
+    requests: dict[str, str] = field(default_factory=dict)
+    failure: Cause | None = None
+    unschedulable: str | None = None
+    """The scheduler's message."""
+    reading: Reading = Reading()
+
+
+@dataclass(frozen=True)
+class Observation:
+    pods: tuple[Pod, ...] = ()
+    children: dict[str, Manifest] = field(default_factory=dict)
+    """The objects that we own, by kind."""
+    foreign: tuple[str, ...] = ()
+    """Objects that have the name of a child and are not ours."""
+    token: str = field(default="", repr=False)
+    """The control token: the Secret's, or a new one if there is none."""
+
+    @property
+    def ready(self) -> list[Pod]:
+        return [pod for pod in self.pods if pod.ready]
+
+    @property
+    def requested_replicas(self) -> int | None:
+        return int(self.children["Deployment"]["spec"]["replicas"]) if "Deployment" in self.children else None

@@ -1,0 +1,64 @@
+"""Looks at one resource's children, its pods and their metrics."""
+
+import asyncio
+import base64
+import re
+import secrets
+import time
+from dataclasses import replace
+
+from specfleet_api.resource import SpeculativeDeployment
+from specfleet_operator.kube import Kube
+from specfleet_operator.observation import Manifest, Observation
+from specfleet_operator.pods import controller_uid, owned_pods
+from specfleet_operator.render import TOKEN_KEY, child_names, pod_settings, selector
+from specfleet_operator.scrape import Scraper
+
+_MAX_AGE_S = 30
+"""Bounds the harm of a change that no watch reports: a Secret's, or a deletion while a watch was broken."""
+
+
+class Observer:
+    """Reads the cluster again only when something has changed there. Metrics are always fresh."""
+
+    def __init__(self, kube: Kube, scraper: Scraper) -> None:
+        self._kube = kube
+        self._scraper = scraper
+        self._seen = Observation()
+        self._valid_for: tuple[str, int] | None = None
+        self._read_at = 0.0
+        self._changes = 0
+
+    def invalidate(self) -> None:
+        self._valid_for = None
+        self._changes += 1
+
+    async def observe(self, deployment: SpeculativeDeployment) -> Observation:
+        version = (deployment.metadata.uid, deployment.metadata.generation)
+        if version != self._valid_for or time.monotonic() - self._read_at > _MAX_AGE_S:
+            changes = self._changes
+            self._seen, self._read_at = await self._read(deployment), time.monotonic()
+            # Watches see only labelled objects, so a name that we do not hold can change hands unseen.
+            complete = self._seen.children.keys() == child_names(deployment.metadata.name).keys()
+            self._valid_for = version if complete and changes == self._changes else None
+        return replace(self._seen, pods=await self._scraper.scrape(self._seen.pods))
+
+    async def _read(self, deployment: SpeculativeDeployment) -> Observation:
+        namespace, names = deployment.metadata.namespace, child_names(deployment.metadata.name)
+        found = await asyncio.gather(*(self._kube.get(kind, namespace, name) for kind, name in names.items()))
+        existing = {kind: child for kind, child in zip(names, found, strict=True) if child}
+        ours = {kind: child for kind, child in existing.items() if controller_uid(child) == deployment.metadata.uid}
+        pods = []
+        if "Deployment" in ours:
+            labels = selector(deployment.metadata.name)
+            # Pods first: each one's ReplicaSet is older than it, and so is in the second list.
+            labelled = await self._kube.list("Pod", namespace, labels)
+            replica_sets = await self._kube.list("ReplicaSet", namespace, labels)
+            pods = owned_pods(ours["Deployment"], replica_sets, labelled, pod_settings(deployment.spec))
+        foreign = tuple(f"{kind} {names[kind]}" for kind in existing if kind not in ours)
+        return Observation(tuple(pods), ours, foreign, _token(ours.get("Secret", {})))
+
+
+def _token(secret: Manifest) -> str:
+    token = base64.b64decode(secret.get("data", {}).get(TOKEN_KEY, ""))
+    return token.decode() if re.fullmatch(rb"[!-~]{16,512}", token) else secrets.token_urlsafe(32)

@@ -1,0 +1,65 @@
+"""Puts the rules together: first what the spec demands, then what the measurements suggest."""
+
+from specfleet_api.policy import Mode, Policy
+from specfleet_api.resource import Control, Spec
+from specfleet_operator.observation import Observation
+from specfleet_operator.policy import depth, rollout, scale
+from specfleet_operator.policy.evidence import gather
+from specfleet_operator.policy.state import Change, Decision, State
+
+
+def decide(spec: Spec, seen: Observation, state: State, now: float) -> Decision:
+    if spec.control is Control.PAUSED:
+        return hold(spec, seen, state, now)
+    state, demanded = _follow_spec(spec, seen, state.but(evidence=gather(spec, seen, state.evidence, now)), now)
+    state, suggested = (_act if spec.control is Control.ACTIVE else _advise)(spec, seen, state, now)
+    state = state.but(depth=depth.choose_prober(spec, seen, state.evidence, state.depth, now))
+    return _decision(spec, seen, state, [*demanded, *suggested])
+
+
+def hold(spec: Spec, seen: Observation, state: State, now: float) -> Decision:
+    """Keeps measuring and changes nothing. No delay runs meanwhile, since nobody checks that its cause lasts."""
+    state = state.but(
+        evidence=gather(spec, seen, state.evidence, now),
+        depth=state.depth.but(off_since=None),
+        scale=state.scale.but(needed=None),
+    )
+    return _decision(spec, seen, state, [])
+
+
+def _follow_spec(spec: Spec, seen: Observation, state: State, now: float) -> tuple[State, list[Change | None]]:
+    new_depth, set_k = depth.follow_spec(spec, state.evidence, state.depth)
+    new_scale, scaled = scale.follow_spec(spec, seen, state.scale, now)
+    making_room, made_room = rollout.make_room(spec, seen, state.making_room)
+    return state.but(depth=new_depth, scale=new_scale, making_room=making_room), [set_k, scaled, made_room]
+
+
+def _act(spec: Spec, seen: Observation, state: State, now: float) -> tuple[State, list[Change | None]]:
+    new_depth, tuned = depth.tune(spec, seen, state.evidence, state.depth, now)
+    new_scale, scaled = scale.tune(spec, seen, state.scale, now)
+    return state.but(depth=new_depth.but(advised=None), scale=new_scale.but(advised=None)), [tuned, scaled]
+
+
+def _advise(spec: Spec, seen: Observation, state: State, now: float) -> tuple[State, list[Change | None]]:
+    """Runs the same rules, keeps K and the replicas as they are, and gives each piece of advice once."""
+    new_depth, tuned = depth.tune(spec, seen, state.evidence, state.depth, now)
+    new_scale, scaled = scale.tune(spec, seen, state.scale, now)
+    advice = []
+    if tuned:
+        advice += [tuned] if new_depth.k != state.depth.advised else []
+        new_depth = new_depth.but(k=state.depth.k, advised=new_depth.k)
+    if scaled:
+        advice += [scaled] if new_scale.replicas != state.scale.advised else []
+        new_scale = new_scale.but(replicas=state.scale.replicas, advised=new_scale.replicas)
+    return state.but(depth=new_depth, scale=new_scale), [Change("Advise", f"{c.action}, {c.reason}") for c in advice]
+
+
+def _decision(spec: Spec, seen: Observation, state: State, changes: list[Change | None]) -> Decision:
+    return Decision(
+        state=state,
+        policy=Policy(Mode(spec.speculation.mode.lower()), state.depth.k),
+        replicas=spec.replicas if state.scale.replicas is None else state.scale.replicas,
+        max_unavailable=1 if state.making_room else spec.rollout.max_unavailable,
+        changes=tuple(filter(None, changes)),
+        limit=scale.limit(spec, seen, state.scale),
+    )

@@ -1,0 +1,26 @@
+"""Lets a rollout finish on a cluster with no spare GPU."""
+
+import re
+
+from specfleet_api.resource import GPU, Spec
+from specfleet_operator.observation import Observation, Pod
+from specfleet_operator.policy.state import Change
+
+
+def make_room(spec: Spec, seen: Observation, making_room: bool) -> tuple[bool, Change | None]:
+    """Whether an old pod must stop before its successor starts. Once so, it stays so until the rollout ends."""
+    old = [pod for pod in seen.ready if not pod.current]
+    if not old or spec.rollout.max_unavailable > 0:
+        return False, None
+    if making_room:
+        return True, None
+    for pod in seen.pods:
+        if pod.current and any(_would_fit_in_place_of(pod, other) for other in old):
+            return True, Change("MakeRoom", f"maxUnavailable 0 -> 1 for this rollout: pod {pod.name} finds no free GPU")
+    return False, None
+
+
+def _would_fit_in_place_of(new: Pod, old: Pod) -> bool:
+    # Stopping a serving pod for one that could not run there either would be an outage for nothing.
+    lacking = {name.rstrip(".") for name in re.findall(r"Insufficient ([\w./-]+)", new.unschedulable or "")}
+    return GPU in lacking and GPU in old.requests and all(new.requests.get(r) == old.requests.get(r) for r in lacking)

@@ -1,0 +1,48 @@
+"""One pass over one resource: observe, decide, render, apply, report."""
+
+import time
+
+import aiohttp
+
+from specfleet_api.resource import Control, SpeculativeDeployment
+from specfleet_operator.apply import Applier
+from specfleet_operator.engines import Engines
+from specfleet_operator.images import Images
+from specfleet_operator.kube import Kube
+from specfleet_operator.observation import Observation, Stall
+from specfleet_operator.observe import Observer
+from specfleet_operator.policy.decide import decide, hold
+from specfleet_operator.policy.state import Decision, State
+from specfleet_operator.render import render
+from specfleet_operator.report import Reporter
+from specfleet_operator.scrape import Scraper
+from specfleet_operator.status import Outcome, build_status
+
+
+class Reconciler:
+    """Serves one resource. What its parts remember only saves requests; the policy's memory is in the status."""
+
+    def __init__(self, kube: Kube, session: aiohttp.ClientSession, images: Images, pod_timeout_s: float) -> None:
+        self.observer = Observer(kube, Scraper(session, pod_timeout_s))
+        self.applier = Applier(kube, on_write=self.observer.invalidate)
+        self.engines = Engines(pod_timeout_s)
+        self.reporter = Reporter(kube)
+        self.images = images
+
+    async def reconcile(self, deployment: SpeculativeDeployment) -> None:
+        seen = await self.observer.observe(deployment)
+        state, now = State.recall(deployment.status), time.time()
+        decision = decide(deployment.spec, seen, state, now)
+        try:
+            outcome = await self._carry_out(deployment, seen, decision)
+        except Stall as stall:
+            decision, outcome = hold(deployment.spec, seen, state, now), Outcome(stall=stall.cause)
+        await self.reporter.report(deployment, build_status(deployment, seen, decision, outcome, now))
+
+    async def _carry_out(self, deployment: SpeculativeDeployment, seen: Observation, decision: Decision) -> Outcome:
+        if deployment.spec.control is Control.PAUSED:
+            return Outcome()
+        image = self.images.choose(deployment, seen)
+        children = render(deployment, decision, image, seen.token)
+        restored = await self.applier.apply(children, seen, existed=deployment.status.image is not None)
+        return Outcome(image, restored, unreached=await self.engines.converge(seen, decision))

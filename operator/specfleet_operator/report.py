@@ -1,0 +1,61 @@
+"""Writes a resource's status, and one Event for each decision in it."""
+
+import logging
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+
+from specfleet_api.resource import GROUP, KIND, VERSION, DecisionRecord, SpeculativeDeployment, Status
+from specfleet_operator.kube import MANAGER, ApiError, Kube
+from specfleet_operator.observation import Manifest, digest
+
+log = logging.getLogger(__name__)
+
+_WARNINGS = {"FallBack", "MakeRoom", "Restore"}
+_ANNOUNCE_WITHIN = timedelta(minutes=10)
+"""Well inside an Event's life, or a restarted operator would bring back those that have expired."""
+
+
+class Reporter:
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._announced: set[str] = set()
+
+    async def report(self, deployment: SpeculativeDeployment, status: Status) -> None:
+        metadata = deployment.metadata
+        if status != deployment.status:
+            await self._kube.set_status(metadata.namespace, metadata.name, metadata.uid, status.to_manifest())
+        # Events come from the stored decisions and are named after them, so a crash neither loses nor repeats one.
+        recent = [record for record in status.decisions if datetime.now(UTC) - record.time < _ANNOUNCE_WITHIN]
+        events = {event["metadata"]["name"]: event for event in (_event(deployment, record) for record in recent)}
+        self._announced &= events.keys()
+        for name, event in events.items():
+            if name not in self._announced:
+                await self._announce(event)
+                self._announced.add(name)
+
+    async def _announce(self, event: Manifest) -> None:
+        try:
+            await self._kube.create(event)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+        else:
+            log.info("%(namespace)s/%(name)s: %(message)s", event["involvedObject"] | {"message": event["message"]})
+
+
+def _event(deployment: SpeculativeDeployment, record: DecisionRecord) -> Manifest:
+    metadata, fields = deployment.metadata, record.to_manifest()
+    subject = {"namespace": metadata.namespace, "name": metadata.name, "uid": metadata.uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": metadata.namespace, "name": f"{metadata.name}.{digest([metadata.uid, fields])}"},
+        "involvedObject": {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND} | subject,
+        "type": "Warning" if record.action in _WARNINGS else "Normal",
+        "reason": record.action,
+        "message": record.reason,
+        "source": {"component": MANAGER},
+        "firstTimestamp": fields["time"],
+        "lastTimestamp": fields["time"],
+        "count": 1,
+    }

@@ -1,0 +1,54 @@
+"""Watches the cluster with kopf and wakes the loop. No handler writes anything, so kopf adds no finalizer."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import kopf
+
+from specfleet_api.resource import DEPLOYMENT_LABEL, KIND
+from specfleet_operator.kube import CREDENTIALS_TTL_S, RESOURCES, load_credentials
+from specfleet_operator.loop import Loop
+
+_CHILDREN = ("Deployment", "ReplicaSet", "Pod", "Service", "ConfigMap")
+
+
+async def watch(loop: Loop, kubeconfig: str | None) -> None:
+    """Returns when the process is told to end."""
+    registry = kopf.OperatorRegistry()
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need the right to watch namespaces and CRDs
+    settings.networking.connect_timeout = 10
+    settings.networking.request_timeout = 60
+    settings.networking.error_backoffs = [1, 1, 2, 3, *[5] * 120]
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+
+    @kopf.on.login(registry=registry)
+    async def login(**_: Any) -> kopf.ConnectionInfo:
+        found = await load_credentials(kubeconfig)
+        scheme, _space, token = found.api_key.get("BearerToken", "").partition(" ")
+        return kopf.ConnectionInfo(
+            server=found.host,
+            ca_path=found.ssl_ca_cert,
+            insecure=not found.verify_ssl,
+            scheme=scheme or None,
+            token=token or None,
+            certificate_path=found.cert_file,
+            private_key_path=found.key_file,
+            expiration=datetime.now(UTC) + timedelta(seconds=10 * CREDENTIALS_TTL_S),
+        )
+
+    async def resource_event(event: kopf.RawEvent, meta: kopf.Meta, **_: Any) -> None:
+        generation = None if event["type"] == "DELETED" else meta["generation"]
+        loop.resource_changed(meta["namespace"], meta["name"], generation)
+
+    async def child_event(meta: kopf.Meta, **_: Any) -> None:
+        loop.child_changed(meta["namespace"], meta.labels.get(DEPLOYMENT_LABEL, ""))
+
+    kopf.on.event(*RESOURCES[KIND], registry=registry)(resource_event)
+    for kind in _CHILDREN:
+        kopf.on.event(*RESOURCES[kind], registry=registry)(child_event)
+        settings.watching.label_selectors[RESOURCES[kind]] = DEPLOYMENT_LABEL
+
+    await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
