@@ -1,0 +1,119 @@
+"""The step loop."""
+
+import time
+
+from specfleet_api.generation import Chat, Chunk, InvalidRequest, ModelInfo, Request
+from specfleet_api.policy import Policy
+from specfleet_api.settings import EngineSettings
+from specfleet_engine.kv.pool import PagePool, PageTable
+from specfleet_engine.meter import Meter
+from specfleet_engine.scheduler import Batch, Scheduler
+from specfleet_engine.sequence import Sequence
+from specfleet_engine.speculation.speculator import Speculator
+from specfleet_engine.speculation.tree import Path, Tree
+from specfleet_engine.stats import Stats
+from specfleet_engine.target import Target
+from specfleet_engine.text import Codec, TextStream
+
+
+class Engine:
+    """`load_engine` builds one. Any thread may call `prepare`; all else belongs to the thread that steps."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        info: ModelInfo,
+        codec: Codec,
+        ends: frozenset[int],
+        pool: PagePool,
+        target: Target,
+        speculator: Speculator,
+        stats: Stats,
+    ) -> None:
+        self.info, self.codec, self.pool, self.stats = info, codec, pool, stats
+        self.target, self.speculator = target, speculator
+        self.scheduler = Scheduler(pool, settings.max_sequences, settings.max_tokens, target.runner.prefill_tokens)
+        self._meter = Meter(stats, target.runner.costs, speculator.model.runner.costs if speculator.model else None)
+        self._max_k, self._ends = settings.max_k, ends
+        self._sequences: dict[str, Sequence] = {}
+        self.set_policy(settings.policy)
+
+    def step(self) -> list[Chunk]:
+        if not self.busy:
+            return []
+        started = time.perf_counter()
+        batch = self.scheduler.next_batch()
+        trees = self.speculator.propose(batch)
+        draws = self.target.score(batch, trees)
+        paths = [tree.walk(drawn) for tree, drawn in zip(trees, draws, strict=True)]
+        chunks = self._commit(batch, trees, paths)
+        self._meter.count_step(batch, trees, chunks, time.perf_counter() - started)
+        self._publish()
+        return chunks
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    @property
+    def policy(self) -> Policy:
+        return self.speculator.policy
+
+    def set_policy(self, policy: Policy) -> None:
+        if policy.k > self._max_k:
+            raise ValueError(f"k is {policy.k}, and this engine's --max-k is {self._max_k}")
+        self.speculator.set_policy(policy)
+        self._publish()
+
+    def prepare(self, request: Request) -> Sequence:
+        """Tokenises and checks a request."""
+        param, limit = "messages" if isinstance(request.prompt, Chat) else "prompt", self.info.max_model_len
+        if request.fingerprint not in ("", self.info.fingerprint):
+            raise InvalidRequest("fingerprint", f"the fingerprint is another model's; this is {self.info.fingerprint}")
+        prompt = self.codec.encode(request.prompt) if request.prompt else []
+        if not prompt:
+            raise InvalidRequest(param, f"{param} is empty")
+        if len(prompt) >= limit:
+            raise InvalidRequest(param, f"{param} has {len(prompt)} tokens; with the output, at most {limit} fit")
+        text = TextStream(self.codec, prompt, request.sampling.stop)
+        table = PageTable(self.pool, self.target.runner.page_tokens)
+        sequence = Sequence(request, prompt, text, table, limit, self._ends)
+        if sequence.extend(self.codec.checked(request.generated, "generated")).finish_reason:
+            raise InvalidRequest("generated", "generated already ends the request, so nothing is left to resume")
+        return sequence
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.id in self._sequences:
+            raise InvalidRequest("id", f"request id {sequence.id!r} is in use")
+        self._sequences[sequence.id] = sequence
+        self.scheduler.waiting.append(sequence)
+        self._publish()
+
+    def abort(self, request_id: str) -> None:
+        if sequence := self._sequences.get(request_id):
+            self._remove(sequence)
+            self._publish()
+
+    def _commit(self, batch: Batch, trees: list[Tree], paths: list[Path]) -> list[Chunk]:
+        chunks = []
+        for (sequence, count), tree, path in zip(batch.counts.items(), trees, paths, strict=True):
+            if path.tokens:
+                self.stats.prompt_tokens += 0 if sequence.output_tokens else sequence.prompt_tokens
+                chunks.append(sequence.extend(path.tokens))
+                self._meter.count_drafts(tree, path)
+                self.speculator.accept(sequence, path)
+            if sequence.finish_reason:
+                self._remove(sequence)
+            else:
+                self.target.keep(sequence, count, path)
+        return chunks
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.id]
+        self.scheduler.remove(sequence)
+        self.speculator.forget(sequence)
+
+    def _publish(self) -> None:
+        stats, scheduler = self.stats, self.scheduler
+        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.kv_usage, stats.preemptions, stats.k = self.pool.usage, scheduler.preemptions, self.speculator.k

@@ -1,0 +1,76 @@
+"""`Kernels` on the C library."""
+
+import ctypes
+import weakref
+from array import array
+from collections.abc import Callable
+from itertools import chain
+
+import torch
+from torch.nn import functional
+
+from specfleet_engine.kernels.cpu import library
+from specfleet_engine.kernels.cpu.library import FORMATS, Kind, Op
+from specfleet_engine.kernels.cpu.program import Packed, Program, address, describe
+from specfleet_engine.kernels.interface import Cache, Forward, quantize_rows
+from specfleet_engine.kernels.plan import Choices, Draw, Plan
+
+WIDTH_MULTIPLE = 32
+HEAD_MULTIPLE = 16
+"""The kernels have no remainder loops: a model's widths and head size must be multiples of these."""
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    prefill_tokens = 384
+    fast_int8 = True
+
+    def __init__(self, variant: str, threads: int) -> None:
+        self.name = f"cpu ({variant})"
+        self._library = library.load(variant)
+        self._lanes: int = self._library.specfleet_lanes()
+        self._arena = library.Arena()
+        self._spare = torch.empty(0)
+        self._team = self._library.specfleet_team_start(threads)
+        if not self._team:
+            raise MemoryError("no memory for the CPU threads")
+        # Not at exit: another thread may still be inside a pass then.
+        weakref.finalize(self, self._library.specfleet_team_stop, self._team).atexit = False
+
+    def allocate(self, size_bytes: int) -> torch.Tensor:
+        return library.allocate(size_bytes)
+
+    def pack(self, weight: torch.Tensor, *, int8: bool, gated: bool = False) -> Packed:
+        inputs, panel = weight.shape[1], 2 * self._lanes
+        if gated:
+            weight = weight.view(2, -1, self._lanes, inputs).transpose(0, 1).reshape(-1, inputs)
+        if missing := -len(weight) % panel:
+            weight = functional.pad(weight, (0, 0, 0, missing))
+        weight, scales = quantize_rows(weight) if int8 else (weight, None)
+        unsigned = weight ^ -128 if int8 else weight
+        source = unsigned.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)  # [panels, words, panel]
+        words = self._arena.take(weight.nbytes).view(torch.int32).view(source.shape).copy_(source)
+        return Packed(words, scales, FORMATS[weight.dtype], inputs, len(weight))
+
+    def compile(self, forward: Forward, cache: Cache, max_tokens: int) -> Callable[[Plan], torch.Tensor]:
+        return Program(forward, cache, max_tokens, self._library.specfleet_staged_floats, self._run)
+
+    def draw(self, logits: torch.Tensor, draws: list[Draw], vocabulary: int, width: int) -> list[Choices]:
+        size = len(draws) * width
+        tokens, chances = array("q", [0]) * size, array("d", [0]) * size
+        choices = library.Choices(vocabulary, width, address(tokens), address(chances))
+        settings = (library.Draw * len(draws))(*draws)
+        if self._spare.numel() < logits.numel():
+            self._spare = torch.empty(logits.numel())
+        op = Op(Kind.DRAW, x_width=logits.stride(0), x=logits.data_ptr(), y=self._spare.data_ptr())
+        op.weight, op.extra = ctypes.addressof(settings), ctypes.addressof(choices)
+        self._run((Op * 1)(op), library.Pass(len(draws)))
+        return [Choices(tokens[i : i + width].tolist(), chances[i : i + width].tolist()) for i in range(0, size, width)]
+
+    def move(self, cache: Cache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+        table, slots = array("q", pages), array("q", chain.from_iterable(moves))
+        self._library.specfleet_move(ctypes.byref(describe(cache)), address(table), address(slots), len(moves))
+
+    def _run(self, ops: "ctypes.Array[Op]", step: library.Pass) -> None:
+        if not self._library.specfleet_run(self._team, ops, len(ops), ctypes.byref(step)):
+            raise MemoryError("no memory for a pass")

@@ -1,0 +1,180 @@
+/* Matrix products over prepacked weights.
+ *
+ * A word is 32 bits of one output's weights: one F32, two BF16 or F16, or four I8. A panel is [word][2][LANES], the
+ * weights of two vectors of outputs, so a thread reads memory as one stream. Inputs are first staged as
+ * [chunk][row][...] in the form that the products want. Every row is summed in the same order, whatever the batch.
+ */
+#include "ops.h"
+
+#define CHUNK 128       /* words of a panel that stay in the first-level cache while all rows use them */
+#define GROUP 8         /* words of I8 input that share a scale; inputs have outliers, so groups are small */
+#define BLOCK_ROWS 96   /* rows for one reading of the weights */
+#define AHEAD 3072      /* bytes of prefetch */
+#define WORD_BYTES (2 * (int64_t)sizeof(vu))
+
+#if AVX512
+#define TILE_ROWS(format) ((format) == I8 ? 6 : 12)
+#define BF16_DOT 1
+#else
+#define TILE_ROWS(format) ((format) == I8 ? 2 : 4)
+#define BF16_DOT 0
+#endif
+
+typedef union __attribute__((may_alias)) {
+    uint32_t bits;
+    float value;
+} Word;
+
+INLINE int per_word(Format format) { return 4 / format_bytes(format); }
+
+/* Words in one staged row of a chunk. I8 has a scale and an offset for each group after its values. */
+INLINE int64_t staged_words(Format format) {
+    if (format == I8) return CHUNK + 2 * CHUNK / GROUP;
+    return format == BF16 && BF16_DOT ? CHUNK : CHUNK * per_word(format);
+}
+
+EXPORT int64_t specfleet_lanes(void) { return LANES; }
+
+EXPORT int64_t specfleet_staged_floats(int64_t format, int64_t width) {
+    return CEIL_DIV(width, CHUNK * per_word(format)) * staged_words(format);
+}
+
+INLINE void quantize_group(const vf *x, Word *staged, int group) {
+    enum { VECTORS = 4 * GROUP / LANES };
+    vf most = {0}, sum = {0};
+    UNROLL for (int i = 0; i < VECTORS; i++) most = larger(most, magnitude(x[i]));
+    float scale = MAX(max_lanes(most), 1e-20f) / 127;
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        vi rounded = nearest(x[i] * (1 / scale));
+        ((vb *)(staged + group * GROUP))[i] = __builtin_convertvector(rounded, vb);
+        sum += __builtin_convertvector(rounded, vf);
+    }
+    staged[CHUNK + 2 * group].value = scale;
+    staged[CHUNK + 2 * group + 1].bits = -128 * (int32_t)sum_lanes(sum); /* weights are stored plus 128 */
+}
+
+void stage_row(const Op *op, const Pass *pass, int64_t row) {
+    Format format = op->format;
+    int64_t step = CHUNK * per_word(format), rows = rows_of(op, pass);
+    for (int64_t start = 0; start < op->x_width; start += step) {
+        const float *x = (const float *)op->x + row * op->x_width + start;
+        Word *staged = (Word *)op->y + (start / step * rows + row) * staged_words(format);
+        int count = MIN(step, op->x_width - start);
+        if (format == I8)
+            for (int i = 0; i < count / (4 * GROUP); i++) quantize_group((const vf *)(x + i * 4 * GROUP), staged, i);
+        else if (format == BF16 && BF16_DOT)
+            for (int i = 0; i < count; i += LANES) store(staged, i, load(x, i, F32), BF16);
+        else memcpy(staged, x, count * sizeof(float));
+    }
+}
+
+INLINE vf dot_floats(vf sum, vu weights, const Word *x, int word, Format format) {
+    if (format == F32) return fused((vf)weights, splat(x[word].value), sum);
+#if AVX512
+    if (format == BF16) return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)((vu){0} + x[word].bits));
+#endif
+    sum = fused(widen(weights, format), splat(x[2 * word].value), sum);
+    return fused(widen(weights >> 16, format), splat(x[2 * word + 1].value), sum);
+}
+
+/* Adds the products of four unsigned weights and four signed inputs in each lane. */
+INLINE vi dot_bytes(vi sum, vu weights, uint32_t x) {
+#if AVX512
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(x));
+#elif AVX2
+    __m256i all = _mm256_set1_epi32(x), even = _mm256_srai_epi16(_mm256_slli_epi16(all, 8), 8);
+    return sum + (vi)_mm256_madd_epi16((__m256i)(weights & 0xff00ff), even) +
+           (vi)_mm256_madd_epi16((__m256i)((weights >> 8) & 0xff00ff), _mm256_srai_epi16(all, 8));
+#else
+    UNROLL for (int i = 0; i < 32; i += 8) sum += (vi)((weights >> i) & 0xff) * (int8_t)(x >> i);
+    return sum;
+#endif
+}
+
+/* The tiles of a chunk share its prefetching, so that memory is busy for as long as the arithmetic is. */
+typedef struct {
+    const char *next;
+    int64_t step;
+} Prefetch;
+
+INLINE void prefetch(Prefetch *ahead) {
+    __builtin_prefetch(ahead->next, 0, 2);
+    if (LANES == 16) __builtin_prefetch(ahead->next + ahead->step / 2, 0, 2);
+    ahead->next += ahead->step;
+}
+
+INLINE void multiply_tile(vf sums[][2], const vu *weights, const Word *x, int words, Prefetch ahead, const int rows,
+                          const Format format) {
+    vf sum[12][2];
+    const int64_t stride = staged_words(format);
+    UNROLL for (int r = 0; r < rows; r++) sum[r][0] = sums[r][0], sum[r][1] = sums[r][1];
+    if (format == I8) {
+        for (int group = 0; group < words / GROUP; group++) {
+            vi dot[12][2];
+            const Word *about = x + CHUNK + 2 * group;
+            UNROLL for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = (vi)((vu){0} + about[r * stride + 1].bits);
+            UNROLL for (int i = 0; i < GROUP; i++) {
+                int word = group * GROUP + i;
+                prefetch(&ahead);
+                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
+                    dot[r][half] = dot_bytes(dot[r][half], weights[2 * word + half], x[r * stride + word].bits);
+            }
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
+                sum[r][half] = fused(__builtin_convertvector(dot[r][half], vf), splat(about[r * stride].value), sum[r][half]);
+        }
+    } else {
+        for (int word = 0; word < words; word++) {
+            prefetch(&ahead);
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
+                sum[r][half] = dot_floats(sum[r][half], weights[2 * word + half], x + r * stride, word, format);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sum[r][0], sums[r][1] = sum[r][1];
+}
+
+INLINE void multiply_block(vf sums[][2], const vu *panel, const Word *x, int64_t words, int rows, int64_t all_rows,
+                           const Format format) {
+    int tiles = CEIL_DIV(rows, TILE_ROWS(format));
+    for (int64_t start = 0; start < words; start += CHUNK, x += all_rows * staged_words(format)) {
+        const vu *weights = panel + 2 * start;
+        int count = MIN(CHUNK, words - start);
+        Prefetch ahead = {(const char *)weights + AHEAD + (tiles > 1 ? CHUNK * WORD_BYTES : 0), CEIL_DIV(WORD_BYTES, tiles)};
+        for (int tile = 0, row = 0; tile < tiles; tile++, ahead.next += count * WORD_BYTES / tiles) {
+            int height = CEIL_DIV(rows - row, tiles - tile);
+#define TILE(n)                                                                                         \
+    if (n <= TILE_ROWS(format) && height == n)                                                          \
+        multiply_tile(sums + row, weights, x + row * staged_words(format), count, ahead, MIN(n, TILE_ROWS(format)), format);
+            TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12)
+            row += height;
+        }
+    }
+}
+
+/* A gated panel holds LANES gate outputs and their LANES up outputs, and gives one vector. */
+INLINE int64_t panels_of(const Op *op) { return op->y_width / (op->kind == LINEAR_GATE ? LANES : 2 * LANES); }
+
+int64_t panel_items(const Op *op, const Pass *pass) { return panels_of(op) * CEIL_DIV(rows_of(op, pass), BLOCK_ROWS); }
+
+/* `x` is staged. For I8, `extra` holds each output's scale. */
+void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
+    int64_t all_rows = rows_of(op, pass), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
+    int64_t first = all_rows * block / blocks, rows = all_rows * (block + 1) / blocks - first;
+    int64_t panel = item % panels_of(op), words = op->x_width / per_word(op->format);
+    const vu *weights = (const vu *)op->weight + 2 * words * panel;
+    const Word *x = (const Word *)op->x + first * staged_words(op->format);
+    vf sums[BLOCK_ROWS][2] __attribute__((aligned(64)));
+    memset(sums, 0, rows * sizeof *sums);
+    switch (op->format) {
+    case F32: multiply_block(sums, weights, x, words, rows, all_rows, F32); break;
+    case BF16: multiply_block(sums, weights, x, words, rows, all_rows, BF16); break;
+    case F16: multiply_block(sums, weights, x, words, rows, all_rows, F16); break;
+    default: multiply_block(sums, weights, x, words, rows, all_rows, I8);
+    }
+    for (int64_t r = 0; r < rows; r++) {
+        vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
+        if (op->format == I8) a *= ((const vf *)op->extra)[2 * panel], b *= ((const vf *)op->extra)[2 * panel + 1];
+        if (op->kind == LINEAR_GATE) y[panel] = a / (1 + exponential(-a)) * b;
+        else if (op->kind == LINEAR_ADD) y[2 * panel] += a, y[2 * panel + 1] += b;
+        else y[2 * panel] = a, y[2 * panel + 1] = b;
+    }
+}

@@ -1,0 +1,56 @@
+/* The operations of a pass and their arguments. library.py mirrors every structure here. */
+#pragma once
+#include "vector.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* A token of the pass. It sees slots below `seen`, and slot `seen + i` for each bit i of `mask`. */
+typedef struct {
+    int64_t token, position, slot, seen, mask;
+    int64_t table; /* where its sequence's page table starts in Pass.pages */
+} Row;
+
+/* Consecutive rows of one sequence, which share their reads of the cache. */
+typedef struct {
+    int64_t first, count;
+} Tile;
+
+typedef struct {
+    int64_t row_count, scored_count, tile_count;
+    const Row *rows;
+    const int64_t *scored, *pages;
+    const Tile *tiles;
+} Pass;
+
+/* A page is [layer][kv_head][block]. A block is BLOCK tokens: keys [head_dim][BLOCK], then values [BLOCK][head_dim]. */
+#define BLOCK 16
+typedef struct {
+    char *memory;
+    const float *rope; /* [position][cos, sin][head_dim / 2] */
+    int64_t page_bytes, page_tokens, layers, heads, kv_heads, head_dim, format;
+} Cache;
+
+typedef struct {
+    double temperature, top_p;
+    int64_t top_k;
+    uint64_t key;
+} Draw;
+
+typedef enum { EMBED, NORM, SELECT, STAGE, LINEAR, LINEAR_ADD, LINEAR_GATE, STORE_KV, ATTEND, DRAW } Kind;
+
+/* `x` and `y` are float32 rows unless an operation says otherwise. */
+typedef struct {
+    int64_t kind, format;
+    int64_t scored; /* whether it runs on the scored rows alone */
+    int64_t x_width, y_width, layer;
+    double epsilon;
+    void *x, *y;
+    const void *weight, *extra;
+} Op;
+
+INLINE int64_t rows_of(const Op *op, const Pass *pass) { return op->scored ? pass->scored_count : pass->row_count; }
+
+/* An operation is a number of independent items, which any thread may take. */
+typedef void Work(const Op *op, const Pass *pass, int64_t item);
+Work embed_row, norm_row, select_row, stage_row, multiply_panel, store_kv, attend, draw_row;
+int64_t panel_items(const Op *op, const Pass *pass);

@@ -1,0 +1,139 @@
+"""Records a model's operations once, so that C can run the whole pass with no Python in between."""
+
+import ctypes
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from specfleet_engine.kernels.cpu import library
+from specfleet_engine.kernels.cpu.library import FORMATS, Kind, Op
+from specfleet_engine.kernels.interface import Cache, Forward
+from specfleet_engine.kernels.plan import Plan, scored_rows
+
+_TILE_QUERIES = 48
+"""Query heads times tokens that share one reading of a KV head."""
+
+
+class Packed(NamedTuple):
+    """Weights as csrc/linear.c lays them out."""
+
+    words: torch.Tensor
+    scales: torch.Tensor | None
+    format: int
+    inputs: int
+    outputs: int
+
+
+@dataclass(eq=False)
+class Buffer:
+    memory: torch.Tensor  # [max_tokens, width] of float32
+    scored: bool
+
+    @property
+    def width(self) -> int:
+        return self.memory.shape[1]
+
+
+def describe(cache: Cache) -> library.Cache:
+    sizes = (cache.page_tokens, cache.layers, cache.heads, cache.kv_heads, cache.head_dim)
+    return library.Cache(
+        cache.memory.data_ptr(), cache.rope.data_ptr(), cache.memory.stride(0), *sizes, FORMATS[cache.dtype]
+    )
+
+
+def address(values: "array[int] | array[float]") -> int:
+    return values.buffer_info()[0]
+
+
+class _Recorder:
+    """Implements `Ops` by writing down what to do."""
+
+    def __init__(self, cache: Cache, max_tokens: int, staged_floats: Callable[[int, int], int]) -> None:
+        self.ops: list[Op] = []
+        self._cache, self._max_tokens, self._staged_floats = describe(cache), max_tokens, staged_floats
+        self._unused: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._pointed_at: list[object] = [cache]
+
+    def embed(self, table: torch.Tensor) -> Buffer:
+        y = self._buffer(table.shape[1], scored=False)
+        return self._record(Kind.EMBED, y, y, table, format=FORMATS[table.dtype])
+
+    def norm(self, x: Buffer, weight: torch.Tensor, epsilon: float) -> Buffer:
+        return self._record(Kind.NORM, x, self._buffer(x.width, x.scored), weight, epsilon=epsilon)
+
+    def linear(self, x: Buffer, matrix: Packed, add_to: Buffer | None = None) -> Buffer:
+        if add_to:
+            return self._multiply(Kind.LINEAR_ADD, x, matrix, add_to)
+        return self._multiply(Kind.LINEAR, x, matrix, self._buffer(matrix.outputs, x.scored))
+
+    def gated(self, x: Buffer, matrix: Packed) -> Buffer:
+        return self._multiply(Kind.LINEAR_GATE, x, matrix, self._buffer(matrix.outputs // 2, x.scored))
+
+    def attend(self, qkv: Buffer, layer: int) -> Buffer:
+        y = self._buffer(self._cache.heads * self._cache.head_dim, scored=False)
+        for kind in (Kind.STORE_KV, Kind.ATTEND):
+            self._record(kind, qkv, y, layer=layer, extra=ctypes.addressof(self._cache))
+        return y
+
+    def select(self, x: Buffer) -> Buffer:
+        return self._record(Kind.SELECT, x, self._buffer(x.width, scored=True))
+
+    def _multiply(self, kind: Kind, x: Buffer, matrix: Packed, y: Buffer) -> Buffer:
+        staged = self._buffer(self._staged_floats(matrix.format, matrix.inputs), x.scored)
+        self._record(Kind.STAGE, x, staged, format=matrix.format)
+        self._pointed_at.append(matrix)
+        scales = 0 if matrix.scales is None else matrix.scales.data_ptr()
+        return self._record(kind, staged, y, matrix.words, format=matrix.format, x_width=matrix.inputs, extra=scales)
+
+    def _record(self, kind: Kind, x: Buffer, y: Buffer, weight: torch.Tensor | None = None, **more: float) -> Buffer:
+        pointers = {"x": x.memory, "y": y.memory} | ({} if weight is None else {"weight": weight})
+        self._pointed_at += pointers.values()
+        sizes = {"kind": kind, "scored": y.scored, "x_width": x.width, "y_width": y.width}
+        self.ops.append(Op(**sizes | {name: tensor.data_ptr() for name, tensor in pointers.items()} | more))
+        return y
+
+    def _buffer(self, width: int, scored: bool) -> Buffer:
+        """A buffer's memory is used again once the model's code has dropped it, as an allocator would do."""
+        unused = self._unused[width]
+        memory = unused.pop() if unused else library.allocate(4 * self._max_tokens * width).view(torch.float32)
+        buffer = Buffer(memory.view(-1, width), scored)
+        weakref.finalize(buffer, unused.append, memory)
+        return buffer
+
+
+class Program:
+    def __init__(
+        self,
+        forward: Forward,
+        cache: Cache,
+        max_tokens: int,
+        staged_floats: Callable[[int, int], int],
+        run: Callable[["ctypes.Array[Op]", library.Pass], None],
+    ) -> None:
+        self._recorder = _Recorder(cache, max_tokens, staged_floats)  # it owns all that the operations point at
+        self._logits = forward(self._recorder).memory
+        self._ops = (Op * len(self._recorder.ops))(*self._recorder.ops)
+        self._tile_rows = max(1, _TILE_QUERIES * cache.kv_heads // cache.heads)
+        self._page_tokens, self._run = cache.page_tokens, run
+
+    def __call__(self, plan: Plan) -> torch.Tensor:
+        rows, pages, tiles, scored = array("q"), array("q"), array("q"), array("q", scored_rows(plan))
+        count = 0
+        for span in plan:
+            size = len(span.tokens)
+            # C checks no bounds.
+            assert span.start + size <= len(span.pages) * self._page_tokens and count + size <= len(self._logits)
+            for row in span.rows():
+                rows.extend((*row, len(pages)))
+            for first in range(0, size, self._tile_rows):
+                tiles.extend((count + first, min(self._tile_rows, size - first)))
+            pages.extend(span.pages)
+            count += size
+        arrays = map(address, (rows, scored, pages, tiles))
+        self._run(self._ops, library.Pass(count, len(scored), len(tiles) // 2, *arrays))
+        return self._logits[: len(scored)]

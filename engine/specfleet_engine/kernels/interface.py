@@ -1,0 +1,84 @@
+"""What a back end implements. A model is written once, against `Ops`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from specfleet_engine.kernels.plan import Choices, Draw, Plan
+
+BLOCK_TOKENS = 16
+"""Every model's page holds a multiple of this many tokens."""
+
+Rows = TypeVar("Rows")
+"""A back end's activations: one row for each token."""
+Matrix = Any
+"""A back end's packed weights."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One model's view of the pool. How a page is laid out inside is the back end's business."""
+
+    memory: torch.Tensor  # [pages, page_bytes] of uint8
+    rope: torch.Tensor  # [positions, 2, head_dim / 2] of float32: cosines, sines
+    dtype: torch.dtype
+    page_tokens: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class Ops(Protocol[Rows]):
+    """The operations of one pass, which know its plan and its cache."""
+
+    def embed(self, table: torch.Tensor) -> Rows: ...
+
+    def norm(self, x: Rows, weight: torch.Tensor, epsilon: float) -> Rows:
+        """RMSNorm, with a float32 weight."""
+
+    def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
+        """`add_to` is a residual, and may be overwritten."""
+
+    def gated(self, x: Rows, matrix: Matrix) -> Rows:
+        """`silu(gate(x)) * up(x)`, for a matrix that was packed as gated."""
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        """Rotates queries and keys, writes keys and values to their slots, and attends under the plan's masks."""
+
+    def select(self, x: Rows) -> Rows:
+        """The rows that get logits."""
+
+
+class Forward(Protocol):
+    def __call__(self, ops: Ops[Rows]) -> Rows: ...
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    prefill_tokens: int
+    """A longer stretch of prompt in one pass would run no faster, and would hold up the running requests."""
+    fast_int8: bool
+
+    def allocate(self, size_bytes: int) -> torch.Tensor: ...
+
+    def pack(self, weight: torch.Tensor, *, int8: bool, gated: bool = False) -> Matrix:
+        """`weight` is [outputs, inputs]. A gated one has the gate's outputs, then the up projection's."""
+
+    def compile(self, forward: Forward, cache: Cache, max_tokens: int) -> Callable[[Plan], torch.Tensor]:
+        """A function from a plan to its logits, [scored, vocabulary or more], which last until the next call."""
+
+    def draw(self, logits: torch.Tensor, draws: list[Draw], vocabulary: int, width: int) -> list[Choices]:
+        """The best `width` tokens below `vocabulary` in each row. May overwrite the logits."""
+
+    def move(self, cache: Cache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+        """Copies each (from, to) slot. Slots only move down, and come in rising order."""
+
+
+def quantize_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """[outputs, inputs] of int8, and a float32 scale for each output."""
+    scales = weight.abs().amax(dim=1).float().clamp_min(1e-20) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales

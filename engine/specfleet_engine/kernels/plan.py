@@ -1,0 +1,62 @@
+"""A pass as plain data: all that a back end, or another rank, needs to run it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+MAX_TREE_NODES = 63
+"""A node's ancestors are the bits of one signed 64-bit integer."""
+
+
+class Draw(NamedTuple):
+    """How to pick a token from one row of logits."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    key: int
+    """The 64 bits that the noise is made from."""
+
+
+class Span(NamedTuple):
+    """One sequence's tokens in a pass. They take consecutive slots from `start`."""
+
+    pages: list[int]
+    start: int
+    tokens: list[int]
+    positions: list[int]
+    trunk: int
+    """A token in a slot below this sees every slot up to its own. Later slots hold tree nodes."""
+    masks: list[int]
+    """For each tree node in the span: it sees the trunk, and slot `trunk + i` for each bit i."""
+    draws: list[Draw]
+    """For the span's last tokens, which are the only ones that get logits."""
+
+    def rows(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """For each token: itself, its position, its slot, how many leading slots it sees, and its mask."""
+        masks = iter(self.masks)
+        for slot, (token, position) in enumerate(zip(self.tokens, self.positions, strict=True), self.start):
+            if slot < self.trunk:
+                yield token, position, slot, slot + 1, 0
+            else:
+                yield token, position, slot, self.trunk, next(masks)
+
+
+Plan = list[Span]
+
+
+class Choices(NamedTuple):
+    """A row's best tokens after noise, best first. The first is the draw."""
+
+    tokens: list[int]
+    chances: list[float]
+    """The softmax of the noisy scores: a draft's confidence that the target will draw the same token."""
+
+
+def scored_rows(plan: Plan) -> list[int]:
+    """Which of the pass's tokens get logits."""
+    rows: list[int] = []
+    end = 0
+    for span in plan:
+        end += len(span.tokens)
+        rows += range(end - len(span.draws), end)
+    return rows

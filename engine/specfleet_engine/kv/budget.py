@@ -1,0 +1,49 @@
+"""How many bytes the pool gets, and how they are cut into pages."""
+
+from dataclasses import dataclass
+
+import torch
+
+from specfleet_api.quantity import format_bytes
+from specfleet_api.settings import EngineSettings, StartupError
+from specfleet_engine import host
+from specfleet_engine.kernels.interface import BLOCK_TOKENS
+
+_CPU_DEFAULT_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Budget:
+    pages: int
+    page_bytes: int
+
+    def page_tokens(self, token_bytes: int) -> int:
+        """Each model fits as many whole blocks into a page as it can."""
+        return self.page_bytes // (BLOCK_TOKENS * token_bytes) * BLOCK_TOKENS
+
+
+def plan_budget(
+    settings: EngineSettings, device: torch.device, weight_bytes: int, token_bytes: list[int], max_len: int
+) -> Budget:
+    """`token_bytes` is for each model, the target first. Refuses, before anything is loaded, what cannot fit."""
+    page_bytes = BLOCK_TOKENS * max(token_bytes)
+    request_bytes = -(-max_len // Budget(0, page_bytes).page_tokens(token_bytes[0])) * page_bytes
+    if device.type == "cuda":
+        available = int(torch.cuda.mem_get_info(device)[1] * settings.memory_fraction)
+        default = available - weight_bytes
+    else:
+        available, default = host.memory_bytes(), _CPU_DEFAULT_BYTES
+    size = max(default, request_bytes) if settings.kv_bytes is None else settings.kv_bytes
+    if size < request_bytes:
+        raise StartupError(
+            f"a KV pool of {format_bytes(size)} cannot hold one request of {max_len} tokens, which takes"
+            f" {format_bytes(request_bytes)} at {format_bytes(token_bytes[0])} a token;"
+            " raise the KV size or lower the maximum model length"
+        )
+    if weight_bytes + size > available:
+        raise StartupError(
+            f"too little memory: {format_bytes(weight_bytes)} of weights and a KV pool of {format_bytes(size)} need"
+            f" {format_bytes(weight_bytes + size)}, and {format_bytes(available)} may be used on {device.type};"
+            " give it more, or lower the KV size and the maximum model length"
+        )
+    return Budget(size // page_bytes, page_bytes)

@@ -1,0 +1,47 @@
+"""Fills in `Stats` from what each step did."""
+
+from specfleet_api.generation import Chunk
+from specfleet_engine.scheduler import Batch
+from specfleet_engine.speculation.costs import CostCurve, Load
+from specfleet_engine.speculation.tree import Path, Tree
+from specfleet_engine.stats import Stats
+
+_USUAL_DEPTH = 4
+"""The level cost is quoted at one depth, so that it does not move with the K that is chosen from it."""
+_SMOOTHING = 0.1
+
+
+class Meter:
+    def __init__(self, stats: Stats, target: CostCurve, draft: CostCurve | None) -> None:
+        self._stats, self._target, self._draft = stats, target, draft
+        self._quote(Load(1, 0, 0))
+
+    def count_drafts(self, tree: Tree, path: Path) -> None:
+        stats, accepted = self._stats, len(path.nodes) - 1
+        if tree.drafts:
+            stats.drafts += 1
+            stats.draft_tokens += tree.drafts
+            stats.accepted_tokens += accepted
+            for position in range(accepted):
+                stats.accepted_per_position[position] += 1
+
+    def count_step(self, batch: Batch, trees: list[Tree], chunks: list[Chunk], seconds: float) -> None:
+        stats, tokens = self._stats, sum(len(chunk.token_ids) for chunk in chunks)
+        stats.generation_tokens += tokens
+        if len(chunks) != sum(batch.counts.values()):
+            return  # a prompt was computed too
+        keys = sum(len(sequence.tokens) for sequence in batch.counts)
+        plain = Load(len(chunks), keys, keys)
+        drafted = any(tree.drafts for tree in trees)
+        stats.decode_seconds += seconds
+        stats.plain_seconds += self._target.seconds(plain) * tokens / len(chunks) if drafted else seconds
+        self._quote(plain)
+
+    def _quote(self, plain: Load) -> None:
+        if not self._draft:
+            return
+        plain_s, wider = self._target.seconds(plain), 1 + _USUAL_DEPTH
+        verify_s = self._target.seconds(Load(plain.tokens * wider, plain.keys, plain.pairs * wider)) - plain_s
+        cost = (self._draft.seconds(plain) + max(0, verify_s) / _USUAL_DEPTH) / plain_s
+        last = self._stats.level_cost or cost
+        self._stats.level_cost = last + _SMOOTHING * (cost - last)

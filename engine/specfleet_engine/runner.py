@@ -1,0 +1,51 @@
+"""One model on its back end and its view of the pool."""
+
+import time
+from itertools import islice
+
+from specfleet_engine.kernels.interface import Cache, Kernels
+from specfleet_engine.kernels.plan import Choices, Draw, Plan, Span
+from specfleet_engine.kv.pool import PageTable
+from specfleet_engine.models.llama import Llama
+from specfleet_engine.speculation.costs import CostCurve, Load
+
+_ATTENTION_SLOWDOWN = 3
+"""A product in attention, against one in a packed matrix. It only starts the cost curve off."""
+
+
+class Runner:
+    def __init__(self, model: Llama, kernels: Kernels, cache: Cache, max_tokens: int, vocabulary: int) -> None:
+        self.max_tokens, self.page_tokens, self.max_len = max_tokens, cache.page_tokens, len(cache.rope)
+        self.prefill_tokens = kernels.prefill_tokens
+        self.logits = kernels.compile(model, cache, max_tokens)
+        self._kernels, self._cache, self._vocabulary = kernels, cache, vocabulary
+        config = model.config
+        key_share = config.token_bytes(cache.dtype) / model.matrix_bytes
+        pair_share = _ATTENTION_SLOWDOWN * 2 * config.layers * config.heads * config.head_dim / config.matrix_weights
+        self.costs = CostCurve.timed(self._time_pass, max_tokens, key_share, pair_share)
+
+    def run(self, plan: Plan, width: int = 1) -> list[list[Choices]]:
+        """For each span, the best `width` tokens at each of its draws."""
+        started = time.perf_counter()
+        choices = iter(self._draw(plan, width))
+        if all(2 * len(span.draws) >= len(span.tokens) for span in plan):  # the curve is for passes that draw
+            self.costs.observe(Load.of(plan), time.perf_counter() - started)
+        return [list(islice(choices, len(span.draws))) for span in plan]
+
+    def keep(self, table: PageTable, slots: list[int]) -> None:
+        """Makes the tree nodes in `slots` the table's next computed tokens."""
+        if moves := [(slot, place) for place, slot in enumerate(slots, table.computed) if slot != place]:
+            self._kernels.move(self._cache, table.pages, moves)
+        table.computed += len(slots)
+
+    def _draw(self, plan: Plan, width: int) -> list[Choices]:
+        logits, draws = self.logits(plan), [draw for span in plan for draw in span.draws]
+        return self._kernels.draw(logits, draws, self._vocabulary, width) if draws else []
+
+    def _time_pass(self, tokens: int) -> float:
+        """Runs short sequences that all scribble on the first page, which nobody holds yet."""
+        sizes = [min(8, tokens - start) for start in range(0, tokens, 8)]
+        plan = [Span([0], 0, [0] * size, [0] * size, size, [], [Draw(0, 1, 0, 0)] * size) for size in sizes]
+        started = time.perf_counter()
+        self._draw(plan, 1)
+        return time.perf_counter() - started

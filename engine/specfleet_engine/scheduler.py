@@ -1,0 +1,72 @@
+"""Chooses each step's work: computed tokens chase known tokens, under one token budget and one page pool."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from specfleet_engine.kv.pool import PagePool
+from specfleet_engine.sequence import Sequence
+
+
+@dataclass
+class Batch:
+    spare_tokens: int
+    """What the step's budget leaves for drafts."""
+    counts: dict[Sequence, int] = field(default_factory=dict)
+    """How many of its known tokens each sequence computes."""
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_sequences: int, max_tokens: int, prefill_tokens: int) -> None:
+        self._pool = pool
+        self._max_sequences, self._max_tokens, self._prefill_tokens = max_sequences, max_tokens, prefill_tokens
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """Oldest first. Each holds pages for all its known tokens once a batch has been chosen."""
+        self.preemptions = 0
+
+    def next_batch(self) -> Batch:
+        preempted = self._make_room()
+        batch = Batch(self._max_tokens - len(self.running))  # every running sequence computes at least one token
+        prefill_left = self._prefill_tokens
+        index = 0
+        while index < len(self.running) or (prefill_left > 0 and not preempted and self._admit(batch)):
+            sequence = self.running[index]
+            extra = max(0, min(sequence.pending - 1, batch.spare_tokens, prefill_left - 1))
+            batch.counts[sequence] = 1 + extra
+            batch.spare_tokens -= extra
+            prefill_left -= 0 if sequence.decoding else 1 + extra
+            index += 1
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        sequence.kv.truncate(0)
+
+    def _make_room(self) -> bool:
+        """The youngest give way to the oldest, which always fits. They are computed again when they return."""
+        before, index = self.preemptions, 0
+        while index < len(self.running):
+            if self._reserve(self.running[index]):
+                index += 1
+            else:
+                self.running[-1].kv.truncate(0)
+                self.waiting.appendleft(self.running.pop())
+                self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit(self, batch: Batch) -> bool:
+        if not self.waiting or not batch.spare_tokens or len(self.running) >= self._max_sequences:
+            return False
+        # Leave the running sequences a page each, or the newcomer would be preempted as soon as its prompt is done.
+        if not self._reserve(self.waiting[0], headroom_pages=len(self.running)):
+            return False
+        sequence = self.waiting.popleft()
+        sequence.started_at = sequence.started_at or time.monotonic()
+        self.running.append(sequence)
+        batch.spare_tokens -= 1
+        return True
+
+    def _reserve(self, sequence: Sequence, headroom_pages: int = 0) -> bool:
+        slots = len(sequence.tokens)
+        return self._pool.make_room(sequence.kv.pages_short(slots) + headroom_pages) and sequence.kv.grow(slots)

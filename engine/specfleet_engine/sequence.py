@@ -1,0 +1,73 @@
+"""One request's state inside the engine."""
+
+import secrets
+
+from specfleet_api.generation import Chunk, FinishReason, Request
+from specfleet_engine.kernels.plan import Draw
+from specfleet_engine.kernels.sampling import noise_key
+from specfleet_engine.kv.pool import PageTable
+from specfleet_engine.text import TextStream
+
+_GREEDY_BELOW = 1e-5
+_GREEDY = Draw(0, 1, 0, 0)
+
+
+class Sequence:
+    def __init__(
+        self, request: Request, prompt: list[int], text: TextStream, kv: PageTable, max_len: int, ends: frozenset[int]
+    ) -> None:
+        self.id, self.sampling = request.id, request.sampling
+        self.tokens = list(prompt)
+        """The prompt, then the output. All but the last are computed once the sequence is decoding."""
+        self.prompt_tokens = len(prompt)
+        self.kv = kv
+        self.finish_reason: FinishReason | None = None
+        self.started_at: float | None = None
+        self.greedy = self.sampling.temperature < _GREEDY_BELOW
+        self._seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
+        self._limit = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))
+        self._ends = frozenset() if self.sampling.ignore_eos else ends
+        self._text = text
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def pending(self) -> int:
+        """Known tokens that the target has yet to compute."""
+        return len(self.tokens) - self.kv.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.pending == 1 and self.output_tokens > 0
+
+    @property
+    def max_depth(self) -> int:
+        """A deeper draft would run past the last token that this request may have."""
+        return self._limit - len(self.tokens) - 1
+
+    def draw(self, position: int) -> Draw:
+        """How to pick the token that follows the one at `position`. Target and draft are given the same."""
+        if self.greedy:
+            return _GREEDY
+        key = noise_key(self._seed, position + 1 - self.prompt_tokens)
+        return Draw(self.sampling.temperature, self.sampling.top_p, self.sampling.top_k, key)
+
+    def extend(self, tokens: list[int]) -> Chunk:
+        """Takes tokens up to the first that finishes the request, and drops the rest."""
+        before = len(self.tokens)
+        for token in tokens:
+            self.tokens.append(token)
+            if token not in self._ends:
+                self._text.push(token)
+            if token in self._ends or self._text.stopped:
+                self.finish_reason = FinishReason.STOP
+            elif len(self.tokens) >= self._limit:
+                self.finish_reason = FinishReason.LENGTH
+            if self.finish_reason:
+                break
+        text = self._text.take(last=self.finish_reason is not None)
+        return Chunk(
+            self.id, tuple(self.tokens[before:]), text, self.prompt_tokens, self.output_tokens, self.finish_reason
+        )

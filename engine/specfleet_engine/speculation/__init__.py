@@ -1,0 +1,1 @@
+"""Draft trees, and what proposes and sizes them."""

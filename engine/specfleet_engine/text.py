@@ -1,0 +1,132 @@
+"""Prompts to tokens, and tokens to streamed text."""
+
+import copy
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from specfleet_api.generation import Chat, InvalidRequest, Prompt
+from specfleet_api.settings import StartupError
+
+_CONTEXT_TOKENS = 4
+"""A token's text can depend on those before it, as a word's leading space does."""
+
+
+class Codec:
+    """A model's tokenizer and chat template. Any thread may use it."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = self._wrapper.backend_tokenizer
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.vocabulary: dict[int, str] = {index: token for token, index in self._tokenizer.get_vocab().items()}
+        self.size = max(self.vocabulary, default=-1) + 1
+        self.end_token: int | None = self._wrapper.eos_token_id
+        specials = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
+        if len(self.vocabulary) <= len(specials):
+            raise StartupError(f"{folder} has no tokenizer; it needs tokenizer.json or tokenizer.model")
+        self._specials = re.compile(f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})")
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, tuple):
+            return self.checked(prompt, "prompt")
+        if isinstance(prompt, Chat):
+            return self._encode_chat(prompt)
+        return _encode(self._tokenizer, prompt, "prompt", add_special_tokens=True)
+
+    def decode(self, tokens: Iterable[int], *, skip_special: bool = False) -> str:
+        return str(self._tokenizer.decode(self.checked(tokens, "tokens"), skip_special_tokens=skip_special))
+
+    def checked(self, tokens: Iterable[int], param: str) -> list[int]:
+        tokens = list(tokens)
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise InvalidRequest(param, f"{param} holds token id {token}; ids run from 0 to {self.size - 1}")
+        return tokens
+
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        """Only the template writes control tokens. One that is spelt out in a message stays text."""
+        if not chat.messages:
+            raise InvalidRequest("messages", "messages must hold at least one message")
+        if not self._wrapper.chat_template:
+            raise InvalidRequest("messages", "this model has no chat template; send a prompt to /v1/completions")
+        mark = secrets.token_hex(12)
+
+        def defuse(text: str) -> str:
+            return self._specials.sub(lambda special: special[0][0] + mark + special[0][1:], text)
+
+        messages = [{"role": defuse(message.role), "content": defuse(message.content)} for message in chat.messages]
+        try:
+            text = self._wrapper.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise InvalidRequest("messages", f"the model's chat template refuses these messages: {error}") from error
+        if mark not in text:
+            return _encode(self._tokenizer, text, "messages")
+        tokens: list[int] = []
+        for index, piece in enumerate(self._specials.split(text)):  # text, control token, text, ...
+            tokens += _encode(self._tokenizer if index % 2 else self._literal, piece.replace(mark, ""), "messages")
+        return tokens
+
+    @cached_property
+    def _literal(self) -> Any:
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _encode(tokenizer: Any, text: str, param: str, add_special_tokens: bool = False) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(param, f"{param} is not valid Unicode: {error.reason}") from error
+    # The batch call lets go of the GIL, so a long prompt does not hold up the step loop.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+class TextStream:
+    """Turns output into text one token at a time, so that the result does not depend on how steps group tokens."""
+
+    def __init__(self, codec: Codec, prompt: list[int], stops: tuple[str, ...]) -> None:
+        self._codec, self._stops = codec, stops
+        self._window = prompt[-_CONTEXT_TOKENS:]  # tokens already turned into text, then those still waiting
+        self._done = len(self._window)
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> None:
+        self._window.append(token)
+        self._advance(last=False)
+
+    def take(self, last: bool) -> str:
+        """The text that is safe to send: it ends inside no character, and with no start of a stop string."""
+        if last and not self.stopped:
+            self._advance(last=True)
+        safe = len(self._held) if last else min((self._stop_start(s) for s in self._stops), default=len(self._held))
+        text, self._held = self._held[:safe], self._held[safe:]
+        return text
+
+    def _advance(self, last: bool) -> None:
+        before, after = (self._codec.decode(w, skip_special=True) for w in (self._window[: self._done], self._window))
+        if not last and (after.endswith("\ufffd") or after == before):
+            return
+        self._held += after[len(before) :]
+        del self._window[: self._done]
+        self._done = len(self._window)
+        if starts := [start for stop in self._stops if (start := self._held.find(stop)) >= 0]:
+            self._held, self.stopped = self._held[: min(starts)], True
+
+    def _stop_start(self, stop: str) -> int:
+        start = self._held.find(stop[0], max(0, len(self._held) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(self._held[start:]):
+            start = self._held.find(stop[0], start + 1)
+        return start if start >= 0 else len(self._held)

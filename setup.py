@@ -1,0 +1,41 @@
+"""Builds the CPU kernels, once for each instruction set. They use neither Python's ABI nor torch's."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("engine/specfleet_engine/kernels/cpu/csrc")
+FLAGS = ["-O3", "-std=gnu11", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "bf16", "vnni"))]
+VARIANTS = {"portable": []} | ({"avx2": AVX2, "avx512": AVX512} if platform.machine() == "x86_64" else {})
+
+
+class BuildVariants(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        shared = self.build_temp
+        self.build_temp = str(Path(shared, ext.name))  # the variants compile the same files with other flags
+        try:
+            super().build_extension(ext)
+        finally:
+            self.build_temp = shared
+
+
+setup(
+    cmdclass={"build_ext": BuildVariants},
+    ext_modules=[
+        Extension(
+            f"specfleet_engine.kernels.cpu.lib{name}",
+            sources=sorted(map(str, SOURCES.glob("*.c"))),
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            extra_compile_args=[*FLAGS, *flags],
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+            py_limited_api=True,
+            optional=True,  # the operator installs without a compiler; the engine then warns and uses plain PyTorch
+        )
+        for name, flags in VARIANTS.items()
+    ],
+)
