@@ -72,7 +72,8 @@ def installed(tmp_path):
     left_out = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(CHECKOUT, copy, symlinks=True, ignore=left_out)
     build = ["wheel", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", f"--wheel-dir={tmp_path}", copy]
-    subprocess.run([sys.executable, "-m", "pip", *build], check=True)
+    without_kernels = {**os.environ, "CC": "false"}  # they are optional, and slow to compile
+    subprocess.run([sys.executable, "-m", "pip", *build], env=without_kernels, check=True)
     shutil.rmtree(copy)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
