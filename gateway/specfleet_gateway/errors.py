@@ -32,7 +32,8 @@ def error_response(error: Exception) -> JSONResponse:
         case HTTPException():
             status, message, headers = error.status_code, error.detail, dict(error.headers or {})
         case _:
-            status, message = 500, "the server failed; its log has the cause"
+            # uvicorn drops the connection after an unexpected error, so the client must not reuse it.
+            status, message, headers = 500, "the server failed; its log has the cause", {"Connection": "close"}
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     param = error.param if isinstance(error, InvalidRequest) else None
     return JSONResponse({"error": {"message": message, "type": kind, "param": param, "code": code}}, status, headers)

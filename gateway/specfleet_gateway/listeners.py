@@ -45,7 +45,7 @@ class FrontEnd:
         self.host, port = self._socket.getsockname()[:2]
         self.url = f"http://{_address(self.host, port)}"
         self._grpc, self.grpc_address = grpc_server(self.host, grpc_port, "--grpc-port")
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         add_GenerationServicer_to_server(GenerationService(generator, aliases), self._grpc)
         config = uvicorn.Config(

@@ -64,7 +64,7 @@ class Completion(Response):
                 try:
                     end = await self._stream(chunks, send)
                 except Unavailable as error:
-                    end = b"data: %b\n\n" % error_response(error).body
+                    end = b"data: %b\n\n" % bytes(error_response(error).body)
                 await send({"type": "http.response.body", "body": end})
             else:
                 whole = [chunk async for chunk in chunks]

@@ -68,18 +68,18 @@ def command(
 
 def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
     """The settings and the first policy, from the engine flags and the environment."""
-    max_k = flags["max_k"]
+    flags, probe = dict(flags), False
     if text := os.environ.get(POLICY_ENV, "").strip():
         try:
             given = Policy.from_json(text)
         except ValueError as error:
             raise StartupError(f"{POLICY_ENV}: {error}") from error
         # In a rollout that raises --max-k, an old pod can restart under the new pods' policy. It must still start.
-        policy = Policy(given.mode, max(0, min(given.k, max_k)), given.probe)
-        return EngineSettings(**flags | {"mode": policy.mode, "k": policy.k}), policy
-    k = max(0, min(EngineSettings.k, max_k)) if flags["k"] is None else flags["k"]
-    settings = EngineSettings(**flags | {"k": k})
-    return settings, settings.policy
+        flags["mode"], flags["k"], probe = given.mode, min(given.k, max(flags["max_k"], 0)), given.probe
+    elif flags["k"] is None:
+        flags["k"] = min(EngineSettings.k, max(flags["max_k"], 0))
+    settings = EngineSettings(**flags)
+    return settings, Policy(settings.mode, settings.k, probe)
 
 
 def _parameter(setting: "Field[Any]") -> inspect.Parameter:

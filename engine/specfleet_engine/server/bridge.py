@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
 
-from specfleet_api.generation import Chunk, ModelInfo, Overloaded, Prompt, Request, Unavailable
+from specfleet_api.generation import Chat, Chunk, ModelInfo, Overloaded, Prompt, Request, Unavailable
 from specfleet_api.policy import Policy
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.server.metrics import RequestMetrics, Stopwatch
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 LAST_READ_S = 30
 """How long a drain waits for slow clients, once their replies are all generated."""
+LONG_PROMPT = 32_768
+"""Characters or tokens. Tokenising takes memory and time in proportion, so longer prompts take turns."""
+
+T = TypeVar("T")
 
 
 class _Reply:
@@ -48,6 +53,8 @@ class EngineGenerator:
         self._metrics = metrics
         self._unfinished: dict[str, _Reply] = {}
         self._readers = 0
+        self._short_lane = ThreadPoolExecutor(2, "tokenize")
+        self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
         self._refusal: str | None = None
         self.engine: Engine | None = None
         self.loaded: asyncio.Future[None] = loop.create_future()
@@ -76,7 +83,8 @@ class EngineGenerator:
         reply = self._unfinished[request.id] = _Reply(Stopwatch(self._metrics))
         self._readers += 1
         try:
-            sequence = reply.stopwatch.sequence = await asyncio.to_thread(engine.prepare, request)
+            length = _length(request.prompt) + len(request.generated)
+            sequence = reply.stopwatch.sequence = await self._off_loop(length, lambda: engine.prepare(request))
             self._stepper.add(sequence)
             await reply.take()
             yield reply.chunks()
@@ -86,10 +94,12 @@ class EngineGenerator:
                 self._stepper.abort(request.id)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await asyncio.to_thread(self._serving().codec.encode, prompt)
+        codec = self._serving().codec
+        return await self._off_loop(_length(prompt), lambda: codec.encode(prompt))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await asyncio.to_thread(self._serving().codec.decode, list(token_ids))
+        codec = self._serving().codec
+        return await self._off_loop(len(token_ids), lambda: codec.decode(token_ids))
 
     def policy(self) -> Policy:
         return self._running().policy
@@ -111,6 +121,10 @@ class EngineGenerator:
         self._stepper.stop()
         if self.engine is not None:
             await self.exited
+
+    async def _off_loop(self, length: int, work: Callable[[], T]) -> T:
+        lane = self._long_lane if length > LONG_PROMPT else self._short_lane
+        return await asyncio.wrap_future(lane.submit(work))
 
     def _running(self) -> Engine:
         if self.engine is None or self.exited.done():
@@ -150,3 +164,9 @@ class EngineGenerator:
         while self._unfinished:
             self._unfinished.popitem()[1].mail.put_nowait(Unavailable(self._refusal))
         self.exited.set_result(error)
+
+
+def _length(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(len(message.role) + len(message.content) for message in prompt.messages)
+    return len(prompt)

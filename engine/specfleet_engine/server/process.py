@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
@@ -73,11 +73,12 @@ async def _serve(settings: EngineSettings, policy: Policy, endpoints: Endpoints)
     _say(f"listening on {addresses}; loading {settings.model}")
     generator.start()
 
-    await asyncio.wait([generator.loaded, generator.exited, signalled], return_when=asyncio.FIRST_COMPLETED)
-    if not (generator.exited.done() or signalled.done()):
+    endings: list[asyncio.Future[Any]] = [generator.exited, signalled]
+    await asyncio.wait([generator.loaded, *endings], return_when=asyncio.FIRST_COMPLETED)
+    if not any(ending.done() for ending in endings):
         await front.set_serving(True)
         print(f"ready on {addresses}", flush=True)
-        await asyncio.wait([generator.exited, signalled], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
 
     await front.set_serving(False)
     if signalled.done():
