@@ -1,0 +1,42 @@
+"""The real `specfleet` command, with gates that a test works through files: `python -m tests.server.gated DIR ARGS`.
+
+A tiny model finishes a reply before a test can act on it, so tests hold, slow or break its steps.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+from specfleet_cli.main import app
+from specfleet_engine.server import process
+
+gates = Path(sys.argv.pop(1))
+real_load = process._load
+
+
+def wait_at(gate):
+    while (gates / gate).exists():
+        (gates / f"{gate}.reached").touch()
+        time.sleep(0.01)
+    (gates / f"{gate}.reached").unlink(missing_ok=True)
+
+
+def load(*args):
+    wait_at("load")
+    engine = real_load(*args)
+    real_step = engine.step
+
+    def step():
+        wait_at("step")
+        if (gates / "slow").exists():
+            time.sleep(0.02)
+        if (gates / "fail").exists():
+            raise RuntimeError("the step broke")
+        return real_step()
+
+    engine.step = step
+    return engine
+
+
+process._load = load
+app()

@@ -1,0 +1,108 @@
+import signal
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from specfleet_api.policy import POLICY_ENV, Mode, Policy
+from specfleet_api.settings import (
+    EXIT_CANNOT_START,
+    HOST_ENV,
+    Backend,
+    Device,
+    DraftQuantization,
+    Dtype,
+    EngineSettings,
+    describe,
+    flag,
+)
+from specfleet_cli.main import app
+from specfleet_engine.server import process
+
+PAGE = Path(__file__).parents[2] / "docs/serving.md"
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    monkeypatch.delenv(POLICY_ENV, raising=False)
+    monkeypatch.delenv(HOST_ENV, raising=False)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """What the command would serve: settings, policy and endpoints."""
+
+    def run(*args):
+        calls = []
+        monkeypatch.setattr(process, "serve", lambda *given: calls.append(given) or 0)
+        result = CliRunner().invoke(app, ["serve", *args])
+        assert result.exit_code == 0, result.output
+        return calls[0]
+
+    return run
+
+
+def test_the_defaults_are_the_declared_ones_on_loopback(parse):
+    assert parse("m") == (EngineSettings("m"), Policy(), process.Endpoints("127.0.0.1", 8000, 9000, None, ()))
+
+
+def test_a_pods_arguments_give_back_its_settings(parse):
+    settings = EngineSettings(
+        model="--odd name",
+        revision="-r",
+        dtype=Dtype.FLOAT16,
+        max_model_len=99,
+        draft="a=b",
+        draft_quantization=DraftQuantization.NONE,
+        device=Device.CPU,
+        backend=Backend.REFERENCE,
+        mode=Mode.FIXED,
+        k=0,
+        max_k=2,
+        kv_size="1Gi",
+        memory_fraction=0.5,
+        max_queue=0,
+    )
+    parsed, _, endpoints = parse("--control-port=9001", "--alias=a", "--alias=b", *settings.to_args())
+    assert parsed == settings
+    assert (endpoints.control_port, endpoints.aliases) == (9001, ("a", "b"))
+
+
+def test_choices_take_any_letter_case(parse):
+    settings, _, _ = parse("m", "--mode", "Disabled", "--device", "CPU")
+    assert settings.mode is Mode.DISABLED
+    assert settings.device is Device.CPU
+
+
+def test_k_follows_a_lowered_max_k(parse):
+    assert parse("m", "--max-k=2")[1].k == 2
+
+
+def test_the_policy_variable_overrides_the_flags_within_max_k(parse, monkeypatch):
+    monkeypatch.setenv(POLICY_ENV, Policy(Mode.FIXED, 12).to_json())
+    settings, policy, _ = parse("m", "--mode=disabled", "--k=1", "--max-k=8")
+    assert policy == settings.policy == Policy(Mode.FIXED, 8)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    result = CliRunner().invoke(app, ["serve", "m"])
+    assert result.exit_code == EXIT_CANNOT_START
+    assert "specfleet[engine]" in result.output
+
+
+def test_the_page_has_every_flag_as_declared():
+    page = PAGE.read_text()
+    rows = [
+        f"| `{flag(s.name)}` | {'' if s.default is None else f'`{s.default}`'} | {describe(s.name)} |"
+        for s in fields(EngineSettings)[1:]
+    ]
+    assert [row for row in rows if row not in page] == []
+    options = [name for option in typer.main.get_command(app).commands["serve"].params for name in option.opts]
+    assert [name for name in options if name.startswith("--") and f"| `{name}` |" not in page] == []

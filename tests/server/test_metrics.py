@@ -1,0 +1,43 @@
+from collections import Counter
+from pathlib import Path
+
+from specfleet_api import metrics
+
+NAMES = {name for constant, name in vars(metrics).items() if constant.isupper() and isinstance(name, str)}
+
+
+def totals(server):
+    result = Counter()
+    for sample in server.samples():
+        result[sample.name] += sample.value
+    return result
+
+
+def test_every_declared_metric_is_exported_with_the_model_name(server):
+    samples = server.samples()
+    assert {s.name.removesuffix("_bucket").removesuffix("_count").removesuffix("_sum") for s in samples} == NAMES
+    assert {sample.labels["model_name"] for sample in samples} == {server.model}
+
+
+def test_every_declared_metric_is_documented():
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    assert [name for name in NAMES if f"`{name}`" not in page] == []
+
+
+def test_one_request_is_counted_once(server):
+    before = totals(server)
+    server.complete("Hello", 50)
+    added = totals(server) - before
+    assert (added[metrics.PROMPT_TOKENS], added[metrics.GENERATION_TOKENS], added[metrics.REQUEST_SUCCESS]) == (
+        5,
+        50,
+        1,
+    )
+    spans = (metrics.QUEUE_TIME, metrics.TIME_TO_FIRST_TOKEN, metrics.E2E_LATENCY)
+    assert [added[f"{name}_count"] for name in (*spans, metrics.TIME_PER_OUTPUT_TOKEN)] == [1] * 4
+    queued, first, whole = (added[f"{name}_sum"] for name in spans)
+    assert 0 < queued < first < whole
+    assert 0 < added[f"{metrics.INTER_TOKEN_LATENCY}_count"] < 49
+    assert abs(added[f"{metrics.TIME_PER_OUTPUT_TOKEN}_sum"] * 49 - (whole - first)) < 1e-6
+    assert 0 < added[metrics.HITS] <= added[metrics.TRIALS]
+    assert 0 < added[metrics.ACCEPTED_TOKENS] == added[metrics.ACCEPTED_PER_POSITION] <= added[metrics.DRAFT_TOKENS]
