@@ -1,8 +1,10 @@
 """The Kubernetes API, in plain dictionaries."""
 
 import json
+import os
 import time
 from http import HTTPStatus
+from pathlib import Path
 
 import aiohttp
 import yaml
@@ -38,6 +40,8 @@ class ApiError(Exception):
 
 async def load_credentials(kubeconfig: str | None) -> client.Configuration:
     """From the kubeconfig given, or else the pod's own. Never from ~/.kube/config."""
+    if kubeconfig and not any(Path(file).expanduser().is_file() for file in kubeconfig.split(os.pathsep)):
+        raise CredentialsError(f"the kubeconfig {kubeconfig} does not exist")
     configuration = client.Configuration()
     try:
         if kubeconfig:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from specfleet_api.resource import KIND, SpeculativeDeployment
 from specfleet_operator.kube import ApiError, Kube
@@ -87,7 +88,8 @@ class Loop:
             if deployment.metadata.deletion_timestamp is None:
                 await reconciler.reconcile(deployment)
         except ApiError as error:
-            log.warning("%s/%s: %s", namespace, name, error)
+            if error.status != HTTPStatus.NOT_FOUND:  # deleted during the pass
+                log.warning("%s/%s: %s", namespace, name, error)
         except Exception:
             log.exception("%s/%s: the pass failed", namespace, name)
         return True

@@ -26,7 +26,8 @@ class Reporter:
             await self._kube.set_status(metadata.namespace, metadata.name, metadata.uid, status.to_manifest())
         # Events come from the stored decisions and are named after them, so a crash neither loses nor repeats one.
         recent = [record for record in status.decisions if datetime.now(UTC) - record.time < _ANNOUNCE_WITHIN]
-        events = {event["metadata"]["name"]: event for event in (_event(deployment, record) for record in recent)}
+        made = (_event(deployment, record, recent[:index].count(record)) for index, record in enumerate(recent))
+        events = {event["metadata"]["name"]: event for event in made}
         self._announced &= events.keys()
         for name, event in events.items():
             if name not in self._announced:
@@ -43,13 +44,15 @@ class Reporter:
             log.info("%(namespace)s/%(name)s: %(message)s", event["involvedObject"] | {"message": event["message"]})
 
 
-def _event(deployment: SpeculativeDeployment, record: DecisionRecord) -> Manifest:
+def _event(deployment: SpeculativeDeployment, record: DecisionRecord, repeat: int) -> Manifest:
+    """`repeat` tells apart equal decisions of the same second."""
     metadata, fields = deployment.metadata, record.to_manifest()
+    name = f"{metadata.name}.{digest([metadata.uid, fields, repeat])}"
     subject = {"namespace": metadata.namespace, "name": metadata.name, "uid": metadata.uid}
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"namespace": metadata.namespace, "name": f"{metadata.name}.{digest([metadata.uid, fields])}"},
+        "metadata": {"namespace": metadata.namespace, "name": name},
         "involvedObject": {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND} | subject,
         "type": "Warning" if record.action in _WARNINGS else "Normal",
         "reason": record.action,

@@ -1,0 +1,182 @@
+"""A user's view of one SpeculativeDeployment on the local cluster."""
+
+import itertools
+import json
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from specfleet_api import metrics
+
+SYSTEM, OPERATOR = "specfleet-system", "deployment/specfleet-operator"
+NO_PODS = {"target": {"model": "org/model"}, "replicas": 0}
+
+
+def eventually(check, timeout=90, explain=lambda: ""):
+    deadline = time.monotonic() + timeout
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still not so after {timeout} s\n{explain()}"
+        time.sleep(0.5)
+    return result
+
+
+def manifest(name, spec):
+    body = {"apiVersion": "specfleet.dev/v1alpha1", "kind": "SpeculativeDeployment"}
+    return json.dumps(body | {"metadata": {"name": name}, "spec": spec})
+
+
+def on_cpu(target, draft=None, **spec):
+    drafting = {"draft": {"model": draft}} if draft else {}
+    return (
+        {"target": {"model": target, "dtype": "float32"}, "device": "cpu", "kvCache": {"size": "16Mi"}}
+        | drafting
+        | spec
+    )
+
+
+class Resource:
+    def __init__(self, cluster, namespace, spec, name="chat"):
+        self.cluster, self.namespace, self.name = cluster, namespace, name
+        self.apply(spec)
+
+    def kubectl(self, *args, **options):
+        return self.cluster.kubectl("-n", self.namespace, *args, **options)
+
+    def get(self, *args):
+        found = self.kubectl("get", *args, "-o", "json", "--ignore-not-found")
+        return json.loads(found) if found.strip() else None
+
+    def items(self, *args):
+        return json.loads(self.kubectl("get", *args, "-o", "json"))["items"]
+
+    def apply(self, spec):
+        self.kubectl("apply", "-f", "-", input=manifest(self.name, spec))
+
+    def patch(self, **spec):
+        self.kubectl("patch", "specdep", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    @property
+    def status(self):
+        return self.get("specdep", self.name)["status"]
+
+    def until(self, check, timeout=90):
+        """Waits for a status that describes the present spec and passes `check`, and returns it."""
+
+        def passing():
+            found = self.get("specdep", self.name)
+            status = found["status"]
+            return status["observedGeneration"] == found["metadata"]["generation"] and check(status) and status
+
+        return eventually(passing, timeout, lambda: json.dumps(self.status, indent=1))
+
+    def condition(self, kind, status="True", reason=None, timeout=90):
+        def find(found):
+            matching = (c for c in found["conditions"] if (c["type"], c["status"]) == (kind, status))
+            return next((c for c in matching if reason in (None, c["reason"])), None)
+
+        return find(self.until(find, timeout))
+
+    def decided(self, action, timeout=90):
+        def find(status):
+            return next((d["reason"] for d in reversed(status["decisions"]) if d["action"] == action), None)
+
+        return find(self.until(find, timeout))
+
+    def assert_one_event_for_each_decision(self):
+        def lists():
+            events = self.items("events", "--field-selector=involvedObject.kind=SpeculativeDeployment")
+            decisions = [(d["time"], d["action"], d["reason"], 1) for d in self.status["decisions"]]
+            return sorted(decisions), sorted(
+                (e["lastTimestamp"], e["reason"], e["message"], e["count"]) for e in events
+            )
+
+        eventually(lambda: (both := lists())[0] and both[0] == both[1], 15, lists)
+
+    def pods(self):
+        return self.items("pods", "-l", f"specfleet.dev/deployment={self.name}")
+
+    def ips(self):
+        return [pod["status"]["podIP"] for pod in self.pods() if "deletionTimestamp" not in pod["metadata"]]
+
+    def processes(self):
+        """Changes if any pod is replaced or restarted."""
+        return {(pod["metadata"]["uid"], pod["metadata"]["annotations"]["specfleet.dev/pid"]) for pod in self.pods()}
+
+    def policies(self):
+        """What each engine says that it runs, as (mode, k, probe)."""
+        found = []
+        for ip in self.ips():
+            page = httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
+            samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+            labels = next(sample.labels for sample in samples if sample.name == metrics.POLICY)
+            found.append((labels["mode"], int(labels["k"]), labels["probe"] == "true"))
+        return sorted(found)
+
+    def complete(self, ip, prompt="Once upon a time", max_tokens=48, temperature=0, **options):
+        def request(client):
+            extra = {"ignore_eos": True}
+            return client.completions.create(
+                model=self.name,
+                prompt=prompt,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                extra_body=extra,
+                **options,
+            )
+
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        client = openai.OpenAI(base_url=f"http://{ip}:8000/v1", api_key="none", max_retries=0, http_client=transport)
+        if options.get("stream"):
+            return request(client)
+        with client:
+            return request(client)
+
+    @contextmanager
+    def traffic(self, ips, clients=1, **options):
+        """Keeps requests going, and fails if one does."""
+        stop, numbers = threading.Event(), itertools.count()
+
+        def send(ip):
+            while not stop.is_set():
+                self.complete(ip, prompt=f"Request {next(numbers)}", **options)
+
+        with ThreadPoolExecutor(clients * len(ips)) as pool:
+            senders = [pool.submit(send, ip) for ip in ips * clients]
+            try:
+                yield
+            finally:
+                stop.set()
+        for sender in senders:
+            sender.result()
+
+
+def wait_for_operator(cluster):
+    cluster.kubectl("-n", SYSTEM, "rollout", "status", OPERATOR, "--timeout=120s")
+
+
+@contextmanager
+def operator_down(cluster):
+    cluster.kubectl("-n", SYSTEM, "scale", OPERATOR, "--replicas=0")
+    try:
+        eventually(lambda: not cluster.get("-n", SYSTEM, "pods")["items"])
+        yield
+    finally:
+        cluster.kubectl("-n", SYSTEM, "scale", OPERATOR, "--replicas=1")
+        wait_for_operator(cluster)
+
+
+@contextmanager
+def chart_values(cluster, *values):
+    """The operator as `helm upgrade` leaves it with these values, and afterwards as it was."""
+    cluster.local.up(values)
+    try:
+        yield
+    finally:
+        subprocess.run([cluster.local.layout.helm, "rollback", "specfleet", "-n", SYSTEM], check=True)
+        wait_for_operator(cluster)

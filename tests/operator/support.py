@@ -1,0 +1,59 @@
+"""Builders, and a fleet that drives the real `decide` through time."""
+
+import json
+
+from specfleet_api.resource import SpeculativeDeployment, Status
+from specfleet_operator.observation import Load, Observation, Pod, Reading, Work
+from specfleet_operator.policy.decide import decide
+from specfleet_operator.policy.state import State
+
+IDLE = Load(0, 0, 0)
+
+
+def resource(status=None, **spec):
+    return SpeculativeDeployment.model_validate(
+        {
+            "metadata": {"name": "chat", "namespace": "team", "uid": "uid-1", "generation": 3},
+            "spec": {"target": {"model": "org/big"}, "draft": {"model": "org/small"}, "device": "cpu"} | spec,
+            "status": status or {},
+        }
+    )
+
+
+def pod(name="a", rate=None, trials=200, cost=0.05, load=IDLE, **fields):
+    work = Work() if rate is None else Work(trials, round(trials * rate), 1, 2)
+    return Pod(name, uid=name, **{"reading": Reading(load, work, cost)} | fields)
+
+
+class Fleet:
+    def __init__(self, **spec):
+        self.fields = spec
+        self.state = State()
+        self.now = 1_000_000.0
+        self.changes = []
+        self.run(1)
+
+    def edit(self, **spec):
+        self.fields |= spec
+
+    def run(self, passes, *pods, interval=5):
+        """Returns the actions taken. The state goes through JSON each time, as it does through the status."""
+        made = []
+        for _ in range(passes):
+            self.now += interval
+            self.decision = decide(resource(**self.fields).spec, Observation(pods), self.state, self.now)
+            self.state = State.recall(Status(state=json.loads(json.dumps(self.decision.state.to_manifest()))))
+            made += self.decision.changes
+        self.changes += made
+        return [change.action for change in made]
+
+    @property
+    def k(self):
+        return self.decision.policy.k
+
+    @property
+    def replicas(self):
+        return self.decision.replicas
+
+    def probers(self, *names):
+        return [name for name in names if self.decision.policy_for(name).probe]

@@ -1,0 +1,154 @@
+import random
+
+import pytest
+
+from specfleet_api.policy import Mode, Policy
+from specfleet_operator.observation import Reading
+from specfleet_operator.policy.evidence import acceptance
+from tests.operator.support import Fleet, pod
+
+
+def fallen_back(*names, **spec):
+    fleet = Fleet(**spec)
+    assert fleet.run(1, *(pod(name, rate=0.05) for name in names or "a")) == ["FallBack"]
+    return fleet
+
+
+@pytest.mark.parametrize(
+    ("start", "rate", "cost", "expected"),
+    # Worked out from (1 - a^(K+1)) / (1 - a) / (1 + K * cost).
+    [(1, 0.8, 0.05, 8), (16, 0.8, 0.05, 8), (16, 0.5, 0.05, 3), (1, 0.99, 0.01, 16), (4, 0.4, 0.9, 1)],
+)
+def test_k_settles_in_one_move_at_the_depth_beyond_which_there_is_no_gain(start, rate, cost, expected):
+    fleet = Fleet(speculation={"k": start})
+    assert fleet.run(60, pod(rate=rate, cost=cost)) == ["RaiseK" if expected > start else "LowerK"]
+    assert fleet.k == expected
+    assert f"K {start} -> {expected}: acceptance {rate:.2f}" in fleet.changes[0].reason
+
+
+@pytest.mark.parametrize(("rate", "per_second"), [(0.8, 20), (0.55, 40), (0.92, 60), (0.7, 2000)])
+@pytest.mark.parametrize("interval", [1, 5])
+def test_sampling_noise_moves_k_at_most_once_in_ten_minutes(rate, per_second, interval):
+    rng, fleet, trials = random.Random(0), Fleet(), per_second * interval
+
+    def run(seconds):
+        for _ in range(seconds // interval):
+            hits = sum(rng.random() < rate for _ in range(trials))
+            sample = pod(rate=hits / trials, trials=trials, cost=rng.uniform(0.045, 0.055))
+            yield from fleet.run(1, sample, interval=interval)
+
+    list(run(60))
+    assert len(list(run(600))) <= 1
+
+
+def test_acceptance_is_pooled_by_trials_and_not_averaged_over_pods():
+    fleet = Fleet()
+    fleet.run(1, pod("a", rate=0.9, trials=900), pod("b", rate=0, trials=100))
+    assert acceptance(fleet.state.evidence) == pytest.approx(0.81)
+
+
+def test_too_few_trials_decide_nothing_but_add_up_however_slowly_they_come():
+    fleet = Fleet()
+    assert fleet.run(15, pod(rate=0, trials=4), interval=600) == []
+    assert fleet.run(1, pod(rate=0, trials=4), interval=600) == ["FallBack"]
+
+
+@pytest.mark.parametrize("quiet", [pod(), pod(reading=Reading(problem="timed out"))], ids=["idle", "unreadable"])
+def test_no_trials_are_never_read_as_no_hits(quiet):
+    fleet = Fleet(speculation={"k": 8})
+    fleet.run(3, pod(rate=0.8))
+    before = fleet.state
+    assert fleet.run(100, quiet) == []
+    assert fleet.state == before
+
+
+def test_without_a_level_cost_k_holds_and_fallback_still_works():
+    fleet = Fleet()
+    assert fleet.run(10, pod(rate=0.95, cost=None)) == []
+    assert fleet.run(3, pod(rate=0.05, cost=None)) == ["FallBack"]
+
+
+def test_a_collapse_falls_back_within_15_s_and_two_probes_bring_the_draft_back():
+    fleet = Fleet(speculation={"k": 8})
+    fleet.run(12, pod(rate=0.8))
+    assert fleet.run(3, pod(rate=0.1)) == ["FallBack"]
+    assert fleet.run(20, pod(rate=0.1, trials=32), interval=10) == []
+    assert fleet.run(2, pod(rate=0.75, trials=32), interval=10) == ["Resume"]
+    assert fleet.k > 0
+    assert fleet.probers("a") == []
+
+
+def test_acceptance_just_over_the_threshold_does_not_resume():
+    assert fallen_back().run(50, pod(rate=0.27, trials=5000)) == []
+
+
+@pytest.mark.parametrize("threshold", [0, 0.25])
+def test_lowering_the_threshold_resumes(threshold):
+    fleet = Fleet(speculation={"fallbackBelow": 0.9})
+    assert fleet.run(1, pod(rate=0.6)) == ["FallBack"]
+    fleet.edit(speculation={"fallbackBelow": threshold})
+    assert fleet.run(1, pod()) == ["Resume"]
+
+
+def test_exactly_one_ready_replica_probes_and_keeps_the_duty():
+    fleet = fallen_back("a", "b", "c")
+    assert fleet.probers("a", "b", "c") == ["a"]
+    assert not fleet.decision.policy.probe  # what new pods start from
+    fleet.run(1, pod("a", ready=False), pod("b"), pod("c"))
+    assert fleet.probers("a", "b", "c") == ["b"]
+    fleet.run(20, pod("a"), pod("b"), pod("c"))
+    assert fleet.probers("a", "b", "c") == ["b"]
+
+
+def test_the_probe_moves_to_where_the_traffic_is():
+    fleet = fallen_back("a", "b")
+    fleet.run(4, pod("a"), pod("b", rate=0, trials=0))
+    assert fleet.probers("a", "b") == ["b"]
+
+
+def test_a_new_draft_starts_afresh_and_is_not_judged_by_the_old_pods():
+    fleet = fallen_back()
+    fleet.edit(draft={"model": "org/better"})
+    assert fleet.run(10, pod(rate=0, current=False)) == ["SetK"]
+    assert (fleet.k, acceptance(fleet.state.evidence)) == (4, None)
+
+
+def test_a_tuned_k_survives_other_edits_and_obeys_a_lower_max_k():
+    fleet = Fleet()
+    fleet.run(5, pod(rate=0.8))
+    fleet.edit(kvCache={"size": "1Gi"}, speculation={"maxK": 12})
+    assert (fleet.run(1), fleet.k) == ([], 8)
+    fleet.edit(speculation={"maxK": 5})
+    assert (fleet.run(9, pod(rate=0.8)), fleet.k) == (["SetK"], 5)
+
+
+@pytest.mark.parametrize(
+    ("spec", "policy"),
+    [
+        ({"speculation": {"mode": "Fixed", "k": 7}}, Policy(Mode.FIXED, 7)),
+        ({"speculation": {"mode": "Disabled"}}, Policy(Mode.DISABLED, 0)),
+        ({"draft": None}, Policy(Mode.ADAPTIVE, 0)),
+    ],
+)
+@pytest.mark.parametrize("rate", [0, 0.99])
+def test_only_adaptive_with_a_draft_listens_to_acceptance(spec, policy, rate):
+    fleet = Fleet(**spec)
+    assert fleet.run(10, pod(rate=rate)) == []
+    assert fleet.decision.policy_for("a") == policy
+
+
+def test_advisory_reports_once_follows_the_spec_and_acts_when_made_active():
+    fleet = Fleet(control="Advisory")
+    assert (fleet.run(10, pod(rate=0)), fleet.k) == (["Advise"], 4)
+    assert fleet.changes[0].reason.startswith("FallBack, K 4 -> 0")
+    fleet.edit(speculation={"maxK": 4, "k": 2})
+    assert (fleet.run(10, pod(rate=0)), fleet.k) == (["SetK", "Advise"], 2)
+    fleet.edit(control="Active")
+    assert (fleet.run(1, pod(rate=0)), fleet.k) == (["FallBack"], 0)
+
+
+def test_paused_measures_and_decides_nothing():
+    fleet = Fleet()
+    fleet.edit(control="Paused", speculation={"k": 2}, replicas=5)
+    assert (fleet.run(10, pod(rate=0)), fleet.k, fleet.replicas) == ([], 4, 1)
+    assert acceptance(fleet.state.evidence) == 0

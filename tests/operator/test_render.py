@@ -1,0 +1,106 @@
+import pytest
+
+from specfleet_operator.images import Images
+from specfleet_operator.observation import Observation, Stall, digest
+from specfleet_operator.policy.decide import decide
+from specfleet_operator.policy.state import State
+from specfleet_operator.render import pod_settings, render
+from tests.operator.support import resource
+
+
+def children(token="t" * 32, **spec):
+    deployment = resource(**spec)
+    decision = decide(deployment.spec, Observation(), State(), 0)
+    return {child["kind"]: child for child in render(deployment, decision, "engine:1", token)}
+
+
+def template(**spec):
+    return children(**spec)["Deployment"]["spec"]["template"]
+
+
+def container(**spec):
+    return template(**spec)["spec"]["containers"][0]
+
+
+def test_the_pod_template_is_what_the_last_release_made():
+    """If this must change, upgrading the operator restarts every engine. Say so in the release notes."""
+    assert digest(template(device="cuda", hubTokenSecret="hub", kvCache={"size": "1Gi"})) == "b688eceb53655551"
+
+
+def test_every_engine_setting_of_the_spec_reaches_the_command():
+    args = container(
+        target={"model": "org/big", "revision": "v2", "maxModelLen": 512, "dtype": "float32"},
+        draft={"model": "org/small", "revision": "v3", "quantization": "none"},
+        kvCache={"size": "1Gi", "memoryFraction": 0.5},
+        batching={"maxSequences": 3, "maxTokens": 64},
+    )["args"]
+    assert " ".join(args) == (
+        "--host=0.0.0.0 --port=8000 --grpc-port=9000 --control-port=9001 --alias=chat --revision=v2 --dtype=float32"
+        " --max-model-len=512 --draft=org/small --draft-revision=v3 --draft-quantization=none --device=cpu --max-k=32"
+        " --kv-size=1Gi --memory-fraction=0.5 --max-sequences=3 --max-tokens=64 -- org/big"
+    )
+
+
+@pytest.mark.parametrize(
+    "live",
+    [
+        {"speculation": {"mode": "Fixed", "k": 9, "maxK": 9, "fallbackBelow": 0.5}},
+        {"speculation": {"mode": "Disabled"}},
+        {"replicas": 3, "autoscaling": {}, "control": "Advisory", "rollout": {"maxSurge": 2}},
+    ],
+)
+def test_live_settings_stay_out_of_the_pod_template(live):
+    assert children(**live) != children()
+    assert template(**live) == template()
+
+
+def test_a_model_name_cannot_expand_a_variable_or_pass_for_a_flag():
+    args = container(target={"model": "--x=$(SPECFLEET_CONTROL_TOKEN)$$"})["args"]
+    assert args[-2:] == ["--", "--x=$$(SPECFLEET_CONTROL_TOKEN)$$$$"]
+
+
+def test_only_cuda_asks_for_a_gpu():
+    resources = {"limits": {"memory": "8Gi"}, "requests": {"cpu": 2}}
+    assert container(resources=resources)["resources"] == resources
+    assert container(resources=resources, device="cuda")["resources"]["limits"] == {
+        "memory": "8Gi",
+        "nvidia.com/gpu": 1,
+    }
+
+
+def test_a_pod_gets_no_credentials_but_those_made_for_it():
+    spec = template(hubTokenSecret="hub")["spec"]
+    secrets = [source for env in spec["containers"][0]["env"] if (source := env["valueFrom"].get("secretKeyRef"))]
+    assert secrets == [{"name": "chat-control", "key": "token"}, {"name": "hub", "key": "HF_TOKEN"}]
+    assert (spec["automountServiceAccountToken"], spec["enableServiceLinks"]) == (False, False)
+
+
+def test_a_new_token_replaces_the_pods_without_showing_in_them():
+    assert template(token="u" * 32) != template()
+    assert "u" * 32 not in str(template(token="u" * 32))
+
+
+@pytest.mark.parametrize(
+    "image", ["other/engine:2", "registry.example.com/ml/engine2:1", "x/registry.example.com/ml/engine:1"]
+)
+def test_an_image_off_the_allow_list_is_refused(image):
+    for images in (Images("engine:1"), Images("engine:1", ("registry.example.com/ml/engine:*",))):
+        with pytest.raises(Stall, match="allow-list"):
+            images.choose(resource(image=image), Observation())
+
+
+def running(image, /, **spec):
+    return {"image": image, "state": State(pod_settings=pod_settings(resource(**spec).spec)).to_manifest()}
+
+
+def test_a_new_default_image_waits_until_the_pods_must_roll_anyway():
+    images, status = Images("host:5000/engine:2"), running("host:5000/engine:1")
+    assert images.choose(resource(status, speculation={"k": 2}, replicas=3), Observation()) == "host:5000/engine:1"
+    assert images.choose(resource(status, kvCache={"size": "1Gi"}), Observation()) == "host:5000/engine:2"
+    assert images.choose(resource(running("own:1", image="own:1")), Observation()) == "host:5000/engine:2"
+
+
+def test_an_image_from_another_repository_is_kept_only_if_it_already_runs():
+    images = Images("moved/engine:2")
+    assert images.choose(resource(running("engine:1")), Observation(children=children())) == "engine:1"
+    assert images.choose(resource(running("written-into-status:1")), Observation(children=children())) == images.default

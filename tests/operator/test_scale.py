@@ -1,0 +1,148 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specfleet_operator.observation import Cause, Load, Observation, Reading
+from specfleet_operator.policy.decide import decide
+from specfleet_operator.policy.state import State
+from tests.operator.support import Fleet, pod, resource
+
+AUTO = {"maxReplicas": 8, "scaleDownDelay": "1m"}
+FULL = Load(0.95, 10, 0)
+BLIND = Reading(problem="timed out")
+
+
+def scaled_to(replicas):
+    fleet = Fleet(replicas=replicas)
+    fleet.edit(autoscaling=AUTO)
+    assert (fleet.run(1), fleet.replicas) == ([], replicas)
+    return fleet
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [(Load(0.8, 10, 0), 1), (FULL, 2), (Load(0.1, 4, 8), 3), (Load(0.1, 4, 900), 4)],
+    ids=["at the target", "KV", "queue", "endless queue"],
+)
+def test_a_lasting_overload_adds_replicas_to_match(load, expected):
+    fleet = scaled_to(1)
+    fleet.run(2, pod(load=load))
+    assert fleet.replicas == expected
+
+
+def test_a_spike_adds_nothing():
+    fleet = scaled_to(1)
+    for _ in range(20):
+        assert fleet.run(1, pod(load=Load(0.9, 4, 40))) + fleet.run(1, pod()) == []
+
+
+def test_one_scale_up_while_new_pods_take_minutes_and_the_queue_grows():
+    fleet = scaled_to(1)
+    assert fleet.run(2, pod(load=Load(0.9, 10, 10))) == ["ScaleUp"]
+    assert "1 -> 2" in fleet.changes[0].reason
+    assert "KV usage 0.90 (target 0.8), 10 running and 10 waiting" in fleet.changes[0].reason
+    for waiting in range(10, 130):
+        assert fleet.run(1, pod("a", load=Load(0.9, 10, waiting)), pod("b", ready=False)) == []
+    assert fleet.run(10, pod("a", load=Load(0.9, 10, 130)), pod("b", load=Load(0.1, 1, 0))) == []
+
+
+def test_a_pod_that_cannot_start_does_not_count_as_on_its_way():
+    broken = pod("b", ready=False, failure=Cause("OutOfMemory", ""))
+    assert scaled_to(2).run(2, pod(load=Load(0.9, 4, 12)), broken) == ["ScaleUp"]
+
+
+def test_replicas_without_requests_go_after_the_delay_and_not_before():
+    fleet, pods = scaled_to(3), [pod("a", load=Load(0.3, 2, 0)), pod("b"), pod("c")]
+    assert fleet.run(12, *pods) == []
+    assert (fleet.run(1, *pods), fleet.replicas) == (["ScaleDown"], 1)
+
+
+def test_scale_down_keeps_what_the_busiest_moment_of_the_delay_needed():
+    fleet = scaled_to(4)
+    fleet.run(6, *map(pod, "abcd"))
+    fleet.run(1, *(pod(name, load=Load(0.3, 2, 0)) for name in "abcd"))
+    assert (fleet.run(6, *map(pod, "abcd")), fleet.replicas) == (["ScaleDown"], 2)
+
+
+def test_replicas_whose_batches_are_full_stay_although_kv_is_low():
+    fleet = scaled_to(2)
+    fleet.edit(batching={"maxSequences": 4})
+    assert fleet.run(50, *(pod(name, load=Load(0.01, 3, 0)) for name in "ab")) == []
+
+
+def test_a_pod_without_metrics_stops_scale_down_but_not_scale_up():
+    fleet = scaled_to(3)
+    assert fleet.run(50, pod("a"), pod("b"), pod("c", reading=BLIND)) == []
+    assert fleet.run(50, *(pod(name, reading=BLIND) for name in "abc")) == []
+    busy = Load(0.9, 4, 4)
+    assert fleet.run(2, pod("a", load=busy), pod("b", load=busy), pod("c", reading=BLIND)) == ["ScaleUp"]
+
+
+def test_new_bounds_take_effect_at_once():
+    fleet = scaled_to(1)
+    fleet.edit(autoscaling=AUTO | {"minReplicas": 3})
+    assert (fleet.run(1, pod()), fleet.replicas) == (["ScaleUp"], 3)
+    fleet.edit(autoscaling=AUTO | {"maxReplicas": 2})
+    assert (fleet.run(1, pod("a", load=FULL), pod("b", load=FULL)), fleet.replicas) == (["ScaleDown"], 2)
+    assert fleet.decision.limit.reason == "AtMaximum"
+
+
+def test_an_outside_scaler_takes_over_without_a_dip():
+    fleet = scaled_to(4)
+    fleet.edit(autoscaling=None, replicas=1)
+    assert (fleet.run(6), fleet.decision.limit.reason) == ([], "Handover")
+    fleet.edit(replicas=3)
+    assert fleet.run(6) == []
+    assert (fleet.run(1), fleet.replicas, fleet.decision.limit) == (["ScaleDown"], 3, None)
+
+
+def test_a_lost_status_does_not_shrink_an_autoscaled_fleet():
+    seen = Observation(children={"Deployment": {"spec": {"replicas": 6}}})
+    assert decide(resource(autoscaling=AUTO).spec, seen, State(), 0).replicas == 6
+
+
+def test_advisory_says_so_once_and_keeps_the_count():
+    fleet = scaled_to(1)
+    fleet.edit(control="Advisory")
+    assert (fleet.run(20, pod(load=FULL)), fleet.replicas) == (["Advise"], 1)
+
+
+loads = st.builds(Load, st.floats(0, 1), st.integers(0, 300), st.integers(0, 2000))
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(4, 9), loads, st.integers(1, 15)), max_size=12))
+def test_the_count_stays_within_bounds_and_each_change_is_a_decision(steps):
+    fleet = scaled_to(4)
+    for low, high, load, passes in steps:
+        fleet.edit(autoscaling=AUTO | {"minReplicas": low, "maxReplicas": high})
+        for _ in range(passes):
+            before = fleet.replicas
+            actions = fleet.run(1, *(pod(str(i), load=load) for i in range(before)))
+            assert low <= fleet.replicas <= high
+            assert bool(actions) or fleet.replicas == before
+    assert all(len(set(change.reason.partition(":")[0].split()[1::2])) == 2 for change in fleet.changes)
+
+
+GPU = {"nvidia.com/gpu": "1", "memory": "8Gi"}
+
+
+@pytest.mark.parametrize(
+    ("message", "requests", "makes_room"),
+    [
+        ("0/1 nodes are available: 1 Insufficient nvidia.com/gpu. preemption: none", GPU, True),
+        ("0/2 nodes are available: 1 Insufficient memory, 2 Insufficient nvidia.com/gpu.", GPU, True),
+        (
+            "0/1 nodes are available: 1 Insufficient memory, 1 Insufficient nvidia.com/gpu.",
+            GPU | {"memory": "9Ti"},
+            False,
+        ),
+        ("0/1 nodes are available: 1 node(s) had untolerated taint(s).", GPU, False),
+    ],
+)
+def test_an_old_pod_gives_way_only_to_one_that_would_fit_in_its_place(message, requests, makes_room):
+    fleet = Fleet(device="cuda")
+    new = pod("new", ready=False, unschedulable=message, requests=requests)
+    assert fleet.run(3, pod("old", current=False, requests=GPU), new) == ["MakeRoom"] * makes_room
+    assert fleet.decision.max_unavailable == makes_room
+    fleet.run(1, pod("new"))
+    assert fleet.decision.max_unavailable == 0
