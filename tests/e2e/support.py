@@ -119,23 +119,20 @@ class Resource:
         return sorted(found)
 
     def complete(self, ip, prompt="Once upon a time", max_tokens=48, temperature=0, **options):
-        def request(client):
-            extra = {"ignore_eos": True}
-            return client.completions.create(
+        """The answer, or with `stream` the list of its chunks."""
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(
+            base_url=f"http://{ip}:8000/v1", api_key="-", max_retries=0, http_client=transport
+        ) as client:
+            answer = client.chat.completions.create(
                 model=self.name,
-                prompt=prompt,
+                messages=[{"role": "user", "content": prompt}],
                 max_tokens=max_tokens,
                 temperature=temperature,
-                extra_body=extra,
+                extra_body={"ignore_eos": True},
                 **options,
             )
-
-        transport = openai.DefaultHttpxClient(trust_env=False)
-        client = openai.OpenAI(base_url=f"http://{ip}:8000/v1", api_key="none", max_retries=0, http_client=transport)
-        if options.get("stream"):
-            return request(client)
-        with client:
-            return request(client)
+            return list(answer) if options.get("stream") else answer
 
     @contextmanager
     def traffic(self, ips, clients=1, **options):
