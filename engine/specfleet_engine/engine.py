@@ -70,6 +70,11 @@ class Engine:
         param, limit = "messages" if isinstance(request.prompt, Chat) else "prompt", self.info.max_model_len
         if request.fingerprint not in ("", self.info.fingerprint):
             raise InvalidRequest("fingerprint", f"the fingerprint is another model's; this is {self.info.fingerprint}")
+        parts = [m.content for m in request.prompt.messages] if isinstance(request.prompt, Chat) else [request.prompt]
+        if (size := sum(map(len, parts))) > limit * self.codec.longest_token:  # tokenising it would be dear
+            raise InvalidRequest(
+                param, f"{param} is {size} long, too many tokens; with the output, at most {limit} fit"
+            )
         prompt = self.codec.encode(request.prompt) if request.prompt else []
         if not prompt:
             raise InvalidRequest(param, f"{param} is empty")

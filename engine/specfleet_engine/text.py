@@ -5,7 +5,9 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
+from json import detect_encoding
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +15,7 @@ from transformers import AutoTokenizer
 
 from specfleet_api.generation import Chat, InvalidRequest, Prompt
 from specfleet_api.settings import StartupError
+from specfleet_engine.models.checkpoint import TOKENIZER_FILES
 
 _CONTEXT_TOKENS = 4
 """A token's text can depend on those before it, as a word's leading space does."""
@@ -23,7 +26,7 @@ class Codec:
 
     def __init__(self, folder: Path) -> None:
         try:
-            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._wrapper = _load_tokenizer(folder)
             self._tokenizer = self._wrapper.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain Exception
             raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
@@ -31,6 +34,7 @@ class Codec:
         self._tokenizer.no_padding()
         self.vocabulary: dict[int, str] = {index: token for token, index in self._tokenizer.get_vocab().items()}
         self.size = max(self.vocabulary, default=-1) + 1
+        self.longest_token = max(map(len, self.vocabulary.values()), default=0)
         self.end_token: int | None = self._wrapper.eos_token_id
         specials = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
         if len(self.vocabulary) <= len(specials):
@@ -82,6 +86,17 @@ class Codec:
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    """transformers takes only bare UTF-8, so it is given clean copies of the files, and no code to run."""
+    with TemporaryDirectory() as clean:
+        for path in (folder / name for name in TOKENIZER_FILES if (folder / name).exists()):
+            data = path.read_bytes()
+            Path(clean, path.name).write_bytes(
+                data if path.suffix == ".model" else data.decode(detect_encoding(data)).encode()
+            )
+        return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
 
 
 def _encode(tokenizer: Any, text: str, param: str, add_special_tokens: bool = False) -> list[int]:

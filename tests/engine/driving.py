@@ -11,6 +11,8 @@ from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.loading import load_engine
 
+torch.set_num_threads(1)  # on tiny tensors, threads only wait for each other
+
 PLAIN = Policy(Mode.DISABLED, 0)
 LOOP = "The cat sat on the mat. " * 8
 

@@ -26,14 +26,15 @@ def choose_device(settings: EngineSettings) -> torch.device:
 
 def choose_kernels(settings: EngineSettings, device: torch.device, configs: list[ModelConfig]) -> Kernels:
     threads = settings.threads or host.cores()
-    torch.set_num_threads(threads)
     if device.type == "cpu" and settings.backend != Backend.REFERENCE:
         obstacle = _obstacle(configs)
         if not obstacle:
+            torch.set_num_threads(1)  # it only loads, and its threads would spin against a replica on the same cores
             return CpuKernels(usable_variants()[-1], threads)
         if settings.backend == Backend.CPU:
             raise StartupError(f"the cpu back end cannot run: {obstacle}")
         log.warning("Using the slow reference back end: %s.", obstacle)
+    torch.set_num_threads(threads)
     return ReferenceKernels(device)
 
 

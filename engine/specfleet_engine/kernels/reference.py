@@ -19,7 +19,7 @@ class _Matrix(NamedTuple):
 def _pages(cache: Cache) -> torch.Tensor:
     """[pages, page_tokens, layers, 2, kv_heads, head_dim]"""
     shape = torch.Size((cache.page_tokens, cache.layers, 2, cache.kv_heads, cache.head_dim))
-    return cache.memory.view(cache.dtype)[:, : shape.numel()].unflatten(1, shape)
+    return cache.memory.view(cache.dtype)[:, : shape.numel()].view(-1, *shape)
 
 
 def _locate(cache: Cache, pages: list[int], slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from specfleet_api.settings import StartupError
 
-_FILES = ["model*.safetensors", "model.safetensors.index.json", "*config.json", "tokenizer.json", "tokenizer.model"]
-_FILES += ["special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
+TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+_FILES = ["model*.safetensors", "model.safetensors.index.json", "generation_config.json", *TOKENIZER_FILES]
 
 
 def fetch(model: str, revision: str | None = None) -> Path:

@@ -31,6 +31,11 @@ class ModelConfig:
     """RoPE's angle for each position, for each pair of dimensions."""
     end_tokens: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is int and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
+
     @property
     def matrix_weights(self) -> int:
         """The weights that every pass multiplies by."""

@@ -57,7 +57,7 @@ class CpuKernels:
 
     def draw(self, logits: torch.Tensor, draws: list[Draw], vocabulary: int, width: int) -> list[Choices]:
         size = len(draws) * width
-        tokens, chances = array("q", [0]) * size, array("d", [0]) * size
+        tokens, chances = array("q", [0]) * size, array("d", [0.0]) * size
         choices = library.Choices(vocabulary, width, address(tokens), address(chances))
         settings = (library.Draw * len(draws))(*draws)
         if self._spare.numel() < logits.numel():

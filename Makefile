@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNELS := $(wildcard engine/specfleet_engine/kernels/cpu/csrc/*)
+
+.PHONY: demo test check lint format generate install
+
+demo: install  ## a local cluster, traffic, and the controller's decisions as they happen
+	$(BIN)/specfleet demo
+
+test: lint  ## everything, the end-to-end tests included
+	$(BIN)/pytest
+
+check: lint  ## all that needs no download and no cluster
+	$(BIN)/pytest -m "not slow"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+generate: $(VENV)/.dev  ## the files that derive from declarations
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iapi --python_out=api --grpc_python_out=api \
+		--mypy_out=api --mypy_grpc_out=api api/specfleet_api/proto/specfleet.proto
+	$(BIN)/python -m specfleet_api.crd
+
+install: $(VENV)/.installed
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specfleet needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created pyproject.toml setup.py constraints.txt $(KERNELS)
+	$(BIN)/pip install --constraint constraints.txt --editable ".[all]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --group dev
+	touch $@

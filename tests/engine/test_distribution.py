@@ -1,0 +1,104 @@
+"""Sampled output follows the target's distribution, as transformers computes it."""
+
+import functools
+import itertools
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from specfleet_api.policy import Mode, Policy
+from specfleet_engine.kernels.sampling import gumbel, noise_key
+from tests.engine.driving import ask, build, fixed, oracle_logits, run
+from tests.tiny import save_model
+
+pytestmark = pytest.mark.slow
+
+PROMPT = (5, 6, 7)
+TEMPERATURE, TOP_K, TOP_P = 0.9, 4, 0.85
+LENGTH, SAMPLES = 4, 4000
+
+
+@functools.cache
+def chances(model, tokens):
+    scores = oracle_logits(model, list(tokens))[-1:]
+    for warper in (TemperatureLogitsWarper(TEMPERATURE), TopKLogitsWarper(TOP_K), TopPLogitsWarper(TOP_P)):
+        scores = warper(None, scores)
+    return {token: chance for token, chance in enumerate(scores[0].double().softmax(0).tolist()) if chance}
+
+
+def p_value(engine, model, policy):
+    """Of the joint distribution of whole outputs, with the rarest pooled into one cell."""
+    expected = {(): SAMPLES}
+    for _ in range(LENGTH):
+        expected = {(*o, t): n * p for o, n in expected.items() for t, p in chances(model, PROMPT + o).items()}
+    requests = [ask(PROMPT, TEMPERATURE, LENGTH, top_k=TOP_K, top_p=TOP_P, seed=seed) for seed in range(SAMPLES)]
+    seen = Counter(reply.tokens for reply in run(engine, requests, policy))
+    assert set(seen) <= set(expected)
+    ordered = sorted(expected, key=expected.get)
+    rare = max(5, sum(count < 5 for count in expected.values()))
+    cells = [ordered[:rare], *([output] for output in ordered[rare:])]
+    return chisquare(
+        *([sum(counts[output] for output in cell) for cell in cells] for counts in (seen, expected))
+    ).pvalue
+
+
+@pytest.fixture(scope="module")
+def rough_draft(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("rough"), noise=0.02)
+
+
+@pytest.fixture(scope="module")
+def sampler(tiny, rough_draft):
+    return build(tiny.target, rough_draft, draft_quantization="none")
+
+
+def test_speculative_sampling_follows_the_target(tiny, sampler):
+    assert p_value(sampler, tiny.target, fixed(2)) > 0.01
+    assert 0.2 < sampler.stats.accepted_tokens / sampler.stats.draft_tokens < 0.8
+    assert p_value(sampler, tiny.target, Policy(Mode.ADAPTIVE, 4)) > 0.01
+
+
+def classical(p, q, token, chance):
+    if chance.random() < p.get(token, 0) / q[token]:
+        return token
+    return chance.choices(list(p), [max(0, p[t] - q.get(t, 0)) for t in p])[0]
+
+
+def resample_from_target(p, q, token, chance):
+    return token if chance.random() < p.get(token, 0) / q[token] else chance.choices(list(p), list(p.values()))[0]
+
+
+def reject_below_one(p, q, token, chance):
+    return token if p.get(token, 0) >= q[token] else chance.choices(list(p), list(p.values()))[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "exact"), [(classical, True), (resample_from_target, False), (reject_below_one, False)]
+)
+def test_the_same_check_fails_a_biased_rule(tiny, rough_draft, sampler, monkeypatch, rule, exact):
+    score, chance = sampler.target.score, random.Random(0)
+
+    def score_by_rule(batch, trees):
+        draws = score(batch, trees)
+        for sequence, tree, drawn in zip(batch.counts, trees, draws, strict=True):
+            for node, token in enumerate(tree.tokens[1:]):
+                before = (*sequence.tokens, *tree.tokens[1 : node + 1])
+                drawn[node] = rule(chances(tiny.target, before), chances(rough_draft, before), token, chance)
+        return draws
+
+    monkeypatch.setattr(sampler.target, "score", score_by_rule)
+    p = p_value(sampler, tiny.target, fixed(2))
+    assert p > 0.01 if exact else p < 1e-6
+
+
+def test_noise_is_gumbel_and_independent_across_seeds_positions_and_choices():
+    keys = [noise_key(*key) for key in itertools.product(range(3), range(3), range(2))]
+    noise = torch.stack([gumbel(key, 50_000, torch.device("cpu")) for key in keys])
+    uniform = torch.exp(-torch.exp(-noise))
+    assert chisquare(torch.histc(uniform, bins=200, min=0, max=1).tolist()).pvalue > 0.001
+    assert (torch.corrcoef(uniform) - torch.eye(len(keys))).abs().max() < 4.5 / math.sqrt(50_000)
