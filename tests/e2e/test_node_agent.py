@@ -17,7 +17,7 @@ import yaml
 
 from specfleet_cli.cluster.agent import sandbox
 from specfleet_cli.cluster.agent.api import Api
-from specfleet_cli.cluster.credentials import admin_tls
+from specfleet_cli.cluster.credentials import admin_tls, server_url
 from specfleet_cli.cluster.layout import Layout
 from specfleet_cli.cluster.processes import identity
 from tests.cli.support import eventually
@@ -150,7 +150,7 @@ async def test_a_token_is_renewed(pods, cluster, tmp_path, monkeypatch):
     pod, layout = pods.get("account"), Layout(tmp_path)
     layout.state.mkdir()
     layout.pki.symlink_to(cluster.local.layout.pki)
-    server = yaml.safe_load(cluster.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+    server = server_url(cluster.local.layout)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=admin_tls(layout))) as session:
         box = sandbox.Sandbox(sandbox.Host(Api(server, session), layout, None, {}), pod, "127.0.0.1")
         config = Path((await box.environment(pod["spec"]["containers"][0]))["KUBECONFIG"])

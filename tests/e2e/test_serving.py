@@ -68,12 +68,13 @@ def test_from_apply_to_an_answer_through_live_changes_to_deletion(cluster, names
 
 
 def test_a_useless_draft_falls_back_and_a_probe_finds_when_it_suits(cluster, namespace, tiny):
-    chat = Resource(cluster, namespace, on_cpu(tiny.target, tiny.useless_draft, replicas=2))
+    spec = on_cpu(tiny.target, tiny.useless_draft, replicas=2, speculation={"fallbackBelow": 0.1})
+    chat = Resource(cluster, namespace, spec)
     chat.condition("Ready")
     ips, processes = chat.ips(), chat.processes()
 
     with chat.traffic(ips):
-        assert "is under fallbackBelow 0.25" in chat.decided("FallBack", timeout=60)
+        assert "is under fallbackBelow 0.1" in chat.decided("FallBack", timeout=60)
         eventually(lambda: chat.policies() == [("adaptive", 0, False), ("adaptive", 0, True)])
     assert k_of(chat.status) == 0
     chat.condition("Speculating", "False", "Fallback")

@@ -93,6 +93,10 @@ def write_admin_kubeconfig(layout: Layout, server: str) -> None:
     write_private(layout.kubeconfig, kubeconfig(layout, server, user))
 
 
+def server_url(layout: Layout) -> str:
+    return str(yaml.safe_load(layout.kubeconfig.read_bytes())["clusters"][0]["cluster"]["server"])
+
+
 def admin_tls(layout: Layout) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=layout.pki / "ca.crt")
     context.load_cert_chain(layout.pki / "admin.crt", layout.pki / "admin.key")

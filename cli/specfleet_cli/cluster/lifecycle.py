@@ -22,6 +22,7 @@ from specfleet_cli.cluster.tools import fetch_tools
 
 RELEASE, NAMESPACE = "specfleet", "specfleet-system"
 _COMPONENTS = (ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, AGENT)
+_OF_RELEASE = (f"--namespace={NAMESPACE}", f"--selector=app.kubernetes.io/instance={RELEASE}")
 _WAIT_S = 180
 
 
@@ -174,17 +175,16 @@ class LocalCluster:
         return {item["kind"] for item in items if not item.get("spec", {}).get("taints")} == {"Node", "ServiceAccount"}
 
     def _operator_is_ready(self) -> bool:
-        ready = True
-        for item in self.get("deployments,pods", f"--namespace={NAMESPACE}")["items"]:
-            status = item["status"]
-            if item["kind"] == "Deployment":
-                counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas")}
-                current = status.get("observedGeneration") == item["metadata"]["generation"]
-                ready &= current and counts == {item["spec"]["replicas"]}
-            elif "deletionTimestamp" not in item["metadata"]:
-                for container in status.get("containerStatuses", []):
-                    self._check_container(item["metadata"]["name"], container)
-        return ready
+        [deployment] = self.get("deployments", *_OF_RELEASE)["items"]
+        status = deployment["status"]
+        counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas")}
+        if status.get("observedGeneration") != deployment["metadata"]["generation"] or len(counts) > 1:
+            return False  # a failing pod may be the one that is being replaced
+        for pod in self.get("pods", *_OF_RELEASE)["items"]:
+            if "deletionTimestamp" not in pod["metadata"]:
+                for container in pod["status"].get("containerStatuses", []):
+                    self._check_container(pod["metadata"]["name"], container)
+        return bool(status.get("readyReplicas", 0) == deployment["spec"]["replicas"])
 
     def _check_container(self, pod: str, container: dict[str, Any]) -> None:
         waiting = container["state"].get("waiting", {})

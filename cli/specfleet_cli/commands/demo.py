@@ -1,2 +1,13 @@
+"""`specfleet demo`."""
+
+from specfleet_cli.commands.cluster import plain_errors
+
+
 def command() -> None:
-    raise NotImplementedError
+    """Start a local cluster, serve a small model, and watch the operator's decisions."""
+    with plain_errors("all"):
+        from rich.console import Console
+
+        from specfleet_cli.demo import screen, story
+
+        story.run(screen.Screen(Console()))

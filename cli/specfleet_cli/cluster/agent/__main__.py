@@ -52,13 +52,20 @@ class Agent:
         if uid not in self.pods:
             address = self.addresses.take({other.sandbox.address for other in self.pods.values()})
             self.pods[uid] = Pod(Sandbox(self._host, pod, address))
-            self._tasks[uid] = self._group.create_task(self.pods[uid].run())
+            self._tasks[uid] = self._group.create_task(_run_pod(self.pods[uid]))
         self.pods[uid].update(pod)
 
     def _drop(self, uid: str) -> None:
         if task := self._tasks.pop(uid, None):
             self.pods[uid].vanish()
             task.add_done_callback(lambda _: self.pods.pop(uid))
+
+
+async def _run_pod(pod: Pod) -> None:
+    try:
+        await pod.run()
+    except Exception:  # one pod's trouble, such as a full disk, must not end the others
+        log.exception("%s/%s is no longer looked after", pod.sandbox.namespace, pod.sandbox.name)
 
 
 async def _run(layout: Layout, server: str, gpus: int, owner: str | None) -> bool:

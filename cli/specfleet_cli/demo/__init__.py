@@ -1,0 +1,1 @@
+"""A guided run of the whole product on a local cluster."""
