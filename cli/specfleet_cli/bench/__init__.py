@@ -1,0 +1,1 @@
+"""A load generator and its reports, for any OpenAI-compatible server."""

@@ -1,0 +1,2 @@
+class BenchError(Exception):
+    """A failure that the user can mend. Its text is the whole report."""

@@ -1,0 +1,51 @@
+"""Line plots as SVG, for a file of their own or for a page."""
+
+import io
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import matplotlib
+from matplotlib.figure import Figure
+
+Points = Sequence[tuple[float, float | None]]
+"""(x, y). An unknown y leaves a gap."""
+
+
+def line_plot(
+    series: Mapping[str, Points],
+    *,
+    title: str,
+    x_label: str,
+    y_label: str,
+    log_x: bool = False,
+    baseline: float | None = None,
+) -> str:
+    """One `<svg>` element, which is also a whole SVG file. `baseline` draws a dashed level, such as 1x."""
+    # Labels are taken literally and stay text. The fixed salt makes the same data give the same file.
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": title}):
+        figure = Figure(figsize=(6, 3.6), layout="constrained")
+        axes = figure.subplots()
+        lines = [
+            axes.plot([x for x, _ in points], [math.nan if y is None else y for _, y in points], marker="o")[0]
+            for points in series.values()
+        ]
+        if baseline is not None:
+            axes.axhline(baseline, color="grey", linestyle="--", linewidth=1)
+        if log_x:
+            axes.set_xscale("log")
+            axes.minorticks_off()
+        ticks = sorted({x for points in series.values() for x, _ in points})
+        if log_x or len(ticks) <= 10:
+            axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
+        axes.set(title=title, xlabel=x_label, ylabel=y_label, ylim=(0, axes.get_ylim()[1] * 1.05))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        if len(series) > 1:
+            axes.legend(lines, list(series), frameon=False)
+        out = io.StringIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
+            figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    svg = out.getvalue()
+    return svg[svg.index("<svg") :]

@@ -1,0 +1,160 @@
+"""Reads prompt files: JSON Lines, a JSON array (as ShareGPT is), or one prompt on each line."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specfleet_cli.bench.errors import BenchError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_ROLES = {
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
+    "human": "user",
+}
+_LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*(["{\]]|$))""")
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | tuple[Message, ...]
+    group: str | None = None
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return (Message("user", self.content),) if isinstance(self.content, str) else self.content
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """Every prompt in the file, in order. Raises `BenchError` with the place of the first bad one."""
+    try:
+        prompts = list(_parse(_decode(path.read_bytes()), path.suffix.lower()))
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise BenchError(f"{path}, {error}") from error
+    if not prompts:
+        raise BenchError(f"{path} holds no prompts")
+    return prompts
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = data[: error.start].decode(encoding) + "\0"
+    # Files that were joined have a mark in the middle, and old DOS tools end a file with Ctrl-Z.
+    text = re.sub("^\ufeff", "", re.sub("\r\n?", "\n", text), flags=re.MULTILINE).removesuffix("\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line}: this is not {encoding.upper()} text; save the file as UTF-8")
+    return text
+
+
+def _parse(text: str, suffix: str) -> Iterator[Prompt]:
+    if suffix not in (".json", ".jsonl", ".ndjson") and not _LOOKS_LIKE_JSON.match(text):
+        # Not `splitlines`, which also splits at U+2028 and form feeds.
+        yield from (Prompt(line.strip()) for line in text.split("\n") if line.strip())
+        return
+    for place, record in _records(text):
+        try:
+            prompt = _prompt(record)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from error
+        if prompt is not None:
+            yield prompt
+
+
+def _records(text: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON value with its place. An array gives its items."""
+    decoder, visible = json.JSONDecoder(), re.compile(r"\S")
+    line, start, end = 1, 0, 0
+    while found := visible.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except RecursionError as error:
+            raise ValueError(f"line {line}: the JSON is nested too deeply") from error
+        except json.JSONDecodeError as error:
+            # A record that lacks its end is noticed only on the next line, which is not to blame.
+            place = "" if error.lineno == line else f"line {error.lineno}, "
+            problem = f"{error.msg.removesuffix(' at')} at {place}column {error.colno}"
+            raise ValueError(f"line {line}: the JSON that starts here is broken ({problem})") from error
+        if isinstance(value, list):
+            if text[:start].strip() or visible.search(text, end):
+                raise ValueError(f'line {line}: an array must be the whole file; write a chat as {{"messages": [...]}}')
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _prompt(record: Any) -> Prompt | None:
+    if isinstance(record, str):
+        return Prompt(_text(record, "the prompt"))
+    if not isinstance(record, dict):
+        raise ValueError(f"expected an object or a string, not {_shown(record)}")
+    group = None if record.get("group") is None else str(record["group"])
+    match record:
+        case {"prompt": prompt} if prompt is not None:
+            return Prompt(_text(prompt, '"prompt"'), group)
+        case {"turns": turns} if turns is not None:
+            if not isinstance(turns, list) or not turns:
+                raise ValueError(f'"turns" must be a list of strings, not {_shown(turns)}')
+            return Prompt(_text(turns[0], 'the first of "turns"'), group)
+        case {"messages": messages} if messages is not None:
+            chat = _messages(messages, "messages")
+            asked = [index for index, message in enumerate(chat) if message.role == "user"]
+            if not asked:
+                raise ValueError('"messages" has no message from the user')
+            _text(chat[asked[-1]].content, "the user's last message")
+            return Prompt(chat[: asked[-1] + 1], group)
+        case {"conversations": messages}:
+            # ShareGPT's dumps hold conversations that are empty or have only the model's side.
+            said = (m.content for m in _messages(messages, "conversations") if m.role == "user" and m.content.strip())
+            return next((Prompt(_text(content, "the first human turn"), group) for content in said), None)
+    raise ValueError(f'expected "prompt", "turns", "messages" or "conversations" among the keys {_shown([*record])}')
+
+
+def _messages(value: Any, field: str) -> tuple[Message, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f'"{field}" must be a list, not {_shown(value)}')
+    return tuple(map(_message, value))
+
+
+def _message(value: Any) -> Message:
+    match value:
+        case {"role": str(role), "content": content} | {"from": str(role), "value": content}:
+            if isinstance(content, list) and all(
+                isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+            ):
+                content = "\n".join(part["text"] for part in content)
+            if not isinstance(content, str):
+                raise ValueError(f"a message's content must be text, not {_shown(content)}")
+            return Message(_ROLES.get(role.lower(), role.lower()), content)
+    raise ValueError(f'a message needs "role" and "content", or "from" and "value", not {_shown(value)}')
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{what} must be text that is not empty, not {_shown(value)}")
+    return value
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
