@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specfleet_api.generation import Message
 from specfleet_cli.bench.errors import BenchError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -16,16 +17,11 @@ _ENCODINGS = (
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 _ROLES = {
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
     "human": "user",
 }
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*(["{\]]|$))""")
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
 
 
 @dataclass(frozen=True)
@@ -117,7 +113,7 @@ def _prompt(record: Any) -> Prompt | None:
                 raise ValueError(f'"turns" must be a list of strings, not {_shown(turns)}')
             return Prompt(_text(turns[0], 'the first of "turns"'), group)
         case {"messages": messages} if messages is not None:
-            chat = _messages(messages, "messages")
+            chat = tuple(_messages(messages, "messages"))
             asked = [index for index, message in enumerate(chat) if message.role == "user"]
             if not asked:
                 raise ValueError('"messages" has no message from the user')
@@ -127,13 +123,15 @@ def _prompt(record: Any) -> Prompt | None:
             # ShareGPT's dumps hold conversations that are empty or have only the model's side.
             said = (m.content for m in _messages(messages, "conversations") if m.role == "user" and m.content.strip())
             return next((Prompt(_text(content, "the first human turn"), group) for content in said), None)
+        case {"prompt": None} | {"turns": None} | {"messages": None}:
+            raise ValueError("the prompt is null")
     raise ValueError(f'expected "prompt", "turns", "messages" or "conversations" among the keys {_shown([*record])}')
 
 
-def _messages(value: Any, field: str) -> tuple[Message, ...]:
+def _messages(value: Any, field: str) -> Iterator[Message]:
     if not isinstance(value, list):
         raise ValueError(f'"{field}" must be a list, not {_shown(value)}')
-    return tuple(map(_message, value))
+    return map(_message, value)
 
 
 def _message(value: Any) -> Message:
@@ -145,7 +143,9 @@ def _message(value: Any) -> Message:
                 content = "\n".join(part["text"] for part in content)
             if not isinstance(content, str):
                 raise ValueError(f"a message's content must be text, not {_shown(content)}")
-            return Message(_ROLES.get(role.lower(), role.lower()), content)
+            if (known := _ROLES.get(role.strip().lower())) is None:
+                raise ValueError(f"the role {_shown(role)} is not one of {', '.join(_ROLES)}")
+            return Message(known, content)
     raise ValueError(f'a message needs "role" and "content", or "from" and "value", not {_shown(value)}')
 
 

@@ -1,0 +1,39 @@
+"""The files that a run writes."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from specfleet_cli.bench.errors import BenchError
+
+
+def check_writable(paths: Iterable[Path | None], source: Path | None) -> None:
+    """Finds out before a long run, and leaves every file as it was."""
+    taken = [source] if source else []
+    created = []
+    try:
+        for path in filter(None, paths):
+            if not path.exists():
+                path.touch()
+                created.append(path.resolve())
+            elif not path.is_fifo():  # opening a pipe would use up its reader
+                path.open("a").close()
+            if any(map(path.samefile, taken)):
+                raise BenchError(f"{path} is named twice; --prompts, --json and --html each need their own file")
+            taken.append(path)
+    except OSError as error:
+        raise BenchError(f"cannot write {error.filename}: {error.strerror}") from error
+    finally:
+        for path in created:
+            path.unlink()
+
+
+def write(texts: Mapping[Path, str]) -> None:
+    """One file that fails does not cost the others."""
+    problems = []
+    for path, text in texts.items():
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            problems.append(f"cannot write {path}: {error.strerror}")
+    if problems:
+        raise BenchError("; ".join(problems))

@@ -1,0 +1,52 @@
+"""A report as one HTML file that loads nothing else."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import jinja2
+
+from specfleet_cli.bench import tables
+from specfleet_cli.bench.plot import line_plot
+from specfleet_cli.bench.report import Level, Percentiles, Report
+
+
+def render(report: Report) -> str:
+    source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(
+        source
+    )
+    closed = {level.load.concurrency: level for level in report.levels if level.load.concurrency}
+    arriving = {level.load.rate_per_s: level for level in report.levels if level.load.rate_per_s}
+    return template.render(
+        heading=tables.heading(report),
+        started_at=report.started_at,
+        notes=tables.notes(report),
+        tables=tables.tables(report),
+        plots=[*_plots([*closed.items()], "Requests at once"), *_plots([*arriving.items()], "Requests per second")],
+    )
+
+
+def _plots(levels: list[tuple[float, Level]], x_label: str) -> Iterator[str]:
+    """Leaves out a plot of which nothing is known."""
+    points = [(x, _figures(level)) for x, level in sorted(levels, key=lambda pair: pair[0])]
+    for (title, unit), names in points[0][1].items() if points else ():
+        lines = {name: [(x, figures[title, unit][name]) for x, figures in points] for name in names}
+        if any(y is not None for line in lines.values() for _, y in line):
+            yield line_plot(lines, title=title, x_label=x_label, y_label=unit, log_x=True)
+
+
+def _figures(level: Level) -> dict[tuple[str, str], dict[str, float | None]]:
+    """For each plot's title and unit, this level's value on each of its lines."""
+    drafts = level.speculation
+    return {
+        ("Throughput", "Output tokens/s"): {"tokens/s": level.tokens_per_s},
+        ("Time to first token", "ms"): _in_ms(level.ttft_s),
+        ("Time per output token", "ms"): _in_ms(level.tpot_s),
+        ("Tokens per step", "Tokens"): {"tokens": drafts.tokens_per_step},
+        ("Draft quality", "Share"): {"acceptance": drafts.acceptance, "accepted/drafted": drafts.accepted_of_drafted},
+    }
+
+
+def _in_ms(seconds: Percentiles) -> dict[str, float | None]:
+    return {name: None if value is None else 1000 * value for name, value in asdict(seconds).items()}

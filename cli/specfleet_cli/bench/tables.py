@@ -1,0 +1,94 @@
+"""A report as words and tables, for the terminal and for the page."""
+
+from dataclasses import astuple, dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
+
+from specfleet_cli.bench.client import one_line
+from specfleet_cli.bench.report import Level, Report
+
+_UNKNOWN = "-"
+_ERRORS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def heading(report: Report) -> list[str]:
+    options = report.options
+    length = f"{'exactly' if options.ignore_eos else 'at most'} {options.max_tokens} tokens out"
+    return [
+        f"{one_line(options.model)} at {report.url}",
+        f"{one_line(report.workload)}; {length}; temperature {options.temperature:g}",
+    ]
+
+
+def tables(report: Report) -> list[Table]:
+    throughput = ["Load", "Requests", "Failed", "Tokens/s", "Acceptance", "Accepted/ drafted", "Tokens/ step"]
+    latency = ["Load", *(f"{name} p{rank}" for name in ("TTFT", "TPOT") for rank in (50, 95, 99))]
+    return [
+        Table("Throughput", throughput, [*map(_throughput, report.levels)]),
+        Table("Time to first token and per output token, in ms", latency, [*map(_latency, report.levels)]),
+    ]
+
+
+def notes(report: Report) -> list[str]:
+    lines = []
+    for level in report.levels:
+        errors = list(level.errors.items())
+        lines += [f"{level.load}: {count} failed: {error}" for error, count in errors[:_ERRORS_SHOWN]]
+        if others := sum(count for _, count in errors[_ERRORS_SHOWN:]):
+            lines.append(f"{level.load}: {others} failed for other reasons, which --json lists")
+        expected = (level.requests - level.failed) * report.options.max_tokens
+        if report.options.ignore_eos and level.output_tokens < expected:
+            lines.append(f"{level.load}: replies ended early, with {level.output_tokens} of {expected} tokens")
+    if any(_UNKNOWN in row for table in tables(report) for row in table.rows):
+        lines.append(f'"{_UNKNOWN}" is unknown: the server does not report it, or there was nothing to measure.')
+    if not report.complete:
+        lines.append("The run stopped early. These are the levels that finished.")
+    return lines
+
+
+def show(report: Report) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+
+    def say(*lines: str) -> None:
+        console.print("\n".join(lines).encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True)
+
+    say(*heading(report))
+    for table in tables(report):
+        # Folded rather than cut, so that a narrow terminal loses no digit.
+        columns = (Column(name.replace(" ", "\n"), justify="right", overflow="fold") for name in table.columns)
+        drawn = RichTable(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+        for row in table.rows:
+            drawn.add_row(*row)
+        console.print(f"\n{table.title}", style="bold")
+        console.print(drawn)
+    if lines := notes(report):
+        say("", *lines)
+
+
+def _throughput(level: Level) -> list[str]:
+    return [
+        str(level.load),
+        str(level.requests),
+        str(level.failed),
+        _number(level.tokens_per_s, 1),
+        *(_number(value, 2) for value in astuple(level.speculation)),
+    ]
+
+
+def _latency(level: Level) -> list[str]:
+    seconds = (*astuple(level.ttft_s), *astuple(level.tpot_s))
+    return [str(level.load), *(_number(value, 1, scale=1000) for value in seconds)]
+
+
+def _number(value: float | None, decimals: int, scale: float = 1) -> str:
+    return _UNKNOWN if value is None else f"{value * scale:,.{decimals}f}"
