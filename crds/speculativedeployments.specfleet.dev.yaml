@@ -131,10 +131,10 @@ spec:
                     - Disabled
                     type: string
                     default: Adaptive
-                    description: Adaptive lets the operator choose K and fall back. Fixed always drafts k deep, Disabled never.
+                    description: Adaptive lets the operator choose K and fall back. Fixed drafts a chain of k, Disabled nothing.
                   k:
                     default: 4
-                    description: The depth of a draft, in tokens. Adaptive starts here, and starts again when this changes.
+                    description: The draft model's depth, in tokens. Adaptive starts here, and starts again when this changes.
                     maximum: 32
                     minimum: 1
                     type: integer
@@ -144,9 +144,13 @@ spec:
                     maximum: 32
                     minimum: 1
                     type: integer
+                  lookup:
+                    default: true
+                    description: Whether Adaptive also drafts by repeating earlier text. It goes on in fallback.
+                    type: boolean
                   fallbackBelow:
                     default: 0.25
-                    description: The acceptance rate under which Adaptive decodes plainly. 0 is never.
+                    description: The acceptance rate under which Adaptive rests the draft. 0 is never.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -158,6 +162,7 @@ spec:
                   mode: Adaptive
                   k: 4
                   maxK: 16
+                  lookup: true
                   fallbackBelow: 0.25
                 description: How to draft. A change restarts no pod.
               kvCache:

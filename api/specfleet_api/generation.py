@@ -82,6 +82,8 @@ class Request:
     """Tokens that an earlier run gave. They count as output, and the reply goes on after them."""
     fingerprint: str = ""
     """The model that gave `generated`. If it is set, any other model refuses the request."""
+    cache_salt: str = ""
+    """Requests reuse each other's work only if their salts are equal."""
 
 
 @dataclass(frozen=True)

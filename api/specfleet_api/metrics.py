@@ -10,7 +10,7 @@ K = "specfleet_speculation_k"
 LEVEL_COST = "specfleet_speculation_level_cost_ratio"
 """What one more level of draft adds to a step, as a share of a plain step. Absent without a draft model."""
 POLICY = "specfleet_policy_info"
-"""Always 1. Its labels are the `Policy` in force: `mode`, `k`, and `probe` as `true` or `false`."""
+"""Always 1. Its labels are the `Policy` in force: `mode`, `k`, and `probe` and `lookup` as `true` or `false`."""
 
 # Counters
 PROMPT_TOKENS = "vllm:prompt_tokens_total"

@@ -8,7 +8,7 @@ K_LIMIT = 32
 """No setting may ask for a deeper draft than this."""
 
 POLICY_ENV = "SPECFLEET_POLICY"
-"""Holds `Policy.to_json()`. A pod reads it from its ConfigMap, and it overrides `--mode` and `--k`."""
+"""Holds `Policy.to_json()`. A pod reads it from its ConfigMap, and it overrides the flags of its fields."""
 
 
 class Mode(StrEnum):
@@ -25,6 +25,8 @@ class Policy:
     k: int = 4
     probe: bool = False
     """In fallback, try the draft now and then, so that its acceptance is still measured."""
+    lookup: bool = True
+    """In adaptive mode, also draft by repeating earlier text. It goes on in fallback."""
 
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, int) or not 0 <= self.k <= K_LIMIT:
@@ -38,6 +40,7 @@ class Policy:
         """Unknown keys are ignored, so that an older engine can start under a newer operator."""
         try:
             data = json.loads(text)
-            return cls(Mode(data["mode"].lower()), data["k"], bool(data.get("probe", False)))
+            switches = {name: bool(data[name]) for name in ("probe", "lookup") if name in data}
+            return cls(Mode(data["mode"].lower()), data["k"], **switches)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{text!r} is not a policy such as {cls().to_json()}: {error}") from error

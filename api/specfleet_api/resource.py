@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
-from specfleet_api.policy import K_LIMIT
+from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.settings import DraftQuantization, Dtype, EngineSettings
 
 GROUP = "specfleet.dev"
@@ -87,17 +87,18 @@ class Speculation(Model):
 
     mode: SpeculationMode = Field(
         default=SpeculationMode.ADAPTIVE,
-        description="Adaptive lets the operator choose K and fall back. Fixed always drafts k deep, Disabled never.",
+        description="Adaptive lets the operator choose K and fall back. Fixed drafts a chain of k, Disabled nothing.",
     )
     k: int = Field(
-        default=EngineSettings.k,
+        default=Policy.k,
         ge=1,
         le=K_LIMIT,
-        description="The depth of a draft, in tokens. Adaptive starts here, and starts again when this changes.",
+        description="The draft model's depth, in tokens. Adaptive starts here, and starts again when this changes.",
     )
     max_k: int = _engine("max_k", "The largest K that the operator may choose.")
+    lookup: bool = _engine("lookup", "Whether Adaptive also drafts by repeating earlier text. It goes on in fallback.")
     fallback_below: float = Field(
-        default=0.25, ge=0, le=1, description="The acceptance rate under which Adaptive decodes plainly. 0 is never."
+        default=0.25, ge=0, le=1, description="The acceptance rate under which Adaptive rests the draft. 0 is never."
     )
 
 

@@ -69,9 +69,15 @@ class EngineSettings:
     device: Device = _setting(Device.AUTO, "Where the models run. auto takes a GPU if there is one.")
     backend: Backend = _setting(Backend.AUTO, "The kernels. auto is the tuned path; reference is plain PyTorch.")
     threads: int | None = _setting(None, "CPU threads. By default, the cores that the process may use.", 1, 256)
-    mode: Mode = _setting(Mode.ADAPTIVE, "adaptive drafts at most K deep, fixed always K, disabled never.")
-    k: int = _setting(4, "The depth of a draft, in tokens. 0 rests the draft model.", 0, K_LIMIT)
+    mode: Mode = _setting(Mode.ADAPTIVE, "adaptive drafts trees where they pay, fixed a chain of K, disabled nothing.")
+    k: int | None = _setting(
+        None,
+        "The draft model's depth, in tokens; 0 rests it. By default, --max-k when adaptive and 4 when fixed.",
+        0,
+        K_LIMIT,
+    )
     max_k: int = _setting(16, "The largest K that --k or Control may set.", 1, K_LIMIT)
+    lookup: bool = _setting(True, "When adaptive, also draft by repeating the request's own text and recent outputs.")
     kv_size: str | None = _setting(
         None,
         "The KV pool for target and draft together, such as 2Gi. By default, what --memory-fraction leaves on a GPU;"
@@ -88,7 +94,7 @@ class EngineSettings:
             if value is not None and low is not None and not low <= value <= (high or value):
                 allowed = f"from {low} to {high}" if high else f"at least {low}"
                 raise StartupError(f"{flag(setting.name)} must be {allowed}, not {value}")
-        if self.k > self.max_k:
+        if self.k is not None and self.k > self.max_k:
             raise StartupError(f"--k {self.k} is above --max-k {self.max_k}; lower the one or raise the other")
         try:
             _ = self.kv_bytes
@@ -101,16 +107,23 @@ class EngineSettings:
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.mode, self.k)
+        usual = self.max_k if self.mode == Mode.ADAPTIVE else min(Policy.k, self.max_k)
+        return Policy(self.mode, usual if self.k is None else self.k, lookup=self.lookup)
 
     def to_args(self) -> list[str]:
         """The arguments of `specfleet serve` for these settings. No value can be taken for a flag."""
         changed = [s.name for s in fields(self) if s.name != "model" and getattr(self, s.name) != s.default]
-        return [*(f"{flag(name)}={getattr(self, name)}" for name in changed), "--", self.model]
+        return [*(_argument(name, getattr(self, name)) for name in changed), "--", self.model]
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _argument(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)}={value}"
 
 
 def describe(name: str) -> str:

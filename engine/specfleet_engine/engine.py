@@ -43,7 +43,7 @@ class Engine:
             return []
         started = time.perf_counter()
         batch = self.scheduler.next_batch()
-        trees = self.speculator.propose(batch)
+        trees = self.speculator.propose(batch, self._meter.speedup)
         draws = self.target.score(batch, trees)
         paths = [tree.walk(drawn) for tree, drawn in zip(trees, draws, strict=True)]
         chunks = self._commit(batch, trees, paths)
@@ -106,7 +106,7 @@ class Engine:
                 self.stats.prompt_tokens += 0 if sequence.output_tokens else sequence.prompt_tokens
                 chunks.append(sequence.extend(path.tokens))
                 self._meter.count_drafts(tree, path)
-                self.speculator.accept(sequence, path)
+                self.speculator.accept(sequence, list(chunks[-1].token_ids))
             if sequence.finish_reason:
                 self._remove(sequence)
             else:

@@ -73,7 +73,7 @@ def load_engine(settings: EngineSettings) -> Engine:
     )
     info = ModelInfo(settings.model, max_len, weights[0].fingerprint(target.config))
     ends = frozenset(token for token in (*target.config.end_tokens, target.codec.end_token) if token is not None)
-    speculator = Speculator(DraftModel(runners[1], pool, stats) if draft else None)
+    speculator = Speculator(runners[0].costs, DraftModel(runners[1], pool, stats) if draft else None)
     return Engine(settings, info, target.codec, ends, pool, Target(runners[0]), speculator, stats)
 
 

@@ -8,13 +8,19 @@ from specfleet_engine.stats import Stats
 
 _USUAL_DEPTH = 4
 """The level cost is quoted at one depth, so that it does not move with the K that is chosen from it."""
-_SMOOTHING = 0.1
+_SMOOTHING = 0.05
 
 
 class Meter:
     def __init__(self, stats: Stats, target: CostCurve, draft: CostCurve | None) -> None:
         self._stats, self._target, self._draft = stats, target, draft
+        self._plain_steps = self._tokens_per_sequence = 1.0
         self._quote(Load(1, 0, 0))
+
+    @property
+    def speedup(self) -> float:
+        """Over the last few dozen steps, and never below plain decoding, which is always to be had."""
+        return max(1, self._tokens_per_sequence / self._plain_steps)
 
     def count_drafts(self, tree: Tree, path: Path) -> None:
         stats, accepted = self._stats, len(path.nodes) - 1
@@ -34,7 +40,10 @@ class Meter:
         plain = Load(len(chunks), keys, keys)
         drafted = any(tree.drafts for tree in trees)
         stats.decode_seconds += seconds
-        stats.plain_seconds += self._target.seconds(plain) * tokens / len(chunks) if drafted else seconds
+        plain_s = self._target.seconds(plain) if drafted else seconds
+        stats.plain_seconds += plain_s * tokens / len(chunks)
+        self._plain_steps += _SMOOTHING * (seconds / plain_s - self._plain_steps)
+        self._tokens_per_sequence += _SMOOTHING * (tokens / len(chunks) - self._tokens_per_sequence)
         self._quote(plain)
 
     def _quote(self, plain: Load) -> None:

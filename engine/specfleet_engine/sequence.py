@@ -1,5 +1,6 @@
 """One request's state inside the engine."""
 
+import hashlib
 import secrets
 
 from specfleet_api.generation import Chunk, FinishReason, Request
@@ -17,6 +18,8 @@ class Sequence:
         self, request: Request, prompt: list[int], text: TextStream, kv: PageTable, max_len: int, ends: frozenset[int]
     ) -> None:
         self.id, self.sampling = request.id, request.sampling
+        self.cache_salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).hexdigest()
+        """A digest, since what is stored under it outlives the request, and a salt may be long."""
         self.tokens = list(prompt)
         """The prompt, then the output. All but the last are computed once the sequence is decoding."""
         self.prompt_tokens = len(prompt)

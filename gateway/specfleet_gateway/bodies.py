@@ -151,6 +151,7 @@ class GenerationBody(Body):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     ignore_eos: bool = False
+    cache_salt: Text = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

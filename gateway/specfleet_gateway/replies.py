@@ -35,7 +35,9 @@ class Completion(Response):
         self._streamed = body.stream
         self._options = body.stream_options
         prefix = "chatcmpl" if self._chat else "cmpl"
-        self._request = Request(f"{prefix}-{uuid.uuid4().hex}", body.to_prompt(), body.to_sampling())
+        self._request = Request(
+            f"{prefix}-{uuid.uuid4().hex}", body.to_prompt(), body.to_sampling(), cache_salt=body.cache_salt
+        )
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
             "id": self._request.id,

@@ -58,7 +58,14 @@ def _to_request(request: pb.GenerateRequest) -> Request:
         max_tokens=given.max_tokens if given.HasField("max_tokens") else None,
         ignore_eos=given.ignore_eos,
     )
-    return Request(uuid.uuid4().hex, _to_prompt(request), sampling, tuple(request.generated), request.fingerprint)
+    return Request(
+        uuid.uuid4().hex,
+        _to_prompt(request),
+        sampling,
+        tuple(request.generated),
+        request.fingerprint,
+        request.cache_salt,
+    )
 
 
 def _to_prompt(request: pb.GenerateRequest) -> Prompt:

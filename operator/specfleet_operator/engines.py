@@ -24,7 +24,7 @@ class Engines:
 
     async def _send(self, pod: Pod, policy: Policy, token: str) -> str | None:
         host = f"[{pod.ip}]" if ":" in str(pod.ip) else pod.ip
-        message = specfleet_pb2.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe)
+        message = specfleet_pb2.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe, lookup=policy.lookup)
         # The token must go to the pod, whatever proxy the environment names.
         async with grpc.aio.insecure_channel(f"{host}:{self._port}", [("grpc.enable_http_proxy", 0)]) as channel:
             try:

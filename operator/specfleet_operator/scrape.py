@@ -42,7 +42,7 @@ def parse(text: str) -> Reading:
 
 def _policy(labels: dict[str, str]) -> Policy | None:
     try:
-        return Policy(Mode(labels["mode"]), int(labels["k"]), labels["probe"] == "true")
+        return Policy(Mode(labels["mode"]), int(labels["k"]), labels["probe"] == "true", labels["lookup"] == "true")
     except (KeyError, ValueError):
         return None
 

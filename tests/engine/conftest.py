@@ -1,11 +1,12 @@
 import pytest
 
+from tests.costs import assume_costs
 from tests.engine.driving import build
 
 
 @pytest.fixture(scope="session")
 def shared_engine(tiny):
-    return build(tiny.target, tiny.draft)
+    return assume_costs(build(tiny.target, tiny.draft))
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from specfleet_api.generation import Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.loading import load_engine
+from specfleet_engine.speculation.costs import Load
 
 torch.set_num_threads(1)  # on tiny tensors, threads only wait for each other
 
@@ -25,6 +26,10 @@ class Reply(NamedTuple):
     finish_reason: str
 
 
+def adaptive(k=16, **switches):
+    return Policy(Mode.ADAPTIVE, k, **switches)
+
+
 def fixed(k):
     return Policy(Mode.FIXED, k)
 
@@ -33,9 +38,33 @@ def build(model, draft=None, **settings):
     return load_engine(EngineSettings(model, draft=draft, **{"dtype": "float32", "device": "cpu"} | settings))
 
 
-def ask(prompt, temperature=0, max_tokens=40, ignore_eos=True, generated=(), **sampling):
+def watch_trees(engine):
+    """A list that gains every tree that the engine verifies."""
+    seen, score = [], engine.target.score
+    engine.target.score = lambda batch, trees: seen.extend(trees) or score(batch, trees)
+    return seen
+
+
+def watch_draft(engine):
+    """A list that gains the number of tokens in each of the draft model's passes. The probe is held off."""
+    passes, runner = [], engine.speculator.model.runner
+    logits = runner.logits
+    runner.logits = lambda plan: passes.append(Load.of(plan).tokens) or logits(plan)
+    engine.speculator.probe.clock = lambda: -1
+    return passes
+
+
+def forked(tree):
+    return any(len(children) > 1 for children in tree.children)
+
+
+def ask(prompt, temperature=0, max_tokens=40, ignore_eos=True, generated=(), salt="", **sampling):
     return Request(
-        "", prompt, Sampling(temperature, max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling), generated
+        "",
+        prompt,
+        Sampling(temperature, max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling),
+        generated,
+        cache_salt=salt,
     )
 
 

@@ -11,9 +11,9 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from specfleet_api.policy import Mode, Policy
 from specfleet_engine.kernels.sampling import gumbel, noise_key
-from tests.engine.driving import ask, build, fixed, oracle_logits, run
+from tests.costs import assume_costs
+from tests.engine.driving import adaptive, ask, build, fixed, forked, oracle_logits, run, watch_trees
 from tests.tiny import save_model
 
 pytestmark = pytest.mark.slow
@@ -60,7 +60,15 @@ def sampler(tiny, rough_draft):
 def test_speculative_sampling_follows_the_target(tiny, sampler):
     assert p_value(sampler, tiny.target, fixed(2)) > 0.01
     assert 0.2 < sampler.stats.accepted_tokens / sampler.stats.draft_tokens < 0.8
-    assert p_value(sampler, tiny.target, Policy(Mode.ADAPTIVE, 4)) > 0.01
+
+
+@pytest.mark.parametrize("policy", [adaptive(lookup=False), adaptive(0), adaptive()], ids=["trees", "lookup", "both"])
+def test_sampling_on_trees_and_with_lookup_follows_the_target(tiny, rough_draft, policy):
+    engine = assume_costs(build(tiny.target, rough_draft, max_sequences=16), free_tokens=256)
+    trees = watch_trees(engine)
+    assert p_value(engine, tiny.target, policy) > 0.01
+    assert SAMPLES / 10 < engine.stats.accepted_tokens < engine.stats.draft_tokens
+    assert any(map(forked, trees)) == (policy.k > 0)
 
 
 def classical(p, q, token, chance):

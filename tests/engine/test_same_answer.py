@@ -6,12 +6,26 @@ import random
 import pytest
 
 from specfleet_api.generation import Chat, Message
-from specfleet_api.policy import Mode, Policy
 from specfleet_engine.models.checkpoint import fetch
-from tests.engine.driving import LOOP, PLAIN, ask, build, fixed, join, oracle_greedy, run, solo, stream
+from tests.costs import assume_costs
+from tests.engine.driving import (
+    LOOP,
+    PLAIN,
+    adaptive,
+    ask,
+    build,
+    fixed,
+    forked,
+    join,
+    oracle_greedy,
+    run,
+    solo,
+    stream,
+    watch_trees,
+)
 from tests.tiny import VOCAB, save_model
 
-POLICIES = [*map(fixed, (0, 1, 2, 4, 8, 16)), Policy(Mode.ADAPTIVE, 8), Policy(Mode.ADAPTIVE, 0, probe=True)]
+POLICIES = [*map(fixed, (0, 1, 2, 4, 8, 16)), adaptive(lookup=False), adaptive(8), adaptive(0, probe=True)]
 MIXED = [
     ask("Once upon a time"),
     ask(LOOP, max_tokens=70),
@@ -23,27 +37,28 @@ MIXED = [
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_greedy_equals_transformers_and_seeded_is_the_same_at_every_k_alone_or_in_a_batch(tiny, backend):
-    engine = build(tiny.target, tiny.draft, backend=backend, threads=1)
-    expected = solo(engine, MIXED)
+    engine = assume_costs(build(tiny.target, tiny.draft, backend=backend, threads=1))
+    expected, trees = solo(engine, MIXED), watch_trees(engine)
     for request, reply in zip(MIXED[:2], expected, strict=False):
         assert reply.tokens == oracle_greedy(tiny.target, engine.codec.encode(request.prompt), len(reply.tokens))
     for policy in POLICIES:
         assert solo(engine, MIXED, policy) == expected
         assert run(engine, [*MIXED, ask("unseeded", temperature=1)], policy)[:-1] == expected
     assert engine.stats.accepted_per_position[3] > 0
+    assert any(map(forked, trees))
 
 
 @pytest.mark.slow
 def test_smollm2_greedy_equals_transformers_and_seeded_is_the_same_at_every_k():
     model = str(fetch("HuggingFaceTB/SmolLM2-360M-Instruct"))
-    engine = build(model, "HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=512)
+    engine = assume_costs(build(model, "HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=512))
     chat = Chat((Message("user", "Write a Python function that reverses a list."),))
     requests = [ask(chat, max_tokens=24), ask(chat, temperature=0.8, seed=7, max_tokens=24), ask(LOOP, max_tokens=24)]
     expected = solo(engine, requests)
     assert expected[0].tokens == oracle_greedy(model, engine.codec.encode(chat), 24)
-    for policy in (fixed(1), fixed(5), Policy(Mode.ADAPTIVE, 16)):
+    for policy in (adaptive(), fixed(1), fixed(5)):
         assert run(engine, requests, policy) == expected
-    assert solo(engine, requests, Policy(Mode.ADAPTIVE, 16)) == expected
+    assert solo(engine, requests, adaptive(lookup=False)) == expected
     assert engine.stats.hits > 0.5 * engine.stats.trials > 0
 
 
@@ -62,21 +77,23 @@ def test_forked_trees_from_any_proposer_change_nothing(engine, monkeypatch):
     class Forks:
         """Hides the true continuation behind wrong branches, so that every accepted node has to be moved."""
 
-        def propose(self, drafts):
-            for draft in drafts:
-                sequence, node = draft.sequence, 0
+        def propose(self, sizer):
+            bare = {sequence: tree for sequence, tree in sizer.trees.items() if sequence.max_depth and not tree.drafts}
+            for sequence, tree in bare.items():
+                node = 0
                 for token in expected[int(sequence.id)].tokens[sequence.output_tokens :][: min(4, sequence.max_depth)]:
-                    if draft.tree.drafts + 3 <= draft.room:
-                        draft.tree.add(draft.tree.add(node, (token + 1) % VOCAB, 1), token, 1)
-                        node = draft.tree.add(node, token, 1)
+                    tree.add(tree.add(node, (token + 1) % VOCAB, 1), token, 1)
+                    node = tree.add(node, token, 0.9)
+            return bool(bare)
 
-        def accept(self, sequence, path):
-            walked.append(path.nodes)
+        def accept(self, sequence, tokens):
+            pass
 
         def forget(self, sequence):
             pass
 
-    walked = []
+    walked, keep = [], engine.target.keep
+    monkeypatch.setattr(engine.target, "keep", lambda *args: walked.append(args[-1].nodes) or keep(*args))
     monkeypatch.setattr(engine.speculator, "proposers", [Forks()])
     assert run(engine, MIXED, fixed(12)) == expected
     assert [0, 3, 6, 9, 12] in walked
@@ -95,11 +112,12 @@ def test_nothing_follows_an_end_token_accepted_in_mid_run(engine):
     assert all(reply.tokens.index(0) + 1 == len(reply.tokens) == reply.completion_tokens for reply in ended)
 
 
-def test_stop_strings_and_max_tokens_cut_a_run_where_plain_does(engine):
+@pytest.mark.parametrize("policy", [fixed(8), adaptive()])
+def test_stop_strings_and_max_tokens_cut_a_run_where_plain_does(engine, policy):
     whole = solo(engine, [ask(LOOP, max_tokens=12)])[0].text
     stop = [char for char in whole if char.isascii()][-2]
     requests = [ask(LOOP, max_tokens=count, stop=(stop,)) for count in range(1, 13)]
-    replies = solo(engine, requests, fixed(8))
+    replies = solo(engine, requests, policy)
     assert replies == solo(engine, requests)
     assert (replies[0].finish_reason, replies[-1].finish_reason) == ("length", "stop")
     assert replies[-1].text == whole[: whole.index(stop)]
@@ -127,9 +145,9 @@ def test_padded_embeddings_load_and_no_padding_id_is_emitted(tmp_path, target_si
 
 
 def test_a_request_that_outgrows_the_drafts_context_finishes_without_it(tiny, engine, tmp_path):
-    short = build(tiny.target, save_model(tmp_path, max_position_embeddings=32))
+    short = assume_costs(build(tiny.target, save_model(tmp_path, max_position_embeddings=32)))
     requests = [ask("x" * length) for length in (20, 30, 31, 32, 33)]
-    for policy in (fixed(8), *POLICIES[-2:]):
+    for policy in (fixed(8), *POLICIES[-3:]):
         assert run(short, requests, policy) == solo(engine, requests)
     assert short.stats.accepted_tokens > 0
 
@@ -145,6 +163,7 @@ def test_random_traffic_on_a_cramped_engine_equals_solo_runs(tiny, engine, seed)
     cramped = build(
         tiny.target, tiny.draft, max_model_len=160, kv_size="160Ki", max_tokens=chance.choice([16, 40, 256])
     )
+    assume_costs(cramped, free_tokens=64)
     requests = [
         ask(LOOP[: chance.randint(1, 100)], chance.choice([0, 1]), chance.randint(1, 60), seed=index)
         for index in range(40)

@@ -27,7 +27,7 @@ def page(changes=None):
     for name, value in (GAUGES | COUNTERS | (changes or {})).items():
         if value is not None:
             (Gauge if name in GAUGES else Counter)(name, "", ["model_name"], registry=registry).labels(model).inc(value)
-    labels = {"model_name": model, "mode": "adaptive", "k": "0", "probe": "true"}
+    labels = {"model_name": model, "mode": "adaptive", "k": "0", "probe": "true", "lookup": "true"}
     Gauge(metrics.POLICY, "", list(labels), registry=registry).labels(**labels).set(1)
     return generate_latest(registry).decode()
 

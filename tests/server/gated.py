@@ -24,6 +24,9 @@ def wait_at(gate):
 def load(*args):
     wait_at("load")
     engine = real_load(*args)
+    from tests.costs import assume_costs  # late, like the engine itself, so that the ports open first
+
+    assume_costs(engine)
     real_step = engine.step
 
     def step():

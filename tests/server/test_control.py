@@ -6,7 +6,7 @@ from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlStub
 from tests.server.harness import AUTH, TOKEN, greedy
 
-START = pb.Policy(mode="fixed", k=3)
+START = pb.Policy(mode="fixed", k=3, lookup=True)
 
 
 @pytest.fixture(autouse=True)
@@ -21,12 +21,19 @@ def refusal(call, *args, **options):
     return caught.value
 
 
-def test_a_policy_is_set_read_back_and_exported(server):
-    policy = pb.Policy(mode="adaptive", k=0, probe=True)
-    assert server.control.SetPolicy(pb.Policy(mode="Adaptive", k=0, probe=True), metadata=AUTH) == policy
+@pytest.mark.parametrize(("given", "lookup"), [(None, True), (False, False)])
+def test_a_policy_is_set_read_back_and_exported(server, given, lookup):
+    policy = pb.Policy(mode="adaptive", k=0, probe=True, lookup=lookup)
+    assert server.control.SetPolicy(pb.Policy(mode="Adaptive", k=0, probe=True, lookup=given), metadata=AUTH) == policy
     assert server.control.GetPolicy(pb.GetPolicyRequest(), metadata=AUTH) == policy
     [labels] = [sample.labels for sample in server.samples() if sample.name == metrics.POLICY]
-    assert labels == {"model_name": server.model, "mode": "adaptive", "k": "0", "probe": "true"}
+    assert labels == {
+        "model_name": server.model,
+        "mode": "adaptive",
+        "k": "0",
+        "probe": "true",
+        "lookup": str(lookup).lower(),
+    }
     assert server.metric(metrics.K) == 0
 
 
@@ -65,3 +72,13 @@ def test_a_bad_policy_is_refused(server, mode, k, named):
 
 def test_the_public_port_has_no_control(server):
     assert refusal(ControlStub(server.channel).SetPolicy, START, metadata=AUTH).code() == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_a_salt_keeps_outputs_apart_over_http_and_grpc(server):
+    def replayed(salt):
+        sampling = pb.Sampling(temperature=2, seed=1, max_tokens=60, ignore_eos=True)
+        return len(list(server.generation.Generate(greedy("Once", 60, sampling=sampling, cache_salt=salt)))) < 30
+
+    server.control.SetPolicy(pb.Policy(mode="adaptive", k=0), metadata=AUTH)
+    server.complete("Once", 60, temperature=2, seed=1, extra_body={"cache_salt": "one"})
+    assert [replayed(salt) for salt in ("", "two", "one")] == [False, False, True]

@@ -49,7 +49,7 @@ def parse(monkeypatch):
 
 
 def test_the_defaults_are_the_declared_ones_on_loopback(parse):
-    assert parse("m") == (EngineSettings("m"), Policy(), process.Endpoints("127.0.0.1", 8000, 9000, None, ()))
+    assert parse("m") == (EngineSettings("m"), Policy(k=16), process.Endpoints("127.0.0.1", 8000, 9000, None, ()))
 
 
 def test_a_pods_arguments_give_back_its_settings(parse):
@@ -65,6 +65,7 @@ def test_a_pods_arguments_give_back_its_settings(parse):
         mode=Mode.FIXED,
         k=0,
         max_k=2,
+        lookup=False,
         kv_size="1Gi",
         memory_fraction=0.5,
         max_queue=0,
@@ -80,14 +81,15 @@ def test_choices_take_any_letter_case(parse):
     assert settings.device is Device.CPU
 
 
-def test_k_follows_a_lowered_max_k(parse):
-    assert parse("m", "--max-k=2")[1].k == 2
+@pytest.mark.parametrize(("mode", "max_k", "k"), [("adaptive", 20, 20), ("fixed", 20, 4), ("fixed", 2, 2)])
+def test_the_default_k(parse, mode, max_k, k):
+    assert parse("m", f"--mode={mode}", f"--max-k={max_k}")[1].k == k
 
 
 def test_the_policy_variable_overrides_the_flags_within_max_k(parse, monkeypatch):
-    monkeypatch.setenv(POLICY_ENV, Policy(Mode.FIXED, 12).to_json())
+    monkeypatch.setenv(POLICY_ENV, Policy(Mode.FIXED, 12, lookup=False).to_json())
     settings, policy, _ = parse("m", "--mode=disabled", "--k=1", "--max-k=8")
-    assert policy == settings.policy == Policy(Mode.FIXED, 8)
+    assert policy == settings.policy == Policy(Mode.FIXED, 8, lookup=False)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

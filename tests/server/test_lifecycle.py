@@ -15,6 +15,8 @@ from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EXIT_CANNOT_START, HOST_ENV
 from tests.server.harness import AUTH, ENV, FREE_PORTS, Server, eventually, greedy
 
+pytestmark = pytest.mark.slow
+
 
 def assert_alive_but_refusing(server, reason):
     assert [server.http.get(path).status_code for path in ("/livez", "/metrics", "/health")] == [200, 200, 503]
@@ -46,7 +48,7 @@ def test_a_pod_loads_serves_and_drains(tmp_path, tiny):
         (tmp_path / "load").unlink()
         assert server.wait_ready().http.get("/health").status_code == 200
         policy = server.control.GetPolicy(pb.GetPolicyRequest(), metadata=AUTH)
-        assert policy == pb.Policy(mode="adaptive", k=0, probe=True)
+        assert policy == pb.Policy(mode="adaptive", k=0, probe=True, lookup=True)
         expected = server.complete("Once", 500).choices[0].text
 
         with ThreadPoolExecutor() as pool, server.gate("slow"):

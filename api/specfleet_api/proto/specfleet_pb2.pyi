@@ -144,11 +144,14 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     GENERATED_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the served model."""
     text: _builtins.str
     fingerprint: _builtins.str
     """The model that gave `generated`. If it is set, any other model refuses the request."""
+    cache_salt: _builtins.str
+    """Requests reuse each other's work only if their salts are equal."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -169,10 +172,11 @@ class GenerateRequest(_message.Message):
         sampling: Global___Sampling | None = ...,
         generated: _abc.Iterable[_builtins.int] | None = ...,
         fingerprint: _builtins.str = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fingerprint", b"fingerprint", "generated", b"generated", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "fingerprint", b"fingerprint", "generated", b"generated", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "tokens"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -238,21 +242,27 @@ class Policy(_message.Message):
     MODE_FIELD_NUMBER: _builtins.int
     K_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    LOOKUP_FIELD_NUMBER: _builtins.int
     mode: _builtins.str
     """`adaptive`, `fixed` or `disabled`."""
     k: _builtins.int
     probe: _builtins.bool
+    lookup: _builtins.bool
+    """On unless set."""
     def __init__(
         self,
         *,
         mode: _builtins.str = ...,
         k: _builtins.int = ...,
         probe: _builtins.bool = ...,
+        lookup: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "lookup", b"lookup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["k", b"k", "mode", b"mode", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "k", b"k", "lookup", b"lookup", "mode", b"mode", "probe", b"probe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__lookup: _TypeAlias = _typing.Literal["lookup"]  # noqa: Y015
+    _WhichOneofArgType__lookup: _TypeAlias = _typing.Literal["_lookup", b"_lookup"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lookup) -> _WhichOneofReturnType__lookup | None: ...
 
 Global___Policy: _TypeAlias = Policy  # noqa: Y015

@@ -4,7 +4,7 @@ import inspect
 import os
 import signal
 import sys
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field, fields, replace
 from enum import Enum
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -75,11 +75,10 @@ def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
         except ValueError as error:
             raise StartupError(f"{POLICY_ENV}: {error}") from error
         # In a rollout that raises --max-k, an old pod can restart under the new pods' policy. It must still start.
-        flags["mode"], flags["k"], probe = given.mode, min(given.k, max(flags["max_k"], 0)), given.probe
-    elif flags["k"] is None:
-        flags["k"] = min(EngineSettings.k, max(flags["max_k"], 0))
+        flags |= {"mode": given.mode, "k": min(given.k, max(flags["max_k"], 0)), "lookup": given.lookup}
+        probe = given.probe
     settings = EngineSettings(**flags)
-    return settings, Policy(settings.mode, settings.k, probe)
+    return settings, replace(settings.policy, probe=probe)
 
 
 def _parameter(setting: "Field[Any]") -> inspect.Parameter:
@@ -88,13 +87,9 @@ def _parameter(setting: "Field[Any]") -> inspect.Parameter:
     if default is MISSING:
         default, declaration = inspect.Parameter.empty, typer.Argument(help=text)
     else:
-        shown: bool | str = True
-        if setting.name == "k":  # None tells `resolve` that it was not given
-            kind, default, shown = int | None, None, f"{default}, or --max-k if that is less"
+        name = flag(setting.name) + (f"/{flag(f'no_{setting.name}')}" if kind is bool else "")
         is_choice = isinstance(default, Enum)
-        declaration = typer.Option(
-            flag(setting.name), help=text, case_sensitive=not is_choice, show_default=shown, rich_help_panel="Engine"
-        )
+        declaration = typer.Option(name, help=text, case_sensitive=not is_choice, rich_help_panel="Engine")
     return inspect.Parameter(
         setting.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declaration]
     )

@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 import time
+import uuid
 from collections import Counter, deque
 from collections.abc import Iterator
 
@@ -58,6 +59,7 @@ class Traffic:
     def stream(self, address: str, workload: Workload, turn: int) -> Iterator[str]:
         body = {
             "model": self._model,
+            "cache_salt": uuid.uuid4().hex,  # the few prompts recur, and lookup would replay their answers
             "messages": [{"role": "user", "content": workload.prompts[turn % len(workload.prompts)]}],
             "temperature": workload.temperature,
             "max_tokens": workload.max_tokens,

@@ -60,8 +60,8 @@ def _to_policy(message: pb.Policy) -> Policy:
         mode = Mode(message.mode.lower())
     except ValueError:
         raise ValueError(f"mode must be one of {', '.join(Mode)}, not {message.mode!r:.80}") from None
-    return Policy(mode, message.k, message.probe)
+    return Policy(mode, message.k, message.probe, message.lookup or not message.HasField("lookup"))
 
 
 def _to_message(policy: Policy) -> pb.Policy:
-    return pb.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe)
+    return pb.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe, lookup=policy.lookup)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -107,7 +108,7 @@ class EngineCollector(Collector):
             "Draft tokens accepted at each depth, from 0.",
             labels=["model_name", "position"],
         )
-        for position, count in enumerate(stats.accepted_per_position[: self._settings.max_k]):
+        for position, count in enumerate(stats.accepted_per_position):
             by_depth.add_metric([model, str(position)], count)
         yield by_depth
 
@@ -130,9 +131,8 @@ class EngineCollector(Collector):
             num_gpu_blocks=stats.kv_pages,
         )
         yield gauge(names.K, "The draft depth in force.", stats.k)
-        yield gauge(
-            names.POLICY, "The policy in force.", 1, mode=policy.mode, k=policy.k, probe=str(policy.probe).lower()
-        )
+        labels = {name: str(value).lower() for name, value in asdict(policy).items()}
+        yield gauge(names.POLICY, "The policy in force.", 1, **labels)
         if (level_cost := stats.level_cost) is not None:
             yield gauge(
                 names.LEVEL_COST, "What a level of draft adds to a step, as a share of a plain step.", level_cost

@@ -1,61 +1,85 @@
-"""The proposer that runs a small model."""
+"""The proposer that runs a small model, one pass for each level that is expected to pay."""
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from specfleet_engine.kernels.plan import Span
-from specfleet_engine.kv.pool import PagePool, PageTable
+from specfleet_engine.kernels.plan import MAX_TREE_NODES, Choices, Span
+from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.runner import Runner
 from specfleet_engine.sequence import Sequence
-from specfleet_engine.speculation.proposer import Draft
-from specfleet_engine.speculation.tree import Path
+from specfleet_engine.speculation.calibration import Calibration, Features, Rate, log_odds
+from specfleet_engine.speculation.costs import Load
+from specfleet_engine.speculation.draft_cache import DraftCache
+from specfleet_engine.speculation.sizing import Node, Sizer
+from specfleet_engine.speculation.tree import Tree
 from specfleet_engine.stats import Stats
+
+_WIDTH = 4
+_WEIGHTS = (0.0, 1.0, -1.0, 0.0, 0.5, 0.3, 0.3)
+_HORIZON_STEPS = 40
+"""A catch-up must pay for itself within this many steps, or before the request reaches its limit."""
+_RIDING_TOKENS = 8
+"""A backlog this short goes into the first level's pass."""
+_OPTIMISM = 1.3
+_LEAST_REPLAY = 8
+"""A pass for fewer tokens would cost nearly as much."""
+
+
+class _Guess(NamedTuple):
+    tokens: list[int]
+    """The model's first choice comes first."""
+    features: list[Features]
 
 
 @dataclass
 class _State:
-    kv: PageTable
+    rate: Rate
+    tree: Tree | None = None
+    guesses: dict[int, _Guess] = field(default_factory=dict)
+    """For each of this step's nodes that the model has seen."""
     slots: dict[int, int] = field(default_factory=dict)
-    """This step's draft nodes that the model has computed, and where."""
-    guesses: dict[int, int] = field(default_factory=dict)
-    """The model's first choice at each of this step's nodes."""
+    """For each of those but the root, its place after the known tokens."""
 
 
 class DraftModel:
-    """Its pages are on loan. After a rest or a recall it catches up from the sequence's tokens."""
-
     def __init__(self, runner: Runner, pool: PagePool, stats: Stats) -> None:
-        self.runner, self._pool, self._stats = runner, pool, stats
+        self.runner, self.cache, self._stats = runner, DraftCache(runner, pool), stats
+        self.calibration, self.rate = Calibration(_WEIGHTS), Rate(0.7, 200)
         self.depth = 0
         self._states: dict[Sequence, _State] = {}
 
-    def propose(self, drafts: list[Draft]) -> None:
-        depths = {draft: self._reserve(draft, len(drafts)) for draft in drafts}
-        tips = {draft: 0 for draft in drafts if depths[draft] > 0}
-        self._catch_up([draft.sequence for draft in tips])
-        while tips:
-            plan = [self._span(draft, node) for draft, node in tips.items()]
-            for (draft, node), rows in zip(tips.items(), self.runner.run(plan), strict=True):
-                self._states[draft.sequence].guesses[node] = rows[0].tokens[0]
-                tips[draft] = draft.tree.add(node, rows[0].tokens[0], rows[0].chances[0])
-            tips = {draft: node for draft, node in tips.items() if draft.tree.depths[node] < depths[draft]}
+    def propose(self, sizer: Sizer) -> bool:
+        frontier = self._frontier(sizer) if self.depth and sizer.floor < 1 else {}
+        frontier = self._fit(frontier, len(sizer.trees))
+        if not frontier:
+            return False
+        spare = self.runner.max_tokens - sum(map(len, frontier.values()))
+        riding = 1 + min(_RIDING_TOKENS, spare // len(frontier))
+        self.cache.catch_up({sequence: len(sequence.tokens) - riding for sequence in frontier})
+        plan = [self._span(sequence, sizer.trees[sequence], nodes) for sequence, nodes in frontier.items()]
+        results = self.runner.run(plan, 1 if sizer.fixed else _WIDTH)
+        for (sequence, nodes), rows in zip(frontier.items(), results, strict=True):
+            for node, choices in zip(nodes, rows, strict=True):
+                self._branch(self._states[sequence], sizer.trees[sequence], node, choices)
+        return True
 
-    def accept(self, sequence: Sequence, path: Path) -> None:
+    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
         state = self._states.get(sequence)
-        if not state or not state.guesses:
+        if not state or not state.tree:
             return
-        self._count([(state.guesses[node], token) for node, token in zip(*path, strict=True) if node in state.guesses])
-        self.runner.keep(state.kv, [state.slots[node] for node in path.nodes[1:] if node in state.slots])
-        state.kv.truncate(len(sequence.tokens))
-        state.slots, state.guesses = {}, {}
+        if state.guesses:
+            nodes = [node for node in state.tree.follow(tokens) if node in state.guesses]
+            for node, token in zip(nodes, tokens, strict=False):
+                self._count(state, state.guesses[node], token)
+            table = self.cache.tables[sequence]
+            self.runner.keep(table, [table.computed + state.slots[node] for node in nodes[1:]])
+            table.truncate(len(sequence.tokens))
+        state.tree, state.guesses, state.slots = None, {}, {}
 
     def forget(self, sequence: Sequence) -> None:
-        if state := self._states.pop(sequence, None):
-            state.kv.truncate(0)
-
-    def rest(self) -> None:
-        """Gives every page back."""
-        for sequence in list(self._states):
-            self.forget(sequence)
+        self._states.pop(sequence, None)
+        self.cache.release(sequence)
 
     def replay(self, sequence: Sequence, most: int) -> int:
         """Has the model guess the latest output, which the target has drawn already. Returns the trials made.
@@ -63,66 +87,116 @@ class DraftModel:
         The noise is keyed, so these are the guesses that it would have made as a draft, and they need no verifying.
         """
         end = len(sequence.tokens) - 1
-        if end > self.runner.max_len or not self._grow(sequence, end, 1):
+        count = min(most, sequence.output_tokens, self.cache.backlog(sequence) - 1, self.runner.max_tokens)
+        if count < max(1, min(most, _LEAST_REPLAY, sequence.max_depth)):
             return 0
-        table = self._states[sequence].kv
-        count = min(most, sequence.output_tokens, end - table.computed, self.runner.max_tokens)
-        if count <= 0:
+        if end > self.runner.max_len or not self.cache.grow(sequence, end, 1):
             return 0
-        self._prefill({sequence: end - count})
-        rows = self.runner.run([self._trunk_span(sequence, end, count)])[0]
-        self._count([(row.tokens[0], token) for row, token in zip(rows, sequence.tokens[-count:], strict=True)])
+        self.cache.catch_up({sequence: end - count})
+        state, rows = self._state(sequence), self.runner.run([self.cache.advance(sequence, end, count)], _WIDTH)[0]
+        for choices, token in zip(rows, sequence.tokens[-count:], strict=True):
+            self._count(state, _guess(choices, {}, state.rate), token)
         return count
 
-    def _count(self, trials: list[tuple[int, int]]) -> None:
-        self._stats.trials += len(trials)
-        self._stats.hits += sum(guess == token for guess, token in trials)
-
-    def _reserve(self, draft: Draft, headroom_pages: int) -> int:
-        """The depth that the request, the model's context and the pool leave."""
-        known = len(draft.sequence.tokens)
-        depth = min(self.depth, draft.room, draft.sequence.max_depth, self.runner.max_len - known + 1)
-        if known > self.runner.max_len:
-            self.forget(draft.sequence)
-        return depth if depth > 0 and self._grow(draft.sequence, known + depth - 1, headroom_pages) else 0
-
-    def _grow(self, sequence: Sequence, slots: int, headroom_pages: int) -> bool:
-        """A first loan needs headroom: one that is called in at once would waste a whole catch-up."""
+    def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:
-            self._states[sequence] = _State(PageTable(self._pool, self.runner.page_tokens, loan=True))
-        table = self._states[sequence].kv
-        return bool(table.pages or table.pages_short(slots) + headroom_pages <= self._pool.free) and table.grow(slots)
+            self._states[sequence] = _State(Rate(self.rate.value, 24))
+        return self._states[sequence]
 
-    def _catch_up(self, sequences: list[Sequence]) -> None:
-        """Leaves so few known tokens that they fit into the first level's pass."""
-        ride = min(2, self.runner.max_tokens // max(1, len(sequences)))
-        self._prefill({sequence: len(sequence.tokens) - ride for sequence in sequences})
+    def _count(self, state: _State, guess: _Guess, token: int) -> None:
+        hit = guess.tokens[0] == token
+        self._stats.trials += 1
+        self._stats.hits += hit
+        self.rate.add(hit)
+        state.rate.add(hit)
+        if len(guess.tokens) >= _WIDTH:
+            self.calibration.learn(guess.features, [token == guessed for guessed in guess.tokens])
 
-    def _prefill(self, ends: dict[Sequence, int]) -> None:
-        plan: list[Span] = []
-        room = self.runner.max_tokens
-        for sequence, end in ends.items():
-            table = self._states[sequence].kv
-            while table.computed < end:
-                plan.append(self._trunk_span(sequence, min(end, table.computed + room), 0))
-                room -= len(plan[-1].tokens)
-                if not room:
-                    self.runner.run(plan)
-                    plan, room = [], self.runner.max_tokens
-        if plan:
-            self.runner.run(plan)
+    def _frontier(self, sizer: Sizer) -> dict[Sequence, list[int]]:
+        """The nodes to run the model on next: none, if the children hoped for would not pay for the pass."""
+        nodes, hopes = sizer.nodes(), [hope for sequence in sizer.trees for hope in self._hopes(sequence, sizer)]
+        if not hopes:
+            return {}
+        chosen, gain = sizer.best(nodes + hopes)
+        wanted: dict[Sequence, set[int]] = {}
+        for _, sequence, index in chosen:
+            if index < 0:  # the model must have seen a node's ancestors, whoever proposed them
+                wanted.setdefault(sequence, set()).update([0, *sizer.trees[sequence].lineage(~index)])
+        frontier = {
+            sequence: sorted(found - self._states[sequence].guesses.keys()) for sequence, found in wanted.items()
+        }
+        load = Load(
+            sum(map(len, frontier.values())),
+            sum(len(sequence.tokens) for sequence in frontier),
+            sum(len(sequence.tokens) * len(found) for sequence, found in frontier.items()),
+        )
+        pays = sizer.fixed or _OPTIMISM * (gain - sizer.best(nodes)[1]) > sizer.price * self.runner.costs.seconds(load)
+        return frontier if pays else {}
 
-    def _trunk_span(self, sequence: Sequence, end: int, draws: int) -> Span:
-        table = self._states[sequence].kv
-        start, table.computed = table.computed, end
-        wanted = [sequence.draw(position) for position in range(end - draws, end)]
-        return Span(table.pages, start, sequence.tokens[start:end], list(range(start, end)), end, [], wanted)
+    def _hopes(self, sequence: Sequence, sizer: Sizer) -> list[Node]:
+        """For each node that the model has not seen, a stand-in for its best child, with the index `~node`."""
+        state, tree = self._state(sequence), sizer.trees[sequence]
+        state.tree = tree
+        deepest = min(self.depth, sequence.max_depth, self.runner.max_len - len(sequence.tokens) + 1)
+        if len(sequence.tokens) > self.runner.max_len:
+            self.cache.release(sequence)
+        rate, backlog = 1 if sizer.fixed else state.rate.value, self.cache.backlog(sequence)
+        if backlog > _RIDING_TOKENS and deepest > 0:
+            seconds = self.runner.costs.seconds(Load(backlog, 0, backlog * len(sequence.tokens) // 2))
+            rate -= sizer.price * seconds / min(_HORIZON_STEPS, sequence.max_depth)
+        hopes = []
+        for node, chance in enumerate(tree.chances):
+            if chance * rate >= sizer.floor and node not in state.guesses and tree.depths[node] < deepest:
+                covered = sum(tree.step_chances[child] for child in tree.children[node].values())
+                hopes.append(Node(chance * rate * (1 - covered), sequence, ~node))
+        return hopes
 
-    def _span(self, draft: Draft, node: int) -> Span:
-        sequence, tree, state = draft.sequence, draft.tree, self._states[draft.sequence]
-        known = len(sequence.tokens)
-        if node == 0:
-            return self._trunk_span(sequence, known, 1)
-        slot = state.slots[node] = known + len(state.slots)
-        position, mask = known - 1 + tree.depths[node], (1 << len(state.slots)) - 1
-        return Span(state.kv.pages, slot, [tree.tokens[node]], [position], known, [mask], [sequence.draw(position)])
+    def _fit(self, frontier: dict[Sequence, list[int]], headroom_pages: int) -> dict[Sequence, list[int]]:
+        """What the pass, the masks and the pool have room for."""
+        fitted, room = {}, self.runner.max_tokens
+        for sequence, wanted in frontier.items():
+            used = len(self._states[sequence].slots)
+            nodes = wanted[: min(room, MAX_TREE_NODES - used)]
+            if nodes and self.cache.grow(sequence, len(sequence.tokens) + used + len(nodes), headroom_pages):
+                fitted[sequence] = nodes
+                room -= len(nodes)
+        return fitted
+
+    def _span(self, sequence: Sequence, tree: Tree, nodes: list[int]) -> Span:
+        slots, known = self._states[sequence].slots, len(sequence.tokens)
+        span = self.cache.advance(sequence, known, draws=int(nodes[0] == 0))
+        span = span._replace(start=span.start + len(slots))
+        for node in filter(None, nodes):
+            slots[node] = len(slots)
+            span.tokens.append(tree.tokens[node])
+            span.positions.append(known - 1 + tree.depths[node])
+            span.masks.append(sum(1 << slots[step] for step in tree.lineage(node)))
+            span.draws.append(sequence.draw(span.positions[-1]))
+        return span
+
+    def _branch(self, state: _State, tree: Tree, node: int, choices: Choices) -> None:
+        others = {token: tree.step_chances[child] for token, child in tree.children[node].items()}
+        guess = state.guesses[node] = _guess(choices, others, state.rate)
+        for token, chance in zip(guess.tokens, self.calibration.chances(guess.features), strict=True):
+            tree.add(node, token, chance)
+
+
+def _guess(choices: Choices, others: dict[int, float], rate: Rate) -> _Guess:
+    """Weighs the model's choices together with what other proposers have put at the node, and their chances."""
+    rest = max(1 - sum(choices.chances), 1e-4)
+    chances = dict(zip(*choices, strict=True))
+    for token in others:
+        chances.setdefault(token, min(rest, choices.chances[-1]) / 4)
+    features: list[Features] = [
+        (
+            1.0,
+            math.log(max(chance, 1e-5)),
+            math.log(rest),
+            float(token == choices.tokens[0]),
+            float(token in others),
+            -math.log(1.001 - others.get(token, 0)),
+            log_odds(rate.value) - 1,
+        )
+        for token, chance in chances.items()
+    ]
+    return _Guess(list(chances), features)

@@ -1,27 +1,19 @@
 """What a source of drafts implements."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from specfleet_engine.sequence import Sequence
-from specfleet_engine.speculation.tree import Path, Tree
-
-
-@dataclass(eq=False)
-class Draft:
-    """One decoding sequence's tree while it grows."""
-
-    sequence: Sequence
-    tree: Tree
-    room: int
-    """The most draft nodes that the step's token budget and the pool allow."""
+from specfleet_engine.speculation.sizing import Sizer
 
 
 class Proposer(Protocol):
-    def propose(self, drafts: list[Draft]) -> None:
-        """Adds nodes to the trees. A proposer may be wrong in any way without changing the output."""
+    def propose(self, sizer: Sizer) -> bool:
+        """Adds nodes to `sizer.trees`, and says whether it did. Proposers take turns until none has more to add.
 
-    def accept(self, sequence: Sequence, path: Path) -> None:
-        """Learns what verification found. The sequence already holds the new tokens."""
+        A proposer may be wrong in any way without changing the output.
+        """
+
+    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Learns what the target drew in this step. The sequence already holds it."""
 
     def forget(self, sequence: Sequence) -> None: ...

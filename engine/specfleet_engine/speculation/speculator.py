@@ -1,19 +1,21 @@
 """Turns the policy into a tree for each sequence of a batch."""
 
 from specfleet_api.policy import Mode, Policy
-from specfleet_engine.kernels.plan import MAX_TREE_NODES
 from specfleet_engine.scheduler import Batch
 from specfleet_engine.sequence import Sequence
+from specfleet_engine.speculation.costs import CostCurve
 from specfleet_engine.speculation.draft_model import DraftModel
+from specfleet_engine.speculation.lookup import Lookup
 from specfleet_engine.speculation.probe import Probe
-from specfleet_engine.speculation.proposer import Draft, Proposer
-from specfleet_engine.speculation.tree import Path, Tree
+from specfleet_engine.speculation.proposer import Proposer
+from specfleet_engine.speculation.sizing import Sizer
+from specfleet_engine.speculation.tree import Tree
 
 
 class Speculator:
-    def __init__(self, model: DraftModel | None) -> None:
-        self.model = model
-        self.proposers: list[Proposer] = [model] if model else []
+    def __init__(self, target_costs: CostCurve, model: DraftModel | None) -> None:
+        self._costs, self.model, self.lookup = target_costs, model, Lookup()
+        self.proposers: list[Proposer] = [self.lookup, model] if model else [self.lookup]
         self.probe = Probe(model) if model else None
         self.policy = Policy(Mode.DISABLED, 0)
 
@@ -23,34 +25,30 @@ class Speculator:
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
+        self.lookup.enabled = policy.lookup and policy.mode == Mode.ADAPTIVE
         if self.model:
             self.model.depth = self.k
             if not self.k:
-                self.model.rest()
+                self.model.cache.release_all()
 
-    def propose(self, batch: Batch) -> list[Tree]:
-        trees = {sequence: Tree(sequence.tokens[-1]) for sequence in batch.counts}
-        decoding = [sequence for sequence in trees if sequence.decoding]
-        if decoding and self.policy.mode != Mode.DISABLED:
-            if self.k:
-                room = min(batch.spare_tokens // len(decoding), MAX_TREE_NODES, self.k)
-                drafts = [Draft(sequence, trees[sequence], _reserve(sequence, room)) for sequence in decoding]
-                for proposer in self.proposers:
-                    proposer.propose(drafts)
-            elif self.probe and self.policy.probe:
-                self.probe.run(decoding)
-        return list(trees.values())
+    def propose(self, batch: Batch, speedup: float) -> list[Tree]:
+        """`speedup` is what speculation has lately gained, which sets the price of time."""
+        trees = {}
+        if self.policy.mode != Mode.DISABLED and any(sequence.decoding for sequence in batch.counts):
+            sizer, used = Sizer(batch, self._costs, speedup, self.policy.mode == Mode.FIXED), set()
+            while added := [proposer for proposer in self.proposers if proposer.propose(sizer)]:
+                used.update(added)
+            trees = sizer.pruned()
+            if self.probe and self.model in used:
+                self.probe.postpone()
+            elif self.probe and (self.policy.probe or (self.k and not sizer.fixed)):
+                self.probe.run(list(sizer.trees))
+        return [trees.get(sequence) or Tree(sequence.tokens[-1]) for sequence in batch.counts]
 
-    def accept(self, sequence: Sequence, path: Path) -> None:
+    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
         for proposer in self.proposers:
-            proposer.accept(sequence, path)
+            proposer.accept(sequence, tokens)
 
     def forget(self, sequence: Sequence) -> None:
         for proposer in self.proposers:
             proposer.forget(sequence)
-
-
-def _reserve(sequence: Sequence, nodes: int) -> int:
-    """The target's slots for a tree. Drafts take only free pages, and never cause a preemption."""
-    known = len(sequence.tokens)
-    return nodes if sequence.kv.grow(known + nodes) else min(nodes, sequence.kv.slots - known)

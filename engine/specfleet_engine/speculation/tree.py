@@ -1,5 +1,6 @@
 """A draft tree, and the one rule that verifies it."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 
@@ -15,24 +16,58 @@ class Tree:
 
     def __init__(self, root: int) -> None:
         self.tokens, self.parents, self.depths = [root], [-1], [0]
+        self.children: list[dict[int, int]] = [{}]
+        self.step_chances = [1.0]
+        """For each node, the chance that it is accepted once its parent has been."""
         self.chances = [1.0]
         """For each node, the chance that the whole path to it is accepted."""
-        self.children: list[dict[int, int]] = [{}]
 
     @property
     def drafts(self) -> int:
         return len(self.tokens) - 1
 
-    def add(self, parent: int, token: int, chance: float) -> int:
-        """`chance` is given that the parent is reached. Proposers that agree share a node."""
+    def add(self, parent: int, token: int, step_chance: float) -> int:
+        """Proposers that agree share a node, and the later one's chance stands."""
         node = self.children[parent].setdefault(token, len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)
             self.parents.append(parent)
             self.depths.append(self.depths[parent] + 1)
-            self.chances.append(self.chances[parent] * chance)
             self.children.append({})
+            self.step_chances.append(0)
+            self.chances.append(0)
+        self.step_chances[node] = step_chance
+        self._spread(node)
         return node
+
+    def lineage(self, node: int) -> list[int]:
+        """The draft nodes on the way to `node`, ending with it."""
+        nodes = []
+        while node:
+            nodes.append(node)
+            node = self.parents[node]
+        return nodes[::-1]
+
+    def follow(self, tokens: list[int]) -> list[int]:
+        """The node from which each token was drawn, as far as the tree reaches."""
+        nodes = [0]
+        for token in tokens[:-1]:
+            if token not in self.children[nodes[-1]]:
+                break
+            nodes.append(self.children[nodes[-1]][token])
+        return nodes
+
+    def pruned(self, keep: Container[int]) -> "Tree":
+        """Likeliest branch first, so that the accepted path mostly lies where it will stay."""
+        tree = Tree(self.tokens[0])
+
+        def copy(old: int, new: int) -> None:
+            for child in sorted(self.children[old].values(), key=self.chances.__getitem__, reverse=True):
+                if child in keep:
+                    copy(child, tree.add(new, self.tokens[child], self.step_chances[child]))
+
+        copy(0, 0)
+        return tree
 
     def masks(self) -> list[int]:
         """For each draft node, itself and its drafted ancestors: node `i` is bit `i - 1`."""
@@ -53,3 +88,8 @@ class Tree:
             path.tokens.append(drawn[node])
             node = self.children[node].get(drawn[node])
         return path
+
+    def _spread(self, node: int) -> None:
+        self.chances[node] = self.chances[self.parents[node]] * self.step_chances[node]
+        for child in self.children[node].values():
+            self._spread(child)

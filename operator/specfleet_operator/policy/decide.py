@@ -57,7 +57,7 @@ def _advise(spec: Spec, seen: Observation, state: State, now: float) -> tuple[St
 def _decision(spec: Spec, seen: Observation, state: State, changes: list[Change | None]) -> Decision:
     return Decision(
         state=state,
-        policy=Policy(Mode(spec.speculation.mode.lower()), state.depth.k),
+        policy=Policy(Mode(spec.speculation.mode.lower()), state.depth.k, lookup=spec.speculation.lookup),
         replicas=spec.replicas if state.scale.replicas is None else state.scale.replicas,
         max_unavailable=1 if state.making_room else spec.rollout.max_unavailable,
         changes=tuple(filter(None, changes)),

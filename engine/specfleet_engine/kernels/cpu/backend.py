@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from array import array
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, starmap
 
 import torch
 from torch.nn import functional
@@ -59,7 +59,7 @@ class CpuKernels:
         size = len(draws) * width
         tokens, chances = array("q", [0]) * size, array("d", [0.0]) * size
         choices = library.Choices(vocabulary, width, address(tokens), address(chances))
-        settings = (library.Draw * len(draws))(*draws)
+        settings = (library.Draw * len(draws))(*starmap(library.Draw, draws))
         if self._spare.numel() < logits.numel():
             self._spare = torch.empty(logits.numel())
         op = Op(Kind.DRAW, x_width=logits.stride(0), x=logits.data_ptr(), y=self._spare.data_ptr())

@@ -1,0 +1,79 @@
+"""Which draft nodes pay for their time.
+
+Time has a price: the tokens a second that the engine has lately been making. A node earns its chance of being
+accepted. Doing exactly the work that earns more than it costs gives the highest goodput in the long run, and since the
+price is never below plain decoding's rate, no step is expected to fall behind plain decoding.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from specfleet_engine.kernels.plan import MAX_TREE_NODES
+from specfleet_engine.scheduler import Batch
+from specfleet_engine.sequence import Sequence
+from specfleet_engine.speculation.costs import CostCurve, Load
+from specfleet_engine.speculation.tree import Tree
+
+_NODE_SECONDS = 2e-5
+"""Python's share of a node."""
+_LEAST_CHANCE = 0.02
+
+
+class Node(NamedTuple):
+    chance: float
+    sequence: Sequence
+    index: int
+
+
+class Sizer:
+    """One step's trees, for the sequences that are decoding, and the worth of their nodes."""
+
+    def __init__(self, batch: Batch, costs: CostCurve, speedup: float, fixed: bool) -> None:
+        self.trees = {sequence: Tree(sequence.tokens[-1]) for sequence in batch.counts if sequence.decoding}
+        self.fixed = fixed
+        """Whether every node is verified, whatever it costs."""
+        self.room = min(batch.spare_tokens, MAX_TREE_NODES * len(self.trees))
+        self._costs, self._prices = costs, [0.0]
+        keys = sum(len(sequence.tokens) for sequence in self.trees)
+        self._context = keys // max(1, len(self.trees))
+        self._tokens = sum(batch.counts.values())
+        plain_s = costs.seconds(Load(len(self.trees), keys, keys))
+        self.price = 0 if fixed else speedup * len(self.trees) / plain_s
+        """Tokens a second."""
+        sizes = [size for size in (1, 4, 16, 64) if size <= max(1, self.room)]
+        self.floor = 0 if fixed else max(_LEAST_CHANCE, min(self._price_of(size) / size for size in sizes))
+        """No node with a lower chance can pay."""
+
+    def nodes(self) -> list[Node]:
+        """The draft nodes that may pay."""
+        return [
+            Node(chance, sequence, index)
+            for sequence, tree in self.trees.items()
+            for index, chance in enumerate(tree.chances)
+            if index and chance >= self.floor
+        ]
+
+    def best(self, nodes: list[Node]) -> tuple[list[Node], float]:
+        """The nodes to verify, and the tokens that they earn beyond their cost. A parent ranks above its children."""
+        ranked = sorted(nodes, key=lambda node: -node.chance)[: self.room]
+        earned = accumulate((node.chance for node in ranked), initial=0.0)
+        gain, count = max((tokens - self._price_of(count), count) for count, tokens in enumerate(earned))
+        return ranked[:count], gain
+
+    def pruned(self) -> dict[Sequence, Tree]:
+        """The trees to verify, each with the target's slots for it. Drafts take only free pages."""
+        kept: dict[Sequence, set[int]] = {}
+        for _, sequence, index in self.best(self.nodes())[0]:
+            nodes = kept.setdefault(sequence, set())
+            if len(nodes) < MAX_TREE_NODES and sequence.kv.grow(len(sequence.tokens) + len(nodes) + 1):
+                nodes.add(index)
+        return {sequence: self.trees[sequence].pruned(nodes) for sequence, nodes in kept.items()}
+
+    def _price_of(self, count: int) -> float:
+        """In tokens, for verifying `count` nodes on top of the batch."""
+        while len(self._prices) <= count:
+            extra = len(self._prices)
+            seconds = self._costs.seconds(Load(self._tokens + extra, 0, self._context * extra))
+            seconds += extra * _NODE_SECONDS - self._costs.seconds(Load(self._tokens, 0, 0))
+            self._prices.append(max(self._prices[-1], self.price * seconds))
+        return self._prices[count]

@@ -1,0 +1,86 @@
+"""Adaptive speculation does the work that pays, and no other."""
+
+import pytest
+
+from specfleet_engine.speculation.calibration import Calibration
+from specfleet_engine.speculation.costs import CostCurve, Load
+from tests.costs import assume_costs
+from tests.engine.driving import LOOP, adaptive, ask, build, run, submit, watch_draft, watch_trees
+
+DRAFT_ONLY = adaptive(lookup=False)
+
+
+def requests(count, **settings):
+    return [ask(f"prompt {index}", **settings) for index in range(count)]
+
+
+def test_trees_shrink_as_the_batch_grows(tiny):
+    sizes = []
+    for count in (1, 8, 48):
+        engine = assume_costs(build(tiny.target, tiny.draft))
+        trees = watch_trees(engine)
+        run(engine, requests(count), DRAFT_ONLY)
+        sizes.append(sum(tree.drafts for tree in trees) / len(trees))
+    assert sizes[0] > 1.5 * sizes[1] > 1
+    assert sizes[2] == 0
+
+
+def test_a_draft_that_cannot_pay_never_runs_and_holds_no_pages(tiny):
+    engine, loans = assume_costs(build(tiny.target, tiny.draft), draft_s=0.2), []
+    passes = watch_draft(engine)
+    run(engine, [ask(LOOP)], DRAFT_ONLY, lambda: loans.extend(engine.pool.on_loan))
+    assert (passes, loans) == ([], [])
+
+
+def test_the_draft_catches_up_when_the_crowd_has_left(tiny):
+    engine = assume_costs(build(tiny.target, tiny.target, draft_quantization="none"))
+    passes, crowded = watch_draft(engine), []
+    run(
+        engine,
+        [ask(LOOP, max_tokens=60), *requests(47, max_tokens=10)],
+        DRAFT_ONLY,
+        lambda: crowded.extend(passes if engine.stats.running > 1 else []),
+    )
+    assert not crowded
+    assert passes[0] > len(LOOP)
+    assert engine.stats.hits == engine.stats.trials > 40
+
+
+def test_the_first_token_does_not_wait_for_the_draft(tiny):
+    engine = assume_costs(build(tiny.target, tiny.draft, max_tokens=64))
+    passes, sequence = watch_draft(engine), submit(engine, ask(LOOP), "a")
+    while not sequence.output_tokens:
+        engine.step()
+    assert not passes
+    engine.step()
+    assert sum(passes) > len(LOOP)
+
+
+def test_a_request_whose_drafts_keep_failing_stops_drafting(tiny):
+    engine, counts = assume_costs(build(tiny.target, tiny.useless_draft), draft_s=0.01), []
+    passes = watch_draft(engine)
+    run(engine, [ask("Once", temperature=0.1, seed=1, max_tokens=200)], DRAFT_ONLY, lambda: counts.append(len(passes)))
+    assert 0 < counts[60] == counts[-1]
+
+
+def test_k_bounds_the_draft_models_depth(tiny):
+    engine = assume_costs(build(tiny.target, tiny.target))
+    trees = watch_trees(engine)
+    run(engine, requests(1, max_tokens=100), adaptive(3, lookup=False))
+    assert max(depth for tree in trees for depth in tree.depths) == 3
+
+
+@pytest.mark.parametrize("hits_in_ten", [1, 5, 9])
+def test_calibration_learns_how_often_a_candidate_is_right(hits_in_ten):
+    calibration = Calibration((3.0,))
+    for trial in range(20_000):
+        calibration.learn([(1.0,)], [trial % 10 < hits_in_ten])
+    assert calibration.chances([(1.0,)]) == [pytest.approx(hits_in_ten / 10, abs=0.03)]
+
+
+def test_a_cost_curve_follows_what_passes_really_take():
+    curve = CostCurve([1, 8, 16], [0.08, 0.08, 0.1])
+    for _ in range(300):
+        curve.observe(Load(1, 0, 0), 0.1)
+        curve.observe(Load(16, 0, 0), 0.2)
+    assert [curve.seconds(Load(size, 0, 0)) for size in (1, 16)] == pytest.approx([0.1, 0.2], rel=0.02)
