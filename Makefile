@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard engine/specfleet_engine/kernels/cpu/csrc/*)
+PROMPTS ?= $(firstword $(wildcard ../shared/data/prompts.jsonl) cli/specfleet_cli/bench/prompts.jsonl)
 
-.PHONY: demo test check lint format generate install
+.PHONY: bench demo test check lint format generate install
 
 demo: install  ## a local cluster, traffic, and the controller's decisions as they happen
 	$(BIN)/specfleet demo
@@ -13,6 +14,9 @@ test: lint  ## everything, the end-to-end tests included
 
 check: lint  ## all that needs no download and no cluster
 	$(BIN)/pytest -m "not slow"
+
+bench: install  ## our server beside vLLM, llama.cpp and transformers; BENCH_ARGS=--help lists the options
+	$(BIN)/python -m benchmarks.compare --prompts "$(PROMPTS)" $(BENCH_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""`make bench`: our server beside vLLM, llama.cpp and transformers."""

@@ -1,0 +1,133 @@
+"""Each server's settings, and the command that starts it."""
+
+import json
+import math
+import os
+import secrets
+import sys
+from ctypes.util import find_library
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.compare import install, weights
+from benchmarks.compare.servers import CONTROL_PORT, PORT, Launch
+from specfleet_api.policy import Policy
+from specfleet_engine import host
+from specfleet_engine.models.config import read_config
+
+GIB = 1 << 30
+CONTROL_TOKEN = secrets.token_hex(16)
+PEERS = ("transformers", "llama.cpp", "vllm")
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    launch: Launch
+    peer: str | None = None
+    policy: Policy | None = None
+    temperature: float = 0.0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a section asks of a server. Each gets enough KV that it never has to preempt."""
+
+    requests: int
+    tokens_each: int
+
+
+@dataclass(frozen=True)
+class Lineup:
+    target: Path
+    draft: Path
+    peer_names: list[str]
+    gguf_type: str
+    vllm_ks: list[int]
+    context_tokens: int
+
+    def prepare(self) -> None:
+        """Naming a server installs and converts what it needs."""
+        self.peers(Capacity(1, 1))
+        self.ours(Capacity(1, 1), random_draft=True)
+
+    def ours(self, capacity: Capacity, random_draft: bool = False) -> Launch:
+        draft, kv_gib = weights.random_draft(self.draft) if random_draft else self.draft, self._kv_gib(capacity)
+        command = _command(
+            *(sys.executable, "-m", "specfleet_cli", "serve", self.target, "--draft", draft),
+            f"--device cpu --dtype bfloat16 --kv-size {kv_gib}Gi --max-model-len {self.context_tokens}".split(),
+            *("--port", PORT, "--grpc-port", 0, "--control-port", CONTROL_PORT),
+        )
+        env = {"SPECFLEET_CONTROL_TOKEN": CONTROL_TOKEN, "SPECFLEET_HOST": "127.0.0.1"}
+        return Launch("specfleet random" if random_draft else "specfleet", command, self._memory(kv_gib + 1), env)
+
+    def peers(self, capacity: Capacity) -> list[Contender]:
+        """Those that are slow to start come last, so that they are the last to be ended for their memory."""
+        settings = {"transformers": self._transformers, "llama.cpp": self._llama_cpp, "vllm": self._vllm}
+        return [
+            Contender(launch.name, launch, peer)
+            for peer in PEERS
+            if peer in self.peer_names
+            for launch in settings[peer](capacity)
+        ]
+
+    def _transformers(self, capacity: Capacity) -> list[Launch]:
+        command = _command(sys.executable, "-m", "benchmarks.compare.transformers_server", self.target, "--port", PORT)
+        memory = self._memory(self._kv_gib(capacity) + 1)
+        plain = Launch("transformers plain", command, memory)
+        assisted = Launch("transformers assisted", _command(*command, "--draft", self.draft), memory)
+        # Assisted generation cannot batch.
+        return [plain, assisted] if capacity.requests == 1 else [plain]
+
+    def _llama_cpp(self, capacity: Capacity) -> list[Launch]:
+        threads, context = host.cores(), capacity.requests * capacity.tokens_each
+        plain = _command(
+            *(install.llama_server(), "--model", weights.gguf(self.target, self.gguf_type), "--port", PORT),
+            f"--host 127.0.0.1 --offline --threads {threads} --parallel {capacity.requests} -c {context}".split(),
+            ["--no-cache-prompt", "--cache-ram", "0"],
+            ["--load-mode", "none"],  # mapped weights could be paged out while the server is frozen
+        )
+        draft = _command(*plain, "--spec-type", "draft-simple", "--spec-draft-model", weights.gguf(self.draft, "q8_0"))
+        commands = {"plain": plain, "draft": draft}
+        if capacity.requests == 1:  # in a batch, deeper drafts only cost more
+            commands["draft of up to 15"] = (*draft, "--spec-draft-n-max", "15", "--spec-draft-p-min", "0.5")
+        memory = self._memory(self._kv_gib(capacity))
+        return [Launch(f"llama.cpp {name}", command, memory) for name, command in commands.items()]
+
+    def _vllm(self, capacity: Capacity) -> list[Launch]:
+        venv, kv_gib = install.vllm(), self._kv_gib(capacity)
+        plain = _command(
+            *(venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", self.target, "--port", PORT),
+            f"--host 127.0.0.1 --dtype bfloat16 --max-model-len {self.context_tokens}".split(),
+            ["--enforce-eager", "--no-enable-prefix-caching", "--generation-config", "vllm"],
+        )
+        commands = {"plain": plain}
+        for k in self.vllm_ks:
+            config = {"method": "draft_model", "model": str(self.draft), "num_speculative_tokens": k}
+            commands[f"K = {k}"] = (*plain, "--speculative-config", json.dumps(config))
+        preloads = [find_library("tcmalloc_minimal"), *map(str, venv.glob("lib/libiomp5.so"))]
+        env = {
+            "LD_PRELOAD": ":".join(filter(None, preloads)),
+            "VLLM_CPU_KVCACHE_SPACE": str(kv_gib),
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0))[: host.cores()])),
+            "VLLM_CACHE_ROOT": str(venv / "cache"),
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        return [Launch(f"vLLM {name}", command, self._memory(kv_gib + 2), env) for name, command in commands.items()]
+
+    def _kv_gib(self, capacity: Capacity) -> int:
+        token_bytes = sum(read_config(model).token_bytes(torch.bfloat16) for model in (self.target, self.draft))
+        tokens = max(capacity.requests * capacity.tokens_each, self.context_tokens)
+        return math.ceil(1.1 * tokens * token_bytes / GIB)
+
+    def _memory(self, other_gib: int) -> int:
+        configs = map(read_config, (self.target, self.draft))
+        return sum(config.weight_bytes(torch.bfloat16, int8=False) for config in configs) + other_gib * GIB
+
+
+def _command(*parts: object) -> tuple[str, ...]:
+    return tuple(str(word) for part in parts for word in (part if isinstance(part, list) else [part]))

@@ -1,0 +1,77 @@
+"""The headline ratios, each beside the figure that it must reach."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+
+from benchmarks.compare.ratios import Series, bytes_per_s, paired, series, spread, toughest
+from benchmarks.compare.results import ADAPTIVE, FIXED, PLAIN, RANDOM, SAMPLED, Section
+
+
+@dataclass(frozen=True)
+class Goal:
+    measure: str
+    values: Series
+    must: float
+    aim: str = ""
+    at_most: bool = False
+    style: str = "{:.2f}x"
+    least_rounds: int = 3
+
+    @property
+    def verdict(self) -> str:
+        if not (result := spread(self.values)):
+            return ""
+        met = result.median <= self.must if self.at_most else result.median >= self.must
+        return ("yes" if met else "no") + (", but too few rounds" if result.count < self.least_rounds else "")
+
+
+def figures(section: Section, figure: str, concurrency: int = 0) -> dict[str, Series]:
+    """A property of the runs, by contender and round."""
+    names = dict.fromkeys(run.contender for run in section.runs)
+    return {name: series(section.rounds(name, concurrency), attrgetter(figure)) for name in names}
+
+
+def single(section: Section) -> Iterator[Goal]:
+    rates, waits = figures(section, "decode_rate"), figures(section, "ttft_s")
+    fastest, quickest = _best_peer(section, rates), _best_peer(section, waits, lower_wins=True)
+    yield Goal("One request, greedy, against our plain decoding", _ratio(rates, ADAPTIVE, PLAIN), 2.7, "4x")
+    yield Goal(f"The same, against the fastest peer ({fastest})", _ratio(rates, ADAPTIVE, fastest), 1.4, "2x")
+    sampled = _ratio(rates, ADAPTIVE + SAMPLED, PLAIN + SAMPLED)
+    yield Goal(f"At temperature {section.options['temperature']}, against our plain decoding", sampled, 2.2, "3x")
+    limit = max(section.bandwidths)
+    shares = series(section.rounds(PLAIN), lambda r: bytes_per_s(r, section.weight_bytes, section.token_bytes) / limit)
+    measure = f"Our plain decoding, against the bandwidth limit ({limit / 1e9:.1f} GB/s)"
+    yield Goal(measure, shares, 0.85, "95%", style="{:.0%}")
+    for against, name in (("our plain decoding", PLAIN), (f"the quickest peer ({quickest})", quickest)):
+        yield Goal(f"Time to first token, against {against}", _ratio(waits, ADAPTIVE, name), 1.05, at_most=True)
+
+
+def load(section: Section) -> Iterator[Goal]:
+    for draft, ending in (("good", ""), ("random", RANDOM)):
+        for level in section.options["levels"]:
+            rates = figures(section, "throughput", level)
+            baselines = {name: rates.get(name, {}) for name in (PLAIN, FIXED + ending)}
+            better = toughest(rates.get(ADAPTIVE + ending, {}), baselines)
+            against = f"fixed K = {section.options['k']}" if better == FIXED + ending else "plain"
+            measure = f"Throughput at {level} concurrent, {draft} draft, against the better baseline ({against})"
+            yield Goal(measure, _ratio(rates, ADAPTIVE + ending, better), 0.97, "above 1x", least_rounds=5)
+
+
+def crowd(section: Section) -> Iterator[Goal]:
+    rates = figures(section, "throughput")
+    fastest = _best_peer(section, rates)
+    measure = f"Throughput at {section.options['crowd']} concurrent, against the fastest peer ({fastest})"
+    yield Goal(measure, _ratio(rates, ADAPTIVE, fastest), 1.1, "1.5x")
+
+
+def _best_peer(section: Section, values: Mapping[str, Series], lower_wins: bool = False) -> str:
+    peers = {run.contender: values[run.contender] for run in section.runs if run.peer}
+    return toughest(values.get(ADAPTIVE, {}), peers, lower_wins) or "none ran"
+
+
+def _ratio(values: Mapping[str, Series], ours: str, baseline: str | None) -> Series:
+    return paired(values.get(ours, {}), values.get(baseline or "", {}))
+
+
+GOALS = {"single": single, "load": load, "crowd": crowd}

@@ -1,0 +1,62 @@
+"""From runs to ratios. Only runs of the same round are compared, since they had the same prompts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.compare.results import Run
+
+Series = Mapping[int, float]
+"""A figure for each round."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+    count: int
+
+    def show(self, style: str = "{:.2f}x") -> str:
+        middle, low, high = map(style.format, (self.median, self.low, self.high))
+        return f"{middle} (one round)" if self.count == 1 else f"{middle} ({low} to {high})"
+
+
+def series(rounds: Mapping[int, Run], figure: Callable[[Run], float]) -> Series:
+    return {number: value for number, run in rounds.items() if (value := figure(run))}
+
+
+def spread(values: Series) -> Spread | None:
+    ordered = sorted(values.values())
+    return Spread(median(ordered), ordered[0], ordered[-1], len(ordered)) if ordered else None
+
+
+def paired(ours: Series, baseline: Series) -> Series:
+    return {number: value / baseline[number] for number, value in ours.items() if number in baseline}
+
+
+def toughest(ours: Series, baselines: Mapping[str, Series], lower_wins: bool = False) -> str | None:
+    """The baseline that we do worst against, among those with the most rounds.
+
+    It is chosen once for all rounds: the best of each round would turn the noise between two equals into a lead.
+    """
+    sign = 1 if lower_wins else -1
+    ratios = {name: paired(ours, values) for name, values in baselines.items()}
+    ranks = {name: (len(values), sign * median(values.values())) for name, values in ratios.items() if values}
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def close_to_best(speeds: Mapping[str, float], share: float) -> list[str]:
+    return [name for name, speed in speeds.items() if speed >= share * max(speeds.values())]
+
+
+def best_of_each_peer(runs: Sequence[Run], speed: Callable[[Run], float]) -> dict[str, float]:
+    winners = {run.peer: run for run in sorted(runs, key=speed) if run.peer}
+    return {run.contender: speed(run) for run in winners.values()}
+
+
+def bytes_per_s(run: Run, weight_bytes: int, token_bytes: int) -> float:
+    """What plain decoding of one request at a time must read, over the time that it took."""
+    steps = [reply.prompt_tokens + made for reply in run.replies for made in range(1, reply.output_tokens)]
+    seconds = sum(reply.decode_s for reply in run.replies)
+    return sum(weight_bytes + keys * token_bytes for keys in steps) / seconds if seconds else 0.0

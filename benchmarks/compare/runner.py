@@ -1,0 +1,96 @@
+"""One timed run of one contender."""
+
+import asyncio
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+
+from benchmarks import machine
+from benchmarks.compare.contenders import CONTROL_TOKEN, GIB, Contender
+from benchmarks.compare.results import SCREENING, Reply, Run, Section
+from benchmarks.compare.servers import Server, Servers
+from specfleet_api.policy import Policy
+from specfleet_api.proto import specfleet_pb2 as pb
+from specfleet_api.proto.specfleet_pb2_grpc import ControlStub
+from specfleet_cli.bench import load
+from specfleet_cli.bench.errors import BenchError
+from specfleet_cli.bench.prompts import Prompt
+
+_WARM_UP = Prompt("Describe a lighthouse at dawn.")
+_TIMEOUT_S = 600
+
+
+class Runner:
+    def __init__(self, section: Section, servers: Servers, prompt_tokens: dict[Prompt, int], out: Path) -> None:
+        self.section, self.servers = section, servers
+        self._prompt_tokens, self._out, self._started = prompt_tokens, out, time.monotonic()
+
+    def run(self, who: Contender, round_: int, prompts: list[Prompt], max_tokens: int, concurrency: int = 1) -> None:
+        """A peer that fails is noted in the report, and the section goes on."""
+        try:
+            with self.servers.running(who.launch) as server:
+                if who.policy:
+                    _set_policy(server, who.policy)
+                options = load.Options("", max_tokens, who.temperature, timeout_s=_TIMEOUT_S)
+                if who.temperature:
+                    options = replace(options, seed=1000 * round_)
+                timed = asyncio.run(_drive(server, prompts, options, concurrency))
+        except BenchError as error:
+            if not who.peer:
+                raise
+            self._note(f"{who.name} failed: {error}")
+            return
+        if any(result.prompt_tokens != self._prompt_tokens[result.prompt] for result in timed.results):
+            self._note(f"{who.name} counted other prompt tokens than the chat template gives")
+        run = Run(who.name, who.peer, round_, concurrency, timed.duration_s, [*map(_reply, timed.results)])
+        self.section.runs.append(run)
+        self.save()
+        self._say(
+            f"{'screening' if round_ == SCREENING else f'round {round_ + 1}':9} {who.name:34} {concurrency:2} at once:"
+            f" {run.throughput:6.1f} tok/s overall, {run.decode_rate:5.1f} decoding, first token {run.ttft_s:.2f} s"
+        )
+
+    def measure_bandwidth(self) -> None:
+        self.servers.make_room(2 * GIB)
+        self.section.bandwidths.append(machine.bandwidth())
+
+    def save(self) -> None:
+        self.section.minutes = (time.monotonic() - self._started) / 60
+        self.section.save(self._out)
+
+    def _note(self, problem: str) -> None:
+        if problem not in self.section.problems:
+            self.section.problems.append(problem)
+        self._say(f"PROBLEM: {problem}")
+
+    def _say(self, text: str) -> None:
+        print(f"{self.section.name} {(time.monotonic() - self._started) / 60:4.1f} min  {text}", file=sys.stderr)
+
+
+def _set_policy(server: Server, policy: Policy) -> None:
+    with grpc.insecure_channel(server.control) as channel:
+        metadata = (("authorization", f"Bearer {CONTROL_TOKEN}"),)
+        ControlStub(channel).SetPolicy(pb.Policy(mode=policy.mode, k=policy.k), metadata=metadata, timeout=60)
+
+
+async def _drive(server: Server, prompts: list[Prompt], options: load.Options, concurrency: int) -> load.Run:
+    async with load.Client(server.url) as client:
+        options = replace(options, model=await client.first_model())
+        # A new server has kernels to set up. One that was frozen needs only to be woken.
+        count, tokens = (1, 2) if server.warm else (min(concurrency, 4), 8)
+        await load.closed_loop(client, [_WARM_UP] * count, replace(options, max_tokens=tokens), count)
+        server.warm = True
+        timed = await load.closed_loop(client, prompts, options, concurrency)
+    for result in timed.results:
+        if result.error:
+            raise BenchError(f"{result.error}; see {server.log}")
+    return timed
+
+
+def _reply(result: load.Result) -> Reply:
+    first, last = result.first_token_at or result.ended_at, result.last_token_at or result.ended_at
+    counts = result.prompt_tokens, result.output_tokens
+    return Reply(result.prompt.group, *counts, first - result.sent_at, last - first, result.text)

@@ -1,0 +1,104 @@
+"""Server processes, of which only one runs at a time. The others are frozen, or ended when memory is short."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from specfleet_cli.bench.errors import BenchError
+from specfleet_engine import host
+
+PORT, CONTROL_PORT = "<port>", "<control port>"
+"""In a command, these stand for free ports."""
+_START_S = 600
+_SPARE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Equal launches share a process."""
+
+    name: str
+    command: tuple[str, ...]
+    memory_bytes: int = field(compare=False)
+    env: dict[str, str] = field(default_factory=dict, compare=False)
+
+
+class Server:
+    def __init__(self, launch: Launch, logs: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as control:
+            ports = {PORT: str(http.getsockname()[1]), CONTROL_PORT: str(control.getsockname()[1])}
+        self.url, self.control = f"http://127.0.0.1:{ports[PORT]}", f"127.0.0.1:{ports[CONTROL_PORT]}"
+        self.log = logs / (re.sub(r"\W+", "-", launch.name) + ".log")
+        self.warm = False
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                [ports.get(word, word) for word in launch.command],
+                env=os.environ | launch.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # so that one signal reaches its workers too
+            )
+
+    def wait_until_healthy(self) -> None:
+        deadline = time.monotonic() + _START_S
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+                return
+            time.sleep(0.25)
+        raise BenchError(f"the server is not healthy; see {self.log}")
+
+    def signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def kill(self) -> None:
+        workers = psutil.Process(self._process.pid).children(recursive=True) if self._process.poll() is None else []
+        self.signal(signal.SIGKILL)
+        self._process.wait()
+        psutil.wait_procs(workers, timeout=3)  # their memory is free only when they have gone
+
+
+class Servers:
+    def __init__(self, logs: Path) -> None:
+        logs.mkdir(parents=True, exist_ok=True)
+        self._logs = logs
+        self._frozen: dict[Launch, Server] = {}  # the longest unused comes first
+
+    @contextlib.contextmanager
+    def running(self, launch: Launch) -> Iterator[Server]:
+        server = self._frozen.pop(launch, None)
+        self.make_room(0 if server else launch.memory_bytes)
+        server = server or Server(launch, self._logs)
+        try:
+            server.signal(signal.SIGCONT)
+            server.wait_until_healthy()
+            yield server
+        except BaseException:
+            server.kill()
+            raise
+        server.signal(signal.SIGSTOP)
+        self._frozen[launch] = server
+
+    def make_room(self, size_bytes: int) -> None:
+        while self._frozen and _free_bytes() < size_bytes + _SPARE_BYTES:
+            self._frozen.pop(next(iter(self._frozen))).kill()
+
+    def keep_only(self, launches: Iterable[Launch] = ()) -> None:
+        for launch in self._frozen.keys() - set(launches):
+            self._frozen.pop(launch).kill()
+
+
+def _free_bytes() -> int:
+    memory = psutil.virtual_memory()
+    return memory.available - (memory.total - host.memory_bytes())

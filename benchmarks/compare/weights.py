@@ -1,0 +1,41 @@
+"""What is made from a checkpoint and kept in the cache: its GGUF, and a draft of its shape that knows nothing."""
+
+import hashlib
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.compare import install
+from specfleet_engine.models.checkpoint import TOKENIZER_FILES
+
+
+def gguf(model: Path, kind: str) -> Path:
+    source = install.llama_cpp_source()
+
+    def make(folder: Path) -> None:
+        flags = ["--outtype", kind, "--outfile", str(folder / "model.gguf"), "--model-name", "model"]
+        install.run(sys.executable, source / "convert_hf_to_gguf.py", model, *flags, PYTHONPATH=str(source / "python"))
+
+    return install.once(f"models/{_key(model)}-{kind}", make) / "model.gguf"
+
+
+def random_draft(like: Path) -> Path:
+    def make(folder: Path) -> None:
+        torch.manual_seed(0)
+        # With tied embeddings, random weights repeat the last token, which is sometimes a good guess.
+        config = AutoConfig.from_pretrained(like, tie_word_embeddings=False)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        for name in TOKENIZER_FILES:
+            if name != "config.json" and (like / name).exists():
+                shutil.copyfile(like / name, folder / name)
+
+    return install.once(f"models/{_key(like)}-random", make)
+
+
+def _key(model: Path) -> str:
+    """Changes when the weights do."""
+    files = [(path.resolve(), path.stat().st_mtime_ns) for path in sorted(model.glob("*.safetensors"))]
+    return hashlib.sha256(repr(files).encode()).hexdigest()[:12]
