@@ -52,14 +52,14 @@ def parse() -> argparse.Namespace:
     add("--keep", type=float, default=0.85, help="a baseline under this share of the best in round 1 is not repeated")
     add("--tokens", type=count, default=128, help="single: the most new tokens")
     add("--temperature", type=float, default=0.8, help="single: of the sampled runs")
-    add("--screen-tokens", type=count, default=32, help="single: the most new tokens in the peers' screening")
+    add("--screen-tokens", type=count, default=24, help="single: the most new tokens in the peers' screening")
     add("--screen-keep", type=float, default=0.75, help="single: as --keep, for the screening")
     add("--short-tokens", type=count, default=88, help="crowd and load: the longest prompt")
     add("--crowd", type=count, default=16, help="crowd: requests at once")
-    add("--crowd-tokens", type=count, default=64, help="crowd: the most new tokens")
+    add("--crowd-tokens", type=count, default=48, help="crowd: the most new tokens")
     add("--levels", nargs="+", type=count, default=[1, 4, 16, 64], help="load: requests at once")
     add("--load-rounds", type=count, default=5, help="load: rounds at each level")
-    add("--load-tokens", type=count, default=32, help="load: the most new tokens")
+    add("--load-tokens", type=count, default=24, help="load: the most new tokens")
     add("--least-requests", type=count, default=2, help="load: the fewest requests in a run")
     return parser.parse_args()
 
@@ -85,7 +85,7 @@ def main() -> None:
     prompts = HeldOut(Path(args.prompts), target)
     context = whole_blocks(max(prompts.tokens.values()) + max(args.tokens, args.crowd_tokens, args.load_tokens))
     peers = [] if args.only == ["load"] else args.peers
-    lineup = Lineup(target, draft, peers, args.gguf_type, args.vllm_k, context)
+    lineup = Lineup(target, draft, peers, args.gguf_type, args.vllm_k, max(args.k, args.max_k), context)
     lineup.prepare()
     if args.prepare:
         return

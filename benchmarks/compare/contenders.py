@@ -46,6 +46,7 @@ class Lineup:
     peer_names: list[str]
     gguf_type: str
     vllm_ks: list[int]
+    max_k: int
     context_tokens: int
 
     def prepare(self) -> None:
@@ -58,7 +59,7 @@ class Lineup:
         command = _command(
             *(sys.executable, "-m", "specfleet_cli", "serve", self.target, "--draft", draft),
             f"--device cpu --dtype bfloat16 --kv-size {kv_gib}Gi --max-model-len {self.context_tokens}".split(),
-            *("--port", PORT, "--grpc-port", 0, "--control-port", CONTROL_PORT),
+            *("--max-k", self.max_k, "--port", PORT, "--grpc-port", 0, "--control-port", CONTROL_PORT),
         )
         env = {"SPECFLEET_CONTROL_TOKEN": CONTROL_TOKEN, "SPECFLEET_HOST": "127.0.0.1"}
         return Launch("specfleet random" if random_draft else "specfleet", command, self._memory(kv_gib + 1), env)

@@ -19,8 +19,7 @@ _LEGEND = (
 
 def write(sections: Sequence[Section], out: Path) -> str:
     sections = sorted(sections, key=lambda section: [*GOALS].index(section.name))
-    blocks = [f"**{s.name}: {problem}**" for s in sections for problem in s.problems]
-    blocks += [f"**{s.name}: the section was cut short**" for s in sections if not s.finished]
+    blocks = [f"**{section.name}: {warning}**" for section in sections for warning in _warnings(section)]
     goals = [goal for section in sections for goal in GOALS[section.name](section)]
     blocks += [_table(["Measure", "Result", "Rounds", "Must reach", "Aim", "Met"], map(_goal_row, goals)), _LEGEND]
     for section in sections:
@@ -30,6 +29,14 @@ def write(sections: Sequence[Section], out: Path) -> str:
     text = "\n\n".join([*blocks, "## Set-up", _setup(sections)]) + "\n"
     (out / "report.md").write_text(text)
     return text
+
+
+def _warnings(section: Section) -> Iterator[str]:
+    yield from section.problems
+    if not section.finished:
+        yield "the section was cut short"
+    if disturbed := sum(run.disturbed for run in section.runs):
+        yield f"other processes used the CPU during {disturbed} of {len(section.runs)} runs"
 
 
 def _goal_row(goal: Goal) -> list[object]:

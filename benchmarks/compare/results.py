@@ -32,6 +32,12 @@ class Run:
     concurrency: int
     duration_s: float
     replies: list[Reply]
+    other_cores: float = 0.0
+    """What the machine's other processes used meanwhile."""
+
+    @property
+    def disturbed(self) -> bool:
+        return self.other_cores > 0.1
 
     @property
     def throughput(self) -> float:

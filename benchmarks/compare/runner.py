@@ -37,7 +37,7 @@ class Runner:
                 options = load.Options("", max_tokens, who.temperature, timeout_s=_TIMEOUT_S)
                 if who.temperature:
                     options = replace(options, seed=1000 * round_)
-                timed = asyncio.run(_drive(server, prompts, options, concurrency))
+                timed, other_cores = asyncio.run(_drive(server, prompts, options, concurrency))
         except BenchError as error:
             if not who.peer:
                 raise
@@ -45,12 +45,14 @@ class Runner:
             return
         if any(result.prompt_tokens != self._prompt_tokens[result.prompt] for result in timed.results):
             self._note(f"{who.name} counted other prompt tokens than the chat template gives")
-        run = Run(who.name, who.peer, round_, concurrency, timed.duration_s, [*map(_reply, timed.results)])
+        replies = [*map(_reply, timed.results)]
+        run = Run(who.name, who.peer, round_, concurrency, timed.duration_s, replies, other_cores)
         self.section.runs.append(run)
         self.save()
         self._say(
             f"{'screening' if round_ == SCREENING else f'round {round_ + 1}':9} {who.name:34} {concurrency:2} at once:"
             f" {run.throughput:6.1f} tok/s overall, {run.decode_rate:5.1f} decoding, first token {run.ttft_s:.2f} s"
+            + (f"; DISTURBED: other processes took {other_cores:.1f} cores" if run.disturbed else "")
         )
 
     def measure_bandwidth(self) -> None:
@@ -76,18 +78,23 @@ def _set_policy(server: Server, policy: Policy) -> None:
         ControlStub(channel).SetPolicy(pb.Policy(mode=policy.mode, k=policy.k), metadata=metadata, timeout=60)
 
 
-async def _drive(server: Server, prompts: list[Prompt], options: load.Options, concurrency: int) -> load.Run:
+async def _drive(
+    server: Server, prompts: list[Prompt], options: load.Options, concurrency: int
+) -> tuple[load.Run, float]:
+    """The run, and the cores that other processes used during it."""
     async with load.Client(server.url) as client:
         options = replace(options, model=await client.first_model())
-        # A new server has kernels to set up. One that was frozen needs only to be woken.
-        count, tokens = (1, 2) if server.warm else (min(concurrency, 4), 8)
+        # At a new load, a server has kernels to set up and KV pages to touch. After that it needs only to be woken.
+        count, tokens = (1, 2) if concurrency in server.warmed_at else (concurrency, 6)
         await load.closed_loop(client, [_WARM_UP] * count, replace(options, max_tokens=tokens), count)
-        server.warm = True
+        server.warmed_at.add(concurrency)
+        before = server.others_cpu_s()
         timed = await load.closed_loop(client, prompts, options, concurrency)
+        others_s = sum(seconds - before.get(pid, 0) for pid, seconds in server.others_cpu_s().items())
     for result in timed.results:
         if result.error:
             raise BenchError(f"{result.error}; see {server.log}")
-    return timed
+    return timed, others_s / timed.duration_s
 
 
 def _reply(result: load.Result) -> Reply:

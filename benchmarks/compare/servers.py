@@ -39,7 +39,7 @@ class Server:
             ports = {PORT: str(http.getsockname()[1]), CONTROL_PORT: str(control.getsockname()[1])}
         self.url, self.control = f"http://127.0.0.1:{ports[PORT]}", f"127.0.0.1:{ports[CONTROL_PORT]}"
         self.log = logs / (re.sub(r"\W+", "-", launch.name) + ".log")
-        self.warm = False
+        self.warmed_at: set[int] = set()
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 [ports.get(word, word) for word in launch.command],
@@ -57,6 +57,15 @@ class Server:
                 return
             time.sleep(0.25)
         raise BenchError(f"the server is not healthy; see {self.log}")
+
+    def others_cpu_s(self) -> dict[int, float]:
+        """The CPU time so far of each process that is neither this server's nor the client."""
+        seconds = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.pid != os.getpid() and os.getsid(process.pid) != self._process.pid:
+                    seconds[process.pid] = sum(process.cpu_times()[:2])
+        return seconds
 
     def signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
