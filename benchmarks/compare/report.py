@@ -1,12 +1,12 @@
 """Prints the report from the saved figures of one or more sections, and writes it and its plot to a folder."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.compare.goals import GOALS, Goal, figures
 from benchmarks.compare.ratios import Series, paired, series, spread
-from benchmarks.compare.results import ADAPTIVE, FIXED, PLAIN, RANDOM, SCREENING, Section
+from benchmarks.compare.results import ADAPTIVE, FIXED, PLAIN, RANDOM, SCREENING, Run, Section
 from specfleet_cli.bench.plot import line_plot
 
 PLOT = "load.svg"
@@ -63,7 +63,7 @@ def _single(section: Section) -> Iterator[str]:
     plain, adaptive = section.rounds(PLAIN), section.rounds(ADAPTIVE)
     rows = []
     for group in dict.fromkeys(reply.group for run in plain.values() for reply in run.replies):
-        slow, fast = (series(runs, lambda run, g=group: run.group_rates.get(g, 0)) for runs in (plain, adaptive))
+        slow, fast = _group_rates(plain, group), _group_rates(adaptive, group)
         rows.append([group or "all", _show(slow, "{:.1f}"), _show(fast, "{:.1f}"), _show(paired(fast, slow))])
     yield _table(["Group", "Plain, tokens/s", "Adaptive, tokens/s", "Speed-up"], rows)
     same = [
@@ -72,6 +72,10 @@ def _single(section: Section) -> Iterator[str]:
         for ours, theirs in zip(adaptive[number].replies, plain[number].replies, strict=True)
     ]
     yield f"Greedy adaptive decoding gave the text of plain decoding for {sum(same)} of {len(same)} prompts."
+
+
+def _group_rates(rounds: Mapping[int, Run], group: str | None) -> Series:
+    return series(rounds, lambda run: run.group_rates.get(group, 0))
 
 
 def _load(section: Section) -> Iterator[str]:

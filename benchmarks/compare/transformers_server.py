@@ -35,19 +35,20 @@ class Streamer(BaseStreamer):
     def put(self, value: torch.Tensor) -> None:
         if self._past_prompt:
             for job, tokens in zip(self._jobs, value.reshape(len(self._jobs), -1).tolist(), strict=True):
-                for token in tokens:
-                    if not job.done:
-                        self._emit(job, token)
+                if not job.done:
+                    self._emit(job, tokens[: job.max_tokens - job.output_tokens])
         self._past_prompt = True
 
     def end(self) -> None:
         pass
 
-    def _emit(self, job: Job, token: int) -> None:
-        job.output_tokens += 1
-        stopped = token == self._tokenizer.eos_token_id
+    def _emit(self, job: Job, tokens: list[int]) -> None:
+        """One event for each step, so that a reply that took one step is not timed as a stream."""
+        if stopped := self._tokenizer.eos_token_id in tokens:
+            tokens = tokens[: tokens.index(self._tokenizer.eos_token_id) + 1]
+        job.output_tokens += len(tokens)
         job.done = stopped or job.output_tokens == job.max_tokens
-        text = self._tokenizer.decode([token], skip_special_tokens=True)
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         finish = ("stop" if stopped else "length") if job.done else None
         usage = {"prompt_tokens": job.prompt_tokens, "completion_tokens": job.output_tokens}
         job.events.put({"choices": [{"delta": {"content": text}, "finish_reason": finish}], "usage": usage})
