@@ -9,8 +9,17 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("engine/specfleet_engine/kernels/cpu/csrc")
 FLAGS = ["-O3", "-std=gnu11", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "bf16", "vnni"))]
-VARIANTS = {"portable": []} | ({"avx2": AVX2, "avx512": AVX512} if platform.machine() == "x86_64" else {})
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_BF16 = [*AVX512, "-mavx512bf16", "-mavx512vnni"]
+VARIANTS = {"portable": []} | {
+    "x86_64": {
+        "avx2": AVX2,
+        "avx512": AVX512,
+        "avx512_bf16": AVX512_BF16,
+        "amx": [*AVX512_BF16, "-mamx-tile", "-mamx-bf16"],
+    },
+    "aarch64": {"neon": ["-march=armv8.2-a+dotprod"], "neon_bf16": ["-march=armv8.2-a+dotprod+bf16"]},
+}.get(platform.machine(), {})
 
 
 class BuildVariants(build_ext):

@@ -8,7 +8,7 @@ from specfleet_engine.kernels.plan import MAX_TREE_NODES, Choices, Span
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.runner import Runner
 from specfleet_engine.sequence import Sequence
-from specfleet_engine.speculation.calibration import Calibration, Features, Rate, log_odds
+from specfleet_engine.speculation.calibration import Calibration, Features, Rate
 from specfleet_engine.speculation.costs import Load
 from specfleet_engine.speculation.draft_cache import DraftCache
 from specfleet_engine.speculation.sizing import Node, Sizer
@@ -16,12 +16,14 @@ from specfleet_engine.speculation.tree import Tree
 from specfleet_engine.stats import Stats
 
 _WIDTH = 4
-_WEIGHTS = (0.0, 1.0, -1.0, 0.0, 0.5, 0.3, 0.3)
+_WEIGHTS = (0.5, 1.1, -1.1, 0.8)
+"""Where calibration starts: fitted to SmolLM2-135M drafting for the 1.7B."""
 _HORIZON_STEPS = 40
 """A catch-up must pay for itself within this many steps, or before the request reaches its limit."""
 _RIDING_TOKENS = 8
 """A backlog this short goes into the first level's pass."""
-_OPTIMISM = 1.3
+_OPTIMISM = 1.5
+"""A level also reveals siblings and opens the way to deeper ones, which its best children alone do not show."""
 _LEAST_REPLAY = 8
 """A pass for fewer tokens would cost nearly as much."""
 
@@ -95,7 +97,7 @@ class DraftModel:
         self.cache.catch_up({sequence: end - count})
         state, rows = self._state(sequence), self.runner.run([self.cache.advance(sequence, end, count)], _WIDTH)[0]
         for choices, token in zip(rows, sequence.tokens[-count:], strict=True):
-            self._count(state, _guess(choices, {}, state.rate), token)
+            self._count(state, _guess(choices, {}), token)
         return count
 
     def _state(self, sequence: Sequence) -> _State:
@@ -143,7 +145,7 @@ class DraftModel:
         rate, backlog = 1 if sizer.fixed else state.rate.value, self.cache.backlog(sequence)
         if backlog > _RIDING_TOKENS and deepest > 0:
             seconds = self.runner.costs.seconds(Load(backlog, 0, backlog * len(sequence.tokens) // 2))
-            rate -= sizer.price * seconds / min(_HORIZON_STEPS, sequence.max_depth)
+            rate -= sizer.plain_price * seconds / min(_HORIZON_STEPS, sequence.max_depth)
         hopes = []
         for node, chance in enumerate(tree.chances):
             if chance * rate >= sizer.floor and node not in state.guesses and tree.depths[node] < deepest:
@@ -176,12 +178,12 @@ class DraftModel:
 
     def _branch(self, state: _State, tree: Tree, node: int, choices: Choices) -> None:
         others = {token: tree.step_chances[child] for token, child in tree.children[node].items()}
-        guess = state.guesses[node] = _guess(choices, others, state.rate)
+        guess = state.guesses[node] = _guess(choices, others)
         for token, chance in zip(guess.tokens, self.calibration.chances(guess.features), strict=True):
             tree.add(node, token, chance)
 
 
-def _guess(choices: Choices, others: dict[int, float], rate: Rate) -> _Guess:
+def _guess(choices: Choices, others: dict[int, float]) -> _Guess:
     """Weighs the model's choices together with what other proposers have put at the node, and their chances."""
     rest = max(1 - sum(choices.chances), 1e-4)
     chances = dict(zip(*choices, strict=True))
@@ -192,10 +194,7 @@ def _guess(choices: Choices, others: dict[int, float], rate: Rate) -> _Guess:
             1.0,
             math.log(max(chance, 1e-5)),
             math.log(rest),
-            float(token == choices.tokens[0]),
-            float(token in others),
             -math.log(1.001 - others.get(token, 0)),
-            log_odds(rate.value) - 1,
         )
         for token, chance in chances.items()
     ]

@@ -18,7 +18,8 @@ STORE_TOKENS = 1 << 15
 _LONGEST_MATCH = 24
 _BORDER = chr(0x10FFFF)
 """Stands between stored outputs. No token has this id."""
-_WEIGHTS = (-1.6, 1.1, 1.5, 0.5, 0.5, 0.0, 0.0)
+_WEIGHTS = (-0.7, 1.0, 1.6, 0.9, 0.3, 0.0)
+"""Where calibration starts: fitted to SmolLM2-1.7B."""
 
 
 class Match(NamedTuple):
@@ -77,7 +78,7 @@ class Lookup:
             deepest = min(sequence.max_depth, K_LIMIT)
             for node, chance in enumerate(tree.chances):  # it grows meanwhile, so a match is followed to its end
                 if node not in state.matches and chance > sizer.floor and tree.depths[node] < deepest:
-                    match = state.matches[node] = _find(sequence, state, tree, node)
+                    match = state.matches[node] = _find(state, tree, node)
                     if match and match.token not in tree.children[node]:
                         tree.add(node, match.token, self.calibration.chances([match.features])[0])
                         added = True
@@ -105,7 +106,7 @@ class Lookup:
         return self._states[sequence]
 
 
-def _find(sequence: Sequence, state: _State, tree: Tree, node: int) -> Match | None:
+def _find(state: _State, tree: Tree, node: int) -> Match | None:
     """What followed the longest earlier occurrence of the text's end. The request's own text wins a tie."""
     text = state.text + "".join(chr(tree.tokens[step]) for step in tree.lineage(node))
     source, (length, end) = text, _longest(text, text, 0)
@@ -123,7 +124,6 @@ def _find(sequence: Sequence, state: _State, tree: Tree, node: int) -> Match | N
         math.log(max(1, agreeing)),
         log_odds(state.rate.value),
         float(source is not text),
-        0.0 if sequence.greedy else sequence.sampling.temperature,
     )
     return Match(length, ord(source[end]), features)
 

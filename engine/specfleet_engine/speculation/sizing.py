@@ -38,7 +38,8 @@ class Sizer:
         self._context = keys // max(1, len(self.trees))
         self._tokens = sum(batch.counts.values())
         plain_s = costs.seconds(Load(len(self.trees), keys, keys))
-        self.price = 0 if fixed else speedup * len(self.trees) / plain_s
+        self.plain_price = 0 if fixed else len(self.trees) / plain_s
+        self.price = speedup * self.plain_price
         """Tokens a second."""
         sizes = [size for size in (1, 4, 16, 64) if size <= max(1, self.room)]
         self.floor = 0 if fixed else max(_LEAST_CHANCE, min(self._price_of(size) / size for size in sizes))

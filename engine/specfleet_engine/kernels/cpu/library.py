@@ -4,13 +4,19 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import platform
 from ctypes import c_double, c_int64, c_uint64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
 import torch
 
-VARIANTS = ("portable", "avx2", "avx512")
+VARIANTS = (
+    ("portable", "neon", "neon_bf16")
+    if platform.machine() == "aarch64"
+    else ("portable", "avx2", "avx512", "avx512_bf16", "amx")
+)
+"""Each needs all that the one before it needs. setup.py has their flags."""
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _HUGE_PAGE_BYTES = 2 << 20
 

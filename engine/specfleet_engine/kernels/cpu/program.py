@@ -17,6 +17,8 @@ from specfleet_engine.kernels.plan import Plan, scored_rows
 
 _TILE_QUERIES = 48
 """Query heads times tokens that share one reading of a KV head."""
+_OVERREAD_ROWS = 16
+"""AMX reads whole tiles of rows."""
 
 
 class Packed(NamedTuple):
@@ -100,8 +102,9 @@ class _Recorder:
     def _buffer(self, width: int, scored: bool) -> Buffer:
         """A buffer's memory is used again once the model's code has dropped it, as an allocator would do."""
         unused = self._unused[width]
-        memory = unused.pop() if unused else library.allocate(4 * self._max_tokens * width).view(torch.float32)
-        buffer = Buffer(memory.view(-1, width), scored)
+        size_bytes = 4 * (self._max_tokens + _OVERREAD_ROWS) * width
+        memory = unused.pop() if unused else library.allocate(size_bytes).view(torch.float32)
+        buffer = Buffer(memory.view(-1, width)[: self._max_tokens], scored)
         weakref.finalize(buffer, unused.append, memory)
         return buffer
 

@@ -2,90 +2,61 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "ops.h"
+#include "cache.h"
 
 #define KEY_VECTORS (BLOCK / LANES)
-#define SCORE_ROWS (8 / KEY_VECTORS)
-#define MIX_ROWS 4
+#define SCORE_ROWS (LANES == 16 ? 12 : 8 / KEY_VECTORS)
+#define MIX_ROWS (LANES == 16 ? 6 : 4)
 #define MIX_VECTORS (LANES == 16 ? 4 : 2)
+#define BLOCKS_AHEAD 3
 
-INLINE int64_t half_block_bytes(const Cache *cache) { return BLOCK * cache->head_dim * format_bytes(cache->format); }
-
-INLINE char *block_at(const Cache *cache, const int64_t *pages, int64_t layer, int64_t head, uint32_t block) {
-    uint32_t per_page = cache->page_tokens / BLOCK;
-    int64_t index = (layer * cache->kv_heads + head) * per_page + block % per_page;
-    return cache->memory + pages[block / per_page] * cache->page_bytes + index * 2 * half_block_bytes(cache);
-}
-
-INLINE void copy_strided(char *to, int to_step, const char *from, int from_step, int64_t count, Format format) {
-    if (format == F32)
-        for (int64_t i = 0; i < count; i++) memcpy(to + 4 * i * to_step, from + 4 * i * from_step, 4);
-    else
-        for (int64_t i = 0; i < count; i++) memcpy(to + 2 * i * to_step, from + 2 * i * from_step, 2);
-}
-
-INLINE void rotate(float *restrict to, const float *restrict from, const Cache *cache, int64_t position, float scale) {
-    int64_t half = cache->head_dim / 2;
-    const float *cos = cache->rope + position * 2 * half, *sin = cos + half;
-    for (int64_t i = 0; i < half; i++) {
-        to[i] = (from[i] * cos[i] - from[half + i] * sin[i]) * scale;
-        to[half + i] = (from[half + i] * cos[i] + from[i] * sin[i]) * scale;
+/* Rounds a row of floats, in place, to what multiplies the cache. Values come high half first, so their weights do too. */
+INLINE void to_operand(float *row, int64_t count, int for_values, Format format) {
+#if BF16_DOT && AVX512
+    for (int64_t i = 0; pair_of(format) == 2 && i < count; i += LANES) {
+        __m256i pairs = (__m256i)_mm512_cvtneps_pbh(load(row, i, F32));
+        _mm256_storeu_si256((void *)(row + i / 2), for_values ? _mm256_rol_epi32(pairs, 16) : pairs);
     }
+#endif
 }
 
-void store_kv(const Op *op, const Pass *pass, int64_t item) {
-    const Cache *cache = op->extra;
-    Tile tile = pass->tiles[item % pass->tile_count];
-    int64_t head = item / pass->tile_count, dim = cache->head_dim;
-    float key[dim], rounded[dim];
-    for (int64_t r = tile.first; r < tile.first + tile.count; r++) {
-        const Row *row = &pass->rows[r];
-        const float *k = (const float *)op->x + r * op->x_width + (cache->heads + head) * dim;
-        char *block = block_at(cache, pass->pages + row->table, op->layer, head, row->slot / BLOCK);
-        rotate(key, k, cache, row->position, 1);
-        for (int64_t i = 0; i < dim; i += LANES) {
-            store(rounded, i, load(key, i, F32), cache->format);
-            store(block, (BLOCK + row->slot % BLOCK) * dim + i, load(k, cache->kv_heads * dim + i, F32), cache->format);
-        }
-        copy_strided(block + row->slot % BLOCK * format_bytes(cache->format), BLOCK, (char *)rounded, 1, dim, cache->format);
-    }
+/* Each read also prefetches the same place in a later block, which spreads the requests evenly. */
+INLINE vu cached(const char *data, const char *later, int64_t at, Format format) {
+    __builtin_prefetch(later + at * pair_of(format) * format_bytes(format), 0, 2);
+    return pair_of(format) == 2 ? *(const vu *)(data + 4 * at) : (vu)load(data, at, format);
 }
 
-/* Copies slot `moves[2i]` to slot `moves[2i + 1]`, in order, in every layer. */
-EXPORT void specfleet_move(const Cache *cache, const int64_t *pages, const int64_t *moves, int64_t count) {
-    int64_t size = format_bytes(cache->format), dim = cache->head_dim;
-    for (int64_t layer = 0; layer < cache->layers; layer++)
-        for (int64_t head = 0; head < cache->kv_heads; head++)
-            for (int64_t i = 0; i < count; i++) {
-                int64_t old = moves[2 * i], new = moves[2 * i + 1];
-                char *from = block_at(cache, pages, layer, head, old / BLOCK);
-                char *to = block_at(cache, pages, layer, head, new / BLOCK);
-                copy_strided(to + new % BLOCK * size, BLOCK, from + old % BLOCK * size, BLOCK, dim, cache->format);
-                memcpy(to + (BLOCK + new % BLOCK) * dim * size, from + (BLOCK + old % BLOCK) * dim * size, dim * size);
-            }
+INLINE vf dot_cached(vf sum, vu data, const float *x, int64_t at, Format format) {
+    return dot_floats(sum, data, (const Word *)x + at, 0, pair_of(format) == 2 ? format : F32);
 }
 
-INLINE void score_block(float *scores, int64_t stride, const float *queries, const char *keys, int64_t dim,
+INLINE void score_block(float *scores, int64_t stride, const float *queries, const char *keys, const char *later, int64_t dim,
                         const int rows, const Format format) {
-    vf sum[SCORE_ROWS][KEY_VECTORS] = {0};
-    for (int64_t d = 0; d < dim; d++) UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
-        vf key = load(keys, d * BLOCK + v * LANES, format);
-        UNROLL for (int r = 0; r < rows; r++) sum[r][v] = fused(key, splat(queries[r * dim + d]), sum[r][v]);
+    vf sum[SCORE_ROWS][KEY_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < KEY_VECTORS; v++) sum[r][v] = splat(0);
+    for (int64_t d = 0; d < dim / pair_of(format); d++) UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
+        vu key = cached(keys, later, d * BLOCK + v * LANES, format);
+        UNROLL for (int r = 0; r < rows; r++) sum[r][v] = dot_cached(sum[r][v], key, queries, r * dim + d, format);
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < KEY_VECTORS; v++)
         ((vf *)(scores + r * stride))[v] = sum[r][v];
 }
 
-INLINE void mix_block(float *mixed, const float *weights, int64_t stride, const char *values, int keys, int64_t dim,
+/* Slots from `keys` on may hold any bytes, so not even a weight of 0 may meet them. */
+INLINE void mix_block(float *mixed, const float *weights, int64_t stride, const char *values, const char *later, int keys, int64_t dim,
                       const int rows, const int vectors, const Format format) {
+    const int pair = pair_of(format);
     for (int64_t d = 0; d < dim; d += vectors * LANES) {
         vf sum[MIX_ROWS][MIX_VECTORS];
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
             sum[r][v] = ((vf *)(mixed + r * dim + d))[v];
-        for (int key = 0; key < keys; key++) UNROLL for (int v = 0; v < vectors; v++) {
-            vf value = load(values, key * dim + d + v * LANES, format);
-            UNROLL for (int r = 0; r < rows; r++) sum[r][v] = fused(value, splat(weights[r * stride + key]), sum[r][v]);
-        }
+#define ADD_VALUES(word, bits)                                                                                       \
+    UNROLL for (int v = 0; v < vectors; v++) {                                                                       \
+        vu value = cached(values, later, (word) * dim + d + v * LANES, format) & (bits);                                    \
+        UNROLL for (int r = 0; r < rows; r++) sum[r][v] = dot_cached(sum[r][v], value, weights, r * stride + (word), format); \
+    }
+        for (int word = 0; word < keys / pair; word++) ADD_VALUES(word, 0xffffffff)
+        if (keys % pair) ADD_VALUES(keys / pair, 0xffff0000)
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
             ((vf *)(mixed + r * dim + d))[v] = sum[r][v];
     }
@@ -101,7 +72,8 @@ static float soften(float *scores, int64_t padded, const Row *row) {
     float top = max_lanes(most);
     for (int64_t i = 0; i < padded / LANES; i++) {
         vectors[i] = exponential(vectors[i] - top);
-        sum += choose(lane_numbers() < (int32_t)(row->seen - i * LANES), vectors[i], splat(0));
+        if ((i + 1) * LANES <= row->seen) sum += vectors[i];
+        else sum += choose(lane_numbers() < (int32_t)(row->seen - i * LANES), vectors[i], splat(0));
     }
     float lanes[LANES];
     *(vf *)lanes = sum;
@@ -121,47 +93,88 @@ static float *scratch(int64_t floats) {
     return memory;
 }
 
-INLINE void attend_as(const Op *op, const Pass *pass, int64_t item, const Format format) {
+/* Blocks lie far apart, where the processor would not look ahead. This goes over them in the order of their use, and on
+ * into the next item, which the same thread is likely to take. */
+typedef struct {
+    const Op *op;
+    const Pass *pass;
+    const int64_t *pages;
+    int64_t item, head, blocks, turn;
+} Walk;
+
+INLINE const char *step(Walk *walk) {
+    const Cache *cache = walk->op->extra;
+    const Pass *pass = walk->pass;
+    if (walk->turn == 2 * walk->blocks) {
+        if (walk->item + 1 == pass->tile_count * cache->kv_heads) return cache->memory;
+        Tile tile = pass->tiles[++walk->item % pass->tile_count];
+        const Row *last = &pass->rows[tile.first + tile.count - 1];
+        walk->pages = pass->pages + last->table, walk->head = walk->item / pass->tile_count;
+        walk->blocks = last->slot / BLOCK + 1, walk->turn = 0;
+    }
+    int64_t half = half_block_bytes(cache), is_value = walk->turn >= walk->blocks;
+    const char *data = block_at(cache, walk->pages, walk->op->layer, walk->head, walk->turn++ - is_value * walk->blocks);
+    return data + is_value * half;
+}
+
+INLINE void attend_as(const Op *op, const Pass *pass, int64_t item, const int64_t dim, const Format format) {
     const Cache *cache = op->extra;
     Tile tile = pass->tiles[item % pass->tile_count];
     const Row *rows = pass->rows + tile.first;
     const int64_t *pages = pass->pages + rows->table;
-    int64_t head = item / pass->tile_count, dim = cache->head_dim, group = cache->heads / cache->kv_heads;
+    int64_t head = item / pass->tile_count, group = cache->heads / cache->kv_heads;
     int64_t count = tile.count * group, keys = rows[tile.count - 1].slot + 1, blocks = CEIL_DIV(keys, BLOCK);
     int64_t stride = (blocks | 1) * BLOCK, half = half_block_bytes(cache);
     float *queries = scratch(count * (2 * dim + stride + 1)); /* [count][dim], like `mixed` */
     float *mixed = queries + count * dim, *scores = mixed + count * dim, *sums = scores + count * stride;
 
+    for (int64_t r = tile.first; r < tile.first + tile.count; r++)
+        for (int64_t i = head * group * dim; i < (head + 1) * group * dim; i += 16) {
+            __builtin_prefetch((const float *)op->x + r * op->x_width + i, 0, 2);
+            __builtin_prefetch((const float *)op->y + r * op->y_width + i, 1, 2);
+        }
     for (int64_t q = 0; q < count; q++) {
         const float *x = (const float *)op->x + (tile.first + q / group) * op->x_width;
         rotate(queries + q * dim, x + (head * group + q % group) * dim, cache, rows[q / group].position, 1 / sqrtf(dim));
+        to_operand(queries + q * dim, dim, 0, format);
     }
     memset(mixed, 0, count * dim * sizeof(float));
 
-    /* Keys of every block, then values. Blocks lie far apart, where the processor would not look ahead. */
-    for (int64_t turn = 0; turn < 2 * blocks; turn++) {
-        int64_t block = turn < blocks ? turn : turn - blocks, later = MIN(turn + 2, 2 * blocks - 1);
-        const char *next = later < blocks ? block_at(cache, pages, op->layer, head, later)
-                                          : block_at(cache, pages, op->layer, head, later - blocks) + half;
-        for (int64_t i = 0; i < half; i += 64) __builtin_prefetch(next + i, 0, 2);
+    /* Keys of every block, then values. */
+    Walk ahead = {op, pass, pages, item, head, blocks, 0};
+    for (int i = 0; i < BLOCKS_AHEAD; i++) step(&ahead);
+    for (int64_t block = 0; block < blocks; block++) {
         const char *data = block_at(cache, pages, op->layer, head, block);
-        if (turn == blocks)
-            for (int64_t q = 0; q < count; q++) sums[q] = soften(scores + q * stride, blocks * BLOCK, &rows[q / group]);
-        for (int64_t q = 0; turn < blocks && q < count; q += SCORE_ROWS) {
-#define SCORE(n)                                                                                                   \
-    if (n <= SCORE_ROWS && MIN(count - q, SCORE_ROWS) == n)                                                        \
-        score_block(scores + q * stride + block * BLOCK, stride, queries + q * dim, data, dim, MIN(n, SCORE_ROWS), format);
-            SCORE(1) SCORE(2) SCORE(3) SCORE(4) SCORE(5) SCORE(6) SCORE(7) SCORE(8)
+        const char *later = step(&ahead);
+        for (int64_t q = 0; q < count; q += SCORE_ROWS, later = data) {
+#define SCORE(n)                                                                                                     \
+    case n:                                                                                                          \
+        if (n <= SCORE_ROWS)                                                                                         \
+            score_block(scores + q * stride + block * BLOCK, stride, queries + q * dim, data, later, dim, MIN(n, SCORE_ROWS), format); \
+        break;
+            switch (MIN(count - q, SCORE_ROWS)) {
+                SCORE(1) SCORE(2) SCORE(3) SCORE(4) SCORE(5) SCORE(6) SCORE(7) SCORE(8) SCORE(9) SCORE(10) SCORE(11) SCORE(12)
+            }
         }
-        for (int64_t q = 0; turn >= blocks && q < count; q += MIX_ROWS) {
-            int filled = MIN(BLOCK, keys - block * BLOCK); /* later slots may hold any bytes */
-#define MIX(n, vectors)                      \
-    if (MIN(count - q, MIX_ROWS) == n)       \
-        mix_block(mixed + q * dim, scores + q * stride + block * BLOCK, stride, data + half, filled, dim, n, vectors, format);
+    }
+    for (int64_t q = 0; q < count; q++) {
+        sums[q] = soften(scores + q * stride, blocks * BLOCK, &rows[q / group]);
+        to_operand(scores + q * stride, blocks * BLOCK, 1, format);
+    }
+    for (int64_t block = 0; block < blocks; block++) {
+        const char *data = block_at(cache, pages, op->layer, head, block) + half;
+        const float *weights = scores + block * BLOCK / pair_of(format);
+        int filled = MIN(BLOCK, keys - block * BLOCK);
+        const char *later = step(&ahead);
+        for (int64_t q = 0; q < count; q += MIX_ROWS, later = data) {
+#define MIX(n, vectors)                                     \
+    if (n <= MIX_ROWS && MIN(count - q, MIX_ROWS) == n)     \
+        mix_block(mixed + q * dim, weights + q * stride, stride, data, later, filled, dim, MIN(n, MIX_ROWS), vectors, format);
+#define MIXES(vectors) MIX(1, vectors) MIX(2, vectors) MIX(3, vectors) MIX(4, vectors) MIX(5, vectors) MIX(6, vectors)
             if (dim % (MIX_VECTORS * LANES)) {
-                MIX(1, 1) MIX(2, 1) MIX(3, 1) MIX(4, 1)
+                MIXES(1)
             } else {
-                MIX(1, MIX_VECTORS) MIX(2, MIX_VECTORS) MIX(3, MIX_VECTORS) MIX(4, MIX_VECTORS)
+                MIXES(MIX_VECTORS)
             }
         }
     }
@@ -173,9 +186,10 @@ INLINE void attend_as(const Op *op, const Pass *pass, int64_t item, const Format
 }
 
 void attend(const Op *op, const Pass *pass, int64_t item) {
-    switch (((const Cache *)op->extra)->format) {
-    case F32: attend_as(op, pass, item, F32); break;
-    case BF16: attend_as(op, pass, item, BF16); break;
-    default: attend_as(op, pass, item, F16);
-    }
+    const Cache *cache = op->extra;
+    int64_t dim = cache->head_dim;
+    if (cache->format == F32) attend_as(op, pass, item, dim, F32);
+    else if (cache->format == F16) attend_as(op, pass, item, dim, F16);
+    else if (dim == 64) attend_as(op, pass, item, 64, BF16); /* a known size frees a register for each row */
+    else attend_as(op, pass, item, dim, BF16);
 }

@@ -4,26 +4,31 @@
  * weights of two vectors of outputs, so a thread reads memory as one stream. Inputs are first staged as
  * [chunk][row][...] in the form that the products want. Every row is summed in the same order, whatever the batch.
  */
+#include "dots.h"
 #include "ops.h"
 
 #define CHUNK 128       /* words of a panel that stay in the first-level cache while all rows use them */
 #define GROUP 8         /* words of I8 input that share a scale; inputs have outliers, so groups are small */
 #define BLOCK_ROWS 96   /* rows for one reading of the weights */
-#define AHEAD 3072      /* bytes of prefetch */
 #define WORD_BYTES (2 * (int64_t)sizeof(vu))
 
-#if AVX512
-#define TILE_ROWS(format) ((format) == I8 ? 6 : 12)
-#define BF16_DOT 1
+/* Bytes of prefetch, and its locality. Processors with this mix of instructions are nearly all AMD's, which stream
+ * fastest past the caches. Intel's keep more requests in flight for the second level. */
+#if AVX512 && BF16_DOT && !defined(__AMX_BF16__)
+enum { AHEAD = 8192, LOCALITY = 0 };
 #else
-#define TILE_ROWS(format) ((format) == I8 ? 2 : 4)
-#define BF16_DOT 0
+enum { AHEAD = 4096, LOCALITY = 2 };
 #endif
 
-typedef union __attribute__((may_alias)) {
-    uint32_t bits;
-    float value;
-} Word;
+#if AVX512 || NEON /* 32 registers */
+#define TILE_ROWS(format) ((format) == I8 ? 6 : 12)
+#else
+#define TILE_ROWS(format) ((format) == I8 ? 2 : 4)
+#endif
+
+#if defined(__AMX_BF16__)
+#include "amx.h"
+#endif
 
 INLINE int per_word(Format format) { return 4 / format_bytes(format); }
 
@@ -50,7 +55,7 @@ INLINE void quantize_group(const vf *x, Word *staged, int group) {
         sum += __builtin_convertvector(rounded, vf);
     }
     staged[CHUNK + 2 * group].value = scale;
-    staged[CHUNK + 2 * group + 1].bits = -128 * (int32_t)sum_lanes(sum); /* weights are stored plus 128 */
+    staged[CHUNK + 2 * group + 1].bits = -WEIGHT_OFFSET * (int32_t)sum_lanes(sum);
 }
 
 void stage_row(const Op *op, const Pass *pass, int64_t row) {
@@ -68,29 +73,6 @@ void stage_row(const Op *op, const Pass *pass, int64_t row) {
     }
 }
 
-INLINE vf dot_floats(vf sum, vu weights, const Word *x, int word, Format format) {
-    if (format == F32) return fused((vf)weights, splat(x[word].value), sum);
-#if AVX512
-    if (format == BF16) return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)((vu){0} + x[word].bits));
-#endif
-    sum = fused(widen(weights, format), splat(x[2 * word].value), sum);
-    return fused(widen(weights >> 16, format), splat(x[2 * word + 1].value), sum);
-}
-
-/* Adds the products of four unsigned weights and four signed inputs in each lane. */
-INLINE vi dot_bytes(vi sum, vu weights, uint32_t x) {
-#if AVX512
-    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(x));
-#elif AVX2
-    __m256i all = _mm256_set1_epi32(x), even = _mm256_srai_epi16(_mm256_slli_epi16(all, 8), 8);
-    return sum + (vi)_mm256_madd_epi16((__m256i)(weights & 0xff00ff), even) +
-           (vi)_mm256_madd_epi16((__m256i)((weights >> 8) & 0xff00ff), _mm256_srai_epi16(all, 8));
-#else
-    UNROLL for (int i = 0; i < 32; i += 8) sum += (vi)((weights >> i) & 0xff) * (int8_t)(x >> i);
-    return sum;
-#endif
-}
-
 /* The tiles of a chunk share its prefetching, so that memory is busy for as long as the arithmetic is. */
 typedef struct {
     const char *next;
@@ -98,8 +80,8 @@ typedef struct {
 } Prefetch;
 
 INLINE void prefetch(Prefetch *ahead) {
-    __builtin_prefetch(ahead->next, 0, 2);
-    if (LANES == 16) __builtin_prefetch(ahead->next + ahead->step / 2, 0, 2);
+    __builtin_prefetch(ahead->next, 0, LOCALITY);
+    if (LANES == 16) __builtin_prefetch(ahead->next + ahead->step / 2, 0, LOCALITY);
     ahead->next += ahead->step;
 }
 
@@ -112,7 +94,7 @@ INLINE void multiply_tile(vf sums[][2], const vu *weights, const Word *x, int wo
         for (int group = 0; group < words / GROUP; group++) {
             vi dot[12][2];
             const Word *about = x + CHUNK + 2 * group;
-            UNROLL for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = (vi)((vu){0} + about[r * stride + 1].bits);
+            UNROLL for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = (vi)spread(about[r * stride + 1].bits);
             UNROLL for (int i = 0; i < GROUP; i++) {
                 int word = group * GROUP + i;
                 prefetch(&ahead);
@@ -166,7 +148,11 @@ void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
     memset(sums, 0, rows * sizeof *sums);
     switch (op->format) {
     case F32: multiply_block(sums, weights, x, words, rows, all_rows, F32); break;
+#if defined(__AMX_BF16__)
+    case BF16: multiply_on_amx(sums, weights, x, words, rows, all_rows); break;
+#else
     case BF16: multiply_block(sums, weights, x, words, rows, all_rows, BF16); break;
+#endif
     case F16: multiply_block(sums, weights, x, words, rows, all_rows, F16); break;
     default: multiply_block(sums, weights, x, words, rows, all_rows, I8);
     }

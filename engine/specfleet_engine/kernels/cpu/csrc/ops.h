@@ -22,8 +22,7 @@ typedef struct {
     const Tile *tiles;
 } Pass;
 
-/* A page is [layer][kv_head][block]. A block is BLOCK tokens: keys [head_dim][BLOCK], then values [BLOCK][head_dim]. */
-#define BLOCK 16
+/* cache.h has the layout of a page. */
 typedef struct {
     char *memory;
     const float *rope; /* [position][cos, sin][head_dim / 2] */

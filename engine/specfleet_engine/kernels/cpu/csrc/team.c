@@ -136,14 +136,3 @@ EXPORT int64_t specfleet_run(Team *team, const Op *ops, int64_t op_count, const 
     await(&team->inside, 0);
     return 1;
 }
-
-/* The best instruction set that this processor has: 2 for AVX-512 with BF16 and VNNI, 1 for AVX2, otherwise 0. */
-EXPORT int64_t specfleet_cpu_level(void) {
-#if defined(__x86_64__)
-    __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) return 2;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-    return 0;
-#endif
-}

@@ -3,7 +3,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #define AVX512 1
 #define LANES 16
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -11,6 +11,10 @@
 #define LANES 8
 #else
 #define LANES 4
+#endif
+#if defined(__aarch64__)
+#define NEON 1
+#include <arm_neon.h>
 #endif
 #if LANES > 4
 #include <immintrin.h>
@@ -34,8 +38,13 @@ typedef enum { F32, BF16, F16, I8 } Format;
 INLINE int format_bytes(Format format) { return format == F32 ? 4 : format == I8 ? 1 : 2; }
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+#if AVX512
+INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
+#else
 INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vf smaller(vf a, vf b) { return choose(a < b, a, b); }
+#endif
 INLINE vf magnitude(vf x) { return (vf)((vu)x & 0x7fffffff); }
 
 INLINE vi lane_numbers(void) {
@@ -49,6 +58,8 @@ INLINE vf fused(vf a, vf b, vf sum) {
     return _mm512_fmadd_ps(a, b, sum);
 #elif AVX2
     return _mm256_fmadd_ps(a, b, sum);
+#elif NEON
+    return vfmaq_f32(sum, a, b);
 #else
     return a * b + sum;
 #endif

@@ -1,0 +1,35 @@
+/* Where keys and values lie. A page is [layer][kv_head][block], and a block is the keys, then the values, of BLOCK tokens.
+ *
+ * Keys are [head_dim / pair][BLOCK][pair] and values [BLOCK / pair][head_dim][pair], where `pair` is 2 if the format has
+ * a product of pairs. That product adds the high half first, so the earlier token's value goes there: a sum over tokens
+ * then runs in their order, and rounds alike wherever a tree has put them. Arm's product does not round that way.
+ */
+#pragma once
+#include "dots.h"
+#include "ops.h"
+
+#define BLOCK 16
+
+INLINE int pair_of(Format format) {
+#if BF16_DOT && AVX512
+    if (format == BF16) return 2;
+#endif
+    return 1;
+}
+
+INLINE int64_t half_block_bytes(const Cache *cache) { return BLOCK * cache->head_dim * format_bytes(cache->format); }
+
+INLINE char *block_at(const Cache *cache, const int64_t *pages, int64_t layer, int64_t head, uint32_t block) {
+    uint32_t per_page = cache->page_tokens / BLOCK;
+    int64_t index = (layer * cache->kv_heads + head) * per_page + block % per_page;
+    return cache->memory + pages[block / per_page] * cache->page_bytes + index * 2 * half_block_bytes(cache);
+}
+
+INLINE void rotate(float *restrict to, const float *restrict from, const Cache *cache, int64_t position, float scale) {
+    int64_t half = cache->head_dim / 2;
+    const float *cos = cache->rope + position * 2 * half, *sin = cos + half;
+    for (int64_t i = 0; i < half; i++) {
+        to[i] = (from[i] * cos[i] - from[half + i] * sin[i]) * scale;
+        to[half + i] = (from[half + i] * cos[i] + from[i] * sin[i]) * scale;
+    }
+}
