@@ -59,7 +59,7 @@ def parse() -> argparse.Namespace:
     add("--crowd-tokens", type=count, default=48, help="crowd: the most new tokens")
     add("--levels", nargs="+", type=count, default=[1, 4, 16, 64], help="load: requests at once")
     add("--load-rounds", type=count, default=5, help="load: rounds at each level")
-    add("--load-tokens", type=count, default=24, help="load: the most new tokens")
+    add("--load-tokens", type=count, default=48, help="load: the most new tokens")
     add("--least-requests", type=count, default=2, help="load: the fewest requests in a run")
     return parser.parse_args()
 

@@ -1,7 +1,7 @@
 """A section's raw figures, as they are saved."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, Self
@@ -71,6 +71,15 @@ class Section:
     problems: list[str] = field(default_factory=list)
     minutes: float = 0.0
     finished: bool = False
+
+    def add(self, run: Run) -> None:
+        """A round may come in parts, so that contenders can take turns within it."""
+        if earlier := self.rounds(run.contender, run.concurrency).get(run.round):
+            self.runs.remove(earlier)
+            seconds = earlier.duration_s + run.duration_s
+            others = (earlier.other_cores * earlier.duration_s + run.other_cores * run.duration_s) / seconds
+            run = replace(run, duration_s=seconds, replies=earlier.replies + run.replies, other_cores=others)
+        self.runs.append(run)
 
     def rounds(self, contender: str, concurrency: int = 0) -> dict[int, Run]:
         return {

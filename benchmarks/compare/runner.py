@@ -29,7 +29,7 @@ class Runner:
         self._prompt_tokens, self._out, self._started = prompt_tokens, out, time.monotonic()
 
     def run(self, who: Contender, round_: int, prompts: list[Prompt], max_tokens: int, concurrency: int = 1) -> None:
-        """A peer that fails is noted in the report, and the section goes on."""
+        """Adds to the contender's run of this round. A peer that fails is noted, and the section goes on."""
         try:
             with self.servers.running(who.launch) as server:
                 if who.policy:
@@ -47,7 +47,7 @@ class Runner:
             self._note(f"{who.name} counted other prompt tokens than the chat template gives")
         replies = [*map(_reply, timed.results)]
         run = Run(who.name, who.peer, round_, concurrency, timed.duration_s, replies, other_cores)
-        self.section.runs.append(run)
+        self.section.add(run)
         self.save()
         self._say(
             f"{'screening' if round_ == SCREENING else f'round {round_ + 1}':9} {who.name:34} {concurrency:2} at once:"

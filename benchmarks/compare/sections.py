@@ -36,9 +36,11 @@ def single(runner: Runner, lineup: Lineup, prompts: HeldOut, args: Namespace) ->
     for round_ in range(args.rounds):
         field = [peer for peer in peers if peer.name in fast + quickest] + ours
         runner.servers.keep_only(who.launch for who in field)
-        for who in _in_turn(field, round_):
-            only_first_token = who.peer and who.name not in fast
-            runner.run(who, round_, prompts.one_of_each_group(round_), 1 if only_first_token else args.tokens)
+        # Turns are taken at every prompt, since a shared machine's speed changes from minute to minute.
+        for turn, prompt in enumerate(prompts.one_of_each_group(round_), round_):
+            for who in _in_turn(field, turn):
+                only_first_token = who.peer and who.name not in fast
+                runner.run(who, round_, [prompt], 1 if only_first_token else args.tokens)
         runner.measure_bandwidth()
         if round_ == 0:
             fast = close_to_best(best_of_each_peer([run for run in runs if run.round == 0], rate), args.keep)

@@ -58,3 +58,11 @@ def test_each_draft_meets_its_own_better_baseline_in_a_report_from_saved_figures
     assert "(plain) | 0.98x (0.98x to 0.98x) | 5 | 0.97x | above 1x | yes |" in text
     assert "0.50x (one round)" in text
     assert (tmp_path / report.PLOT).read_text().startswith("<svg")
+
+
+def test_the_parts_of_a_round_add_up_to_one_run():
+    section = Section("single", {}, {})
+    for round_, group, seconds in ((0, "a", 1), (0, "b", 3), (1, "a", 2)):
+        section.add(Run("ours", None, round_, 1, seconds, [Reply(group, 5, 10, 0.1, seconds)], other_cores=seconds))
+    first, second = section.runs
+    assert (first.throughput, list(first.group_rates), first.other_cores, second.throughput) == (5, ["a", "b"], 2.5, 5)

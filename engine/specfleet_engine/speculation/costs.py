@@ -10,7 +10,7 @@ from specfleet_engine.kernels.plan import Plan
 _SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _LINEAR_PAST = 2.5
 """Once a pass takes this many times the smallest, arithmetic bounds it, and time grows in a straight line."""
-_PACE_RATE, _SHAPE_RATE = 0.15, 0.03
+_PACE_RATE, _REGION_RATE, _SHAPE_RATE = 0.1, 0.08, 0.04
 
 
 class Load(NamedTuple):
@@ -58,9 +58,14 @@ class CostCurve:
         return self.pace * (matrices + self._key_s * load.keys + self._pair_s * load.pairs)
 
     def observe(self, load: Load, seconds: float) -> None:
-        """A busy machine slows every size alike, so the pace follows quickly and the curve's shape slowly."""
+        """An error moves all sizes, since a busy machine slows them alike; then nearby ones, since memory or arithmetic
+        alone may have slowed; then its own.
+        """
         error = min(max(seconds / self.seconds(load), 0.5), 2)
         self.pace *= error**_PACE_RATE
+        for index, size in enumerate(self._sizes):
+            nearness = min(size / load.tokens, load.tokens / size) ** 2
+            self._seconds[index] *= error ** (_REGION_RATE * nearness)
         index, weight = self._place(load.tokens)
         self._seconds[index] *= error ** (_SHAPE_RATE * (1 - min(weight, 1)))
         self._seconds[index + 1] *= error ** (_SHAPE_RATE * min(weight, 1))

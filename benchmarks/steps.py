@@ -1,0 +1,102 @@
+"""Where a speculating step's time goes, and what a pass costs by its size.
+
+python -m benchmarks.steps PROMPTS.jsonl
+"""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks import machine
+from benchmarks.compare.prompts import HeldOut
+from specfleet_api.generation import Chat, Message, Request, Sampling
+from specfleet_api.settings import Device, Dtype, EngineSettings
+from specfleet_engine.engine import Engine
+from specfleet_engine.kernels.plan import Draw, Span
+from specfleet_engine.loading import load_engine
+from specfleet_engine.models.checkpoint import fetch
+from specfleet_engine.runner import Runner
+
+SIZES = (1, 4, 8, 12, 16, 24, 32, 64)
+CONTEXT_TOKENS = 128
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.calls: Counter[str] = Counter()
+        self.running = False
+
+    def watch(self, owner: object, method: str, label: Callable[[Any], str]) -> None:
+        """Times a method, under the label that its first argument gives."""
+        real = getattr(owner, method)
+
+        def timed(first: Any, *rest: Any) -> Any:
+            started, result = time.perf_counter(), real(first, *rest)
+            if self.running:
+                name = label(first)
+                self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
+                self.calls[name] += 1
+            return result
+
+        setattr(owner, method, timed)
+
+
+def show_parts(engine: Engine, draft: Runner, texts: list[str]) -> None:
+    clock, steps, seconds = Clock(), 0, 0.0
+    clock.watch(engine.target.runner, "logits", lambda _: "The target's pass")
+    clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].draws else "The draft's prefill")
+    clock.watch(draft._kernels, "draw", lambda _: "Sampling")
+    clock.watch(draft._kernels, "move", lambda _: "Moving accepted KV")
+    for text in texts:
+        sampling = Sampling(temperature=0, max_tokens=128)
+        engine.add(sequence := engine.prepare(Request("a", Chat((Message("user", text),)), sampling, cache_salt=text)))
+        while engine.busy:
+            clock.running, started = sequence.decoding, time.perf_counter()
+            engine.step()
+            steps, seconds = steps + clock.running, seconds + clock.running * (time.perf_counter() - started)
+    clock.running = False
+    print("| Part | ms a step | Share | Calls a step |\n|---|---|---|---|")
+    for name, spent in (clock.seconds | {"Python": seconds - sum(clock.seconds.values())}).items():
+        print(f"| {name} | {1e3 * spent / steps:.1f} | {spent / seconds:.0%} | {clock.calls[name] / steps:.1f} |")
+    nodes, tokens = engine.stats.draft_tokens, engine.stats.generation_tokens - len(texts)
+    print(f"\nA step verifies {nodes / steps:.1f} draft nodes and gives {tokens / steps:.2f} tokens.\n")
+
+
+def pass_ms(runner: Runner, size: int) -> float:
+    end = CONTEXT_TOKENS + size
+    pages, positions = [*range(end // runner.page_tokens + 1)], [*range(CONTEXT_TOKENS, end)]
+    started = time.perf_counter()
+    runner.logits([Span(pages, CONTEXT_TOKENS, positions, positions, end, [], [Draw(0, 1, 0, 0)] * size)])
+    return 1e3 * (time.perf_counter() - started)
+
+
+def show_passes(**runners: Runner) -> None:
+    print(f"| ms, by tokens in the pass | {' | '.join(map(str, SIZES))} |\n|---|{'---|' * len(SIZES)}")
+    rounds = [{name: [*map(partial(pass_ms, runner), SIZES)] for name, runner in runners.items()} for _ in range(15)]
+    for name in runners:
+        columns = zip(*(times[name] for times in rounds), strict=True)
+        print(f"| {name} | {' | '.join(f'{median(column):.1f}' for column in columns)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path, help="a prompt file, best with a `group` on each line")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    prompts = HeldOut(args.prompts, fetch(args.model)).one_of_each_group(0)
+    engine = load_engine(EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU))
+    assert engine.speculator.model
+    print(f"{machine.describe()}\n")
+    show_parts(engine, engine.speculator.model.runner, [prompt.messages[0].content for prompt in prompts])
+    show_passes(Target=engine.target.runner, Draft=engine.speculator.model.runner)
+
+
+if __name__ == "__main__":
+    main()
