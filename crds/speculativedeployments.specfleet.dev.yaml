@@ -290,19 +290,22 @@ spec:
                     additionalProperties:
                       pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
                       x-kubernetes-int-or-string: true
+                    maxProperties: 8
                     type: object
                     description: 'As for a container, such as cpu: 2.'
                   limits:
                     additionalProperties:
                       pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
                       x-kubernetes-int-or-string: true
+                    maxProperties: 8
                     type: object
                     description: 'As for a container, such as memory: 8Gi.'
                 type: object
                 x-kubernetes-validations:
-                - message: 'leave out nvidia.com/gpu: device cuda asks for one GPU for each replica'
-                  rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
-                    in self.limits)'
+                - message: only cpu, memory and ephemeral-storage may be set; leave out nvidia.com/gpu, which device cuda
+                    asks for
+                  rule: (!has(self.requests) || self.requests.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])) &&
+                    (!has(self.limits) || self.limits.all(name, name in ['cpu', 'memory', 'ephemeral-storage']))
                 description: The engine container's CPU and memory.
               hubTokenSecret:
                 maxLength: 253

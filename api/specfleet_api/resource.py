@@ -141,13 +141,21 @@ class Rollout(Model):
 
 
 class Resources(Model):
+    # A device plugin's resource would grant a host device.
     model_config = _rule(
-        f"!(has(self.requests) && '{GPU}' in self.requests) && !(has(self.limits) && '{GPU}' in self.limits)",
-        f"leave out {GPU}: device cuda asks for one GPU for each replica",
+        " && ".join(
+            f"(!has(self.{side}) || self.{side}.all(name, name in ['cpu', 'memory', 'ephemeral-storage']))"
+            for side in ("requests", "limits")
+        ),
+        f"only cpu, memory and ephemeral-storage may be set; leave out {GPU}, which device cuda asks for",
     )
 
-    requests: dict[str, Quantity] | None = Field(default=None, description="As for a container, such as cpu: 2.")
-    limits: dict[str, Quantity] | None = Field(default=None, description="As for a container, such as memory: 8Gi.")
+    requests: dict[str, Quantity] | None = Field(
+        default=None, max_length=8, description="As for a container, such as cpu: 2."
+    )
+    limits: dict[str, Quantity] | None = Field(
+        default=None, max_length=8, description="As for a container, such as memory: 8Gi."
+    )
 
 
 class Spec(Model):

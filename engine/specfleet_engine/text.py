@@ -6,19 +6,22 @@ import secrets
 from collections.abc import Iterable
 from functools import cached_property
 from json import detect_encoding
+from os.path import commonprefix
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer
 
-from specfleet_api.generation import Chat, InvalidRequest, Prompt
+from specfleet_api.generation import Chat, InvalidRequest, Message, Prompt
 from specfleet_api.settings import StartupError
 from specfleet_engine.models.checkpoint import TOKENIZER_FILES
 
 _CONTEXT_TOKENS = 4
 """A token's text can depend on those before it, as a word's leading space does."""
+_PENDING_TOKENS = 64
+"""No character takes this many, and each push decodes them all."""
 
 
 class Codec:
@@ -36,10 +39,26 @@ class Codec:
         self.size = max(self.vocabulary, default=-1) + 1
         self.longest_token = max(map(len, self.vocabulary.values()), default=0)
         self.end_token: int | None = self._wrapper.eos_token_id
-        specials = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        specials = [added[index].content for index in self.special_ids]
         if len(self.vocabulary) <= len(specials):
             raise StartupError(f"{folder} has no tokenizer; it needs tokenizer.json or tokenizer.model")
         self._specials = re.compile(f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})")
+        try:
+            self.encode(Chat((Message("user", "a"),)))
+        except InvalidRequest as error:  # a model may have no template, or one that wants other messages
+            if isinstance(error.__cause__, TemplateSyntaxError):
+                raise StartupError(f"the chat template in {folder} is broken: {error.__cause__}") from error
+
+    def check_size(self, prompt: Prompt, limit_tokens: int) -> None:
+        """Refuses what cannot fit, without the time and memory that tokenising it would take."""
+        if isinstance(prompt, Chat):
+            param, size = "messages", sum(len(m.content) + len(m.role) + self.longest_token for m in prompt.messages)
+        else:
+            param, size = "prompt", len(prompt)
+        if size > limit_tokens * self.longest_token:
+            raise InvalidRequest(param, f"{param} has too many tokens; with the output, at most {limit_tokens} fit")
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, tuple):
@@ -119,8 +138,9 @@ class TextStream:
         self.stopped = False
 
     def push(self, token: int) -> None:
-        self._window.append(token)
-        self._advance(last=False)
+        if token not in self._codec.special_ids:
+            self._window.append(token)
+            self._advance(last=len(self._window) - self._done >= _PENDING_TOKENS)
 
     def take(self, last: bool) -> str:
         """The text that is safe to send: it ends inside no character, and with no start of a stop string."""
@@ -134,7 +154,8 @@ class TextStream:
         before, after = (self._codec.decode(w, skip_special=True) for w in (self._window[: self._done], self._window))
         if not last and (after.endswith("\ufffd") or after == before):
             return
-        self._held += after[len(before) :]
+        # `before` is no prefix of `after` if the prompt ended inside a character.
+        self._held += after[len(commonprefix([before, after])) :]  # noqa: RUF071
         del self._window[: self._done]
         self._done = len(self._window)
         if starts := [start for stop in self._stops if (start := self._held.find(stop)) >= 0]:

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from specfleet_api.generation import Chat, InvalidRequest, Message, Prompt, Sampling
 
+MAX_MESSAGE_PARTS = 4096
+
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -35,6 +37,18 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "stop_token_ids": ([],),
     "prompt_logprobs": (),
     "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "use_beam_search": (False,),
+    "truncate_prompt_tokens": (),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
 }
@@ -76,6 +90,7 @@ class Body(_Object):
         if not isinstance(data, dict):
             raise InvalidRequest("body", "the body must be a JSON object")
         _refuse_unimplemented(data)
+        _refuse_crowded(data.get("messages"))
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -94,6 +109,17 @@ def _refuse_unimplemented(data: dict[str, Any]) -> None:
             continue
         remedy = f" or send {json.dumps(neutrals[0])}" if neutrals else ""
         raise InvalidRequest(param, f"{param} is not supported; leave it out{remedy}")
+
+
+def _refuse_crowded(messages: Any) -> None:
+    """Validation runs on the event loop, and its time goes by the number of objects."""
+    if isinstance(messages, list):
+        contents = (message.get("content") for message in messages if isinstance(message, dict))
+        count = len(messages) + sum(len(content) for content in contents if isinstance(content, list))
+        if count > MAX_MESSAGE_PARTS:
+            raise InvalidRequest(
+                "messages", f"messages has {count} messages and parts; the limit is {MAX_MESSAGE_PARTS}"
+            )
 
 
 class _Part(_Object):

@@ -1,6 +1,5 @@
 """Which image the engines may run."""
 
-import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -27,14 +26,11 @@ class Images:
             return spec.image
         # A new default waits until the pods must roll anyway, so that upgrading the operator restarts nothing.
         unchanged = State.recall(deployment.status).pod_settings == pod_settings(spec)
-        return recorded if recorded and unchanged and self._was_default(recorded, seen) else self.default
-
-    def _was_default(self, image: str, seen: Observation) -> bool:
-        """A role that can write a resource often covers its status too, so the record alone proves nothing."""
-        deployment = seen.children.get("Deployment")
-        containers = deployment["spec"]["template"]["spec"]["containers"] if deployment else []
-        return _repository(image) == _repository(self.default) or any(c["image"] == image for c in containers)
+        return recorded if recorded and unchanged and _runs(recorded, seen) else self.default
 
 
-def _repository(image: str) -> str:
-    return re.sub(r"(:[\w.-]+)?(@\w+:\w+)?$", "", image)
+def _runs(image: str, seen: Observation) -> bool:
+    """A role that can write a resource often covers its status too, so the record alone proves nothing."""
+    deployment = seen.children.get("Deployment")
+    containers = deployment["spec"]["template"]["spec"]["containers"] if deployment else []
+    return any(container["image"] == image for container in containers)

@@ -26,6 +26,8 @@ ENGINE = "engine"
 TOKEN_KEY = "token"
 SETTINGS_ANNOTATION = f"{GROUP}/settings"
 _POLICY_KEY = "policy"
+_UNROUTE_S = 3
+"""A Service goes on sending requests to a stopping pod until every node has heard of the stop."""
 
 
 def child_names(name: str) -> dict[str, str]:
@@ -114,6 +116,7 @@ def _pod_template(name: str, spec: Spec, image: str, token: str) -> Manifest:
         "startupProbe": _probe("/livez", period_s=2, failures=300),
         "livenessProbe": _probe("/livez", period_s=10, failures=6),
         "readinessProbe": _probe("/health", period_s=2, failures=3),
+        "lifecycle": {"preStop": {"sleep": {"seconds": _UNROUTE_S}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -165,7 +168,7 @@ def _resources(spec: Spec) -> Manifest:
 
 
 def _grace_s(spec: Spec) -> int:
-    return seconds(spec.rollout.drain_timeout)
+    return _UNROUTE_S + seconds(spec.rollout.drain_timeout)
 
 
 def _probe(path: str, period_s: int, failures: int) -> Manifest:

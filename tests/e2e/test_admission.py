@@ -45,6 +45,7 @@ def test_the_server_fills_in_the_defaults_of_the_models(cluster, spec):
         ({"rollout": {"maxSurge": 0}}, "must not both be 0"),
         ({"resources": {"limits": {"memory": "8GB"}}}, "spec.resources.limits.memory"),
         ({"resources": {"limits": {"nvidia.com/gpu": 2}}}, "leave out nvidia.com/gpu"),
+        ({"resources": {"requests": {"devices.example.com/kvm": 1}}}, "only cpu, memory"),
         ({"serviceAccountName": "admin"}, 'unknown field "spec.serviceAccountName"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

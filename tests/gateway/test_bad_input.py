@@ -32,6 +32,7 @@ def assert_refused(response, status, param):
         ("n", [0, 2, True]),
         ("logprobs", [0, 1, True]),
         ("echo", [True]),
+        ("guided_choice", [["yes", "no"]]),
         ("presence_penalty", [0.5]),
         ("frequency_penalty", [-1]),
         ("logit_bias", [{"1": 5}]),
@@ -61,6 +62,7 @@ def test_a_bad_field_is_named_before_any_stream(server, param, values, stream):
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
         [{"role": "assistant", "tool_calls": [{"id": "1"}]}],
         [{"role": "user", "content": "a" * 2048}],
+        [{"role": "user", "content": [{"type": "text", "text": ""}] * 4096}],
     ],
 )
 def test_bad_messages_are_named(server, messages):
@@ -122,3 +124,14 @@ def test_bad_requests_leave_a_running_stream_alone(server):
         for body in ("{", '{"prompt": [999]}', '{"prompt": ""}'):
             assert server.http.post("/v1/completions", content=body).status_code == 400
     assert "".join(chunk.choices[0].text for chunk in stream) == expected
+
+
+def test_too_many_messages_are_refused_before_they_are_read(server):
+    response = server.http.post("/v1/chat/completions", json={"messages": [{}] * 4097})
+    assert_refused(response, 400, "messages")
+    assert "4096" in response.text
+
+
+def test_tokenize_counts_past_the_context_but_refuses_what_could_never_fit(server):
+    assert server.http.post("/tokenize", json={"prompt": "a" * 3000}).json()["count"] == 3000
+    assert_refused(server.http.post("/tokenize", json={"prompt": "a" * 1_000_000}), 400, "prompt")

@@ -24,7 +24,7 @@ def container(**spec):
 
 def test_the_pod_template_is_what_the_last_release_made():
     """If this must change, upgrading the operator restarts every engine. Say so in the release notes."""
-    assert digest(template(device="cuda", hubTokenSecret="hub", kvCache={"size": "1Gi"})) == "b688eceb53655551"
+    assert digest(template(device="cuda", hubTokenSecret="hub", kvCache={"size": "1Gi"})) == "c7ef66a52c666d3a"
 
 
 def test_every_engine_setting_of_the_spec_reaches_the_command():
@@ -94,13 +94,18 @@ def running(image, /, **spec):
 
 
 def test_a_new_default_image_waits_until_the_pods_must_roll_anyway():
-    images, status = Images("host:5000/engine:2"), running("host:5000/engine:1")
-    assert images.choose(resource(status, speculation={"k": 2}, replicas=3), Observation()) == "host:5000/engine:1"
-    assert images.choose(resource(status, kvCache={"size": "1Gi"}), Observation()) == "host:5000/engine:2"
-    assert images.choose(resource(running("own:1", image="own:1")), Observation()) == "host:5000/engine:2"
+    images, status, seen = Images("engine:2"), running("engine:1"), Observation(children=children())
+    assert images.choose(resource(status, speculation={"k": 2}, replicas=3), seen) == "engine:1"
+    assert images.choose(resource(status, kvCache={"size": "1Gi"}), seen) == "engine:2"
+    assert images.choose(resource(running("engine:1", image="engine:1")), seen) == "engine:2"
 
 
-def test_an_image_from_another_repository_is_kept_only_if_it_already_runs():
-    images = Images("moved/engine:2")
-    assert images.choose(resource(running("engine:1")), Observation(children=children())) == "engine:1"
-    assert images.choose(resource(running("written-into-status:1")), Observation(children=children())) == images.default
+@pytest.mark.parametrize("written", ["engine:0", "other:1"])
+def test_an_image_in_the_status_counts_only_if_it_already_runs(written):
+    assert Images("engine:2").choose(resource(running(written)), Observation(children=children())) == "engine:2"
+
+
+def test_a_stopping_pod_serves_on_until_the_service_has_let_go_of_it():
+    spec = template(rollout={"drainTimeout": "1m"})["spec"]
+    assert spec["containers"][0]["lifecycle"] == {"preStop": {"sleep": {"seconds": 3}}}
+    assert spec["terminationGracePeriodSeconds"] == 63

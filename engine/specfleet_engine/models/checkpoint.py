@@ -18,8 +18,11 @@ _FILES = ["model*.safetensors", "model.safetensors.index.json", "generation_conf
 
 def fetch(model: str, revision: str | None = None) -> Path:
     """The folder that holds the model, after a download if it is on the hub."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    try:
+        is_folder = (folder := Path(model).expanduser()).is_dir()
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"model {model!r:.80} cannot be a folder's name or a hub id: {error}") from error
+    if is_folder:
         if revision:
             raise StartupError(f"{model} is a folder, so it has no revision {revision!r}; leave the revision out")
         return folder
@@ -53,6 +56,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
+def _shards(index: Path) -> list[str]:
+    if not index.exists():
+        return ["model.safetensors"]
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) and Path(n).name == n for n in places.values()):
+        raise StartupError(f"weight_map in {index} must map each tensor to the name of a file in that folder")
+    return sorted(set(places.values()))
+
+
 class Weights:
     """Reads one tensor at a time, so that loading never holds a second copy of the model."""
 
@@ -60,9 +72,7 @@ class Weights:
         self._folder, self.dtype = folder, dtype
         self._digest = hashlib.sha256(str(dtype).encode())
         self._files: dict[str, Path] = {}
-        index = folder / "model.safetensors.index.json"
-        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        for path in (folder / name for name in sorted(names)):
+        for path in (folder / name for name in _shards(folder / "model.safetensors.index.json")):
             if not path.is_file():
                 raise StartupError(f"{folder} has no {path.name}; only safetensors weights are loaded")
             try:

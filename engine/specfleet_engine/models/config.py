@@ -68,14 +68,22 @@ def read_config(folder: Path) -> ModelConfig:
     ):
         if (value := data.get(name, default)) != allowed:
             raise StartupError(f"{path} has {name} = {value!r:.80}; only {allowed!r} is supported")
-    ends = [data.get("eos_token_id"), read_json(generation).get("eos_token_id") if generation.exists() else None]
+    ends = _end_tokens(path) | (_end_tokens(generation) if generation.exists() else set())
     try:
         return _convert(LlamaConfig.from_dict(data), ends)
     except Exception as error:  # transformers raises several kinds for a bad field
         raise StartupError(f"{path} is not a usable Llama configuration: {' '.join(str(error).split())}") from error
 
 
-def _convert(config: Any, ends: list[Any]) -> ModelConfig:
+def _end_tokens(path: Path) -> set[int]:
+    given = read_json(path).get("eos_token_id")
+    try:
+        return set() if given is None else set(map(int, given if isinstance(given, list) else [given]))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {given!r:.80}") from error
+
+
+def _convert(config: Any, ends: set[int]) -> ModelConfig:
     rope = config.rope_parameters
     if rope["rope_type"] not in _ROPE_TYPES:
         raise ValueError(f"rope_type {rope['rope_type']!r} is not one of {', '.join(_ROPE_TYPES)}")
@@ -85,7 +93,6 @@ def _convert(config: Any, ends: list[Any]) -> ModelConfig:
         frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
     else:
         frequencies = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]
-    end_tokens = {int(token) for end in ends if end is not None for token in (end if isinstance(end, list) else [end])}
     return ModelConfig(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
@@ -99,5 +106,5 @@ def _convert(config: Any, ends: list[Any]) -> ModelConfig:
         tied=config.tie_word_embeddings,
         dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
         frequencies=tuple(frequencies.tolist()),
-        end_tokens=tuple(sorted(end_tokens)),
+        end_tokens=tuple(sorted(ends)),
     )

@@ -94,8 +94,9 @@ class EngineGenerator:
                 self._stepper.abort(request.id)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        codec = self._serving().codec
-        return await self._off_loop(_length(prompt), lambda: codec.encode(prompt))
+        engine = self._serving()
+        engine.codec.check_size(prompt, engine.info.max_model_len)
+        return await self._off_loop(_length(prompt), lambda: engine.codec.encode(prompt))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         codec = self._serving().codec
