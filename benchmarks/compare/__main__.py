@@ -45,7 +45,7 @@ def parse() -> argparse.Namespace:
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the good draft, and the random one's shape")
     add("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="with no name, only our server runs")
     add("--gguf-type", choices=("bf16", "f16"), default="bf16", help="the target's format in llama.cpp")
-    add("--vllm-k", nargs="*", type=count, default=[4], help="the draft depths to try in vLLM")
+    add("--vllm-k", nargs="*", type=count, default=[4, 7], help="the draft depths to try in vLLM")
     add("--k", type=count, default=4, help="our fixed K")
     add("--max-k", type=count, default=16, help="our adaptive K")
     add("--rounds", type=count, default=3, help="of single and crowd")

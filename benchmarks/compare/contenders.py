@@ -94,6 +94,8 @@ class Lineup:
         commands = {"plain": plain, "draft": draft}
         if capacity.requests == 1:  # in a batch, deeper drafts only cost more
             commands["draft of up to 15"] = (*draft, "--spec-draft-n-max", "15", "--spec-draft-p-min", "0.5")
+            both = ("ngram-simple,draft-simple" if word == "draft-simple" else word for word in draft)
+            commands["draft and n-grams"] = tuple(both)
         memory = self._memory(self._kv_gib(capacity))
         return [Launch(f"llama.cpp {name}", command, memory) for name, command in commands.items()]
 
@@ -105,7 +107,9 @@ class Lineup:
             ["--enforce-eager", "--no-enable-prefix-caching", "--generation-config", "vllm"],
         )
         commands = {"plain": plain}
-        for k in self.vllm_ks:
+        lookup = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
+        commands["n-grams"] = (*plain, "--speculative-config", json.dumps(lookup))
+        for k in self.vllm_ks if capacity.requests == 1 else self.vllm_ks[:1]:
             config = {"method": "draft_model", "model": str(self.draft), "num_speculative_tokens": k}
             commands[f"K = {k}"] = (*plain, "--speculative-config", json.dumps(config))
         preloads = [find_library("tcmalloc_minimal"), *map(str, venv.glob("lib/libiomp5.so"))]

@@ -44,10 +44,11 @@ class Engine:
         started = time.perf_counter()
         batch = self.scheduler.next_batch()
         trees = self.speculator.propose(batch, self._meter.speedup)
+        proposed = time.perf_counter()
         draws = self.target.score(batch, trees)
         paths = [tree.walk(drawn) for tree, drawn in zip(trees, draws, strict=True)]
         chunks = self._commit(batch, trees, paths)
-        self._meter.count_step(batch, trees, chunks, time.perf_counter() - started)
+        self._meter.count_step(batch, trees, chunks, proposed - started, time.perf_counter() - proposed)
         self._publish()
         return chunks
 
@@ -70,11 +71,7 @@ class Engine:
         param, limit = "messages" if isinstance(request.prompt, Chat) else "prompt", self.info.max_model_len
         if request.fingerprint not in ("", self.info.fingerprint):
             raise InvalidRequest("fingerprint", f"the fingerprint is another model's; this is {self.info.fingerprint}")
-        parts = [m.content for m in request.prompt.messages] if isinstance(request.prompt, Chat) else [request.prompt]
-        if (size := sum(map(len, parts))) > limit * self.codec.longest_token:  # tokenising it would be dear
-            raise InvalidRequest(
-                param, f"{param} is {size} long, too many tokens; with the output, at most {limit} fit"
-            )
+        self.codec.check_size(request.prompt, limit)
         prompt = self.codec.encode(request.prompt) if request.prompt else []
         if not prompt:
             raise InvalidRequest(param, f"{param} is empty")

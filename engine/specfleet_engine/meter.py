@@ -31,7 +31,10 @@ class Meter:
             for position in range(accepted):
                 stats.accepted_per_position[position] += 1
 
-    def count_step(self, batch: Batch, trees: list[Tree], chunks: list[Chunk], seconds: float) -> None:
+    def count_step(
+        self, batch: Batch, trees: list[Tree], chunks: list[Chunk], propose_s: float, verify_s: float
+    ) -> None:
+        seconds = propose_s + verify_s
         stats, tokens = self._stats, sum(len(chunk.token_ids) for chunk in chunks)
         stats.generation_tokens += tokens
         if len(chunks) != sum(batch.counts.values()):
@@ -40,7 +43,7 @@ class Meter:
         plain = Load(len(chunks), keys, keys)
         drafted = any(tree.drafts for tree in trees)
         stats.decode_seconds += seconds
-        plain_s = self._target.seconds(plain) if drafted else seconds
+        plain_s = self._target.seconds(plain) if drafted else verify_s
         stats.plain_seconds += plain_s * tokens / len(chunks)
         self._plain_steps += _SMOOTHING * (seconds / plain_s - self._plain_steps)
         self._tokens_per_sequence += _SMOOTHING * (tokens / len(chunks) - self._tokens_per_sequence)

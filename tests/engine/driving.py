@@ -113,5 +113,7 @@ def oracle_logits(model, tokens):
 
 
 def oracle_greedy(model, prompt, count):
-    output = oracle(model).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count, eos_token_id=None)
+    ids = torch.tensor([prompt])
+    mask = torch.ones_like(ids)  # transformers would otherwise hide the prompt's end tokens as padding
+    output = oracle(model).generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=count, eos_token_id=None)
     return tuple(output[0, len(prompt) :].tolist())

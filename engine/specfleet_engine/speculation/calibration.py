@@ -4,8 +4,9 @@ import math
 from operator import mul
 
 Features = tuple[float, ...]
-_RATE = 0.05
+_RATE = 0.3
 _MEMORY = 0.998
+_PRIOR_TRIALS = 4
 
 
 class Calibration:
@@ -30,14 +31,21 @@ class Calibration:
 
 
 class Rate:
-    """A recent share of hits, which starts from a prior worth a few trials."""
+    """A recent mean, such as a share of hits. Its prior counts as a few trials, and may be a wider rate."""
 
-    def __init__(self, prior: float, memory_trials: float) -> None:
-        self.value, self._trials, self._memory = prior, 4.0, memory_trials
+    def __init__(self, prior: "float | Rate", memory_trials: float) -> None:
+        self._prior, self._keep = prior, 1 - 1 / memory_trials
+        self._sum = self._trials = 0.0
+
+    @property
+    def value(self) -> float:
+        prior = self._prior.value if isinstance(self._prior, Rate) else self._prior
+        return (self._sum + _PRIOR_TRIALS * prior) / (self._trials + _PRIOR_TRIALS)
 
     def add(self, hit: float) -> None:
-        self._trials = min(self._trials + 1, self._memory)
-        self.value += (hit - self.value) / self._trials
+        self._sum, self._trials = self._keep * self._sum + hit, self._keep * self._trials + 1
+        if isinstance(self._prior, Rate):
+            self._prior.add(hit)
 
 
 def log_odds(chance: float) -> float:

@@ -19,13 +19,11 @@ _WIDTH = 4
 _WEIGHTS = (0.5, 1.1, -1.1, 0.8)
 """Where calibration starts: fitted to SmolLM2-135M drafting for the 1.7B."""
 _HORIZON_STEPS = 40
-"""A catch-up must pay for itself within this many steps, or before the request reaches its limit."""
+"""A catch-up must pay for itself within this many steps, or before the request is expected to end."""
 _RIDING_TOKENS = 8
 """A backlog this short goes into the first level's pass."""
 _OPTIMISM = 1.5
 """A level also reveals siblings and opens the way to deeper ones, which its best children alone do not show."""
-_LEAST_REPLAY = 8
-"""A pass for fewer tokens would cost nearly as much."""
 
 
 class _Guess(NamedTuple):
@@ -49,6 +47,7 @@ class DraftModel:
         self.runner, self.cache, self._stats = runner, DraftCache(runner, pool), stats
         self.calibration, self.rate = Calibration(_WEIGHTS), Rate(0.7, 200)
         self.depth = 0
+        self._reply_tokens = Rate(_HORIZON_STEPS, 100)
         self._states: dict[Sequence, _State] = {}
 
     def propose(self, sizer: Sizer) -> bool:
@@ -80,36 +79,39 @@ class DraftModel:
         state.tree, state.guesses, state.slots = None, {}, {}
 
     def forget(self, sequence: Sequence) -> None:
+        if sequence.finish_reason:
+            self._reply_tokens.add(min(sequence.output_tokens, 2 * _HORIZON_STEPS))
         self._states.pop(sequence, None)
         self.cache.release(sequence)
 
-    def replay(self, sequence: Sequence, most: int) -> int:
-        """Has the model guess the latest output, which the target has drawn already. Returns the trials made.
+    def replay(self, sequence: Sequence, most: int) -> bool:
+        """Has the model guess the latest output, which the target has drawn already. Says whether it did.
 
         The noise is keyed, so these are the guesses that it would have made as a draft, and they need no verifying.
         """
         end = len(sequence.tokens) - 1
-        count = min(most, sequence.output_tokens, self.cache.backlog(sequence) - 1, self.runner.max_tokens)
-        if count < max(1, min(most, _LEAST_REPLAY, sequence.max_depth)):
-            return 0
+        most = min(most, self.runner.max_tokens)
+        count = min(most, sequence.output_tokens, self.cache.backlog(sequence) - 1)
+        # Reading the prompt is the dear part, so wait for as many tokens as the reply is likely to give.
+        if count < max(1, min(most, self._reply_tokens.value / 2, sequence.max_depth)):
+            return False
         if end > self.runner.max_len or not self.cache.grow(sequence, end, 1):
-            return 0
+            return False
         self.cache.catch_up({sequence: end - count})
         state, rows = self._state(sequence), self.runner.run([self.cache.advance(sequence, end, count)], _WIDTH)[0]
         for choices, token in zip(rows, sequence.tokens[-count:], strict=True):
             self._count(state, _guess(choices, {}), token)
-        return count
+        return True
 
     def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:
-            self._states[sequence] = _State(Rate(self.rate.value, 24))
+            self._states[sequence] = _State(Rate(self.rate, 24))
         return self._states[sequence]
 
     def _count(self, state: _State, guess: _Guess, token: int) -> None:
         hit = guess.tokens[0] == token
         self._stats.trials += 1
         self._stats.hits += hit
-        self.rate.add(hit)
         state.rate.add(hit)
         if len(guess.tokens) >= _WIDTH:
             self.calibration.learn(guess.features, [token == guessed for guessed in guess.tokens])
@@ -143,9 +145,12 @@ class DraftModel:
         if len(sequence.tokens) > self.runner.max_len:
             self.cache.release(sequence)
         rate, backlog = 1 if sizer.fixed else state.rate.value, self.cache.backlog(sequence)
-        if backlog > _RIDING_TOKENS and deepest > 0:
+        if backlog > _RIDING_TOKENS and deepest > 0 and not sizer.fixed:
+            if sizer.filling:  # the larger batch may have no use for the draft
+                return []
+            expected = max(self._reply_tokens.value - sequence.output_tokens, sequence.output_tokens)
             seconds = self.runner.costs.seconds(Load(backlog, 0, backlog * len(sequence.tokens) // 2))
-            rate -= sizer.plain_price * seconds / min(_HORIZON_STEPS, sequence.max_depth)
+            rate -= sizer.plain_price * seconds / min(_HORIZON_STEPS, sequence.max_depth, expected)
         hopes = []
         for node, chance in enumerate(tree.chances):
             if chance * rate >= sizer.floor and node not in state.guesses and tree.depths[node] < deepest:

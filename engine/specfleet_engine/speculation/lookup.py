@@ -30,10 +30,10 @@ class Match(NamedTuple):
 
 @dataclass
 class _State:
-    text: str = ""
-    stored: str = ""
+    rate: Rate
+    stored: str
     """The outputs that this request may use, as they stood when it began."""
-    rate: Rate = field(default_factory=lambda: Rate(0.5, 16))
+    text: str = ""
     tree: Tree | None = None
     matches: dict[int, Match | None] = field(default_factory=dict)
     """This step's, for each node that has been looked up."""
@@ -65,7 +65,7 @@ class Store:
 class Lookup:
     def __init__(self) -> None:
         self.store, self.calibration = Store(), Calibration(_WEIGHTS)
-        self.enabled = False
+        self.enabled, self._rate = False, Rate(0.5, 200)
         self._states: dict[Sequence, _State] = {}
 
     def propose(self, sizer: Sizer) -> bool:
@@ -102,7 +102,7 @@ class Lookup:
 
     def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:
-            self._states[sequence] = _State(stored=self.store.read(sequence.cache_salt))
+            self._states[sequence] = _State(Rate(self._rate, 16), self.store.read(sequence.cache_salt))
         return self._states[sequence]
 
 

@@ -22,7 +22,7 @@ _LEAST_CHANCE = 0.02
 class Node(NamedTuple):
     chance: float
     sequence: Sequence
-    index: int
+    place: int
 
 
 class Sizer:
@@ -37,6 +37,8 @@ class Sizer:
         keys = sum(len(sequence.tokens) for sequence in self.trees)
         self._context = keys // max(1, len(self.trees))
         self._tokens = sum(batch.counts.values())
+        self.filling = len(self.trees) < len(batch.counts)
+        """Whether prompts are being computed, so that more sequences will soon be decoding."""
         plain_s = costs.seconds(Load(len(self.trees), keys, keys))
         self.plain_price = 0 if fixed else len(self.trees) / plain_s
         self.price = speedup * self.plain_price
