@@ -97,8 +97,8 @@ def test_acceptance_does_not_fall_as_k_grows(tiny):
 def test_a_probe_measures_a_resting_draft_in_bursts(tiny, draft, low, high):
     engine, now = build(tiny.target, getattr(tiny, draft), draft_quantization="none"), [0]
     engine.speculator.probe.clock = lambda: now[0]
-    request = [ask("Once", temperature=0.3, seed=1, max_tokens=60)]
-    run(engine, request, Policy(Mode.ADAPTIVE, 0))
+    request = [ask("Once", temperature=0.3, seed=1, max_tokens=100)]
+    run(engine, request * 8, Policy(Mode.ADAPTIVE, 0))  # a burst is shorter until replies are known to be long
     assert engine.stats.trials == 0
     run(engine, request * 2, Policy(Mode.ADAPTIVE, 0, probe=True))
     assert engine.stats.trials == BURST_TRIALS
