@@ -27,7 +27,7 @@ def load(*args):
     from tests.costs import assume_costs  # late, like the engine itself, so that the ports open first
 
     assume_costs(engine)
-    real_step = engine.step
+    real_step, real_encode = engine.step, engine.codec.encode
 
     def step():
         wait_at("step")
@@ -37,7 +37,11 @@ def load(*args):
             raise RuntimeError("the step broke")
         return real_step()
 
-    engine.step = step
+    def encode(prompt):
+        wait_at("encode")
+        return real_encode(prompt)
+
+    engine.step, engine.codec.encode = step, encode
     return engine
 
 

@@ -103,7 +103,7 @@ class Server:
 
     @contextmanager
     def gate(self, name):
-        """`step` holds the engine before its next step, `slow` stretches each step and `fail` breaks one."""
+        """`step` holds the next step and `encode` the tokenizer; `slow` stretches each step and `fail` breaks one."""
         (self.folder / name).touch()
         try:
             yield

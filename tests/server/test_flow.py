@@ -1,7 +1,7 @@
 """Admission, slow clients and clients that leave. The shared server runs four requests and queues two."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 
 import grpc
@@ -69,6 +69,15 @@ def test_a_burst_fills_the_batch_and_the_queue_exactly(server):
         assert {(error.code, error.response.headers["retry-after"]) for error in errors} == {("overloaded", "1")}
         assert server.generation.Generate(greedy("a", 1)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     server.wait_idle()
+    assert server.complete().usage.completion_tokens == 16
+
+
+def test_the_tokenizer_has_a_bounded_queue(server):
+    with ThreadPoolExecutor(7) as pool:
+        with server.gate("encode"):
+            calls = [pool.submit(server.http.post, "/tokenize", json={"prompt": "Once"}) for _ in range(7)]
+            assert next(as_completed(calls, timeout=30)).result().status_code == 429
+        assert sorted(call.result().status_code for call in calls) == [200] * 6 + [429]
     assert server.complete().usage.completion_tokens == 16
 
 

@@ -50,9 +50,10 @@ class EngineGenerator:
     def __init__(self, settings: EngineSettings, load: Callable[[], Engine], metrics: RequestMetrics) -> None:
         loop = asyncio.get_running_loop()
         self._settings = settings
+        self._capacity = settings.max_sequences + settings.max_queue
         self._metrics = metrics
         self._unfinished: dict[str, _Reply] = {}
-        self._readers = 0
+        self._readers = self._lane_jobs = 0
         self._short_lane = ThreadPoolExecutor(2, "tokenize")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
         self._refusal: str | None = None
@@ -78,7 +79,7 @@ class EngineGenerator:
     async def generate(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         engine = self._serving()
         # A request counts from here, before it is tokenised, so a burst cannot slip past the limit.
-        if len(self._unfinished) >= self._settings.max_sequences + self._settings.max_queue:
+        if len(self._unfinished) >= self._capacity:
             raise self._overloaded()
         reply = self._unfinished[request.id] = _Reply(Stopwatch(self._metrics))
         self._readers += 1
@@ -124,8 +125,14 @@ class EngineGenerator:
             await self.exited
 
     async def _off_loop(self, length: int, work: Callable[[], T]) -> T:
+        if self._lane_jobs >= self._capacity:
+            raise self._overloaded()
         lane = self._long_lane if length > LONG_PROMPT else self._short_lane
-        return await asyncio.wrap_future(lane.submit(work))
+        self._lane_jobs += 1
+        try:
+            return await asyncio.wrap_future(lane.submit(work))
+        finally:
+            self._lane_jobs -= 1
 
     def _running(self) -> Engine:
         if self.engine is None or self.exited.done():
