@@ -27,7 +27,7 @@ INLINE vu cached(const char *data, const char *later, int64_t at, Format format)
 }
 
 INLINE vf dot_cached(vf sum, vu data, const float *x, int64_t at, Format format) {
-    return dot_floats(sum, data, (const Word *)x + at, 0, pair_of(format) == 2 ? format : F32);
+    return dot_floats(sum, data, 0, ((const Word *)x)[at], pair_of(format) == 2 ? format : F32);
 }
 
 INLINE void score_block(float *scores, int64_t stride, const float *queries, const char *keys, const char *later, int64_t dim,

@@ -22,6 +22,8 @@ enum { AHEAD = 4096, LOCALITY = 2 };
 
 #if AVX512 || NEON /* 32 registers */
 #define TILE_ROWS(format) ((format) == I8 ? 6 : 12)
+#elif AVX2
+#define TILE_ROWS(format) ((format) == I8 || (format) == F16 ? 4 : 6)
 #else
 #define TILE_ROWS(format) ((format) == I8 ? 2 : 4)
 #endif
@@ -33,10 +35,7 @@ enum { AHEAD = 4096, LOCALITY = 2 };
 INLINE int per_word(Format format) { return 4 / format_bytes(format); }
 
 /* Words in one staged row of a chunk. I8 has a scale and an offset for each group after its values. */
-INLINE int64_t staged_words(Format format) {
-    if (format == I8) return CHUNK + 2 * CHUNK / GROUP;
-    return format == BF16 && BF16_DOT ? CHUNK : CHUNK * per_word(format);
-}
+INLINE int64_t staged_words(Format format) { return CHUNK * parts_of(format) + (format == I8) * 2 * CHUNK / GROUP; }
 
 EXPORT int64_t specfleet_lanes(void) { return LANES; }
 
@@ -51,11 +50,12 @@ INLINE void quantize_group(const vf *x, Word *staged, int group) {
     float scale = MAX(max_lanes(most), 1e-20f) / 127;
     UNROLL for (int i = 0; i < VECTORS; i++) {
         vi rounded = nearest(x[i] * (1 / scale));
-        ((vb *)(staged + group * GROUP))[i] = __builtin_convertvector(rounded, vb);
+        store_bytes(staged + (group * GROUP + i * LANES / 4) * parts_of(I8), rounded);
         sum += __builtin_convertvector(rounded, vf);
     }
-    staged[CHUNK + 2 * group].value = scale;
-    staged[CHUNK + 2 * group + 1].bits = -WEIGHT_OFFSET * (int32_t)sum_lanes(sum);
+    Word *about = staged + CHUNK * parts_of(I8) + 2 * group;
+    about[0].value = scale;
+    about[1].bits = -WEIGHT_OFFSET * (int32_t)sum_lanes(sum);
 }
 
 void stage_row(const Op *op, const Pass *pass, int64_t row) {
@@ -85,31 +85,35 @@ INLINE void prefetch(Prefetch *ahead) {
     ahead->next += ahead->step;
 }
 
+/* A word's parts take turns. Hiding the pointer has each read the weights again, so that only two registers hold them. */
+INLINE void multiply_word(vf sum[][2], vi dot[][2], const vu *weights, const Word *x, const int rows, const Format format) {
+    UNROLL for (int part = 0; part < parts_of(format); part++) {
+        if (part) __asm__("" : "+r"(weights));
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++) {
+            Word input = x[r * staged_words(format) + part];
+            if (format == I8) dot[r][half] = dot_bytes(dot[r][half], weights[half], part, input.bits);
+            else sum[r][half] = dot_floats(sum[r][half], weights[half], part, input, format);
+        }
+    }
+}
+
 INLINE void multiply_tile(vf sums[][2], const vu *weights, const Word *x, int words, Prefetch ahead, const int rows,
                           const Format format) {
     vf sum[12][2];
-    const int64_t stride = staged_words(format);
+    vi dot[12][2];
+    const int64_t stride = staged_words(format), parts = parts_of(format), run = format == I8 ? GROUP : parts;
+    const Word *about = x + CHUNK * parts;
     UNROLL for (int r = 0; r < rows; r++) sum[r][0] = sums[r][0], sum[r][1] = sums[r][1];
-    if (format == I8) {
-        for (int group = 0; group < words / GROUP; group++) {
-            vi dot[12][2];
-            const Word *about = x + CHUNK + 2 * group;
-            UNROLL for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = (vi)spread(about[r * stride + 1].bits);
-            UNROLL for (int i = 0; i < GROUP; i++) {
-                int word = group * GROUP + i;
-                prefetch(&ahead);
-                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
-                    dot[r][half] = dot_bytes(dot[r][half], weights[2 * word + half], x[r * stride + word].bits);
-            }
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
-                sum[r][half] = fused(__builtin_convertvector(dot[r][half], vf), splat(about[r * stride].value), sum[r][half]);
-        }
-    } else {
-        for (int word = 0; word < words; word++) {
+    for (const vu *end = weights + 2 * words; weights < end; weights += 2 * run, x += parts * run) {
+        if (format == I8) UNROLL for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = (vi)spread(about[r * stride + 1].bits);
+        UNROLL for (int word = 0; word < run; word++) {
             prefetch(&ahead);
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
-                sum[r][half] = dot_floats(sum[r][half], weights[2 * word + half], x + r * stride, word, format);
+            multiply_word(sum, dot, weights + 2 * word, x + parts * word, rows, format);
         }
+        if (format != I8) continue;
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
+            sum[r][half] = fused(__builtin_convertvector(dot[r][half], vf), splat(about[r * stride].value), sum[r][half]);
+        about += 2;
     }
     UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sum[r][0], sums[r][1] = sum[r][1];
 }

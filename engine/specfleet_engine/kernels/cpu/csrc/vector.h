@@ -41,6 +41,9 @@ INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask
 #if AVX512
 INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
+#elif AVX2
+INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vf smaller(vf a, vf b) { return _mm256_min_ps(a, b); }
 #else
 INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vf smaller(vf a, vf b) { return choose(a < b, a, b); }
