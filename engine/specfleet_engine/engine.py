@@ -43,6 +43,7 @@ class Engine:
             return []
         started = time.perf_counter()
         batch = self.scheduler.next_batch()
+        self._publish()  # or a prompt would count as waiting all through its first pass
         trees = self.speculator.propose(batch, self._meter.speedup)
         proposed = time.perf_counter()
         draws = self.target.score(batch, trees)

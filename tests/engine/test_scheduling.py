@@ -93,6 +93,14 @@ def test_acceptance_does_not_fall_as_k_grows(tiny):
     assert rates[1] == pytest.approx(rates[0], abs=0.04)
 
 
+def test_a_request_does_not_count_as_waiting_while_its_prompt_is_computed(tiny):
+    engine, seen = build(tiny.target), []
+    stats, score = engine.stats, engine.target.score
+    engine.target.score = lambda *step: seen.append((stats.running, stats.waiting)) or score(*step)
+    run(engine, [ask("Once", max_tokens=1)])
+    assert seen == [(1, 0)]
+
+
 @pytest.mark.parametrize(("draft", "low", "high"), [("target", 1, 1), ("useless_draft", 0, 0.25)])
 def test_a_probe_measures_a_resting_draft_in_bursts(tiny, draft, low, high):
     engine, now = build(tiny.target, getattr(tiny, draft), draft_quantization="none"), [0]
