@@ -22,6 +22,7 @@ from specfleet_api.settings import StartupError
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.workload import BUILT_IN
 from specfleet_engine import host
+from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.models.checkpoint import fetch
 from specfleet_engine.models.config import read_config
 
@@ -45,6 +46,8 @@ def parse() -> argparse.Namespace:
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the good draft, and the random one's shape")
     add("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="with no name, only our server runs")
     add("--gguf-type", choices=("bf16", "f16"), default="bf16", help="the target's format in llama.cpp")
+    dtypes, has_bf16 = ("bfloat16", "float16", "float32"), usable_variants()[-1].endswith(("bf16", "amx"))
+    add("--torch-dtype", choices=dtypes, default=dtypes[0 if has_bf16 else 2], help="in vLLM and transformers")
     add("--vllm-k", nargs="*", type=count, default=[4, 7], help="the draft depths to try in vLLM")
     add("--k", type=count, default=4, help="our fixed K")
     add("--max-k", type=count, default=16, help="our adaptive K")
@@ -85,7 +88,9 @@ def main() -> None:
     prompts = HeldOut(Path(args.prompts), target)
     context = whole_blocks(max(prompts.tokens.values()) + max(args.tokens, args.crowd_tokens, args.load_tokens))
     peers = [] if args.only == ["load"] else args.peers
-    lineup = Lineup(target, draft, peers, args.gguf_type, args.vllm_k, max(args.k, args.max_k), context)
+    lineup = Lineup(
+        target, draft, peers, args.gguf_type, args.torch_dtype, args.vllm_k, max(args.k, args.max_k), context
+    )
     lineup.prepare()
     if args.prepare:
         return

@@ -45,6 +45,7 @@ class Lineup:
     draft: Path
     peer_names: list[str]
     gguf_type: str
+    torch_dtype: str
     vllm_ks: list[int]
     max_k: int
     context_tokens: int
@@ -76,7 +77,8 @@ class Lineup:
 
     def _transformers(self, capacity: Capacity) -> list[Launch]:
         command = _command(sys.executable, "-m", "benchmarks.compare.transformers_server", self.target, "--port", PORT)
-        memory = self._memory(self._kv_gib(capacity) + 1)
+        command, dtype = (*command, "--dtype", self.torch_dtype), getattr(torch, self.torch_dtype)
+        memory = self._memory(self._kv_gib(capacity, dtype) + 1, dtype)
         plain = Launch("transformers plain", command, memory)
         assisted = Launch("transformers assisted", _command(*command, "--draft", self.draft), memory)
         # Assisted generation cannot batch.
@@ -100,10 +102,11 @@ class Lineup:
         return [Launch(f"llama.cpp {name}", command, memory) for name, command in commands.items()]
 
     def _vllm(self, capacity: Capacity) -> list[Launch]:
-        venv, kv_gib = install.vllm(), self._kv_gib(capacity)
+        dtype = getattr(torch, self.torch_dtype)
+        venv, kv_gib = install.vllm(), self._kv_gib(capacity, dtype)
         plain = _command(
             *(venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", self.target, "--port", PORT),
-            f"--host 127.0.0.1 --dtype bfloat16 --max-model-len {self.context_tokens}".split(),
+            f"--host 127.0.0.1 --dtype {self.torch_dtype} --max-model-len {self.context_tokens}".split(),
             ["--enforce-eager", "--no-enable-prefix-caching", "--generation-config", "vllm"],
         )
         commands = {"plain": plain}
@@ -122,16 +125,17 @@ class Lineup:
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        return [Launch(f"vLLM {name}", command, self._memory(kv_gib + 2), env) for name, command in commands.items()]
+        memory = self._memory(kv_gib + 2, dtype)
+        return [Launch(f"vLLM {name}", command, memory, env) for name, command in commands.items()]
 
-    def _kv_gib(self, capacity: Capacity) -> int:
-        token_bytes = sum(read_config(model).token_bytes(torch.bfloat16) for model in (self.target, self.draft))
+    def _kv_gib(self, capacity: Capacity, dtype: torch.dtype = torch.bfloat16) -> int:
+        token_bytes = sum(read_config(model).token_bytes(dtype) for model in (self.target, self.draft))
         tokens = max(capacity.requests * capacity.tokens_each, self.context_tokens)
         return math.ceil(1.1 * tokens * token_bytes / GIB)
 
-    def _memory(self, other_gib: int) -> int:
+    def _memory(self, other_gib: int, dtype: torch.dtype = torch.bfloat16) -> int:
         configs = map(read_config, (self.target, self.draft))
-        return sum(config.weight_bytes(torch.bfloat16, int8=False) for config in configs) + other_gib * GIB
+        return sum(config.weight_bytes(dtype, int8=False) for config in configs) + other_gib * GIB
 
 
 def _command(*parts: object) -> tuple[str, ...]:

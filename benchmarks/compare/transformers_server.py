@@ -109,14 +109,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--draft", help="for assisted generation, which takes one request at a time")
+    parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--port", type=int, required=True)
     args = parser.parse_args()
 
     torch.set_num_threads(host.cores())
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    target = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-    draft = AutoModelForCausalLM.from_pretrained(args.draft, dtype=torch.bfloat16) if args.draft else None
+    target = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    draft = AutoModelForCausalLM.from_pretrained(args.draft, dtype=args.dtype) if args.draft else None
     threading.Thread(target=Server(("127.0.0.1", args.port), Handler).serve_forever, daemon=True).start()
     while True:
         generate([Server.waiting.get()] if args.draft else next_batch(), tokenizer, target, draft)
