@@ -7,6 +7,7 @@ import argparse
 import json
 import resource
 import time
+import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,7 +61,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--mode", type=Mode, default=Mode.ADAPTIVE)
-    parser.add_argument("--k", type=int, default=4)
+    parser.add_argument("--k", type=int, default=16)
     parser.add_argument("--per-group", type=int, default=3, help="how many of each group's first prompts to use")
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
@@ -80,7 +81,8 @@ def main() -> None:
         for prompt in prompts[: args.per_group]:
             policies.reverse()
             for policy in policies:
-                request = Request("bench", prompt, Sampling(temperature=0, max_tokens=args.max_tokens))
+                sampling = Sampling(temperature=0, max_tokens=args.max_tokens)
+                request = Request("bench", prompt, sampling, cache_salt=uuid.uuid4().hex)
                 decode(engine, policy, request, plain if policy.mode == Mode.DISABLED else fast)
         results.append(tallies)
         acceptance = (engine.stats.hits - hits) / max(1, engine.stats.trials - trials)

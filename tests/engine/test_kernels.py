@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
@@ -21,6 +22,7 @@ from tests.tiny import VOCAB, save_model
 BUILDS = usable_variants()
 BACKENDS = ["reference", *BUILDS]
 GREEDY = Draw(0, 1, 0, 0)
+CHAT = [1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198] * 4
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
 SHAPES = {
     "small heads": {},
@@ -137,6 +139,22 @@ def test_cpu_logits_do_not_depend_on_batch_chunking_or_tree_by_a_single_bit(shap
 
 
 @pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("width", [32, 128, 416])
+def test_bfloat16_products_hold_for_the_largest_sums_and_for_outliers(tiny, build, width):
+    """Each row meets itself and its negative, which fills an integer sum to the brim."""
+    rows = torch.randn(16, width, generator=torch.Generator().manual_seed(0))
+    rows[0], rows[1], rows[2], rows[3] = 1, 1.99, 0, 1.41
+    rows[4:8, 5] *= 1000
+    rows[8:12] *= torch.tensor([1e-6, 1e-3, 1e3, 1e6])[:, None]
+    table = torch.cat([rows, -rows]).bfloat16()
+    rig = Rig(tiny.target, build)
+    matrix = rig.kernels.pack(table, int8=False)
+    run = rig.kernels.compile(lambda ops: ops.linear(ops.select(ops.embed(table)), matrix), rig.cache, 32)
+    exact, lengths = table.double() @ table.double().T, table.double().norm(dim=1)
+    assert ((run([rig.line([*range(32)])]) - exact).abs() <= 2e-4 * lengths.outer(lengths)).all()
+
+
+@pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("vocabulary", [250, 5003])
 def test_cpu_draws_equal_the_reference_and_never_a_padding_id(build, vocabulary):
     settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 5), (1.3, 0.5, 40), (1, 1e-9, 0), (0.01, 1, -1), (1, 1, 1)]
@@ -157,5 +175,15 @@ def test_cpu_draws_equal_the_reference_and_never_a_padding_id(build, vocabulary)
 @pytest.mark.parametrize("size", ["135M", "360M"])
 def test_logits_match_transformers_on_smollm2(size, backend):
     model = str(fetch(f"HuggingFaceTB/SmolLM2-{size}-Instruct"))
-    rig, tokens = Rig(model, backend, page_tokens=16), [1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198] * 4
-    torch.testing.assert_close(rig.logits(rig.line(tokens)), oracle_logits(model, tokens), atol=1e-3, rtol=0)
+    rig = Rig(model, backend, page_tokens=16)
+    torch.testing.assert_close(rig.logits(rig.line(CHAT)), oracle_logits(model, CHAT), atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", BUILDS)
+def test_bfloat16_logits_are_nearer_to_float32_than_those_of_transformers(build):
+    model = str(fetch("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    rig, exact = Rig(model, build, torch.bfloat16), oracle_logits(model, CHAT)
+    with torch.no_grad():
+        usual = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)(torch.tensor([CHAT])).logits[0]
+    assert error(rig.logits(rig.line(CHAT)), exact) < error(usual.float(), exact)

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from specfleet_engine.kernels.cpu import library
+from specfleet_engine.kernels.cpu.fixed_point import to_fixed_point
 from specfleet_engine.kernels.cpu.library import FORMATS, Kind, Op
 from specfleet_engine.kernels.cpu.program import Packed, Program, address, describe
 from specfleet_engine.kernels.interface import Cache, Forward, quantize_rows
@@ -29,6 +30,7 @@ class CpuKernels:
         self.name = f"cpu ({variant})"
         self._library = library.load(variant)
         self._lanes: int = self._library.specfleet_lanes()
+        self._fixed_point = variant == "avx2"
         self._arena = library.Arena()
         self._spare = torch.empty(0)
         self._team = self._library.specfleet_team_start(threads)
@@ -46,7 +48,11 @@ class CpuKernels:
             weight = weight.view(2, -1, self._lanes, inputs).transpose(0, 1).reshape(-1, inputs)
         if missing := -len(weight) % panel:
             weight = functional.pad(weight, (0, 0, 0, missing))
-        weight, scales = quantize_rows(weight) if int8 else (weight, None)
+        scales = None
+        if int8:
+            weight, scales = quantize_rows(weight)
+        elif self._fixed_point and weight.dtype == torch.bfloat16:
+            weight, scales = to_fixed_point(weight)
         unsigned = weight ^ -128 if int8 else weight
         source = unsigned.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)  # [panels, words, panel]
         words = self._arena.take(weight.nbytes).view(torch.int32).view(source.shape).copy_(source)

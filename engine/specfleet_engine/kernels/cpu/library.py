@@ -17,7 +17,7 @@ VARIANTS = (
     else ("portable", "avx2", "avx512", "avx512_bf16", "amx")
 )
 """Each needs all that the one before it needs. setup.py has their flags."""
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.int16: 4}
 _HUGE_PAGE_BYTES = 2 << 20
 
 Kind = IntEnum("Kind", "EMBED NORM SELECT STAGE LINEAR LINEAR_ADD LINEAR_GATE STORE_KV ATTEND DRAW", start=0)

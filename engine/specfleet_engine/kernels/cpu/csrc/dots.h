@@ -23,7 +23,7 @@ INLINE vu spread(uint32_t bits) { return (vu){0} + bits; }
 #endif
 
 /* A word that no instruction takes whole is widened into two parts, each with a word of input of its own. */
-INLINE int parts_of(Format format) { return format == F32 || (format == BF16 && BF16_DOT) ? 1 : format == I8 ? 1 + SHORT_DOT : 2; }
+INLINE int parts_of(Format format) { return 1 + (format == F16 || (format == BF16 && !BF16_DOT) || (format == I8 && SHORT_DOT)); }
 
 /* With sixteen registers the compiler shuffles sums about and spills them, unless each is told to stay where it is. */
 INLINE vf accumulate(vf sum, vf weights, float x) {
@@ -35,16 +35,6 @@ INLINE vf accumulate(vf sum, vf weights, float x) {
 #endif
 }
 
-INLINE vf high_half(vu bits) {
-#if AVX2
-    static const uint32_t mask[LANES] __attribute__((aligned(32))) = {[0 ... LANES - 1] = 0xffff0000};
-    __asm__("vpand %1, %0, %0" : "+x"(bits) : "m"(*(const vu *)mask)); /* there is no register to spare for the mask */
-    return (vf)bits;
-#else
-    return (vf)(bits & 0xffff0000);
-#endif
-}
-
 /* `x` is BF16 where the weights are and there is an instruction for it, and otherwise F32. */
 INLINE vf dot_floats(vf sum, vu weights, int part, Word x, Format format) {
     if (format == F32) return accumulate(sum, (vf)weights, x.value);
@@ -53,7 +43,7 @@ INLINE vf dot_floats(vf sum, vu weights, int part, Word x, Format format) {
 #elif BF16_DOT
     if (format == BF16) return vbfdotq_f32(sum, vreinterpretq_bf16_u32(weights), vreinterpretq_bf16_u32(spread(x.bits)));
 #endif
-    vf wide = format == BF16 && part ? high_half(weights) : widen(weights >> 16 * part, format);
+    vf wide = format == BF16 && part ? (vf)(weights & 0xffff0000) : widen(weights >> 16 * part, format);
     return accumulate(sum, wide, x.value);
 }
 
@@ -64,18 +54,24 @@ INLINE vf dot_floats(vf sum, vu weights, int part, Word x, Format format) {
 #define WEIGHT_OFFSET 128
 #endif
 
+#if SHORT_DOT
+/* Adds the products of two weights and two inputs in each lane. */
+INLINE vi dot_shorts(vi sum, vu weights, uint32_t x) {
+#if AVX512
+    sum += (vi)_mm512_madd_epi16((__m512i)weights, (__m512i)spread(x));
+#else
+    sum += (vi)_mm256_madd_epi16((__m256i)weights, (__m256i)spread(x));
+#endif
+    __asm__("" : "+v"(sum)); /* or the compiler puts the additions off, and runs out of registers */
+    return sum;
+}
+#endif
+
 /* Adds the products of four weights and four inputs in each lane; in two parts, of the even ones and then the odd. */
 INLINE vi dot_bytes(vi sum, vu weights, int part, uint32_t x) {
 #if SHORT_DOT
     typedef uint16_t vs __attribute__((vector_size(LANES * 4)));
-    vs wide = part ? (vs)weights >> 8 : (vs)weights & 0xff;
-#if AVX512
-    sum += (vi)_mm512_madd_epi16((__m512i)wide, (__m512i)spread(x));
-#else
-    sum += (vi)_mm256_madd_epi16((__m256i)wide, (__m256i)spread(x));
-#endif
-    __asm__("" : "+v"(sum)); /* or the compiler puts the additions off, and runs out of registers */
-    return sum;
+    return dot_shorts(sum, (vu)(part ? (vs)weights >> 8 : (vs)weights & 0xff), x);
 #elif defined(__AVX512VNNI__)
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)spread(x));
 #elif defined(__ARM_FEATURE_DOTPROD)

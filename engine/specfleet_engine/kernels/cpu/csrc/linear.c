@@ -1,6 +1,6 @@
 /* Matrix products over prepacked weights.
  *
- * A word is 32 bits of one output's weights: one F32, two BF16 or F16, or four I8. A panel is [word][2][LANES], the
+ * A word is 32 bits of one output's weights: one F32, two BF16, F16 or I16, or four I8. A panel is [word][2][LANES], the
  * weights of two vectors of outputs, so a thread reads memory as one stream. Inputs are first staged as
  * [chunk][row][...] in the form that the products want. Every row is summed in the same order, whatever the batch.
  */
@@ -8,7 +8,6 @@
 #include "ops.h"
 
 #define CHUNK 128       /* words of a panel that stay in the first-level cache while all rows use them */
-#define GROUP 8         /* words of I8 input that share a scale; inputs have outliers, so groups are small */
 #define BLOCK_ROWS 96   /* rows for one reading of the weights */
 #define WORD_BYTES (2 * (int64_t)sizeof(vu))
 
@@ -23,7 +22,7 @@ enum { AHEAD = 4096, LOCALITY = 2 };
 #if AVX512 || NEON /* 32 registers */
 #define TILE_ROWS(format) ((format) == I8 ? 6 : 12)
 #elif AVX2
-#define TILE_ROWS(format) ((format) == I8 || (format) == F16 ? 4 : 6)
+#define TILE_ROWS(format) ((format) == F32 ? 6 : 4)
 #else
 #define TILE_ROWS(format) ((format) == I8 ? 2 : 4)
 #endif
@@ -34,8 +33,13 @@ enum { AHEAD = 4096, LOCALITY = 2 };
 
 INLINE int per_word(Format format) { return 4 / format_bytes(format); }
 
-/* Words in one staged row of a chunk. I8 has a scale and an offset for each group after its values. */
-INLINE int64_t staged_words(Format format) { return CHUNK * parts_of(format) + (format == I8) * 2 * CHUNK / GROUP; }
+INLINE int is_integer(Format format) { return format == I8 || format == I16; }
+
+/* Words whose inputs share a scale. Inputs have outliers, so groups are small. */
+INLINE int group_words(Format format) { return format == I8 ? 8 : format == I16 ? 64 : CHUNK; }
+
+/* Words in one staged row of a chunk. Integers have a scale and an offset for each group after their values. */
+INLINE int64_t staged_words(Format format) { return CHUNK * parts_of(format) + is_integer(format) * 2 * CHUNK / group_words(format); }
 
 EXPORT int64_t specfleet_lanes(void) { return LANES; }
 
@@ -43,19 +47,26 @@ EXPORT int64_t specfleet_staged_floats(int64_t format, int64_t width) {
     return CEIL_DIV(width, CHUNK * per_word(format)) * staged_words(format);
 }
 
-INLINE void quantize_group(const vf *x, Word *staged, int group) {
-    enum { VECTORS = 4 * GROUP / LANES };
+INLINE void stage_bytes(const vf *x, Word *staged, Word *about) {
+    enum { VECTORS = 32 / LANES };
     vf most = {0}, sum = {0};
     UNROLL for (int i = 0; i < VECTORS; i++) most = larger(most, magnitude(x[i]));
     float scale = MAX(max_lanes(most), 1e-20f) / 127;
     UNROLL for (int i = 0; i < VECTORS; i++) {
         vi rounded = nearest(x[i] * (1 / scale));
-        store_bytes(staged + (group * GROUP + i * LANES / 4) * parts_of(I8), rounded);
+        store_bytes(staged + i * LANES / 4 * parts_of(I8), rounded);
         sum += __builtin_convertvector(rounded, vf);
     }
-    Word *about = staged + CHUNK * parts_of(I8) + 2 * group;
     about[0].value = scale;
     about[1].bits = -WEIGHT_OFFSET * (int32_t)sum_lanes(sum);
+}
+
+/* A group's length is scaled to under 2^15 after rounding, and its weights' is at most 2^16, so a sum fits 32 bits. */
+INLINE void stage_shorts(const vf *x, int vectors, Word *staged, Word *about) {
+    vf squares = {0};
+    for (int i = 0; i < vectors; i++) squares = fused(x[i], x[i], squares);
+    float scale = about->value = (__builtin_sqrtf(sum_lanes(squares)) + 1e-18f) / 32750;
+    for (int i = 0; i < vectors; i++) ((vh *)staged)[i] = __builtin_convertvector(nearest(x[i] * (1 / scale)), vh);
 }
 
 void stage_row(const Op *op, const Pass *pass, int64_t row) {
@@ -65,9 +76,13 @@ void stage_row(const Op *op, const Pass *pass, int64_t row) {
         const float *x = (const float *)op->x + row * op->x_width + start;
         Word *staged = (Word *)op->y + (start / step * rows + row) * staged_words(format);
         int count = MIN(step, op->x_width - start);
-        if (format == I8)
-            for (int i = 0; i < count / (4 * GROUP); i++) quantize_group((const vf *)(x + i * 4 * GROUP), staged, i);
-        else if (format == BF16 && BF16_DOT)
+        if (is_integer(format)) {
+            int size = group_words(format) * per_word(format);
+            Word *about = staged + CHUNK * parts_of(format);
+            for (int i = 0; i < count; i += size, about += 2, staged += group_words(format) * parts_of(format))
+                if (format == I8) stage_bytes((const vf *)(x + i), staged, about);
+                else stage_shorts((const vf *)(x + i), MIN(size, count - i) / LANES, staged, about);
+        } else if (format == BF16 && BF16_DOT)
             for (int i = 0; i < count; i += LANES) store(staged, i, load(x, i, F32), BF16);
         else memcpy(staged, x, count * sizeof(float));
     }
@@ -85,13 +100,17 @@ INLINE void prefetch(Prefetch *ahead) {
     ahead->next += ahead->step;
 }
 
-/* A word's parts take turns. Hiding the pointer has each read the weights again, so that only two registers hold them. */
+#define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
+
+/* A word's parts take turns, so that few registers hold weights. */
 INLINE void multiply_word(vf sum[][2], vi dot[][2], const vu *weights, const Word *x, const int rows, const Format format) {
     UNROLL for (int part = 0; part < parts_of(format); part++) {
-        if (part) __asm__("" : "+r"(weights));
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++) {
+        EACH_SUM {
             Word input = x[r * staged_words(format) + part];
             if (format == I8) dot[r][half] = dot_bytes(dot[r][half], weights[half], part, input.bits);
+#if AVX2
+            else if (format == I16) dot[r][half] = dot_shorts(dot[r][half], weights[half], input.bits);
+#endif
             else sum[r][half] = dot_floats(sum[r][half], weights[half], part, input, format);
         }
     }
@@ -99,23 +118,24 @@ INLINE void multiply_word(vf sum[][2], vi dot[][2], const vu *weights, const Wor
 
 INLINE void multiply_tile(vf sums[][2], const vu *weights, const Word *x, int words, Prefetch ahead, const int rows,
                           const Format format) {
-    vf sum[12][2];
-    vi dot[12][2];
-    const int64_t stride = staged_words(format), parts = parts_of(format), run = format == I8 ? GROUP : parts;
+    const int64_t stride = staged_words(format), parts = parts_of(format), run = is_integer(format) ? 8 : parts;
     const Word *about = x + CHUNK * parts;
-    UNROLL for (int r = 0; r < rows; r++) sum[r][0] = sums[r][0], sum[r][1] = sums[r][1];
-    for (const vu *end = weights + 2 * words; weights < end; weights += 2 * run, x += parts * run) {
-        if (format == I8) UNROLL for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = (vi)spread(about[r * stride + 1].bits);
-        UNROLL for (int word = 0; word < run; word++) {
-            prefetch(&ahead);
-            multiply_word(sum, dot, weights + 2 * word, x + parts * word, rows, format);
-        }
-        if (format != I8) continue;
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
-            sum[r][half] = fused(__builtin_convertvector(dot[r][half], vf), splat(about[r * stride].value), sum[r][half]);
-        about += 2;
+    vf held[12][2], (*sum)[2] = format == I16 ? sums : held; /* I16 adds to them too seldom to spend registers on it */
+    vi dot[12][2];
+    EACH_SUM sum[r][half] = sums[r][half];
+    for (; words > 0; words -= group_words(format), about += 2) {
+        if (is_integer(format)) EACH_SUM dot[r][half] = (vi)spread(format == I8 ? about[r * stride + 1].bits : 0);
+        const vu *end = weights + 2 * (format == I8 ? group_words(I8) : MIN(words, group_words(format)));
+        do {
+            UNROLL for (int word = 0; word < run; word++, weights += 2, x += parts) {
+                prefetch(&ahead);
+                multiply_word(sum, dot, weights, x, rows, format);
+            }
+        } while (format != I8 && weights < end);
+        if (is_integer(format))
+            EACH_SUM sum[r][half] = fused(__builtin_convertvector(dot[r][half], vf), splat(about[r * stride].value), sum[r][half]);
     }
-    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sum[r][0], sums[r][1] = sum[r][1];
+    EACH_SUM sums[r][half] = sum[r][half];
 }
 
 INLINE void multiply_block(vf sums[][2], const vu *panel, const Word *x, int64_t words, int rows, int64_t all_rows,
@@ -141,7 +161,7 @@ INLINE int64_t panels_of(const Op *op) { return op->y_width / (op->kind == LINEA
 
 int64_t panel_items(const Op *op, const Pass *pass) { return panels_of(op) * CEIL_DIV(rows_of(op, pass), BLOCK_ROWS); }
 
-/* `x` is staged. For I8, `extra` holds each output's scale. */
+/* `x` is staged. For integers, `extra` holds each output's scale. */
 void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
     int64_t all_rows = rows_of(op, pass), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
     int64_t first = all_rows * block / blocks, rows = all_rows * (block + 1) / blocks - first;
@@ -158,11 +178,14 @@ void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
     case BF16: multiply_block(sums, weights, x, words, rows, all_rows, BF16); break;
 #endif
     case F16: multiply_block(sums, weights, x, words, rows, all_rows, F16); break;
+#if AVX2
+    case I16: multiply_block(sums, weights, x, words, rows, all_rows, I16); break;
+#endif
     default: multiply_block(sums, weights, x, words, rows, all_rows, I8);
     }
     for (int64_t r = 0; r < rows; r++) {
         vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
-        if (op->format == I8) a *= ((const vf *)op->extra)[2 * panel], b *= ((const vf *)op->extra)[2 * panel + 1];
+        if (is_integer(op->format)) a *= ((const vf *)op->extra)[2 * panel], b *= ((const vf *)op->extra)[2 * panel + 1];
         if (op->kind == LINEAR_GATE) y[panel] = a / (1 + exponential(-a)) * b;
         else if (op->kind == LINEAR_ADD) y[2 * panel] += a, y[2 * panel + 1] += b;
         else y[2 * panel] = a, y[2 * panel + 1] = b;
