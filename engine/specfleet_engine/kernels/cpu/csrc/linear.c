@@ -9,7 +9,16 @@
 
 #define CHUNK 128       /* words of a panel that stay in the first-level cache while all rows use them */
 #define BLOCK_ROWS 96   /* rows for one reading of the weights */
-#define WORD_BYTES (2 * (int64_t)sizeof(vu))
+
+/* Zen 3 reads two streams faster than one, and fastest without hints. So on AVX2 the halves of a panel lie `apart`, as
+ * [2][panel][word][LANES], and a single row prefetches nothing. */
+#if AVX2
+#define STREAMS 2
+#else
+#define STREAMS 1
+#endif
+#define WORD_VECTORS (2 / STREAMS) /* of a word, in each stream */
+#define WORD_BYTES (WORD_VECTORS * (int64_t)sizeof(vu))
 
 /* Bytes of prefetch, and its locality. Processors with this mix of instructions are nearly all AMD's, which stream
  * fastest past the caches. Intel's keep more requests in flight for the second level. */
@@ -94,8 +103,9 @@ typedef struct {
     int64_t step;
 } Prefetch;
 
-INLINE void prefetch(Prefetch *ahead) {
+INLINE void prefetch(Prefetch *ahead, int64_t apart) {
     __builtin_prefetch(ahead->next, 0, LOCALITY);
+    if (STREAMS == 2) __builtin_prefetch((const vu *)ahead->next + apart, 0, LOCALITY);
     if (LANES == 16) __builtin_prefetch(ahead->next + ahead->step / 2, 0, LOCALITY);
     ahead->next += ahead->step;
 }
@@ -103,33 +113,34 @@ INLINE void prefetch(Prefetch *ahead) {
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++)
 
 /* A word's parts take turns, so that few registers hold weights. */
-INLINE void multiply_word(vf sum[][2], vi dot[][2], const vu *weights, const Word *x, const int rows, const Format format) {
+INLINE void multiply_word(vf sum[][2], vi dot[][2], const vu *weights, int64_t apart, const Word *x, const int rows,
+                          const Format format) {
     UNROLL for (int part = 0; part < parts_of(format); part++) {
         EACH_SUM {
             Word input = x[r * staged_words(format) + part];
-            if (format == I8) dot[r][half] = dot_bytes(dot[r][half], weights[half], part, input.bits);
+            if (format == I8) dot[r][half] = dot_bytes(dot[r][half], weights[half * apart], part, input.bits);
 #if AVX2
-            else if (format == I16) dot[r][half] = dot_shorts(dot[r][half], weights[half], input.bits);
+            else if (format == I16) dot[r][half] = dot_shorts(dot[r][half], weights[half * apart], input.bits);
 #endif
-            else sum[r][half] = dot_floats(sum[r][half], weights[half], part, input, format);
+            else sum[r][half] = dot_floats(sum[r][half], weights[half * apart], part, input, format);
         }
     }
 }
 
-INLINE void multiply_tile(vf sums[][2], const vu *weights, const Word *x, int words, Prefetch ahead, const int rows,
-                          const Format format) {
-    const int64_t stride = staged_words(format), parts = parts_of(format), run = is_integer(format) ? 8 : parts;
+INLINE void multiply_tile(vf sums[][2], const vu *weights, int64_t apart, const Word *x, int words, Prefetch ahead,
+                          const int rows, const Format format) {
+    const int64_t stride = staged_words(format), parts = parts_of(format), run = is_integer(format) ? 8 : MAX(parts, STREAMS);
     const Word *about = x + CHUNK * parts;
     vf held[12][2], (*sum)[2] = format == I16 ? sums : held; /* I16 adds to them too seldom to spend registers on it */
     vi dot[12][2];
     EACH_SUM sum[r][half] = sums[r][half];
     for (; words > 0; words -= group_words(format), about += 2) {
         if (is_integer(format)) EACH_SUM dot[r][half] = (vi)spread(format == I8 ? about[r * stride + 1].bits : 0);
-        const vu *end = weights + 2 * (format == I8 ? group_words(I8) : MIN(words, group_words(format)));
+        const vu *end = weights + WORD_VECTORS * (format == I8 ? group_words(I8) : MIN(words, group_words(format)));
         do {
-            UNROLL for (int word = 0; word < run; word++, weights += 2, x += parts) {
-                prefetch(&ahead);
-                multiply_word(sum, dot, weights, x, rows, format);
+            UNROLL for (int word = 0; word < run; word++, weights += WORD_VECTORS, x += parts) {
+                if (STREAMS == 1 || (rows > 1 && word % 2 == 0)) prefetch(&ahead, apart);
+                multiply_word(sum, dot, weights, apart, x, rows, format);
             }
         } while (format != I8 && weights < end);
         if (is_integer(format))
@@ -138,18 +149,18 @@ INLINE void multiply_tile(vf sums[][2], const vu *weights, const Word *x, int wo
     EACH_SUM sums[r][half] = sum[r][half];
 }
 
-INLINE void multiply_block(vf sums[][2], const vu *panel, const Word *x, int64_t words, int rows, int64_t all_rows,
-                           const Format format) {
+INLINE void multiply_block(vf sums[][2], const vu *panel, int64_t apart, const Word *x, int64_t words, int rows,
+                           int64_t all_rows, const Format format) {
     int tiles = CEIL_DIV(rows, TILE_ROWS(format));
     for (int64_t start = 0; start < words; start += CHUNK, x += all_rows * staged_words(format)) {
-        const vu *weights = panel + 2 * start;
+        const vu *weights = panel + WORD_VECTORS * start;
         int count = MIN(CHUNK, words - start);
-        Prefetch ahead = {(const char *)weights + AHEAD + (tiles > 1 ? CHUNK * WORD_BYTES : 0), CEIL_DIV(WORD_BYTES, tiles)};
+        Prefetch ahead = {(const char *)weights + AHEAD + (tiles > 1 ? CHUNK * WORD_BYTES : 0), CEIL_DIV(STREAMS * WORD_BYTES, tiles)};
         for (int tile = 0, row = 0; tile < tiles; tile++, ahead.next += count * WORD_BYTES / tiles) {
             int height = CEIL_DIV(rows - row, tiles - tile);
 #define TILE(n)                                                                                         \
     if (n <= TILE_ROWS(format) && height == n)                                                          \
-        multiply_tile(sums + row, weights, x + row * staged_words(format), count, ahead, MIN(n, TILE_ROWS(format)), format);
+        multiply_tile(sums + row, weights, apart, x + row * staged_words(format), count, ahead, MIN(n, TILE_ROWS(format)), format);
             TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12)
             row += height;
         }
@@ -166,22 +177,23 @@ void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
     int64_t all_rows = rows_of(op, pass), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
     int64_t first = all_rows * block / blocks, rows = all_rows * (block + 1) / blocks - first;
     int64_t panel = item % panels_of(op), words = op->x_width / per_word(op->format);
-    const vu *weights = (const vu *)op->weight + 2 * words * panel;
+    const vu *weights = (const vu *)op->weight + WORD_VECTORS * words * panel;
+    int64_t apart = STREAMS == 2 ? words * panels_of(op) : 1;
     const Word *x = (const Word *)op->x + first * staged_words(op->format);
     vf sums[BLOCK_ROWS][2] __attribute__((aligned(64)));
     memset(sums, 0, rows * sizeof *sums);
     switch (op->format) {
-    case F32: multiply_block(sums, weights, x, words, rows, all_rows, F32); break;
+    case F32: multiply_block(sums, weights, apart, x, words, rows, all_rows, F32); break;
 #if defined(__AMX_BF16__)
     case BF16: multiply_on_amx(sums, weights, x, words, rows, all_rows); break;
 #else
-    case BF16: multiply_block(sums, weights, x, words, rows, all_rows, BF16); break;
+    case BF16: multiply_block(sums, weights, apart, x, words, rows, all_rows, BF16); break;
 #endif
-    case F16: multiply_block(sums, weights, x, words, rows, all_rows, F16); break;
+    case F16: multiply_block(sums, weights, apart, x, words, rows, all_rows, F16); break;
 #if AVX2
-    case I16: multiply_block(sums, weights, x, words, rows, all_rows, I16); break;
+    case I16: multiply_block(sums, weights, apart, x, words, rows, all_rows, I16); break;
 #endif
-    default: multiply_block(sums, weights, x, words, rows, all_rows, I8);
+    default: multiply_block(sums, weights, apart, x, words, rows, all_rows, I8);
     }
     for (int64_t r = 0; r < rows; r++) {
         vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
