@@ -134,6 +134,8 @@ def _setup(sections: Sequence[Section]) -> str:
         models = f"{options['model']} in bfloat16, with the draft {options['draft']}"
         if section.name != "load" and "llama.cpp" in options["peers"]:
             facts[f"- llama.cpp's formats: {options['gguf_type']} for the target, Q8_0 for the draft"] = None
+        if section.name != "load" and {"vllm", "transformers"} & set(options["peers"]):
+            facts[f"- vLLM's and transformers' format: {options['torch_dtype']}"] = None
         stated = section.setup | {"Models": models, "Prompts": Path(options["prompts"]).name}
         facts |= dict.fromkeys(f"- {name}: {value}" for name, value in stated.items())
     minutes = ", ".join(f"{section.name} {section.minutes:.0f}" for section in sections)

@@ -68,3 +68,18 @@ def test_probes_on_long_prompts_with_short_replies_stay_cheap_and_show_in_the_sp
 def test_the_draft_stops_reading_long_prompts_whose_replies_end_at_once(simulate):
     batches = traffic(60, 1, 1000, max_tokens=200, stop=tuple(map(chr, range(64, 128))))
     assert simulate("draft", batches, PLAIN)[0] / simulate("draft", batches, adaptive())[0] >= 0.97
+
+
+def test_a_short_reply_to_a_long_prompt_among_long_replies_is_no_slower(simulate):
+    usual, odd = (
+        traffic(4, 1, 60, max_tokens=100),
+        traffic(1, 1, 1900, max_tokens=200, stop=tuple(map(chr, range(64, 128)))),
+    )
+
+    def seconds(policy):
+        return (
+            simulate("draft", usual + odd, policy)[1].decode_seconds
+            - simulate("draft", usual, policy)[1].decode_seconds
+        )
+
+    assert 0 < seconds(adaptive()) <= seconds(PLAIN) / 0.97

@@ -20,6 +20,8 @@ _WEIGHTS = (0.5, 1.1, -1.1, 0.8)
 """Where calibration starts: fitted to SmolLM2-135M drafting for the 1.7B."""
 _HORIZON_STEPS = 40
 """A catch-up must pay for itself within this many steps, or before the request is expected to end."""
+_STAKE_TOKENS, _PROOF = 2, 4
+"""A reply may end at any token. So a catch-up that costs more than the stake waits for this many times the excess."""
 _RIDING_TOKENS = 8
 """A backlog this short goes into the first level's pass."""
 _OPTIMISM = 1.5
@@ -148,9 +150,12 @@ class DraftModel:
         if backlog > _RIDING_TOKENS and deepest > 0 and not sizer.fixed:
             if sizer.filling:  # the larger batch may have no use for the draft
                 return []
-            expected = max(self._reply_tokens.value - sequence.output_tokens, sequence.output_tokens)
             seconds = self.runner.costs.seconds(Load(backlog, 0, backlog * len(sequence.tokens) // 2))
-            rate -= sizer.plain_price * seconds / min(_HORIZON_STEPS, sequence.max_depth, expected)
+            cost_tokens = sizer.plain_price * seconds
+            if sequence.output_tokens < _PROOF * (cost_tokens - _STAKE_TOKENS):
+                return []
+            expected = max(self._reply_tokens.value - sequence.output_tokens, sequence.output_tokens)
+            rate -= cost_tokens / min(_HORIZON_STEPS, sequence.max_depth, expected)
         hopes = []
         for node, chance in enumerate(tree.chances):
             if chance * rate >= sizer.floor and node not in state.guesses and tree.depths[node] < deepest:
