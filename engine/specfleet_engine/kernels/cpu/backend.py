@@ -30,7 +30,6 @@ class CpuKernels:
         self.name = f"cpu ({variant})"
         self._library = library.load(variant)
         self._lanes: int = self._library.specfleet_lanes()
-        self._avx2 = variant == "avx2"
         self._arena = library.Arena()
         self._spare = torch.empty(0)
         self._team = self._library.specfleet_team_start(threads)
@@ -51,12 +50,11 @@ class CpuKernels:
         scales = None
         if int8:
             weight, scales = quantize_rows(weight)
-        elif self._avx2 and weight.dtype == torch.bfloat16:
+        elif weight.dtype == torch.bfloat16 and self._library.specfleet_has_i16():
             weight, scales = to_fixed_point(weight)
         unsigned = weight ^ -128 if int8 else weight
         source = unsigned.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)  # [panels, words, panel]
-        if self._avx2:
-            source = source.unflatten(2, (2, -1)).permute(2, 0, 1, 3)  # [2, panels, words, lanes]
+        source = source.unflatten(2, (self._library.specfleet_streams(), -1)).movedim(2, 0)  # each stream is a stretch
         words = self._arena.take(weight.nbytes).view(torch.int32).view(source.shape).copy_(source)
         return Packed(words, scales, FORMATS[weight.dtype], inputs, len(weight))
 

@@ -1,4 +1,4 @@
-"""BF16 weights as 16-bit integers, which AVX2 multiplies at twice the rate of floats."""
+"""BF16 weights as 16-bit integers, which AVX2 multiplies faster than floats."""
 
 import torch
 from torch.nn import functional

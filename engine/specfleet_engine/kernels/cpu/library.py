@@ -63,6 +63,8 @@ def load(variant: str) -> ctypes.CDLL:
     for name, result, arguments in (
         ("cpu_level", c_int64, []),
         ("lanes", c_int64, []),
+        ("streams", c_int64, []),
+        ("has_i16", c_int64, []),
         ("staged_floats", c_int64, [c_int64, c_int64]),
         ("team_start", c_void_p, [c_int64]),
         ("team_stop", None, [c_void_p]),

@@ -14,8 +14,10 @@
  * [2][panel][word][LANES], and a single row prefetches nothing. */
 #if AVX2
 #define STREAMS 2
+#define HAS_I16 1
 #else
 #define STREAMS 1
+#define HAS_I16 0
 #endif
 #define WORD_VECTORS (2 / STREAMS) /* of a word, in each stream */
 #define WORD_BYTES (WORD_VECTORS * (int64_t)sizeof(vu))
@@ -51,6 +53,8 @@ INLINE int group_words(Format format) { return format == I8 ? 8 : format == I16 
 INLINE int64_t staged_words(Format format) { return CHUNK * parts_of(format) + is_integer(format) * 2 * CHUNK / group_words(format); }
 
 EXPORT int64_t specfleet_lanes(void) { return LANES; }
+EXPORT int64_t specfleet_streams(void) { return STREAMS; }
+EXPORT int64_t specfleet_has_i16(void) { return HAS_I16; }
 
 EXPORT int64_t specfleet_staged_floats(int64_t format, int64_t width) {
     return CEIL_DIV(width, CHUNK * per_word(format)) * staged_words(format);
@@ -119,7 +123,7 @@ INLINE void multiply_word(vf sum[][2], vi dot[][2], const vu *weights, int64_t a
         EACH_SUM {
             Word input = x[r * staged_words(format) + part];
             if (format == I8) dot[r][half] = dot_bytes(dot[r][half], weights[half * apart], part, input.bits);
-#if AVX2
+#if HAS_I16
             else if (format == I16) dot[r][half] = dot_shorts(dot[r][half], weights[half * apart], input.bits);
 #endif
             else sum[r][half] = dot_floats(sum[r][half], weights[half * apart], part, input, format);
@@ -190,7 +194,7 @@ void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
     case BF16: multiply_block(sums, weights, apart, x, words, rows, all_rows, BF16); break;
 #endif
     case F16: multiply_block(sums, weights, apart, x, words, rows, all_rows, F16); break;
-#if AVX2
+#if HAS_I16
     case I16: multiply_block(sums, weights, apart, x, words, rows, all_rows, I16); break;
 #endif
     default: multiply_block(sums, weights, apart, x, words, rows, all_rows, I8);
