@@ -21,6 +21,7 @@ LAST_READ_S = 30
 """How long a drain waits for slow clients, once their replies are all generated."""
 LONG_PROMPT = 32_768
 """Characters or tokens. Tokenising takes memory and time in proportion, so longer prompts take turns."""
+LONG_PROMPTS_AT_ONCE = 256
 
 T = TypeVar("T")
 
@@ -46,6 +47,22 @@ class _Reply:
                 return
 
 
+class _Lane:
+    """Threads for the tokenizer, with a bounded queue."""
+
+    def __init__(self, name: str, threads: int, most_jobs: int) -> None:
+        self._pool, self._most_jobs, self._jobs = ThreadPoolExecutor(threads, name), most_jobs, 0
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if self._jobs >= self._most_jobs:
+            raise Overloaded(f"{self._jobs} texts are already waiting for the tokenizer; try again shortly")
+        self._jobs += 1
+        try:
+            return await asyncio.wrap_future(self._pool.submit(work))
+        finally:
+            self._jobs -= 1
+
+
 class EngineGenerator:
     def __init__(self, settings: EngineSettings, load: Callable[[], Engine], metrics: RequestMetrics) -> None:
         loop = asyncio.get_running_loop()
@@ -53,9 +70,9 @@ class EngineGenerator:
         self._capacity = settings.max_sequences + settings.max_queue
         self._metrics = metrics
         self._unfinished: dict[str, _Reply] = {}
-        self._readers = self._lane_jobs = 0
-        self._short_lane = ThreadPoolExecutor(2, "tokenize")
-        self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
+        self._readers = 0
+        self._short_lane = _Lane("tokenize", 2, self._capacity)
+        self._long_lane = _Lane("tokenize-long", 1, min(self._capacity, LONG_PROMPTS_AT_ONCE))
         self._refusal: str | None = None
         self.engine: Engine | None = None
         self.loaded: asyncio.Future[None] = loop.create_future()
@@ -125,14 +142,7 @@ class EngineGenerator:
             await self.exited
 
     async def _off_loop(self, length: int, work: Callable[[], T]) -> T:
-        if self._lane_jobs >= self._capacity:
-            raise self._overloaded()
-        lane = self._long_lane if length > LONG_PROMPT else self._short_lane
-        self._lane_jobs += 1
-        try:
-            return await asyncio.wrap_future(lane.submit(work))
-        finally:
-            self._lane_jobs -= 1
+        return await (self._long_lane if length > LONG_PROMPT else self._short_lane).run(work)
 
     def _running(self) -> Engine:
         if self.engine is None or self.exited.done():
