@@ -26,8 +26,8 @@ class DraftCache:
         if table := self.tables.pop(sequence, None):
             table.truncate(0)
 
-    def release_all(self) -> None:
-        for sequence in list(self.tables):
+    def release_all(self, but: Sequence | None = None) -> None:
+        for sequence in [other for other in self.tables if other is not but]:
             self.release(sequence)
 
     def catch_up(self, ends: dict[Sequence, int]) -> None:

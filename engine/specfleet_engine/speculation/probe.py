@@ -25,9 +25,9 @@ class Probe:
         if started < self._due_at:
             return
         shortest_first = sorted(sequences, key=self._model.cache.backlog)
-        if any(self._model.replay(sequence, BURST_TRIALS) for sequence in shortest_first):
-            if not self._model.depth:  # otherwise the request may yet want what has just been read
-                self._model.cache.release_all()
+        if tried := next((one for one in shortest_first if self._model.replay(one, BURST_TRIALS)), None):
+            # Unless the draft is resting, that request may yet want what has just been read.
+            self._model.cache.release_all(but=tried if self._model.depth else None)
             spent_s = self.clock() - started
             pause_s = max(_SHORTEST_PAUSE_S, min(spent_s / _USUAL_SHARE, _PATIENCE_S), spent_s / _LARGEST_SHARE)
             self._due_at = started + pause_s
