@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--mode", type=Mode, default=Mode.ADAPTIVE)
-    parser.add_argument("--k", type=int, default=16)
+    parser.add_argument("--k", type=int, help="by default, 16 when adaptive and 4 when fixed")
     parser.add_argument("--per-group", type=int, default=3, help="how many of each group's first prompts to use")
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
@@ -72,7 +72,8 @@ def main() -> None:
     engine = load_engine(
         EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU, kv_size=str(POOL_BYTES))
     )
-    policies = [Policy(Mode.DISABLED, 0), Policy(args.mode, args.k)]
+    k = (4 if args.mode == Mode.FIXED else 16) if args.k is None else args.k
+    policies = [Policy(Mode.DISABLED, 0), Policy(args.mode, k)]
     bandwidth, results = machine.bandwidth(), []
     print(f"{machine.describe()}\n{'group':12} plain tok/s  speculating  ratio  tokens/step  acceptance  same output")
     for group, prompts in groups.items():

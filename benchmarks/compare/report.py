@@ -135,7 +135,7 @@ def _setup(sections: Sequence[Section]) -> str:
         if section.name != "load" and "llama.cpp" in options["peers"]:
             facts[f"- llama.cpp's formats: {options['gguf_type']} for the target, Q8_0 for the draft"] = None
         if section.name != "load" and {"vllm", "transformers"} & set(options["peers"]):
-            facts[f"- vLLM's and transformers' format: {options['torch_dtype']}"] = None
+            facts[f"- vLLM's and transformers' format: {options.get('torch_dtype', 'bfloat16')}"] = None
         stated = section.setup | {"Models": models, "Prompts": Path(options["prompts"]).name}
         facts |= dict.fromkeys(f"- {name}: {value}" for name, value in stated.items())
     minutes = ", ".join(f"{section.name} {section.minutes:.0f}" for section in sections)

@@ -21,6 +21,8 @@ from specfleet_cli.bench.prompts import Prompt
 
 _WARM_UP = Prompt("Describe a lighthouse at dawn.")
 _TIMEOUT_S = 600
+_TOKENIZER_SLACK = 0.02
+"""llama.cpp's own tokenizer splits a few texts a little differently. A wrong chat template is much further off."""
 
 
 class Runner:
@@ -43,7 +45,8 @@ class Runner:
                 raise
             self._note(f"{who.name} failed: {error}")
             return
-        if any(result.prompt_tokens != self._prompt_tokens[result.prompt] for result in timed.results):
+        shares = [result.prompt_tokens / self._prompt_tokens[result.prompt] for result in timed.results]
+        if any(abs(share - 1) > _TOKENIZER_SLACK for share in shares):
             self._note(f"{who.name} counted other prompt tokens than the chat template gives")
         replies = [*map(_reply, timed.results)]
         run = Run(who.name, who.peer, round_, concurrency, timed.duration_s, replies, other_cores)

@@ -1,0 +1,56 @@
+"""How far bfloat16 logits are from float32's, in each CPU build and in transformers.
+
+python -m benchmarks.precision TEXT_FILE
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specfleet_engine import host
+from specfleet_engine.kernels.cpu.backend import CpuKernels
+from specfleet_engine.kernels.cpu.library import usable_variants
+from specfleet_engine.kernels.interface import Cache
+from specfleet_engine.kernels.plan import Draw, Span
+from specfleet_engine.models.checkpoint import Weights, fetch
+from specfleet_engine.models.config import read_config
+from specfleet_engine.models.llama import Llama
+
+TOKENS = 256
+
+
+def theirs(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    with torch.no_grad():
+        return torch.Tensor.float(model(torch.tensor([tokens])).logits[0])
+
+
+def ours(folder: Path, tokens: list[int], build: str) -> torch.Tensor:
+    config, kernels, dtype, count = read_config(folder), CpuKernels(build, host.cores()), torch.bfloat16, len(tokens)
+    page = kernels.allocate(TOKENS * config.token_bytes(dtype)).view(1, -1)
+    shape = (config.layers, config.heads, config.kv_heads, config.head_dim)
+    cache = Cache(page, config.rope(TOKENS), dtype, TOKENS, *shape)
+    run = kernels.compile(Llama(config, Weights(folder, dtype), kernels), cache, TOKENS)
+    span = Span([0], 0, tokens, [*range(count)], count, [], [Draw(0, 1, 0, 0)] * count)
+    return run([span])[:, : config.vocabulary].clone()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help=f"its first {TOKENS} tokens are used")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    args = parser.parse_args()
+    folder, text = fetch(args.model), args.text.read_text(encoding="utf-8-sig")
+    tokens = AutoTokenizer.from_pretrained(folder)(text, truncation=True, max_length=TOKENS)["input_ids"]
+    exact = theirs(folder, tokens, torch.float32)
+    print("| In bfloat16 | Relative error of the logits | Same best token |\n|---|---|---|")
+    for name in (*usable_variants(), "transformers"):
+        logits = theirs(folder, tokens, torch.bfloat16) if name == "transformers" else ours(folder, tokens, name)
+        same = (logits.argmax(1) == exact.argmax(1)).sum()
+        print(f"| {name} | {(logits - exact).norm() / exact.norm():.2%} | {same} of {len(tokens)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
