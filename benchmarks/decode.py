@@ -72,8 +72,7 @@ def main() -> None:
     engine = load_engine(
         EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU, kv_size=str(POOL_BYTES))
     )
-    k = (4 if args.mode == Mode.FIXED else 16) if args.k is None else args.k
-    policies = [Policy(Mode.DISABLED, 0), Policy(args.mode, k)]
+    policies = [Policy(Mode.DISABLED, 0), EngineSettings(args.model, mode=args.mode, k=args.k).policy]
     bandwidth, results = machine.bandwidth(), []
     print(f"{machine.describe()}\n{'group':12} plain tok/s  speculating  ratio  tokens/step  acceptance  same output")
     for group, prompts in groups.items():
