@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from specfleet_engine import host
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.interface import Cache
 from specfleet_engine.kernels.plan import Draw, Span
 from specfleet_engine.models.checkpoint import Weights, fetch
 from specfleet_engine.models.config import read_config
@@ -30,8 +29,7 @@ def theirs(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
 def ours(folder: Path, tokens: list[int], build: str) -> torch.Tensor:
     config, kernels, dtype, count = read_config(folder), CpuKernels(build, host.cores()), torch.bfloat16, len(tokens)
     page = kernels.allocate(TOKENS * config.token_bytes(dtype)).view(1, -1)
-    shape = (config.layers, config.heads, config.kv_heads, config.head_dim)
-    cache = Cache(page, config.rope(TOKENS), dtype, TOKENS, *shape)
+    cache = config.cache(page, dtype, page_tokens=TOKENS, positions=TOKENS)
     run = kernels.compile(Llama(config, Weights(folder, dtype), kernels), cache, TOKENS)
     span = Span([0], 0, tokens, [*range(count)], count, [], [Draw(0, 1, 0, 0)] * count)
     return run([span])[:, : config.vocabulary].clone()

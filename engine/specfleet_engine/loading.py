@@ -11,7 +11,6 @@ from specfleet_api.quantity import format_bytes
 from specfleet_api.settings import DraftQuantization, Dtype, EngineSettings, StartupError
 from specfleet_engine.engine import Engine
 from specfleet_engine.kernels.choice import choose_device, choose_kernels
-from specfleet_engine.kernels.interface import Cache
 from specfleet_engine.kv.budget import plan_budget
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.models.checkpoint import Weights, fetch
@@ -54,9 +53,8 @@ def load_engine(settings: EngineSettings) -> Engine:
 
     def start(source: _Source, weights: Weights) -> Runner:
         config = source.config
-        rope = config.rope(min(max_len, config.max_positions)).to(device)
-        shape = (config.layers, config.heads, config.kv_heads, config.head_dim)
-        cache = Cache(memory, rope, dtype, budget.page_tokens(config.token_bytes(dtype)), *shape)
+        page_tokens = budget.page_tokens(config.token_bytes(dtype))
+        cache = config.cache(memory, dtype, page_tokens, min(max_len, config.max_positions))
         model = Llama(config, weights, kernels, source.int8)
         return Runner(model, kernels, cache, settings.max_tokens, target.codec.size)
 

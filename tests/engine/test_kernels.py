@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.interface import Cache
 from specfleet_engine.kernels.plan import MAX_TREE_NODES, Draw, Span
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.kernels.sampling import noise_key
@@ -43,8 +42,7 @@ class Rig:
         folder, self.kernels = fetch(model), kernels_for(backend)
         config = read_config(folder)
         memory = self.kernels.allocate(32 * page_tokens * config.token_bytes(dtype)).view(32, -1).fill_(255)
-        shape = (config.layers, config.heads, config.kv_heads, config.head_dim)
-        self.cache = Cache(memory, config.rope(512), dtype, page_tokens, *shape)
+        self.cache = config.cache(memory, dtype, page_tokens, 512)
         self._logits = self.kernels.compile(Llama(config, Weights(folder, dtype), self.kernels, int8), self.cache, 512)
         self.vocabulary = config.vocabulary
         pages = random.Random(0).sample(range(32), 32)

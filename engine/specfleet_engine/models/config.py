@@ -9,6 +9,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specfleet_api.settings import StartupError
+from specfleet_engine.kernels.interface import Cache
 from specfleet_engine.models.checkpoint import read_json
 
 _ROPE_TYPES = ("default", "linear", "llama3")
@@ -54,6 +55,10 @@ class ModelConfig:
         """[positions, 2, head_dim / 2]: cosines, sines."""
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(self.frequencies))
         return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+    def cache(self, memory: torch.Tensor, dtype: torch.dtype, page_tokens: int, positions: int) -> Cache:
+        rope = self.rope(positions).to(memory.device)
+        return Cache(memory, rope, dtype, page_tokens, self.layers, self.heads, self.kv_heads, self.head_dim)
 
 
 def read_config(folder: Path) -> ModelConfig:
