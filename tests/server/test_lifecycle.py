@@ -116,6 +116,18 @@ def test_a_wedged_step_fails_liveness_until_it_ends_and_an_idle_engine_does_not(
         assert server.http.get("/livez").status_code == 200
 
 
+@pytest.mark.parametrize("client_waits", [True, False])
+def test_a_drain_gives_up_on_a_step_that_turns_out_wedged(tmp_path, tiny, client_waits):
+    with Server(tmp_path, tiny.target, "--stuck-after=3") as server, server.wait_ready().gate("step"):
+        with server.send_unread() as connection:
+            server.wait_held()
+            if not client_waits:
+                server.abandon(connection.close)
+            server.process.terminate()
+            assert server.process.wait(30) == 1
+        assert "a step has taken over 3 s" in server.stderr.splitlines()[-1]
+
+
 def test_a_request_that_raises_fails_alone_over_http_and_grpc(tmp_path, tiny):
     with Server(tmp_path, tiny.target, f"--draft={tiny.draft}") as server, ExitStack() as lingering:
         poisoned = {"temperature": 1, "extra_body": {"top_k": 13}}

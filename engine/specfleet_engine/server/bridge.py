@@ -159,17 +159,14 @@ class EngineGenerator:
     async def drain(self) -> None:
         """Refuses new requests, lets the admitted ones finish, and ends the step thread unless it is loading."""
         self._refusal = self._refusal or "the server is shutting down; try another replica"
-        while self._unfinished and not self.stuck:
-            await asyncio.sleep(0.05)
-        if self.stuck:
-            self.fail(TimeoutError(f"a step has taken over {self._stuck_s:g} s"))
+        await self._wait_for_steps(lambda: not self._unfinished)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LAST_READ_S):
                 while self._readers:
                     await asyncio.sleep(0.05)
         self._stepper.stop()
         if self.engine is not None:
-            await self.exited
+            await self._wait_for_steps(self.exited.done)  # a step may outlast every client
 
     @property
     def stepping_s(self) -> float:
@@ -188,6 +185,13 @@ class EngineGenerator:
     def fail(self, error: BaseException) -> None:
         """Ends every request without waiting for the step thread, which may be stuck."""
         self._on_exit(error)
+
+    async def _wait_for_steps(self, done: Callable[[], bool]) -> None:
+        """A wedged step ends the wait, and fails the engine."""
+        while not (done() or self.stuck):
+            await asyncio.sleep(0.05)
+        if self.stuck:
+            self.fail(TimeoutError(f"a step has taken over {self._stuck_s:g} s"))
 
     async def _off_loop(self, length: int, work: Callable[[], T], lane: _Lane | None = None) -> T:
         return await (self._long_lane if length > LONG_PROMPT else lane or self._short_lane).run(work)
