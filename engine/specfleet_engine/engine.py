@@ -6,7 +6,7 @@ from collections.abc import Callable
 from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Request
 from specfleet_api.policy import Policy
 from specfleet_api.settings import EngineSettings
-from specfleet_engine.drafts import DraftLoader
+from specfleet_engine.draft_loader import DraftLoader
 from specfleet_engine.intake import Intake
 from specfleet_engine.kv.eviction import Evictor
 from specfleet_engine.kv.pool import Kind, PagePool, PageTable

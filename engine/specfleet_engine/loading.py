@@ -9,7 +9,8 @@ import torch
 
 from specfleet_api.quantity import format_bytes
 from specfleet_api.settings import EngineSettings
-from specfleet_engine.drafts import DraftLoader, draft_model, head_draft
+from specfleet_engine.draft_loader import DraftLoader
+from specfleet_engine.drafts import draft_model, head_draft
 from specfleet_engine.engine import Engine
 from specfleet_engine.kernels.interface import Stepping
 from specfleet_engine.kv.compaction import Allowance

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from specfleet_api.settings import DraftChoice, StartupError
 
 if TYPE_CHECKING:
-    from specfleet_engine.drafts import DraftLoader
+    from specfleet_engine.draft_loader import DraftLoader
     from specfleet_engine.engine import Engine
     from specfleet_engine.models.source import Source
 
