@@ -6,7 +6,7 @@ import torch
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.interface import BLOCK_TOKENS, Kernels
-from specfleet_engine.kernels.plan import Draw, Span
+from specfleet_engine.kernels.plan import GREEDY, Span
 from specfleet_engine.models.llama import Llama
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def divergence(
     """The mean Kullback-Leibler divergence of the next token, from what full precision gives."""
     config, count, logs = model.config, len(tokens), []
     pages = -(-count // BLOCK_TOKENS)
-    span = Span(list(range(pages)), 0, tokens, list(range(count)), count, [], [Draw(0, 1, 0, 0)] * count)
+    span = Span(list(range(pages)), 0, tokens, list(range(count)), count, [], [GREEDY] * count)
     for each, layers in ((KvDtype.AUTO, frozenset[int]()), (kind, full_layers)):
         memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(dtype, each, layers)).view(pages, -1)
         program = kernels.compile(model, config.cache(memory, dtype, BLOCK_TOKENS, count, each, layers), count)

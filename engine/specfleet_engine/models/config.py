@@ -16,12 +16,13 @@ from specfleet_engine.models.formats.base import HEAD
 from specfleet_engine.models.formats.choice import find_format
 from specfleet_engine.models.formats.gguf_file import GgufFile
 from specfleet_engine.models.formats.gguf_model import GgufModel
-from specfleet_engine.models.shape import Experts as Experts
+from specfleet_engine.models.shape import Experts
 from specfleet_engine.models.shape import ModelConfig as ModelConfig
 from specfleet_engine.models.storage import Storage
 
 _ROPE_TYPES = ("default", "linear", "llama3")
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class HeadFound(StartupError):
@@ -104,9 +105,13 @@ def _stored_as(config: ModelConfig, storage: Callable[[str], Storage | None]) ->
     return replace(config, storage=usual, shares=shares, head_storage=head)
 
 
+def expert_names(config: ModelConfig) -> tuple[str, tuple[str, str, str]]:
+    """What checkpoints call a layer's mixture, and an expert's gate, up and down matrices."""
+    return ("block_sparse_moe", ("w1", "w3", "w2")) if config.family == "mixtral" else ("mlp", MLP_NAMES)
+
+
 def _matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
     """The layers' modules but for routers, each with the side of its matrix that is not the hidden size."""
-    mlp = [f"{kind}_proj" for kind in ("gate", "up", "down")]
     for index in range(config.layers):
         layer = f"model.layers.{index}"
         for kind in "qkvo":
@@ -115,11 +120,11 @@ def _matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
                 config.head_dim * (config.kv_heads if kind in "kv" else config.heads),
             )
         if config.experts and index in config.experts.layers:
-            block, names = ("block_sparse_moe", ["w1", "w3", "w2"]) if config.family == "mixtral" else ("mlp", mlp)
+            block, names = expert_names(config)
             for expert in range(config.experts.count):
                 yield from ((f"{layer}.{block}.experts.{expert}.{name}", config.experts.intermediate) for name in names)
         else:
-            yield from ((f"{layer}.mlp.{name}", config.intermediate) for name in mlp)
+            yield from ((f"{layer}.mlp.{name}", config.intermediate) for name in MLP_NAMES)
 
 
 def _end_tokens(path: Path) -> set[int]:

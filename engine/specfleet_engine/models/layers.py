@@ -8,10 +8,8 @@ from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.interface import Kernels, Matrix, Peers
 from specfleet_engine.kernels.quantised import Quantised, Weight, stacked
 from specfleet_engine.models.checkpoint import Weights
-from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.config import MLP_NAMES, ModelConfig, expert_names
 from specfleet_engine.models.storage import AT_LOAD
-
-_MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class Layer(NamedTuple):
@@ -71,9 +69,7 @@ class Reader:
         mlp_norm = self.norm(f"{name}.post_attention_layernorm", whole.hidden)
         router, head_norms, bias = None, None, None
         if whole.experts and own.experts and index in whole.experts.layers:
-            block, names = (
-                ("block_sparse_moe", ("w1", "w3", "w2")) if whole.family == "mixtral" else ("mlp", _MLP_NAMES)
-            )
+            block, names = expert_names(whole)
             count, widths = whole.experts.count, (whole.experts.intermediate, own.experts.intermediate)
             router = self._kernels.pack(
                 self._weights.read(f"{name}.{block}.gate.weight", count, whole.hidden), int8=False
@@ -93,7 +89,7 @@ class Reader:
 
     def mlp(self, name: str) -> tuple[Matrix, Matrix]:
         """A dense one."""
-        return self._mlp(name, _MLP_NAMES, self._whole.intermediate, self._own.intermediate)
+        return self._mlp(name, MLP_NAMES, self._whole.intermediate, self._own.intermediate)
 
     def _bias(self, name: str, whole: int, own: int, place: int) -> torch.Tensor:
         return self._weights.read(f"{name}.bias", whole).narrow(0, own * place, own)

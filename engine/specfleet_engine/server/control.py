@@ -2,7 +2,8 @@
 
 import hmac
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
 import grpc
@@ -39,44 +40,39 @@ class ControlService(ControlServicer):
         self._generator, self._token, self._drafts = generator, token, drafts
 
     async def GetPolicy(self, request: pb.GetPolicyRequest, context: _Context) -> pb.Policy:
-        await self._authorize(context)
-        try:
+        async with self._call(context):
             return _to_message(self._generator.policy())
-        except Unavailable as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def SetPolicy(self, request: pb.Policy, context: _Context) -> pb.Policy:
-        await self._authorize(context)
-        try:
+        async with self._call(context):
             return _to_message(await self._generator.set_policy(_to_policy(request)))
-        except ValueError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except Unavailable as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-
-    async def _authorize(self, context: _Context) -> None:
-        await authorize(context, self._token)
 
     async def SetDraft(self, request: pb.DraftChoice, context: _Context) -> pb.Empty:
-        return await self._change(context, lambda drafts: drafts.swap(_to_choice(request)))
+        async with self._call(context):
+            self._loaded_drafts().swap(_to_choice(request))
+            return pb.Empty()
 
     async def SetDraftPool(self, request: pb.DraftPool, context: _Context) -> pb.Empty:
-        return await self._change(
-            context, lambda drafts: drafts.use_pool(checked_addresses(request.workers, "workers"))
-        )
+        async with self._call(context):
+            self._loaded_drafts().use_pool(checked_addresses(request.workers, "workers"))
+            return pb.Empty()
 
-    async def _change(self, context: _Context, change: Callable[[Drafts], None]) -> pb.Empty:
-        await self._authorize(context)
+    @asynccontextmanager
+    async def _call(self, context: _Context) -> AsyncIterator[None]:
+        """Checks the token, and gives each refusal its status."""
+        await authorize(context, self._token)
         try:
-            self._generator.policy()  # raises while the model loads
-            if self._drafts is None:
-                raise ValueError("this server cannot change its draft")
-            change(self._drafts)
+            yield
         except (ValueError, StartupError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except Unavailable as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        return pb.Empty()
+
+    def _loaded_drafts(self) -> Drafts:
+        self._generator.policy()  # raises while the model loads
+        if self._drafts is None:
+            raise ValueError("this server cannot change its draft")
+        return self._drafts
 
 
 async def authorize(context: _Context, token: str) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from specfleet_api import metrics as names
 from specfleet_api.settings import DraftChoice, EngineSettings
 from specfleet_engine.server.bridge import EngineGenerator
+from specfleet_engine.server.metrics import engine_gauge
 from specfleet_engine.swap import DraftSwap
 
 if TYPE_CHECKING:
@@ -64,15 +65,16 @@ class Drafts(Collector):
     def collect(self) -> Iterator[Metric]:
         if (engine := self._generator.engine) is None:
             return
+        gauge = partial(engine_gauge, self._settings.model)
         in_force, attempt = (self._swap.in_force, self._swap.attempt) if self._swap else (None, None)
         if engine.drafts and (choice := in_force if self._swap else self._settings.draft_choice):
-            yield self._gauge(names.DRAFT, "The draft model in force.", 1, **_labels(choice))
+            yield gauge(names.DRAFT, "The draft model in force.", 1, **_labels(choice))
         if attempt:
             labels = _labels(attempt.choice) | {"error": attempt.error}
-            yield self._gauge(names.DRAFT_SWAP, "The draft model that is loading, or has failed to.", 1, **labels)
+            yield gauge(names.DRAFT_SWAP, "The draft model that is loading, or has failed to.", 1, **labels)
         if self._dialers is not None:
-            yield self._gauge(names.DRAFT_POOL, "The draft workers.", 1, workers=",".join(self._open_dialers()))
-            yield self._gauge(names.DRAFT_WORKERS, "Draft workers that are connected.", len(self._streams()))
+            yield gauge(names.DRAFT_POOL, "The draft workers.", 1, workers=",".join(self._open_dialers()))
+            yield gauge(names.DRAFT_WORKERS, "Draft workers that are connected.", len(self._streams()))
 
     def _open_dialers(self) -> dict[str, Dialer]:
         return {address: dialer for address, dialer in (self._dialers or {}).items() if not dialer.closed.is_set()}
@@ -80,11 +82,6 @@ class Drafts(Collector):
     def _streams(self) -> list[Stream]:
         """Any thread may ask, since the dialers are only ever replaced whole."""
         return [stream for dialer in (self._dialers or {}).values() if (stream := dialer.stream)]
-
-    def _gauge(self, name: str, text: str, value: float, /, **labels: str) -> Metric:
-        family = GaugeMetricFamily(name, text, labels=["model_name", *labels])
-        family.add_metric([self._settings.model, *labels.values()], value)
-        return family
 
 
 def _labels(choice: DraftChoice) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -21,6 +22,12 @@ from specfleet_gateway.telemetry import Record
 if TYPE_CHECKING:
     from specfleet_engine.engine import Engine
     from specfleet_engine.sequence import Sequence
+
+
+def engine_gauge(model_name: str, name: str, text: str, value: float, /, **labels: object) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=["model_name", *labels])
+    family.add_metric([model_name, *map(str, labels.values())], value)
+    return family
 
 
 class RequestMetrics:
@@ -131,11 +138,7 @@ class EngineCollector(Collector):
             yield by_depth
 
     def _gauges(self, engine: Engine) -> Iterator[Metric]:
-        def gauge(name: str, text: str, value: float, **labels: object) -> Metric:
-            family = GaugeMetricFamily(name, text, labels=["model_name", *labels])
-            family.add_metric([self._settings.model, *map(str, labels.values())], value)
-            return family
-
+        gauge = partial(engine_gauge, self._settings.model)
         stats, policy = engine.stats, engine.policy
         yield gauge(names.RUNNING, "Requests in the batch.", stats.running)
         yield gauge(names.WAITING, "Requests that wait for a place.", stats.waiting)
