@@ -8,10 +8,7 @@ from torch.nn import functional
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.quantised import Quantised
-from specfleet_engine.models.files import TOKENIZER_FILES as TOKENIZER_FILES
-from specfleet_engine.models.files import fetch as fetch
-from specfleet_engine.models.files import is_gguf, shard_names
-from specfleet_engine.models.files import read_json as read_json
+from specfleet_engine.models.files import is_gguf, read_json, shard_names
 from specfleet_engine.models.formats.choice import find_format
 from specfleet_engine.models.formats.gguf_file import GgufFile
 from specfleet_engine.models.formats.gguf_model import GgufModel

@@ -23,7 +23,6 @@ _WEIGHTS = (-0.7, 1.0, 1.6, 0.9, 0.3, 0.0)
 
 
 class Match(NamedTuple):
-    length: int
     token: int
     features: Features
 
@@ -125,7 +124,7 @@ def _find(state: _State, tree: Tree, node: int) -> Match | None:
         log_odds(state.rate.value),
         float(source is not text),
     )
-    return Match(length, ord(source[end]), features)
+    return Match(ord(source[end]), features)
 
 
 def _longest(source: str, text: str, longer_than: int) -> tuple[int, int]:

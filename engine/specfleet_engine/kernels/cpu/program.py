@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from specfleet_engine.kernels.cpu import library
 from specfleet_engine.kernels.cpu.library import FORMATS, KV_FORMATS, Kind, Op
-from specfleet_engine.kernels.cpu.packing import Packed as Packed
+from specfleet_engine.kernels.cpu.packing import Packed
 from specfleet_engine.kernels.cpu.tallies import Watch
 from specfleet_engine.kernels.interface import Cache, Forward, Mixture, Peers, Tally
 from specfleet_engine.kernels.plan import Plan, scored_rows
