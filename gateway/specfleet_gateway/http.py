@@ -17,6 +17,7 @@ from specfleet_api.quantity import format_bytes
 from specfleet_gateway.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from specfleet_gateway.errors import EXPECTED, BodyTooLarge, BodyTooSlow, Unauthorized, error_response
+from specfleet_gateway.garbage import release_frames
 from specfleet_gateway.generator import MAX_REQUEST_BYTES, Generator, find_model
 from specfleet_gateway.replies import Completion
 
@@ -37,6 +38,8 @@ def create_app(
     created = int(time.time())
 
     async def on_error(request: Request, error: Exception) -> Response:
+        if isinstance(error, EXPECTED):  # any other is logged afterwards, with its causes
+            release_frames(error)
         return error_response(error)
 
     for kind in (*EXPECTED, Exception):

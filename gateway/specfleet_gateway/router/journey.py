@@ -120,14 +120,15 @@ class Journey:
 
     async def _place(self, send: Callable[[Replica], Awaitable[T]]) -> T:
         fleet, began = self._fleet, time.monotonic()
-        tried, refusals = set[Replica](), list[Overloaded]()
+        # Only the refusals' texts: an error that is kept here forms a cycle with this frame, which holds the prompt.
+        tried, refusals = set[Replica](), list[str]()
         while True:
             matching = fleet.serving(self._message.fingerprint, self._message.model)
             if not matching and self._message.fingerprint and fleet.serving():
                 raise InvalidRequest("fingerprint", "no replica runs the model that began the reply")
             untried = [replica for replica in matching if replica not in tried]
             if refusals and not self._admitted and (not untried or len(refusals) >= _REFUSALS):
-                raise refusals[-1]
+                raise Overloaded(refusals[-1])
             if not untried:
                 await fleet.hold(began, self._admitted, self._message.model)
                 tried.clear()
@@ -138,7 +139,7 @@ class Journey:
             try:
                 result = await self._guarded(send(replica))
             except (_Broken, Overloaded) as error:
-                refusals += [error] if isinstance(error, Overloaded) else []
+                refusals += [str(error)] if isinstance(error, Overloaded) else []
                 await self._after(error)
             else:
                 self._record.phase("route", began, time.monotonic(), replica=replica.name)
