@@ -1,7 +1,6 @@
 """OpenAI request bodies, and what they mean as a prompt and a `Sampling`."""
 
 import json
-from collections.abc import Container
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -30,62 +29,9 @@ from specfleet_gateway.structure import (
     write_schema,
     write_tools,
 )
+from specfleet_gateway.unsupported import refuse_unsupported
 
 MAX_CHOICES = 128
-
-NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    "store": (False,),
-    # vLLM's additions, which its clients send to any compatible server.
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "prompt_logprobs": (),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "use_beam_search": (False,),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "add_special_tokens": (False,),
-    "spaces_between_special_tokens": (True,),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "documents": ([],),
-    "prompt_embeds": (),
-    "logits_processors": ([],),
-    "structural_tag": (),
-    "length_penalty": (1,),
-}
-"""Known parameters, with the values that ask for nothing. A body without the field refuses any other value."""
 
 
 class Body(Object):
@@ -101,7 +47,7 @@ class Body(Object):
             raise InvalidRequest("body", f"the body is not valid JSON: {error}") from None
         if not isinstance(data, dict):
             raise InvalidRequest("body", "the body must be a JSON object")
-        _refuse_unimplemented(data, cls.model_fields)
+        refuse_unsupported(data, cls.model_fields)
         _refuse_crowded(data.get("messages"))
         try:
             return cls.model_validate(data)
@@ -111,16 +57,6 @@ class Body(Object):
             path = str(field) + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in rest)
             value = "" if first["type"] in ("missing", "value_error") else f", not {first['input']!r:.80}"
             raise InvalidRequest(str(field), f"{path}: {first['msg'].removeprefix('Value error, ')}{value}") from None
-
-
-def _refuse_unimplemented(data: dict[str, Any], fields: Container[str]) -> None:
-    for param, neutrals in NEUTRAL_VALUES.items():
-        value = None if param in fields else data.get(param)
-        # 0 == False in Python, but `logprobs: 0` asks for something.
-        if value is None or any(value == n and isinstance(value, bool) == isinstance(n, bool) for n in neutrals):
-            continue
-        remedy = f" or send {json.dumps(neutrals[0])}" if neutrals else ""
-        raise InvalidRequest(param, f"{param} is not supported; leave it out{remedy}")
 
 
 def _refuse_crowded(messages: Any) -> None:

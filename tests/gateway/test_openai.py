@@ -153,3 +153,8 @@ def test_tokenize_and_detokenize(server, tokenizer):
     assert server.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "naïve 🙂"}
     count = server.http.post("/tokenize", json={"messages": MESSAGES}).json()["count"]
     assert count == chat(server).usage.prompt_tokens
+
+
+def test_tokenize_counts_a_request_whatever_its_sampling(server):
+    sampling = {"temperature": 0.5, "n": 2, "frequency_penalty": 1, "min_p": 0.1, "stop_token_ids": [7]}
+    assert server.http.post("/tokenize", json={"prompt": "abc"} | sampling).json()["count"] == 3
