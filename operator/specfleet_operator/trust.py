@@ -4,20 +4,17 @@ Everything that `podTemplate` may hold is listed here. Whatever is not, a field 
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import Any
 
 from specfleet_api.resource import COMPONENT_LABEL, GROUP, Spec
 from specfleet_api.settings import STUCK_ENV
 from specfleet_operator.allowed import Allowed
+from specfleet_operator.checks import TEXT, Check, Value, all_of, list_of, map_of, object_of
 from specfleet_operator.names import CACHE_VOLUME, ENGINE, SCRATCH_VOLUME, SHM_VOLUME
 from specfleet_operator.observation import Stall
 from specfleet_operator.overlay import without_nulls
-
-_Check: TypeAlias = Callable[[str, Any], Iterator[str]]
-"""Takes a field's path and value, and yields what is wrong with it."""
 
 # Others can run code (LD_PRELOAD, PYTHONPATH, CC), send the hub token away (HF_ENDPOINT, SSL_CERT_FILE)
 # or take devices (NVIDIA_VISIBLE_DEVICES).
@@ -78,43 +75,43 @@ def _refuse(reason: str, found: Iterator[str]) -> None:
         raise Stall(reason, ". ".join([*problems[:_SHOWN], *more]))
 
 
-def _template(allowed: Allowed, template: Mapping[str, Any]) -> _Check:
+def _template(allowed: Allowed, template: Mapping[str, Any]) -> Check:
     pod = template.get("spec")
     has_account = isinstance(pod, dict) and _matches(pod.get("serviceAccountName"), allowed.service_accounts)
-    label = _all(
-        _Value(lambda key: not _matches(key, _OUR_LABELS), "is a label that the operator sets"),
+    label = all_of(
+        Value(lambda key: not _matches(key, _OUR_LABELS), "is a label that the operator sets"),
         _listed("Labels", *LABELS, *allowed.labels),
     )
-    annotation = _all(
-        _Value(lambda key: not key.startswith(f"{GROUP}/"), "is the operator's"),
+    annotation = all_of(
+        Value(lambda key: not key.startswith(f"{GROUP}/"), "is the operator's"),
         _listed("Annotations", *ANNOTATIONS, *allowed.annotations),
     )
-    priority = _Value(lambda name: not _matches(name, ["system-*"]), "is kept for the cluster's own pods")
-    identity = _object(**_IDENTITY, fsGroup=_NOT_ROOT, supplementalGroups=_list(_NOT_ROOT), fsGroupChangePolicy=_TEXT)
+    priority = Value(lambda name: not _matches(name, ["system-*"]), "is kept for the cluster's own pods")
+    identity = _object(**_IDENTITY, fsGroup=_NOT_ROOT, supplementalGroups=list_of(_NOT_ROOT), fsGroupChangePolicy=TEXT)
     spec = _object(
         **dict.fromkeys(("nodeSelector", "affinity", "topologySpreadConstraints"), _anything),
         **dict.fromkeys(("schedulerName", "dnsPolicy", "dnsConfig", "hostAliases"), _anything),
         **dict.fromkeys(("hostNetwork", "hostPID", "hostIPC"), _only(False)),
-        tolerations=_list(_anything),
+        tolerations=list_of(_anything),
         runtimeClassName=_listed("RuntimeClasses", *RUNTIME_CLASSES, *allowed.runtime_classes),
-        priorityClassName=_all(priority, _listed("PriorityClasses", *allowed.priority_classes)),
-        imagePullSecrets=_list(_object(name=_listed("PullSecrets", *allowed.pull_secrets))),
+        priorityClassName=all_of(priority, _listed("PriorityClasses", *allowed.priority_classes)),
+        imagePullSecrets=list_of(_object(name=_listed("PullSecrets", *allowed.pull_secrets))),
         serviceAccountName=_listed("ServiceAccounts", "default", *allowed.service_accounts),
         automountServiceAccountToken=_anything if has_account else _only(False),
         securityContext=identity,
-        volumes=_list(_volume(allowed), key="name"),
-        containers=_list(_container(allowed), key="name", default=ENGINE),
+        volumes=list_of(_volume(allowed), key="name"),
+        containers=list_of(_container(allowed), key="name", default=ENGINE),
     )
-    return _object(metadata=_object(labels=_map(label), annotations=_map(annotation)), spec=spec)
+    return _object(metadata=_object(labels=map_of(label), annotations=map_of(annotation)), spec=spec)
 
 
-def _volume(allowed: Allowed) -> _Check:
+def _volume(allowed: Allowed) -> Check:
     fields = _object(
-        name=_TEXT,
+        name=TEXT,
         emptyDir=_anything,
         configMap=_object(name=_config_map(allowed), **dict.fromkeys(("items", "defaultMode", "optional"), _anything)),
         persistentVolumeClaim=_object(claimName=_claim(allowed), readOnly=_anything),
-        hostPath=_object(path=_host_path(allowed), type=_TEXT),
+        hostPath=_object(path=_host_path(allowed), type=TEXT),
     )
 
     def one_source(path: str, volume: Any) -> Iterator[str]:
@@ -127,27 +124,27 @@ def _volume(allowed: Allowed) -> _Check:
         elif len(sources) > 1:
             yield f"{path} may have only one source, and has {' and '.join(sorted(sources))}"
 
-    return _all(fields, one_source)
+    return all_of(fields, one_source)
 
 
-def _container(allowed: Allowed) -> _Check:
-    name = _all(
-        _Value(lambda name: name == STUCK_ENV or not _matches(name, _OUR_ENV), f"is set by the operator; {_SECRETS}"),
+def _container(allowed: Allowed) -> Check:
+    name = all_of(
+        Value(lambda name: name == STUCK_ENV or not _matches(name, _OUR_ENV), f"is set by the operator; {_SECRETS}"),
         _listed("Env", *ENV, *allowed.env),
     )
-    key = _object(name=_config_map(allowed), key=_TEXT, optional=_anything)
-    variable = _object(name=name, value=_TEXT, valueFrom=_object(fieldRef=_anything, configMapKeyRef=key))
-    place = _Value(
+    key = _object(name=_config_map(allowed), key=TEXT, optional=_anything)
+    variable = _object(name=name, value=TEXT, valueFrom=_object(fieldRef=_anything, configMapKeyRef=key))
+    place = Value(
         lambda path: any(f"{path}/".startswith(f"{root}/") for root in MOUNT_ROOTS),
         f"is not under {', '.join(MOUNT_ROOTS)}",
     )
-    mount = _object(name=_TEXT, mountPath=_all(_PLAIN_PATH, place), subPath=_TEXT, readOnly=_anything)
+    mount = _object(name=TEXT, mountPath=all_of(_PLAIN_PATH, place), subPath=TEXT, readOnly=_anything)
     timing = ("initialDelaySeconds", "periodSeconds", "timeoutSeconds", "failureThreshold")
     return _object(
-        name=_Value(lambda name: name == ENGINE, f"is another container; a pod runs only the one named {ENGINE}"),
-        env=_list(variable, key="name"),
-        volumeMounts=_list(mount, key="mountPath"),
-        imagePullPolicy=_TEXT,
+        name=Value(lambda name: name == ENGINE, f"is another container; a pod runs only the one named {ENGINE}"),
+        env=list_of(variable, key="name"),
+        volumeMounts=list_of(mount, key="mountPath"),
+        imagePullPolicy=TEXT,
         **dict.fromkeys(
             ("startupProbe", "livenessProbe", "readinessProbe"), _object(**dict.fromkeys(timing, _anything))
         ),
@@ -161,24 +158,24 @@ def _container(allowed: Allowed) -> _Check:
     )
 
 
-def _host_path(allowed: Allowed) -> _Check:
+def _host_path(allowed: Allowed) -> Check:
     patterns = [pattern.rstrip("/") for pattern in allowed.host_paths]
-    listed = _Value(lambda path: _matches(path.rstrip("/"), patterns), _off_list("HostPaths"))
-    return _all(_PLAIN_PATH, listed)
+    listed = Value(lambda path: _matches(path.rstrip("/"), patterns), _off_list("HostPaths"))
+    return all_of(_PLAIN_PATH, listed)
 
 
-def _claim(allowed: Allowed) -> _Check:
+def _claim(allowed: Allowed) -> Check:
     complaint = f"is not named as a store of models ({', '.join(CLAIMS)}) and {_off_list('Claims')}"
-    return _Value(lambda name: _matches(name, (*CLAIMS, *allowed.claims)), complaint)
+    return Value(lambda name: _matches(name, (*CLAIMS, *allowed.claims)), complaint)
 
 
-def _config_map(allowed: Allowed) -> _Check:
+def _config_map(allowed: Allowed) -> Check:
     """An engine's error can quote a variable or a file, and the status then shows it."""
     return _listed("ConfigMaps", *allowed.config_maps)
 
 
-def _listed(kind: str, *patterns: str) -> _Check:
-    return _Value(lambda name: _matches(name, patterns), _off_list(kind))
+def _listed(kind: str, *patterns: str) -> Check:
+    return Value(lambda name: _matches(name, patterns), _off_list(kind))
 
 
 def _off_list(kind: str) -> str:
@@ -189,72 +186,26 @@ def _matches(text: object, patterns: Sequence[str]) -> bool:
     return isinstance(text, str) and any(fnmatchcase(text, pattern) for pattern in patterns)
 
 
-@dataclass(frozen=True)
-class _Value:
-    passes: Callable[[Any], bool]
-    complaint: str
-
-    def __call__(self, path: str, value: Any) -> Iterator[str]:
-        if not self.passes(value):
-            yield f"{path}: {json.dumps(value, ensure_ascii=False):.120} {self.complaint}"
-
-
 def _anything(path: str, value: Any) -> Iterator[str]:
     """For what grants nothing. The API server checks its form."""
     return iter(())
 
 
-def _only(wanted: object) -> _Check:
-    return _Value(lambda value: value == wanted, f"would grant a privilege; it may only be {json.dumps(wanted)}")
+def _only(wanted: object) -> Check:
+    return Value(lambda value: value == wanted, f"would grant a privilege; it may only be {json.dumps(wanted)}")
 
 
-def _all(*checks: _Check) -> _Check:
-    """Stops at the first that fails, so that each may rely on those before it."""
-    return lambda path, value: iter(next(filter(None, (list(check(path, value)) for check in checks)), []))
+def _object(**fields: Check) -> Check:
+    return object_of(fields, _INSTEAD)
 
 
-def _object(**fields: _Check) -> _Check:
-    def check(path: str, value: Any) -> Iterator[str]:
-        for field, given in value.items():
-            if field in fields:
-                yield from fields[field](f"{path}.{field}", given)
-            else:
-                yield f"{path}.{field} may not be set; {_INSTEAD.get(field) or 'allowed here: ' + ', '.join(fields)}"
-
-    return _all(_MAP, check)
-
-
-def _map(keys: _Check) -> _Check:
-    def check(path: str, value: Any) -> Iterator[str]:
-        for key, given in value.items():
-            yield from keys(path, key)
-            yield from _TEXT(f"{path}.{key}", given)
-
-    return _all(_MAP, check)
-
-
-def _list(items: _Check, key: str | None = None, default: str | None = None) -> _Check:
-    def each(path: str, value: Any) -> Iterator[str]:
-        for index, item in enumerate(value):
-            yield from items(f"{path}[{index}]", item)
-
-    def named_once(path: str, value: Any) -> Iterator[str]:
-        names = [item.get(key, default) for item in value] if key else []
-        if None in names or len(set(names)) < len(names):
-            yield f"{path}: each entry needs a {key} of its own"
-
-    return _all(_Value(lambda value: isinstance(value, list), "must be a list"), each, named_once)
-
-
-_MAP = _Value(lambda value: isinstance(value, dict), "must be a map")
-_TEXT = _Value(lambda value: isinstance(value, str), "must be a string; put it in quotes")
-_NOT_ROOT = _Value(lambda value: type(value) is int and value > 0, "must be a number above 0, which is root")
+_NOT_ROOT = Value(lambda value: type(value) is int and value > 0, "must be a number above 0, which is root")
 # A pattern's * would match .. too.
-_PLAIN_PATH = _Value(
+_PLAIN_PATH = Value(
     lambda path: _matches(path, ["/?*"]) and not {"", ".", ".."} & {*path.removesuffix("/").split("/")[1:]},
     "must be an absolute path without //, . or ..",
 )
-_IDENTITY: dict[str, _Check] = {
+_IDENTITY: dict[str, Check] = {
     "runAsUser": _NOT_ROOT,
     "runAsGroup": _NOT_ROOT,
     "runAsNonRoot": _only(True),
