@@ -4,5 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def true_condition(status: Mapping[str, Any], kind: str) -> Mapping[str, Any] | None:
+    conditions = status.get("conditions", [])
+    return next((each for each in conditions if (each["type"], each["status"]) == (kind, "True")), None)
+
+
 def is_ready(status: Mapping[str, Any]) -> bool:
-    return any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", []))
+    return true_condition(status, "Ready") is not None

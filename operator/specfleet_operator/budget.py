@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from datetime import datetime
 
+from specfleet_api.conditions import true_condition
 from specfleet_operator.names import labels
 from specfleet_operator.observation import Manifest, Observation, Pod
 
@@ -31,10 +32,9 @@ def _lost(replicas: int, seen: Observation, now: float) -> int:
     stuck = sum(_stuck(pod, now) for pod in seen.pods)
     # A surge pod that is stuck leaves no replica missing.
     missing = max(0, replicas - (len(seen.pods) - stuck))
-    for condition in seen.children.get("Deployment", {}).get("status", {}).get("conditions", []):
-        refused = (condition["type"], condition["status"]) == ("ReplicaFailure", "True")
-        if refused and now - datetime.fromisoformat(condition["lastTransitionTime"]).timestamp() > PATIENCE_S:
-            return missing
+    refused = true_condition(seen.children.get("Deployment", {}).get("status", {}), "ReplicaFailure")
+    if refused and now - datetime.fromisoformat(refused["lastTransitionTime"]).timestamp() > PATIENCE_S:
+        return missing
     return min(stuck, missing)
 
 

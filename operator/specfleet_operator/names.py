@@ -11,12 +11,12 @@ BUDGET = "PodDisruptionBudget"
 SCRATCH_VOLUME = "scratch"
 SHM_VOLUME = "shm"
 CACHE_VOLUME = "model-cache"
+RENDERED_ANNOTATION = f"{GROUP}/rendered"
+"""A digest of the manifest last applied. It tells a change of ours from somebody else's."""
 
 # Only for replicas of several pods.
 LEADER_LABEL = f"{GROUP}/leader"
 """On a worker: its leader's uid."""
-RENDERED_ANNOTATION = f"{GROUP}/rendered"
-"""A digest of the manifest last applied. It tells a change of ours from somebody else's."""
 NODES_ANNOTATION = f"{GROUP}/nodes"
 PLACEMENT_GATE = f"{GROUP}/placement"
 

@@ -5,8 +5,8 @@ Conditions follow kstatus: only Stalled means failed, and it is never true toget
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from statistics import fmean
 
+from specfleet_api.conditions import true_condition
 from specfleet_api.resource import (
     Condition,
     Control,
@@ -21,7 +21,7 @@ from specfleet_api.settings import HTTP_PORT
 from specfleet_operator.names import kind_of
 from specfleet_operator.observation import Cause, Observation
 from specfleet_operator.policy import swap
-from specfleet_operator.policy.evidence import acceptance, level_cost, measured_speedup
+from specfleet_operator.policy.evidence import acceptance, kv_usage, level_cost, measured_speedup
 from specfleet_operator.policy.flow import unmeasured
 from specfleet_operator.policy.state import Change, Decision
 from specfleet_operator.render import scale_selector
@@ -58,7 +58,6 @@ def build_status(
     }
     verdicts |= {"DraftLoaded": swap.verdict(spec, seen, state.swap)} if spec.draft else {}
     made = [DecisionRecord(time=time, action=c.action, reason=c.reason) for c in (*decision.changes, *outcome.restored)]
-    usage = [pod.reading.load.kv_usage for pod in seen.ready if pod.reading.load]
     return Status(
         observed_generation=metadata.generation,
         conditions=[_condition(deployment, kind, verdict, time) for kind, verdict in verdicts.items()],
@@ -72,7 +71,7 @@ def build_status(
             acceptance_rate=_rounded(acceptance(state.evidence)),
             speedup=_rounded(measured_speedup(state.evidence)),
         ),
-        kv_usage=_rounded(fmean(usage) if usage else None),
+        kv_usage=_rounded(kv_usage(seen)),
         decisions=[*previous.decisions, *made][-_KEPT_DECISIONS:],
         alerts=previous.alerts,
         state=state.to_manifest(),
@@ -138,10 +137,9 @@ def _health(spec: Spec, seen: Observation, decision: Decision, outcome: Outcome)
 def _failure(seen: Observation) -> Cause | None:
     if failure := next((pod.failure for pod in (*seen.pods, *seen.gateways) if pod.current and pod.failure), None):
         return failure
-    made = [child for key, child in seen.children.items() if kind_of(key) == "Deployment"]
-    for condition in (condition for child in made for condition in child.get("status", {}).get("conditions", [])):
-        if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
-            return Cause("PodsRefused", condition.get("message", ""))
+    for key, child in seen.children.items():
+        if kind_of(key) == "Deployment" and (refused := true_condition(child.get("status", {}), "ReplicaFailure")):
+            return Cause("PodsRefused", refused.get("message", ""))
     return None
 
 

@@ -93,3 +93,8 @@ def measured_speedup(evidence: Evidence | Trend) -> float | None:
 def level_cost(seen: Observation) -> float | None:
     costs = [pod.reading.level_cost for pod in seen.ready if pod.current and pod.reading.level_cost is not None]
     return fmean(costs) if costs else None
+
+
+def kv_usage(seen: Observation) -> float | None:
+    usage = [pod.reading.load.kv_usage for pod in seen.ready if pod.reading.load]
+    return fmean(usage) if usage else None

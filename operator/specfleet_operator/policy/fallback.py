@@ -1,11 +1,16 @@
 """When the draft rests, and when it returns. Each rule gives the new memory and, if it is time to act, the reason."""
 
-from statistics import fmean
-
 from specfleet_api.resource import Spec
 from specfleet_operator.observation import Observation, Reading
 from specfleet_operator.policy.demand import GROW_ABOVE
-from specfleet_operator.policy.evidence import COLLAPSE_TRIALS, MIN_TRIALS, acceptance, measured_speedup, uncertainty
+from specfleet_operator.policy.evidence import (
+    COLLAPSE_TRIALS,
+    MIN_TRIALS,
+    acceptance,
+    kv_usage,
+    measured_speedup,
+    uncertainty,
+)
 from specfleet_operator.policy.state import Depth, Evidence, Rest
 
 RECOVERY_MARGIN = 0.05
@@ -45,7 +50,7 @@ def rest(
     depth = _timed(depth, cause, now)
     if cause is None or (lasted_s := now - depth.turning_since) < PATIENCE_S[cause]:
         return depth, None
-    reason = f"{cause} for {lasted_s:.0f} s, at a speed-up of {gain:.2f}x and KV usage {_kv_usage(seen) or 0:.2f}"
+    reason = f"{cause} for {lasted_s:.0f} s, at a speed-up of {gain:.2f}x and KV usage {kv_usage(seen) or 0:.2f}"
     return _rested(depth, cause, promise, now), reason
 
 
@@ -70,7 +75,7 @@ def recover(
     if depth.rest is Rest.KV:
         # Autoscaling keeps the usage near its target, and would never make more room than that.
         roomy = max(KV_ROOMY, GROW_ABOVE * spec.autoscaling.kv_usage_target if spec.autoscaling else 0)
-        if (usage := _kv_usage(seen)) is not None and usage <= roomy and not _short_of_kv(seen):
+        if (usage := kv_usage(seen)) is not None and usage <= roomy and not _short_of_kv(seen):
             over = f"KV usage is down to {usage:.2f}"
     elif rate is not None and promise is not None:
         forgiven = now - depth.switched_at > RETRY_S * 2**depth.relapses
@@ -100,11 +105,6 @@ def _timed(depth: Depth, cause: Rest | None, now: float) -> Depth:
 
 def _measured(rate: float, evidence: Evidence) -> str:
     return f"acceptance {rate:.2f} over {evidence.trials:.0f} trials"
-
-
-def _kv_usage(seen: Observation) -> float | None:
-    usage = [pod.reading.load.kv_usage for pod in seen.ready if pod.reading.load]
-    return fmean(usage) if usage else None
 
 
 def _short_of_kv(seen: Observation) -> bool:
