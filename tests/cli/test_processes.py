@@ -7,7 +7,8 @@ import pytest
 
 from specfleet_cli.cluster.agent.node import Addresses
 from specfleet_cli.cluster.layout import Layout
-from specfleet_cli.cluster.processes import Processes, identity, uninterrupted
+from specfleet_cli.cluster.processes import Processes, identity
+from specfleet_cli.cluster.signals import uninterrupted
 from tests.cli.support import eventually
 
 

@@ -25,7 +25,8 @@ from specfleet_cli.cluster.control_plane import API_SERVER, CONTROLLER_MANAGER, 
 from specfleet_cli.cluster.layout import BUNDLED, ClusterError, Layout, tail, write_launcher
 from specfleet_cli.cluster.monitoring.configuration import token_source
 from specfleet_cli.cluster.monitoring.servers import MONITORS, Monitoring
-from specfleet_cli.cluster.processes import AGENT, Processes, identity, uninterrupted
+from specfleet_cli.cluster.processes import AGENT, Processes, identity
+from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
 
 RELEASE, NAMESPACE = "specfleet", "specfleet-system"

@@ -3,20 +3,18 @@
 import os
 import signal
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
 from specfleet_cli.cluster.layout import Layout, write_private
+from specfleet_cli.cluster.signals import uninterrupted
 
 AGENT = "node-agent"
 POD_PREFIX = "pod-"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def identity(pid: int) -> str | None:
@@ -103,42 +101,3 @@ def _descendants(leader: str) -> list[str]:
             if other != pid and os.getsid(other) == pid:
                 found.add(other)
     return [who for other in found if (who := identity(other))]
-
-
-@contextmanager
-def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    on_main = threading.current_thread() is threading.main_thread()
-    heeded = [number for number in _STOP_SIGNALS if on_main and signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, old)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the block has ended."""
-    held: list[int] = []
-    try:
-        with _handling(lambda number, _: held.append(number)):
-            yield
-    finally:
-        if held:
-            signal.raise_signal(held[0])
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """Makes SIGTERM and a closed terminal unwind the stack, as Ctrl-C does."""
-    quiet_until = 0.0
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        nonlocal quiet_until
-        if time.monotonic() > quiet_until:  # a second signal on the heels of the first would skip the clean-up
-            quiet_until = time.monotonic() + 1
-            raise KeyboardInterrupt
-
-    with _handling(interrupt):
-        yield

@@ -11,7 +11,7 @@ from specfleet_api.settings import HTTP_PORT
 from specfleet_cli.bench import outputs
 from specfleet_cli.bench.workload import PromptSet, Shape
 from specfleet_cli.commands import quality
-from specfleet_cli.commands.measuring import option, plain_errors, read_numbers
+from specfleet_cli.commands.measuring import bench_errors, option, read_numbers
 
 if TYPE_CHECKING:
     from specfleet_cli.bench.report import Report
@@ -83,7 +83,7 @@ def command(
     rates = read_numbers(rate, float, "--rate")
     levels = read_numbers(_CONCURRENCY if concurrency is None and not rates else concurrency, int, "--concurrency")
     extra = _fields(extra_body)
-    with plain_errors():
+    with bench_errors():
         import asyncio
 
         from specfleet_cli.bench.load import Client, Options

@@ -4,39 +4,29 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from specfleet_cli.cluster.layout import ClusterError
+from specfleet_cli.cluster.signals import interruptible
 from specfleet_cli.commands.extras import lacking
+from specfleet_cli.commands.failures import fail, plain_errors
 
 app = typer.Typer(help="A local Kubernetes cluster that needs no Docker and no root.", no_args_is_help=True)
 
 Folder = Annotated[Path, typer.Option("--dir", help="The cluster's folder. For a new cluster, a new or empty one.")]
 
 
-def _fail(message: str, status: int = 1) -> NoReturn:
-    typer.echo(message, err=True)
-    raise typer.Exit(status)
-
-
 @contextmanager
-def plain_errors(extra: str) -> Iterator[None]:
-    """Turns the failures that a user can mend into one message and an exit status."""
-    try:
-        from specfleet_cli.cluster.processes import interruptible
-
-        with interruptible():
-            yield
-    except ModuleNotFoundError as error:
-        _fail(f"error: {lacking('this command', error.name, extra)}")
-    except BrokenPipeError:
-        raise
-    except (ClusterError, OSError) as error:
-        _fail(f"error: {error}")
-    except KeyboardInterrupt:
-        _fail("Interrupted.", 130)
+def cluster_errors(extra: str) -> Iterator[None]:
+    """`extra` is what to install if an import fails. Every signal that stops the command unwinds its stack."""
+    with plain_errors(ClusterError, OSError):
+        try:
+            with interruptible():
+                yield
+        except ModuleNotFoundError as error:
+            fail(lacking("this command", error.name, extra))
 
 
 @app.command()
@@ -58,7 +48,7 @@ def up(
         raise typer.BadParameter("it configures the chart, which --no-operator leaves out", param_hint="--set")
     if monitoring and not operator:
         raise typer.BadParameter("it needs the chart, which --no-operator leaves out", param_hint="--monitoring")
-    with plain_errors("local"):
+    with cluster_errors("local"):
         from specfleet_cli.cluster.lifecycle import LocalCluster
 
         cluster = LocalCluster(folder, typer.echo)
@@ -74,7 +64,7 @@ def up(
 @app.command()
 def down(folder: Folder) -> None:
     """End the cluster's processes and discard its contents. The logs stay."""
-    with plain_errors("local"):
+    with cluster_errors("local"):
         from specfleet_cli.cluster.lifecycle import LocalCluster
 
         cluster = LocalCluster(folder, typer.echo)

@@ -1,11 +1,11 @@
 """`specfleet demo`."""
 
-from specfleet_cli.commands.cluster import plain_errors
+from specfleet_cli.commands.cluster import cluster_errors
 
 
 def command() -> None:
     """Start a local cluster, serve a small model, and watch the operator's decisions."""
-    with plain_errors("all"):
+    with cluster_errors("all"):
         from rich.console import Console
 
         from specfleet_cli.demo import screen, story

@@ -9,6 +9,7 @@ import typer
 from specfleet_api.settings import StartupError
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.commands import extras
+from specfleet_cli.commands.failures import plain_errors
 
 _Number = TypeVar("_Number", int, float)
 
@@ -18,16 +19,10 @@ def option(panel: str, name: str, metavar: str | None, text: str, **options: Any
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    try:
+def bench_errors() -> Iterator[None]:
+    with plain_errors(BenchError, StartupError):
         extras.require("bench", "bench", extras.BENCH, BenchError)
         yield
-    except (BenchError, StartupError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from error
-    except KeyboardInterrupt as error:
-        typer.echo("Interrupted.", err=True)
-        raise typer.Exit(130) from error
 
 
 def read_numbers(text: str | None, kind: type[_Number], flag: str) -> list[_Number]:

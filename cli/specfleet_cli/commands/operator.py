@@ -12,6 +12,7 @@ import typer
 from specfleet_api.resource import seconds
 from specfleet_api.settings import HOST_ENV
 from specfleet_cli.commands.extras import lacking
+from specfleet_cli.commands.failures import fail
 
 _NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _REFERENCE = rf"{_NAMESPACE}/[a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?"
@@ -122,8 +123,7 @@ def command(
         from specfleet_operator.kube import CredentialsError
         from specfleet_operator.main import Options, run
     except ModuleNotFoundError as error:
-        typer.echo(f"error: {lacking('operator', error.name, 'operator')}", err=True)
-        raise typer.Exit(1) from error
+        fail(lacking("operator", error.name, "operator"))
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("specfleet_operator").setLevel(logging.INFO)
@@ -151,5 +151,4 @@ def command(
     try:
         asyncio.run(run(kubeconfig, images, interval, os.environ.get(HOST_ENV) or host, port, options))
     except (CredentialsError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from error
+        fail(error)

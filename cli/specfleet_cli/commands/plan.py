@@ -13,6 +13,7 @@ from specfleet_api.quantity import parse_bytes
 from specfleet_api.resource import Spec
 from specfleet_api.settings import StartupError
 from specfleet_cli.commands import extras
+from specfleet_cli.commands.failures import plain_errors
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.hardware import NAMES, Choice
 
@@ -70,7 +71,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Predict whether a resource fits, and its speed and cost, from the models' configs alone."""
-    try:
+    with plain_errors(PlanError):
         found = _resources(file, name)
         specs = [spec for _, spec in found]
         pools = [spec.pool.device or spec.device for spec in specs if spec.pool and spec.pool.replicas]
@@ -91,9 +92,6 @@ def command(
         prices, folders = (price, draft_price), (target_config, draft_config)
         question = Question(choice, acceptance, context, tuple(load or ()), *prices, *folders)
         plans = [_plan(*each, question) for each in found]
-    except PlanError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from error
     _print(plans, as_json)
     if any(plan.fits is False for plan in plans):
         raise typer.Exit(EXIT_DOES_NOT_FIT)

@@ -9,7 +9,7 @@ from specfleet_api.settings import Device, Dtype, EngineSettings, Eviction, KvDt
 from specfleet_cli.bench import outputs
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.commands import extras
-from specfleet_cli.commands.measuring import option, plain_errors, read_numbers
+from specfleet_cli.commands.measuring import bench_errors, option, read_numbers
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
     rules = _choices(eviction, [*Eviction, "Random"], "--eviction")
     if layers and not formats:
         raise typer.BadParameter("it needs a --kv-dtype", param_hint="--full-precision-layers")
-    with plain_errors():
+    with bench_errors():
         extras.require("bench quality", "engine", ("torch", "transformers"), BenchError)
         from specfleet_cli.bench.quality import Study
 

@@ -13,6 +13,7 @@ from specfleet_api.resource import latency_s, seconds
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.outputs import check_writable
 from specfleet_cli.commands import extras
+from specfleet_cli.commands.failures import plain_errors
 from specfleet_cli.simulate.scenarios import SCENARIOS
 
 _EXTRA = ("matplotlib", "numpy")
@@ -48,7 +49,7 @@ def command(
         raise typer.BadParameter(f"{plot} must end in .svg or .png", param_hint="--plot")
     if plot and json_path and plot.resolve() == json_path.resolve():
         raise typer.BadParameter(f"{plot} is also the file of --json", param_hint="--plot")
-    try:
+    with plain_errors(BenchError, OSError):
         extras.require("simulate", "bench", _EXTRA, BenchError)
         check_writable([plot, json_path], None)
         from specfleet_cli.simulate import compare, fleet, replica, report
@@ -64,9 +65,6 @@ def command(
             json_path.write_text(json.dumps({name: report.data(each) for name, each in done.items()}))
         if plot:
             plot.write_bytes(report.plot(done, kind))
-    except (BenchError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from error
 
 
 def _latency(text: str, flag: str) -> float:

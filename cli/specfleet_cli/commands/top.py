@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from specfleet_cli.commands.failures import fail
+
 
 def command(
     names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these resources.")] = None,
@@ -35,8 +37,7 @@ def command(
         else:
             screen.live(console, source, decisions, interval)
     except TopError as error:
-        typer.echo(f"error: {view.plain(str(error))}", err=True)
-        raise typer.Exit(1) from error
+        fail(view.plain(str(error)))
 
 
 def plugin() -> None:

@@ -14,7 +14,7 @@ from specfleet_api.resource import SpeculativeDeployment
 from specfleet_api.settings import StartupError
 from specfleet_cli.cluster.layout import BUNDLED, ClusterError
 from specfleet_cli.cluster.lifecycle import LocalCluster
-from specfleet_cli.cluster.processes import uninterrupted
+from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
 from specfleet_cli.demo.fleet import DemoError, Fleet
 from specfleet_cli.demo.screen import Screen
