@@ -88,6 +88,7 @@ def test_a_wrong_model_stops_the_run_and_keeps_an_old_report(server, folder):
         (["--api-key=a\nb"], 1, "API key"),
         (["--shape=9-8:1"], 1, "--shape takes"),
         (["--shape=short", "--prompts=p.txt"], 2, "Invalid value"),
+        (["--json=out.json", "quality", "./absent"], 2, "does not apply"),
         *(([flag], 2, "Invalid value") for flag in ("--concurrency=0", "--concurrency=1.5", "--concurrency=")),
         *(([flag], 2, "Invalid value") for flag in ("--rate=nan", "--temperature=nan", "--timeout=0")),
         *(([flag], 2, "Invalid value") for flag in ("--extra-body=[]", "--extra-body={", "--requests=0")),
@@ -99,6 +100,12 @@ def test_a_mistake_is_named_before_the_run(nobody, folder, flags, status, messag
     assert result.exit_code == status
     assert message in result.stderr
     assert [path.name for path in folder.iterdir()] == ["p.txt"]
+
+
+def test_a_missing_text_is_not_taken_for_an_output(folder):
+    result = CliRunner().invoke(app, ["bench", "quality", "./model", "--text=absent.txt", "--json=out.json"])
+    assert (result.exit_code, [*folder.iterdir()]) == (1, [])
+    assert result.stderr.startswith("error: cannot read absent.txt")
 
 
 async def test_a_servers_words_stay_text_and_no_metrics_means_unknown(folder):

@@ -8,7 +8,7 @@ from specfleet_cli.bench.errors import BenchError
 
 def check_writable(paths: Iterable[Path | None], source: Path | None) -> None:
     """Finds out before a long run, and leaves every file as it was."""
-    taken = [source] if source else []
+    taken = [source] if source and source.exists() else []  # a missing one is for its reader to report
     created = []
     try:
         for path in filter(None, paths):

@@ -73,6 +73,7 @@ def command(
 ) -> None:
     """Measure the throughput and latency of any OpenAI-compatible server."""
     if context.invoked_subcommand:
+        _refuse_flags(context)
         return
     if prompts and shape is not None:
         raise typer.BadParameter("it makes its own prompts, so leave out --prompts", param_hint="--shape")
@@ -112,6 +113,14 @@ def command(
             if report.levels:
                 _publish(report, json_path, html_path)
     raise typer.Exit(1 if any(level.failed for level in report.levels) else 0)
+
+
+def _refuse_flags(context: typer.Context) -> None:
+    """Those before a subcommand would have no effect."""
+    for flag in context.command.params:
+        if (source := context.get_parameter_source(flag.name or "")) and source.name == "COMMANDLINE":
+            message = f"it does not apply to `{context.invoked_subcommand}`, whose own flags go after that word"
+            raise typer.BadParameter(message, param_hint=flag.opts[0])
 
 
 def _publish(report: "Report", json_path: Path | None, html_path: Path | None) -> None:
