@@ -11,7 +11,7 @@ from typing import Any
 import jsonschema
 
 from benchmarks import machine
-from benchmarks.path.support import spread
+from benchmarks.figures import spread
 from specfleet_api.generation import Chat, Message, Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
