@@ -4,7 +4,6 @@ python -m benchmarks.decode PROMPTS.jsonl
 """
 
 import argparse
-import json
 import resource
 import time
 import uuid
@@ -14,9 +13,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import machine
-from specfleet_api.generation import Chat, Message, Request, Sampling
+from specfleet_api.generation import Chat, Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import Device, Dtype, EngineSettings
+from specfleet_cli.bench.prompts import read_prompts
 from specfleet_engine.engine import Engine
 from specfleet_engine.loading import load_engine
 from specfleet_engine.models.config import read_config
@@ -57,7 +57,7 @@ def decode(engine: Engine, policy: Policy, request: Request, tally: Tally) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path, help="JSON Lines with `prompt` and `group`")
+    parser.add_argument("prompts", type=Path, help="a prompt file, best with a `group` on each line")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--mode", type=Mode, default=Mode.ADAPTIVE)
@@ -67,8 +67,8 @@ def main() -> None:
     args = parser.parse_args()
 
     groups = defaultdict(list)
-    for row in map(json.loads, filter(bytes.strip, args.prompts.read_bytes().splitlines())):
-        groups[row["group"]].append(Chat((Message("user", row["prompt"]),)))
+    for each in read_prompts(args.prompts):
+        groups[each.group or "all"].append(Chat(each.messages))
     engine = load_engine(
         EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU, kv_size=str(POOL_BYTES))
     )

@@ -26,7 +26,7 @@ from benchmarks.stand_ins import MODEL, StandIns
 from specfleet_api.policy import Policy
 from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
 from specfleet_cli.cluster.agent.api import Api
-from specfleet_cli.cluster.credentials import admin_tls
+from specfleet_cli.cluster.credentials import admin_tls, server_url
 from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
 
 INTERVAL_S = 5
@@ -82,9 +82,8 @@ async def _until_settled(api: Api, stand_ins: StandIns, count: int) -> None:
 async def measure(cluster: LocalCluster, count: int, window_s: float) -> dict[str, float]:
     [pod] = cluster.get("pods", f"--namespace={NAMESPACE}")["items"]
     ip, pid = pod["status"]["podIP"], pod["metadata"]["annotations"]["specfleet.dev/pid"]
-    server = json.loads(cluster.kubectl("config", "view", "--output=json"))["clusters"][0]["cluster"]["server"]
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=admin_tls(cluster.layout)))
-    api = Api(server, session)
+    api = Api(server_url(cluster.layout), session)
     stand_ins = StandIns(api, gpus=count)
     async with session, asyncio.TaskGroup() as tasks:
         node, began = tasks.create_task(stand_ins.run()), time.monotonic()

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from contextlib import suppress
-from datetime import UTC, datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +14,7 @@ from specfleet_api.generation import FinishReason
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.resource import DEPLOYMENT_LABEL, GPU
 from specfleet_api.settings import HTTP_PORT, EngineSettings
-from specfleet_cli.cluster.agent.api import Api, ApiError
+from specfleet_cli.cluster.agent.api import Api, ApiError, timestamp
 from specfleet_cli.cluster.agent.node import Addresses
 from specfleet_engine.server.metrics import EngineCollector, RequestMetrics
 from specfleet_engine.stats import Stats
@@ -82,9 +81,8 @@ class StandIns:
 
     async def _renew_lease(self) -> None:
         while True:
-            now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             with suppress(ApiError):
-                await self._api.call("PATCH", f"{_LEASES}/{_NODE}", {"spec": {"renewTime": now}})
+                await self._api.call("PATCH", f"{_LEASES}/{_NODE}", {"spec": {"renewTime": timestamp("microseconds")}})
             await asyncio.sleep(5)
 
     async def _start_pods(self) -> None:

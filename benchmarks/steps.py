@@ -14,8 +14,9 @@ from typing import Any
 
 from benchmarks import machine
 from benchmarks.compare.prompts import HeldOut
-from specfleet_api.generation import Chat, Message, Request, Sampling
+from specfleet_api.generation import Chat, Request, Sampling
 from specfleet_api.settings import Device, Dtype, EngineSettings
+from specfleet_cli.bench.prompts import Prompt
 from specfleet_engine.engine import Engine
 from specfleet_engine.kernels.plan import Draw, Span
 from specfleet_engine.loading import load_engine
@@ -47,15 +48,15 @@ class Clock:
         setattr(owner, method, timed)
 
 
-def show_parts(engine: Engine, draft: Runner, texts: list[str]) -> None:
+def show_parts(engine: Engine, draft: Runner, prompts: list[Prompt]) -> None:
     clock, steps, seconds = Clock(), 0, 0.0
     clock.watch(engine.target.runner, "logits", lambda _: "The target's pass")
     clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].draws else "The draft's prefill")
     clock.watch(draft._kernels, "draw", lambda _: "Sampling")
     clock.watch(draft._kernels, "move", lambda _: "Moving accepted KV")
-    for text in texts:
+    for number, prompt in enumerate(prompts):
         sampling = Sampling(temperature=0, max_tokens=128)
-        engine.add(sequence := engine.prepare(Request("a", Chat((Message("user", text),)), sampling, cache_salt=text)))
+        engine.add(sequence := engine.prepare(Request("a", Chat(prompt.messages), sampling, cache_salt=str(number))))
         while engine.busy:
             clock.running, started = sequence.decoding, time.perf_counter()
             engine.step()
@@ -64,7 +65,7 @@ def show_parts(engine: Engine, draft: Runner, texts: list[str]) -> None:
     print("| Part | ms a step | Share | Calls a step |\n|---|---|---|---|")
     for name, spent in (clock.seconds | {"Python": seconds - sum(clock.seconds.values())}).items():
         print(f"| {name} | {1e3 * spent / steps:.1f} | {spent / seconds:.0%} | {clock.calls[name] / steps:.1f} |")
-    nodes, tokens = engine.stats.draft_tokens, engine.stats.generation_tokens - len(texts)
+    nodes, tokens = engine.stats.draft_tokens, engine.stats.generation_tokens - len(prompts)
     print(f"\nA step verifies {nodes / steps:.1f} draft nodes and gives {tokens / steps:.2f} tokens.\n")
 
 
@@ -94,7 +95,7 @@ def main() -> None:
     engine = load_engine(EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU))
     assert engine.speculator.model
     print(f"{machine.describe()}\n")
-    show_parts(engine, engine.speculator.model.runner, [prompt.messages[0].content for prompt in prompts])
+    show_parts(engine, engine.speculator.model.runner, prompts)
     show_passes(Target=engine.target.runner, Draft=engine.speculator.model.runner)
 
 

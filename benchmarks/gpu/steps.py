@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.attention import Case
-from benchmarks.gpu.timing import Bench, alternated, heading, show
+from benchmarks.gpu.timing import Bench, heading, show, wall_s
 from benchmarks.shapes import RandomWeights
 from specfleet_api.generation import Request, Sampling
 from specfleet_api.policy import Mode, Policy
@@ -59,7 +59,7 @@ def _time_passes(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case
         spans = [case.span(list(range(index * each, (index + 1) * each))) for index in range(case.sequences)]
         tokens = partial(random.choices, range(config.vocabulary), k=case.rows)
         works.append(partial(runner.run, [span._replace(tokens=tokens(), draws=draws) for span in spans]))
-    return [alternated([work], 1 if bench.dry else 15)[0] for work in works]
+    return [wall_s(work, 1 if bench.dry else 15) for work in works]
 
 
 def load(bench: Bench, target: Path, draft: Path) -> Engine:
@@ -84,7 +84,7 @@ def plain_steps(bench: Bench, engine: Engine, config: ModelConfig, contexts: lis
         request = submit(engine, context, Sampling(0) if name == "greedy" else Sampling(1, 0.9))
         while not engine.step():
             pass
-        seconds = alternated([engine.step], 1 if bench.dry else 50)[0]
+        seconds = wall_s(engine.step, 1 if bench.dry else 50)
         engine.abort(request)
         size_bytes = 2 * config.matrix_weights + context * config.token_bytes(bench.dtype)
         show(f"{context:,}", name, f"{1e3 * seconds:.2f}", bench.share(size_bytes, seconds))

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -35,7 +35,7 @@ class Bench:
 def replayed(work: Callable[[], object], device: torch.device) -> float:
     """The median seconds of the GPU alone, over replays of a graph."""
     if device.type == "cpu":
-        return alternated([work], 1)[0]
+        return wall_s(work, 1)
     work()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -53,15 +53,14 @@ def replayed(work: Callable[[], object], device: torch.device) -> float:
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks[1:])) / 1000
 
 
-def alternated(works: Iterable[Callable[[], object]], rounds: int) -> list[float]:
-    """Each one's median seconds on the wall clock. Each must wait for the GPU itself."""
-    times: list[tuple[Callable[[], object], list[float]]] = [(work, []) for work in works]
+def wall_s(work: Callable[[], object], rounds: int) -> float:
+    """The median seconds on the wall clock. The work must wait for the GPU itself."""
+    seconds = []
     for _ in range(rounds):
-        for work, seconds in times:
-            started = time.perf_counter()
-            work()
-            seconds.append(time.perf_counter() - started)
-    return [statistics.median(seconds) for _, seconds in times]
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
 
 
 def show(*cells: object) -> None:

@@ -1,16 +1,16 @@
 """Plain decoding, a draft in the engine, and a draft in a worker, in turns on the same prompts. Lookup is off."""
 
 import asyncio
-import json
 import random
 import time
-from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 
 from benchmarks.figures import spread
 from benchmarks.path.support import PORTS, SPECFLEET, chat, metric, server, session
 from specfleet_api import metrics
+from specfleet_cli.bench.prompts import read_prompts
+from specfleet_cli.bench.workload import BUILT_IN
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 _SERVE = (*SPECFLEET, "serve", TARGET, *PORTS, "--max-model-len=2048", "--kv-size=1Gi", "--no-lookup")
@@ -18,8 +18,7 @@ _TOKENS = 96
 
 
 async def run(folder: Path, rounds: int) -> None:
-    lines = (files("specfleet_cli") / "bench/prompts.jsonl").read_text().splitlines()
-    prompts = [prompt for line in lines if len(prompt := json.loads(line).get("prompt", "")) in range(1, 400)]
+    prompts = [text for prompt in read_prompts(BUILT_IN) if len(text := prompt.messages[-1].content) < 400]
     unseen = cycle(random.Random(0).sample(prompts, len(prompts)))
     async with (
         session() as http,
