@@ -15,4 +15,6 @@ def assume_costs(engine, free_tokens=24, draft_s=0.003):
         assume(engine.speculator.model.runner, draft_s)
     propose = engine.speculator.propose
     engine.speculator.propose = lambda batch, speedup: propose(batch, 1)
+    count_lag = engine._meter._count_lag
+    engine._meter._count_lag = lambda batch, trees, chunks, propose_s: count_lag(batch, trees, chunks, 0)
     return engine

@@ -47,6 +47,7 @@ class Meter:
         self, batch: Batch, trees: list[Tree], chunks: list[Chunk], propose_s: float, verify_s: float
     ) -> None:
         self._count_levels()
+        self._count_lag(batch, trees, chunks, propose_s)
         seconds = propose_s + verify_s
         stats, tokens = self._stats, sum(len(chunk.token_ids) for chunk in chunks)
         stats.generation_tokens += tokens
@@ -61,6 +62,21 @@ class Meter:
         self._plain_steps += _SMOOTHING * (seconds / plain_s - self._plain_steps)
         self._tokens_per_sequence += _SMOOTHING * (tokens / plain.tokens - self._tokens_per_sequence)
         self._quote(plain)
+
+    def _count_lag(self, batch: Batch, trees: list[Tree], chunks: list[Chunk], propose_s: float) -> None:
+        """Passes count at their expected time, or the machine's noise would pass for lag."""
+        made = {chunk.request_id: len(chunk.token_ids) for chunk in chunks}
+        decoding = [*(one for one in batch.counts if one.output_tokens > made.get(one.id, 0)), *batch.resting]
+        if not decoding:
+            return
+        seconds, known = self._target.seconds, sum(batch.counts.values())
+        drafts = [(tree.drafts, one.slots) for one, tree in zip(batch.counts, trees, strict=True)]
+        verified = Load(known + sum(nodes for nodes, _ in drafts), 0, sum(nodes * slots for nodes, slots in drafts))
+        extra_s = propose_s + seconds(verified) - seconds(Load(known + len(batch.resting), 0, 0))
+        keys = sum(one.slots for one in decoding)
+        due_tokens = 1 + extra_s / seconds(Load(len(decoding), keys, keys))
+        for one in decoding:
+            one.lag_tokens += due_tokens - made.get(one.id, 0)
 
     def _count_levels(self) -> None:
         """The last path added one trial for each level of the draft model that it reached, which lookup does not."""

@@ -32,6 +32,8 @@ class Sequence:
         self.started_at: float | None = None
         self.greedy = self.sampling.temperature < _GREEDY_BELOW
         self.drafted = self.accepted = 0
+        self.lag_tokens = 0.0
+        """How far speculation, its neighbours' too, has put it behind plain decoding. Negative if it is ahead."""
         self.may_speculate = True
         self.seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
         self._limit = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))

@@ -7,16 +7,21 @@ import pytest
 
 from specfleet_engine import engine as engine_module
 from specfleet_engine.speculation.costs import CostCurve, Load
-from tests.engine.driving import PLAIN, adaptive, ask, build, fixed, run
+from tests.engine.driving import PLAIN, adaptive, ask, build, fixed, run, submit
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def simulate(tiny, monkeypatch):
-    """Gives the seconds that the batches take, and the engine's counts."""
+def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(engine_module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def charged(tiny, clock):
+    """Gives an engine on the clock. With a `width`, its passes hold so many times the tokens in the same time."""
 
     def charge(runner, curve):
         vars(runner.costs).update(vars(curve), observe=lambda *_: None)
@@ -28,11 +33,22 @@ def simulate(tiny, monkeypatch):
 
         runner.logits = timed
 
-    def simulate(draft, batches, policy, idle_s=0):
+    def charged(draft, width=1):
         engine, clock.now = build(tiny.target, getattr(tiny, draft)), 0.0
-        charge(engine.target.runner, CostCurve([1, 16, 64], [0.08, 0.09, 0.26]))
-        charge(engine.speculator.model.runner, CostCurve([1, 8, 64], [0.004, 0.005, 0.02]))
+        charge(engine.target.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]))
+        charge(engine.speculator.model.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]))
         engine.speculator.probe.clock = clock.perf_counter
+        return engine
+
+    return charged
+
+
+@pytest.fixture
+def simulate(charged, clock):
+    """Gives the seconds that the batches take, and the engine's counts."""
+
+    def simulate(draft, batches, policy, idle_s=0):
+        engine = charged(draft)
         for batch in batches:
             run(engine, batch, policy)
             clock.now += idle_s
@@ -53,6 +69,36 @@ def test_adaptive_is_within_3_percent_of_the_better_of_plain_and_fixed(simulate,
     batches = traffic(max(2, 16 // concurrency), concurrency, 60, max_tokens=32)
     best = min(simulate(draft, batches, policy)[0] for policy in (PLAIN, fixed(4)))
     assert best / simulate(draft, batches, adaptive())[0] >= 0.97
+
+
+@pytest.fixture
+def beside(charged, clock):
+    """Gives the seconds of a request that never drafts, and the tokens a second of others that repeat a token."""
+
+    def beside(neighbours, policy, width=1, tokens=40):
+        engine = charged("target", width)
+        engine.set_policy(policy)
+        others = [
+            submit(engine, ask("A" * 9, max_tokens=1000, logit_bias=((65, 100),)), str(n)) for n in range(neighbours)
+        ]
+        (bystander := submit(engine, ask("Once", max_tokens=tokens), "bystander")).may_speculate = False
+        while not bystander.finish_reason:
+            engine.step()
+        return clock.now, sum(other.output_tokens for other in others) / clock.now
+
+    return beside
+
+
+def test_a_request_that_gains_nothing_pays_little_for_its_neighbours_trees(beside):
+    (seconds, rate), (plain_s, plain_rate) = beside(3, adaptive()), beside(3, PLAIN)
+    assert seconds / plain_s < 1.6
+    assert rate / plain_rate > 4
+
+
+def test_one_such_request_does_not_slow_a_large_batch(beside, monkeypatch):
+    rate = beside(31, adaptive(), width=8, tokens=20)[1]
+    monkeypatch.setattr("specfleet_engine.speculation.sizing._MOST_WEIGHT", 1)
+    assert rate / beside(31, adaptive(), width=8, tokens=20)[1] > 0.95
 
 
 @pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(1500, 2), (400, 2), (1500, 10)])

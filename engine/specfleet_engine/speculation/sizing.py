@@ -3,6 +3,9 @@
 Time has a price: the tokens a second that the engine has lately been making. A node earns its chance of being
 accepted. Doing exactly the work that earns more than it costs gives the highest goodput in the long run, and since the
 price is never below plain decoding's rate, no step is expected to fall behind plain decoding.
+
+A longer step delays every request, though only some gain from it. So the time of one that has fallen behind plain
+decoding counts several times over, which lowers what the others' nodes earn.
 """
 
 from itertools import accumulate
@@ -17,6 +20,10 @@ from specfleet_engine.speculation.tree import Tree
 _NODE_SECONDS = 2e-5
 """Python's share of a node."""
 _LEAST_CHANCE = 0.02
+_SLACK_TOKENS, _SLACK_SHARE = 0.5, 0.03
+"""The lag that a request bears without weighing more."""
+_WEIGHT_A_TOKEN, _MOST_WEIGHT = 4, 8
+"""Capped, so that one request with a useless draft cannot stop a large batch from speculating."""
 
 
 class Node(NamedTuple):
@@ -47,6 +54,7 @@ class Sizer:
         sizes = [size for size in (1, 4, 16, 64) if size <= max(1, self.room)]
         self.floor = 0 if fixed else max(_LEAST_CHANCE, min(self._bare_price(size) / size for size in sizes))
         """No node with a lower chance can pay."""
+        self._worths = _worths([one for one in (*batch.counts, *batch.resting) if one.decoding])
 
     def nodes(self) -> list[Node]:
         """The draft nodes that may pay."""
@@ -67,8 +75,8 @@ class Sizer:
 
     def best(self, nodes: list[Node]) -> tuple[list[Node], float]:
         """The nodes to verify, and the tokens that they earn beyond their cost. A parent ranks above its children."""
-        ranked = sorted(nodes, key=lambda node: -node.chance)[: self.room]
-        earned = accumulate((node.chance for node in ranked), initial=0.0)
+        ranked = sorted(nodes, key=self._earning, reverse=True)[: self.room]
+        earned = accumulate(map(self._earning, ranked), initial=0.0)
         gain, count = max((tokens - self._price_of(count), count) for count, tokens in enumerate(earned))
         return ranked[:count], gain
 
@@ -81,6 +89,9 @@ class Sizer:
                 nodes.add(index)
         return {sequence: self.trees[sequence].pruned(nodes) for sequence, nodes in kept.items()}
 
+    def _earning(self, node: Node) -> float:
+        return node.chance * self._worths[node.sequence]
+
     def _price_of(self, count: int) -> float:
         """In tokens, for verifying `count` nodes on top of the batch. More nodes are never cheaper."""
         while len(self._prices) <= count:
@@ -90,3 +101,11 @@ class Sizer:
     def _bare_price(self, count: int) -> float:
         seconds = self._costs.seconds(Load(self._tokens + count, 0, self._context * count))
         return self.price * (seconds + count * _NODE_SECONDS - self._batch_s)
+
+
+def _worths(sequences: list[Sequence]) -> dict[Sequence, float]:
+    """What a token of each counts for. Never above 1, so that the batch as a whole still gains."""
+    excess = [max(0, one.lag_tokens - _SLACK_TOKENS - _SLACK_SHARE * one.output_tokens) for one in sequences]
+    weights = [min(_MOST_WEIGHT, 1 + _WEIGHT_A_TOKEN * tokens) for tokens in excess]
+    mean = sum(weights) / max(1, len(weights))
+    return {one: min(1, weight / mean) for one, weight in zip(sequences, weights, strict=True)}
