@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from typing import Annotated, Literal
@@ -23,6 +25,8 @@ from specfleet_operator.tokens import EVERYWHERE, Tokens
 log = logging.getLogger(__name__)
 
 BODY_LIMIT_BYTES = 1 << 20
+OPEN_LIMIT_BYTES = 4 << 20
+"""For each token, so that one sender can neither fill the memory nor shut out the others."""
 _READ_TIMEOUT_S = 10
 _TEXT_LIMIT = 128
 _ACTION = "specfleet_action"
@@ -33,14 +37,14 @@ _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzin
 
 class _Sent(Model):
     status: Literal["firing", "resolved"]
-    labels: dict[str, str]
+    labels: dict[str, str] = Field(fail_fast=True)
     starts_at: Annotated[AwareDatetime, Field(ge=_EARLIEST, le=_LATEST)]
     ends_at: AwareDatetime | None = None
     fingerprint: Annotated[str, Field(max_length=_TEXT_LIMIT)] = ""
 
 
 class _Body(Model):
-    alerts: list[_Sent]
+    alerts: list[_Sent] = Field(fail_fast=True)  # a million errors take more memory than the pod has
 
 
 class _Refused(Exception):
@@ -57,6 +61,7 @@ class Webhook:
         self._expiry = timedelta(seconds=expiry_s)
         self._namespace = namespace
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._open_bytes: Counter[frozenset[str]] = Counter()
 
     async def handle(self, request: web.Request) -> web.Response:
         try:
@@ -75,8 +80,23 @@ class Webhook:
         scopes = await self._tokens.scopes(request.headers.get("Authorization", ""))
         if not scopes:
             raise _Refused(HTTPStatus.UNAUTHORIZED, "the bearer token is missing or wrong")
-        body = await _read(request)
+        with self._room(request, frozenset(scopes)):
+            return await self._accept(await _read(request), scopes)
 
+    @contextmanager
+    def _room(self, request: web.Request, sender: frozenset[str]) -> Iterator[None]:
+        declared = None if "Content-Encoding" in request.headers else request.content_length
+        size = BODY_LIMIT_BYTES if declared is None else min(declared, BODY_LIMIT_BYTES)
+        if self._open_bytes[sender] + size > OPEN_LIMIT_BYTES:
+            message = f"this token's open requests would hold over {OPEN_LIMIT_BYTES >> 20} MiB; try again shortly"
+            raise _Refused(HTTPStatus.SERVICE_UNAVAILABLE, message)
+        self._open_bytes[sender] += size
+        try:
+            yield
+        finally:
+            self._open_bytes[sender] -= size
+
+    async def _accept(self, body: _Body, scopes: set[str]) -> dict[str, int]:
         notices: defaultdict[tuple[str, str], list[Notice]] = defaultdict(list)
         refusals = []
         for sent in body.alerts:

@@ -1,8 +1,11 @@
 """The operator's /alerts and /metrics, as the chart installs them."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -100,6 +103,7 @@ def test_a_bad_request_is_refused_with_the_cause_and_spoils_no_good_alert(cluste
         (post(content="{}"), 400, "alerts"),
         (post(good | {"startsAt": "soon"}), 400, "alerts.0.startsAt"),
         (post(good | {"startsAt": "0001-01-01T00:00:00+01:00"}), 400, "alerts.0.startsAt"),
+        (post(good | {"fingerprint": "f" * 129}), 400, "128"),
         (post(good | {"annotations": {"text": "x" * (1 << 20)}}), 413, "1 MiB"),
         (post(alert(chat.namespace, specfleet_action="scale")), 422, "scale-up, fallback, reduce-k"),
         (post(alert(chat.namespace, name="")), 422, "speculativedeployment"),
@@ -114,6 +118,43 @@ def test_a_bad_request_is_refused_with_the_cause_and_spoils_no_good_alert(cluste
     assert post(alert(chat.namespace, specfleet_action="scale", fingerprint="f2"), good).status_code == 422
     assert stored(chat) == [("f1", False)]
     assert operator_metrics(pod)["specfleet_operator_alert_requests_total", "401"] >= 3
+
+
+def test_a_body_of_nothing_but_faults_takes_little_memory(cluster, post):
+    process = Path("/proc", leader(cluster)["metadata"]["annotations"]["specfleet.dev/pid"])
+
+    def peak_mib():
+        return int((process / "status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
+
+    (process / "clear_refs").write_text("5")  # the peak starts again from the present size
+    before, labels = peak_mib(), dict.fromkeys(map("{:x}".format, range(100_000)), 1)
+    for alerts, cause in (
+        ([{}] * 340_000, "alerts.0.status"),
+        ([alert("a") | {"labels": labels}], "alerts.0.labels.0"),
+    ):
+        reply = post(content=json.dumps({"alerts": alerts}, separators=",:"))
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+    assert peak_mib() - before < 60
+
+
+def test_stalled_bodies_hold_up_only_their_own_token_and_are_given_up(cluster, chat, post):
+    pod, key = leader(cluster), f"namespace.{chat.namespace}"
+    cluster.kubectl(
+        "-n", SYSTEM, "patch", "secret", "specfleet-alerts", "-p", json.dumps({"stringData": {key: "slow"}})
+    )
+    slow = partial(post_alerts, pod, "slow", alert(chat.namespace))
+    eventually(lambda: slow().status_code == 200)
+    head = b"POST /alerts HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer slow\r\nContent-Length: 1048576\r\n\r\n{"
+    with ExitStack() as stack:
+        uploads = [stack.enter_context(socket.create_connection((pod["status"]["podIP"], 8080), 60)) for _ in range(4)]
+        for upload in uploads:
+            upload.sendall(head)
+        assert post(alert(chat.namespace)).status_code == 200
+        assert "over 4 MiB" in slow().text
+        for upload in uploads:
+            assert upload.recv(12) == b"HTTP/1.1 503"
+    assert slow().status_code == 200
+    cluster.kubectl("-n", SYSTEM, "patch", "secret", "specfleet-alerts", "-p", json.dumps({"data": {key: None}}))
 
 
 def test_a_token_can_be_limited_to_one_namespace_and_withdrawn(cluster, chat):
