@@ -1,6 +1,5 @@
 """The OpenAI-compatible HTTP API over a `Generator`."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from typing import TypeVar
@@ -13,17 +12,16 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specfleet_api.generation import ModelInfo, Unavailable
-from specfleet_api.quantity import format_bytes
 from specfleet_gateway.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from specfleet_gateway.errors import EXPECTED, BodyTooLarge, BodyTooSlow, Unauthorized, error_response
+from specfleet_gateway.errors import EXPECTED, Unauthorized, error_response
 from specfleet_gateway.garbage import release_frames
-from specfleet_gateway.generator import MAX_REQUEST_BYTES, Generator, find_model
+from specfleet_gateway.generator import Generator, find_model
+from specfleet_gateway.intake import Intake
 from specfleet_gateway.replies import Completion
 
 B = TypeVar("B", bound=Body)
 
-BODY_S = 60
 _OPEN_PATHS = ("/health", "/livez", "/metrics")
 """For probes and scrapers. Any other route, a future one too, needs the key."""
 
@@ -35,7 +33,7 @@ def create_app(
     app.state.retiring, app.state.check_alive = False, lambda: None
     if api_key:
         app.add_middleware(_guarded, api_key)
-    created = int(time.time())
+    created, intake = int(time.time()), Intake()
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, EXPECTED):  # any other is logged afterwards, with its causes
@@ -46,7 +44,7 @@ def create_app(
         app.add_exception_handler(kind, on_error)
 
     async def read(request: Request, schema: type[B]) -> tuple[ModelInfo, B]:
-        body = schema.parse(await _read_limited(request))
+        body = schema.parse(await intake.read(request))
         return find_model(generator, body.model, aliases), body
 
     @app.post("/v1/completions")
@@ -109,20 +107,3 @@ def _guarded(app: ASGIApp, api_key: ApiKey) -> ASGIApp:
         await (app if admitted else error_response(Unauthorized(HOW_TO_AUTHORIZE)))(scope, receive, send)
 
     return guard
-
-
-async def _read_limited(request: Request) -> bytes:
-    """Counts what arrives as well as what is declared, since a chunked body declares nothing."""
-    too_large = BodyTooLarge("body", f"the body is over the limit of {format_bytes(MAX_REQUEST_BYTES)}")
-    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_S):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > MAX_REQUEST_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise BodyTooSlow("body", f"the body has not arrived within {BODY_S} s") from None
-    return bytes(body)

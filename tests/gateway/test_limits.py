@@ -3,9 +3,12 @@
 import asyncio
 import json
 import resource
+import socket
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
+import httpx
 import psutil
 import pytest
 from starlette.requests import Request
@@ -15,14 +18,15 @@ from specfleet_api.policy import K_LIMIT
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.resource import REPLICA_LIMIT
 from specfleet_api.settings import STUCK_S, EngineSettings, GatewaySettings
-from specfleet_gateway import bodies, http
+from specfleet_gateway import bodies, intake
 from specfleet_gateway.errors import error_response
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
 from specfleet_gateway.router.process import STALLED_S
 from specfleet_gateway.router.router import MAX_OPEN_BYTES
 from specfleet_operator.alerts import KEPT_ALERTS
-from specfleet_operator.webhook import BODY_LIMIT_BYTES
-from tests.server.harness import Server
+from specfleet_operator.webhook import BODY_LIMIT_BYTES, OPEN_LIMIT_BYTES
+from tests.router.support import gateway
+from tests.server.harness import Server, eventually
 
 SPARE_BYTES = 256 << 20
 USER = {"role": "user", "content": "a"}
@@ -33,14 +37,29 @@ def held_to(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
 
 
+def cap(server):
+    server.complete()
+    most = psutil.Process(server.process.pid).memory_info().data + SPARE_BYTES
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (most, most))
+
+
 @pytest.fixture(scope="module")
 def capped(tmp_path_factory, tiny):
     with Server(tmp_path_factory.mktemp("capped"), tiny.target) as server:
-        server.wait_ready().complete()
-        most = psutil.Process(server.process.pid).memory_info().data + SPARE_BYTES
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (most, most))
+        cap(server.wait_ready())
         yield server
         assert server.complete().usage.completion_tokens == 16
+
+
+@pytest.fixture(scope="module", params=["engine", "gateway"])
+def either(request, tmp_path_factory, capped):
+    if request.param == "engine":
+        yield capped
+        return
+    with gateway(tmp_path_factory.mktemp("capped"), [capped]) as front:
+        cap(front)
+        yield front
+        assert front.complete().usage.completion_tokens == 16
 
 
 @pytest.mark.parametrize(
@@ -62,9 +81,9 @@ def capped(tmp_path_factory, tiny):
         ("response_format", "64", lambda: held_to(json.loads('{"items": ' * 200 + "{}" + "}" * 200))),
     ],
 )
-def test_the_refusal_names_the_field_and_the_limit(capped, param, limit, fields):
+def test_the_refusal_names_the_field_and_the_limit(either, param, limit, fields):
     body = {"prompt": "a"} | fields()
-    reply = capped.http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
+    reply = either.http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (413 if param == "body" else 400, param)
     assert limit in error["message"] and len(error["message"]) < 400
@@ -109,11 +128,28 @@ def test_a_schema_of_nothing_but_nesting(capped):
         list(capped.generation.Generate(pb.GenerateRequest(text="a", sampling=pb.Sampling(schema="[" * 60_000))))
 
 
+def test_stalled_uploads_neither_fill_the_memory_nor_shut_out_small_requests(either):
+    def post(padding):
+        return either.http.post("/tokenize", content=b'{"prompt": "a"}' + b" " * padding)
+
+    url, size = httpx.URL(either.url), MAX_REQUEST_BYTES
+    with ExitStack() as stack:
+        for _ in range(2 * SPARE_BYTES // size):
+            upload = stack.enter_context(socket.create_connection((url.host, url.port), 60))
+            with suppress(ConnectionError):
+                upload.sendall(b"POST /tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % size)
+                upload.sendall(b" " * (size - 1))
+        eventually(lambda: post(size - 100).status_code == 429)
+        assert post(60_000).status_code == 200
+    eventually(lambda: post(size - 100).status_code == 200)
+    assert "MemoryError" not in either.stderr
+
+
 async def test_a_body_that_stalls_is_given_up(monkeypatch):
-    monkeypatch.setattr(http, "BODY_S", 0.01)
+    monkeypatch.setattr(intake, "BODY_S", 0.01)
     request = Request({"type": "http", "headers": []}, asyncio.Event().wait)
     with pytest.raises(generation.InvalidRequest) as caught:
-        await http._read_limited(request)
+        await intake.Intake().read(request)
     assert error_response(caught.value).status_code == 408
 
 
@@ -129,7 +165,9 @@ async def test_a_body_that_stalls_is_given_up(monkeypatch):
         ("Time for which an HTTP", [STALLED_S]),
         ("An alert body", [BODY_LIMIT_BYTES >> 20]),
         ("Messages", [bodies.MAX_MESSAGE_PARTS]),
-        ("Time for the body", [http.BODY_S]),
+        ("Time for the body", [intake.BODY_S]),
+        ("Bodies that are still", [intake.MAX_ARRIVING_BYTES >> 20, intake.SMALL_BODY_BYTES >> 10]),
+        ("Open alert bodies", [OPEN_LIMIT_BYTES >> 20]),
         ("Tools", [generation.MAX_TOOLS]),
         ("Choices", [bodies.MAX_CHOICES]),
         ("Stop strings", [generation.MAX_STOPS, generation.MAX_STOP_CHARS]),

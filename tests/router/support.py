@@ -25,10 +25,10 @@ def folder_in(root):
 class Beside(Server):
     """Another `specfleet` command, with a `Server`'s clients."""
 
-    def __init__(self, root, model, *command, env=None):
+    def __init__(self, root, model, *command, env=None, python=("-m", "specfleet_cli")):
         self.folder, self.model = folder_in(root), model
         with (self.folder / "stdout").open("w") as stdout, (self.folder / "stderr").open("w") as stderr:
-            command = [sys.executable, "-m", "specfleet_cli", command[0], *FREE_PORTS, *command[1:]]
+            command = [sys.executable, *python, command[0], *FREE_PORTS, *command[1:]]
             self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=ENV | (env or {}))
 
     def __enter__(self):
@@ -50,9 +50,9 @@ def logged(server):
 
 
 @contextmanager
-def gateway(root, engines, *flags, serving=None, env=None):
+def gateway(root, engines, *flags, serving=None, **options):
     addresses = [f"--engine={engine.grpc_address}" for engine in engines]
-    with Beside(root, engines[0].model, "gateway", *addresses, *flags, env=env) as front:
+    with Beside(root, engines[0].model, "gateway", *addresses, *flags, **options) as front:
         eventually(lambda: front.metric(metrics.REPLICAS) == (len(engines) if serving is None else serving))
         yield front
         assert "Traceback" not in front.stderr

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import openai
+import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
@@ -13,6 +14,7 @@ from specfleet_api import metrics
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
 from specfleet_api.settings import EXIT_CANNOT_START, TRACES_ENV
+from specfleet_gateway.listeners import KEEP_ALIVE_S
 from tests.router.support import busy, engines, gateway, logged
 from tests.server.harness import ENV, eventually, greedy
 from tests.server.test_metrics import GATEWAYS
@@ -137,6 +139,39 @@ def test_a_client_that_reads_nothing_holds_up_nobody(front):
         assert front.complete(max_tokens=50).usage.completion_tokens == 50
         assert front.metric(metrics.OPEN) == 1
     eventually(lambda: front.metric(metrics.OPEN) == 0)
+
+
+@pytest.mark.parametrize("given", [b"r" * 129, b"two\twords", b"\x9b2J"])
+def test_a_request_id_that_is_long_or_not_printable_is_replaced(front, given):
+    reply = front.http.post("/v1/completions", json={"prompt": "a"}, headers={"x-request-id": given})
+    assert reply.headers["x-request-id"] == reply.json()["id"]
+    eventually(lambda: reply.json()["id"] in [line["request_id"] for line in logged(front)])
+
+
+def lowered(tmp_path, pair, module, limit):
+    start = f"import specfleet_gateway.{module} as m; m.{limit}; from specfleet_cli.main import app; app()"
+    return gateway(tmp_path, pair, python=("-c", start))
+
+
+def test_a_reply_with_too_many_logprobs_has_to_be_streamed(tmp_path, pair):
+    with lowered(tmp_path, pair, "replies", "MAX_LOGPROBS = 30") as front:
+        assert len(front.complete(max_tokens=10, logprobs=2).choices[0].logprobs.tokens) == 10
+        with pytest.raises(openai.BadRequestError, match="over 30 logprobs; stream it"):
+            front.complete(max_tokens=11, logprobs=2)
+        events = front.complete(max_tokens=11, logprobs=2, stream=True)
+        assert sum(len(event.choices[0].logprobs.tokens) for event in events) == 11
+
+
+def test_a_client_that_stays_and_reads_nothing_is_disconnected(tmp_path, pair):
+    with lowered(tmp_path, pair, "router.process", "STALLED_S = 1") as front, front.send_unread(stream=True) as unread:
+        port, process = unread.getsockname()[1], psutil.Process(front.process.pid)
+
+        def connected():
+            return any(each.raddr and each.raddr.port == port for each in process.net_connections())
+
+        eventually(lambda: logged(front) or front.metric(metrics.OPEN))
+        eventually(lambda: not connected(), KEEP_ALIVE_S - 5)
+        eventually(lambda: front.metric(metrics.OPEN) == 0)
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
