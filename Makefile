@@ -31,6 +31,7 @@ check: lint  ## all that needs no download and no cluster
 
 soak: $(VENV)/.dev  ## 20 minutes of traffic and faults on a local cluster; SPECFLEET_SOAK_SEED picks another schedule
 	SPECFLEET_SOAK_MINUTES=$${SPECFLEET_SOAK_MINUTES:-20} $(BIN)/pytest -s tests/soak
+	$(BIN)/pytest -q tests/server/test_lifecycle.py -k "wedged_step or fails_alone"
 
 bench: install  ## our server beside vLLM, llama.cpp and transformers; BENCH_ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.compare --prompts "$(PROMPTS)" $(BENCH_ARGS)

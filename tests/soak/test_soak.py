@@ -16,7 +16,7 @@ from tests.e2e.conftest import Cluster
 from tests.e2e.support import Resource, eventually, on_cpu
 from tests.e2e.test_data_path import ips, samples, settled, total
 from tests.soak.faults import Faults, component, process_of
-from tests.soak.traffic import MAX_LEN, Traffic, catalogue
+from tests.soak.traffic import KINDS, MAX_LEN, Traffic, catalogue
 
 SECONDS = 60 * float(os.environ.get("SPECFLEET_SOAK_MINUTES", 2))
 SEED = int(os.environ.get("SPECFLEET_SOAK_SEED", 0))
@@ -42,7 +42,7 @@ def cluster(tmp_path):
 
 class Watch:
     def __init__(self, faults):
-        self.faults, self.replicas, self.actions = faults, set(), set()
+        self.faults, self.replicas, self.actions, self.templates = faults, set(), set(), defaultdict(set)
         self.bytes, self.counts = defaultdict(int), defaultdict(int)
         """The most that any process of a component has held, and that any engine has counted."""
 
@@ -61,6 +61,7 @@ class Watch:
             with suppress(psutil.NoSuchProcess, httpx.HTTPError):
                 if process := process_of(pod):
                     self.bytes[component(pod)] = max(self.bytes[component(pod)], process.memory_info().rss)
+                    self.templates[component(pod)].add(pod["metadata"]["labels"]["pod-template-hash"])
                     for name in EXERCISED if component(pod) == "engine" else ():
                         self.counts[name] = max(self.counts[name], total([pod["status"]["podIP"]], name))
 
@@ -105,7 +106,7 @@ def test_no_request_is_lost_or_changed_and_nothing_leaks(cluster, tiny):
     print(f"the operator's actions: {sorted(watch.actions)}")
     assert traffic.problems == []
     refused = sum(count for kind, count in traffic.outcomes.items() if kind.startswith("refused"))
-    assert len(traffic.outcomes) >= 5 and refused < 0.2 * traffic.outcomes.total()
+    assert traffic.outcomes.keys() >= KINDS.keys() and refused < 0.2 * traffic.outcomes.total()
     assert total([gateway], metrics.RESUMED) and all(watch.counts[name] for name in EXERCISED) and 2 in watch.replicas
 
     def all_free(within_s):
@@ -118,4 +119,5 @@ def test_no_request_is_lost_or_changed_and_nothing_leaks(cluster, tiny):
     watch.for_seconds(0)
     growth = {name: round(watch.bytes[name] / size, 3) for name, size in warm.items()}
     print(f"peak resident memory, over that after warm-up: {growth}")
+    assert {name for name, seen in watch.templates.items() if len(seen) > 1} == {"engine", "draft"}
     assert len(growth) == 4 and max(growth.values()) <= MOST_GROWTH

@@ -15,7 +15,7 @@ from tests.engine.driving import ask, build, solo
 MAX_LEN = 512
 HANG_S = 150
 _MALFORMED = (b"", b"{", b"[]", b"\xff\xfe", b'{"prompt": {}}', b'{"prompt": "a", "top_p": 7}', b"[" * 5000)
-_KINDS = {"streamed": 8, "whole": 6, "cancelled": 3, "over-long": 1, "malformed": 2}
+KINDS = {"streamed": 8, "whole": 6, "cancelled": 3, "over-long": 1, "malformed": 2}
 
 
 def catalogue(model, seed, size=96):
@@ -48,7 +48,7 @@ class Traffic:
     def _client(self, chance, stop):
         with httpx.Client(timeout=HANG_S, trust_env=False) as http:
             while not stop.wait(chance.expovariate(4)):
-                [kind] = chance.choices(list(_KINDS), list(_KINDS.values()))
+                [kind] = chance.choices(list(KINDS), list(KINDS.values()))
                 try:
                     self.outcomes[self._send(http, kind, chance)] += 1
                 except (AssertionError, httpx.HTTPError) as error:
