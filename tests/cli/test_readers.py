@@ -1,6 +1,7 @@
 """A damaged file is read or refused in the reader's own words. Nothing else is raised."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specfleet_api.generation import Chat, InvalidRequest, Message
 from specfleet_api.settings import StartupError
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.prompts import read_prompts
@@ -17,6 +19,7 @@ from specfleet_cli.plan.manifest import read_manifest
 from specfleet_engine.models.checkpoint import Weights
 from specfleet_engine.models.config import read_config
 from specfleet_engine.models.head_config import read_head_config
+from specfleet_engine.text import Codec
 from tests.checkpoints.support import checkpoint
 from tests.checkpoints.test_gguf import convert
 from tests.heads.training import Eagle, Medusa, save_target
@@ -72,6 +75,20 @@ def test_any_model_config(tiny, tmp_path, name, data):
         assert min(config.layers, config.heads, config.kv_heads, config.head_dim, config.vocabulary) > 0
     except StartupError as error:
         assert name in str(error)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@seeded(150)
+@given(data=st.data())
+def test_any_tokenizer(tiny, tmp_path, name, data):
+    shutil.copytree(tiny.target, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / name).write_bytes(data.draw(spoilt(json.loads(Path(tiny.target, name).read_text()))))
+    try:
+        codec = Codec(tmp_path)
+        for prompt in ("Once upon", Chat((Message("user", "Größe"),))):
+            codec.decode(codec.encode(prompt))
+    except (StartupError, InvalidRequest) as error:
+        assert str(error)
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "medusa"])

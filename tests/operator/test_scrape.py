@@ -169,3 +169,9 @@ async def test_requests_latencies_and_depth_counts_become_growth(served):
 def test_a_histogram_with_an_unusable_bucket_is_unknown(value):
     text = traffic_page(2) + f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="20"}} {value}\n'
     assert parse(text).traffic.first_token == {}
+
+
+@pytest.mark.parametrize(("buckets", "read"), [(128, 128), (129, 0)])
+def test_a_histogram_with_too_many_buckets_is_unknown(buckets, read):
+    more = (f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="{bound}"}} 2\n' for bound in range(20, 20 + buckets - 4))
+    assert len(parse(traffic_page(2) + "".join(more)).traffic.first_token) == read

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from specfleet_api import metrics
 from specfleet_operator.scrape import parse
+from tests.server.harness import Server
 
 NAMES = {name for constant, name in vars(metrics).items() if constant.isupper() and isinstance(name, str)}
 GATEWAYS, WORKERS = (
@@ -72,3 +73,14 @@ def test_a_prefix_hit_shows_in_usage_and_in_the_metrics(server):
     assert (added[metrics.PREFIX_QUERIES], added[metrics.PREFIX_HITS]) == (2 * 38, 32)
     tiers = {sample.labels["tier"]: sample.value for sample in server.samples() if sample.name == metrics.TIER_USAGE}
     assert tiers["device"] == tiers["host"] == 0 < tiers["cached"]
+
+
+def test_an_awkward_name_stays_one_label(tmp_path, tiny):
+    target, draft = (tmp_path / f'{role}",k="9"}} 1\nup{{a="\\é' for role in ("target", "draft"))
+    target.symlink_to(tiny.target)
+    draft.symlink_to(tiny.draft)
+    with Server(tmp_path, str(target), f"--draft={draft}", "--k=3") as server:
+        server.wait_ready().complete()
+        names = {sample.labels["model_name"] for sample in server.samples() if sample.name in ENGINES}
+        reading = parse(server.http.get("/metrics").text)
+    assert (names, reading.draft.model, reading.policy.k, reading.problem) == ({str(target)}, str(draft), 3, None)
