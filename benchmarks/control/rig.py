@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 
@@ -122,7 +122,7 @@ class Rig:
 
 
 @asynccontextmanager
-async def meanwhile(*jobs) -> AsyncIterator[None]:
+async def meanwhile(*jobs: Coroutine[object, object, None]) -> AsyncIterator[None]:
     """Runs the coroutines during the block. If one fails, so does the block."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(job) for job in jobs]
