@@ -43,7 +43,7 @@ async def _route_by(cluster: LocalCluster, folder: Path, routing: str) -> list[s
     cluster.kubectl("apply", f"--filename={folder / 'chat.json'}")
     await asyncio.sleep(5)
     for condition in ("Ready", "Reconciling=False"):
-        cluster.kubectl("wait", "specdep/chat", f"--for=condition={condition}", "--timeout=280s")
+        cluster.kubectl("wait", "specdep/chat", f"--for=condition={condition}", "--timeout=170s")
     await asyncio.sleep(5)  # the last gateways drain
     return _urls(cluster, "gateway")
 
