@@ -41,6 +41,8 @@ class Policy:
         try:
             data = json.loads(text)
             switches = {name: bool(data[name]) for name in ("probe", "lookup") if name in data}
+            if any(isinstance(data[name], str) for name in switches):
+                raise ValueError("write true or false without quotes")
             return cls(Mode(data["mode"].lower()), data["k"], **switches)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{text!r} is not a policy such as {cls().to_json()}: {error}") from error

@@ -17,7 +17,7 @@ from pydantic import AwareDatetime, Field, ValidationError
 from specfleet_api.resource import AlertAction, Model
 from specfleet_operator import alerts, metrics
 from specfleet_operator.alerts import Notice
-from specfleet_operator.kube import ApiError, Kube
+from specfleet_operator.kube import ApiError, CredentialsError, Kube
 from specfleet_operator.loop import Loop
 from specfleet_operator.observation import digest
 from specfleet_operator.tokens import EVERYWHERE, Tokens
@@ -68,7 +68,7 @@ class Webhook:
             response = web.json_response(await self._take(request))
         except _Refused as refusal:
             response = _refusal(refusal.status, str(refusal))
-        except ApiError as error:
+        except (ApiError, CredentialsError) as error:
             log.warning("/alerts: %s", error)
             response = _refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
         metrics.ALERT_REQUESTS.labels(response.status).inc()

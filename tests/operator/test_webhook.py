@@ -1,0 +1,14 @@
+from types import SimpleNamespace
+
+from aiohttp.test_utils import make_mocked_request
+
+from specfleet_operator.kube import load_credentials
+from specfleet_operator.tokens import Tokens
+from specfleet_operator.webhook import Webhook
+
+
+async def test_credentials_that_cannot_be_read_again_are_a_passing_fault(tmp_path):
+    kube = SimpleNamespace(get=lambda *_: load_credentials(str(tmp_path / "gone")))
+    webhook = Webhook(kube, SimpleNamespace(leading=True), Tokens(kube, "system", "alerts"), 60, None)
+    reply = await webhook.handle(make_mocked_request("POST", "/alerts"))
+    assert (reply.status, "gone does not exist" in reply.text) == (503, True)
