@@ -22,7 +22,8 @@ from specfleet_cli.bench.plot import line_plot
 PHASES = ("before", "collapse", "after")
 FIXED, PLAIN, OURS = "fixed K = 5", "plain decoding", "specfleet"
 POLICIES = {FIXED: Policy(Mode.FIXED, 5), PLAIN: Policy(Mode.DISABLED, 0), OURS: Policy()}
-_CLIENTS, _WINDOWS_A_PHASE = 4, 4
+_BESIDE_FIXED = "plain decoding, beside fixed K"
+_CLIENTS, _WINDOWS_A_PHASE = 4, 3
 
 
 class Reply(NamedTuple):
@@ -32,19 +33,23 @@ class Reply(NamedTuple):
 
 async def meltdown(settings: EngineSettings, args: Namespace) -> None:
     """p99 time per output token through a collapse and a recovery, each --seconds long. It writes --plot."""
-    rounds: dict[str, list[list[Reply]]] = {name: [] for name in POLICIES}
-    # A shared machine's speed drifts, so the two that may come close take turns. Fixed K runs once.
-    turns = [FIXED, *(name for round_ in range(args.rounds) for name in (PLAIN, OURS)[:: -1 if round_ % 2 else 1])]
+    rounds: dict[str, list[list[Reply]]] = {name: [] for name in (FIXED, _BESIDE_FIXED, PLAIN, OURS)}
+    # A shared machine's speed drifts by more than the policies differ, so each runs beside plain decoding, at once.
+    pairs = [(FIXED, _BESIDE_FIXED), *((OURS, PLAIN)[:: -1 if round_ % 2 else 1] for round_ in range(args.rounds))]
+
+    async def play(rig: Rig, name: str) -> None:
+        await rig.set_policy(policy := POLICIES[PLAIN if name == _BESIDE_FIXED else name])
+        async with meanwhile(*([rig.operate(policy.k)] if name == OURS else [])):
+            rounds[name].append(await _replay(rig, args, len(rounds[name])))
+
     with tempfile.TemporaryDirectory() as folder:
         save_ascii_only(str(settings.draft), Path(folder))
-        async with engines(replace(settings, draft=folder)) as rig:
-            for name in turns:
-                print(f"{name}:", flush=True)
-                await rig.set_policy(policy := POLICIES[name])
-                async with meanwhile(*([rig.operate(policy.k)] if name == OURS else [])):
-                    rounds[name].append(await _replay(rig, args, len(rounds[name])))
+        async with engines(replace(settings, draft=folder), replicas=2) as both, meanwhile(both.rotate_cores()):
+            for pair in pairs:
+                print(f"{' and '.join(pair)}:", flush=True)
+                await asyncio.gather(*(play(both.only(index), name) for index, name in enumerate(pair)))
     _print_table(rounds, args.seconds)
-    _plot(rounds, args.seconds, args.plot)
+    _plot({name: rounds[name] for name in POLICIES}, args.seconds, args.plot)
 
 
 async def _replay(rig: Rig, args: Namespace, round_: int) -> list[Reply]:
@@ -80,8 +85,9 @@ def _print_table(rounds: dict[str, list[list[Reply]]], phase_s: float) -> None:
     for name, cells in p99s.items():
         row = (spread(ms, 0) for ms in cells)
         print(f"| {name} | {' | '.join(row)} | {sum(map(len, rounds[name]))} |")
-    ratios = np.array(p99s[OURS]) / np.array(p99s[PLAIN])
-    print(f"| {OURS} over plain | {' | '.join(spread(each, unit='x') for each in ratios)} | |")
+    for name, plain in ((FIXED, _BESIDE_FIXED), (OURS, PLAIN)):
+        ratios = np.array(p99s[name]) / np.array(p99s[plain])
+        print(f"| {name} over plain | {' | '.join(spread(each, unit='x') for each in ratios)} | |")
 
 
 def _plot(rounds: dict[str, list[list[Reply]]], phase_s: float, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Real engine processes under the operator's own scrape, decide and Control. Only the API server is left out."""
 
 import asyncio
+import copy
 import json
 import os
 import secrets
@@ -10,8 +11,10 @@ import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
 
 import aiohttp
 
@@ -26,6 +29,7 @@ from specfleet_operator.scrape import Scraper
 
 INTERVAL_S = 5
 _POD_TIMEOUT_S = 2
+_CORE_TURN_S = 0.5
 
 
 @dataclass
@@ -49,6 +53,23 @@ class Rig:
         self.state = State()
         self.tokens = 0
         """All that clients have received."""
+        self.pids: list[int] = []
+
+    def only(self, index: int) -> "Rig":
+        """One of the replicas, as a fleet of its own."""
+        rig = copy.copy(self)
+        rig.pods, rig.pids = [self.pods[index]], [self.pids[index]]
+        return rig
+
+    async def rotate_cores(self) -> None:
+        """Runs until cancelled. Each replica has one core, and a turn on each, since cores differ in their noise."""
+        cores = sorted(os.sched_getaffinity(0))[: len(self.pids)]
+        for turn in count():
+            for place, pid in enumerate(self.pids):
+                for thread in Path(f"/proc/{pid}/task").iterdir():
+                    with suppress(ProcessLookupError):
+                        os.sched_setaffinity(int(thread.name), {cores[(place + turn) % len(cores)]})
+            await asyncio.sleep(_CORE_TURN_S)
 
     def _url(self, pod: Pod, path: str) -> str:
         return f"http://{pod.ip}:{self._port}{path}"
@@ -106,9 +127,9 @@ class Rig:
         async with self._session.post(self._url(pod, f"/v1/{'chat/' * chat}completions"), json=body) as response:
             response.raise_for_status()
             async for line in response.content:
-                if line.startswith(b"data: {") and (count := json.loads(line[6:])["usage"]["completion_tokens"]):
-                    self.tokens += count - (marks[-1][0] if marks else 0)
-                    marks.append((count, time.monotonic()))
+                if line.startswith(b"data: {") and (made := json.loads(line[6:])["usage"]["completion_tokens"]):
+                    self.tokens += made - (marks[-1][0] if marks else 0)
+                    marks.append((made, time.monotonic()))
         return Speed(marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1])
 
     async def keep_asking(self, prompts: Iterator[str], tokens: int, clients: int = 1, chat: bool = True) -> None:
@@ -143,7 +164,9 @@ async def engines(settings: EngineSettings, replicas: int = 1) -> AsyncIterator[
         with ExitStack() as running:
             for pod in pods:  # in turn, since each times its cost curves as it starts
                 flags = [f"--host={pod.ip}", f"--port={ports[0]}", "--grpc-port=0", f"--control-port={ports[1]}"]
-                await rig.wait_ready(pod, running.enter_context(_serve([*flags, *settings.to_args()], rig.token)))
+                process = running.enter_context(_serve([*flags, *settings.to_args()], rig.token))
+                rig.pids.append(process.pid)
+                await rig.wait_ready(pod, process)
             yield rig
 
 
