@@ -169,6 +169,15 @@ def test_a_mirror_that_announces_a_commit_which_it_lacks_gives_the_model_and_so_
     assert fetch_from(hub, tmp_path, offline="1") == fetched
 
 
+def test_a_part_of_the_announced_commit_in_the_cache_does_not_pass_for_the_model(folder, tmp_path):
+    (part := tmp_path / "hub/models--org--tiny/snapshots" / ("a" * 40)).mkdir(parents=True)
+    (part / "config.json").write_bytes((folder / "config.json").read_bytes())
+    with Hub(folder) as hub:
+        hub.announced = part.name
+        hub.flowing.set()
+        assert {path.name: path.read_bytes() for path in Path(fetch_from(hub, tmp_path)).iterdir()} == hub.files
+
+
 def test_a_failed_listing_is_a_failed_download_and_leaves_no_part_of_a_model(folder, tmp_path):
     with Hub(folder) as hub, pytest.raises(subprocess.CalledProcessError) as failure:
         hub.lists = False

@@ -2,7 +2,7 @@
 
 import glob
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -32,24 +32,34 @@ def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path
             return Path(hf_hub_download(*hub_file(model), revision=revision))
         folder = _download(model, revision, _FILES if weights else TOKENIZER_FILES)
         if weights and (missing := [name for name in shard_names(folder) if not (folder / name).exists()]):
-            folder = _download(model, revision, [*map(glob.escape, missing), "gptq_model*.safetensors"])
+            patterns = [*_FILES, *map(glob.escape, missing), "gptq_model*.safetensors"]
+            folder = _download(model, revision, patterns, missing)
         return folder
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    """The client lists the commit in the model's summary. A caching mirror may serve the files under another."""
+def _download(model: str, revision: str | None, patterns: list[str], needed: Sequence[str] = ()) -> Path:
+    """The client lists the commit in the model's summary. A caching mirror may serve the files under another.
+
+    When the listing fails, the client raises, or else returns whatever part of that commit is cached.
+    """
     at = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["model*/*", "*/*.safetensors"])
     try:
-        return Path(at(revision=revision))
+        folder = Path(at(revision=revision))
     except errors.LocalEntryNotFoundError:
-        commit = None
-        with suppress(Exception):  # the listing's own error says more
-            commit = served_commit(model, "config.json", revision)
-        if not commit:
+        if not (commit := _commit_if_served(model, revision)):
             raise
+    else:
+        if all((folder / name).exists() for name in needed) or not (commit := _commit_if_served(model, revision)):
+            return folder
     folder = Path(at(revision=commit))
     hf_hub_download(model, "config.json", revision=revision)  # records the branch's commit, for use offline
     return folder
+
+
+def _commit_if_served(model: str, revision: str | None) -> str | None:
+    with suppress(Exception):  # the listing's own error, or the missing file's, says more
+        return served_commit(model, "config.json", revision)
+    return None
 
 
 def served_commit(repository: str, name: str, revision: str | None) -> str | None:
