@@ -13,6 +13,7 @@ from specfleet_api.generation import ModelInfo, Overloaded, Request
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
 from specfleet_api.settings import GatewaySettings
+from specfleet_gateway import garbage
 from specfleet_gateway.bodies import CompletionBody
 from specfleet_gateway.http import create_app
 from specfleet_gateway.listeners import grpc_server
@@ -82,3 +83,15 @@ async def test_the_front_end_lets_go_of_a_refused_body():
         assert (await handle(HttpRequest(scope), error)).status_code == 429
     del body
     assert held() is None
+
+
+async def test_a_sweep_frees_a_cycle_that_the_collector_does_not_reach(monkeypatch):
+    monkeypatch.setattr(garbage, "_SWEEP_PAUSE_S", 0)
+    cycle, freed = Full(), asyncio.Event()
+    cycle.itself = cycle
+    weakref.finalize(cycle, freed.set)
+    del cycle
+    assert not freed.is_set()
+    sweeper = asyncio.create_task(garbage.keep_sweeping())
+    await asyncio.wait_for(freed.wait(), 60)
+    sweeper.cancel()

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from specfleet_api.settings import GatewaySettings, StartupError
 from specfleet_gateway.auth import ApiKey, bare_key
-from specfleet_gateway.garbage import calm_collector
+from specfleet_gateway.garbage import calm_collector, keep_sweeping
 from specfleet_gateway.listeners import FrontEnd
 from specfleet_gateway.router.fleet import Fleet, Member
 from specfleet_gateway.router.placement import Placement
@@ -55,6 +55,7 @@ async def serve(settings: GatewaySettings, options: Options, placement: Placemen
     signalled = first_signal()
     await front.start()
     calm_collector()
+    sweeper = asyncio.create_task(keep_sweeping())
     log.info("listening on %s grpc=%s", front.url, front.grpc_address)
 
     await asyncio.wait([useful, signalled, finder], return_when=asyncio.FIRST_COMPLETED)
@@ -64,6 +65,7 @@ async def serve(settings: GatewaySettings, options: Options, placement: Placemen
     await front.set_serving(False)
     await router.drain()
     await front.close()
+    sweeper.cancel()
     telemetry.close()
     if finder.done():
         finder.result()
