@@ -1,9 +1,10 @@
 """The cores and memory that this process may use, a container's limits included."""
 
-import ctypes
 import math
 import os
 from pathlib import Path
+
+from specfleet_api.heap import trim_heap as trim_heap
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -27,9 +28,3 @@ def cores(root: Path = CGROUP) -> int:
 def memory_bytes(root: Path = CGROUP) -> int:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([installed, *_numbers(root, "memory.max"), *_numbers(root, "memory/memory.limit_in_bytes")])
-
-
-def trim_heap() -> None:
-    """Hands freed memory back. glibc keeps the holes between live blocks, and packing weights leaves many."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))

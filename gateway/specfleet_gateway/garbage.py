@@ -1,10 +1,11 @@
 """Keeps Python's cycle collector, which stalls every stream, out of a server's way."""
 
 import asyncio
-import ctypes
 import gc
 import time
 import traceback
+
+from specfleet_api.heap import trim_heap
 
 _YOUNG_OBJECTS = 10_000
 """Fewer, and a step's trees and chunks for a full batch outlive collections, which brings on full ones."""
@@ -22,13 +23,12 @@ async def keep_sweeping() -> None:
     """Runs until cancelled. A calm collector seldom reaches old cycles, such as those of a replica that has gone, and
     malloc keeps what was freed. Many streams make a sweep dear, and so rare.
     """
-    trim, spent_s = getattr(ctypes.CDLL(None), "malloc_trim", None), 0.0
+    spent_s = 0.0
     while True:
         await asyncio.sleep(max(_SWEEP_PAUSE_S, spent_s / _SWEEP_SHARE))
         began = time.thread_time()
         gc.collect()
-        if trim:
-            trim(ctypes.c_size_t(0))
+        trim_heap()
         spent_s = time.thread_time() - began
 
 
