@@ -6,20 +6,13 @@ import re
 import secrets
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from json import detect_encoding
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer
-
-from specfleet_api.generation import BareText, Chat, InvalidRequest, Message, Prompt
+from specfleet_api.generation import BareText, Chat, InvalidRequest, Prompt
 from specfleet_api.settings import StartupError
 from specfleet_engine.chat import knows_tools, one_call_each, template_input
-from specfleet_engine.models.files import TOKENIZER_FILES, is_gguf
-from specfleet_engine.models.formats.gguf_file import GgufFile
-from specfleet_engine.models.formats.gguf_tokens import gguf_tokenizer
+from specfleet_engine.models.tokenizer import load_tokenizer
 from specfleet_engine.text_stream import TextStream as TextStream
 
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,8 +27,10 @@ class Codec:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self._wrapper = _load_tokenizer(folder)
+            self._wrapper = load_tokenizer(folder)
             self._tokenizer = self._wrapper.backend_tokenizer
+        except StartupError:
+            raise
         except Exception as error:  # the tokenizers library raises plain Exception
             raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
         self._tokenizer.no_truncation()
@@ -49,13 +44,8 @@ class Codec:
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         specials = [added[index].content for index in self.special_ids]
         if len(self.vocabulary) <= len(specials):
-            raise StartupError(f"{folder} has no tokenizer; it needs tokenizer.json or tokenizer.model")
+            raise StartupError(f"the tokenizer.json or tokenizer.model in {folder} has no ordinary tokens")
         self._specials = re.compile(f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})")
-        try:
-            self.encode(Chat((Message("user", "a"),)))
-        except InvalidRequest as error:  # a model may have no template, or one that wants other messages
-            if isinstance(error.__cause__, TemplateSyntaxError):
-                raise StartupError(f"the chat template in {folder} is broken: {error.__cause__}") from error
 
     @cached_property
     def digest(self) -> str:
@@ -139,18 +129,6 @@ class Codec:
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.encode_special_tokens = True
         return tokenizer
-
-
-def _load_tokenizer(folder: Path) -> Any:
-    """transformers takes only bare UTF-8, so it is given clean copies of the files, and no code to run."""
-    if is_gguf(folder):
-        return gguf_tokenizer(GgufFile(folder).metadata)
-    with TemporaryDirectory() as clean:
-        for path in (folder / name for name in TOKENIZER_FILES if (folder / name).exists()):
-            data = path.read_bytes()
-            (twin := clean / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-            twin.write_bytes(data if path.suffix == ".model" else data.decode(detect_encoding(data)).encode())
-        return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
 
 
 def _encode(tokenizer: Any, text: str, param: str, add_special_tokens: bool = False) -> list[int]:

@@ -18,6 +18,7 @@ from specfleet_engine.models.formats.gguf_file import GgufFile
 from specfleet_engine.models.formats.gguf_model import GgufModel
 from specfleet_engine.models.shape import Experts
 from specfleet_engine.models.shape import ModelConfig as ModelConfig
+from specfleet_engine.models.stand_ins import refuse_stand_in
 from specfleet_engine.models.storage import Storage
 
 _ROPE_TYPES = ("default", "linear", "llama3")
@@ -56,6 +57,8 @@ def read_config(folder: Path) -> ModelConfig:
     if is_gguf(folder):
         return gguf_config(GgufFile(folder))
     path, generation = folder / "config.json", folder / "generation_config.json"
+    refuse_stand_in(path)
+    refuse_stand_in(generation)
     if not path.exists() and "gguf" in str(folder).lower():
         raise StartupError(
             f"{folder} has no config.json; name a GGUF draft with its file, as owner/repository/file.gguf"
@@ -130,9 +133,10 @@ def _matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
 def _end_tokens(path: Path) -> set[int]:
     given = read_json(path).get("eos_token_id")
     try:
-        return set() if given is None else set(map(int, given if isinstance(given, list) else [given]))
+        ids = [] if given is None else list(map(int, given if isinstance(given, list) else [given]))
     except (TypeError, ValueError, OverflowError) as error:
         raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {given!r:.80}") from error
+    return {token for token in ids if token >= 0}  # some configs write -1 for none
 
 
 def _convert(config: Any, ends: set[int]) -> ModelConfig:

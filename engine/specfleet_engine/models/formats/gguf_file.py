@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from specfleet_api.settings import StartupError
+from specfleet_engine.models.stand_ins import refuse_stand_in
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -38,6 +39,8 @@ class GgufFile:
         except ImportError as error:
             raise StartupError(f"{name} needs the gguf package; install specfleet with its engine extra") from error
         self.name, self._library, self._opener = name, gguf, opener or (lambda: Path(name).open("rb"))  # noqa: SIM115
+        if not opener:
+            refuse_stand_in(Path(name))
         with self._opened() as stream:
             header = _Header(stream)
             if header.take(4) != b"GGUF":

@@ -9,8 +9,19 @@ from safetensors import SafetensorError, safe_open
 from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.quantised import Quantised
 from specfleet_engine.models.formats.base import FLOATS, Format
+from specfleet_engine.models.stand_ins import refuse_stand_in
 
+_INDEX = "model.safetensors.index.json"
 _HINT = "; if the checkpoint is quantised, its config.json needs a quantization_config that says how"
+
+
+def _advice(folder: Path) -> str:
+    """For a file of weights that is missing."""
+    if (folder / _INDEX).exists():
+        return f"{_INDEX} names it, so the download may be incomplete"
+    if len(list(folder.glob("*.safetensors"))) > 1:
+        return f"its several safetensors files need a {_INDEX}"
+    return "only safetensors weights are loaded"
 
 
 class SafetensorsModel:
@@ -18,8 +29,9 @@ class SafetensorsModel:
         self._folder, self._format = folder, format
         self._files: dict[str, Path] = {}
         for path in (folder / name for name in shards):
+            refuse_stand_in(path)
             if not path.is_file():
-                raise StartupError(f"{folder} has no {path.name}; only safetensors weights are loaded")
+                raise StartupError(f"{folder} has no {path.name}; {_advice(folder)}")
             try:
                 with safe_open(path, "pt") as file:
                     self._files |= dict.fromkeys(file.keys(), path)
