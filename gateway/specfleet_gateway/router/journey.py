@@ -1,7 +1,6 @@
 """One request's way over the replicas. Output is keyed on seed and position, so any of them can go on with it."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
@@ -49,8 +48,7 @@ class Journey:
     async def open(self) -> None:
         async def send(replica: Replica) -> pb.GenerateReply:
             self._call, self._model = replica.relay(), replica.report.model
-            with contextlib.suppress(asyncio.InvalidStateError):  # the call has ended, and reading says why
-                await self._call.write(self._relayed)
+            await self._call.write(self._relayed)
             return await self._read()
 
         self._unread, self._admitted = await self._place(send), True

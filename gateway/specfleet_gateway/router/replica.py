@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import grpc
 
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import GenerationStub, ReplicaStub
+from specfleet_gateway.router.relay import Relay
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Replica:
         self.intake = (0.0, 0.0)
         """`Placement`'s memory."""
         self._others = 0
-        self._spare: list[Any] = []
+        self._spare: list[Relay] = []
         self._on_serving = on_serving
         self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
         self.generation = GenerationStub(self._channel)
@@ -68,14 +69,14 @@ class Replica:
     def load(self) -> int:
         return len(self.guests) + self._others
 
-    def relay(self) -> Any:
+    def relay(self) -> Relay:
         """A call that carries no request."""
         while self._spare:
             if not (call := self._spare.pop()).done():
                 return call
-        return self.generation.Relay(metadata=self.credentials)
+        return Relay(self.generation.Relay(metadata=self.credentials))
 
-    def take_back(self, call: Any) -> None:
+    def take_back(self, call: Relay) -> None:
         if self.serving and len(self._spare) < _SPARE_CALLS:
             self._spare.append(call)
         else:
@@ -102,7 +103,7 @@ class Replica:
                 self.prefixes.clear()
                 await asyncio.sleep(_RETRY_S)
         finally:
-            self.report = pb.Report()
+            self._take(pb.Report())
             self._send_guests_away()
             await self._channel.close()
 
