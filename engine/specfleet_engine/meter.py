@@ -11,6 +11,8 @@ from specfleet_engine.stats import Stats
 _USUAL_DEPTH = 4
 """The level cost is quoted at one depth, so that it does not move with the K that is chosen from it."""
 _SMOOTHING = 0.05
+_MOST_PROPOSING = 2
+"""In plain steps. More is taken for a stall, which is no fault of the other requests' trees."""
 
 
 class Meter:
@@ -64,17 +66,18 @@ class Meter:
         self._quote(plain)
 
     def _count_lag(self, batch: Batch, trees: list[Tree], chunks: list[Chunk], propose_s: float) -> None:
-        """Passes count at their expected time, or the machine's noise would pass for lag."""
+        """The target's pass counts at its expected time, or the machine's noise would pass for lag."""
         made = {chunk.request_id: len(chunk.token_ids) for chunk in chunks}
-        decoding = [*(one for one in batch.counts if one.output_tokens > made.get(one.id, 0)), *batch.resting]
-        if not decoding:
+        stepped = (one for one, count in batch.counts.items() if count == 1 and one.id in made)
+        if not (decoding := [*(one for one in stepped if one.output_tokens > made[one.id]), *batch.resting]):
             return
         seconds, known = self._target.seconds, sum(batch.counts.values())
         drafts = [(tree.drafts, one.slots) for one, tree in zip(batch.counts, trees, strict=True)]
         verified = Load(known + sum(nodes for nodes, _ in drafts), 0, sum(nodes * slots for nodes, slots in drafts))
-        extra_s = propose_s + seconds(verified) - seconds(Load(known + len(batch.resting), 0, 0))
         keys = sum(one.slots for one in decoding)
-        due_tokens = 1 + extra_s / seconds(Load(len(decoding), keys, keys))
+        plain_s = seconds(Load(len(decoding), keys, keys))
+        extra_s = seconds(verified) - seconds(Load(known + len(batch.resting), 0, 0))
+        due_tokens = 1 + min(propose_s / plain_s, _MOST_PROPOSING) + extra_s / plain_s
         for one in decoding:
             one.lag_tokens += due_tokens - made.get(one.id, 0)
 
@@ -87,6 +90,7 @@ class Meter:
 
     def _quote(self, plain: Load) -> None:
         if not self.draft:
+            self._stats.level_cost = None
             return
         plain_s, wider = self._target.seconds(plain), 1 + _USUAL_DEPTH
         verify_s = self._target.seconds(Load(plain.tokens * wider, plain.keys, plain.pairs * wider)) - plain_s

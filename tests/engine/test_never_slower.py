@@ -2,11 +2,13 @@
 
 import random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from specfleet_engine import engine as engine_module
 from specfleet_engine.speculation.costs import CostCurve, Load
+from specfleet_engine.speculation.sizing import _worths
 from tests.engine.driving import PLAIN, adaptive, ask, build, fixed, run, submit
 
 pytestmark = pytest.mark.slow
@@ -99,6 +101,50 @@ def test_one_such_request_does_not_slow_a_large_batch(beside, monkeypatch):
     rate = beside(31, adaptive(), width=8, tokens=20)[1]
     monkeypatch.setattr("specfleet_engine.speculation.sizing._MOST_WEIGHT", 1)
     assert rate / beside(31, adaptive(), width=8, tokens=20)[1] > 0.95
+
+
+def test_a_resumed_request_does_not_lag_by_its_own_prompt(charged):
+    engine = charged("target")
+    engine.set_policy(adaptive())
+    for n in range(3):
+        submit(engine, ask("A" * 9, max_tokens=1000, logit_bias=((65, 100),)), str(n))
+    resumed = submit(engine, ask("x" * 1900, generated=(65, 66)), "resumed")
+    steps = 0
+    while resumed.output_tokens == 2:
+        assert resumed.lag_tokens == 0
+        engine.step()
+        steps += 1
+    assert steps > 2 and resumed.lag_tokens == 0
+
+
+@pytest.mark.parametrize(("stall_s", "lag_tokens"), [(0, 0), (0.08, 1), (5, 2)])
+def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clock, stall_s, lag_tokens):
+    engine = charged("target")
+    engine.set_policy(PLAIN)
+    sequence, propose = submit(engine, ask("Once"), "one"), engine.speculator.propose
+    engine.step()
+
+    def stalled(*arguments):
+        clock.now += stall_s
+        return propose(*arguments)
+
+    engine.speculator.propose = stalled
+    engine.step()
+    assert sequence.lag_tokens == pytest.approx(lag_tokens, abs=0.01)
+
+
+@pytest.mark.parametrize(("lag_tokens", "worth"), [(-5, 1), (3.5, 1), (4, 0.5), (100, 2 / 9)])
+def test_lag_past_the_slack_lowers_a_neighbours_worth_and_raises_none(lag_tokens, worth):
+    behind, neighbour = (Mock(lag_tokens=lag, output_tokens=100) for lag in (lag_tokens, 0))
+    assert _worths([behind, neighbour]) == {behind: 1, neighbour: pytest.approx(worth)}
+
+
+def test_an_engine_that_has_lost_its_draft_quotes_no_level_cost(charged):
+    engine = charged("target")
+    assert engine.stats.level_cost > 0
+    engine.set_draft(None)
+    run(engine, [ask("Once", max_tokens=3)])
+    assert engine.stats.level_cost is None
 
 
 @pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(1500, 2), (400, 2), (1500, 10)])
