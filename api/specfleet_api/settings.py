@@ -197,6 +197,7 @@ class EngineSettings:
                 self.tensor_parallel % self.nodes,
                 f"--tensor-parallel {self.tensor_parallel} must be a multiple of --nodes {self.nodes}",
             ),
+            (self.draft_revision and not self.draft, "--draft-revision needs --draft"),
             (self.eviction and limits != 1, "--eviction needs either --kv-budget or --kv-ratio"),
             (limits and not self.eviction, "--kv-budget and --kv-ratio need --eviction"),
             (self.full_layers and self.kv_dtype == KvDtype.AUTO, "--full-precision-layers needs a --kv-dtype"),

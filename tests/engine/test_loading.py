@@ -65,6 +65,7 @@ def test_a_damaged_model_is_refused_with_the_cause(folder, damage, message):
         ({"draft": "~nobody-by-this-name/x"}, "cannot be a folder"),
         ({"draft": "x" * 300}, "cannot be a folder"),
         ({"revision": "v2"}, "is a folder"),
+        ({"draft_revision": "v2"}, "--draft-revision needs --draft"),
         ({"draft": "not a model!"}, "neither a folder nor on the hub"),
     ],
 )
@@ -169,9 +170,11 @@ def test_a_mirror_that_announces_a_commit_which_it_lacks_gives_the_model_and_so_
     assert fetch_from(hub, tmp_path, offline="1") == fetched
 
 
-def test_a_part_of_the_announced_commit_in_the_cache_does_not_pass_for_the_model(folder, tmp_path):
+@pytest.mark.parametrize("cached", ["config.json", "config.json model.safetensors", "config.json tokenizer.json"])
+def test_a_part_of_the_announced_commit_in_the_cache_does_not_pass_for_the_model(folder, tmp_path, cached):
     (part := tmp_path / "hub/models--org--tiny/snapshots" / ("a" * 40)).mkdir(parents=True)
-    (part / "config.json").write_bytes((folder / "config.json").read_bytes())
+    for name in cached.split():
+        (part / name).write_bytes((folder / name).read_bytes())
     with Hub(folder) as hub:
         hub.announced = part.name
         hub.flowing.set()

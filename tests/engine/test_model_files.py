@@ -12,6 +12,7 @@ from specfleet_api.generation import Chat, Message
 from specfleet_api.settings import StartupError
 from specfleet_engine.models.checkpoint import Weights
 from specfleet_engine.models.config import read_config
+from specfleet_engine.models.files import INDEX, find_local, shard_names
 from specfleet_engine.steering.grammar import Grammars
 from specfleet_engine.text import Codec
 from tests.tiny import TEMPLATE, save_model
@@ -137,3 +138,19 @@ def test_a_negative_end_token_stands_for_none(folder):
     ends = read_config(folder).end_tokens
     Grammars(Codec(folder), frozenset(ends)).start('{"type": "boolean"}')
     assert ends == (0, 1)
+
+
+def test_an_index_that_is_a_pointer_is_named_as_one(folder):
+    (folder / INDEX).write_bytes(POINTER)
+    with refused(folder / INDEX, "Git LFS pointer"):
+        read(folder)
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "weights.gguf"])
+def test_the_files_that_macos_adds_to_a_copy_are_passed_over(tmp_path, name):
+    (tmp_path / name).touch()
+    (tmp_path / f"._{name}").touch()
+    if name.endswith(".gguf"):
+        assert find_local(str(tmp_path)) == tmp_path / name
+    else:
+        assert shard_names(tmp_path) == [name]

@@ -2,7 +2,7 @@
 
 import glob
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import Any
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 
 from specfleet_api.settings import StartupError
+from specfleet_engine.models.stand_ins import refuse_stand_in
 
 TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
 TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
 TOKENIZER_FILES += ["additional_chat_templates/tool_use.jinja"]
 MEDUSA_FILE = "medusa_lm_head.safetensors"
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_FILES = ["model*.safetensors", _INDEX, "generation_config.json", MEDUSA_FILE, *TOKENIZER_FILES]
+INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_FILES = ["model*.safetensors", INDEX, "generation_config.json", MEDUSA_FILE, *TOKENIZER_FILES]
 
 
 def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -30,14 +31,14 @@ def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path
     with hub_errors(model, revision):
         if names_gguf(model):
             return Path(hf_hub_download(*hub_file(model), revision=revision))
-        folder = _download(model, revision, _FILES if weights else TOKENIZER_FILES)
+        folder = _download(model, revision, _FILES if weights else TOKENIZER_FILES, ["config.json", "tokenizer.*"])
         if weights and (missing := [name for name in shard_names(folder) if not (folder / name).exists()]):
-            patterns = [*_FILES, *map(glob.escape, missing), "gptq_model*.safetensors"]
-            folder = _download(model, revision, patterns, missing)
+            needed = [*map(glob.escape, missing)]
+            folder = _download(model, revision, [*_FILES, *needed, "gptq_model*.safetensors"], needed)
         return folder
 
 
-def _download(model: str, revision: str | None, patterns: list[str], needed: Sequence[str] = ()) -> Path:
+def _download(model: str, revision: str | None, patterns: list[str], needed: list[str]) -> Path:
     """The client lists the commit in the model's summary. A caching mirror may serve the files under another.
 
     When the listing fails, the client raises, or else returns whatever part of that commit is cached.
@@ -49,7 +50,7 @@ def _download(model: str, revision: str | None, patterns: list[str], needed: Seq
         if not (commit := _commit_if_served(model, revision)):
             raise
     else:
-        if all((folder / name).exists() for name in needed) or not (commit := _commit_if_served(model, revision)):
+        if all(any(folder.glob(each)) for each in needed) or not (commit := _commit_if_served(model, revision)):
             return folder
     folder = Path(at(revision=commit))
     hf_hub_download(model, "config.json", revision=revision)  # records the branch's commit, for use offline
@@ -73,7 +74,7 @@ def find_local(model: str) -> Path | None:
     except (OSError, RuntimeError) as error:
         raise StartupError(f"model {model!r:.80} cannot be a folder's name or a hub id: {error}") from error
     if is_folder:
-        files = [] if any(path.glob("*.safetensors*")) else sorted(filter(is_gguf, path.glob("*")))
+        files = [] if any(path.glob("[!.]*.safetensors*")) else sorted(filter(is_gguf, path.glob("[!.]*")))
         if len(files) > 1:
             raise StartupError(f"{model} holds {', '.join(file.name for file in files)}; name one of these files")
         return files[0] if files else path
@@ -136,8 +137,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if not (index := folder / _INDEX).exists():
-        found = [path.name for path in folder.glob("*.safetensors")]
+    refuse_stand_in(index := folder / INDEX)
+    if not index.exists():
+        found = [path.name for path in folder.glob("[!.]*.safetensors")]  # macOS leaves a ._ file beside each copy
         return found if len(found) == 1 else [_SINGLE]
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(n, str) and Path(n).name == n for n in places.values()):

@@ -8,19 +8,19 @@ from safetensors import SafetensorError, safe_open
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.quantised import Quantised
+from specfleet_engine.models.files import INDEX
 from specfleet_engine.models.formats.base import FLOATS, Format
 from specfleet_engine.models.stand_ins import refuse_stand_in
 
-_INDEX = "model.safetensors.index.json"
 _HINT = "; if the checkpoint is quantised, its config.json needs a quantization_config that says how"
 
 
 def _advice(folder: Path) -> str:
     """For a file of weights that is missing."""
-    if (folder / _INDEX).exists():
-        return f"{_INDEX} names it, so the download may be incomplete"
-    if len(list(folder.glob("*.safetensors"))) > 1:
-        return f"its several safetensors files need a {_INDEX}"
+    if (folder / INDEX).exists():
+        return f"{INDEX} names it, so the download may be incomplete"
+    if len(list(folder.glob("[!.]*.safetensors"))) > 1:
+        return f"its several safetensors files need a {INDEX}"
     return "only safetensors weights are loaded"
 
 
