@@ -291,6 +291,17 @@ def test_what_a_replica_once_carried_counts_only_under_the_same_conditions(edit,
     assert fleet.replicas == 8
 
 
+@pytest.mark.parametrize(("gateway", "kept"), [({"replicas": 5}, True), ({"routing": "RoundRobin"}, False)])
+def test_what_a_replica_carried_depends_on_the_routing_and_not_on_the_count_of_gateways(gateway, kept):
+    fleet = with_slo(8)
+    fleet.edit(gateway={"replicas": 2})
+    fleet.run(20, *serving(8, 0.01, 1000, 1000))
+    assert fleet.state.scale.capacity.proven
+    fleet.edit(gateway=gateway)
+    fleet.run(1, *serving(8, 0.01, 1000, 1000))
+    assert bool(fleet.state.scale.capacity.proven) == kept
+
+
 def test_the_count_does_not_return_to_one_that_was_too_few_until_the_next_day():
     fleet = with_slo(8)
     fleet.run(2, *serving(8, 0.022))

@@ -1,5 +1,7 @@
 """What one replica can carry within the SLO. Near saturation latency gives little warning, so it is remembered."""
 
+from typing import Any
+
 from specfleet_api.resource import Spec
 from specfleet_operator.observation import digest
 from specfleet_operator.policy.demand import AIM, Demand
@@ -12,7 +14,8 @@ SETTLE_S = 30
 """For this long the smoothed throughput is still that of the last regime."""
 STRAIN_LASTS_S = 12 * 3600
 """Then fewer replicas are tried again, since the requests may have become cheaper."""
-_FLEET_SETTINGS = {"autoscaling", "control", "replicas", "rollout"}
+_FLEET_SETTINGS: dict[str, Any] = dict.fromkeys(("autoscaling", "control", "replicas", "rollout"), True)
+_FLEET_SETTINGS["gateway"] = {"replicas"}
 
 
 def follow_regime(spec: Spec, evidence: Evidence, depth: Depth, scale: Scale, now: float) -> Scale:
