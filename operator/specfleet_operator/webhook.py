@@ -69,8 +69,8 @@ class Webhook:
         except _Refused as refusal:
             response = _refusal(refusal.status, str(refusal))
         except (ApiError, CredentialsError) as error:
-            log.warning("/alerts: %s", error)
-            response = _refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+            log.warning("/alerts: %s", error)  # the sender may have no token, so the detail is for the log
+            response = _refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the operator cannot use the API server; see its log")
         metrics.ALERT_REQUESTS.labels(response.status).inc()
         return response
 

@@ -7,8 +7,9 @@ from specfleet_operator.tokens import Tokens
 from specfleet_operator.webhook import Webhook
 
 
-async def test_credentials_that_cannot_be_read_again_are_a_passing_fault(tmp_path):
+async def test_credentials_that_cannot_be_read_again_are_a_passing_fault(tmp_path, caplog):
     kube = SimpleNamespace(get=lambda *_: load_credentials(str(tmp_path / "gone")))
     webhook = Webhook(kube, SimpleNamespace(leading=True), Tokens(kube, "system", "alerts"), 60, None)
     reply = await webhook.handle(make_mocked_request("POST", "/alerts"))
-    assert (reply.status, "gone does not exist" in reply.text) == (503, True)
+    assert (reply.status, "see its log" in reply.text, str(tmp_path) in reply.text) == (503, True, False)
+    assert "gone does not exist" in caplog.text
