@@ -102,10 +102,11 @@ def test_a_mistake_is_named_before_the_run(nobody, folder, flags, status, messag
     assert [path.name for path in folder.iterdir()] == ["p.txt"]
 
 
-def test_a_missing_text_is_not_taken_for_an_output(folder):
-    result = CliRunner().invoke(app, ["bench", "quality", "./model", "--text=absent.txt", "--json=out.json"])
+@pytest.mark.parametrize("name", ["absent.txt", "a" * 300], ids=["absent", "too long"])
+def test_a_missing_text_is_not_taken_for_an_output(folder, name):
+    result = CliRunner().invoke(app, ["bench", "quality", "./model", f"--text={name}", "--json=out.json"])
     assert (result.exit_code, [*folder.iterdir()]) == (1, [])
-    assert result.stderr.startswith("error: cannot read absent.txt")
+    assert result.stderr.startswith(f"error: cannot read {name}")
 
 
 async def test_a_servers_words_stay_text_and_no_metrics_means_unknown(folder):

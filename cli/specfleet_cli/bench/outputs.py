@@ -1,6 +1,7 @@
 """The files that a run writes."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from specfleet_cli.bench.errors import BenchError
@@ -8,8 +9,9 @@ from specfleet_cli.bench.errors import BenchError
 
 def check_writable(paths: Iterable[Path | None], source: Path | None) -> None:
     """Finds out before a long run, and leaves every file as it was."""
-    taken = [source] if source and source.exists() else []  # a missing one is for its reader to report
-    created = []
+    taken, created = [], []
+    with suppress(OSError):  # a source that cannot be found is for its reader to report
+        taken = [source] if source and source.exists() else []
     try:
         for path in filter(None, paths):
             if not path.exists():
