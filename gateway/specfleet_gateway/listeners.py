@@ -61,6 +61,7 @@ class FrontEnd:
         config = uvicorn.Config(
             self._app,
             lifespan="off",
+            http="h11",  # it limits the size of headers, and httptools does not
             ws="none",
             log_level="warning",
             access_log=False,
