@@ -145,6 +145,13 @@ def test_stalled_uploads_neither_fill_the_memory_nor_shut_out_small_requests(eit
     assert "MemoryError" not in either.stderr
 
 
+def test_headers_without_an_end_are_refused(either):
+    url = httpx.URL(either.url)
+    with socket.create_connection((url.host, url.port), 60) as client:
+        client.sendall(b"GET /livez HTTP/1.1\r\nHost: test\r\nX-Long: " + b"a" * (16 << 10))
+        assert client.recv(12) == b"HTTP/1.1 400"
+
+
 async def test_a_body_that_stalls_is_given_up(monkeypatch):
     monkeypatch.setattr(intake, "BODY_S", 0.01)
     request = Request({"type": "http", "headers": []}, asyncio.Event().wait)

@@ -56,16 +56,29 @@ async def asked(call, tokens, name=""):
 
 
 async def test_replies_come_in_order_and_then_the_status(stub):
-    relay = await asked(stub.Relay(), range(20), "fail")
-    seen = []
+    relay = await asked(stub.Relay(), range(20))
+    assert [(await relay.read()).token_ids[0] for _ in range(20)] == list(range(20))
+    await relay.write(pb.Relayed(request_id="fail"))
     with pytest.raises(grpc.aio.AioRpcError, match="it failed"):
-        while True:
-            seen += (await relay.read()).token_ids
-    assert seen == list(range(len(seen))) and seen
+        await relay.read()
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_write_ends_if_the_call_is_cancelled_before_it_has_begun(stub, turns):
+    before, relay = asyncio.all_tasks(), Relay(stub.Relay())
+    writing = asyncio.create_task(relay.write(pb.Relayed()))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    relay.cancel()
+    _, pending = await asyncio.wait(asyncio.all_tasks() - before | {writing}, timeout=30)
+    assert not pending
+    with pytest.raises(asyncio.CancelledError):
+        await relay.read()
 
 
 async def test_it_reads_little_ahead_and_its_task_ends_with_the_call(stub):
     before, relay = asyncio.all_tasks(), await asked(stub.Relay(), range(100))
+    assert (await relay.read()).token_ids == [0]
     await asyncio.sleep(0.5)
     relay.cancel()
     await asyncio.wait_for(asyncio.wait(asyncio.all_tasks() - before), 60)
@@ -73,7 +86,7 @@ async def test_it_reads_little_ahead_and_its_task_ends_with_the_call(stub):
     with pytest.raises(asyncio.CancelledError):
         while True:
             seen += (await relay.read()).token_ids
-    assert seen in ([], [0], [0, 1])
+    assert seen == [1, 2][: len(seen)]
 
 
 class Heap(ctypes.Structure):

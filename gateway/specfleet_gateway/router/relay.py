@@ -1,7 +1,7 @@
 """A call to an engine that carries one request after another.
 
 grpcio leaks an operation's memory if the task that awaits it is cancelled, as a request's is when its client leaves.
-So other tasks await the operations, and only the call is ever cancelled.
+So other tasks await the operations, and they end with the call.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ class Relay:
         self._call = call
         self._replies = asyncio.Queue[Any]()
         self._wanted = asyncio.Event()
+        self._writer: asyncio.Task[None] | None = None
         self._reader = asyncio.create_task(self._read_ahead())
 
     def done(self) -> bool:
@@ -28,7 +29,8 @@ class Relay:
         self._wanted.set()
 
     async def write(self, message: pb.Relayed) -> None:
-        await asyncio.shield(self._write(message))
+        self._writer = asyncio.create_task(self._write(message))
+        await asyncio.wait([self._writer])
 
     async def read(self) -> Any:
         """Gives or raises what the call's own `read` would."""
@@ -51,3 +53,5 @@ class Relay:
                         await self._wanted.wait()
         finally:
             self._replies.put_nowait(grpc.aio.EOF)
+            if self._writer:  # on a call that was cancelled before it began, a write would wait for ever
+                self._writer.cancel()
