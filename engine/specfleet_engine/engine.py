@@ -95,6 +95,8 @@ class Engine:
         """Running requests go on with the new one."""
         self.speculator.set_draft(draft)
         self.pool.discard_all(Kind.DRAFT)
+        if draft is None:
+            self.stats.level_cost = None
         if self.speculator.model:
             self.speculator.model.cache.allowance = self.scheduler.allowance
         self._publish()

@@ -90,7 +90,6 @@ class Meter:
 
     def _quote(self, plain: Load) -> None:
         if not self.draft:
-            self._stats.level_cost = None
             return
         plain_s, wider = self._target.seconds(plain), 1 + _USUAL_DEPTH
         verify_s = self._target.seconds(Load(plain.tokens * wider, plain.keys, plain.pairs * wider)) - plain_s

@@ -143,7 +143,6 @@ def test_an_engine_that_has_lost_its_draft_quotes_no_level_cost(charged):
     engine = charged("target")
     assert engine.stats.level_cost > 0
     engine.set_draft(None)
-    run(engine, [ask("Once", max_tokens=3)])
     assert engine.stats.level_cost is None
 
 
