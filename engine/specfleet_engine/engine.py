@@ -95,8 +95,6 @@ class Engine:
         """Running requests go on with the new one."""
         self.speculator.set_draft(draft)
         self.pool.discard_all(Kind.DRAFT)
-        if draft is None:
-            self.stats.level_cost = None
         if self.speculator.model:
             self.speculator.model.cache.allowance = self.scheduler.allowance
         self._publish()
@@ -196,5 +194,7 @@ class Engine:
         stats, scheduler = self.stats, self.scheduler
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         self._meter.draft = self.speculator.draft_costs
+        if self._meter.draft is None:
+            stats.level_cost = None
         stats.cached_pages = self.pool.cached
         stats.kv_usage, stats.preemptions, stats.k = self.pool.usage, scheduler.preemptions, self.speculator.k

@@ -123,6 +123,15 @@ def test_a_worker_that_dies_and_returns_in_mid_reply(tiny, expected):
     assert engine.stats.accepted_tokens > accepted[0] + 60
 
 
+def test_a_level_cost_is_quoted_only_while_the_pool_has_a_worker(tiny):
+    wire, wires = Wire(worker(tiny.draft)), []
+    engine = target(tiny, wires)
+    for present in ([wire], [], [wire]):
+        wires[:] = present
+        run(engine, [ask("Once", max_tokens=20)], fixed(3))
+        assert (engine.stats.level_cost is not None) == bool(present)
+
+
 def test_a_pool_too_far_away_to_pay_is_only_probed(tiny):
     wire = Wire(worker(tiny.draft), delay_s=0.9)
     engine, long = target(tiny, [wire]), [ask("Once", max_tokens=300)]
