@@ -63,6 +63,17 @@ async def test_replies_come_in_order_and_then_the_status(stub):
         await relay.read()
 
 
+async def test_a_write_that_fails_on_a_live_call_raises(stub, monkeypatch):
+    async def fail(message):
+        raise MemoryError
+
+    relay = Relay(call := stub.Relay())
+    monkeypatch.setattr(call, "write", fail)
+    with pytest.raises(MemoryError):
+        await relay.write(pb.Relayed())
+    relay.cancel()
+
+
 @pytest.mark.parametrize("turns", range(6))
 async def test_a_write_ends_if_the_call_is_cancelled_before_it_has_begun(stub, turns):
     before, relay = asyncio.all_tasks(), Relay(stub.Relay())

@@ -29,8 +29,10 @@ class Relay:
         self._wanted.set()
 
     async def write(self, message: pb.Relayed) -> None:
-        self._writer = asyncio.create_task(self._write(message))
-        await asyncio.wait([self._writer])
+        self._writer = writer = asyncio.create_task(self._write(message))
+        await asyncio.wait([writer])
+        if not writer.cancelled():
+            writer.result()
 
     async def read(self) -> Any:
         """Gives or raises what the call's own `read` would."""
