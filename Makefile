@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard engine/specfleet_engine/kernels/cpu/csrc/*)
 PROMPTS ?= cli/specfleet_cli/bench/prompts.jsonl
-CLUSTER_TESTS := $(addprefix tests/,e2e soak operator monitoring gitops packaging top cli)
+CLUSTER_TESTS := $(addprefix tests/,e2e operator packaging)
 PARTS := test-cluster test-rest test-cuda test-cuda-compiles
 
 .PHONY: bench gpu-check soak demo test $(PARTS) check lint format generate install
@@ -18,20 +18,20 @@ test-cluster: $(VENV)/.dev
 	$(BIN)/pytest -q $(CLUSTER_TESTS)
 
 test-rest: $(VENV)/.dev
-	$(BIN)/pytest -q $(addprefix --ignore=,$(CLUSTER_TESTS) tests/cuda)
+	$(BIN)/pytest -q $(addprefix --ignore=,$(CLUSTER_TESTS) tests/engine/kernels/cuda)
 
 test-cuda: $(VENV)/.dev
-	$(BIN)/pytest -q tests/cuda --ignore tests/cuda/test_without_a_gpu.py
+	$(BIN)/pytest -q tests/engine/kernels/cuda --ignore tests/engine/kernels/cuda/test_without_a_gpu.py
 
 test-cuda-compiles: $(VENV)/.dev
-	$(BIN)/pytest -q tests/cuda/test_without_a_gpu.py
+	$(BIN)/pytest -q tests/engine/kernels/cuda/test_without_a_gpu.py
 
 check: lint  ## all that needs no download and no cluster
 	$(BIN)/pytest -m "not slow"
 
 soak: $(VENV)/.dev  ## 20 minutes of traffic and faults on a local cluster; SPECFLEET_SOAK_SEED picks another schedule
-	SPECFLEET_SOAK_MINUTES=$${SPECFLEET_SOAK_MINUTES:-20} $(BIN)/pytest -s tests/soak
-	$(BIN)/pytest -q tests/server/test_lifecycle.py -k "wedged_step or fails_alone"
+	SPECFLEET_SOAK_MINUTES=$${SPECFLEET_SOAK_MINUTES:-20} $(BIN)/pytest -s tests/e2e/soak
+	$(BIN)/pytest -q tests/engine/server/test_lifecycle.py -k "wedged_step or fails_alone"
 
 bench: install  ## our server beside vLLM, llama.cpp and transformers; BENCH_ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.compare --prompts "$(PROMPTS)" $(BENCH_ARGS)
@@ -40,7 +40,7 @@ gpu-check: export PYTHONPATH := api:engine:.$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export TRITON_INTERPRET := 0
 gpu-check:  ## the cuda back end's tests and timings, with the host's own torch, triton, transformers and pytest
 	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU" or 0)'
-	$(PYTHON) -m pytest -q -W "ignore:Unknown config option" tests/cuda --ignore tests/cuda/test_without_a_gpu.py; \
+	$(PYTHON) -m pytest -q -W "ignore:Unknown config option" tests/engine/kernels/cuda --ignore tests/engine/kernels/cuda/test_without_a_gpu.py; \
 		tests=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tests
 
 lint: $(VENV)/.dev

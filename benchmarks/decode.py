@@ -17,10 +17,10 @@ from specfleet_api.generation import Chat, Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import Device, Dtype, EngineSettings
 from specfleet_cli.bench.prompts import read_prompts
-from specfleet_engine.engine import Engine
-from specfleet_engine.loading import load_engine
-from specfleet_engine.models.config import read_config
-from specfleet_engine.models.files import fetch
+from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
+from specfleet_engine.models.hf_config import read_config
 
 GIB = 1 << 30
 POOL_BYTES = 2 * GIB

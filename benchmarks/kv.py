@@ -13,14 +13,14 @@ from benchmarks.figures import spread
 from specfleet_api.generation import Request, Sampling
 from specfleet_api.settings import Device, EngineSettings, KvDtype
 from specfleet_cli.bench.text import read_text
-from specfleet_engine.engine import Engine
-from specfleet_engine.kv.compaction import Allowance
-from specfleet_engine.kv.eviction import Evictor
-from specfleet_engine.kv.pool import Key, Kind
-from specfleet_engine.kv.rules import RULES
-from specfleet_engine.loading import load_engine
-from specfleet_engine.models.config import read_config
-from specfleet_engine.models.files import fetch
+from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
+from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
+from specfleet_engine.kv.pool import PageKey, PageKind
+from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_engine.scheduling.evictor import Evictor
 
 
 def serve(
@@ -44,12 +44,12 @@ def prefix(settings: EngineSettings, text: str, rounds: int) -> None:
     for kind in (KvDtype.AUTO, KvDtype.INT8):
         tiers = {"kv_size": "512Mi", "host_offload": "1Gi", "host_offload_dtype": kind}
         engine = load_engine(replace(settings, max_model_len=2048, **tiers))
-        prompt, pool = [engine.codec.encode(text)[:2000]], engine.pool
+        prompt, pool = [engine.tokenizer.encode(text)[:2000]], engine.pool
         seconds = {"cold": [serve(engine, prompt, 1, 1, "salt")[0]], "pool": [], f"host, {kind}": []}
         for _ in range(rounds):
             seconds["pool"].append(serve(engine, prompt, 1, 1, "salt")[0])
             for page in [pool.take() for _ in range(pool.pages)]:  # other prefixes, which a fetch must save first
-                pool.release(pool.publish(page, Key(Kind.TARGET, uuid.uuid4().bytes)))
+                pool.release(pool.cache_page(page, PageKey(PageKind.TARGET, uuid.uuid4().bytes)))
             seconds[f"host, {kind}"].append(serve(engine, prompt, 1, 1, "salt")[0])
         assert engine.stats.swapped_in == rounds * (1999 // engine.stats.kv_page_tokens)
         for name, each in seconds.items():
@@ -60,10 +60,10 @@ def prefix(settings: EngineSettings, text: str, rounds: int) -> None:
 
 def eviction(settings: EngineSettings, text: str, rounds: int) -> None:
     """Two requests that each run to four times a budget of 128 tokens."""
-    engine = load_engine(replace(settings, max_model_len=1024), tallied=True)
-    tokens, stats = engine.codec.encode(text), engine.stats
-    for name, rule in RULES.items():
-        engine.set_evictor(Evictor(engine.target.runner, rule, Allowance(128), stats))
+    engine = load_engine(replace(settings, max_model_len=1024), return_attention_scores=True)
+    tokens, stats = engine.tokenizer.encode(text), engine.stats
+    for name, rule in EVICTION_POLICIES.items():
+        engine.set_evictor(Evictor(engine.target.runner, rule, KvBudget(128), stats))
         before = replace(stats)
         _, _, most = serve(engine, [tokens[:128], tokens[1000:1128]], 384, 2)
         share = (stats.compaction_seconds - before.compaction_seconds) / (stats.decode_seconds - before.decode_seconds)
@@ -76,7 +76,7 @@ def overload(settings: EngineSettings, text: str, rounds: int) -> None:
     config = read_config(fetch(settings.model))
     size = 4 * 128 * config.token_bytes(config.dtype)
     engine = load_engine(replace(settings, max_model_len=128, kv_size=str(size), host_offload=str(4 * size)))
-    tokens, tier, wanted = engine.codec.encode(text), engine.pool.tier, None
+    tokens, tier, wanted = engine.tokenizer.encode(text), engine.pool.tier, None
     prompts = [tokens[200 * index : 200 * index + 32] for index in range(16)]
     cases = {"just fits": (4, None), "4x, host tier": (16, tier), "4x, recomputed": (16, None)}
     rates: dict[str, list[float]] = {name: [] for name in cases}

@@ -18,13 +18,13 @@ import torch
 from benchmarks import machine
 from benchmarks.shapes import RandomWeights, save_shape
 from specfleet_api.settings import KvDtype
-from specfleet_engine import host
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
+from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
-from specfleet_engine.kernels.plan import Draw, Span
-from specfleet_engine.models.config import read_config
+from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
+from specfleet_engine.util import host
 
 _SMOLLM2 = {"vocab_size": 49152, "num_hidden_layers": 24, "num_key_value_heads": 32}
 """Where it differs from the shape 1B."""
@@ -41,11 +41,18 @@ class RepeatedWeights(RandomWeights):
         return self._drawn(*shape)
 
 
-def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, span: Span) -> Callable[[], float]:
+def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, span: SequenceSlice) -> Callable[[], float]:
     """Fills a cache, and gives a function that times one pass over it."""
     config, pages = model.config, len(span.pages)
     memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(torch.bfloat16, kind)).view(pages, -1)
-    cache = config.cache(memory, torch.bfloat16, BLOCK_TOKENS, pages * BLOCK_TOKENS, kind, tallied=bool(span.watched))
+    cache = config.cache(
+        memory,
+        torch.bfloat16,
+        BLOCK_TOKENS,
+        pages * BLOCK_TOKENS,
+        kind,
+        return_attention_scores=bool(span.observed_tokens),
+    )
     kernels.write_page(cache, 0, torch.randn(cache.page_shape).bfloat16())
     memory[1:] = memory[0]
     run = kernels.compile(model, cache, len(span.tokens))
@@ -73,8 +80,15 @@ def main() -> None:
         model = Llama(read_config(save_shape(Path(folder), "1B", **_SMOLLM2)), RepeatedWeights(), kernels)
     start, size = options.context, options.tokens
     pages, positions = list(range(-(-(start + size) // BLOCK_TOKENS))), list(range(start, start + size))
-    span = Span(
-        pages, start, [0] * size, positions, start + size, [], [Draw(0, 1, 0, 0)] * size, options.watched * size
+    span = SequenceSlice(
+        pages,
+        start,
+        [0] * size,
+        positions,
+        start + size,
+        [],
+        [SamplingMetadata(0, 1, 0, 0)] * size,
+        options.observed_tokens * size,
     )
     timers = {kind: timer(kernels, model, kind, span) for kind in KvDtype}
     times: dict[KvDtype, list[float]] = {kind: [] for kind in KvDtype}

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from specfleet_engine import host
+from specfleet_engine.util import host
 
 _SUM = """
 import sys, time, torch

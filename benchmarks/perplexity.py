@@ -15,15 +15,15 @@ from transformers import AutoTokenizer
 
 from benchmarks.compare import install, weights
 from specfleet_api.settings import Quantization
-from specfleet_engine import host
+from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.plan import Draw, Span
-from specfleet_engine.models.checkpoint import Weights
-from specfleet_engine.models.config import read_config
-from specfleet_engine.models.files import fetch
+from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
+from specfleet_engine.loader.source import quantise
+from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from specfleet_engine.models.source import quantise
+from specfleet_engine.util import host
 
 CHUNK = 512
 """As llama-perplexity does, each chunk is read afresh and its second half is scored."""
@@ -36,9 +36,9 @@ def ours(folder: Path, chunks: torch.Tensor, kind: Quantization) -> float:
     page = kernels.allocate(CHUNK * config.token_bytes(dtype)).view(1, -1)
     cache = config.cache(page, dtype, page_tokens=CHUNK, positions=CHUNK)
     run = kernels.compile(Llama(config, Weights(folder, dtype), kernels, int8), cache, CHUNK)
-    losses, draws = [], [Draw(0, 1, 0, 0)] * (CHUNK // 2)
+    losses, sampling_metadata = [], [SamplingMetadata(0, 1, 0, 0)] * (CHUNK // 2)
     for chunk in chunks:
-        logits = run([Span([0], 0, chunk.tolist(), [*range(CHUNK)], CHUNK, [], draws)])
+        logits = run([SequenceSlice([0], 0, chunk.tolist(), [*range(CHUNK)], CHUNK, [], sampling_metadata)])
         losses.append(functional.cross_entropy(logits[:-1, : config.vocabulary], chunk[CHUNK // 2 + 1 :]).item())
     return math.exp(sum(losses) / len(losses))
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specfleet_engine import host
+from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.plan import Draw, Span
-from specfleet_engine.models.checkpoint import Weights
-from specfleet_engine.models.config import read_config
-from specfleet_engine.models.files import fetch
+from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
+from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
+from specfleet_engine.util import host
 
 TOKENS = 256
 
@@ -32,7 +32,7 @@ def ours(folder: Path, tokens: list[int], build: str) -> torch.Tensor:
     page = kernels.allocate(TOKENS * config.token_bytes(dtype)).view(1, -1)
     cache = config.cache(page, dtype, page_tokens=TOKENS, positions=TOKENS)
     run = kernels.compile(Llama(config, Weights(folder, dtype), kernels), cache, TOKENS)
-    span = Span([0], 0, tokens, [*range(count)], count, [], [Draw(0, 1, 0, 0)] * count)
+    span = SequenceSlice([0], 0, tokens, [*range(count)], count, [], [SamplingMetadata(0, 1, 0, 0)] * count)
     return run([span])[:, : config.vocabulary].clone()
 
 

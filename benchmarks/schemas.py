@@ -15,8 +15,8 @@ from benchmarks.figures import spread
 from specfleet_api.generation import Chat, Message, Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
-from specfleet_engine.engine import Engine
-from specfleet_engine.loading import load_engine
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 

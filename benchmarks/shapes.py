@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from specfleet_engine.models.checkpoint import Weights
+from specfleet_engine.checkpoint.weights import Weights
 
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 16384}
 SHAPES: dict[str, dict[str, Any]] = {

@@ -17,7 +17,7 @@ from specfleet_api.settings import HTTP_PORT, EngineSettings
 from specfleet_cli.cluster.agent.api import Api, ApiError, timestamp
 from specfleet_cli.cluster.agent.node import Addresses
 from specfleet_engine.server.metrics import EngineCollector, RequestMetrics
-from specfleet_engine.stats import Stats
+from specfleet_engine.util.stats import Stats
 
 MODEL = "org/model"
 _NODE = "stand-in"

@@ -17,11 +17,11 @@ from benchmarks.compare.prompts import HeldOut
 from specfleet_api.generation import Chat, Request, Sampling
 from specfleet_api.settings import Device, Dtype, EngineSettings
 from specfleet_cli.bench.prompts import Prompt
-from specfleet_engine.engine import Engine
-from specfleet_engine.kernels.plan import Draw, Span
-from specfleet_engine.loading import load_engine
-from specfleet_engine.models.files import fetch
-from specfleet_engine.runner import Runner
+from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
+from specfleet_engine.executor.model_runner import ModelRunner
+from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
 
 SIZES = (1, 4, 8, 12, 16, 24, 32, 64)
 CONTEXT_TOKENS = 128
@@ -48,10 +48,10 @@ class Clock:
         setattr(owner, method, timed)
 
 
-def show_parts(engine: Engine, draft: Runner, prompts: list[Prompt]) -> None:
+def show_parts(engine: Engine, draft: ModelRunner, prompts: list[Prompt]) -> None:
     clock, steps, seconds = Clock(), 0, 0.0
     clock.watch(engine.target.runner, "logits", lambda _: "The target's pass")
-    clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].draws else "The draft's prefill")
+    clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].sampling_metadata else "The draft's prefill")
     clock.watch(draft._kernels, "draw", lambda _: "Sampling")
     clock.watch(draft._kernels, "move", lambda _: "Moving accepted KV")
     for number, prompt in enumerate(prompts):
@@ -69,15 +69,17 @@ def show_parts(engine: Engine, draft: Runner, prompts: list[Prompt]) -> None:
     print(f"\nA step verifies {nodes / steps:.1f} draft nodes and gives {tokens / steps:.2f} tokens.\n")
 
 
-def pass_ms(runner: Runner, size: int) -> float:
+def pass_ms(runner: ModelRunner, size: int) -> float:
     end = CONTEXT_TOKENS + size
     pages, positions = [*range(end // runner.page_tokens + 1)], [*range(CONTEXT_TOKENS, end)]
     started = time.perf_counter()
-    runner.logits([Span(pages, CONTEXT_TOKENS, positions, positions, end, [], [Draw(0, 1, 0, 0)] * size)])
+    runner.logits(
+        [SequenceSlice(pages, CONTEXT_TOKENS, positions, positions, end, [], [SamplingMetadata(0, 1, 0, 0)] * size)]
+    )
     return 1e3 * (time.perf_counter() - started)
 
 
-def show_passes(**runners: Runner) -> None:
+def show_passes(**runners: ModelRunner) -> None:
     print(f"| ms, by tokens in the pass | {' | '.join(map(str, SIZES))} |\n|---|{'---|' * len(SIZES)}")
     rounds = [{name: [*map(partial(pass_ms, runner), SIZES)] for name, runner in runners.items()} for _ in range(15)]
     for name in runners:

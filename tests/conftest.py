@@ -23,6 +23,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from tests.tiny import make_models  # imports torch, which most operator tests never need
+    from tests.support.tiny_models import make_models  # imports torch, which most operator tests never need
 
     return make_models(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, tiny):
+    from tests.support.server import Server  # imports the clients, which a GPU host need not have
+
+    flags = [f"--draft={tiny.draft}", "--mode=Fixed", "--k=3", "--max-k=8", "--max-sequences=4", "--max-queue=2"]
+    with Server(tmp_path_factory.mktemp("server"), tiny.target, *flags, "--alias=chat", "--host-offload=1Mi") as server:
+        yield server.wait_ready()
+        assert "Traceback" not in server.stderr

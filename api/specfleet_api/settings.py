@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from specfleet_api.policy import K_LIMIT, Mode, Policy
-from specfleet_api.quantity import parse_bytes
+from specfleet_api.util.quantity import parse_bytes
 
 HTTP_PORT = 8000
 GRPC_PORT = 9000

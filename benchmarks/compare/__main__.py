@@ -22,10 +22,10 @@ from benchmarks.compare.weights import GGUF_TYPES
 from specfleet_api.settings import Quantization, StartupError
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.workload import BUILT_IN
-from specfleet_engine import host
+from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.models.config import read_config
-from specfleet_engine.models.files import fetch
+from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.util import host
 
 
 def count(text: str) -> int:

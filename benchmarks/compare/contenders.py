@@ -15,8 +15,8 @@ from benchmarks.compare import install, weights
 from benchmarks.compare.servers import CONTROL_PORT, PORT, Launch
 from specfleet_api.policy import Policy
 from specfleet_api.settings import Quantization
-from specfleet_engine import host
-from specfleet_engine.models.config import read_config
+from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.util import host
 
 GIB = 1 << 30
 CONTROL_TOKEN = secrets.token_hex(16)

@@ -11,7 +11,7 @@ from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
-from specfleet_engine import host
+from specfleet_engine.util import host
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specfleet" / "bench"
 VLLM = "0.32.0"

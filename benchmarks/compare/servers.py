@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from specfleet_cli.bench.errors import BenchError
-from specfleet_engine import host
+from specfleet_engine.util import host
 
 PORT, CONTROL_PORT = "<port>", "<control port>"
 """In a command, these stand for free ports."""

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation.streamers import BaseStreamer
 
-from specfleet_engine import host
+from specfleet_engine.util import host
 
 _GATHER_S = 0.01
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.compare import install
 from specfleet_api.settings import Quantization
-from specfleet_engine.models.files import TOKENIZER_FILES
+from specfleet_engine.checkpoint.hub import TOKENIZER_FILES
 
 GGUF_TYPES = {Quantization.INT8: "q8_0", Quantization.INT4: "q4_0"}
 

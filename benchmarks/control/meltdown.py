@@ -57,14 +57,14 @@ async def _replay(rig: Rig, args: Namespace, round_: int) -> list[Reply]:
     replies, began = [], time.monotonic()
 
     async def client(number: int) -> None:
-        chances = [random.Random(f"{round_} {number} {phase}") for phase in PHASES]
+        probabilities = [random.Random(f"{round_} {number} {phase}") for phase in PHASES]
         while (phase := int((at := time.monotonic() - began) / args.seconds)) < len(PHASES):
-            chance, lost = chances[phase], PHASES[phase] == "collapse"
+            probability, lost = probabilities[phase], PHASES[phase] == "collapse"
             # Sampled, since a greedy reply in Russian soon repeats itself, and lookup would hide the collapse.
-            sampling = {"temperature": 0.8, "seed": chance.getrandbits(31)} if lost else {}
+            sampling = {"temperature": 0.8, "seed": probability.getrandbits(31)} if lost else {}
             prompt, tokens = (
-                chance.choice(RUSSIAN if lost else args.prompts),
-                round(args.tokens * chance.uniform(0.7, 1)),
+                probability.choice(RUSSIAN if lost else args.prompts),
+                round(args.tokens * probability.uniform(0.7, 1)),
             )
             speed = await rig.ask(rig.pods[0], prompt, tokens, chat=not lost, ignore_eos=True, **sampling)
             replies.append(Reply(at, 1e3 / speed.rate))

@@ -12,22 +12,22 @@ from specfleet_api.generation import Chat, Message, Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
 from specfleet_cli.simulate.replica import Curve, Replica
-from specfleet_engine.engine import Engine
-from specfleet_engine.kernels.plan import scribble
-from specfleet_engine.loading import load_engine
-from specfleet_engine.runner import Runner
-from specfleet_engine.speculation.costs import Load
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
+from specfleet_engine.executor.cost_model import PassSize
+from specfleet_engine.executor.model_runner import ModelRunner
+from specfleet_engine.kernels.forward_batch import dummy_batch
 
 _SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _POLICIES = {"plain": Policy(Mode.DISABLED, 0), "fixed 4": Policy(Mode.FIXED, 4), "adaptive": Policy(k=16)}
 
 
-def _curve(runner: Runner) -> Curve:
+def _curve(runner: ModelRunner) -> Curve:
     """From the engine's timing at start, before any of the requests that the model is to predict."""
-    seconds = tuple(runner.costs.seconds(Load(size, 0, 0)) for size in _SIZES)
-    key_s = runner.costs.seconds(Load(1, 1, 1)) - seconds[0]
+    seconds = tuple(runner.costs.seconds(PassSize(size, 0, 0)) for size in _SIZES)
+    key_s = runner.costs.seconds(PassSize(1, 1, 1)) - seconds[0]
     started = time.perf_counter()
-    runner.logits(scribble(_SIZES[-1]))
+    runner.logits(dummy_batch(_SIZES[-1]))
     return Curve(_SIZES, seconds, key_s, (time.perf_counter() - started) / _SIZES[-1])
 
 

@@ -21,11 +21,11 @@ import aiohttp
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EngineSettings
-from specfleet_operator.engines import Engines
-from specfleet_operator.observation import Observation, Pod
+from specfleet_operator.observe.scrape import Scraper
+from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.decide import decide
-from specfleet_operator.policy.state import Change, Decision, State
-from specfleet_operator.scrape import Scraper
+from specfleet_operator.policy.state import Change, Decision, PolicyState
+from specfleet_operator.runtimes.control_client import Engines
 
 INTERVAL_S = 5
 _POD_TIMEOUT_S = 2
@@ -50,7 +50,7 @@ class Rig:
         self.policy = settings.policy
         """The last that the operator decided."""
         self.decisions: list[tuple[float, Change]] = []
-        self.state = State()
+        self.state = PolicyState()
         self.tokens = 0
         """All that clients have received."""
         self.pids: list[int] = []
@@ -86,7 +86,7 @@ class Rig:
         raise SystemExit(f"the engine exited with {process.returncode}")
 
     async def set_policy(self, policy: Policy) -> None:
-        decision = Decision(State(), policy, len(self.pods), 0)
+        decision = Decision(PolicyState(), policy, len(self.pods), 0)
         if problems := await Engines(60, self._control_port).converge(self._seen(self.pods), decision):
             raise SystemExit(problems[0])
 
@@ -98,7 +98,7 @@ class Rig:
     def _seen(self, pods: Iterable[Pod]) -> Observation:
         return Observation(tuple(pods), token=self.token)
 
-    async def operate(self, k: int, state: State | None = None) -> None:
+    async def operate(self, k: int, state: PolicyState | None = None) -> None:
         """Runs until cancelled, on the spec's defaults."""
         models = {"target": {"model": self.settings.model}, "draft": {"model": self.settings.draft}}
         spec = Spec.model_validate(models | {"speculation": {"k": k}, "replicas": len(self.pods)})
@@ -106,7 +106,7 @@ class Rig:
             Scraper(self._session, _POD_TIMEOUT_S, self._port),
             Engines(_POD_TIMEOUT_S, self._control_port),
         )
-        self.state, started, self.decisions = state or State(), time.monotonic(), []
+        self.state, started, self.decisions = state or PolicyState(), time.monotonic(), []
         while True:
             due = time.monotonic() + INTERVAL_S
             seen = self._seen(await scraper.scrape(self.pods))

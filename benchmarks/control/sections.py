@@ -108,7 +108,7 @@ def save_ascii_only(draft: str, folder: Path) -> None:
     from safetensors.torch import load_file, save_file
     from transformers import AutoTokenizer
 
-    from specfleet_engine.models.files import fetch
+    from specfleet_engine.checkpoint.hub import fetch
 
     source = fetch(draft)
     tokenizer = AutoTokenizer.from_pretrained(source)

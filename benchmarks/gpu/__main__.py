@@ -28,7 +28,7 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
     from benchmarks.gpu.attention import Case
     from benchmarks.gpu.timing import Bench
     from benchmarks.shapes import save_shape
-    from specfleet_engine.models.config import read_config
+    from specfleet_engine.models.hf_config import read_config
 
     if not dry and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. --dry-run checks the benchmark itself, without one.")

@@ -14,8 +14,8 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import attention
 from specfleet_engine.kernels.cuda.layout import Shape, Tiling, lay_out
 from specfleet_engine.kernels.cuda.pages import Pages
+from specfleet_engine.kernels.forward_batch import SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
-from specfleet_engine.kernels.plan import Span
 from specfleet_engine.models.config import ModelConfig
 
 _DENSE_LAYERS = 8
@@ -32,20 +32,20 @@ class Case(NamedTuple):
         work = "prompt" if self.rows == self.keys else f"{self.rows - 1} nodes" if self.rows > 1 else "decoding"
         return f"{self.sequences} x {self.keys:,}, {work}"
 
-    def span(self, pages: list[int]) -> Span:
+    def span(self, pages: list[int]) -> SequenceSlice:
         start = self.keys - self.rows
-        trunk = self.keys if self.rows == self.keys else start + 1
-        masks = [1 << node | 1 for node in range(self.keys - trunk)]
-        return Span(pages, start, [0] * self.rows, [0] * self.rows, trunk, masks, [])
+        context_len = self.keys if self.rows == self.keys else start + 1
+        masks = [1 << node | 1 for node in range(self.keys - context_len)]
+        return SequenceSlice(pages, start, [0] * self.rows, [0] * self.rows, context_len, masks, [])
 
 
 def fill(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) -> Pages:
-    memory = bench.chip.empty(
+    memory = bench.device_info.empty(
         -(-tokens // BLOCK_TOKENS), BLOCK_TOKENS * config.token_bytes(bench.dtype, kind), dtype=torch.uint8
     )
     pages = Pages.of(config.cache(memory, bench.dtype, BLOCK_TOKENS, 1, kind))
     head = pages.cache.head
-    packed = head.pack(torch.randn(*pages.data.shape[1:-1], config.head_dim, device=bench.chip.device))
+    packed = head.pack(torch.randn(*pages.data.shape[1:-1], config.head_dim, device=bench.device_info.device))
     pages.data.view(torch.uint8).copy_(packed[..., : head.data_bytes])
     if head.groups:
         pages.scales.view(torch.uint8).copy_(packed[..., head.data_bytes :])
@@ -54,26 +54,28 @@ def fill(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) -> Pages
 
 def ours(bench: Bench, pages: Pages, case: Case, tiling: Tiling | None = None) -> float:
     """Seconds for a layer, with the merge, over a pass through all layers and shuffled pages."""
-    chip, cache, each = bench.chip, pages.cache, -(-case.keys // BLOCK_TOKENS)
+    device_info, cache, each = bench.device_info, pages.cache, -(-case.keys // BLOCK_TOKENS)
     order = random.Random(0).sample(range(case.sequences * each), case.sequences * each)
     plan = [case.span(order[first : first + each]) for first in range(0, len(order), each)]
-    shape = Shape(case.sequences * case.rows, tiling or attention.fitting(attention.tilings(chip, cache), case.rows))
-    words = torch.tensor(lay_out(plan, shape, BLOCK_TOKENS), device=chip.device)
-    queries = chip.empty(shape.rows, cache.heads * cache.head_dim, dtype=cache.dtype).normal_()
+    shape = Shape(
+        case.sequences * case.rows, tiling or attention.fitting(attention.tilings(device_info, cache), case.rows)
+    )
+    words = torch.tensor(lay_out(plan, shape, BLOCK_TOKENS), device=device_info.device)
+    queries = device_info.empty(shape.rows, cache.heads * cache.head_dim, dtype=cache.dtype).normal_()
 
     def work() -> None:
         for layer in range(cache.layers):
-            attention.attend(chip, words, pages, layer, queries, shape.tiling)
+            attention.attend(device_info, words, pages, layer, queries, shape.tiling)
 
-    return replayed(work, chip.device) / cache.layers
+    return replayed(work, device_info.device) / cache.layers
 
 
 def pytorch(bench: Bench, config: ModelConfig, case: Case) -> float:
     """The fastest of its fused kernels that takes the case. A tree is timed without its mask, which favours PyTorch."""
-    chip, prompt, group = bench.chip, case.rows == case.keys, config.heads // config.kv_heads
+    device_info, prompt, group = bench.device_info, case.rows == case.keys, config.heads // config.kv_heads
     shape = (config.heads, case.rows) if prompt else (config.kv_heads, group * case.rows)
-    queries = chip.empty(case.sequences, *shape, config.head_dim, dtype=bench.dtype).normal_()
-    layers = chip.empty(
+    queries = device_info.empty(case.sequences, *shape, config.head_dim, dtype=bench.dtype).normal_()
+    layers = device_info.empty(
         _DENSE_LAYERS, 2, case.sequences, config.kv_heads, case.keys, config.head_dim, dtype=bench.dtype
     )
     layers.normal_()
@@ -85,7 +87,7 @@ def pytorch(bench: Bench, config: ModelConfig, case: Case) -> float:
     times = []
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         with suppress(RuntimeError), sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-            times.append(replayed(work, chip.device) / _DENSE_LAYERS)
+            times.append(replayed(work, device_info.device) / _DENSE_LAYERS)
     return min(times)
 
 

@@ -15,14 +15,14 @@ from benchmarks.shapes import RandomWeights
 from specfleet_api.generation import Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import Backend, Device, Dtype, EngineSettings
-from specfleet_engine.engine import Engine
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
+from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.cuda.backend import CudaKernels
+from specfleet_engine.kernels.forward_batch import SamplingMetadata
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
-from specfleet_engine.kernels.plan import Draw
-from specfleet_engine.loading import load_engine
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.llama import Llama
-from specfleet_engine.runner import Runner
 
 PLAIN, FIXED, ADAPTIVE = Policy(Mode.DISABLED, 0), Policy(Mode.FIXED, 4), Policy(Mode.ADAPTIVE, 16, lookup=False)
 _SPREAD = 0.3
@@ -49,22 +49,29 @@ def passes(bench: Bench, configs: dict[str, ModelConfig], cases: list[Case]) -> 
 
 def _time_passes(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case]) -> list[float]:
     each, rows = -(-max(case.keys for case in cases) // BLOCK_TOKENS), max(case.sequences * case.rows for case in cases)
-    kernels, pages = CudaKernels(bench.chip, rows, config.vocabulary), each * max(case.sequences for case in cases)
-    memory = bench.chip.empty(pages, BLOCK_TOKENS * config.token_bytes(bench.dtype) // 2, dtype=bench.dtype).normal_()
+    kernels, pages = (
+        CudaKernels(bench.device_info, rows, config.vocabulary),
+        each * max(case.sequences for case in cases),
+    )
+    memory = bench.device_info.empty(
+        pages, BLOCK_TOKENS * config.token_bytes(bench.dtype) // 2, dtype=bench.dtype
+    ).normal_()
     cache = config.cache(memory.view(torch.uint8), bench.dtype, BLOCK_TOKENS, each * BLOCK_TOKENS)
-    model = Llama(config, RandomWeights(bench.dtype, bench.chip.device), kernels, int8)
-    runner, works = Runner(model, kernels, cache, rows, config.vocabulary), []
+    model = Llama(config, RandomWeights(bench.dtype, bench.device_info.device), kernels, int8)
+    runner, works = ModelRunner(model, kernels, cache, rows, config.vocabulary), []
     for case in cases:
-        draws = [Draw(0, 1, 0, 0)] * (1 if case.rows == case.keys else case.rows)
+        sampling_metadata = [SamplingMetadata(0, 1, 0, 0)] * (1 if case.rows == case.keys else case.rows)
         spans = [case.span(list(range(index * each, (index + 1) * each))) for index in range(case.sequences)]
         tokens = partial(random.choices, range(config.vocabulary), k=case.rows)
-        works.append(partial(runner.run, [span._replace(tokens=tokens(), draws=draws) for span in spans]))
+        works.append(
+            partial(runner.run, [span._replace(tokens=tokens(), sampling_metadata=sampling_metadata) for span in spans])
+        )
     return [wall_s(work, 1 if bench.dry else 15) for work in works]
 
 
 def load(bench: Bench, target: Path, draft: Path) -> Engine:
     small = {"max_tokens": 16, "kv_size": "1Mi"} if bench.dry else {}
-    dtype, device = Dtype(str(bench.dtype).removeprefix("torch.")), bench.chip.device
+    dtype, device = Dtype(str(bench.dtype).removeprefix("torch.")), bench.device_info.device
     settings = EngineSettings(
         str(target), draft=str(draft), dtype=dtype, device=Device(device.type), backend=Backend.CUDA, **small
     )  # type: ignore[arg-type]
@@ -72,7 +79,7 @@ def load(bench: Bench, target: Path, draft: Path) -> Engine:
 
 
 def submit(engine: Engine, prompt_tokens: int, sampling: Sampling) -> str:
-    request = Request(next(_NAMES), tuple(random.choices(range(engine.codec.size), k=prompt_tokens)), sampling)
+    request = Request(next(_NAMES), tuple(random.choices(range(engine.tokenizer.size), k=prompt_tokens)), sampling)
     engine.add(engine.prepare(request))
     return request.id
 

@@ -8,12 +8,12 @@ from itertools import pairwise
 
 import torch
 
-from specfleet_engine.kernels.cuda.chip import Chip
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 
 
 @dataclass(frozen=True)
 class Bench:
-    chip: Chip
+    device_info: DeviceInfo
     bytes_per_s: float
     """The best rate at which a large torch sum reads memory."""
     dry: bool
@@ -22,7 +22,7 @@ class Bench:
     def on(cls, device: torch.device) -> "Bench":
         dry = device.type == "cpu"
         x = torch.rand(1 << (10 if dry else 30), device=device)
-        return cls(Chip.of(device), x.nbytes / min(replayed(x.sum, device) for _ in range(3)), dry)
+        return cls(DeviceInfo.of(device), x.nbytes / min(replayed(x.sum, device) for _ in range(3)), dry)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 from specfleet_api.generation import Chunk, FinishReason, ModelInfo, Request
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import add_ReplicaServicer_to_server
-from specfleet_gateway.listeners import FrontEnd
+from specfleet_gateway.server.listeners import FrontEnd
 
 
 class StandIn:

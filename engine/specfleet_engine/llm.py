@@ -7,7 +7,7 @@ from typing import Any
 
 from specfleet_api.generation import MODEL_DEFAULTS, Chunk, Prompt, Request, Sampling
 from specfleet_api.settings import EngineSettings
-from specfleet_engine.loading import load_engine
+from specfleet_engine.core.build import load_engine
 
 
 class LLM:

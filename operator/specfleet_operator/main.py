@@ -11,17 +11,18 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
+from specfleet_api.kube.credentials import load_credentials
 from specfleet_api.resource import KIND
 from specfleet_operator import metrics
-from specfleet_operator.allowed import Allowed
-from specfleet_operator.images import Images
-from specfleet_operator.kube import ApiError, Kube, load_credentials
-from specfleet_operator.lease import Election
-from specfleet_operator.loop import Loop
-from specfleet_operator.reconcile import Reconciler
-from specfleet_operator.tokens import Tokens
-from specfleet_operator.watch import watch
-from specfleet_operator.webhook import BODY_LIMIT_BYTES, Webhook
+from specfleet_operator.alerts.receiver import BODY_LIMIT_BYTES, AlertReceiver
+from specfleet_operator.alerts.tokens import Tokens
+from specfleet_operator.controller.leader_election import Election
+from specfleet_operator.controller.reconcile import Reconciler
+from specfleet_operator.controller.watch import watch
+from specfleet_operator.controller.work_queue import Loop
+from specfleet_operator.kube.client import ApiError, Kube
+from specfleet_operator.render.images import Images
+from specfleet_operator.validation.allowlist import Allowed
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ async def run(
             client = await connect()
             tokens = Tokens(client, *options.alert_secret)
             app.router.add_post(
-                "/alerts", Webhook(client, loop, tokens, options.alert_expiry_s, options.namespace).handle
+                "/alerts", AlertReceiver(client, loop, tokens, options.alert_expiry_s, options.namespace).handle
             )
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=5)
         await runner.setup()

@@ -8,10 +8,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from specfleet_api.resource import latency_s
-from specfleet_operator.policy.state import State
+from specfleet_operator.policy.state import PolicyState
 
 if TYPE_CHECKING:
-    from specfleet_operator.loop import Loop
+    from specfleet_operator.controller.work_queue import Loop
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _OF_RESOURCE = ("namespace", "speculativedeployment")
@@ -76,7 +76,7 @@ class _LoopCollector(Collector):
                 continue
             spec, status = deployment.spec, deployment.status
             labels = [deployment.metadata.namespace, deployment.metadata.name]
-            wanted = State.recall(status).scale.replicas
+            wanted = PolicyState.recall(status).scale.replicas
             for family, value in (
                 (replicas, status.replicas),
                 (ready, status.ready_replicas),

@@ -16,17 +16,18 @@ from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.prompts import read_prompts
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.manifest import read_manifest
-from specfleet_engine.models.checkpoint import Weights
-from specfleet_engine.models.config import read_config
+from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.models.head_config import read_head_config
-from specfleet_engine.text import Codec
-from tests.checkpoints.support import checkpoint
-from tests.checkpoints.test_gguf import convert
-from tests.heads.training import Eagle, Medusa, save_target
-from tests.mutations import damaged, mutated, seeded
-from tests.tiny import save_model
+from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from tests.support.checkpoints import checkpoint
+from tests.support.gguf import convert
+from tests.support.head_training import Eagle, Medusa, save_target
+from tests.support.mutations import damaged, mutated, seeded
+from tests.support.paths import ROOT
+from tests.support.tiny_models import save_model
 
-EXAMPLES = [path.read_bytes() for path in sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))]
+EXAMPLES = [path.read_bytes() for path in sorted((ROOT / "examples").glob("*.yaml"))]
 RESOURCES = [document for data in EXAMPLES for document in yaml.safe_load_all(data)]
 PROMPTS = [
     {"prompt": "a", "group": "g"},
@@ -84,9 +85,9 @@ def test_any_tokenizer(tiny, tmp_path, name, data):
     shutil.copytree(tiny.target, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / name).write_bytes(data.draw(spoilt(json.loads(Path(tiny.target, name).read_text()))))
     try:
-        codec = Codec(tmp_path)
+        tokenizer = Tokenizer(tmp_path)
         for prompt in ("Once upon", Chat((Message("user", "Größe"),))):
-            codec.decode(codec.encode(prompt))
+            tokenizer.decode(tokenizer.encode(prompt))
     except (StartupError, InvalidRequest) as error:
         assert str(error)
 

@@ -1,12 +1,12 @@
 """What the API server takes and refuses, before the operator sees anything."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from specfleet_api.resource import Spec
-from tests.e2e.support import SYSTEM, manifest
+from tests.support.deployment import SYSTEM, manifest
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,7 @@ KV = {
 TRY = ("apply", "--dry-run=server", "-o", "json", "-f")
 
 
-@pytest.mark.parametrize("example", sorted(Path(__file__).parents[2].glob("examples/*.yaml")), ids=lambda p: p.name)
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_every_example_is_accepted(cluster, example):
     assert json.loads(cluster.kubectl(*TRY, example))["spec"]["target"]["model"]
 

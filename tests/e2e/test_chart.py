@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 from specfleet_cli.cluster.lifecycle import LocalCluster
 from specfleet_cli.main import app
-from specfleet_operator.allowed import Allowed
 from specfleet_operator.main import Options
-from tests.e2e.conftest import Cluster
-from tests.e2e.support import (
+from specfleet_operator.validation.allowlist import Allowed
+from tests.support.cluster import Cluster
+from tests.support.deployment import (
     NO_PODS,
     SYSTEM,
     Resource,
@@ -27,10 +27,11 @@ from tests.e2e.support import (
     on_cpu,
     post_alerts,
 )
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
-CHART = Path(__file__).parents[2] / "charts/specfleet"
+CHART = ROOT / "charts/specfleet"
 RELEASED = Path(__file__).with_name("release-0.1.0.tar.gz")
 """git archive --format=tar.gz affb741 api operator charts cli/specfleet_cli/commands/operator.py"""
 CRD = "crd/speculativedeployments.specfleet.dev"

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.e2e.support import NO_PODS, Resource, chart_values, eventually, operator_down
+from tests.support.deployment import NO_PODS, Resource, chart_values, eventually, operator_down
 
 pytestmark = pytest.mark.slow
 

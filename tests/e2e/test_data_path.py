@@ -5,37 +5,27 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from specfleet_api import metrics
-from tests.drafts.test_swap import other_tokenizer
-from tests.e2e.support import Resource, addresses_of, eventually, kill, manifest, on_cpu, restarts
+from tests.support.deployment import (
+    Resource,
+    eventually,
+    ips,
+    kill,
+    manifest,
+    on_cpu,
+    pods,
+    restarts,
+    samples,
+    settled,
+    total,
+)
+from tests.support.tiny_models import other_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 SEEDS = range(4)
-
-
-def pods(chat, component):
-    found = chat.items("pods", "-l", f"app.kubernetes.io/component={component},specfleet.dev/deployment=chat")
-    return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
-
-
-def ips(chat, component):
-    return addresses_of(pods(chat, component))
-
-
-def samples(ip, name):
-    page = httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
-    return [
-        sample for family in text_string_to_metric_families(page) for sample in family.samples if sample.name == name
-    ]
-
-
-def total(addresses, name):
-    return sum(sample.value for ip in addresses for sample in samples(ip, name))
 
 
 def served_by(chat):
@@ -65,11 +55,6 @@ def streaming(chat, addresses):
             stop.set()
     for sender in senders:
         sender.result()
-
-
-def settled(chat):
-    chat.condition("Ready", timeout=240)
-    chat.condition("Reconciling", "False", timeout=240)
 
 
 def test_a_kill_a_scale_down_and_a_rollout_fail_no_stream(cluster, namespace, tiny):

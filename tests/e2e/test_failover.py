@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.e2e.support import (
+from tests.support.deployment import (
     NO_PODS,
     OPERATOR,
     SYSTEM,

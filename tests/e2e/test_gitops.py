@@ -12,8 +12,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.e2e.support import NO_PODS, Resource, eventually, operator_down
-from tests.gitops.judges import EXAMPLES, HEALTH_CHECK, HEALTH_KEY, ROOT, argo, kstatus
+from tests.support.deployment import NO_PODS, Resource, eventually, operator_down
+from tests.support.gitops_health import EXAMPLES, HEALTH_CHECK, HEALTH_KEY, ROOT, argo, kstatus
 
 pytestmark = pytest.mark.slow
 

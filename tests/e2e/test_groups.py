@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.support import Resource, eventually, kill, manifest, on_cpu, restarts
+from tests.support.deployment import Resource, eventually, kill, manifest, on_cpu, restarts
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

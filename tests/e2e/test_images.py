@@ -14,12 +14,12 @@ import yaml
 
 from specfleet_api.resource import SpeculativeDeployment
 from specfleet_cli.cluster.agent.environment import expand
-from specfleet_operator.observation import Observation
+from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide
-from specfleet_operator.policy.state import State
-from specfleet_operator.render import render
-from tests.e2e.support import NO_PODS, Resource, eventually, on_cpu, operator_down
-from tests.packaging.imitation import ROOT, Image
+from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.render.children import render
+from tests.support.deployment import NO_PODS, Resource, eventually, on_cpu, operator_down
+from tests.support.dockerfile_replay import ROOT, Image
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -74,7 +74,7 @@ def assert_runs_as(image, pod):
 def engine_pod(spec):
     """With its arguments expanded from the ConfigMap, as a kubelet would."""
     deployment = SpeculativeDeployment.model_validate({"metadata": {"name": "chat"}, "spec": spec})
-    children = render(deployment, decide(deployment.spec, Observation(), State(), 0), "engine:1", "token")
+    children = render(deployment, decide(deployment.spec, Observation(), PolicyState(), 0), "engine:1", "token")
     made = {child["kind"]: child for child in children}
     pod, data = made["Deployment"]["spec"]["template"]["spec"], made["ConfigMap"]["data"]
     [container] = pod["containers"]

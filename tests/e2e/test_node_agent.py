@@ -20,7 +20,7 @@ from specfleet_cli.cluster.agent.api import Api
 from specfleet_cli.cluster.credentials import admin_tls, server_url
 from specfleet_cli.cluster.layout import Layout
 from specfleet_cli.cluster.processes import identity
-from tests.cli.support import eventually
+from tests.support.cli import eventually
 
 pytestmark = pytest.mark.slow
 

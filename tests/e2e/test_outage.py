@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.e2e.support import NO_PODS, SYSTEM, Resource, eventually, operator_down
+from tests.support.deployment import NO_PODS, SYSTEM, Resource, eventually, operator_down
 
 pytestmark = pytest.mark.slow
 

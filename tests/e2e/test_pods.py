@@ -7,10 +7,9 @@ import httpx
 import openai
 import pytest
 
-from tests.e2e.support import NO_PODS, Resource, chart_values, eventually, on_cpu, operator_down, restarts
-from tests.operator.test_render import FIRST_RELEASE
-from tests.operator.test_trust import USUAL, engine, pod
-from tests.server import hub as hubs
+from tests.support import hub as hubs
+from tests.support.deployment import NO_PODS, Resource, chart_values, eventually, on_cpu, operator_down, restarts
+from tests.support.rendering import FIRST_RELEASE, USUAL, engine, pod
 
 pytestmark = pytest.mark.slow
 

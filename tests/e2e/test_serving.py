@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.e2e.support import Resource, chart_values, eventually, kill, on_cpu
+from tests.support.deployment import Resource, chart_values, eventually, kill, on_cpu
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ import pytest
 import yaml
 
 from specfleet_cli.cluster.layout import write_launcher
-from tests.e2e.support import NO_PODS, Resource, eventually, on_cpu
-from tests.gitops.judges import ROOT, argo, kstatus
+from tests.support.deployment import NO_PODS, Resource, eventually, on_cpu
+from tests.support.gitops_health import ROOT, argo, kstatus
 
 pytestmark = pytest.mark.slow
 

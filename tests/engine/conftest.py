@@ -1,7 +1,7 @@
 import pytest
 
-from tests.costs import assume_costs
-from tests.engine.driving import build
+from tests.support.costs import assume_costs
+from tests.support.engine import build
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from specfleet_api.proto import specfleet_pb2 as pb
-from tests.drafts.test_processes import draft_worker
-from tests.mutations import damaged, mutated, seeded
-from tests.router.support import engines, gateway
-from tests.server.harness import AUTH
+from tests.support.draft_worker import draft_worker
+from tests.support.gateway import engines, gateway
+from tests.support.mutations import damaged, mutated, seeded
+from tests.support.server import AUTH
 
 NUMBERS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "max_tokens": 3, "min_tokens": 1}
 NUMBERS |= {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.2}
@@ -139,7 +139,7 @@ ASKS = [
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
 def test_any_ask_of_a_draft_worker(tmp_path, tiny):
     def ask(message):
-        call = worker.channel.stream_stream("/specfleet.v1.Drafting/Propose", None, pb.Answer.FromString)
+        call = worker.channel.stream_stream("/specfleet.v1.Drafting/Propose", None, pb.DraftResponse.FromString)
         asks = SimpleQueue()
         asks.put(message), asks.put(last.SerializeToString())
         try:
@@ -149,14 +149,17 @@ def test_any_ask_of_a_draft_worker(tmp_path, tiny):
             asks.put(None)
 
     @seeded(200)
-    @given(mutated(*ASKS).map(partial(encoded, kind=pb.Ask)) | damaged(*(encoded(each, pb.Ask) for each in ASKS)))
+    @given(
+        mutated(*ASKS).map(partial(encoded, kind=pb.DraftRequest))
+        | damaged(*(encoded(each, pb.DraftRequest) for each in ASKS))
+    )
     def send(message):
         try:
             ask(message)
         except grpc.RpcError as error:
             assert error.code().name == "INVALID_ARGUMENT", error.details()
 
-    last = json_format.ParseDict(ASKS[0] | {"number": 77}, pb.Ask())
+    last = json_format.ParseDict(ASKS[0] | {"number": 77}, pb.DraftRequest())
     last.questions[0].sequence = 77
     with draft_worker(tmp_path, tiny.draft) as worker:
         worker.wait_ready()

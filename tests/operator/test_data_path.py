@@ -6,16 +6,16 @@ import pytest
 
 from specfleet_api.resource import GPU
 from specfleet_api.settings import DraftChoice
-from specfleet_operator.allowed import Allowed
-from specfleet_operator.images import Images
-from specfleet_operator.names import child_key
-from specfleet_operator.observation import Attempt, Callers, Cause, Load, Observation, Reading, Stall
+from specfleet_operator.kube.names import child_key
+from specfleet_operator.observe.snapshot import Attempt, Cause, GatewayStats, Observation, Reading, ReplicaLoad, Stall
 from specfleet_operator.policy.decide import decide
-from specfleet_operator.policy.state import State
-from specfleet_operator.policy.swap import verdict
-from specfleet_operator.render import pod_settings, render
-from specfleet_operator.trust import check_spec
-from tests.operator.support import IDLE, Fleet, pod, resource
+from specfleet_operator.policy.draft_swap import verdict
+from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.render.children import pod_settings, render
+from specfleet_operator.render.images import Images
+from specfleet_operator.validation.allowlist import Allowed
+from specfleet_operator.validation.pod_template import check_spec
+from tests.support.operator import IDLE, Fleet, pod, resource
 
 OLD, NEW = DraftChoice("org/small"), DraftChoice("org/better")
 
@@ -26,7 +26,7 @@ def running(name, draft=OLD, attempt=None, error=""):
 
 def rendered(seen=None, state=None, **spec):
     chat, seen = resource(**spec), seen or Observation()
-    made = render(chat, decide(chat.spec, seen, state or State(), 0), "image", "t" * 16, seen)
+    made = render(chat, decide(chat.spec, seen, state or PolicyState(), 0), "image", "t" * 16, seen)
     return {child_key(child): child for child in made}
 
 
@@ -62,7 +62,7 @@ def test_a_draft_that_kills_an_engine_goes_no_further(others):
     killed = pod("a", ready=False, reading=Reading(), failure=Cause("OutOfMemory", "killed"))
     for canary in (killed, replace(killed, restarts=1), replace(running("a"), restarts=1)):
         fleet.run(2, canary, *others)
-        fleet.state = State.model_validate(fleet.state.to_manifest())
+        fleet.state = PolicyState.model_validate(fleet.state.to_manifest())
         assert not fleet.decision.swaps and fleet.state.swap.serving.choice == OLD
     loaded, cause = verdict(resource(**fleet.fields).spec, Observation((canary, *others)), fleet.state.swap)
     assert (loaded, cause.reason) == (False, "DraftRefused") and "pod a has restarted" in cause.message
@@ -103,7 +103,7 @@ def test_a_new_target_gets_its_draft_at_once_and_old_pods_keep_theirs():
 
 def test_the_last_replica_goes_only_when_the_gateways_have_been_idle_and_a_held_request_wakes_it():
     spec = resource(gateway={}, autoscaling={"minReplicas": 0, "scaleDownDelay": "30s"}).spec
-    state, now = State(), 1_000_000
+    state, now = PolicyState(), 1_000_000
 
     def replicas(passes, callers, *pods):
         nonlocal state, now
@@ -112,12 +112,12 @@ def test_the_last_replica_goes_only_when_the_gateways_have_been_idle_and_a_held_
             state = decide(spec, Observation(pods, callers=callers), state, now).state
         return state.scale.replicas
 
-    quiet = Callers(idle=True)
-    assert replicas(20, Callers(), pod()) == 1
-    assert replicas(20, quiet, pod(load=Load(0, 1, 0))) == 1
-    assert replicas(5, quiet, pod()) == replicas(1, Callers(), pod()) == replicas(5, quiet, pod()) == 1
-    assert replicas(3, quiet, pod()) == replicas(20, Callers()) == 0
-    assert replicas(1, Callers(held=3)) == replicas(20, quiet, pod(ready=False)) == 1
+    quiet = GatewayStats(idle=True)
+    assert replicas(20, GatewayStats(), pod()) == 1
+    assert replicas(20, quiet, pod(load=ReplicaLoad(0, 1, 0))) == 1
+    assert replicas(5, quiet, pod()) == replicas(1, GatewayStats(), pod()) == replicas(5, quiet, pod()) == 1
+    assert replicas(3, quiet, pod()) == replicas(20, GatewayStats()) == 0
+    assert replicas(1, GatewayStats(held=3)) == replicas(20, quiet, pod(ready=False)) == 1
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_pool_has_the_targets_length_and_makes_room_when_no_gpu_is_spare():
 
 
 def test_a_first_gateway_moves_the_engines_to_the_operators_image():
-    status = {"image": "image", "state": State(pod_settings=pod_settings(resource().spec)).to_manifest()}
+    status = {"image": "image", "state": PolicyState(pod_settings=pod_settings(resource().spec)).to_manifest()}
     chat, images = resource(status, gateway={}), Images("newer")
     assert images.choose(chat, Observation(children=rendered())) == "newer"
     assert images.choose(chat, Observation(children=rendered(gateway={}))) == "image"

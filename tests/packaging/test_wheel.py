@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from tests.packaging.imitation import copy_context
+from tests.support.dockerfile_replay import copy_context
 
 pytestmark = pytest.mark.slow
 

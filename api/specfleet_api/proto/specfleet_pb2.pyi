@@ -600,7 +600,7 @@ class DraftPool(_message.Message):
 Global___DraftPool: _TypeAlias = DraftPool  # noqa: Y015
 
 @_typing.final
-class Opening(_message.Message):
+class SequenceInit(_message.Message):
     """What a worker needs to know of a sequence only once."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -626,10 +626,10 @@ class Opening(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Opening: _TypeAlias = Opening  # noqa: Y015
+Global___SequenceInit: _TypeAlias = SequenceInit  # noqa: Y015
 
 @_typing.final
-class Question(_message.Message):
+class SequenceDelta(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
@@ -647,13 +647,13 @@ class Question(_message.Message):
         """The tokens that the worker has not been sent yet."""
 
     @_builtins.property
-    def opening(self) -> Global___Opening: ...
+    def opening(self) -> Global___SequenceInit: ...
     def __init__(
         self,
         *,
         sequence: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        opening: Global___Opening | None = ...,
+        opening: Global___SequenceInit | None = ...,
         depth: _builtins.int = ...,
         rate: _builtins.float = ...,
     ) -> None: ...
@@ -663,29 +663,29 @@ class Question(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Question: _TypeAlias = Question  # noqa: Y015
+Global___SequenceDelta: _TypeAlias = SequenceDelta  # noqa: Y015
 
 @_typing.final
-class Ask(_message.Message):
+class DraftRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Kind:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Ask._Kind.ValueType], _builtins.type):
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DraftRequest._Kind.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        DRAFT: Ask._Kind.ValueType  # 0
-        READ: Ask._Kind.ValueType  # 1
+        DRAFT: DraftRequest._Kind.ValueType  # 0
+        READ: DraftRequest._Kind.ValueType  # 1
         """Compute the tokens, between drafts."""
-        REPLAY: Ask._Kind.ValueType  # 2
+        REPLAY: DraftRequest._Kind.ValueType  # 2
         """The same, and guess the last of them."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
-    DRAFT: Ask.Kind.ValueType  # 0
-    READ: Ask.Kind.ValueType  # 1
+    DRAFT: DraftRequest.Kind.ValueType  # 0
+    READ: DraftRequest.Kind.ValueType  # 1
     """Compute the tokens, between drafts."""
-    REPLAY: Ask.Kind.ValueType  # 2
+    REPLAY: DraftRequest.Kind.ValueType  # 2
     """The same, and guess the last of them."""
 
     NUMBER_FIELD_NUMBER: _builtins.int
@@ -695,21 +695,21 @@ class Ask(_message.Message):
     FLOOR_FIELD_NUMBER: _builtins.int
     PRICE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    kind: Global___Ask.Kind.ValueType
+    kind: Global___DraftRequest.Kind.ValueType
     floor: _builtins.float
-    """No node with a lower chance can pay."""
+    """No node with a lower probability can pay."""
     price: _builtins.float
     """The tokens that a second of drafting must earn. 0 asks for a chain of the full depth."""
     @_builtins.property
-    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Question]: ...
+    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceDelta]: ...
     @_builtins.property
     def forget(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
-        kind: Global___Ask.Kind.ValueType = ...,
-        questions: _abc.Iterable[Global___Question] | None = ...,
+        kind: Global___DraftRequest.Kind.ValueType = ...,
+        questions: _abc.Iterable[Global___SequenceDelta] | None = ...,
         forget: _abc.Iterable[_builtins.int] | None = ...,
         floor: _builtins.float = ...,
         price: _builtins.float = ...,
@@ -720,10 +720,10 @@ class Ask(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ask: _TypeAlias = Ask  # noqa: Y015
+Global___DraftRequest: _TypeAlias = DraftRequest  # noqa: Y015
 
 @_typing.final
-class Row(_message.Message):
+class DraftNode(_message.Message):
     """The draft's best tokens after one node."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -731,41 +731,41 @@ class Row(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    CHANCES_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
     parent: _builtins.int
     """The row before it on its path, and the token that led from there. The first row is the root's, and has neither."""
     token: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
         parent: _builtins.int = ...,
         token: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        chances: _abc.Iterable[_builtins.float] | None = ...,
+        probabilities: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "parent", b"parent", "token", b"token", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent", "probabilities", b"probabilities", "token", b"token", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Row: _TypeAlias = Row  # noqa: Y015
+Global___DraftNode: _TypeAlias = DraftNode  # noqa: Y015
 
 @_typing.final
-class Rows(_message.Message):
+class DraftTree(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROWS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Row]: ...
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftNode]: ...
     def __init__(
         self,
         *,
-        rows: _abc.Iterable[Global___Row] | None = ...,
+        rows: _abc.Iterable[Global___DraftNode] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -773,10 +773,10 @@ class Rows(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Rows: _TypeAlias = Rows  # noqa: Y015
+Global___DraftTree: _TypeAlias = DraftTree  # noqa: Y015
 
 @_typing.final
-class Greeting(_message.Message):
+class WorkerInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VOCABULARY_FIELD_NUMBER: _builtins.int
@@ -806,10 +806,10 @@ class Greeting(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
+Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
 
 @_typing.final
-class Answer(_message.Message):
+class DraftResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: _builtins.int
@@ -823,18 +823,18 @@ class Answer(_message.Message):
     pace: _builtins.float
     """How slow its passes are now, against the greeting."""
     @_builtins.property
-    def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rows]:
+    def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
         """For each question. Empty where the worker had no room."""
 
     @_builtins.property
-    def greeting(self) -> Global___Greeting: ...
+    def greeting(self) -> Global___WorkerInfo: ...
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
-        trees: _abc.Iterable[Global___Rows] | None = ...,
+        trees: _abc.Iterable[Global___DraftTree] | None = ...,
         seconds: _builtins.float = ...,
-        greeting: Global___Greeting | None = ...,
+        greeting: Global___WorkerInfo | None = ...,
         pace: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting"]  # noqa: Y015
@@ -843,4 +843,4 @@ class Answer(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Answer: _TypeAlias = Answer  # noqa: Y015
+Global___DraftResponse: _TypeAlias = DraftResponse  # noqa: Y015

@@ -320,8 +320,8 @@ class DraftingStub:
         """
         self.Propose = channel.stream_stream(
                 '/specfleet.v1.Drafting/Propose',
-                request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Ask.SerializeToString,
-                response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Answer.FromString,
+                request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.DraftRequest.SerializeToString,
+                response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.DraftResponse.FromString,
                 _registered_method=True)
 
 
@@ -341,8 +341,8 @@ def add_DraftingServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Propose': grpc.stream_stream_rpc_method_handler(
                     servicer.Propose,
-                    request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Ask.FromString,
-                    response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Answer.SerializeToString,
+                    request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.DraftRequest.FromString,
+                    response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.DraftResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -371,8 +371,8 @@ class Drafting:
             request_iterator,
             target,
             '/specfleet.v1.Drafting/Propose',
-            specfleet__api_dot_proto_dot_specfleet__pb2.Ask.SerializeToString,
-            specfleet__api_dot_proto_dot_specfleet__pb2.Answer.FromString,
+            specfleet__api_dot_proto_dot_specfleet__pb2.DraftRequest.SerializeToString,
+            specfleet__api_dot_proto_dot_specfleet__pb2.DraftResponse.FromString,
             options,
             channel_credentials,
             insecure,

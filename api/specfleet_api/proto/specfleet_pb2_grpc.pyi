@@ -131,7 +131,7 @@ class DraftingStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DraftingAsyncStub: ...
-    Propose: _grpc.StreamStreamMultiCallable[_specfleet_pb2.Ask, _specfleet_pb2.Answer]
+    Propose: _grpc.StreamStreamMultiCallable[_specfleet_pb2.DraftRequest, _specfleet_pb2.DraftResponse]
     """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends."""
 
 @_typing.type_check_only
@@ -139,7 +139,7 @@ class DraftingAsyncStub(DraftingStub):
     """A draft worker, on its gRPC port. The call carries `authorization: Bearer <token>`."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Propose: _aio.StreamStreamMultiCallable[_specfleet_pb2.Ask, _specfleet_pb2.Answer]  # type: ignore[assignment]
+    Propose: _aio.StreamStreamMultiCallable[_specfleet_pb2.DraftRequest, _specfleet_pb2.DraftResponse]  # type: ignore[assignment]
     """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends."""
 
 class DraftingServicer(metaclass=_abc_1.ABCMeta):
@@ -148,9 +148,9 @@ class DraftingServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Propose(
         self,
-        request_iterator: _MaybeAsyncIterator[_specfleet_pb2.Ask],
+        request_iterator: _MaybeAsyncIterator[_specfleet_pb2.DraftRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_specfleet_pb2.Answer], _abc.AsyncIterator[_specfleet_pb2.Answer]]:
+    ) -> _typing.Union[_abc.Iterator[_specfleet_pb2.DraftResponse], _abc.AsyncIterator[_specfleet_pb2.DraftResponse]]:
         """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends."""
 
 def add_DraftingServicer_to_server(servicer: DraftingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -12,12 +12,12 @@ from specfleet_cli.bench import outputs, tables
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.plot import bar_plots
 from specfleet_cli.bench.text import read_text
-from specfleet_engine.engine import Engine
-from specfleet_engine.kv.compaction import Allowance
-from specfleet_engine.kv.eviction import Evictor
-from specfleet_engine.kv.rules import RULES
-from specfleet_engine.loading import load_engine
-from specfleet_engine.quality import SPARE_TOKENS, Quality, RandomEviction, measure
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.core.engine import Engine
+from specfleet_engine.eval.kv_quality import SPARE_TOKENS, Quality, RandomEviction, measure
+from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
+from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_engine.scheduling.evictor import Evictor
 
 _CHARS_A_TOKEN = 32
 """More than any text averages, so that a long file is not tokenised whole."""
@@ -52,13 +52,13 @@ class Study:
         text = read_text(path) if path else _python_reference()
         exact = replace(self.settings, max_model_len=self.context + self.scored + SPARE_TOKENS)
         quantised = [replace(exact, kv_dtype=kind, full_precision_layers=layers) for kind in formats]
-        engine = load_engine(exact, tallied=bool(rules))
+        engine = load_engine(exact, return_attention_scores=bool(rules))
         self._cut(engine, text)
         self._measure(engine, "full precision", 1)
         for ratio in ratios:
             for name in rules:
-                rule = RandomEviction if name == "Random" else RULES[Eviction(name)]
-                engine.set_evictor(Evictor(engine.target.runner, rule, Allowance(ratio=ratio), engine.stats))
+                rule = RandomEviction if name == "Random" else EVICTION_POLICIES[Eviction(name)]
+                engine.set_evictor(Evictor(engine.target.runner, rule, KvBudget(ratio=ratio), engine.stats))
                 self._measure(engine, f"{name} {ratio:g}", 1 / (1 - ratio))
         exact_bytes = engine.target.runner.token_bytes
         for settings in quantised:
@@ -91,13 +91,13 @@ class Study:
 
     def _cut(self, engine: Engine, text: str) -> None:
         size = self.context + self.scored
-        tokens = engine.codec.encode(text[: _CHARS_A_TOKEN * self.windows * size])
+        tokens = engine.tokenizer.encode(text[: _CHARS_A_TOKEN * self.windows * size])
         if len(tokens) < self.windows * size:
             raise BenchError(
                 f"the text has {len(tokens)} tokens, and {self.windows} windows of {size} need {self.windows * size};"
                 " give a longer one, or lower --windows"
             )
-        opening = engine.codec.encode("")  # such as a token that every text begins with
+        opening = engine.tokenizer.encode("")  # such as a token that every text begins with
         self._texts = [tokens[:size]] + [
             (opening + tokens[index * size : (index + 1) * size])[:size] for index in range(1, self.windows)
         ]

@@ -11,7 +11,7 @@ from typing import Any
 
 import aiohttp
 
-from specfleet_api.lines import split_lines
+from specfleet_api.util.lines import split_lines
 from specfleet_cli.bench.client import Client, error_message, one_line, refusal
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.prompts import Prompt

@@ -43,7 +43,7 @@ def command(
             raise StartupError("--target-revision needs --target")
         settings = EngineSettings(model, revision, **engine)
         servers.require("engine", servers.ENGINE_EXTRA)
-        from specfleet_engine.server.draft_process import load, serve
+        from specfleet_engine.server.draft_worker.main import load, serve
 
         loader = partial(load, settings, quantization, target, target_revision)
         asyncio.run(serve(loader, servers.host(host), port, grpc_port, stuck_after))

@@ -45,8 +45,8 @@ def command(
         namespace, _, name = (deployment or "").partition("/")
         if bool(engine) == bool(deployment) or (deployment and not (namespace and name)):
             raise StartupError("name the engines, either with --engine HOST:PORT or with --deployment NAMESPACE/NAME")
-        from specfleet_gateway.router.placement import Placement, RoundRobin
-        from specfleet_gateway.router.process import Options, serve
+        from specfleet_gateway.router.load_balancer import Placement, RoundRobin
+        from specfleet_gateway.router.main import Options, serve
 
         options = Options(
             *(model, alias or (), servers.host(host), port, grpc_port, servers.api_key(api_key, require_api_key)),

@@ -118,10 +118,10 @@ def command(
     if pod and not lease:
         raise typer.BadParameter("it needs --lease", param_hint="--pod")
     try:
-        from specfleet_operator.allowed import Allowed
-        from specfleet_operator.images import Images
-        from specfleet_operator.kube import CredentialsError
+        from specfleet_api.kube.credentials import CredentialsError
         from specfleet_operator.main import Options, run
+        from specfleet_operator.render.images import Images
+        from specfleet_operator.validation.allowlist import Allowed
     except ModuleNotFoundError as error:
         fail(lacking("operator", error.name, "operator"))
 

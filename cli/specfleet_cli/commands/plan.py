@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from specfleet_api.quantity import parse_bytes
 from specfleet_api.resource import Spec
 from specfleet_api.settings import StartupError
+from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.commands import extras
 from specfleet_cli.commands.failures import plain_errors
 from specfleet_cli.plan.errors import PlanError

@@ -20,7 +20,7 @@ from specfleet_api.settings import (
 )
 from specfleet_cli.commands import servers
 from specfleet_cli.commands.servers import option
-from specfleet_gateway.auth import ApiKey
+from specfleet_gateway.util.auth import ApiKey
 
 
 @servers.with_settings(EngineSettings, "Engine")
@@ -64,7 +64,7 @@ def command(
         servers.require("engine", servers.ENGINE_EXTRA)
         if leader is not None:
             _work_for(leader, rank_port, settings)
-        from specfleet_engine.server.process import Endpoints, serve
+        from specfleet_engine.server.main import Endpoints, serve
 
         listening = servers.host(host), port, grpc_port, control_port
         endpoints = Endpoints(*listening, tuple(alias or ()), key, rank_port, workers, log_requests, stuck_after)
@@ -87,12 +87,12 @@ def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
 
 
 def _work_for(leader: str, port: int, settings: EngineSettings) -> NoReturn:
-    from specfleet_engine.parallel.link import Meeting
-    from specfleet_engine.parallel.worker import serve_node
-    from specfleet_engine.server.control import rank_key
+    from specfleet_engine.distributed.channel import Rendezvous
+    from specfleet_engine.executor.worker import serve_node
+    from specfleet_engine.server.control_service import rank_key
 
     if settings.nodes == 1:
         raise StartupError("--leader needs the leader's own --nodes and --tensor-parallel")
     if not leader or leader.count(":") == 1 or "/" in leader or not port:
         raise StartupError(f"--leader takes a bare address or name, not {leader!r}, and --rank-port the leader's port")
-    serve_node(settings, Meeting(leader, port, rank_key()))
+    serve_node(settings, Rendezvous(leader, port, rank_key()))

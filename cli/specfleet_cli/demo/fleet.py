@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from specfleet_api.conditions import is_ready
+from specfleet_api.kube.conditions import is_ready
 from specfleet_api.resource import GROUP, PLURAL, VERSION, DecisionRecord, SpeculativeDeployment, Status
 from specfleet_cli.cluster.credentials import admin_tls, server_url
 from specfleet_cli.cluster.layout import ClusterError, Layout

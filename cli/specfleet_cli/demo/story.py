@@ -53,7 +53,7 @@ def run(screen: Screen, example: Path = EXAMPLE) -> None:
 
 def _download(resource: SpeculativeDeployment, screen: Screen) -> None:
     screen.heading("Downloads (only the first run needs them)")
-    from specfleet_engine.models.files import fetch  # imports torch, which takes seconds
+    from specfleet_engine.checkpoint.hub import fetch  # imports torch, which takes seconds
 
     for model in (resource.spec.target, resource.spec.draft):
         if model is None:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from specfleet_api.resource import KvCache, KvEviction, Model, Resources, Spec, Speculation, Target
 from specfleet_api.settings import KvDtype
 from specfleet_cli.plan.errors import PlanError
-from specfleet_operator.overlay import without_nulls
+from specfleet_operator.render.merge import without_nulls
 
 _EXAMPLES = {
     "size": "2Gi or 2G",

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specfleet_api.quantity import parse_bytes
 from specfleet_api.resource import GPU, Resources, Spec
+from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.plan.errors import PlanError
 
 _PRODUCT_LABEL = f"{GPU}.product"

@@ -11,17 +11,18 @@ from huggingface_hub import HfFileSystem, hf_hub_download
 from specfleet_api.resource import Spec
 from specfleet_api.settings import Device, EngineSettings
 from specfleet_cli.plan.errors import PlanError
-from specfleet_engine.kernels.choice import pass_tokens
+from specfleet_engine.checkpoint.gguf_file import GgufFile
+from specfleet_engine.checkpoint.hub import fetch, find_local, hub_errors, hub_file, names_gguf, served_commit
 from specfleet_engine.kernels.cpu.backend import CpuKernels
-from specfleet_engine.kv.compaction import Allowance
-from specfleet_engine.models.config import ModelConfig, gguf_config, read_config
-from specfleet_engine.models.files import fetch, find_local, hub_errors, hub_file, names_gguf, served_commit
-from specfleet_engine.models.fitting import dtype_for, evictable, full_layers
-from specfleet_engine.models.formats.gguf_file import GgufFile
+from specfleet_engine.loader.backend_selection import pass_tokens
+from specfleet_engine.loader.head_source import HeadSource
+from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
+from specfleet_engine.loader.source import quantise
+from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.head_config import HeadConfig, MedusaConfig
-from specfleet_engine.models.head_source import HeadSource
-from specfleet_engine.models.source import quantise
-from specfleet_operator.template import engine_settings
+from specfleet_engine.models.hf_config import gguf_config, read_config
+from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_operator.render.pod import engine_settings
 
 _FAST_INT8 = True
 """As in both devices' back ends."""
@@ -69,7 +70,7 @@ class Layout:
 
     def kept(self, tokens: int) -> int:
         """What eviction leaves of a sequence."""
-        return min(tokens, Allowance(self.settings.kv_budget, self.settings.kv_ratio or 0).most(tokens))
+        return min(tokens, KvBudget(self.settings.kv_budget, self.settings.kv_ratio or 0).most(tokens))
 
 
 def fetch_config(model: str, revision: str | None) -> ModelConfig:

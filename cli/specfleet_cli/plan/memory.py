@@ -3,14 +3,14 @@
 import sys
 from dataclasses import dataclass
 
-from specfleet_api.quantity import format_bytes
 from specfleet_api.settings import StartupError
+from specfleet_api.util.quantity import format_bytes
 from specfleet_cli.plan.hardware import Hardware
 from specfleet_cli.plan.layout import Layout
-from specfleet_engine.kernels.plan import MAX_TREE_NODES
-from specfleet_engine.kv.budget import Budget, plan_budget, plan_host
-from specfleet_engine.kv.footprint import MARGIN_BYTES
-from specfleet_engine.kv.rules import RULES
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
+from specfleet_engine.kv.budget import PoolSize, plan_host, plan_pool
+from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
+from specfleet_engine.loader.memory_profile import MARGIN_BYTES
 from specfleet_engine.models.config import ModelConfig
 
 _PROCESS_BYTES = 440 << 20
@@ -37,7 +37,7 @@ class Memory:
     total_bytes: int | None
     token_bytes: list[int]
     """One token's KV on one rank, for each model."""
-    budget: Budget | None
+    budget: PoolSize | None
     problem: str | None
 
 
@@ -69,7 +69,7 @@ def predict_memory(layout: Layout, hardware: Hardware, pod_bytes: int | None, co
     return Memory(weights, draft, kv, tier, working, process, total, _token_bytes(layout), budget, problem)
 
 
-def sequences(layout: Layout, budget: Budget, tokens: int, models: int | None = None) -> int:
+def sequences(layout: Layout, budget: PoolSize, tokens: int, models: int | None = None) -> int:
     """How many of that length the pool holds, with KV for the first `models` of the layout's, or for all."""
     pages = (-(-layout.kept(tokens) // budget.page_tokens(size)) for size in _token_bytes(layout)[:models] if size)
     return budget.pages // sum(pages)
@@ -79,12 +79,12 @@ def _token_bytes(layout: Layout) -> list[int]:
     return [shard.token_bytes for shard in layout.shards]
 
 
-def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: int | None) -> Budget:
+def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: int | None) -> PoolSize:
     settings, first, total = layout.settings, layout.shards[0], hardware.memory_bytes or sys.maxsize
     weights = sum(shard.weight_bytes for shard in layout.shards)
     counted = working_bytes if settings.kv_bytes is None else 0  # the engine rehearses only to size the pool itself
     free = max(0, total - _CUDA_CONTEXT_BYTES)
-    budget = plan_budget(settings, layout.device, weights, _token_bytes(layout), layout.max_len, counted, free, total)
+    budget = plan_pool(settings, layout.device, weights, _token_bytes(layout), layout.max_len, counted, free, total)
     page_tokens = budget.page_tokens(first.token_bytes)
     plan_host(settings, first.config, first.dtype, first.token_bytes, page_tokens, pod_bytes or sys.maxsize)
     return budget
@@ -93,12 +93,12 @@ def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: i
 def _gpu_working_bytes(layout: Layout) -> int:
     """Every buffer is allocated for the largest pass."""
     floats = sum(_activations(shard.config) + _logits(shard.config) for shard in layout.shards)
-    if (eviction := layout.settings.eviction) and RULES[eviction]().window != 0:
+    if (eviction := layout.settings.eviction) and EVICTION_POLICIES[eviction]().window != 0:
         floats += layout.max_len + MAX_TREE_NODES  # the tallies
     return _FLOAT_BYTES * layout.pass_tokens * floats + MARGIN_BYTES
 
 
-def _cpu_working_bytes(layout: Layout, budget: Budget, context: int, tokens_each: int) -> int:
+def _cpu_working_bytes(layout: Layout, budget: PoolSize, context: int, tokens_each: int) -> int:
     """A buffer takes memory only as far as it has been written. Drawing takes a copy of the logits."""
     plain, drafted = (min(layout.settings.max_sequences, sequences(layout, budget, context, n)) for n in (1, None))
     scored = min(max(plain * tokens_each, _TREE_ROWS), layout.pass_tokens)

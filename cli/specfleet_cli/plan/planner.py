@@ -10,11 +10,12 @@ from specfleet_cli.plan.layout import Layout, engine_layout, fetch_config, with_
 from specfleet_cli.plan.memory import Memory, predict_memory, sequences
 from specfleet_cli.plan.passes import Passes
 from specfleet_cli.plan.speed import Drafting, Speed, predict_speed
-from specfleet_engine.models.config import HeadFound, ModelConfig, read_config
-from specfleet_engine.models.files import fetch
-from specfleet_engine.models.head_source import HeadSource, open_head
-from specfleet_engine.models.source import check_target
-from specfleet_operator.template import engine_settings
+from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.loader.head_source import HeadSource, open_head
+from specfleet_engine.loader.source import check_target
+from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.hf_config import HeadFound, read_config
+from specfleet_operator.render.pod import engine_settings
 
 _USUAL_CONTEXT = 1024
 

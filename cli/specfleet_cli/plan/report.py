@@ -8,7 +8,7 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
-from specfleet_api.quantity import format_bytes
+from specfleet_api.util.quantity import format_bytes
 from specfleet_cli.plan.planner import Part, Plan
 from specfleet_cli.plan.speed import Depth
 

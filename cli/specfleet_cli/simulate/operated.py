@@ -8,9 +8,9 @@ from specfleet_api.metrics import REQUEST_BUCKETS_S, TOKEN_BUCKETS_S
 from specfleet_api.resource import Spec
 from specfleet_cli.simulate.fleet import FIRST_TOKEN_SPREAD, PER_TOKEN_SPREAD, STEP_S, Moment, Setup, share_within
 from specfleet_cli.simulate.replica import PROBE_SHARE, Array, step_tokens
-from specfleet_operator.observation import Histogram, Load, Observation, Pod, Reading, Traffic, Work
+from specfleet_operator.observe.snapshot import Histogram, Observation, Pod, Reading, ReplicaLoad, Traffic, Work
 from specfleet_operator.policy.decide import decide
-from specfleet_operator.policy.state import Change, State
+from specfleet_operator.policy.state import Change, PolicyState
 
 INTERVAL_S = 5
 _PROBE_TRIALS_PER_S = 32
@@ -32,7 +32,7 @@ class Operated:
                 "autoscaling": {"maxReplicas": max_replicas, "scaleDownDelay": f"{setup.scale_down_delay_s}s"},
             }
         )
-        self._state, self._k = State(), self._spec.speculation.k
+        self._state, self._k = PolicyState(), self._spec.speculation.k
         self._moments: list[Moment] = []
         self.decisions: list[tuple[float, Change]] = []
         self.depths: list[tuple[float, int]] = []
@@ -73,7 +73,7 @@ class Operated:
         first_token = self._histogram(REQUEST_BUCKETS_S, last.first_token_s, FIRST_TOKEN_SPREAD, finished, pods)
         per_token = self._histogram(TOKEN_BUCKETS_S, last.per_token_s, PER_TOKEN_SPREAD, finished, pods)
         return Reading(
-            load=Load(replica.kv_usage(last.running, last.k).item(), round(batch), round(last.waiting.item())),
+            load=ReplicaLoad(replica.kv_usage(last.running, last.k).item(), round(batch), round(last.waiting.item())),
             work=Work(trials / pods, hits / pods, steps * step_s / batch, tokens * plain_s / batch),
             level_cost=replica.level_cost(batch),
             levels=levels,

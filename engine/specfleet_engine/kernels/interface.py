@@ -11,10 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from specfleet_api.settings import KvDtype
-from specfleet_engine.kernels.formats import HeadFormat
-from specfleet_engine.kernels.plan import Branch, Choices, Draw, Plan
+from specfleet_engine.kernels.forward_batch import Branch, ForwardBatch, SamplingMetadata, TopK
+from specfleet_engine.kernels.kv_formats import HeadFormat
 from specfleet_engine.kernels.quantised import Weight
-from specfleet_engine.kernels.quantised import quantize_rows as quantize_rows
 
 BLOCK_TOKENS = 16
 """Every model's page holds a multiple of this many tokens."""
@@ -23,7 +22,7 @@ Rows = TypeVar("Rows")
 """A back end's activations: one row for each token."""
 Matrix = Any
 """A back end's packed weights."""
-Tally = NDArray[np.float32]
+AttentionScores = NDArray[np.float32]
 """[1 + tree nodes, slots]: the softmax weight on each of a span's slots, averaged over layers and query heads.
 
 Row 0 is the sum over the watched trunk tokens, and each tree node has its own row. So each token adds 1 in all.
@@ -31,7 +30,7 @@ Row 0 is the sum over the watched trunk tokens, and each tree node has its own r
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
+class KvCache:
     """One model's view of the pool. How a page is laid out inside is the back end's business."""
 
     memory: torch.Tensor  # [pages, page_bytes] of uint8
@@ -45,13 +44,15 @@ class Cache:
     kv_dtype: KvDtype = KvDtype.AUTO
     full_layers: frozenset[int] = frozenset()
     """These keep `dtype`, whatever `kv_dtype` is."""
-    tallied: bool = False
+    return_attention_scores: bool = False
     """Whether a span may be watched."""
     window: int | None = None
     """A token sees only so many positions, its own included. Each trunk token must then be in its position's slot."""
 
     def __post_init__(self) -> None:
-        assert not (self.window and self.tallied), "tallies serve eviction, which moves tokens to other slots"
+        assert not (self.window and self.return_attention_scores), (
+            "tallies serve eviction, which moves tokens to other slots"
+        )
 
     @property
     def page_shape(self) -> tuple[int, int, int, int, int]:
@@ -83,13 +84,13 @@ class Mixture(NamedTuple):
     normalised: bool
 
 
-class Peers(Protocol):
+class ProcessGroup(Protocol):
     """The ranks that share a model. Each must make the same calls in the same order."""
 
     rank: int
     size: int
 
-    def add_up(self, x: torch.Tensor) -> None:
+    def all_reduce(self, x: torch.Tensor) -> None:
         """Replaces `x` with its sum over the ranks."""
 
     def gather(self, x: torch.Tensor, into: torch.Tensor) -> None:
@@ -107,7 +108,7 @@ class Ops(Protocol[Rows]):
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
         """`add_to` is a residual, and may be overwritten."""
 
-    def gated(self, x: Rows, matrix: Matrix) -> Rows:
+    def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
         """`silu(gate(x)) * up(x)`, for a matrix that was packed as gated."""
 
     def attend(self, qkv: Rows, layer: int, bias: torch.Tensor | None = None) -> Rows:
@@ -116,19 +117,19 @@ class Ops(Protocol[Rows]):
         A float32 `bias` is first added to each row of `qkv`, which may be overwritten.
         """
 
-    def select(self, x: Rows) -> Rows:
+    def select_logit_rows(self, x: Rows) -> Rows:
         """The rows that get logits."""
 
     def norm_heads(self, qkv: Rows, weights: torch.Tensor, epsilon: float) -> Rows:
         """RMSNorm on each query and key head, with float32 weights of [heads + kv_heads, head_dim]."""
 
-    def mix(self, x: Rows, scores: Rows, mixture: Mixture, add_to: Rows | None = None) -> Rows:
+    def fused_moe(self, x: Rows, scores: Rows, mixture: Mixture, add_to: Rows | None = None) -> Rows:
         """Each row through its best-scored experts, weighted by the scores' softmax. An expert is read once for all."""
 
-    def add_up(self, x: Rows, peers: Peers, add_to: Rows) -> Rows:
+    def all_reduce(self, x: Rows, process_group: ProcessGroup, add_to: Rows) -> Rows:
         """The sum of every rank's `x`, and the residual."""
 
-    def join(self, x: Rows, peers: Peers) -> Rows:
+    def all_gather(self, x: Rows, process_group: ProcessGroup) -> Rows:
         """Every rank's logits, side by side."""
 
     def load(self, source: torch.Tensor) -> Rows:
@@ -149,35 +150,37 @@ class Compiled(Protocol):
     """A model over its cache. What a call gives lasts until the next."""
 
     @property
-    def tallies(self) -> list[Tally]:
+    def attention_scores(self) -> list[AttentionScores]:
         """For each watched span of the last plan."""
 
-    def __call__(self, plan: Plan) -> torch.Tensor:
+    def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """The logits, [scored, vocabulary or more]."""
 
 
-class Stepping(Protocol):
+class ModelBackend(Protocol):
     """The part of a back end that a loaded model needs."""
 
     prefill_tokens: int
     """A longer stretch of prompt in one pass would run no faster, and would hold up the running requests."""
 
-    def compile(self, forward: Forward, cache: Cache, max_tokens: int) -> Compiled: ...
+    def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> Compiled: ...
 
-    def draw(self, logits: torch.Tensor, draws: list[Draw], vocabulary: int, width: int) -> list[Choices]:
+    def sample(
+        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
+    ) -> list[TopK]:
         """The best `width` tokens below `vocabulary` in each row. May overwrite the logits."""
 
-    def move(self, cache: Cache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
         """Copies each (from, to) slot, in order. A page may be listed twice, but no move may read what another wrote.
 
-        It may be put off until the next pass or `settle`. Calls take effect in their order.
+        It may be put off until the next pass or `flush`. Calls take effect in their order.
         """
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Does the moves that were put off, so that a cache's memory can be copied."""
 
 
-class Kernels(Stepping, Protocol):
+class Kernels(ModelBackend, Protocol):
     name: str
     device: torch.device
     fast_int8: bool
@@ -193,19 +196,19 @@ class Kernels(Stepping, Protocol):
     def stack(self, matrices: list[Matrix]) -> Matrix:
         """Packed matrices of one shape, one for each expert."""
 
-    def read_page(self, cache: Cache, page: int) -> torch.Tensor:
+    def read_page(self, cache: KvCache, page: int) -> torch.Tensor:
         """A copy as [page_tokens, layers, 2, kv_heads, head_dim] of `cache.dtype`. Unwritten slots give anything."""
 
-    def write_page(self, cache: Cache, page: int, values: torch.Tensor) -> None:
+    def write_page(self, cache: KvCache, page: int, values: torch.Tensor) -> None:
         """The inverse of `read_page`. A quantised layer is quantised anew."""
 
 
 @runtime_checkable
-class Grower(Protocol):
+class DeviceDrafter(Protocol):
     """A back end that the host should seldom wait for. It drafts level after level by itself."""
 
     def grow(
-        self, logits: Callable[[Plan], torch.Tensor], levels: list[Plan], vocabulary: int, width: int
+        self, logits: Callable[[ForwardBatch], torch.Tensor], levels: list[ForwardBatch], vocabulary: int, width: int
     ) -> list[Branch]:
         """Runs the levels on what `compile` gave, and returns every drawn row, in order.
 

@@ -9,7 +9,7 @@ import struct
 
 import torch
 
-from specfleet_engine.kernels.plan import Choices, Draw
+from specfleet_engine.kernels.forward_batch import SamplingMetadata, TopK
 
 _LOW_BITS = 0xFFFFFFFF
 
@@ -33,7 +33,7 @@ def gumbel(key: int, vocabulary: int, device: torch.device) -> torch.Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _noisy(scores: torch.Tensor, draw: Draw) -> torch.Tensor:
+def _noisy(scores: torch.Tensor, draw: SamplingMetadata) -> torch.Tensor:
     """`scores` is [vocabulary]. Tokens that tie with the last one kept by top_k or top_p stay too."""
     if draw.temperature == 0:
         return scores
@@ -46,7 +46,11 @@ def _noisy(scores: torch.Tensor, draw: Draw) -> torch.Tensor:
     return scores + draw.temperature * gumbel(draw.key, len(scores), scores.device)
 
 
-def draw_rows(logits: torch.Tensor, draws: list[Draw], vocabulary: int, width: int) -> list[Choices]:
-    scores = torch.stack([_noisy(row[:vocabulary].float(), draw) for row, draw in zip(logits, draws, strict=True)])
+def sample_rows(
+    logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
+) -> list[TopK]:
+    scores = torch.stack(
+        [_noisy(row[:vocabulary].float(), draw) for row, draw in zip(logits, sampling_metadata, strict=True)]
+    )
     tokens = scores.topk(width).indices if width > 1 else scores.argmax(1, keepdim=True)
-    return list(map(Choices, tokens.tolist(), scores.softmax(1).gather(1, tokens).tolist()))
+    return list(map(TopK, tokens.tolist(), scores.softmax(1).gather(1, tokens).tolist()))

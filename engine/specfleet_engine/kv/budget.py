@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import torch
 
-from specfleet_api.quantity import format_bytes
 from specfleet_api.settings import EngineSettings, KvDtype, StartupError
-from specfleet_engine import host
+from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.util import host
 
 _CPU_DEFAULT_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
-class Budget:
+class PoolSize:
     pages: int
     page_bytes: int
 
@@ -23,7 +23,7 @@ class Budget:
         return self.page_bytes // (BLOCK_TOKENS * token_bytes) * BLOCK_TOKENS
 
 
-def plan_budget(
+def plan_pool(
     settings: EngineSettings,
     device: torch.device,
     weight_bytes: int,
@@ -32,14 +32,14 @@ def plan_budget(
     working_bytes: int = 0,
     free_bytes: int | None = None,
     total_bytes: int | None = None,
-) -> Budget:
+) -> PoolSize:
     """Refuses what cannot fit. `token_bytes` is for each model, the target first.
 
     On a GPU, `working_bytes` is what passes take beside the weights, and `free_bytes` what other processes have left.
     `total_bytes` is the memory of another machine's GPU or host, to size a pool for that one.
     """
     page_bytes = BLOCK_TOKENS * max(token_bytes)
-    request_bytes = -(-max_len // Budget(0, page_bytes).page_tokens(token_bytes[0])) * page_bytes
+    request_bytes = -(-max_len // PoolSize(0, page_bytes).page_tokens(token_bytes[0])) * page_bytes
     if device.type == "cuda":
         available = int((total_bytes or torch.cuda.mem_get_info(device)[1]) * settings.memory_fraction)
         available = available if free_bytes is None else min(available, free_bytes)
@@ -62,7 +62,7 @@ def plan_budget(
             f" need {format_bytes(needed)}, and {format_bytes(available)} may be used on {device.type};"
             " give it more, or lower the KV size and the maximum model length"
         )
-    return Budget(size // page_bytes, page_bytes)
+    return PoolSize(size // page_bytes, page_bytes)
 
 
 def plan_host(

@@ -8,36 +8,36 @@ from contextlib import contextmanager
 import torch
 
 from specfleet_api.settings import KvDtype, StartupError
-from specfleet_engine.kernels.formats import HeadFormat
-from specfleet_engine.kernels.interface import Cache, Kernels
-from specfleet_engine.kv.pool import Key
-from specfleet_engine.stats import Stats
+from specfleet_engine.kernels.interface import Kernels, KvCache
+from specfleet_engine.kernels.kv_formats import HeadFormat
+from specfleet_engine.kv.pool import PageKey
+from specfleet_engine.util.stats import Stats
 
 
 class HostTier:
     """With `kind` auto it keeps a page's leading `page_bytes` as they are. Otherwise it packs the values anew."""
 
-    def __init__(self, kernels: Kernels, cache: Cache, pages: int, page_bytes: int, kind: KvDtype, stats: Stats):
+    def __init__(self, kernels: Kernels, cache: KvCache, pages: int, page_bytes: int, kind: KvDtype, stats: Stats):
         self._kernels, self._cache, self._stats = kernels, cache, stats
         self._head = None if kind == KvDtype.AUTO else HeadFormat(kind, cache.dtype, cache.head_dim)
         self._stream = torch.cuda.Stream() if cache.memory.is_cuda else None
         memory = self._pinned(pages * page_bytes) if self._stream else kernels.allocate(pages * page_bytes)
         self._memory = memory.view(pages, page_bytes)
-        self._places: OrderedDict[Key, int] = OrderedDict()
+        self._places: OrderedDict[PageKey, int] = OrderedDict()
         self._blank = list(reversed(range(pages)))
         self.pages = stats.host_pages = pages
-        self.wanted: set[Key] = set()
+        self.wanted: set[PageKey] = set()
 
-    def holds(self, key: Key) -> bool:
+    def holds(self, key: PageKey) -> bool:
         """Asking counts as a use."""
         if key in self._places:
             self._places.move_to_end(key)
         return key in self._places
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: PageKey) -> bool:
         return key in self._places
 
-    def save(self, key: Key, page: int) -> None:
+    def save(self, key: PageKey, page: int) -> None:
         """A page that came from here may still have its copy."""
         if self.holds(key) or (not self._blank and next(iter(self._places)) in self.wanted):
             return
@@ -46,7 +46,7 @@ class HostTier:
         self._stats.swapped_out += 1
         self._stats.host_used = len(self._places)
 
-    def load(self, key: Key, page: int) -> None:
+    def load(self, key: PageKey, page: int) -> None:
         self.copy_in(self._places[key], page)
         self.wanted.discard(key)
         self._places.move_to_end(key, last=False)  # the pool has it now, so this copy is the first to go
@@ -69,7 +69,7 @@ class HostTier:
             else:
                 cache.memory[page, : len(stored)].copy_(stored, non_blocking=True)
 
-    def discard(self, key: Key) -> None:
+    def discard(self, key: PageKey) -> None:
         if key in self._places:
             self._blank.append(self._places.pop(key))
             self._stats.host_used = len(self._places)
@@ -80,7 +80,7 @@ class HostTier:
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        self._kernels.settle()
+        self._kernels.flush()
         if not self._stream:
             yield
             return

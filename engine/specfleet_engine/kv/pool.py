@@ -14,22 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Kind(IntEnum):
+class PageKind(IntEnum):
     TARGET = auto()
     DRAFT = auto()
-    PARKED = auto()
+    SWAPPED = auto()
     """Known only to the preempted sequence that it belongs to."""
 
 
-class Key(NamedTuple):
-    kind: Kind
+class PageKey(NamedTuple):
+    kind: PageKind
     digest: bytes
 
 
-class Stored(NamedTuple):
+class CachedPages(NamedTuple):
     """Pages that a table can start from, and its `computed` and `dropped` if it does."""
 
-    keys: list[Key]
+    keys: list[PageKey]
     computed: int
     dropped: int = 0
 
@@ -38,18 +38,18 @@ class Tier(Protocol):
     """Where the target's keyed pages go when they leave the pool."""
 
     pages: int
-    wanted: set[Key]
+    wanted: set[PageKey]
     """About to be loaded, so no save may push them out."""
 
-    def holds(self, key: Key) -> bool: ...
+    def holds(self, key: PageKey) -> bool: ...
 
-    def __contains__(self, key: Key) -> bool: ...
+    def __contains__(self, key: PageKey) -> bool: ...
 
-    def save(self, key: Key, page: int) -> None: ...
+    def save(self, key: PageKey, page: int) -> None: ...
 
-    def load(self, key: Key, page: int) -> None: ...
+    def load(self, key: PageKey, page: int) -> None: ...
 
-    def discard(self, key: Key) -> None: ...
+    def discard(self, key: PageKey) -> None: ...
 
     def wait(self) -> None:
         """No later work on the pool overtakes the copies so far."""
@@ -59,11 +59,11 @@ class PagePool:
     def __init__(self, pages: int, tier: Tier | None = None) -> None:
         self.pages, self.tier = pages, tier
         self._blank = list(reversed(range(pages)))  # a stack, so that a quiet engine keeps using the same memory
-        self._idle: OrderedDict[int, Key] = OrderedDict()
+        self._idle: OrderedDict[int, PageKey] = OrderedDict()
         self._references = [0] * pages
-        self._keys: dict[int, Key] = {}
-        self._by_key: dict[Key, int] = {}
-        self.on_loan: dict[PageTable, None] = {}
+        self._keys: dict[int, PageKey] = {}
+        self._by_key: dict[PageKey, int] = {}
+        self.reclaimable_tables: dict[PageTable, None] = {}
         """Tables whose pages go back as soon as a request needs them, oldest first."""
 
     @property
@@ -101,28 +101,28 @@ class PagePool:
     def make_room(self, pages: int) -> bool:
         """Calls in loans until `pages` are free. If all of them would not be enough, it calls in none."""
         if (short := pages - self.free) > 0:
-            loans = [table.pages for table in self.on_loan]
+            loans = [table.pages for table in self.reclaimable_tables]
             if short > sum(map(len, loans)) or short > len(set[int]().union(*loans)):
                 return False
         while pages > self.free:
-            next(reversed(self.on_loan)).truncate(0)
+            next(reversed(self.reclaimable_tables)).truncate(0)
         return True
 
-    def key_of(self, page: int) -> Key | None:
+    def key_of(self, page: int) -> PageKey | None:
         return self._keys.get(page)
 
-    def holds(self, key: Key) -> bool:
+    def holds(self, key: PageKey) -> bool:
         return key in self._by_key or bool(self.tier and self.tier.holds(key))
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: PageKey) -> bool:
         """Like `holds`, but it changes nothing, so any thread may ask."""
         return key in self._by_key or (self.tier is not None and key in self.tier)
 
-    def in_use(self, keys: Iterable[Key]) -> int:
+    def in_use(self, keys: Iterable[PageKey]) -> int:
         """How many of the keys' pages a table could share without taking a free one."""
         return sum(key in self._by_key and self._by_key[key] not in self._idle for key in keys)
 
-    def publish(self, page: int, key: Key) -> int:
+    def cache_page(self, page: int, key: PageKey) -> int:
         """Gives the page to hold from now on: another one, if the same content is here already."""
         if (twin := self.share(key)) is not None:
             self.release(page)
@@ -130,13 +130,13 @@ class PagePool:
         self._keys[page], self._by_key[key] = key, page
         return page
 
-    def share(self, key: Key) -> int | None:
+    def share(self, key: PageKey) -> int | None:
         if (page := self._by_key.get(key)) is not None:
             self._idle.pop(page, None)
             self._references[page] += 1
         return page
 
-    def fetch(self, key: Key) -> int | None:
+    def fetch(self, key: PageKey) -> int | None:
         """Brings a page back from the tier."""
         if not self.tier or not self.free or not self.tier.holds(key):
             return None
@@ -144,17 +144,17 @@ class PagePool:
         page = self.take()
         self.tier.load(key, page)
         self.tier.wait()
-        return self.publish(page, key)
+        return self.cache_page(page, key)
 
     def withdraw(self, page: int) -> None:
         """Makes a page that nobody shares writable, and leaves its content to the tier."""
         if key := self._keys.pop(page, None):
             del self._by_key[key]
-            if self.tier and key.kind != Kind.DRAFT:
+            if self.tier and key.kind != PageKind.DRAFT:
                 self.tier.save(key, page)
                 self.tier.wait()
 
-    def discard(self, key: Key) -> None:
+    def discard(self, key: PageKey) -> None:
         if self.tier:
             self.tier.discard(key)
         if (page := self._by_key.pop(key, None)) is not None:
@@ -162,7 +162,7 @@ class PagePool:
             if self._idle.pop(page, None):
                 self._blank.append(page)
 
-    def discard_all(self, kind: Kind) -> None:
+    def discard_all(self, kind: PageKind) -> None:
         for key in [key for key in self._by_key if key.kind == kind]:
             self.discard(key)
 
@@ -170,15 +170,15 @@ class PagePool:
         """Starts to copy out those of the next `pages` to be taken that have content."""
         pages = min(pages, self.tier.pages // 4) if self.tier else 0  # or each round would push out the last
         for page, key in islice(self._idle.items(), max(0, pages - len(self._blank))):
-            if self.tier and key.kind != Kind.DRAFT:
+            if self.tier and key.kind != PageKind.DRAFT:
                 self.tier.save(key, page)
 
 
 class PageTable:
     """One sequence's pages for one model. Slot `i` is in page `i // page_tokens`."""
 
-    def __init__(self, pool: PagePool, page_tokens: int, *, loan: bool = False, salt: str | None = None) -> None:
-        self.pool, self.page_tokens, self.loan = pool, page_tokens, loan
+    def __init__(self, pool: PagePool, page_tokens: int, *, reclaimable: bool = False, salt: str | None = None) -> None:
+        self.pool, self.page_tokens, self.reclaimable = pool, page_tokens, reclaimable
         self.salt = salt
         """Tables share pages only if their salts are equal. Without one, a table shares nothing."""
         self.pages: list[int] = []
@@ -188,17 +188,17 @@ class PageTable:
         """Evicted tokens. A new token's slot is its position less this."""
         self.order: NDArray[np.int64] = np.arange(0)
         """While any are dropped, the positions of the slots that the last eviction left."""
-        self.keys: list[Key] = []
+        self.keys: list[PageKey] = []
         """The keys of the sequence's whole pages, as far as they have been needed."""
         self.published = 0
-        self.parked: Stored | None = None
+        self.swapped: CachedPages | None = None
 
     @property
     def slots(self) -> int:
         return len(self.pages) * self.page_tokens
 
     @property
-    def reached(self) -> int:
+    def num_computed_tokens(self) -> int:
         """The position of the next token to compute."""
         return self.computed + self.dropped
 
@@ -211,8 +211,8 @@ class PageTable:
         if short > self.pool.free:
             return False
         self.pages += [self.pool.take() for _ in range(short)]
-        if self.loan and self.pages:
-            self.pool.on_loan.setdefault(self)
+        if self.reclaimable and self.pages:
+            self.pool.reclaimable_tables.setdefault(self)
         return True
 
     def truncate(self, slots: int) -> None:
@@ -222,4 +222,4 @@ class PageTable:
             self.pool.release(self.pages.pop())
         if not self.pages:
             self.dropped = self.published = 0
-            self.pool.on_loan.pop(self, None)
+            self.pool.reclaimable_tables.pop(self, None)

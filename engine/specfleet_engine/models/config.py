@@ -1,197 +1,176 @@
-"""Reads a model's shape from its config.json or its GGUF metadata."""
+"""A model's shape, and the sizes that follow from it."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
-from transformers import CONFIG_MAPPING
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from specfleet_api.settings import StartupError
-from specfleet_engine.models.files import is_gguf, read_json
-from specfleet_engine.models.formats.base import HEAD
-from specfleet_engine.models.formats.choice import find_format
-from specfleet_engine.models.formats.gguf_file import GgufFile
-from specfleet_engine.models.formats.gguf_model import GgufModel
-from specfleet_engine.models.shape import Experts
-from specfleet_engine.models.shape import ModelConfig as ModelConfig
-from specfleet_engine.models.stand_ins import refuse_stand_in
-from specfleet_engine.models.storage import Storage
+from specfleet_api.settings import KvDtype, StartupError
+from specfleet_engine.checkpoint.quantization.storage import AT_LOAD, Storage
+from specfleet_engine.kernels.interface import KvCache
+from specfleet_engine.kernels.kv_formats import HeadFormat
 
-_ROPE_TYPES = ("default", "linear", "llama3")
-_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+_SHARD_MULTIPLE = 32
+"""A shard's width is padded with zeros to this, which suits every back end."""
 
 
-class HeadFound(StartupError):
-    """An error wherever a model is wanted. Only an engine's own draft may be a head."""
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int
+    """For each token."""
+    intermediate: int
+    normalised: bool
+    """Whether the chosen experts' weights are scaled to add up to 1."""
+    layers: tuple[int, ...]
+    """The other layers are dense."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        super().__init__(
-            f"{folder} holds a trained head ({kind:.20}), which reads its target's hidden states. So it cannot be a"
-            " target, run in a draft pool or be swapped in while serving; start an engine with it as the draft"
-        )
-        self.folder, self.kind = folder, kind
-
-
-def _head_kind(data: dict[str, Any]) -> str | None:
-    """A Medusa config with a model's fields is that of a whole model, which has the heads beside its own weights."""
-    if kind := data.get("speculators_model_type"):
-        return str(kind)
-    if "draft_vocab_size" in data or "eagle3" in str(data.get("architectures")).lower():
-        return "eagle3"
-    medusa = data.get("model_type") == "medusa" or ("medusa_num_heads" in data and "num_attention_heads" not in data)
-    return "medusa" if medusa else None
+    def __post_init__(self) -> None:
+        if not 1 <= self.chosen <= self.count or self.intermediate < 1:
+            raise ValueError(f"a token cannot take {self.chosen} of {self.count} experts of width {self.intermediate}")
 
 
-def llama_config(data: dict[str, Any]) -> ModelConfig:
-    """Raises whatever transformers does for a bad field."""
-    return _convert(CONFIG_MAPPING["llama"].from_dict(data | {"model_type": "llama"}), set())
+@dataclass(frozen=True)
+class ModelConfig:
+    vocabulary: int
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    epsilon: float
+    max_positions: int
+    tied: bool
+    dtype: torch.dtype
+    frequencies: tuple[float, ...]
+    """RoPE's angle for each position, for each pair of dimensions."""
+    end_tokens: tuple[int, ...]
+    # The repr goes into the fingerprint, which must not change between releases.
+    family: str = field(default="llama", repr=False)
+    experts: Experts | None = field(default=None, repr=False)
+    ranks: int = field(default=1, repr=False)
+    """With more than one, the heads and the intermediate widths are those of one rank's shard."""
+    window: int | None = field(default=None, repr=False)
+    """The positions that a token attends to in every layer, its own included."""
+    storage: Storage | None = field(default=None, repr=False)
+    """Of the layers' matrices, if they are quantised. Where a checkpoint mixes kinds, that of most weights."""
+    shares: tuple[tuple[Storage | None, float], ...] = field(default=(), repr=False)
+    """In a checkpoint that comes quantised, the share of the layers' weights that is of each kind."""
+    head_storage: Storage | None = field(default=None, repr=False)
+    """Of the matrix for logits, if it comes quantised."""
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is int and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
 
-def read_config(folder: Path) -> ModelConfig:
-    """`folder` is what `fetch` gives."""
-    if is_gguf(folder):
-        return gguf_config(GgufFile(folder))
-    path, generation = folder / "config.json", folder / "generation_config.json"
-    refuse_stand_in(path)
-    refuse_stand_in(generation)
-    if not path.exists() and "gguf" in str(folder).lower():
-        raise StartupError(
-            f"{folder} has no config.json; name a GGUF draft with its file, as owner/repository/file.gguf"
-        )
-    data = read_json(path)
-    if kind := _head_kind(data):
-        raise HeadFound(folder, kind)
-    if (family := data.get("model_type")) not in _FAMILIES:
-        raise StartupError(f"{path} has model_type = {family!r:.80}; only {', '.join(_FAMILIES)} are supported")
-    required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-    if family == "qwen2":  # it has its biases whatever this says
-        del required["attention_bias"]
-    for name, allowed in required.items():
-        if (value := data.get(name, allowed)) != allowed:
-            raise StartupError(f"{path} has {name} = {value!r:.80}; only {allowed!r} is supported")
-    ends = _end_tokens(path) | (_end_tokens(generation) if generation.exists() else set())
-    format = find_format(data, path)
-    config = _checked({key: value for key, value in data.items() if key != "quantization_config"}, ends, path)
-    return _stored_as(config, format.storage) if format else config
+    @property
+    def identity(self) -> object:
+        """What the fingerprint takes from the configuration."""
+        own = self.within_window() if self.family == "mixtral" else self  # eviction cuts a Mixtral to its window
+        extras = [extra for extra in (own.experts, own.window, own.storage) if extra]
+        return (own, *extras) if extras else own
 
+    @property
+    def comes_quantised(self) -> bool:
+        return self.storage is not None and self.storage.method not in AT_LOAD
 
-def gguf_config(file: GgufFile) -> ModelConfig:
-    model = GgufModel(file)
-    config = _checked(model.config(), set(), file.name)
-    frequencies = torch.tensor(config.frequencies) / model.rope_divisors(len(config.frequencies))
-    return _stored_as(replace(config, frequencies=tuple(frequencies.tolist())), model.storage)
+    @property
+    def storages(self) -> list[Storage]:
+        """Every kind of quantised matrix in it."""
+        return [kind for kind in (self.storage, self.head_storage, *dict(self.shares)) if kind]
 
+    def within_window(self) -> "ModelConfig":
+        """The same model, cut to the length up to which it attends to everything."""
+        return replace(self, max_positions=self.window, window=None) if self.window else self
 
-def _checked(data: dict[str, Any], ends: set[int], path: Path | str) -> ModelConfig:
-    try:
-        return _convert(CONFIG_MAPPING[family := data["model_type"]].from_dict(data), ends)
-    except Exception as error:  # transformers raises several kinds for a bad field
-        cause = " ".join(str(error).split())
-        raise StartupError(f"{path} is not a usable {family.capitalize()} configuration: {cause}") from error
+    @property
+    def splits(self) -> list[int]:
+        """The numbers of ranks that can share the heads. With more ranks than KV heads, several hold the same one."""
+        if any(kind.ordered for kind in self.storages):
+            return [1]
+        sizes = (size for size in range(1, self.heads + 1) if self.heads % size == 0)
+        return [size for size in sizes if self.kv_heads % size == 0 or size % self.kv_heads == 0]
 
-
-def _stored_as(config: ModelConfig, storage: Callable[[str], Storage | None]) -> ModelConfig:
-    rows = Counter[Storage | None]()
-    for module, width in _matrices(config):
-        rows[storage(module)] += width
-    head = None if config.tied else storage(HEAD)
-    if not (usual := next((kind for kind, _ in rows.most_common() if kind), head)):
-        return config
-    if config.experts and any(kind and kind.ordered for kind in rows):
-        raise StartupError("weights in activation order (desc_act) are not supported in a model with experts")
-    shares = tuple((kind, count / rows.total()) for kind, count in rows.items())
-    return replace(config, storage=usual, shares=shares, head_storage=head)
-
-
-def expert_names(config: ModelConfig) -> tuple[str, tuple[str, str, str]]:
-    """What checkpoints call a layer's mixture, and an expert's gate, up and down matrices."""
-    return ("block_sparse_moe", ("w1", "w3", "w2")) if config.family == "mixtral" else ("mlp", MLP_NAMES)
-
-
-def _matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
-    """The layers' modules but for routers, each with the side of its matrix that is not the hidden size."""
-    for index in range(config.layers):
-        layer = f"model.layers.{index}"
-        for kind in "qkvo":
-            yield (
-                f"{layer}.self_attn.{kind}_proj",
-                config.head_dim * (config.kv_heads if kind in "kv" else config.heads),
+    def shard(self, ranks: int) -> "ModelConfig":
+        if ranks == 1:
+            return self
+        if any(kind.ordered for kind in self.storages):
+            raise StartupError("weights in activation order (desc_act) cannot be split for tensor parallelism")
+        if ranks not in self.splits:
+            raise StartupError(
+                f"a tensor-parallel size of {ranks} does not divide the model's {self.heads} query heads and"
+                f" {self.kv_heads} KV heads; the sizes that would are {', '.join(map(str, self.splits))}"
             )
-        if config.experts and index in config.experts.layers:
-            block, names = expert_names(config)
-            for expert in range(config.experts.count):
-                yield from ((f"{layer}.{block}.experts.{expert}.{name}", config.experts.intermediate) for name in names)
-        else:
-            yield from ((f"{layer}.mlp.{name}", config.intermediate) for name in MLP_NAMES)
-
-
-def _end_tokens(path: Path) -> set[int]:
-    given = read_json(path).get("eos_token_id")
-    try:
-        ids = [] if given is None else list(map(int, given if isinstance(given, list) else [given]))
-    except (TypeError, ValueError, OverflowError) as error:
-        raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {given!r:.80}") from error
-    return {token for token in ids if token >= 0}  # some configs write -1 for none
-
-
-def _convert(config: Any, ends: set[int]) -> ModelConfig:
-    rope = config.rope_parameters
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise ValueError(f"rope_type {rope['rope_type']!r} is not one of {', '.join(_ROPE_TYPES)}")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise ValueError("num_key_value_heads must divide num_attention_heads")
-    head_dim = config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if rope["rope_type"] == "default":
-        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    else:
-        frequencies = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]
-    return ModelConfig(
-        vocabulary=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        epsilon=config.rms_norm_eps,
-        max_positions=config.max_position_embeddings,
-        tied=config.tie_word_embeddings,
-        dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
-        frequencies=tuple(frequencies.tolist()),
-        end_tokens=tuple(sorted(ends)),
-        family=config.model_type,
-        experts=_experts(config),
-        window=_window(config),
-    )
-
-
-def _window(config: Any) -> int | None:
-    """As transformers reads it: Llama never has one, and only the dense families look at `layer_types`."""
-    window: int | None = None if config.model_type == "llama" else config.sliding_window
-    if not window or window >= config.max_position_embeddings:
-        return None
-    listed = None if config.model_type in ("mixtral", "qwen3_moe") else getattr(config, "layer_types", None)
-    kinds = set(listed or ["sliding_attention"])
-    if kinds not in ({"sliding_attention"}, {"full_attention"}):
-        raise ValueError(
-            f"its layers have {' and '.join(sorted(kinds))}; a sliding window is supported in every layer or in none"
+        return replace(
+            self,
+            heads=self.heads // ranks,
+            kv_heads=max(1, self.kv_heads // ranks),
+            intermediate=_share(self.intermediate, ranks),
+            experts=self.experts and replace(self.experts, intermediate=_share(self.experts.intermediate, ranks)),
+            ranks=ranks,
         )
-    return window if "sliding_attention" in kinds else None
+
+    @property
+    def logits(self) -> int:
+        """The tokens that one rank scores."""
+        return self.vocabulary if self.ranks == 1 else _share(self.vocabulary, self.ranks)
+
+    @property
+    def matrix_weights(self) -> int:
+        """The weights that every token is multiplied by."""
+        return self._weights(self.experts.chosen if self.experts else 0)
+
+    def weight_bytes(self, dtype: torch.dtype, int8: bool) -> int:
+        """Packed matrices, and the embedding table, which stays beside them even when it is tied."""
+        matrices = self._bytes(self.experts.count if self.experts else 0, dtype, int8)
+        return matrices + self.vocabulary * self.hidden * dtype.itemsize
+
+    def matrix_bytes(self, dtype: torch.dtype, int8: bool) -> int:
+        """Of `matrix_weights`."""
+        return self._bytes(self.experts.chosen if self.experts else 0, dtype, int8)
+
+    def _bytes(self, experts: int, dtype: torch.dtype, int8: bool) -> int:
+        def each(kind: Storage | None) -> float:
+            return kind.bytes_each if kind else 1 if int8 else dtype.itemsize
+
+        head = self.hidden * self.logits
+        in_layers = sum(each(kind) * share for kind, share in self.shares or [(self.storage, 1)])
+        return round(head * each(self.head_storage) + (self._weights(experts) - head) * in_layers)
+
+    def _weights(self, experts: int) -> int:
+        rows = self.layers * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate) + self.logits
+        if mixture := self.experts:
+            rows += len(mixture.layers) * (mixture.count + 3 * (experts * mixture.intermediate - self.intermediate))
+        return self.hidden * rows
+
+    def token_bytes(
+        self, dtype: torch.dtype, kv_dtype: KvDtype = KvDtype.AUTO, full_layers: frozenset[int] = frozenset()
+    ) -> int:
+        """KV for one token."""
+        formats = HeadFormat(kv_dtype, dtype, self.head_dim).by_layer(self.layers, full_layers)
+        return 2 * self.kv_heads * sum(head.size_bytes for head in formats)
+
+    def rope(self, positions: int) -> torch.Tensor:
+        """[positions, 2, head_dim / 2]: cosines, sines."""
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(self.frequencies))
+        return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+    def cache(
+        self,
+        memory: torch.Tensor,
+        dtype: torch.dtype,
+        page_tokens: int,
+        positions: int,
+        kv_dtype: KvDtype = KvDtype.AUTO,
+        full_layers: frozenset[int] = frozenset(),
+        return_attention_scores: bool = False,
+    ) -> KvCache:
+        rope = self.rope(positions).to(memory.device)
+        sizes = (page_tokens, self.layers, self.heads, self.kv_heads, self.head_dim)
+        window = self.window if self.window and self.window < positions else None
+        return KvCache(memory, rope, dtype, *sizes, kv_dtype, full_layers, return_attention_scores, window)
 
 
-def _experts(config: Any) -> Experts | None:
-    layers = tuple(range(config.num_hidden_layers))
-    if config.model_type == "mixtral":
-        return Experts(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True, layers)
-    if config.model_type == "qwen3_moe":
-        layers = tuple(
-            i for i in layers if i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0
-        )
-        sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-        return Experts(*sizes, config.norm_topk_prob, layers)
-    return None
+def _share(width: int, ranks: int) -> int:
+    return -(-width // (ranks * _SHARD_MULTIPLE)) * _SHARD_MULTIPLE

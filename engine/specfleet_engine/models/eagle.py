@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 
 from specfleet_api.settings import StartupError
+from specfleet_engine.checkpoint.head_weights import HeadWeights
 from specfleet_engine.kernels.interface import Kernels, Ops, Rows
 from specfleet_engine.kernels.quantised import stacked
 from specfleet_engine.models.head import Head, Vocabulary
 from specfleet_engine.models.head_config import EagleConfig
-from specfleet_engine.models.head_weights import HeadWeights
 from specfleet_engine.models.layers import Reader
 from specfleet_engine.models.llama import Llama
 
@@ -90,9 +90,9 @@ class Eagle(Head):
         ops.save(ops.norm(ops.embed(self._table), self._token_norm, epsilon), left)
         x = ops.load(self.inputs)  # [tokens, hidden]
         ops.save(normed := ops.norm(x, self._state_norm, epsilon), right)
-        mixed = ops.select(ops.attend(ops.linear(ops.load(self._joined), self._qkv), 0))
-        x = ops.linear(mixed, self._output, add_to=ops.select(normed if self._normed_residual else x))
-        x = ops.linear(ops.gated(ops.norm(x, self._mlp_norm, epsilon), self._gate_up), self._down, add_to=x)
+        mixed = ops.select_logit_rows(ops.attend(ops.linear(ops.load(self._joined), self._qkv), 0))
+        x = ops.linear(mixed, self._output, add_to=ops.select_logit_rows(normed if self._normed_residual else x))
+        x = ops.linear(ops.swiglu(ops.norm(x, self._mlp_norm, epsilon), self._gate_up), self._down, add_to=x)
         normed = ops.norm(x, self._final_norm, epsilon)
         ops.save(x, self.outputs)
         return ops.linear(normed, self._head)  # [scored, the head's vocabulary]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from specfleet_api.settings import StartupError
-from specfleet_engine.models.config import ModelConfig, llama_config
-from specfleet_engine.models.files import read_json
+from specfleet_engine.checkpoint.hub import read_json
+from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.hf_config import llama_config
 
 _EAGLE_SWITCHES = {
     **dict.fromkeys(("attention_bias", "mlp_bias", "bias", "norm_before_fc", "fc_norm", "norm_output"), False),

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 
 from specfleet_api.settings import StartupError
-from specfleet_engine.kernels.interface import Kernels, Matrix, Peers
+from specfleet_engine.checkpoint.quantization.storage import AT_LOAD
+from specfleet_engine.checkpoint.weights import Weights
+from specfleet_engine.kernels.interface import Kernels, Matrix, ProcessGroup
 from specfleet_engine.kernels.quantised import Quantised, Weight, stacked
-from specfleet_engine.models.checkpoint import Weights
-from specfleet_engine.models.config import MLP_NAMES, ModelConfig, expert_names
-from specfleet_engine.models.storage import AT_LOAD
+from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.hf_config import MLP_NAMES, expert_names
 
 
 class Layer(NamedTuple):
@@ -29,10 +30,16 @@ class Reader:
     """Reads one rank's weights under the names that published checkpoints give them."""
 
     def __init__(
-        self, whole: ModelConfig, own: ModelConfig, weights: Weights, kernels: Kernels, int8: bool, peers: Peers | None
+        self,
+        whole: ModelConfig,
+        own: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        int8: bool,
+        process_group: ProcessGroup | None,
     ) -> None:
         self._whole, self._own, self._weights, self._kernels, self._int8 = whole, own, weights, kernels, int8
-        self._rank = peers.rank if peers else 0
+        self._rank = process_group.rank if process_group else 0
 
     def norm(self, name: str, size: int) -> torch.Tensor:
         return self._weights.read(f"{name}.weight", size).to(self._kernels.device, torch.float32)

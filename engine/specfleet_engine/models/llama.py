@@ -5,9 +5,9 @@ Qwen2 adds biases to QKV, Qwen3 a norm for each head, and a layer may hold exper
 
 from typing import Protocol
 
-from specfleet_engine.host import trim_heap
-from specfleet_engine.kernels.interface import Kernels, Mixture, Ops, Peers, Rows
-from specfleet_engine.models.checkpoint import Weights
+from specfleet_api.util.heap import trim_heap
+from specfleet_engine.checkpoint.weights import Weights
+from specfleet_engine.kernels.interface import Kernels, Mixture, Ops, ProcessGroup, Rows
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.layers import Layer, Reader
 
@@ -23,20 +23,25 @@ class Tap(Protocol):
 
 
 class Llama:
-    """With `peers`, it holds one rank's shard: some of the heads, of each MLP's width and of the logits.
+    """With `process_group`, it holds one rank's shard: some of the heads, of each MLP's width and of the logits.
 
     `int8` is for the matrices that `config.storage` leaves unquantised.
     """
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, int8: bool = False, peers: Peers | None = None
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        int8: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
-        self.config, self._peers = config.shard(peers.size if peers else 1), peers
+        self.config, self._peers = config.shard(process_group.size if process_group else 1), process_group
         self.matrix_bytes = self.config.matrix_bytes(weights.dtype, int8)
         self.weight_bytes = self.config.weight_bytes(weights.dtype, int8)
-        reader, table = Reader(config, self.config, weights, kernels, int8, peers), "model.embed_tokens"
+        reader, table = Reader(config, self.config, weights, kernels, int8, process_group), "model.embed_tokens"
         self.table = weights.read(f"{table}.weight", config.vocabulary, config.hidden).to(kernels.device)
-        if config.tied and not peers:
+        if config.tied and not process_group:
             self.head = kernels.pack(self.table, int8=int8)
         else:
             head = reader.part(table if config.tied else "lm_head", config.vocabulary, self.config.logits)
@@ -47,7 +52,7 @@ class Llama:
         self.tap: Tap | None = None
 
     def __call__(self, ops: Ops[Rows]) -> Rows:
-        epsilon, peers = self.config.epsilon, self._peers
+        epsilon, process_group = self.config.epsilon, self._peers
         x = ops.embed(self.table)  # [tokens, hidden]
         for index, layer in enumerate(self.layers):
             qkv = ops.linear(ops.norm(x, layer.attention_norm, epsilon), layer.qkv)
@@ -57,10 +62,10 @@ class Llama:
                 qkv = ops.norm_heads(qkv, layer.head_norms, epsilon)
             mixed = ops.attend(qkv, index, layer.qkv_bias)
             if layer is self.layers[-1]:  # the other tokens were needed only for their keys and values
-                x, mixed = ops.select(x), ops.select(mixed)
-            if peers:
-                x = ops.add_up(ops.linear(mixed, layer.output), peers, add_to=x)
-                x = ops.add_up(self._mlp(ops, x, layer, None), peers, add_to=x)
+                x, mixed = ops.select_logit_rows(x), ops.select_logit_rows(mixed)
+            if process_group:
+                x = ops.all_reduce(ops.linear(mixed, layer.output), process_group, add_to=x)
+                x = ops.all_reduce(self._mlp(ops, x, layer, None), process_group, add_to=x)
             else:
                 x = ops.linear(mixed, layer.output, add_to=x)
                 x = self._mlp(ops, x, layer, x)
@@ -68,11 +73,11 @@ class Llama:
         if self.tap:
             self.tap.output(ops, x)
         logits = ops.linear(x, self.head)
-        return ops.join(logits, peers) if peers else logits  # [scored, vocabulary]
+        return ops.all_gather(logits, process_group) if process_group else logits  # [scored, vocabulary]
 
     def _mlp(self, ops: Ops[Rows], x: Rows, layer: Layer, add_to: Rows | None) -> Rows:
         x, experts = ops.norm(x, layer.mlp_norm, self.config.epsilon), self.config.experts
         if layer.router is None or experts is None:
-            return ops.linear(ops.gated(x, layer.gate_up), layer.down, add_to=add_to)
+            return ops.linear(ops.swiglu(x, layer.gate_up), layer.down, add_to=add_to)
         mixture = Mixture(layer.gate_up, layer.down, experts.count, experts.chosen, experts.normalised)
-        return ops.mix(x, ops.linear(x, layer.router), mixture, add_to=add_to)
+        return ops.fused_moe(x, ops.linear(x, layer.router), mixture, add_to=add_to)

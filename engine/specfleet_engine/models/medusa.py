@@ -5,10 +5,10 @@ import functools
 import torch
 
 from specfleet_api.settings import StartupError
+from specfleet_engine.checkpoint.head_weights import HeadWeights
 from specfleet_engine.kernels.interface import Kernels, Matrix, Ops, Rows
 from specfleet_engine.models.head import Head, Vocabulary
 from specfleet_engine.models.head_config import MedusaConfig
-from specfleet_engine.models.head_weights import HeadWeights
 from specfleet_engine.models.layers import Reader
 from specfleet_engine.models.llama import Llama
 

@@ -16,12 +16,12 @@ from specfleet_api import metrics as names
 from specfleet_api.generation import Chunk, FinishReason
 from specfleet_api.metrics import REQUEST_BUCKETS_S, TOKEN_BUCKETS_S
 from specfleet_api.settings import EngineSettings
-from specfleet_engine.stats import Stats
-from specfleet_gateway.telemetry import Record
+from specfleet_engine.util.stats import Stats
+from specfleet_gateway.telemetry.request_log import RequestRecord
 
 if TYPE_CHECKING:
-    from specfleet_engine.engine import Engine
-    from specfleet_engine.sequence import Sequence
+    from specfleet_engine.core.engine import Engine
+    from specfleet_engine.scheduling.sequence import Sequence
 
 
 def engine_gauge(model_name: str, name: str, text: str, value: float, /, **labels: object) -> Metric:
@@ -53,7 +53,7 @@ class RequestMetrics:
         self.finished = {reason: finished.labels(model_name, reason.value) for reason in FinishReason}
 
 
-class Stopwatch:
+class RequestTimer:
     """Times one request, from its own creation."""
 
     sequence: Sequence
@@ -78,7 +78,7 @@ class Stopwatch:
             if later_tokens := chunk.completion_tokens - self._first_tokens:
                 metrics.per_token.observe((now - self._first_at) / later_tokens)
 
-    def report(self, record: Record) -> None:
+    def report(self, record: RequestRecord) -> None:
         if self._first_tokens is None:
             return
         sequence = self.sequence

@@ -18,14 +18,14 @@ class Calibration:
         self.weights = list(weights)
         self._squares = [10.0] * len(weights)
 
-    def chances(self, candidates: list[Features]) -> list[float]:
+    def probabilities(self, candidates: list[Features]) -> list[float]:
         odds = [math.exp(min(30, sum(map(mul, self.weights, features)))) for features in candidates]
         total = 1 + sum(odds)
         return [odd / total for odd in odds]
 
     def learn(self, candidates: list[Features], right: list[bool]) -> None:
         """One step up the likelihood. Each weight's step is scaled by its recent ones, so features need no units."""
-        errors = [hit - chance for hit, chance in zip(right, self.chances(candidates), strict=True)]
+        errors = [hit - probability for hit, probability in zip(right, self.probabilities(candidates), strict=True)]
         for index, column in enumerate(zip(*candidates, strict=True)):
             slope = sum(map(mul, errors, column))
             self._squares[index] = max(1, _MEMORY * self._squares[index]) + slope * slope
@@ -64,6 +64,6 @@ class ShiftingRate(Rate):
             self._sum, self._trials = self._latest._sum, self._latest._trials
 
 
-def log_odds(chance: float) -> float:
-    chance = min(max(chance, 1e-4), 1 - 1e-4)
-    return math.log(chance / (1 - chance))
+def log_odds(probability: float) -> float:
+    probability = min(max(probability, 1e-4), 1 - 1e-4)
+    return math.log(probability / (1 - probability))

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from specfleet_engine.sequence import Sequence
+from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.sizing import Sizer
 
 

@@ -11,10 +11,10 @@ decoding counts several times over, which lowers what the others' nodes earn.
 from itertools import accumulate
 from typing import NamedTuple
 
-from specfleet_engine.kernels.plan import MAX_TREE_NODES
-from specfleet_engine.scheduler import Batch
-from specfleet_engine.sequence import Sequence
-from specfleet_engine.speculation.costs import CostCurve, Load
+from specfleet_engine.executor.cost_model import CostCurve, PassSize
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
+from specfleet_engine.scheduling.scheduler import Batch
+from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.tree import Tree
 
 _NODE_SECONDS = 2e-5
@@ -27,7 +27,7 @@ _WEIGHT_A_TOKEN, _MOST_WEIGHT = 4, 8
 
 
 class Node(NamedTuple):
-    chance: float
+    probability: float
     sequence: Sequence
     place: int
 
@@ -44,11 +44,11 @@ class Sizer:
         keys = sum(sequence.slots for sequence in self.trees)
         self._context = keys // max(1, len(self.trees))
         self._tokens = sum(batch.counts.values())
-        self._batch_s = costs.seconds(Load(self._tokens, 0, 0))
+        self._batch_s = costs.seconds(PassSize(self._tokens, 0, 0))
         self.filling = not all(sequence.decoding for sequence in batch.counts)
         """Whether prompts are being computed, so that more sequences will soon be decoding."""
         count, keys = len(self.trees) + len(batch.resting), keys + sum(one.slots for one in batch.resting)
-        self.plain_price = 0 if fixed else count / costs.seconds(Load(count, keys, keys))
+        self.plain_price = 0 if fixed else count / costs.seconds(PassSize(count, keys, keys))
         self.price = speedup * self.plain_price
         """Tokens a second."""
         sizes = [size for size in (1, 4, 16, 64) if size <= max(1, self.room)]
@@ -59,18 +59,18 @@ class Sizer:
     def nodes(self) -> list[Node]:
         """The draft nodes that may pay."""
         return [
-            Node(chance, sequence, index)
+            Node(probability, sequence, index)
             for sequence, tree in self.trees.items()
-            for index, chance in enumerate(tree.chances)
-            if index and chance >= self.floor
+            for index, probability in enumerate(tree.probabilities)
+            if index and probability >= self.floor
         ]
 
     def covered(self, nodes: list[Node]) -> dict[tuple[Sequence, int], float]:
         """The chance that these nodes reach each depth."""
         covered: dict[tuple[Sequence, int], float] = {}
-        for chance, sequence, node in nodes:
+        for probability, sequence, node in nodes:
             place = sequence, self.trees[sequence].depths[node]
-            covered[place] = covered.get(place, 0) + chance
+            covered[place] = covered.get(place, 0) + probability
         return covered
 
     def best(self, nodes: list[Node]) -> tuple[list[Node], float]:
@@ -90,7 +90,7 @@ class Sizer:
         return {sequence: self.trees[sequence].pruned(nodes) for sequence, nodes in kept.items()}
 
     def _earning(self, node: Node) -> float:
-        return node.chance * self._worths[node.sequence]
+        return node.probability * self._worths[node.sequence]
 
     def _price_of(self, count: int) -> float:
         """In tokens, for verifying `count` nodes on top of the batch. More nodes are never cheaper."""
@@ -99,7 +99,7 @@ class Sizer:
         return self._prices[count]
 
     def _bare_price(self, count: int) -> float:
-        seconds = self._costs.seconds(Load(self._tokens + count, 0, self._context * count))
+        seconds = self._costs.seconds(PassSize(self._tokens + count, 0, self._context * count))
         return self.price * (seconds + count * _NODE_SECONDS - self._batch_s)
 
 

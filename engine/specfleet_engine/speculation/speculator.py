@@ -1,31 +1,31 @@
 """Turns the policy into a tree for each sequence of a batch."""
 
 from specfleet_api.policy import Mode, Policy
-from specfleet_engine.scheduler import Batch
-from specfleet_engine.sequence import Sequence
-from specfleet_engine.speculation.costs import CostCurve
-from specfleet_engine.speculation.draft_model import DraftModel
-from specfleet_engine.speculation.forced import Forced
-from specfleet_engine.speculation.lookup import Lookup
-from specfleet_engine.speculation.probe import Probe
+from specfleet_engine.executor.cost_model import CostCurve
+from specfleet_engine.scheduling.scheduler import Batch
+from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.proposer import Proposer
-from specfleet_engine.speculation.remote import RemoteDraft
+from specfleet_engine.speculation.proposers.draft_model import DraftModelProposer
+from specfleet_engine.speculation.proposers.grammar import GrammarProposer
+from specfleet_engine.speculation.proposers.ngram import NgramProposer
+from specfleet_engine.speculation.proposers.probe import Probe
+from specfleet_engine.speculation.remote.proposer import RemoteProposer
 from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.speculation.tree import Tree
 
 
 class Speculator:
-    def __init__(self, target_costs: CostCurve, model: DraftModel | None) -> None:
-        self._costs, self.lookup, self.policy = target_costs, Lookup(), Policy(Mode.DISABLED, 0)
-        self._forced = Forced()
-        self.model: DraftModel | None = None
+    def __init__(self, target_costs: CostCurve, model: DraftModelProposer | None) -> None:
+        self._costs, self.lookup, self.policy = target_costs, NgramProposer(), Policy(Mode.DISABLED, 0)
+        self._forced = GrammarProposer()
+        self.model: DraftModelProposer | None = None
         self.set_draft(model)
 
-    def set_draft(self, draft: DraftModel | RemoteDraft | None) -> None:
+    def set_draft(self, draft: DraftModelProposer | RemoteProposer | None) -> None:
         if self.model:
             self.model.cache.release_all()
-        self.model = draft if isinstance(draft, DraftModel) else None
-        self.remote = draft if isinstance(draft, RemoteDraft) else None
+        self.model = draft if isinstance(draft, DraftModelProposer) else None
+        self.remote = draft if isinstance(draft, RemoteProposer) else None
         self.proposers: list[Proposer] = [self.lookup, self._forced, *([draft] if draft else [])]
         self.probe = Probe(self.model) if self.model else None
         self.set_policy(self.policy)

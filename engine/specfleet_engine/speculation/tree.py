@@ -17,9 +17,9 @@ class Tree:
     def __init__(self, root: int) -> None:
         self.tokens, self.parents, self.depths = [root], [-1], [0]
         self.children: list[dict[int, int]] = [{}]
-        self.step_chances = [1.0]
+        self.step_probabilities = [1.0]
         """For each node, the chance that it is accepted once its parent has been."""
-        self.chances = [1.0]
+        self.probabilities = [1.0]
         """For each node, the chance that the whole path to it is accepted."""
 
     @property
@@ -34,9 +34,9 @@ class Tree:
             self.parents.append(parent)
             self.depths.append(self.depths[parent] + 1)
             self.children.append({})
-            self.step_chances.append(0)
-            self.chances.append(0)
-        self.step_chances[node] = step_chance
+            self.step_probabilities.append(0)
+            self.probabilities.append(0)
+        self.step_probabilities[node] = step_chance
         self._spread(node)
         return node
 
@@ -66,9 +66,9 @@ class Tree:
         tree = Tree(self.tokens[0])
 
         def copy(old: int, new: int) -> None:
-            for child in sorted(self.children[old].values(), key=self.chances.__getitem__, reverse=True):
+            for child in sorted(self.children[old].values(), key=self.probabilities.__getitem__, reverse=True):
                 if child in keep:
-                    copy(child, tree.add(new, self.tokens[child], self.step_chances[child]))
+                    copy(child, tree.add(new, self.tokens[child], self.step_probabilities[child]))
 
         copy(0, 0)
         return tree
@@ -94,6 +94,6 @@ class Tree:
         return path
 
     def _spread(self, node: int) -> None:
-        self.chances[node] = self.chances[self.parents[node]] * self.step_chances[node]
+        self.probabilities[node] = self.probabilities[self.parents[node]] * self.step_probabilities[node]
         for child in self.children[node].values():
             self._spread(child)

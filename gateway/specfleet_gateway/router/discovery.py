@@ -11,11 +11,11 @@ from typing import Any
 import aiohttp
 from kubernetes.aio import client
 
-from specfleet_api.cluster import CredentialsError, load_credentials
-from specfleet_api.conditions import is_ready
-from specfleet_api.lines import split_lines
+from specfleet_api.kube.conditions import is_ready
+from specfleet_api.kube.credentials import CredentialsError, load_credentials
 from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, KIND, ROLE_LABEL, WORKER
 from specfleet_api.settings import GRPC_PORT, address
+from specfleet_api.util.lines import split_lines
 from specfleet_gateway.router.fleet import Member
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from specfleet_api.generation import ModelInfo, Overloaded, Unavailable
 from specfleet_api.settings import GatewaySettings
-from specfleet_gateway.router.placement import Placement
+from specfleet_gateway.router.load_balancer import Placement
 from specfleet_gateway.router.replica import Metadata, Replica
 
 _RETRY_S = 0.5

@@ -35,7 +35,7 @@ _OPTIONS = [
 Metadata = tuple[tuple[str, str], ...]
 
 
-class Guest(Protocol):
+class InflightRequest(Protocol):
     def leave(self) -> None:
         """Goes on elsewhere."""
 
@@ -48,7 +48,7 @@ class Replica:
         self.name, self.address, self.credentials = name, address, credentials
         self.report = pb.Report()
         self.prefixes: set[int] = set()
-        self.guests: set[Guest] = set()
+        self.guests: set[InflightRequest] = set()
         """This gateway's requests on it."""
         self.stopping = False
         """Set when its pod is deleted, which is seconds before the engine drains."""

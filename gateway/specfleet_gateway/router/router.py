@@ -11,18 +11,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from specfleet_api import metrics as names
 from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Origin, Overloaded, Prompt, Request, Unavailable
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_api.quantity import format_bytes
 from specfleet_api.settings import GatewaySettings
+from specfleet_api.util.quantity import format_bytes
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
-from specfleet_gateway.marks import Marks, mark
-from specfleet_gateway.messages import write_prompt, write_request, write_tokens
+from specfleet_gateway.grpc.convert import write_prompt, write_request, write_tokens
 from specfleet_gateway.router.fleet import Fleet
-from specfleet_gateway.router.journey import Journey
-from specfleet_gateway.telemetry import Telemetry
+from specfleet_gateway.router.routed_request import RoutedRequest
+from specfleet_gateway.telemetry.request_log import Telemetry
+from specfleet_gateway.util.prefix_hash import PrefixHashes, hash_prefixes
 
 MAX_OPEN_BYTES = 128 << 20
 """Of all open requests together. Each is kept until it ends, in case it must resume."""
-_NO_MARKS = Marks({}, 0)
+_NO_MARKS = PrefixHashes({}, 0)
 
 
 class Router:
@@ -56,7 +56,7 @@ class Router:
             message.request.model = request.model
         if request.sampling.seed is None:
             message.request.sampling.seed = secrets.randbits(63)
-        marks = mark(request.prompt, request.cache_salt)
+        marks = hash_prefixes(request.prompt, request.cache_salt)
         with self._journey("request", request.origin, message, marks, message.ByteSize()) as journey:
             await journey.open()
             yield journey.chunks(request.id)
@@ -78,13 +78,13 @@ class Router:
 
     @contextlib.contextmanager
     def _journey(
-        self, name: str, origin: Origin, message: pb.Relayed, marks: Marks, size_bytes: int
-    ) -> Iterator[Journey]:
+        self, name: str, origin: Origin, message: pb.Relayed, marks: PrefixHashes, size_bytes: int
+    ) -> Iterator[RoutedRequest]:
         self._open += 1
         self._open_bytes += size_bytes
         try:
             with self._telemetry.record(name, origin) as record:
-                journey = Journey(self._fleet, message, marks, record)
+                journey = RoutedRequest(self._fleet, message, marks, record)
                 try:
                     self._check(size_bytes)
                     yield journey

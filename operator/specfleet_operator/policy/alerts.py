@@ -3,14 +3,14 @@
 import math
 
 from specfleet_api.resource import Alert, AlertAction, Control, Spec
-from specfleet_operator.observation import Observation
-from specfleet_operator.policy.depth import adapts
-from specfleet_operator.policy.state import Change, Effect, State
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.policy.speculation_k import adapts
+from specfleet_operator.policy.state import Change, Effect, PolicyState
 
 SCALE_UP_SHARE = 0.25
 
 
-def respond(spec: Spec, seen: Observation, state: State, now: float) -> tuple[State, list[Change]]:
+def respond(spec: Spec, seen: Observation, state: PolicyState, now: float) -> tuple[PolicyState, list[Change]]:
     firing = {alert.fingerprint: alert for alert in seen.alerts if alert.firing(now)}
     resolved = {alert.fingerprint for alert in seen.alerts if alert.resolved}
     changes = []
@@ -57,7 +57,7 @@ def _obstacle(spec: Spec, action: AlertAction) -> str | None:
     return f"speculation.mode is {spec.speculation.mode}" if spec.draft else "the spec names no draft model"
 
 
-def _bound(spec: Spec, seen: Observation, state: State, alert: Alert) -> int:
+def _bound(spec: Spec, seen: Observation, state: PolicyState, alert: Alert) -> int:
     """It does not build on another alert's, since one trouble often fires several."""
     if alert.action is AlertAction.FALLBACK:
         return 0
@@ -70,7 +70,7 @@ def _bound(spec: Spec, seen: Observation, state: State, alert: Alert) -> int:
     return min(serving + max(1, math.ceil(serving * SCALE_UP_SHARE)), spec.autoscaling.max_replicas)
 
 
-def _with_effects(spec: Spec, state: State, effects: dict[str, Effect]) -> State:
+def _with_effects(spec: Spec, state: PolicyState, effects: dict[str, Effect]) -> PolicyState:
     bounds = [(e.action is AlertAction.SCALE_UP, e.bound) for e in effects.values() if e.bound is not None]
     ceiling = min((bound for scales, bound in bounds if not scales), default=None)
     floor = max((bound for scales, bound in bounds if scales), default=0)
@@ -80,7 +80,7 @@ def _with_effects(spec: Spec, state: State, effects: dict[str, Effect]) -> State
     return state.but(effects=effects, depth=state.depth.but(ceiling=ceiling), scale=scale)
 
 
-def _change(spec: Spec, before: State, after: State, action: AlertAction, cause: str) -> Change:
+def _change(spec: Spec, before: PolicyState, after: PolicyState, action: AlertAction, cause: str) -> Change:
     if action is AlertAction.SCALE_UP:
         if after.scale.replicas != before.scale.replicas:
             return Change("ScaleUp", f"replicas {before.scale.replicas} -> {after.scale.replicas}: {cause}")

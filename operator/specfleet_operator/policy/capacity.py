@@ -3,11 +3,11 @@
 from typing import Any
 
 from specfleet_api.resource import Spec
-from specfleet_operator.observation import digest
+from specfleet_operator.observe.snapshot import digest
+from specfleet_operator.policy.acceptance import acceptance
 from specfleet_operator.policy.demand import AIM, Demand
-from specfleet_operator.policy.evidence import acceptance
-from specfleet_operator.policy.flow import draining, filling, objectives, served
-from specfleet_operator.policy.state import Capacity, Depth, Evidence, Flow, Rest, Scale
+from specfleet_operator.policy.state import AcceptanceStats, Capacity, FallbackState, KState, Scale, TrafficStats
+from specfleet_operator.policy.traffic import draining, filling, objectives, served
 
 ACCEPTANCE_STEP = 0.25
 SETTLE_S = 30
@@ -18,13 +18,13 @@ _FLEET_SETTINGS: dict[str, Any] = dict.fromkeys(("autoscaling", "control", "repl
 _FLEET_SETTINGS["gateway"] = {"replicas"}
 
 
-def follow_regime(spec: Spec, evidence: Evidence, depth: Depth, scale: Scale, now: float) -> Scale:
+def follow_regime(spec: Spec, evidence: AcceptanceStats, depth: KState, scale: Scale, now: float) -> Scale:
     if not objectives(spec):
         return scale.but(basis="", capacities={}, regime=0)
     if (basis := digest(spec.model_dump(mode="json", exclude=_FLEET_SETTINGS))) != scale.basis:
         scale = scale.untimed().but(basis=basis, capacities={}, regime_at=now)
     # Where a draft gains nothing the engines leave it out by themselves, so that fallback changes no capacity.
-    resting = depth.ceiling == 0 or (depth.k == 0 and depth.rest is not Rest.NO_GAIN)
+    resting = depth.ceiling == 0 or (depth.k == 0 and depth.rest is not FallbackState.NO_GAIN)
     rate = acceptance(evidence)
     regime = 0 if resting or rate is None else round(rate / ACCEPTANCE_STEP)
     capacities = {
@@ -34,7 +34,7 @@ def follow_regime(spec: Spec, evidence: Evidence, depth: Depth, scale: Scale, no
     return scale.but(regime=regime, regime_at=scale.regime_at if regime == scale.regime else now, capacities=capacities)
 
 
-def learn(demand: Demand, flow: Flow, scale: Scale, now: float) -> Scale:
+def learn(demand: Demand, flow: TrafficStats, scale: Scale, now: float) -> Scale:
     if now - scale.regime_at < SETTLE_S:
         return scale
     if demand.strain is None or (rate := served(flow)) is None or draining(flow):
@@ -47,7 +47,7 @@ def learn(demand: Demand, flow: Flow, scale: Scale, now: float) -> Scale:
     return _with(scale, known)
 
 
-def outgrown(flow: Flow, scale: Scale, now: float) -> Scale:
+def outgrown(flow: TrafficStats, scale: Scale, now: float) -> Scale:
     """Notes that the load has just added replicas."""
     if not scale.basis or (rate := served(flow)) is None:
         return scale

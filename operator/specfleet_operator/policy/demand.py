@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean, median_low
 
 from specfleet_api.resource import Autoscaling, Spec
-from specfleet_operator.observation import Load, Observation
-from specfleet_operator.policy.flow import draining, filling, objectives, offered, served, strain
-from specfleet_operator.policy.state import Flow, Scale
+from specfleet_operator.observe.snapshot import Observation, ReplicaLoad
+from specfleet_operator.policy.state import Scale, TrafficStats
+from specfleet_operator.policy.traffic import draining, filling, objectives, offered, served, strain
 
 GROW_ABOVE = 1.05
 SHRINK_BELOW = 0.9
@@ -48,10 +48,10 @@ class Demand:
         return self.strain is not None and self.strain > AT_RISK
 
 
-def measure(spec: Spec, autoscaling: Autoscaling, seen: Observation, flow: Flow) -> Demand | None:
+def measure(spec: Spec, autoscaling: Autoscaling, seen: Observation, flow: TrafficStats) -> Demand | None:
     places = spec.batching.max_sequences * (SLO_PLACES if objectives(spec) else 1)
 
-    def of(load: Load) -> float:
+    def of(load: ReplicaLoad) -> float:
         queue = (load.running + load.waiting) / max(load.running, 1) if load.waiting else 0
         slots = load.running / places
         return min(MAX_DEMAND, max(load.kv_usage / autoscaling.kv_usage_target, queue, slots))
@@ -75,7 +75,7 @@ def measure(spec: Spec, autoscaling: Autoscaling, seen: Observation, flow: Flow)
     )
 
 
-def at_least(demand: Demand, flow: Flow, replicas: int, loading: bool) -> int:
+def at_least(demand: Demand, flow: TrafficStats, replicas: int, loading: bool) -> int:
     """The count to grow to, if it is above `replicas`."""
     if draining(flow):
         return 0
@@ -98,7 +98,7 @@ def at_least(demand: Demand, flow: Flow, replicas: int, loading: bool) -> int:
     return max(by_arrivals, by_load + demand.blind)
 
 
-def at_most(spec: Spec, demand: Demand, flow: Flow, scale: Scale) -> int:
+def at_most(spec: Spec, demand: Demand, flow: TrafficStats, scale: Scale) -> int:
     """The count to shrink to, if it is below the present one."""
     by_load = math.ceil(demand.total / SHRINK_BELOW)
     if not objectives(spec):

@@ -1,9 +1,8 @@
 """When the draft rests, and when it returns. Each rule gives the new memory and, if it is time to act, the reason."""
 
 from specfleet_api.resource import Spec
-from specfleet_operator.observation import Observation, Reading
-from specfleet_operator.policy.demand import GROW_ABOVE
-from specfleet_operator.policy.evidence import (
+from specfleet_operator.observe.snapshot import Observation, Reading
+from specfleet_operator.policy.acceptance import (
     COLLAPSE_TRIALS,
     MIN_TRIALS,
     acceptance,
@@ -11,7 +10,8 @@ from specfleet_operator.policy.evidence import (
     measured_speedup,
     uncertainty,
 )
-from specfleet_operator.policy.state import Depth, Evidence, Rest
+from specfleet_operator.policy.demand import GROW_ABOVE
+from specfleet_operator.policy.state import AcceptanceStats, FallbackState, KState
 
 RECOVERY_MARGIN = 0.05
 MIN_GAIN, MIN_PROMISE = 1.02, 1.05
@@ -23,7 +23,7 @@ MIN_DECODE_S, FRESH_S = 5, 10
 KV_FULL, KV_ROOMY = 0.9, 0.7
 MIN_GAIN_FOR_KV = 1.05
 """The engine calls in the draft's pages by itself, so a draft that still gains this much takes nothing from anyone."""
-PATIENCE_S = {Rest.NO_GAIN: 30, Rest.KV: 8}
+PATIENCE_S = {FallbackState.NO_GAIN: 30, FallbackState.KV: 8}
 CALM_S = 10
 """How long a cause must be over. It doubles with each relapse."""
 RETRY_S = 600
@@ -32,21 +32,21 @@ RELAPSE_S, MAX_RELAPSES = 2 * RETRY_S, 5
 
 
 def rest(
-    spec: Spec, seen: Observation, evidence: Evidence, depth: Depth, promise: float | None, now: float
-) -> tuple[Depth, str | None]:
+    spec: Spec, seen: Observation, evidence: AcceptanceStats, depth: KState, promise: float | None, now: float
+) -> tuple[KState, str | None]:
     threshold = spec.speculation.fallback_below
     rate = acceptance(evidence) if evidence.trials >= MIN_TRIALS else _collapsed(evidence, threshold)
     if rate is not None and rate < threshold:
         reason = f"{_measured(rate, evidence)} is under fallbackBelow {threshold:g}"
-        return _rested(depth, Rest.ACCEPTANCE, promise, now), reason
+        return _rested(depth, FallbackState.ACCEPTANCE, promise, now), reason
 
     trend, cause = evidence.trend, None
     gain = measured_speedup(trend) if trend.decode_s >= MIN_DECODE_S and now - trend.at < FRESH_S else None
     if threshold > 0 and gain is not None:
         if gain < MIN_GAIN_FOR_KV and _short_of_kv(seen):
-            cause = Rest.KV
-        elif gain < MIN_GAIN and not (depth.rest is Rest.NO_GAIN and now - depth.switched_at < RETRY_S):
-            cause = Rest.NO_GAIN
+            cause = FallbackState.KV
+        elif gain < MIN_GAIN and not (depth.rest is FallbackState.NO_GAIN and now - depth.switched_at < RETRY_S):
+            cause = FallbackState.NO_GAIN
     depth = _timed(depth, cause, now)
     if cause is None or (lasted_s := now - depth.turning_since) < PATIENCE_S[cause]:
         return depth, None
@@ -55,13 +55,13 @@ def rest(
 
 
 def recover(
-    spec: Spec, seen: Observation, evidence: Evidence, depth: Depth, promise: float | None, now: float
-) -> tuple[Depth, str | None]:
+    spec: Spec, seen: Observation, evidence: AcceptanceStats, depth: KState, promise: float | None, now: float
+) -> tuple[KState, str | None]:
     rate, threshold = acceptance(evidence), spec.speculation.fallback_below
     resumed = depth.but(switched_at=now)
     if threshold == 0:
         return resumed, "fallbackBelow is 0"
-    if depth.rest is Rest.ACCEPTANCE:
+    if depth.rest is FallbackState.ACCEPTANCE:
         if rate is None:
             return depth, None
         margin = max(uncertainty(rate, evidence.trials), min(RECOVERY_MARGIN, (1 - threshold) / 2))
@@ -69,10 +69,10 @@ def recover(
             return depth, None
         return resumed, f"{_measured(rate, evidence)} clears fallbackBelow {threshold:g}"
     if rate is not None and rate < threshold:
-        return depth.but(rest=Rest.ACCEPTANCE, turning=None), None
+        return depth.but(rest=FallbackState.ACCEPTANCE, turning=None), None
 
     over = None
-    if depth.rest is Rest.KV:
+    if depth.rest is FallbackState.KV:
         # Autoscaling keeps the usage near its target, and would never make more room than that.
         roomy = max(KV_ROOMY, GROW_ABOVE * spec.autoscaling.kv_usage_target if spec.autoscaling else 0)
         if (usage := kv_usage(seen)) is not None and usage <= roomy and not _short_of_kv(seen):
@@ -85,7 +85,7 @@ def recover(
     return (resumed, over) if over and now - depth.turning_since >= CALM_S * 2**depth.relapses else (depth, None)
 
 
-def _collapsed(evidence: Evidence, threshold: float) -> float | None:
+def _collapsed(evidence: AcceptanceStats, threshold: float) -> float | None:
     """A sample that a plunge has started afresh need not fill, if it is already far enough under the threshold."""
     if evidence.trials < COLLAPSE_TRIALS or evidence.trend.trials < MIN_TRIALS:
         return None
@@ -93,17 +93,17 @@ def _collapsed(evidence: Evidence, threshold: float) -> float | None:
     return rate if rate + uncertainty(threshold, evidence.trials) < threshold else None
 
 
-def _rested(depth: Depth, cause: Rest, promise: float | None, now: float) -> Depth:
+def _rested(depth: KState, cause: FallbackState, promise: float | None, now: float) -> KState:
     relapsed = depth.switched_at and now - depth.switched_at < RELAPSE_S
     relapses = min(depth.relapses + 1, MAX_RELAPSES) if relapsed else 0
     return depth.but(rest=cause, promised=promise or 0, switched_at=now, relapses=relapses)
 
 
-def _timed(depth: Depth, cause: Rest | None, now: float) -> Depth:
+def _timed(depth: KState, cause: FallbackState | None, now: float) -> KState:
     return depth if cause == depth.turning else depth.but(turning=cause, turning_since=now)
 
 
-def _measured(rate: float, evidence: Evidence) -> str:
+def _measured(rate: float, evidence: AcceptanceStats) -> str:
     return f"acceptance {rate:.2f} over {evidence.trials:.0f} trials"
 
 

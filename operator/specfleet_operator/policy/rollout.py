@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from specfleet_api.resource import GPU, Spec
-from specfleet_operator.observation import Observation, Pod
+from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.state import Change
 
 

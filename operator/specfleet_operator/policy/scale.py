@@ -3,14 +3,11 @@
 import math
 
 from specfleet_api.resource import Spec, seconds
-from specfleet_operator.observation import Cause, Observation
+from specfleet_operator.observe.snapshot import Cause, Observation
 from specfleet_operator.policy.capacity import learn, outgrown
-from specfleet_operator.policy.demand import GROW_ABOVE as GROW_ABOVE
-from specfleet_operator.policy.demand import MAX_DEMAND as MAX_DEMAND
-from specfleet_operator.policy.demand import SHRINK_BELOW as SHRINK_BELOW
 from specfleet_operator.policy.demand import Demand, at_least, at_most, measure
-from specfleet_operator.policy.flow import filling, objectives
-from specfleet_operator.policy.state import Change, Flow, Scale
+from specfleet_operator.policy.state import Change, Scale, TrafficStats
+from specfleet_operator.policy.traffic import filling, objectives
 
 SUSTAIN_S = 4
 """How long an overload must last. Just under the default interval, so that two passes in a row are enough."""
@@ -46,9 +43,9 @@ def follow_spec(spec: Spec, seen: Observation, scale: Scale, now: float) -> tupl
 
 
 def tune(
-    spec: Spec, seen: Observation, scale: Scale, now: float, flow: Flow | None = None
+    spec: Spec, seen: Observation, scale: Scale, now: float, flow: TrafficStats | None = None
 ) -> tuple[Scale, Change | None]:
-    bounds, replicas, flow = spec.autoscaling, scale.replicas or 0, flow or Flow()
+    bounds, replicas, flow = spec.autoscaling, scale.replicas or 0, flow or TrafficStats()
     demand = measure(spec, bounds, seen, flow) if bounds else None
     if bounds is None or demand is None:
         return scale.untimed(), None
@@ -114,13 +111,13 @@ def _moved(scale: Scale, old: int, new: int, reason: str) -> tuple[Scale, Change
     return scale.untimed().but(replicas=new), change
 
 
-def limit(spec: Spec, seen: Observation, scale: Scale, flow: Flow | None = None) -> Cause | None:
+def limit(spec: Spec, seen: Observation, scale: Scale, flow: TrafficStats | None = None) -> Cause | None:
     if waiting := next((pod for pod in seen.pods if pod.unschedulable is not None), None):
         return Cause("Unschedulable", f"pod {waiting.name}: {waiting.unschedulable}")
     if scale.hold_until is not None and (scale.replicas or 0) > spec.replicas:
         return Cause("Handover", f"autoscaling was removed; {scale.replicas} replicas stay for its scaleDownDelay")
     if (bounds := spec.autoscaling) and scale.replicas == bounds.max_replicas:
-        flow = flow or Flow()
+        flow = flow or TrafficStats()
         demand = measure(spec, bounds, seen, flow)
         if demand and at_least(demand, flow, bounds.max_replicas, loading=False) > bounds.max_replicas:
             return Cause("AtMaximum", f"the load asks for more than maxReplicas {bounds.max_replicas}")

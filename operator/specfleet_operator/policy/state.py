@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 from specfleet_api.policy import Policy
 from specfleet_api.resource import AlertAction, Draft, Model, Status
 from specfleet_api.settings import DraftChoice
-from specfleet_operator.observation import Cause
+from specfleet_operator.observe.snapshot import Cause
 
 
 class Memory(Model):
@@ -31,7 +31,7 @@ class Trend(Memory):
     at: float = 0
 
 
-class Evidence(Memory):
+class AcceptanceStats(Memory):
     """Counts pooled over the replicas, with older ones fading."""
 
     models: str = ""
@@ -45,7 +45,7 @@ class Evidence(Memory):
     trend: Trend = Trend()
 
 
-class Flow(Memory):
+class TrafficStats(Memory):
     """The requests of all replicas, with older ones fading. Empty while there are none."""
 
     at: float = 0
@@ -62,7 +62,7 @@ class Flow(Memory):
     """For each objective, the requests in each bucket that has any, by its bounds as `low:high`."""
 
 
-class Rest(StrEnum):
+class FallbackState(StrEnum):
     """Why the draft rests."""
 
     ACCEPTANCE = "acceptance was too low"
@@ -70,7 +70,7 @@ class Rest(StrEnum):
     KV = "requests needed the draft's KV"
 
 
-class Depth(Memory):
+class KState(Memory):
     k: int = 0
     """What the spec and the measurements ask for."""
     ceiling: int | None = None
@@ -82,8 +82,8 @@ class Depth(Memory):
     """Since when K has been clearly too low (if `raising`) or too high."""
     tuned_for: float | None = None
     """The acceptance at which measurements last moved K."""
-    rest: Rest = Rest.ACCEPTANCE
-    turning: Rest | None = None
+    rest: FallbackState = FallbackState.ACCEPTANCE
+    turning: FallbackState | None = None
     turning_since: float = 0
     """Since when `turning` has spoken for fallback or, in fallback, has been over."""
     promised: float = 0
@@ -184,10 +184,10 @@ class Swap(Memory):
     """A digest of the last draft for which pods had to be replaced."""
 
 
-class State(Memory):
-    evidence: Evidence = Evidence()
-    flow: Flow = Flow()
-    depth: Depth = Depth()
+class PolicyState(Memory):
+    evidence: AcceptanceStats = AcceptanceStats()
+    flow: TrafficStats = TrafficStats()
+    depth: KState = KState()
     scale: Scale = Scale()
     effects: dict[str, Effect] = Field(default_factory=dict)
     """By the alert's fingerprint."""
@@ -197,7 +197,7 @@ class State(Memory):
     """A digest of the spec's part in the pod template, as last applied. Empty before the first apply."""
 
     @classmethod
-    def recall(cls, status: Status) -> "State":
+    def recall(cls, status: Status) -> "PolicyState":
         try:
             return cls.model_validate(status.state or {})
         except ValidationError:
@@ -212,7 +212,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Decision:
-    state: State
+    state: PolicyState
     policy: Policy
     replicas: int
     max_unavailable: int

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from specfleet_api.lines import split_lines
+from specfleet_api.util.lines import split_lines
 
 Json = dict[str, Any]
 log = logging.getLogger(__name__)

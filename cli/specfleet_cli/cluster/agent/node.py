@@ -12,7 +12,7 @@ from contextlib import suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 
-from specfleet_api.conditions import is_ready
+from specfleet_api.kube.conditions import is_ready
 from specfleet_cli.cluster.agent.api import Api, ApiError, Json, timestamp
 from specfleet_cli.cluster.credentials import LOOPBACK
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from specfleet_api.conditions import is_ready
+from specfleet_api.kube.conditions import is_ready
 from specfleet_cli.cluster.credentials import LOOPBACK, admin_tls, server_url
 from specfleet_cli.cluster.layout import Layout
 

@@ -11,8 +11,8 @@ from specfleet_engine.kernels.cpu import library
 from specfleet_engine.kernels.cpu.library import FORMATS, Kind, Op
 from specfleet_engine.kernels.cpu.packing import Packed, Packer
 from specfleet_engine.kernels.cpu.program import Program, address, describe
-from specfleet_engine.kernels.interface import Cache, Forward
-from specfleet_engine.kernels.plan import Choices, Draw
+from specfleet_engine.kernels.forward_batch import SamplingMetadata, TopK
+from specfleet_engine.kernels.interface import Forward, KvCache
 from specfleet_engine.kernels.quantised import Weight
 
 WIDTH_MULTIPLE = 32
@@ -45,37 +45,41 @@ class CpuKernels:
     def stack(self, matrices: list[Packed]) -> list[Packed]:
         return matrices
 
-    def compile(self, forward: Forward, cache: Cache, max_tokens: int) -> Program:
+    def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> Program:
         return Program(forward, cache, max_tokens, self._library.specfleet_staged_floats, self._run)
 
-    def draw(self, logits: torch.Tensor, draws: list[Draw], vocabulary: int, width: int) -> list[Choices]:
-        size = len(draws) * width
-        tokens, chances = array("q", [0]) * size, array("d", [0.0]) * size
-        choices = library.Choices(vocabulary, width, address(tokens), address(chances))
-        settings = (library.Draw * len(draws))(*starmap(library.Draw, draws))
+    def sample(
+        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
+    ) -> list[TopK]:
+        size = len(sampling_metadata) * width
+        tokens, probabilities = array("q", [0]) * size, array("d", [0.0]) * size
+        choices = library.Choices(vocabulary, width, address(tokens), address(probabilities))
+        settings = (library.Draw * len(sampling_metadata))(*starmap(library.Draw, sampling_metadata))
         if self._spare.numel() < logits.numel():
             self._spare = torch.empty(logits.numel())
         op = Op(Kind.DRAW, x_width=logits.stride(0), x=logits.data_ptr(), y=self._spare.data_ptr())
         op.weight, op.extra = ctypes.addressof(settings), ctypes.addressof(choices)
-        self._run((Op * 1)(op), library.Pass(len(draws)))
-        return [Choices(tokens[i : i + width].tolist(), chances[i : i + width].tolist()) for i in range(0, size, width)]
+        self._run((Op * 1)(op), library.Pass(len(sampling_metadata)))
+        return [
+            TopK(tokens[i : i + width].tolist(), probabilities[i : i + width].tolist()) for i in range(0, size, width)
+        ]
 
-    def move(self, cache: Cache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
         table, slots = array("q", pages), array("q", chain.from_iterable(moves))
         self._library.specfleet_move(describe(cache), cache.layers, address(table), address(slots), len(moves))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         pass
 
-    def read_page(self, cache: Cache, page: int) -> torch.Tensor:
+    def read_page(self, cache: KvCache, page: int) -> torch.Tensor:
         values = torch.empty(cache.page_shape, dtype=cache.dtype)
         self._copy_page(cache, page, values, write=False)
         return values
 
-    def write_page(self, cache: Cache, page: int, values: torch.Tensor) -> None:
+    def write_page(self, cache: KvCache, page: int, values: torch.Tensor) -> None:
         self._copy_page(cache, page, values.cpu().contiguous(), write=True)
 
-    def _copy_page(self, cache: Cache, page: int, values: torch.Tensor, write: bool) -> None:
+    def _copy_page(self, cache: KvCache, page: int, values: torch.Tensor, write: bool) -> None:
         assert 0 <= page < len(cache.memory) and values.shape == cache.page_shape and values.is_floating_point()
         form = FORMATS[values.dtype]
         self._library.specfleet_copy_page(describe(cache), cache.layers, page, values.data_ptr(), form, write)

@@ -14,17 +14,17 @@ import torch
 from torch.nn import functional
 
 from specfleet_engine.kernels.cpu import library
+from specfleet_engine.kernels.cpu.attention_scores import Watch
 from specfleet_engine.kernels.cpu.library import FORMATS, KV_FORMATS, Kind, Op
 from specfleet_engine.kernels.cpu.packing import Packed
-from specfleet_engine.kernels.cpu.tallies import Watch
-from specfleet_engine.kernels.interface import Cache, Forward, Mixture, Peers, Tally
-from specfleet_engine.kernels.plan import Plan, scored_rows
+from specfleet_engine.kernels.forward_batch import ForwardBatch, scored_rows
+from specfleet_engine.kernels.interface import AttentionScores, Forward, KvCache, Mixture, ProcessGroup
 
 _TILE_QUERIES = 48
 """Query heads times tokens that share one reading of a KV head."""
 _OVERREAD_ROWS = 16
 """AMX reads whole tiles of rows."""
-_described: "weakref.WeakKeyDictionary[Cache, ctypes.Array[library.Cache]]" = weakref.WeakKeyDictionary()
+_described: "weakref.WeakKeyDictionary[KvCache, ctypes.Array[library.Cache]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Buffer:
         return self.memory.shape[1]
 
 
-def describe(cache: Cache) -> "ctypes.Array[library.Cache]":
+def describe(cache: KvCache) -> "ctypes.Array[library.Cache]":
     """One for each layer. They last as long as the cache."""
     if cache not in _described:
         assert cache.page_tokens * cache.offsets[-1] <= cache.memory.shape[1]  # C checks no bounds
@@ -59,7 +59,7 @@ def address(values: "array[int] | array[float]") -> int:
 class _Recorder:
     """Implements `Ops` by writing down what to do."""
 
-    def __init__(self, cache: Cache, max_tokens: int, staged_floats: Callable[[int, int], int]) -> None:
+    def __init__(self, cache: KvCache, max_tokens: int, staged_floats: Callable[[int, int], int]) -> None:
         self.ops: list[Op] = []
         self._cache, self._max_tokens, self._staged_floats = cache, max_tokens, staged_floats
         self._unused: dict[int, list[torch.Tensor]] = defaultdict(list)
@@ -80,7 +80,7 @@ class _Recorder:
             return self._multiply(Kind.LINEAR_ADD, x, matrix, add_to)
         return self._multiply(Kind.LINEAR, x, matrix, self._buffer(matrix.outputs, x.scored))
 
-    def gated(self, x: Buffer, matrix: Packed) -> Buffer:
+    def swiglu(self, x: Buffer, matrix: Packed) -> Buffer:
         return self._multiply(Kind.LINEAR_GATE, x, matrix, self._buffer(matrix.outputs // 2, x.scored))
 
     def attend(self, qkv: Buffer, layer: int, bias: torch.Tensor | None = None) -> Buffer:
@@ -91,14 +91,14 @@ class _Recorder:
             self._record(kind, qkv, y, extra=ctypes.addressof(describe(self._cache)[layer]))
         return y
 
-    def select(self, x: Buffer) -> Buffer:
+    def select_logit_rows(self, x: Buffer) -> Buffer:
         return self._record(Kind.SELECT, x, self._buffer(x.width, scored=True))
 
     def norm_heads(self, qkv: Buffer, weights: torch.Tensor, epsilon: float) -> Buffer:
         sizes = ctypes.addressof(describe(self._cache))
         return self._record(Kind.NORM_HEADS, qkv, qkv, weights, epsilon=epsilon, extra=sizes)
 
-    def mix(self, x: Buffer, scores: Buffer, mixture: Mixture, add_to: Buffer | None = None) -> Buffer:
+    def fused_moe(self, x: Buffer, scores: Buffer, mixture: Mixture, add_to: Buffer | None = None) -> Buffer:
         """Every expert is recorded. One that no row has chosen has no work, and its weights are not read."""
         if self._members is None:
             self._members = library.allocate(mixture.experts * self._max_tokens * library.MEMBER_BYTES)
@@ -114,24 +114,24 @@ class _Recorder:
             self._multiply(Kind.LINEAR_ADD, inner, down, y, share)
         return y
 
-    def add_up(self, x: Buffer, peers: Peers, add_to: Buffer) -> Buffer:
+    def all_reduce(self, x: Buffer, process_group: ProcessGroup, add_to: Buffer) -> Buffer:
         part, total, scored_only = x.memory, add_to.memory, x.scored  # holding `x` would keep it from being used again
 
         def exchange(rows: int, scored: int) -> None:
             rows = scored if scored_only else rows
-            peers.add_up(part[:rows])
+            process_group.all_reduce(part[:rows])
             total[:rows] += part[:rows]
 
         self.exchanges.append((len(self.ops), exchange))
         return add_to
 
-    def join(self, x: Buffer, peers: Peers) -> Buffer:
-        y, spare = (self._buffer(peers.size * x.width, scored=True) for _ in range(2))
+    def all_gather(self, x: Buffer, process_group: ProcessGroup) -> Buffer:
+        y, spare = (self._buffer(process_group.size * x.width, scored=True) for _ in range(2))
 
         def exchange(_: int, rows: int) -> None:
-            parts = spare.memory[:rows].view(peers.size, rows, x.width)
-            peers.gather(x.memory[:rows], parts.flatten(0, 1))
-            y.memory[:rows].view(rows, peers.size, x.width).copy_(parts.transpose(0, 1))
+            parts = spare.memory[:rows].view(process_group.size, rows, x.width)
+            process_group.gather(x.memory[:rows], parts.flatten(0, 1))
+            y.memory[:rows].view(rows, process_group.size, x.width).copy_(parts.transpose(0, 1))
 
         self.exchanges.append((len(self.ops), exchange))
         return y
@@ -188,7 +188,7 @@ class Program:
     def __init__(
         self,
         forward: Forward,
-        cache: Cache,
+        cache: KvCache,
         max_tokens: int,
         staged_floats: Callable[[int, int], int],
         run: Callable[["ctypes.Array[Op]", library.Pass], None],
@@ -201,27 +201,33 @@ class Program:
             start = end
         self._tile_rows = max(1, _TILE_QUERIES * cache.kv_heads // cache.heads)
         self._cache, self._run = cache, run
-        self.tallies: list[Tally] = []
+        self.attention_scores: list[AttentionScores] = []
 
-    def __call__(self, plan: Plan) -> torch.Tensor:
-        rows, pages, tiles, scored = array("q"), array("q"), array("q"), array("q", scored_rows(plan))
+    def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
+        rows, pages, tiles, scored = array("q"), array("q"), array("q"), array("q", scored_rows(forward_batch))
         count = 0
-        for span in plan:
-            size = len(span.tokens)
+        for seq_slice in forward_batch:
+            size = len(seq_slice.tokens)
             # C checks no bounds.
-            assert span.start + size <= len(span.pages) * self._cache.page_tokens and count + size <= len(self._logits)
-            for row in span.rows():
+            assert seq_slice.start + size <= len(seq_slice.pages) * self._cache.page_tokens and count + size <= len(
+                self._logits
+            )
+            for row in seq_slice.rows():
                 rows.extend((*row, len(pages)))
             for first in range(0, size, self._tile_rows):
                 tiles.extend((count + first, min(self._tile_rows, size - first)))
-            pages.extend(span.pages)
+            pages.extend(seq_slice.pages)
             count += size
-        watch = Watch(plan, self._cache, self._tile_rows) if any(span.watched for span in plan) else None
+        watch = (
+            Watch(forward_batch, self._cache, self._tile_rows)
+            if any(seq_slice.observed_tokens for seq_slice in forward_batch)
+            else None
+        )
         arrays = (*map(address, (rows, scored, pages, tiles)), watch and address(watch.targets))
         step = library.Pass(count, len(scored), len(tiles) // 2, *arrays)
         for ops, exchange in self._stretches:
             if len(ops):
                 self._run(ops, step)
             exchange(count, len(scored))
-        self.tallies = watch.tallies() if watch else []
+        self.attention_scores = watch.attention_scores() if watch else []
         return self._logits[: len(scored)]

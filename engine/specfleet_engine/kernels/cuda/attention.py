@@ -6,27 +6,27 @@ import torch
 import triton
 import triton.language as tl
 
-from specfleet_engine.kernels.cuda.chip import Chip, start_next, wait
-from specfleet_engine.kernels.cuda.codes import read_heads
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo, start_next, wait
+from specfleet_engine.kernels.cuda.kv_formats import read_heads
 from specfleet_engine.kernels.cuda.layout import ITEM, MASK, MERGE, MOST_SPLITS, POSITION, ROW, SEEN, Tiling
 from specfleet_engine.kernels.cuda.pages import Pages
-from specfleet_engine.kernels.interface import Cache
+from specfleet_engine.kernels.interface import KvCache
 
 _TUNED = {16: (64, 2, 4, 5), 64: (64, 2, 4, 5), 128: (64, 1, 8, 5)}
 """For each number of lanes: keys at a time, blocks for each processor, warps and stages."""
 _MERGING_ROWS = 128
 
 
-def tilings(chip: Chip, cache: Cache) -> list[Tiling]:
+def tilings(device_info: DeviceInfo, cache: KvCache) -> list[Tiling]:
     """Narrowest first. Products in float32 do not use tensor cores, and have no use for wide tiles."""
     found: list[Tiling] = []
     group = cache.heads // cache.kv_heads
     for lanes, (keys, blocks, warps, stages) in _TUNED.items():
         head_bytes = cache.head_dim * cache.dtype.itemsize
-        while keys > 16 and (lanes + 2 * keys * (stages // 2 + 1)) * head_bytes > chip.shared_bytes:
+        while keys > 16 and (lanes + 2 * keys * (stages // 2 + 1)) * head_bytes > device_info.shared_bytes:
             keys //= 2
         if lanes >= group and not (found and (cache.dtype == torch.float32 or lanes * cache.head_dim > 1 << 14)):
-            items = max(1, blocks * chip.processors // cache.kv_heads)
+            items = max(1, blocks * device_info.processors // cache.kv_heads)
             found.append(Tiling(lanes, lanes // group, keys, items, warps, stages))
     return found
 
@@ -36,14 +36,14 @@ def fitting(tilings: list[Tiling], rows: int) -> Tiling:
     return next((tiling for tiling in tilings if tiling.rows >= rows), tilings[-1])
 
 
-def exponent_scale(cache: Cache) -> float:
+def exponent_scale(cache: KvCache) -> float:
     """Two to the power of a product times this is its weight, before the softmax divides."""
     return math.log2(math.e) / math.sqrt(cache.head_dim)
 
 
 def attend(
-    chip: Chip,
-    plan: torch.Tensor,
+    device_info: DeviceInfo,
+    forward_batch: torch.Tensor,
     pages: Pages,
     layer: int,
     queries: torch.Tensor,
@@ -53,22 +53,25 @@ def attend(
     """`logs`, [rows, heads], takes the base 2 logarithm of each softmax's divisor."""
     cache, rows, mixed = pages.cache, len(queries), torch.empty_like(queries)
     partial_rows = tiling.items * min(rows, tiling.rows)
-    partials, sums = chip.empty(partial_rows, cache.heads, cache.head_dim), chip.empty(partial_rows, cache.heads)
-    chip.launch(
+    partials, sums = (
+        device_info.empty(partial_rows, cache.heads, cache.head_dim),
+        device_info.empty(partial_rows, cache.heads),
+    )
+    device_info.launch(
         _attend,
         (cache.kv_heads, tiling.blocks(rows)),
-        *(plan, queries, mixed, partials, sums, logs),
+        *(forward_batch, queries, mixed, partials, sums, logs),
         **pages.arguments(layer),
         SCALE=exponent_scale(cache),
         WINDOW=cache.window or 0,
         LANES=tiling.lanes,
         KEYS=tiling.keys,
-        HAS_FP8=chip.capability >= 89,
+        HAS_FP8=device_info.capability >= 89,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
     grid, splits = (cache.heads, min(rows, _MERGING_ROWS)), min(triton.next_power_of_2(tiling.items), MOST_SPLITS.value)
-    chip.launch(_merge, grid, plan, mixed, partials, sums, logs, cache.heads, cache.head_dim, splits)
+    device_info.launch(_merge, grid, forward_batch, mixed, partials, sums, logs, cache.heads, cache.head_dim, splits)
     return mixed
 
 
@@ -92,7 +95,7 @@ def _slide(position: tl.tensor, seen: tl.tensor, mask: tl.tensor, WINDOW: tl.con
 
 @triton.jit
 def _attend(
-    plan: tl.tensor,
+    forward_batch: tl.tensor,
     queries: tl.tensor,
     mixed: tl.tensor,
     partials: tl.tensor,
@@ -123,14 +126,19 @@ def _attend(
     start_next(OVERLAP)
     kv_head, lane, dim = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, DIM)
     head = kv_head * GROUP + lane % GROUP
-    for index in range(tl.program_id(1), tl.load(plan).to(tl.int32), tl.num_programs(1)):
-        item = plan + tl.load(plan + 1) + index * ITEM
+    for index in range(tl.program_id(1), tl.load(forward_batch).to(tl.int32), tl.num_programs(1)):
+        item = forward_batch + tl.load(forward_batch + 1) + index * ITEM
         row, live = tl.load(item).to(tl.int32) + lane // GROUP, lane // GROUP < tl.load(item + 1)
-        table, start = plan + tl.load(item + 2), tl.load(item + 3).to(tl.int32)
+        table, start = forward_batch + tl.load(item + 2), tl.load(item + 3).to(tl.int32)
         end, clear, partial = tl.load(item + 4).to(tl.int32), tl.load(item + 5).to(tl.int32), tl.load(item + 6)
-        seen, mask = tl.load(plan + row * ROW + SEEN, live, 0).to(tl.int32), tl.load(plan + row * ROW + MASK, live, 0)
+        seen, mask = (
+            tl.load(forward_batch + row * ROW + SEEN, live, 0).to(tl.int32),
+            tl.load(forward_batch + row * ROW + MASK, live, 0),
+        )
         if WINDOW > 0:
-            oldest, mask = _slide(tl.load(plan + row * ROW + POSITION, live, 0).to(tl.int32), seen, mask, WINDOW)
+            oldest, mask = _slide(
+                tl.load(forward_batch + row * ROW + POSITION, live, 0).to(tl.int32), seen, mask, WINDOW
+            )
         wait(OVERLAP)
         q = tl.load(queries + (row * HEADS + head)[:, None] * DIM + dim, live[:, None], 0.0).to(DTYPE)
         top, total = tl.full((LANES,), -1e30, tl.float32), tl.zeros((LANES,), tl.float32)
@@ -167,7 +175,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    plan: tl.tensor,
+    forward_batch: tl.tensor,
     mixed: tl.tensor,
     partials: tl.tensor,
     sums: tl.tensor,
@@ -179,8 +187,8 @@ def _merge(
 ) -> None:
     start_next(OVERLAP)
     head, split, dim = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, DIM)
-    for index in range(tl.program_id(1), tl.load(plan + 2).to(tl.int32), tl.num_programs(1)):
-        merge = plan + tl.load(plan + 3) + index * MERGE
+    for index in range(tl.program_id(1), tl.load(forward_batch + 2).to(tl.int32), tl.num_programs(1)):
+        merge = forward_batch + tl.load(forward_batch + 3) + index * MERGE
         row, live = tl.load(merge), split < tl.load(merge + 3)
         at = (tl.load(merge + 1) + split * tl.load(merge + 2)) * HEADS + head
         wait(OVERLAP)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from specfleet_engine.kernels.plan import Plan, scored_rows
+from specfleet_engine.kernels.forward_batch import ForwardBatch, scored_rows
 
 HEADER, ROW, ITEM, MERGE = (tl.constexpr(words) for words in (4, 6, 7, 4))
 TOKEN, POSITION, CELL, SEEN, MASK, SELECTED = (tl.constexpr(HEADER.value + field) for field in range(6))
@@ -47,7 +47,7 @@ class Shape(NamedTuple):
 
     rows: int
     tiling: Tiling
-    watched: bool = False
+    observed_tokens: bool = False
 
 
 def capacity(rows: int, pages: int, items: int) -> int:
@@ -55,28 +55,32 @@ def capacity(rows: int, pages: int, items: int) -> int:
     return int(HEADER.value + rows * (ROW.value + 1 + MERGE.value) + pages + (rows + items) * ITEM.value)
 
 
-def lay_out(plan: Plan, shape: Shape, page_tokens: int, window: int | None = None) -> "array[int]":
+def lay_out(forward_batch: ForwardBatch, shape: Shape, page_tokens: int, window: int | None = None) -> "array[int]":
     words, tables, tiles = array("q", [0] * HEADER.value), array("q"), []
-    tables_at, tile_rows, count = HEADER.value + shape.rows * (ROW.value + shape.watched), shape.tiling.rows, 0
-    for span in plan:
-        pages, size = span.pages, len(span.tokens)
-        for token, position, slot, seen, mask in span.rows():
+    tables_at, tile_rows, count = HEADER.value + shape.rows * (ROW.value + shape.observed_tokens), shape.tiling.rows, 0
+    for seq_slice in forward_batch:
+        pages, size = seq_slice.pages, len(seq_slice.tokens)
+        for token, position, slot, seen, mask in seq_slice.rows():
             words.extend(
                 (token, position, pages[slot // page_tokens] * page_tokens + slot % page_tokens, seen, mask, 0)
             )
         for first in range(0, size, tile_rows):
-            rows, slot = min(tile_rows, size - first), span.start + first
-            oldest = max(0, min(span.trunk, min(span.positions[first : first + rows]) + 1 - window)) if window else 0
-            table, clear = tables_at + len(tables), min(slot + 1, span.trunk)
+            rows, slot = min(tile_rows, size - first), seq_slice.start + first
+            oldest = (
+                max(0, min(seq_slice.context_len, min(seq_slice.positions[first : first + rows]) + 1 - window))
+                if window
+                else 0
+            )
+            table, clear = tables_at + len(tables), min(slot + 1, seq_slice.context_len)
             tiles.append((slot + rows - oldest, count + first, rows, table, clear, oldest))
-        tables.fromlist(pages[: -(-(span.start + size) // page_tokens)])
+        tables.fromlist(pages[: -(-(seq_slice.start + size) // page_tokens)])
         count += size
     assert count <= shape.rows
     words += _PADDING * (shape.rows - count)
-    for place, row in enumerate(scored_rows(plan)):
+    for place, row in enumerate(scored_rows(forward_batch)):
         words[SELECTED.value + place * ROW.value] = row
-    if shape.watched:
-        words.extend(_targets(plan) + [-1] * (shape.rows - count))
+    if shape.observed_tokens:
+        words.extend(_targets(forward_batch) + [-1] * (shape.rows - count))
     words += tables
     items, merges = _share_out(sorted(tiles, reverse=True), shape.tiling)
     words[: HEADER.value] = array("q", (len(items), len(words), len(merges), len(words) + len(items) * ITEM.value))
@@ -84,13 +88,13 @@ def lay_out(plan: Plan, shape: Shape, page_tokens: int, window: int | None = Non
     return words
 
 
-def _targets(plan: Plan) -> list[int]:
+def _targets(forward_batch: ForwardBatch) -> list[int]:
     targets, start = [], 0
-    for span in plan:
-        targets += [-1] * (len(span.tokens) - span.watched)
-        if span.watched:
-            rows, slots = span.tally_shape
-            targets += [start + row * slots for row in span.tally_rows()]
+    for seq_slice in forward_batch:
+        targets += [-1] * (len(seq_slice.tokens) - seq_slice.observed_tokens)
+        if seq_slice.observed_tokens:
+            rows, slots = seq_slice.tally_shape
+            targets += [start + row * slots for row in seq_slice.tally_rows()]
             start += rows * slots
     return targets
 

@@ -3,10 +3,10 @@
 from array import array
 from itertools import accumulate, chain
 
-from specfleet_engine.kernels.cuda.chip import Chip
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.pages import Pages, compact
 from specfleet_engine.kernels.cuda.transfer import Upload
-from specfleet_engine.kernels.interface import Cache
+from specfleet_engine.kernels.interface import KvCache
 
 _LAUNCH_MOVES = 1 << 14
 
@@ -14,13 +14,13 @@ _LAUNCH_MOVES = 1 << 14
 class Moves:
     """The calls in one launch run side by side, so one that shares a page with another waits for the next launch."""
 
-    def __init__(self, chip: Chip) -> None:
-        self._chip, self._upload = chip, Upload(chip, 3 * _LAUNCH_MOVES + 1)
-        self._waiting: dict[Cache, tuple[Pages, list[list[int]]]] = {}
+    def __init__(self, device_info: DeviceInfo) -> None:
+        self._chip, self._upload = device_info, Upload(device_info, 3 * _LAUNCH_MOVES + 1)
+        self._waiting: dict[KvCache, tuple[Pages, list[list[int]]]] = {}
         self._touched: set[int] = set()
         self._count = 0
 
-    def add(self, cache: Cache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def add(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
         size = cache.page_tokens
         if cache not in self._waiting:
             self._waiting[cache] = Pages.of(cache), []
@@ -29,12 +29,12 @@ class Moves:
             cells = [pages[slot // size] * size + slot % size for slot in chain.from_iterable(some)]
             touched = {cell // size for cell in cells}
             if touched & self._touched or self._count + len(some) > _LAUNCH_MOVES:
-                self.settle()
+                self.flush()
             self._waiting[cache][1].append(cells)
             self._touched |= touched
             self._count += len(some)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         for pages, calls in self._waiting.values():
             if calls:
                 starts = accumulate(map(len, calls), initial=len(calls) + 1)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from specfleet_api.settings import KvDtype
-from specfleet_engine.kernels.cuda.chip import Chip, start_next, summed, wait
-from specfleet_engine.kernels.cuda.codes import write_head
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo, start_next, summed, wait
+from specfleet_engine.kernels.cuda.kv_formats import write_head
 from specfleet_engine.kernels.cuda.layout import CELL, POSITION, ROW
-from specfleet_engine.kernels.interface import Cache
+from specfleet_engine.kernels.interface import KvCache
 
 _MOVED_PLANES = 16
 
@@ -18,14 +18,14 @@ _MOVED_PLANES = 16
 class Pages(NamedTuple):
     """Each is [pages, layers, 2, kv_heads, page_tokens, width]. Without quantisation, `scales` goes unread."""
 
-    cache: Cache
+    cache: KvCache
     data: torch.Tensor
     scales: torch.Tensor
     full: torch.Tensor
     """The layers that a quantised cache keeps in the model's dtype. The other two leave them out."""
 
     @classmethod
-    def of(cls, cache: Cache) -> "Pages":
+    def of(cls, cache: KvCache) -> "Pages":
         head, layers, start = cache.head, cache.formats.count(cache.head), 0
 
         def take(layers: int, width_bytes: int, dtype: torch.dtype) -> torch.Tensor:
@@ -83,15 +83,20 @@ class Pages(NamedTuple):
 
 
 def store(
-    chip: Chip, plan: torch.Tensor, pages: Pages, layer: int, qkv: torch.Tensor, bias: torch.Tensor | None = None
+    device_info: DeviceInfo,
+    forward_batch: torch.Tensor,
+    pages: Pages,
+    layer: int,
+    qkv: torch.Tensor,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rotates queries and keys, and writes keys and values. `qkv` is [parts, rows, width]. Gives the queries."""
     cache, (parts, rows, _) = pages.cache, qkv.shape
-    queries = chip.empty(rows, cache.heads * cache.head_dim, dtype=cache.dtype)
+    queries = device_info.empty(rows, cache.heads * cache.head_dim, dtype=cache.dtype)
     lanes = triton.next_power_of_2(cache.heads // cache.kv_heads)
     sizes = {"PARTS": parts, "LANES": lanes, "TOP": cache.formats[layer].top, **pages.arguments(layer)}
     grid = (rows, cache.kv_heads)
-    chip.launch(_store, grid, plan, qkv, qkv.stride(0), bias, cache.rope, queries, num_warps=2, **sizes)
+    device_info.launch(_store, grid, forward_batch, qkv, qkv.stride(0), bias, cache.rope, queries, num_warps=2, **sizes)
     return queries
 
 
@@ -117,7 +122,7 @@ def _biased(
 
 @triton.jit
 def _store(
-    plan: tl.tensor,
+    forward_batch: tl.tensor,
     qkv: tl.tensor,
     part_stride: tl.tensor,
     bias: tl.tensor,
@@ -141,8 +146,8 @@ def _store(
 ) -> None:
     start_next(OVERLAP)
     row, head, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
-    cell = tl.load(plan + row * ROW + CELL)
-    angles = rope + tl.load(plan + row * ROW + POSITION) * DIM + dim % (DIM // 2)
+    cell = tl.load(forward_batch + row * ROW + CELL)
+    angles = rope + tl.load(forward_batch + row * ROW + POSITION) * DIM + dim % (DIM // 2)
     cos, sin = tl.load(angles), tl.load(angles + DIM // 2) * tl.where(dim < DIM // 2, -1.0, 1.0)
     partner = (dim + DIM // 2) % DIM
     wait(OVERLAP)
@@ -167,12 +172,12 @@ def _store(
         write_head(v, data + VALUES * WIDTH, scales + VALUES * GROUPS, KIND, GROUPS, TOP)
 
 
-def compact(chip: Chip, pages: Pages, moves: torch.Tensor, sequences: int) -> None:
+def compact(device_info: DeviceInfo, pages: Pages, moves: torch.Tensor, sequences: int) -> None:
     """`moves` starts with where each sequence's (from, to) cells begin, and where the last one's end."""
     for stored in filter(torch.numel, (*pages.coded, pages.full)):
         planes, (page_tokens, width) = stored.shape[1:4].numel(), stored.shape[4:]
         grid = (sequences, triton.cdiv(planes, _MOVED_PLANES))
-        chip.launch(_compact, grid, moves, stored, stored.stride(0), planes, page_tokens, width, _MOVED_PLANES)
+        device_info.launch(_compact, grid, moves, stored, stored.stride(0), planes, page_tokens, width, _MOVED_PLANES)
 
 
 @triton.jit

@@ -4,23 +4,25 @@ import torch
 import triton
 import triton.language as tl
 
-from specfleet_engine.kernels.cuda.chip import Chip, start_next, summed, wait
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo, start_next, summed, wait
 from specfleet_engine.kernels.cuda.layout import ROW
 
 _BLOCK = 1024
 
 
-def gather(chip: Chip, plan: torch.Tensor, field: int, source: torch.Tensor, rows: int) -> torch.Tensor:
+def gather(
+    device_info: DeviceInfo, forward_batch: torch.Tensor, field: int, source: torch.Tensor, rows: int
+) -> torch.Tensor:
     """The rows of `source` that a field of the plan names."""
     width = source.shape[1]
-    y = chip.empty(rows, width, dtype=source.dtype)
-    chip.launch(_gather, (rows, triton.cdiv(width, _BLOCK)), plan, source, y, field, width, _BLOCK)
+    y = device_info.empty(rows, width, dtype=source.dtype)
+    device_info.launch(_gather, (rows, triton.cdiv(width, _BLOCK)), forward_batch, source, y, field, width, _BLOCK)
     return y
 
 
 @triton.jit
 def _gather(
-    plan: tl.tensor,
+    forward_batch: tl.tensor,
     source: tl.tensor,
     y: tl.tensor,
     FIELD: tl.constexpr,
@@ -31,18 +33,18 @@ def _gather(
     wait(OVERLAP)
     start_next(OVERLAP)  # only now: a pass starts here, and the kernel before it may have written the plan
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(source + tl.load(plan + row * ROW + FIELD) * WIDTH + column, column < WIDTH)
+    x = tl.load(source + tl.load(forward_batch + row * ROW + FIELD) * WIDTH + column, column < WIDTH)
     tl.store(y + row * WIDTH + column, x, column < WIDTH)
 
 
 def add_norm(
-    chip: Chip, residual: torch.Tensor, added: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+    device_info: DeviceInfo, residual: torch.Tensor, added: torch.Tensor | None, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
     """Adds a product, [parts, rows, width], to the residual in place. Gives the sum's RMSNorm."""
     (rows, width), y = residual.shape, torch.empty_like(residual)
     parts, block = 0 if added is None else len(added), triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
-    chip.launch(
+    device_info.launch(
         _add_norm, (rows,), residual, added, rows * width, weight, y, epsilon, width, parts, block, num_warps=warps
     )
     return y
@@ -73,11 +75,11 @@ def _add_norm(
     tl.store(y + at, x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + EPSILON) * gain, live)
 
 
-def norm_heads(chip: Chip, parts: torch.Tensor, weights: torch.Tensor, epsilon: float) -> torch.Tensor:
+def norm_heads(device_info: DeviceInfo, parts: torch.Tensor, weights: torch.Tensor, epsilon: float) -> torch.Tensor:
     """Adds up a product, [parts, rows, width]. Gives it with the RMSNorm of each head that has weights."""
     (count, rows, width), (normed, dim), y = parts.shape, weights.shape, torch.empty_like(parts[0])
     sizes = (width, count, normed, dim)
-    chip.launch(_norm_heads, (rows, width // dim), parts, rows * width, weights, y, epsilon, *sizes, num_warps=1)
+    device_info.launch(_norm_heads, (rows, width // dim), parts, rows * width, weights, y, epsilon, *sizes, num_warps=1)
     return y
 
 
@@ -103,10 +105,10 @@ def _norm_heads(
     tl.store(y + at, tl.where(normed, x * tl.rsqrt(tl.sum(x * x, 0) / DIM + EPSILON) * gain, x))
 
 
-def activate(chip: Chip, gate_up: torch.Tensor) -> torch.Tensor:
+def activate(device_info: DeviceInfo, gate_up: torch.Tensor) -> torch.Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    y = chip.empty(rows, width, dtype=gate_up.dtype)
-    chip.launch(_activate, (rows, triton.cdiv(width, _BLOCK)), gate_up, y, width, _BLOCK)
+    y = device_info.empty(rows, width, dtype=gate_up.dtype)
+    device_info.launch(_activate, (rows, triton.cdiv(width, _BLOCK)), gate_up, y, width, _BLOCK)
     return y
 
 

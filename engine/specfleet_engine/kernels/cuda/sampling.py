@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from specfleet_engine.kernels.cuda.chip import Chip
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.layout import MASK, ROW, TOKEN
 
 WIDEST = tl.constexpr(4)
@@ -21,23 +21,35 @@ _EXCLUDED = tl.constexpr(-1e30)
 
 
 class Sampler:
-    def __init__(self, chip: Chip, rows: int, vocabulary: int) -> None:
-        self._chip, self._chunks = chip, triton.cdiv(vocabulary, _CHUNK.value)
-        self._cutoffs, self._sums = chip.empty(rows), chip.empty(rows, self._chunks)
-        self._scores = chip.empty(rows, self._chunks, WIDEST.value)
-        self._tokens = chip.empty(rows, self._chunks, WIDEST.value, dtype=torch.int32)
+    def __init__(self, device_info: DeviceInfo, rows: int, vocabulary: int) -> None:
+        self._chip, self._chunks = device_info, triton.cdiv(vocabulary, _CHUNK.value)
+        self._cutoffs, self._sums = device_info.empty(rows), device_info.empty(rows, self._chunks)
+        self._scores = device_info.empty(rows, self._chunks, WIDEST.value)
+        self._tokens = device_info.empty(rows, self._chunks, WIDEST.value, dtype=torch.int32)
 
     def __call__(
-        self, logits: torch.Tensor, draws: torch.Tensor, vocabulary: int, width: int, cut: bool, records: torch.Tensor
+        self,
+        logits: torch.Tensor,
+        sampling_metadata: torch.Tensor,
+        vocabulary: int,
+        width: int,
+        cut: bool,
+        records: torch.Tensor,
     ) -> None:
         """`cut` says whether any row has a top_k or a top_p."""
         assert width <= WIDEST.value and vocabulary <= self._chunks * _CHUNK.value
-        chip, rows, row = self._chip, len(logits), (logits, logits.stride(0), vocabulary, draws, self._cutoffs)
+        device_info, rows, row = (
+            self._chip,
+            len(logits),
+            (logits, logits.stride(0), vocabulary, sampling_metadata, self._cutoffs),
+        )
         shortlist, width = (self._scores, self._tokens, self._sums), 1 if width == 1 else WIDEST.value
         if cut:
-            chip.launch(_cut, (rows,), *row, min(triton.next_power_of_2(vocabulary), 16384), num_warps=32)
-        chip.launch(_shortlist, (rows, self._chunks), *row, *shortlist, width)
-        chip.launch(_choose, (rows,), *shortlist, records, self._chunks, triton.next_power_of_2(self._chunks), width)
+            device_info.launch(_cut, (rows,), *row, min(triton.next_power_of_2(vocabulary), 16384), num_warps=32)
+        device_info.launch(_shortlist, (rows, self._chunks), *row, *shortlist, width)
+        device_info.launch(
+            _choose, (rows,), *shortlist, records, self._chunks, triton.next_power_of_2(self._chunks), width
+        )
 
 
 @triton.jit
@@ -90,16 +102,16 @@ def _cut(
     logits: tl.tensor,
     STRIDE: tl.constexpr,
     VOCABULARY: tl.constexpr,
-    draws: tl.tensor,
+    sampling_metadata: tl.tensor,
     cutoffs: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     logits += row.to(tl.int64) * STRIDE
     temperature, top_p, top_k = (
-        _real(draws + row * DRAW),
-        _real(draws + row * DRAW + 1),
-        tl.load(draws + row * DRAW + 2),
+        _real(sampling_metadata + row * DRAW),
+        _real(sampling_metadata + row * DRAW + 1),
+        tl.load(sampling_metadata + row * DRAW + 2),
     )
     if (temperature > 0) & ((top_p < 1) | (top_k > 0)):
         zero = temperature * 0  # at this rate each score weighs 1
@@ -133,7 +145,7 @@ def _shortlist(
     logits: tl.tensor,
     STRIDE: tl.constexpr,
     VOCABULARY: tl.constexpr,
-    draws: tl.tensor,
+    sampling_metadata: tl.tensor,
     cutoffs: tl.tensor,
     scores: tl.tensor,
     tokens: tl.tensor,
@@ -142,7 +154,7 @@ def _shortlist(
 ) -> None:
     """One chunk's best noisy scores, and its share of the softmax."""
     row, first = tl.program_id(0), tl.program_id(1) * _CHUNK
-    token, draw = first + tl.arange(0, _CHUNK), draws + row * DRAW
+    token, draw = first + tl.arange(0, _CHUNK), sampling_metadata + row * DRAW
     x = tl.load(logits + row.to(tl.int64) * STRIDE + token, token < VOCABULARY, 0.0)
     temperature = _real(draw)
     if temperature > 0:
@@ -183,29 +195,35 @@ def _choose(
 
 
 def branch(
-    chip: Chip, plan: torch.Tensor, before: torch.Tensor, records: torch.Tensor, sequences: int, beam: int, level: int
+    device_info: DeviceInfo,
+    forward_batch: torch.Tensor,
+    before: torch.Tensor,
+    records: torch.Tensor,
+    sequences: int,
+    beam: int,
+    level: int,
 ) -> None:
     """Gives each sequence's `beam` rows in the plan the likeliest children of its rows in the level before."""
-    chip.launch(_branch, (sequences,), plan, before, records, beam, level, num_warps=1)
+    device_info.launch(_branch, (sequences,), forward_batch, before, records, beam, level, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["beam", "level"])
-def _branch(plan: tl.tensor, before: tl.tensor, records: tl.tensor, beam: tl.tensor, level: tl.tensor) -> None:
+def _branch(forward_batch: tl.tensor, before: tl.tensor, records: tl.tensor, beam: tl.tensor, level: tl.tensor) -> None:
     sequence, entry = tl.program_id(0), tl.arange(0, WIDEST * WIDEST)
     parents = tl.where(level == 1, 1, beam)
     parent, live = before + (sequence * parents + entry // WIDEST) * RECORD, (entry // WIDEST < parents)
     live &= entry % WIDEST < beam
-    chance = tl.load(parent + CHANCES + entry % WIDEST, live, 0).to(tl.float64, bitcast=True)
-    chance *= tl.where(level == 1, 1.0, tl.load(parent + PATH, live, 0).to(tl.float64, bitcast=True))
-    chance = tl.where(live, tl.where(chance > 0, chance, 0.0), -1.0)
+    probability = tl.load(parent + CHANCES + entry % WIDEST, live, 0).to(tl.float64, bitcast=True)
+    probability *= tl.where(level == 1, 1.0, tl.load(parent + PATH, live, 0).to(tl.float64, bitcast=True))
+    probability = tl.where(live, tl.where(probability > 0, probability, 0.0), -1.0)
     for place in range(beam):
-        best, pick = tl.max(chance, 0, return_indices=True)
-        chance = tl.where(entry == pick, -1.0, chance)
+        best, pick = tl.max(probability, 0, return_indices=True)
+        probability = tl.where(entry == pick, -1.0, probability)
         row, source = sequence * beam + place, before + (sequence * parents + pick // WIDEST) * RECORD
         own = tl.full((), 1, tl.int64) << ((level - 1) * beam + place)
         mask = tl.load(source + LINEAGE, level > 1, 0) | own
-        tl.store(plan + row * ROW + TOKEN, tl.load(source + pick % WIDEST))
-        tl.store(plan + row * ROW + MASK, mask)
+        tl.store(forward_batch + row * ROW + TOKEN, tl.load(source + pick % WIDEST))
+        tl.store(forward_batch + row * ROW + MASK, mask)
         tl.store(records + row * RECORD + PICK, pick)
         tl.store(records + row * RECORD + PATH, _word(best))
         tl.store(records + row * RECORD + LINEAGE, mask)

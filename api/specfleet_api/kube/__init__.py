@@ -1,0 +1,1 @@
+"""What the operator and the gateway both need from Kubernetes."""

@@ -1,0 +1,1 @@
+"""Small helpers that several packages share: quantities, JSON, lines and the heap."""

@@ -1,0 +1,106 @@
+"""What the formats that are kept in safetensors have in common."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from specfleet_engine.checkpoint.quantization.storage import Storage
+from specfleet_engine.kernels.quantised import Quantised
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+WORDS = (torch.int32,)
+HEAD = "lm_head"
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def get(self, name: str, dtypes: Collection[torch.dtype], shape: tuple[int, ...] | None = None) -> torch.Tensor:
+        """Refuses a tensor that is missing, or of another dtype or shape."""
+
+
+class Format(Protocol):
+    """It is made from `quantization_config`, and raises `ValueError` for what it cannot read."""
+
+    marker: str
+    """The tensor that only a quantised module has."""
+
+    def storage(self, module: str) -> Storage | None:
+        """What the configuration says of a module. None if it is left out."""
+
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Quantised: ...
+
+
+def one_of(settings: dict[str, Any], key: str, allowed: tuple[Any, ...], default: Any = None) -> Any:
+    value = settings.get(key)
+    value = default if value is None else value.lower() if isinstance(value, str) else value
+    if value not in allowed:
+        raise ValueError(f"{key} is {value!r:.80}, and must be {' or '.join(map(repr, allowed))}")
+    return allowed[allowed.index(value)]
+
+
+def group_size(settings: dict[str, Any], default: int | None = None) -> int | None:
+    """None for a whole row."""
+    size = settings.get("group_size", default)
+    if type(size) is not int or (size < 1 and size != -1):
+        raise ValueError(f"group_size is {size!r:.80}, and must be positive or -1")
+    return None if size == -1 else size
+
+
+def names(settings: dict[str, Any], key: str) -> list[str]:
+    listed = settings.get(key) or []
+    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+        raise ValueError(f"{key} must be a list of names, not {listed!r:.80}")
+    return listed
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{text!r:.80} is no regular expression: {error}") from error
+
+
+def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """The unsigned fields of each row's words, lowest first, as uint8."""
+    fields = words.flatten().view(torch.uint8).view(len(words), -1)
+    return fields if bits == 8 else torch.stack([fields & 15, fields >> 4], dim=2).flatten(1)
+
+
+def signed(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    """Moves unsigned fields down by half their range, as int8."""
+    return (fields - (1 << bits - 1)).contiguous().view(torch.int8)
+
+
+def assemble(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None,
+    storage: Storage,
+    groups: torch.Tensor | None = None,
+) -> Quantised:
+    """`groups` gives each input's group. The columns are sorted by it, so that a group's inputs are neighbours."""
+    inputs, order = codes.shape[1], None
+    size = storage.group or inputs
+    if groups is not None and not torch.equal(groups.long(), usual := torch.arange(inputs) // size):
+        ranked, order = groups.long().sort(stable=True)
+        if not torch.equal(ranked, usual):
+            raise ValueError(f"its g_idx does not put {size} inputs into each group")
+        codes = codes[:, order]
+    zeros = zeros if zeros is not None and zeros.any() else None
+    return replace(Quantised.in_groups(codes, scales, size, storage.bits, zeros), order=order)
+
+
+def groups_of(tensors: Tensors, name: str, inputs: int, storage: Storage) -> torch.Tensor | None:
+    """Each input's group, if the checkpoint gives it. An index that was never filled in holds -1."""
+    if not storage.ordered and name not in tensors:
+        return None
+    groups = tensors.get(name, (torch.int32, torch.int64), (inputs,))
+    return None if (groups == -1).all() else groups
+
+
+def groups_in(inputs: int, storage: Storage) -> int:
+    return -(-inputs // (storage.group or inputs))

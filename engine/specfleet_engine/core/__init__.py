@@ -1,0 +1,1 @@
+"""The engine's step, and how an engine is assembled. Start at `Engine.step`."""

@@ -1,0 +1,1 @@
+"""Communication between tensor-parallel ranks."""

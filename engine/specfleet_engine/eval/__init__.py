@@ -1,0 +1,1 @@
+"""Measures what lossy settings cost in quality."""

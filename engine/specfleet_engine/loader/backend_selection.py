@@ -1,0 +1,115 @@
+"""Picks the device and the back end."""
+
+import logging
+import os
+from importlib.util import find_spec
+
+import torch
+
+from specfleet_api.settings import Backend, Device, EngineSettings, StartupError
+from specfleet_engine.kernels.cpu.backend import HEAD_MULTIPLE, WIDTH_MULTIPLE, CpuKernels
+from specfleet_engine.kernels.cpu.library import usable_variants
+from specfleet_engine.kernels.interface import Kernels
+from specfleet_engine.kernels.quantised import GROUP
+from specfleet_engine.kernels.reference import ReferenceKernels
+from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.util import host
+
+log = logging.getLogger(__name__)
+
+_GPU_PASS_TOKENS = 2048
+"""A larger pass runs no faster, and its graphs and logits would take memory from the KV pool."""
+
+
+def choose_device(settings: EngineSettings, local_rank: int = 0) -> torch.device:
+    """A worker's GPU becomes the calling thread's current one."""
+    if settings.device == Device.CUDA and not torch.cuda.is_available():
+        raise StartupError("the device is cuda, but PyTorch finds no GPU; give it one, or set the device to cpu")
+    if settings.device == Device.CUDA and settings.backend == Backend.CPU:
+        raise StartupError("the cpu back end cannot run on the device cuda")
+    on_cpu = settings.device == Device.CPU or settings.backend == Backend.CPU or not torch.cuda.is_available()
+    if not on_cpu and settings.local_ranks > (count := torch.cuda.device_count()):
+        raise StartupError(
+            f"this machine's {settings.local_ranks} ranks need a GPU each, and PyTorch finds {count};"
+            " lower --tensor-parallel, or add --nodes"
+        )
+    if not on_cpu and local_rank:
+        torch.cuda.set_device(local_rank)
+    return torch.device("cpu" if on_cpu else "cuda")
+
+
+def _settle_functions() -> None:
+    """MKL picks a function's code at its first call. If that is on several threads, one may get only four digits."""
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.log2, torch.sqrt):
+            function(torch.ones(1, dtype=dtype))
+
+
+def choose_kernels(settings: EngineSettings, device: torch.device, configs: list[ModelConfig]) -> Kernels:
+    threads = settings.threads or max(1, host.cores() // settings.local_ranks)
+    _settle_functions()
+    torch.set_num_threads(threads)
+    wanted = Backend(device.type) if settings.backend == Backend.AUTO else settings.backend
+    if wanted == Backend.REFERENCE:
+        return ReferenceKernels(device)
+    if obstacle := find_obstacle(wanted, device, configs):
+        if settings.backend == wanted:
+            raise StartupError(f"the {wanted} back end cannot run: {obstacle}")
+        log.warning("Using the slow reference back end: %s.", obstacle)
+        return ReferenceKernels(device)
+    if wanted == Backend.CPU:
+        torch.set_num_threads(1)  # it only loads, and its threads would spin against a replica on the same cores
+        return CpuKernels(usable_variants()[-1], threads)
+    from specfleet_engine.kernels.cuda.backend import CudaKernels  # a CPU host need not have Triton
+    from specfleet_engine.kernels.cuda.device_info import DeviceInfo
+
+    vocabulary = max(config.ranks * config.logits for config in configs)
+    return CudaKernels(DeviceInfo.of(device), pass_tokens(settings, device), vocabulary, settings.max_sequences)
+
+
+def pass_tokens(settings: EngineSettings, device: torch.device) -> int:
+    """The most tokens in one pass."""
+    if device.type == "cuda":
+        return min(settings.max_tokens, max(_GPU_PASS_TOKENS, settings.max_sequences))
+    return settings.max_tokens
+
+
+def find_obstacle(backend: str, device: torch.device, configs: list[ModelConfig]) -> str | None:
+    """What keeps a back end from running these models."""
+    if backend == Backend.CUDA:
+        return _cuda_obstacle(device, configs)
+    return _cpu_obstacle(configs) if backend == Backend.CPU else None
+
+
+def _cpu_obstacle(configs: list[ModelConfig]) -> str | None:
+    if not usable_variants():
+        return "its C library was not built; install specfleet again with a C compiler at hand"
+    for config in configs:
+        widths = [config.hidden, config.intermediate, config.heads * config.head_dim]
+        widths += [config.experts.intermediate] if config.experts else []
+        if config.head_dim % HEAD_MULTIPLE or any(width % WIDTH_MULTIPLE for width in widths):
+            return f"widths {tuple(widths)} must be multiples of {WIDTH_MULTIPLE}, and the head size of {HEAD_MULTIPLE}"
+        if odd := [kind.group for kind in config.storages if kind.group and kind.group % GROUP]:
+            return f"quantised weights have a scale for every {odd[0]} inputs, which must be a multiple of {GROUP}"
+    return None
+
+
+def _cuda_obstacle(device: torch.device, configs: list[ModelConfig]) -> str | None:
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return "it needs a GPU, or TRITON_INTERPRET=1 for Triton's interpreter"
+    if not find_spec("triton"):
+        return "Triton is not installed; it comes with PyTorch's CUDA builds for Linux"
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        return f"it needs an NVIDIA GPU of compute capability 8.0 or later, not {torch.cuda.get_device_name(device)}"
+    from specfleet_engine.kernels.cuda.device_info import DeviceInfo
+
+    try:
+        DeviceInfo.of(device)
+    except Exception as error:  # Triton builds its driver module on first use, which fails in many ways
+        return f"Triton needs a C compiler, Python's headers and a writable cache folder ({error!s:.200})"
+    for config in configs:
+        if config.head_dim not in (16, 32, 64, 128, 256):
+            return f"the head size is {config.head_dim}, and must be a power of two from 16 to 256"
+        if config.heads > 64 * config.kv_heads:
+            return f"{config.heads // config.kv_heads} query heads share a KV head, and at most 64 may"
+    return None

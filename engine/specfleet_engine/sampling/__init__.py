@@ -1,0 +1,1 @@
+"""Logits processors, grammars and log probabilities."""

@@ -1,0 +1,1 @@
+"""Sequences, and the scheduler that gives them tokens and KV pages in each step."""

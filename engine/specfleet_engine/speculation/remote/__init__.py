@@ -1,0 +1,1 @@
+"""Drafting on a pool of draft workers: the protocol, the proposer and the worker."""

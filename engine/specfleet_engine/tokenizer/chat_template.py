@@ -1,0 +1,73 @@
+"""A conversation as a chat template takes it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from specfleet_api.generation import MAX_TOOLS, Chat, InvalidRequest, Message, ToolCall
+from specfleet_api.util.jsontext import read_json
+
+
+def template_input(chat: Chat, clean: Callable[[str], str]) -> tuple[list[dict[str, Any]], list[Any] | None]:
+    """The messages and the tools, with every string passed through `clean`."""
+    tools = read_json(chat.tools, "tools") if chat.tools else []
+    if not (isinstance(tools, list) and len(tools) <= MAX_TOOLS and all(isinstance(tool, dict) for tool in tools)):
+        raise InvalidRequest("tools", f"tools must be a list of at most {MAX_TOOLS} objects")
+    for function in (tool["function"] for tool in tools if isinstance(tool.get("function"), dict)):
+        function.setdefault("description", "")  # Hermes's template cannot do without
+    return _cleaned([_message(message) for message in chat.messages], clean), _cleaned(tools, clean) or None
+
+
+def one_call_each(chat: Chat) -> Chat:
+    """For Llama 3's template, which refuses a message with several calls. Each answer follows its own call."""
+    turns: list[list[Message]] = []
+    by_call: dict[str, list[Message]] = {}
+    for message in chat.messages:
+        if message.tool_calls:
+            by_call = {}
+            for place, call in enumerate(message.tool_calls):
+                turns.append([Message(message.role, "" if place else message.content, (call,))])
+                by_call[call.id] = turns[-1]
+        elif message.tool_call_id and message.tool_call_id in by_call:
+            by_call[message.tool_call_id].append(message)
+        else:
+            turns.append([message])
+            by_call = {}
+    return replace(chat, messages=tuple(message for turn in turns for message in turn))
+
+
+def knows_tools(render: Callable[[Chat], str]) -> bool:
+    """A template drops what it does not know, and calls in any other form would come back as text."""
+    tools = '[{"type": "function", "function": {"name": "f", "description": "The probe.", "parameters": {}}}]'
+    messages = Message("user", "a"), Message("assistant", "", (ToolCall("call00001", "f", '{"x": 1}'),))
+    try:
+        text = "".join(render(Chat(messages, tools)).split())
+    except InvalidRequest:
+        return False
+    forms = '<tool_call>{"name":"f","arguments":{"x":1}}', '{"name":"f","parameters":{"x":1}}'
+    return "Theprobe." in text and any(form in text for form in forms)
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": id_, "type": "function", "function": {"name": name, "arguments": _arguments(arguments)}}
+        for id_, name, arguments in message.tool_calls
+    ]
+    more = {"tool_calls": calls, "tool_call_id": message.tool_call_id}
+    return {"role": message.role, "content": message.content} | {key: value for key, value in more.items() if value}
+
+
+def _arguments(text: str) -> Any:
+    """A model may have written broken JSON, and the conversation must be able to go on from it."""
+    try:
+        return read_json(text or "{}", "messages")
+    except InvalidRequest:
+        return text
+
+
+def _cleaned(value: Any, clean: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {clean(key): _cleaned(each, clean) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(each, clean) for each in value]
+    return clean(value) if isinstance(value, str) else value

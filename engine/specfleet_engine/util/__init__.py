@@ -1,0 +1,1 @@
+"""Host limits and the engine's counters."""

@@ -1,0 +1,1 @@
+"""The gRPC `Generation` service."""

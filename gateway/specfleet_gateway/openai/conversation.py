@@ -1,0 +1,58 @@
+"""The messages of a request body, as a `Chat`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from specfleet_api.generation import Chat, Message, ToolCall
+from specfleet_gateway.openai.fields import Object, Text, check_unicode
+
+
+class _Part(Object):
+    type: Literal["text"]
+    text: Text
+
+
+class _Function(Object):
+    name: Text
+    arguments: Text = ""
+
+
+class _Call(Object):
+    id: Text = ""
+    function: _Function
+
+
+class _Message(Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[_Part] = Field(default=[], fail_fast=True)
+    tool_calls: list[_Call] = Field(default=[], fail_fast=True)
+    tool_call_id: Text = ""
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("must be a string or a list of text parts")
+        return [{"type": "text", "text": check_unicode(content)}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError(f"a {self.role} message cannot have tool_calls")
+        if not self.content and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def to_message(self) -> Message:
+        # `developer` is OpenAI's newer name for `system`, which is the one that chat templates know.
+        role = "system" if self.role == "developer" else self.role
+        calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
+        return Message(role, "\n".join(part.text for part in self.content), calls, self.tool_call_id)
+
+
+Messages = Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+
+
+def to_chat(messages: list[_Message], tools: str) -> Chat:
+    return Chat(tuple(message.to_message() for message in messages), tools)

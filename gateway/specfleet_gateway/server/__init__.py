@@ -1,0 +1,1 @@
+"""A front end's ports, and how its process stops."""

@@ -1,0 +1,1 @@
+"""Helpers that the HTTP and gRPC front ends share."""

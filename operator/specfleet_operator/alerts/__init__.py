@@ -1,0 +1,1 @@
+"""Receives Alertmanager's notifications, and stores them in a resource's status."""

@@ -1,0 +1,1 @@
+"""Writes the rendered objects to the cluster."""

@@ -1,0 +1,1 @@
+"""The Kubernetes client, and the names of the objects that a resource owns."""

@@ -1,0 +1,147 @@
+"""The Kubernetes API, in plain dictionaries."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from http import HTTPStatus
+
+import aiohttp
+from kubernetes.aio import client
+
+from specfleet_api.kube.credentials import load_credentials
+from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION, Status
+from specfleet_operator import metrics
+from specfleet_operator.observe.snapshot import Manifest
+
+MANAGER = "specfleet-operator"
+CREDENTIALS_TTL_S = 60
+"""Tokens rotate on disk, so they are read again this often."""
+
+RESOURCES = {
+    KIND: (GROUP, VERSION, PLURAL),
+    "Deployment": ("apps", "v1", "deployments"),
+    "StatefulSet": ("apps", "v1", "statefulsets"),
+    "ReplicaSet": ("apps", "v1", "replicasets"),
+    "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Lease": ("coordination.k8s.io", "v1", "leases"),
+    **{kind: ("", "v1", f"{kind.lower()}s") for kind in ("Pod", "Service", "ConfigMap", "Secret", "Event")},
+    "ServiceAccount": ("", "v1", "serviceaccounts"),
+    **{kind: ("rbac.authorization.k8s.io", "v1", f"{kind.lower()}s") for kind in ("Role", "RoleBinding")},
+}
+_TIMEOUT_S = 10
+_IN_FLIGHT = 16
+"""More requests than this wait their turn here, where no timeout runs, and not in the API server."""
+_PASS_FIELDS = [field.alias for name, field in Status.model_fields.items() if name != "alerts"]
+
+
+class ApiError(Exception):
+    """The API server refused a request, or could not be reached, in which case `status` is None."""
+
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kube:
+    def __init__(self, kubeconfig: str | None, configuration: client.Configuration) -> None:
+        self._kubeconfig = kubeconfig
+        self._client = client.ApiClient(configuration)
+        self._loaded_at = time.monotonic()
+        self._slots = asyncio.Semaphore(_IN_FLIGHT)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
+        try:
+            return await self._request("GET", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def list(self, kind: str, namespace: str | None = None, labels: str = "") -> list[Manifest]:
+        return [*(await self._request("GET", _path(kind, namespace), {"labelSelector": labels}))["items"]]
+
+    async def create(self, manifest: Manifest) -> Manifest:
+        metrics.WRITES.labels(manifest["kind"]).inc()
+        return await self._request("POST", _path(manifest["kind"], manifest["metadata"]["namespace"]), body=manifest)
+
+    async def apply(self, manifest: Manifest, force: bool) -> Manifest:
+        metrics.WRITES.labels(manifest["kind"]).inc()
+        query = {"fieldManager": MANAGER, "force": str(force).lower()}
+        return await self._request("PATCH", _path_of(manifest), query, manifest, "application/apply-patch+yaml")
+
+    async def merge(self, manifest: Manifest) -> Manifest:
+        metrics.WRITES.labels(manifest["kind"]).inc()
+        query = {"fieldManager": MANAGER}
+        return await self._request("PATCH", _path_of(manifest), query, manifest, "application/merge-patch+json")
+
+    async def delete(self, manifest: Manifest) -> None:
+        metrics.WRITES.labels(manifest["kind"]).inc()
+        await self._request("DELETE", _path_of(manifest), body={"preconditions": {"uid": manifest["metadata"]["uid"]}})
+
+    async def set_status(self, namespace: str, name: str, uid: str, status: Manifest) -> Manifest:
+        """Replaces every field but `alerts`, so that a pass cannot undo an alert that arrived meanwhile."""
+        # Guarded by uid and not by resourceVersion: an edit of the spec must not lose a decision already carried out.
+        guard = {"op": "test", "path": "/metadata/uid", "value": uid}
+        # The server drops a field that is null.
+        fields = [{"op": "add", "path": f"/status/{field}", "value": status.get(str(field))} for field in _PASS_FIELDS]
+        return await self._patch_status(namespace, name, [guard, *fields], "application/json-patch+json")
+
+    async def set_alerts(self, resource: Manifest, alerts: Sequence[Manifest]) -> None:
+        """Fails with a conflict if the resource has changed since it was read."""
+        metadata = resource["metadata"]
+        patch = {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": {"alerts": alerts or None}}
+        await self._patch_status(metadata["namespace"], metadata["name"], patch, "application/merge-patch+json")
+
+    async def _patch_status(self, namespace: str, name: str, patch: object, content_type: str) -> Manifest:
+        metrics.WRITES.labels(KIND).inc()
+        path = f"{_path(KIND, namespace, name)}/status"
+        return await self._request("PATCH", path, {"fieldManager": MANAGER}, patch, content_type)
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> Manifest:
+        if time.monotonic() - self._loaded_at > CREDENTIALS_TTL_S:
+            self._loaded_at = time.monotonic()
+            self._client.configuration.api_key = (await load_credentials(self._kubeconfig)).api_key
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=[*(query or {}).items()],
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            async with self._slots:
+                response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_S)
+                data = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(None, f"cannot reach the API server: {str(error) or type(error).__name__}") from error
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            self._loaded_at -= CREDENTIALS_TTL_S
+        try:
+            reply: Manifest = json.loads(data)
+        except ValueError:
+            raise ApiError(response.status, f"{method} {path}: {response.status} {response.reason}") from None
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, reply.get("message", response.reason))
+        return reply
+
+
+def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
+    group, version, plural = RESOURCES[kind]
+    parts = [f"/apis/{group}" if group else "/api", version, namespace and f"namespaces/{namespace}", plural, name]
+    return "/".join(filter(None, parts))
+
+
+def _path_of(manifest: Manifest) -> str:
+    return _path(manifest["kind"], manifest["metadata"]["namespace"], manifest["metadata"]["name"])

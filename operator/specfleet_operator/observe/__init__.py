@@ -1,0 +1,1 @@
+"""Reads a resource's children, pods and metrics into one snapshot."""

@@ -1,0 +1,114 @@
+"""Fetches the pods' `/metrics`, and follows their counters."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import astuple, replace
+from operator import sub
+
+import aiohttp
+from yarl import URL
+
+from specfleet_api import metrics
+from specfleet_api.settings import HTTP_PORT
+from specfleet_operator.observe.parse import parse, sum_each
+from specfleet_operator.observe.snapshot import GatewayStats, Pod, Reading, Traffic, Work
+
+_PAGE_LIMIT_BYTES = 1 << 20
+
+
+class Scraper:
+    """Scrapes the pods of one resource, and turns their counters into growth since the last scrape."""
+
+    def __init__(self, session: aiohttp.ClientSession, timeout_s: float, port: int = HTTP_PORT) -> None:
+        self._session = session
+        self._timeout_s = timeout_s
+        self._port = port
+        self._totals: dict[str, tuple[int, float, Reading]] = {}
+        """By pod: its restarts, the time and its totals."""
+        self._ended: dict[str, float | None] = {}
+        """By gateway pod: the requests that it had ended."""
+
+    async def scrape(self, pods: Sequence[Pod]) -> tuple[Pod, ...]:
+        """The same pods, the ready ones with their readings. All are read at once, so a slow one delays no other."""
+        self._totals = {pod.uid: self._totals[pod.uid] for pod in pods if pod.uid in self._totals}
+        return tuple(await asyncio.gather(*map(self._with_reading, pods)))
+
+    async def callers(self, gateways: Sequence[Pod]) -> GatewayStats:
+        pages = await asyncio.gather(*map(self._gateway, gateways))
+        before, self._ended = (
+            self._ended,
+            {pod.uid: page.get(metrics.ENDED) for pod, page in zip(gateways, pages, strict=True)},
+        )
+        idle = bool(gateways) and before == self._ended and all(page.get(metrics.OPEN) == 0 for page in pages)
+        return GatewayStats(int(sum(page.get(metrics.HELD, 0) for page in pages)), idle)
+
+    async def _gateway(self, pod: Pod) -> dict[str, float]:
+        """Each metric's sum. Empty if the page cannot be read."""
+        with suppress(TimeoutError, aiohttp.ClientError, ValueError):
+            async with asyncio.timeout(self._timeout_s):
+                return sum_each(await self._fetch(pod.ip or ""))
+        return {}
+
+    async def _with_reading(self, pod: Pod) -> Pod:
+        if not pod.ready or pod.ip is None:
+            return pod
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                reading = self._growth(pod, parse(await self._fetch(pod.ip)))
+        except TimeoutError:
+            reading = Reading(problem=f"/metrics did not answer in {self._timeout_s:g} s")
+        except (aiohttp.ClientError, ValueError) as error:
+            reading = Reading(problem=f"cannot read /metrics: {str(error)[:200]}")
+        return replace(pod, reading=reading)
+
+    async def _fetch(self, ip: str) -> str:
+        url = URL.build(scheme="http", host=ip, port=self._port, path="/metrics")
+        # A pod must not be able to point the operator elsewhere, or to fill its memory.
+        async with self._session.get(url, allow_redirects=False) as response:
+            if response.status != 200:
+                raise ValueError(f"status {response.status}")
+            page = b""
+            async for chunk in response.content.iter_any():
+                page += chunk
+                if len(page) > _PAGE_LIMIT_BYTES:
+                    raise ValueError("the page is over 1 MiB")
+            return page.decode()
+
+    def _growth(self, pod: Pod, reading: Reading) -> Reading:
+        unknown, now = replace(reading, work=None, levels=None, traffic=None), time.monotonic()
+        if reading.work is None:
+            return unknown
+        previous = self._totals.get(pod.uid)
+        self._totals[pod.uid] = (pod.restarts, now, reading)
+        if previous is None:
+            return unknown
+        restarts, then, before = previous
+        assert before.work
+        work = _minus(astuple(reading.work), astuple(before.work))
+        if restarts != pod.restarts or work is None:
+            return replace(unknown, problem="its counters were reset")
+        levels = _minus(reading.levels or (), before.levels or ())
+        traffic = _traffic_since(reading.traffic, before.traffic, now - then)
+        return replace(reading, work=Work(*work), levels=levels, traffic=traffic)
+
+
+def _minus(new: Collection[float], old: Collection[float]) -> tuple[float, ...] | None:
+    growth = tuple(map(sub, new, old))
+    return growth if growth and len(new) == len(old) and min(growth) >= 0 else None
+
+
+def _traffic_since(new: Traffic | None, old: Traffic | None, seconds: float) -> Traffic | None:
+    if not (new and old):
+        return None
+    counts = _minus((new.finished, new.tokens, new.preemptions), (old.finished, old.tokens, old.preemptions))
+    if counts is None:
+        return None
+    finished, tokens, preemptions = counts
+    first_token, per_token = (
+        dict(zip(after, _minus(after.values(), before.values()) or (), strict=False))
+        for after, before in ((new.first_token, old.first_token), (new.per_token, old.per_token))
+    )
+    # Requests whose clients leave are counted nowhere, so they lower the arrivals.
+    return Traffic(seconds, max(0, new.arrived - old.arrived), finished, tokens, preemptions, first_token, per_token)

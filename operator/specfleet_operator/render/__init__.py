@@ -1,0 +1,1 @@
+"""Builds the objects that a resource owns. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""What the operator knows about each inference server that it can run."""

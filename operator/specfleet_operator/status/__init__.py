@@ -1,0 +1,1 @@
+"""Builds and writes a resource's status and Events."""

@@ -1,0 +1,81 @@
+"""What goes wrong. Each fault returns once it has been dealt, and not once the fleet has recovered."""
+
+import time
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+
+import psutil
+
+from specfleet_cli.cluster.control_plane import API_SERVER
+from tests.support.deployment import eventually, operator_pods
+
+FREEZE_S = 14
+"""Longer than a gateway waits for an engine's report."""
+
+
+def process_of(pod):
+    """None unless the pod is ready."""
+    conditions = pod["status"].get("conditions", [])
+    if "deletionTimestamp" in pod["metadata"] or ("Ready", "True") not in [
+        (c["type"], c["status"]) for c in conditions
+    ]:
+        return None
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pod["metadata"]["annotations"]["specfleet.dev/pid"]))
+
+
+def component(pod):
+    return pod["metadata"]["labels"]["app.kubernetes.io/component"]
+
+
+class Faults:
+    NAMES = ("kill_engine", "kill_draft", "kill_operator", "freeze", "restart_api", "roll", "ruin_draft")
+
+    def __init__(self, chat, models, chance):
+        self.chat, self.chance = chat, chance
+        self.drafts, self.batches = cycle([models.useless_draft, models.draft]), cycle([15, 16])
+
+    def schedule(self, rounds):
+        return [name for _ in range(rounds) for name in self.chance.sample(self.NAMES, len(self.NAMES))]
+
+    def pods(self):
+        return self.chat.pods() + operator_pods(self.chat.cluster)
+
+    def kill_engine(self):
+        self._victim("engine").kill()
+
+    def kill_draft(self):
+        self._victim("draft").kill()
+
+    def kill_operator(self):
+        self._victim("operator").kill()
+
+    def freeze(self):
+        victim = self._victim("engine", "draft")
+        victim.suspend()
+        time.sleep(FREEZE_S)
+        with suppress(psutil.NoSuchProcess):
+            victim.resume()
+
+    def restart_api(self):
+        local = self.chat.cluster.local
+        old = psutil.Process(local.processes.pid(API_SERVER))
+        launch = old.cmdline(), old.environ(), Path(old.cwd())
+        old.kill()
+        time.sleep(3)
+        local.processes.spawn(API_SERVER, *launch, local.layout.log(API_SERVER))
+        eventually(lambda: self.chat.cluster.kubectl("get", "--raw=/readyz", check=False) == "ok")
+
+    def roll(self):
+        self.chat.patch(batching={"maxSequences": next(self.batches)})
+
+    def ruin_draft(self):
+        """Every other time, it mends it."""
+        self.chat.patch(draft={"model": next(self.drafts)})
+
+    def _victim(self, *components):
+        def ready():
+            return [process for pod in self.pods() if component(pod) in components and (process := process_of(pod))]
+
+        return self.chance.choice(eventually(ready, 300))

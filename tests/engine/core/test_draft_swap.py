@@ -1,0 +1,85 @@
+"""Another draft model, while requests run."""
+
+import gc
+import shutil
+import weakref
+from concurrent.futures import Future
+
+import pytest
+
+from specfleet_api.settings import DraftChoice
+from specfleet_engine.core.draft_swap import DraftSwap
+from tests.support.engine import ask, build, fixed, run, solo
+from tests.support.server import eventually
+from tests.support.tiny_models import other_tokenizer, save_model
+
+REQUESTS = [ask("Once upon a time. " * 4, max_tokens=120), ask("a", 0.8, 120, seed=1)]
+
+
+def swapping(engine, old, new, drafts=None):
+    """Runs the requests with a swap after their third step. Gives the swap, the replies and the later acceptance."""
+    steps, counts = iter(range(1000)), []
+
+    def now(work):
+        (result := Future()).set_result(work(engine))
+        if drafts is not None:
+            drafts.append(engine.speculator.model is not None)
+        return result
+
+    def between_steps():
+        if next(steps) == 3:
+            swap.request(DraftChoice(new, quantization="none"))
+            eventually(lambda: not swap.attempt or swap.attempt.error)
+            counts.extend((engine.stats.hits, engine.stats.trials))
+
+    swap = DraftSwap(engine.drafts, DraftChoice(old, quantization="none"), now)
+    replies = run(engine, REQUESTS, fixed(3), between_steps)
+    return swap, replies, (engine.stats.hits - counts[0]) / (engine.stats.trials - counts[1])
+
+
+def leave_room(engine, monkeypatch, spare_bytes):
+    limit = engine.drafts._fixed_bytes + engine.drafts.held_bytes + spare_bytes
+    monkeypatch.setattr("specfleet_engine.util.host.memory_bytes", lambda: limit)
+
+
+@pytest.mark.parametrize("both_fit", [True, False])
+def test_running_requests_go_on_with_the_new_draft_and_none_of_the_old_is_left(tmp_path, tiny, monkeypatch, both_fit):
+    old = save_model(tmp_path, seed=1)  # of the same shape, so its cached pages would pass for the new one's
+    engine, drafts = build(tiny.target, old, kv_size="8Mi", draft_quantization="none"), []
+    expected, first = solo(engine, REQUESTS), weakref.ref(engine.speculator.model.runner)
+    if not both_fit:
+        leave_room(engine, monkeypatch, 0)
+    swap, replies, acceptance = swapping(engine, old, tiny.target, drafts)
+    assert replies == expected and acceptance == 1 and swap.in_force.model == tiny.target
+    assert drafts == ([True] if both_fit else [False, True])
+    gc.collect()
+    assert first() is None and engine.pool.usage == 0
+
+
+def truncated(folder):
+    save_model(folder)
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:9000])
+
+
+@pytest.mark.parametrize(
+    ("make", "spare_bytes", "message"),
+    [
+        (other_tokenizer, 1 << 31, "the draft needs the target's tokenizer"),
+        (shutil.rmtree, 1 << 31, "is not a folder"),
+        (truncated, 1 << 31, "model.safetensors"),
+        (truncated, 0, "model.safetensors"),
+        (lambda folder: save_model(folder, num_hidden_layers=3), 1 << 31, "larger than the pool's pages allow"),
+        (lambda folder: save_model(folder, intermediate_size=1024), 0, "of memory"),
+    ],
+    ids=["tokenizer", "absent", "broken", "broken, after the old has made way", "large KV", "large weights"],
+)
+def test_a_draft_that_cannot_be_used_leaves_the_old_one(tmp_path, tiny, monkeypatch, make, spare_bytes, message):
+    engine = build(tiny.target, tiny.target, kv_size="8Mi", draft_quantization="none")
+    expected = solo(engine, REQUESTS)
+    make(tmp_path)
+    leave_room(engine, monkeypatch, spare_bytes)
+    swap, replies, acceptance = swapping(engine, tiny.target, str(tmp_path))
+    assert replies == expected and acceptance == 1 and swap.in_force.model == tiny.target
+    assert message in swap.attempt.error
+    monkeypatch.setattr("specfleet_engine.core.draft_swap.RETRY_S", 0)
+    assert swap.attempt is None

@@ -1,0 +1,91 @@
+"""A request that raises in a step fails alone, wherever in the step that is."""
+
+from itertools import count
+
+import pytest
+
+from tests.support.costs import assume_costs
+from tests.support.engine import LOOP, adaptive, ask, build, fixed, join, run, solo, submit
+
+REQUESTS = [ask(LOOP), ask("Once upon", 0.8, seed=3), ask("A long prompt. " * 9, frequency_penalty=0.5), ask("b")]
+
+
+@pytest.fixture
+def engine(tiny):
+    engine = build(tiny.target, tiny.draft, max_tokens=64)
+    assume_costs(engine)
+    return engine
+
+
+def break_from(owner, method, call):
+    real, calls = getattr(owner, method), count()
+
+    def broken(*args, **options):
+        if next(calls) >= call:
+            raise ZeroDivisionError(method)
+        return real(*args, **options)
+
+    setattr(owner, method, broken)
+
+
+def finish(engine, sabotage):
+    failures, chunks = {}, {}
+    engine.on_failure = failures.__setitem__
+    sabotage([submit(engine, request, str(index)) for index, request in enumerate(REQUESTS)])
+    while engine.busy:
+        for chunk in engine.step():
+            chunks.setdefault(chunk.request_id, []).append(chunk)
+    assert engine.pool.free == engine.pool.pages
+    return {int(name): join(each) for name, each in chunks.items() if name not in failures}, failures
+
+
+@pytest.mark.parametrize("policy", [fixed(3), adaptive()])
+@pytest.mark.parametrize("call", [0, 2])
+@pytest.mark.parametrize(("part", "method"), [(None, "draw"), ("rules", "edit"), ("_text", "push")])
+def test_the_others_give_their_own_answers(engine, policy, part, method, call):
+    expected = dict(enumerate(solo(engine, REQUESTS)))
+    engine.set_policy(policy)
+    replies, failures = finish(engine, lambda all: break_from(getattr(all[2], part) if part else all[2], method, call))
+    assert {name: str(error) for name, error in failures.items()} == {"2": method}
+    assert replies == {index: expected[index] for index in (0, 1, 3)}
+
+
+@pytest.mark.parametrize(("part", "method"), [("speculator", "accept"), ("target", "keep"), ("evictor", "evict")])
+def test_so_do_they_if_keeping_its_tokens_raises(tiny, part, method):
+    engine = build(tiny.target, tiny.draft, max_tokens=64, eviction="H2O", kv_budget=512)
+    expected = dict(enumerate(solo(engine, REQUESTS)))
+    engine.set_policy(fixed(3))
+    owner = engine.target.evictor if part == "evictor" else getattr(engine, part)
+    real = getattr(owner, method)
+    setattr(owner, method, lambda sequence, *rest: 1 / 0 if sequence.id == "2" else real(sequence, *rest))
+    replies, failures = finish(engine, lambda _: None)
+    assert list(failures) == ["2"] and replies == {index: expected[index] for index in (0, 1, 3)}
+
+
+def test_a_draft_pass_that_raises_leaves_no_unwritten_page_in_the_cache(tiny):
+    engine = build(tiny.target, tiny.target, draft_quantization="none")
+    runner, request = engine.speculator.model.runner, ask("A shared prompt. " * 20, 0.8, seed=1)
+    engine.on_failure, logits = print, runner.logits
+    break_from(runner, "logits", 0)
+    run(engine, [request], fixed(3))
+    runner.logits = logits
+    run(engine, [request])
+    assert engine.stats.hits == engine.stats.trials > 0
+
+
+def test_a_broken_draft_fails_nobody(engine):
+    expected = dict(enumerate(solo(engine, REQUESTS)))
+    engine.set_policy(fixed(3))
+    assert finish(engine, lambda _: break_from(engine.speculator.model.runner, "logits", 7)) == (expected, {})
+
+
+def test_a_broken_target_is_not_blamed_on_requests(engine):
+    with pytest.raises(ZeroDivisionError):
+        finish(engine, lambda _: break_from(engine.target.runner, "logits", 4))
+
+
+@pytest.mark.parametrize("method", ["draw", "extend"])
+def test_with_nobody_to_tell_the_step_raises(engine, method):
+    break_from(submit(engine, ask("a"), "a"), method, 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.step()

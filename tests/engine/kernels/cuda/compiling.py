@@ -1,0 +1,148 @@
+"""Records the launches of whole passes on the meta device, and compiles each for a GPU that need not be there.
+
+Run it as a program, since Triton cannot compile in a process that interprets. It prints a JSON line for each kernel.
+"""
+
+import json
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from benchmarks.shapes import RandomWeights, save_shape
+from specfleet_api.settings import KvDtype
+from specfleet_engine.kernels.cuda import matmul, sampling
+from specfleet_engine.kernels.cuda.backend import CudaKernels
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo
+from specfleet_engine.kernels.quantised import compact
+from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.llama import Llama
+from tests.support.quantised_weights import FORMS, coded
+
+META = torch.device("meta")
+GPUS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
+"""Processors and a block's shared memory: A100, L40S, H100 and B200."""
+_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int8": "i8", "uint8": "u8"}
+_TYPES |= {"int32": "i32", "int64": "i64"}
+
+
+@dataclass(frozen=True)
+class Recorder(DeviceInfo):
+    launches: list = field(default_factory=list)
+
+    def run(self, kernel, grid, args, constants):
+        arguments = dict(zip(kernel.arg_names, args, strict=False)) | constants
+        assert all(value.is_meta for value in arguments.values() if isinstance(value, torch.Tensor))
+        self.launches.append((kernel, arguments))
+
+
+@dataclass
+class MetaPeers:
+    size: int
+    rank: int = 0
+    sums: int = 0
+
+    def all_reduce(self, x):
+        assert x.is_meta and x.is_contiguous()
+        self.sums += 1
+
+    def gather(self, x, into):
+        assert x.is_contiguous() and into.is_contiguous() and into.shape == (self.size * len(x), x.shape[1])
+
+
+def record(
+    capability,
+    config,
+    dtype=torch.bfloat16,
+    int8=False,
+    kind=KvDtype.AUTO,
+    max_tokens=2048,
+    return_attention_scores=False,
+    process_group=None,
+):
+    device_info = Recorder(META, capability, *GPUS[capability])
+    kernels = CudaKernels(device_info, max_tokens, config.vocabulary)
+    model = Llama(config, RandomWeights(dtype, META), kernels, int8, process_group)
+    memory = kernels.allocate(16 * model.config.token_bytes(dtype, kind))[None]
+    program = kernels.compile(
+        model,
+        model.config.cache(memory, dtype, 16, 64, kind, return_attention_scores=return_attention_scores),
+        max_tokens,
+    )
+    for shape in program.shapes:
+        program.region(shape)
+        program.score(shape.rows)
+    words, sampler = device_info.empty(64, dtype=torch.int64), sampling.Sampler(device_info, 1, config.vocabulary)
+    for width in (1, 4):
+        sampler(device_info.empty(1, config.vocabulary), words, config.vocabulary, width, True, words)
+    return device_info.launches
+
+
+def record_products(capability):
+    device_info = Recorder(META, capability, *GPUS[capability])
+    for form in ("int4", "int4 with zeros, in order", "levels", "fp8 in groups"):
+        matrix = compact(coded(128, 768, **FORMS[form])[0], META)
+        for rows in (1, 128):
+            matmul.swiglu(device_info, device_info.empty(rows, 768, dtype=torch.bfloat16), matrix)
+    return device_info.launches
+
+
+def source(kernel, arguments):
+    """Specialised as a launch would be: a pointer or a number that 16 divides is marked so."""
+    signature, constants, marks = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        name, value = parameter.name, arguments[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[name], constants[name] = "constexpr", value
+            continue
+        is_tensor = isinstance(value, torch.Tensor)
+        signature[name] = "*" + _TYPES[str(value.dtype).removeprefix("torch.")] if is_tensor else "i32"
+        if (
+            not parameter.do_not_specialize
+            and (value.storage_offset() * value.itemsize if is_tensor else value) % 16 == 0
+        ):
+            marks[index,] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, constants, marks)
+
+
+def compile_all(capability, launches):
+    seen = set()
+    for kernel, arguments in launches:
+        options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
+        code = source(kernel, arguments)
+        if (key := (code.hash(), str(options))) not in seen:
+            seen.add(key)
+            yield code, options, triton.compile(code, GPUTarget("cuda", capability, 32), options)
+
+
+def main(capability):
+    with TemporaryDirectory() as folder:
+        large, small, huge, mixtral, qwen = (
+            read_config(save_shape(Path(folder), name, num_hidden_layers=1))
+            for name in ("8B", "1B", "70B", "8x7B", "30B-A3B")
+        )
+    launches = [launch for kind in KvDtype for launch in record(capability, large, kind=kind)]
+    launches += record(capability, large, kind=KvDtype.FP8, max_tokens=32, return_attention_scores=True)
+    launches += record(capability, small, torch.float16, int8=True)
+    launches += record(capability, large, torch.float32, max_tokens=64)
+    launches += record(capability, replace(large, head_dim=256, heads=16), max_tokens=64)
+    launches += record(capability, replace(large, family="qwen2", window=48), max_tokens=1)
+    launches += record(capability, huge, process_group=MetaPeers(8))
+    launches += record(capability, mixtral, max_tokens=128)
+    launches += record(capability, mixtral, torch.float32, max_tokens=1)
+    launches += record(capability, qwen, int8=True, max_tokens=1)
+    launches += record(capability, qwen, max_tokens=1)
+    launches += record_products(capability)
+    for code, _, compiled in compile_all(capability, launches):
+        matrix_units = any(word in compiled.asm["ptx"] for word in ("mma.sync", "wgmma.mma", "tcgen05.mma"))
+        facts = {"shared": compiled.metadata.shared, "tensor_cores": matrix_units, "cubin": len(compiled.asm["cubin"])}
+        print(json.dumps({"name": code.name, "types": list(code.signature.values()), **facts}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,148 @@
+import signal
+import sys
+from dataclasses import fields
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from specfleet_api.policy import POLICY_ENV, Mode, Policy
+from specfleet_api.settings import (
+    API_KEY_ENV,
+    EXIT_CANNOT_START,
+    HOST_ENV,
+    Backend,
+    Device,
+    DraftQuantization,
+    Dtype,
+    EngineSettings,
+    Eviction,
+    KvDtype,
+    Quantization,
+    describe,
+    flag,
+)
+from specfleet_cli.main import app
+from specfleet_engine.server import main
+from tests.support.paths import ROOT
+
+PAGE = ROOT / "docs/serving.md"
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    monkeypatch.delenv(POLICY_ENV, raising=False)
+    monkeypatch.delenv(HOST_ENV, raising=False)
+    monkeypatch.delenv(API_KEY_ENV, raising=False)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """What the command would serve: settings, policy and endpoints."""
+
+    def run(*args):
+        calls = []
+        monkeypatch.setattr(main, "serve", lambda *given: calls.append(given) or 0)
+        result = CliRunner().invoke(app, ["serve", *args])
+        assert result.exit_code == 0, result.output
+        return calls[0]
+
+    return run
+
+
+def test_the_defaults_are_the_declared_ones_on_loopback(parse):
+    assert parse("m") == (EngineSettings("m"), Policy(k=16), main.Endpoints("127.0.0.1", 8000, 9000, None, ()))
+
+
+def test_a_pods_arguments_give_back_its_settings(parse):
+    settings = EngineSettings(
+        model="--odd name",
+        revision="-r",
+        dtype=Dtype.FLOAT16,
+        max_model_len=99,
+        draft="a=b",
+        quantization=Quantization.INT4,
+        draft_quantization=DraftQuantization.NONE,
+        device=Device.CPU,
+        backend=Backend.REFERENCE,
+        mode=Mode.FIXED,
+        k=0,
+        max_k=2,
+        lookup=False,
+        kv_size="1Gi",
+        memory_fraction=0.5,
+        max_queue=0,
+        kv_dtype=KvDtype.FP8,
+        full_precision_layers="-1,0",
+        prefix_caching=False,
+        host_offload="2Gi",
+        host_offload_dtype=KvDtype.FP4,
+        eviction=Eviction.SNAP_KV,
+        kv_ratio=0.25,
+    )
+    parsed, _, endpoints = parse("--control-port=9001", "--alias=a", "--alias=b", *settings.to_args())
+    assert parsed == settings
+    assert (endpoints.control_port, endpoints.aliases) == (9001, ("a", "b"))
+
+
+def test_choices_take_any_letter_case(parse):
+    settings, _, _ = parse("m", "--mode", "Disabled", "--device", "CPU", "--eviction=snapkv", "--kv-budget=64")
+    assert settings.eviction is Eviction.SNAP_KV
+    assert settings.mode is Mode.DISABLED
+    assert settings.device is Device.CPU
+
+
+@pytest.mark.parametrize(("mode", "max_k", "k"), [("adaptive", 20, 20), ("fixed", 20, 4), ("fixed", 2, 2)])
+def test_the_default_k(parse, mode, max_k, k):
+    assert parse("m", f"--mode={mode}", f"--max-k={max_k}")[1].k == k
+
+
+def test_the_policy_variable_overrides_the_flags_within_max_k(parse, monkeypatch):
+    monkeypatch.setenv(POLICY_ENV, Policy(Mode.FIXED, 12, lookup=False).to_json())
+    settings, policy, _ = parse("m", "--mode=disabled", "--k=1", "--max-k=8")
+    assert policy == settings.policy == Policy(Mode.FIXED, 8, lookup=False)
+
+
+def test_the_api_key_flag_wins_over_the_variable(parse, monkeypatch):
+    monkeypatch.setenv(API_KEY_ENV, "variable")
+    assert parse("m")[2].api_key.admits("Bearer variable")
+    key = parse("m", "--api-key=flag")[2].api_key
+    assert key.admits("Bearer flag")
+    assert not key.admits("Bearer variable")
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        (["--api-key="], {}, "empty"),
+        ([], {API_KEY_ENV: ""}, "empty"),
+        ([], {API_KEY_ENV: "\n"}, "empty"),
+        ([], {API_KEY_ENV: "cl\u00e9"}, "ASCII"),
+        (["--require-api-key"], {}, "needs a key"),
+    ],
+)
+def test_an_unusable_api_key_never_leaves_the_server_open(flags, env, cause):
+    result = CliRunner().invoke(app, ["serve", "m", *flags], env=env)
+    assert result.exit_code == EXIT_CANNOT_START
+    assert cause in result.output
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    result = CliRunner().invoke(app, ["serve", "m"])
+    assert result.exit_code == EXIT_CANNOT_START
+    assert "specfleet[engine]" in result.output
+
+
+def test_the_page_has_every_flag_as_declared():
+    page = PAGE.read_text()
+    rows = [
+        f"| `{flag(s.name)}` | {'' if s.default is None else f'`{s.default}`'} | {describe(s.name)} |"
+        for s in fields(EngineSettings)[1:]
+    ]
+    assert [row for row in rows if row not in page] == []
+    options = [name for option in typer.main.get_command(app).commands["serve"].params for name in option.opts]
+    assert [name for name in options if name.startswith("--") and f"| `{name}` |" not in page] == []

@@ -1,0 +1,183 @@
+"""A simulation: real tiny models choose the tokens, and a clock charges each pass what a large model would take."""
+
+import random
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from specfleet_engine.core import engine as engine_module
+from specfleet_engine.executor.cost_model import CostCurve, PassSize
+from specfleet_engine.speculation.sizing import _worths
+from tests.support.engine import PLAIN, adaptive, ask, build, fixed, run, submit
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(engine_module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def charged(tiny, clock):
+    """Gives an engine on the clock. With a `width`, its passes hold so many times the tokens in the same time."""
+
+    def charge(runner, curve):
+        vars(runner.costs).update(vars(curve), observe=lambda *_: None)
+        logits = runner.logits
+
+        def timed(plan):
+            clock.now += curve.seconds(PassSize.of(plan))
+            return logits(plan)
+
+        runner.logits = timed
+
+    def charged(draft, width=1):
+        engine, clock.now = build(tiny.target, getattr(tiny, draft)), 0.0
+        charge(engine.target.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]))
+        charge(engine.speculator.model.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]))
+        engine.speculator.probe.clock = clock.perf_counter
+        return engine
+
+    return charged
+
+
+@pytest.fixture
+def simulate(charged, clock):
+    """Gives the seconds that the batches take, and the engine's counts."""
+
+    def simulate(draft, batches, policy, idle_s=0):
+        engine = charged(draft)
+        for batch in batches:
+            run(engine, batch, policy)
+            clock.now += idle_s
+        return clock.now - idle_s * len(batches), engine.stats
+
+    return simulate
+
+
+def traffic(rounds, concurrency, prompt_tokens, **settings):
+    probability = random.Random(0)
+    prompts = iter(lambda: tuple(probability.choices(range(2, 258), k=prompt_tokens)), None)
+    return [[ask(next(prompts), 0.3, seed=seed, **settings) for seed in range(concurrency)] for _ in range(rounds)]
+
+
+@pytest.mark.parametrize("draft", ["draft", "useless_draft"])
+@pytest.mark.parametrize("concurrency", [1, 4, 16, 24, 64])
+def test_adaptive_is_within_3_percent_of_the_better_of_plain_and_fixed(simulate, draft, concurrency):
+    batches = traffic(max(2, 16 // concurrency), concurrency, 60, max_tokens=32)
+    best = min(simulate(draft, batches, policy)[0] for policy in (PLAIN, fixed(4)))
+    assert best / simulate(draft, batches, adaptive())[0] >= 0.97
+
+
+@pytest.fixture
+def beside(charged, clock):
+    """Gives the seconds of a request that never drafts, and the tokens a second of others that repeat a token."""
+
+    def beside(neighbours, policy, width=1, tokens=40):
+        engine = charged("target", width)
+        engine.set_policy(policy)
+        others = [
+            submit(engine, ask("A" * 9, max_tokens=1000, logit_bias=((65, 100),)), str(n)) for n in range(neighbours)
+        ]
+        (bystander := submit(engine, ask("Once", max_tokens=tokens), "bystander")).may_speculate = False
+        while not bystander.finish_reason:
+            engine.step()
+        return clock.now, sum(other.output_tokens for other in others) / clock.now
+
+    return beside
+
+
+def test_a_request_that_gains_nothing_pays_little_for_its_neighbours_trees(beside):
+    (seconds, rate), (plain_s, plain_rate) = beside(3, adaptive()), beside(3, PLAIN)
+    assert seconds / plain_s < 1.6
+    assert rate / plain_rate > 4
+
+
+def test_one_such_request_does_not_slow_a_large_batch(beside, monkeypatch):
+    rate = beside(31, adaptive(), width=8, tokens=20)[1]
+    monkeypatch.setattr("specfleet_engine.speculation.sizing._MOST_WEIGHT", 1)
+    assert rate / beside(31, adaptive(), width=8, tokens=20)[1] > 0.95
+
+
+def test_a_resumed_request_does_not_lag_by_its_own_prompt(charged):
+    engine = charged("target")
+    engine.set_policy(adaptive())
+    for n in range(3):
+        submit(engine, ask("A" * 9, max_tokens=1000, logit_bias=((65, 100),)), str(n))
+    resumed = submit(engine, ask("x" * 1900, generated=(65, 66)), "resumed")
+    steps = 0
+    while resumed.output_tokens == 2:
+        assert resumed.lag_tokens == 0
+        engine.step()
+        steps += 1
+    assert steps > 2 and resumed.lag_tokens == 0
+
+
+@pytest.mark.parametrize(("stall_s", "lag_tokens"), [(0, 0), (0.08, 1), (5, 2)])
+def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clock, stall_s, lag_tokens):
+    engine = charged("target")
+    engine.set_policy(PLAIN)
+    sequence, propose = submit(engine, ask("Once"), "one"), engine.speculator.propose
+    engine.step()
+
+    def stalled(*arguments):
+        clock.now += stall_s
+        return propose(*arguments)
+
+    engine.speculator.propose = stalled
+    engine.step()
+    assert sequence.lag_tokens == pytest.approx(lag_tokens, abs=0.01)
+
+
+@pytest.mark.parametrize(("lag_tokens", "worth"), [(-5, 1), (3.5, 1), (4, 0.5), (100, 2 / 9)])
+def test_lag_past_the_slack_lowers_a_neighbours_worth_and_raises_none(lag_tokens, worth):
+    behind, neighbour = (Mock(lag_tokens=lag, output_tokens=100) for lag in (lag_tokens, 0))
+    assert _worths([behind, neighbour]) == {behind: 1, neighbour: pytest.approx(worth)}
+
+
+def test_an_engine_that_has_lost_its_draft_quotes_no_level_cost(charged):
+    engine = charged("target")
+    assert engine.stats.level_cost > 0
+    engine.set_draft(None)
+    assert engine.stats.level_cost is None
+
+
+@pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(1500, 2), (400, 2), (1500, 10)])
+def test_probes_on_long_prompts_with_short_replies_stay_cheap_and_show_in_the_speedup(
+    simulate, prompt_tokens, max_tokens
+):
+    batches = traffic(20, 1, prompt_tokens, max_tokens=max_tokens)
+    seconds, stats = simulate("useless_draft", batches, adaptive(0, probe=True, lookup=False))
+    plain_s = simulate("useless_draft", batches, PLAIN)[0]
+    assert 0.975 <= plain_s / seconds < 1
+    assert stats.decode_seconds - stats.plain_seconds == pytest.approx(seconds - plain_s)
+
+
+def test_idle_time_pays_for_no_probe(simulate):
+    batches = traffic(20, 1, 1500, max_tokens=2)
+    seconds, stats = simulate("useless_draft", batches, adaptive(0, probe=True, lookup=False), idle_s=120)
+    assert stats.trials and simulate("useless_draft", batches, PLAIN)[0] / seconds >= 0.975
+
+
+def test_the_draft_stops_reading_long_prompts_whose_replies_end_at_once(simulate):
+    batches = traffic(60, 1, 1000, max_tokens=200, stop=tuple(map(chr, range(64, 128))))
+    assert simulate("draft", batches, PLAIN)[0] / simulate("draft", batches, adaptive())[0] >= 0.97
+
+
+def test_a_short_reply_to_a_long_prompt_among_long_replies_is_no_slower(simulate):
+    usual, odd = (
+        traffic(4, 1, 60, max_tokens=100),
+        traffic(1, 1, 1900, max_tokens=200, stop=tuple(map(chr, range(64, 128)))),
+    )
+
+    def seconds(policy):
+        return (
+            simulate("draft", usual + odd, policy)[1].decode_seconds
+            - simulate("draft", usual, policy)[1].decode_seconds
+        )
+
+    assert 0 < seconds(adaptive()) <= seconds(PLAIN) / 0.97

@@ -1,0 +1,68 @@
+"""Drafting by repeating earlier text."""
+
+import pytest
+
+from specfleet_engine.speculation.proposers.ngram import STORE_TOKENS, OutputStore
+from tests.support.costs import assume_costs
+from tests.support.engine import adaptive, ask, build, fixed, join, solo, stream, watch_draft
+
+LENGTH = 80
+
+
+def story(salt=""):
+    """Sampled hot, so that it never repeats itself."""
+    return ask("Once upon a time", temperature=2, seed=1, max_tokens=LENGTH, salt=salt)
+
+
+def steps(engine, request, policy=None):
+    return len(stream(engine, [request], policy)[0])
+
+
+def test_without_a_draft_a_repeated_output_takes_few_steps_and_is_the_same(tiny):
+    engine = assume_costs(build(tiny.target))
+    first, second = (stream(engine, [story()])[0] for _ in range(2))
+    assert len(first) > 0.9 * LENGTH > 6 * len(second)
+    assert join(first) == join(second) == solo(engine, [story()])[0]
+
+
+def test_outputs_are_shared_only_under_one_salt(tiny):
+    engine = assume_costs(build(tiny.target))
+    assert [steps(engine, story(salt)) > 0.9 * LENGTH for salt in ("a", "b", "", "a")] == [True, True, True, False]
+
+
+def test_a_request_drafts_from_its_own_prompt(tiny):
+    engine = assume_costs(build(tiny.target))
+    prompt, scripted = tuple(range(10, 70)), engine.target.score
+
+    def copy_the_prompt(batch, trees):
+        scripted(batch, trees)
+        return [[prompt[sequence.output_tokens + depth] for depth in trees[0].depths] for sequence in batch.counts]
+
+    engine.target.score = copy_the_prompt
+    assert steps(engine, ask(prompt, max_tokens=50)) < 10
+
+
+@pytest.mark.parametrize(
+    ("policy", "used"), [(adaptive(0), True), (adaptive(0, lookup=False), False), (fixed(0), False)]
+)
+def test_lookup_goes_on_in_fallback_unless_it_is_switched_off(tiny, policy, used):
+    engine = assume_costs(build(tiny.target, tiny.draft))
+    steps(engine, story(), policy)
+    assert (steps(engine, story()) < LENGTH) == used
+
+
+def test_a_long_match_skips_the_draft_model(tiny):
+    engine = assume_costs(build(tiny.target, tiny.draft), free_tokens=16)
+    passes, counts = watch_draft(engine), []
+    stream(engine, [story()])
+    stream(engine, [story()], between_steps=lambda: counts.append(len(passes)))
+    assert 0 < counts[2] == counts[-1]
+
+
+def test_the_store_is_bounded_and_forgets_the_oldest_first():
+    store = OutputStore()
+    for index in range(100):
+        store.add(str(index % 50), chr(index) * 1000)
+    assert (store.read("0"), store.read("49")[:-1]) == ("", chr(99) * 1000)
+    store.add("long", "x" * 2 * STORE_TOKENS)
+    assert (store.tokens, store.read("49")) == (STORE_TOKENS, "")

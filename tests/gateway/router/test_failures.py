@@ -1,0 +1,102 @@
+"""Engines go, and streams go on."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from specfleet_api import metrics
+from tests.support.gateway import busy, engines, gateway
+from tests.support.server import eventually
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_stream_outlives_a_killed_a_frozen_and_a_draining_engine(tmp_path, tiny):
+    ask = {"max_tokens": 1900, "temperature": 1, "seed": 5, "stop": ["never", "ÿÿÿÿ"]}
+    with engines(tmp_path, 4, tiny.target) as left, gateway(tmp_path, left) as front, ThreadPoolExecutor() as pool:
+        expected = front.complete(**ask).choices[0].text
+        with ExitStack() as gates:
+            for engine in left:
+                gates.enter_context(engine.gate("slow"))
+            chunks = []
+            stream = front.complete(**ask, stream=True, stream_options={"include_usage": True})
+            reading = pool.submit(lambda: [chunks.append(chunk) for chunk in stream])
+            for blow in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
+                left.remove(engine := busy(left))
+                enough = len(chunks) + 3
+                eventually(lambda enough=enough: len(chunks) > enough)
+                engine.process.send_signal(blow)
+            busy(left)
+            assert engine.process.wait(60) == 0
+        reading.result()
+        assert "".join(chunk.choices[0].text for chunk in chunks[:-1]) == expected
+        assert chunks[-1].usage.completion_tokens == 1900
+        eventually(lambda: front.metric(metrics.RESUMED) == 3)
+
+
+def test_a_reply_does_not_go_on_with_another_model(tmp_path, tiny):
+    with (
+        engines(tmp_path, 1, tiny.target) as (old,),
+        engines(tmp_path, 1, tiny.draft, hold_load=True) as (new,),
+        gateway(tmp_path, [old, new], serving=1) as front,
+        old.gate("slow"),
+    ):
+        stream = front.complete(max_tokens=2000, stream=True)
+        first = next(stream).system_fingerprint
+        with old.gate("linger"):
+            (new.folder / "load").unlink()
+            eventually(lambda: front.metric(metrics.REPLICAS) == 2)
+            assert {model.id for model in front.openai.models.list()} == {tiny.target, tiny.draft}
+            for engine in (old, new, old, new):
+                reply = front.openai.completions.create(model=engine.model, prompt="a", max_tokens=1)
+                assert (reply.model, reply.system_fingerprint == first) == (engine.model, engine is old)
+            old.process.kill()
+        with pytest.raises(openai.APIError, match="no replica runs the model that began the reply"):
+            list(stream)
+        assert front.http.post("/v1/completions", json={"prompt": "a"}).json()["model"] == tiny.draft
+
+
+def test_requests_wait_for_a_replica_within_limits_and_a_stopping_gateway_finishes_them(tmp_path, tiny):
+    with (
+        engines(tmp_path, 1, tiny.target, hold_load=True) as (engine,),
+        gateway(tmp_path, [engine], f"--model={tiny.target}", "--max-held=2", serving=0) as front,
+        gateway(tmp_path, [engine], f"--model={tiny.target}", "--hold-timeout=1", serving=0) as hasty,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert front.http.get("/v1/models").json()["data"][0]["max_model_len"] is None
+        held = [pool.submit(front.complete) for _ in range(2)]
+        eventually(lambda: front.metric(metrics.HELD) == 2)
+        with pytest.raises(openai.RateLimitError, match="2 requests are already waiting"):
+            front.complete()
+        with pytest.raises(openai.InternalServerError, match=r"no replica of .* could take the request in 1 s"):
+            hasty.complete()
+        front.process.terminate()
+        eventually(lambda: front.http.get("/health").status_code == 503)
+        (engine.folder / "load").unlink()
+        assert [each.result().system_fingerprint for each in held] == [engine.complete().system_fingerprint] * 2
+        assert front.process.wait(60) == 0
+
+
+def test_a_request_that_raises_is_not_tried_again(tmp_path, tiny):
+    with engines(tmp_path, 1, tiny.target) as (engine,), gateway(tmp_path, [engine]) as front, engine.gate("poison"):
+        reply = front.http.post("/v1/completions", json={"prompt": "a", "top_k": 13})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "request_failed")
+        assert front.metric(metrics.RESUMED) == 0 and front.complete().usage.completion_tokens == 16
+
+
+def test_a_wedged_engine_loses_its_streams_to_another_and_ends_at_one_signal(tmp_path, tiny):
+    with engines(tmp_path, 2, tiny.target, "--stuck-after=2") as both, gateway(tmp_path, both) as front:
+        expected = front.complete(max_tokens=300).choices[0].text
+        with ThreadPoolExecutor() as pool, ExitStack() as lingering:
+            for engine in both:
+                lingering.enter_context(engine.gate("linger"))
+            reply = pool.submit(front.complete, max_tokens=300)
+            with (wedged := busy(both)).gate("step"):
+                wedged.wait_held()
+                lingering.close()
+                assert reply.result().choices[0].text == expected
+                wedged.process.terminate()
+                assert wedged.process.wait(60) == 1

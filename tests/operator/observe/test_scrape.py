@@ -1,0 +1,179 @@
+"""The operator's side of `/metrics` and `Control`, against real servers on loopback."""
+
+import asyncio
+from dataclasses import replace
+
+import aiohttp
+import grpc
+import pytest
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from specfleet_api import metrics
+from specfleet_api.policy import Mode, Policy
+from specfleet_api.proto import specfleet_pb2_grpc
+from specfleet_operator.observe.scrape import Scraper, parse
+from specfleet_operator.observe.snapshot import Observation, Pod, Reading, ReplicaLoad, Traffic, Work
+from specfleet_operator.runtimes.control_client import Engines
+from tests.support.operator import Fleet, pod
+
+GAUGES = {metrics.KV_USAGE: 0.5, metrics.RUNNING: 3, metrics.WAITING: 1, metrics.LEVEL_COST: 0.07}
+COUNTERS = {metrics.TRIALS: 100, metrics.HITS: 80, metrics.DECODE_SECONDS: 2, metrics.PLAIN_SECONDS: 5}
+A, B, C = (Pod(f"pod-{i}", uid=str(i), ip=f"127.0.0.{i}") for i in (1, 2, 3))
+
+
+def page(changes=None):
+    registry, model = CollectorRegistry(), 'a "model" {x=1}\nname'
+    for name, value in (GAUGES | COUNTERS | (changes or {})).items():
+        if value is not None:
+            (Gauge if name in GAUGES else Counter)(name, "", ["model_name"], registry=registry).labels(model).inc(value)
+    labels = {"model_name": model, "mode": "adaptive", "k": "0", "probe": "true", "lookup": "true"}
+    Gauge(metrics.POLICY, "", list(labels), registry=registry).labels(**labels).set(1)
+    return generate_latest(registry).decode()
+
+
+def test_a_page_is_read():
+    assert parse(page()) == Reading(
+        ReplicaLoad(0.5, 3, 1), Work(100, 80, 2, 5), 0.07, Policy(Mode.ADAPTIVE, 0, probe=True)
+    )
+
+
+@pytest.mark.parametrize("value", [None, float("nan"), float("inf"), -1])
+def test_an_unusable_value_is_unknown_and_named(value):
+    reading = parse(page({metrics.KV_USAGE: value}))
+    assert (reading.load, reading.work) == (None, Work(100, 80, 2, 5))
+    assert metrics.KV_USAGE in reading.problem
+
+
+@pytest.fixture
+async def served():
+    """A scraper, and what each address answers: a page, or a handler."""
+    answers = {}
+
+    async def handle(request):
+        answer = answers[request.url.host]
+        return web.Response(text=answer) if isinstance(answer, str) else await answer()
+
+    app = web.Application()
+    app.router.add_get("/{path}", handle)
+    runner, port = web.AppRunner(app, handler_cancellation=True), 0
+    await runner.setup()
+    for each in (A, B, C):
+        await web.TCPSite(runner, each.ip, port).start()
+        port = runner.addresses[0][1]
+    async with aiohttp.ClientSession() as session:
+        yield Scraper(session, timeout_s=1, port=port), answers
+    await runner.cleanup()
+
+
+async def test_counters_become_growth_and_a_reset_is_no_rate(served):
+    scraper, answers = served
+
+    async def read(trials, hits, restarts=0):
+        answers[A.ip] = page({metrics.TRIALS: trials, metrics.HITS: hits})
+        (scraped,) = await scraper.scrape([replace(A, restarts=restarts)])
+        return scraped.reading.work, scraped.reading.problem
+
+    assert await read(100, 80) == (None, None)
+    assert await read(150, 90) == (Work(50, 10), None)
+    assert await read(160, None) == (None, f"no usable value for {metrics.HITS}")
+    assert await read(170, 95) == (Work(20, 5), None)
+    assert await read(10, 5) == (None, "its counters were reset")
+    assert await read(900, 6, restarts=1) == (None, "its counters were reset")
+    assert await read(910, 16, restarts=1) == (Work(10, 10), None)
+
+
+async def hang():
+    await asyncio.Event().wait()
+
+
+async def redirect():
+    raise web.HTTPFound("/elsewhere")
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        (hang, "did not answer"),
+        (redirect, "status 302"),
+        ("#" * (2 << 20), "over 1 MiB"),
+        (f"{metrics.TRIALS} many\n", "cannot read"),
+        (f'{metrics.TRIALS}{{a="\n', "cannot read"),
+        ("<html>", "no usable value"),
+    ],
+    ids=["hangs", "redirects", "huge", "not a number", "cut short", "not metrics"],
+)
+async def test_one_bad_pod_of_three_leaves_the_others_read(served, answer, problem):
+    scraper, answers = served
+    answers |= {A.ip: answer, B.ip: page(), C.ip: page()}
+    bad, *good = await scraper.scrape([A, B, C])
+    assert problem in bad.reading.problem
+    assert bad.reading.load is None
+    assert [each.reading.load for each in good] == [ReplicaLoad(0.5, 3, 1)] * 2
+
+
+async def test_control_goes_with_the_token_and_only_where_the_policy_differs():
+    calls = []
+
+    class Control(specfleet_pb2_grpc.ControlServicer):
+        GetPolicy = None
+
+        async def SetPolicy(self, request, context):
+            calls.append((request.mode, request.k, dict(context.invocation_metadata())["authorization"]))
+            return request
+
+    server = grpc.aio.server()
+    specfleet_pb2_grpc.add_ControlServicer_to_server(Control(), server)
+    engines = Engines(timeout_s=5, port=server.add_insecure_port("127.0.0.1:0"))
+    await server.start()
+    pods = (
+        pod("right", ip=A.ip, reading=Reading(policy=Policy(k=4))),
+        pod("wrong", ip=A.ip, reading=Reading(policy=Policy(k=2))),
+        pod("loading", ip=A.ip, ready=False),
+        pod("gone", ip=B.ip),
+    )
+    problems = await engines.converge(Observation(pods, token="secret"), Fleet().decision)
+    await server.stop(None)
+    assert calls == [("adaptive", 4, "Bearer secret")]
+    assert problems == ("pod gone did not take the policy: UNAVAILABLE",)
+
+
+def traffic_page(requests, slow=0.0):
+    registry, model = CollectorRegistry(), 'x",le="7"} 9\n'
+    Counter(metrics.GENERATION_TOKENS, "", registry=registry).inc(10 * requests)
+    Counter(metrics.PREEMPTIONS, "", registry=registry)
+    Counter(metrics.REFUSED, "", registry=registry).inc(requests)
+    finished = Counter(metrics.REQUEST_SUCCESS, "", ["finished_reason"], registry=registry)
+    levels = Counter(metrics.TRIALS_PER_POSITION, "", ["model_name", "position"], registry=registry)
+    latency = Histogram(metrics.TIME_TO_FIRST_TOKEN, "", ["model_name"], registry=registry, buckets=(0.5, 2, 10))
+    for position in range(12):
+        levels.labels(model, str(position)).inc(requests * (12 - position))
+    for index in range(requests):
+        finished.labels(("stop", "length")[index % 2]).inc()
+        latency.labels(model).observe(slow * index)
+    return page() + generate_latest(registry).decode()
+
+
+async def test_requests_latencies_and_depth_counts_become_growth(served):
+    scraper, answers = served
+    readings = []
+    for text in (traffic_page(2, 1), traffic_page(5, 1), traffic_page(1)):
+        answers[A.ip] = text
+        readings += [each.reading for each in await scraper.scrape([A])]
+    first, grown, reset = readings
+    assert (first.traffic, first.levels, reset.traffic, reset.levels) == (None,) * 4
+    assert grown.levels == tuple(range(36, 0, -3))
+    assert grown.traffic.seconds > 0
+    assert replace(grown.traffic, seconds=0) == Traffic(0, 6, 3, 30, 0, {0.5: 0, 2: 1, 10: 2, float("inf"): 0})
+
+
+@pytest.mark.parametrize("value", ["NaN", "-1", "many"])
+def test_a_histogram_with_an_unusable_bucket_is_unknown(value):
+    text = traffic_page(2) + f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="20"}} {value}\n'
+    assert parse(text).traffic.first_token == {}
+
+
+@pytest.mark.parametrize(("buckets", "read"), [(128, 128), (129, 0)])
+def test_a_histogram_with_too_many_buckets_is_unknown(buckets, read):
+    more = (f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="{bound}"}} 2\n' for bound in range(20, 20 + buckets - 4))
+    assert len(parse(traffic_page(2) + "".join(more)).traffic.first_token) == read

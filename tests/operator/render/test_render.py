@@ -1,0 +1,201 @@
+from copy import deepcopy
+
+import pytest
+
+from specfleet_cli.cluster.agent.environment import expand
+from specfleet_operator.observe.snapshot import Observation, Stall, digest
+from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.render.children import made_before, pod_settings
+from specfleet_operator.render.images import Images
+from tests.support.operator import resource
+from tests.support.rendering import FIRST_RELEASE, children, template
+
+
+def container(**spec):
+    return template(**spec)["spec"]["containers"][0]
+
+
+RELEASED_SPEC = {"device": "cuda", "hubTokenSecret": "hub", "kvCache": {"size": "1Gi"}}
+
+
+def released(pods=1):
+    made = {child["kind"]: child for child in deepcopy(FIRST_RELEASE["children"])}
+    made["Deployment"]["status"] = {"replicas": pods}
+    return Observation(children=made)
+
+
+@pytest.mark.parametrize("change", [{}, {"replicas": 3, "slo": {"timeToFirstToken": "1s"}}, {"podTemplate": {}}])
+def test_running_pods_keep_the_template_of_the_first_release(change):
+    """If this must change, upgrading the operator restarts every engine. Say so in the release notes."""
+    assert digest(template(seen=released(), **RELEASED_SPEC | change)) == "c7ef66a52c666d3a"
+
+
+def test_a_first_gateway_brings_the_present_template():
+    assert template(seen=released(), **RELEASED_SPEC, gateway={}) == template(**RELEASED_SPEC)
+
+
+def test_the_present_template_stays_as_it_is():
+    """To change it, add a layout in template.py."""
+    spec = RELEASED_SPEC | {"apiKeySecret": "key", "modelCache": {"claimName": "models"}}
+    assert digest(template(**spec)) == "1abbd1275d060c3a"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"kvCache": {"size": "2Gi"}},
+        {"apiKeySecret": "key"},
+        {"modelCache": {"claimName": "models"}},
+        {"podTemplate": {"metadata": {"annotations": {"restart": "1"}}}},
+    ],
+)
+def test_the_present_template_comes_when_the_pods_must_roll_anyway(change):
+    assert template(seen=released(), **RELEASED_SPEC | change) == template(**RELEASED_SPEC | change)
+    assert pod_settings(resource(**RELEASED_SPEC | change).spec) != pod_settings(resource(**RELEASED_SPEC).spec)
+
+
+def test_the_present_template_comes_at_once_where_no_pod_runs_and_then_stays():
+    made = children(seen=released(pods=0), **RELEASED_SPEC)
+    made["Deployment"]["status"] = {"replicas": 1}
+    assert template(seen=Observation(children=made), **RELEASED_SPEC) == template(**RELEASED_SPEC)
+    assert made["Deployment"]["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"]
+
+
+def test_a_kind_that_the_first_release_did_not_make_was_not_deleted():
+    assert [kind for kind in children() if not made_before(kind, released())] == ["PodDisruptionBudget"]
+    assert all(made_before(kind, Observation(children=children())) for kind in children())
+
+
+def test_shared_memory_and_the_model_cache_are_mounted():
+    spec = template(modelCache={"claimName": "models"})["spec"]
+    volumes = {volume.pop("name"): volume for volume in spec["volumes"]}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in spec["containers"][0]["volumeMounts"]}
+    assert mounts["/dev/shm"] == {"emptyDir": {"medium": "Memory"}}
+    assert mounts["/cache"] == {"persistentVolumeClaim": {"claimName": "models"}}
+
+
+def test_no_probe_limits_how_long_a_model_loads():
+    probes = {name: probe["httpGet"]["path"] for name, probe in container().items() if name.endswith("Probe")}
+    assert probes == {"startupProbe": "/livez", "livenessProbe": "/livez", "readinessProbe": "/health"}
+
+
+def test_every_engine_setting_of_the_spec_reaches_the_command():
+    made = children(
+        target={"model": "org/big", "revision": "v2", "maxModelLen": 512, "dtype": "float32", "quantization": "fp8"},
+        draft={"model": "org/small", "revision": "v3", "quantization": "none"},
+        kvCache={"size": "1Gi", "memoryFraction": 0.5, "dtype": "fp8"},
+        batching={"maxSequences": 3, "maxTokens": 64},
+    )
+    args = made["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
+    variables = {key.partition(".")[0]: value for key, value in made["ConfigMap"]["data"].items()}
+    assert " ".join(expand(arg, variables) for arg in args) == (
+        "--host=0.0.0.0 --port=8000 --grpc-port=9000 --control-port=9001 --alias=chat --draft=org/small"
+        " --draft-revision=v3 --draft-quantization=none --revision=v2 --dtype=float32"
+        " --max-model-len=512 --device=cpu --max-k=32"
+        " --kv-size=1Gi --memory-fraction=0.5 --max-sequences=3 --max-tokens=64 --kv-dtype=fp8"
+        " --quantization=fp8 -- org/big"
+    )
+
+
+@pytest.mark.parametrize(
+    ("kv_cache", "flags"),
+    [
+        ({"prefixCaching": True, "fullPrecisionLayers": []}, ""),
+        ({"prefixCaching": False}, "--no-prefix-caching"),
+        ({"dtype": "fp4", "fullPrecisionLayers": [-1, 0]}, "--kv-dtype=fp4 --full-precision-layers=-1,0"),
+        ({"hostOffload": {"size": "8Gi", "dtype": "int8"}}, "--host-offload=8Gi --host-offload-dtype=int8"),
+        ({"eviction": {"policy": "SnapKV", "budget": 4096}}, "--eviction=SnapKV --kv-budget=4096"),
+        ({"eviction": {"policy": "H2O", "ratio": 0.25}}, "--eviction=H2O --kv-ratio=0.25"),
+    ],
+)
+def test_each_kv_feature_reaches_the_command(kv_cache, flags):
+    assert [arg for arg in container(kvCache=kv_cache)["args"] if arg not in container()["args"]] == flags.split()
+
+
+@pytest.mark.parametrize(
+    "live",
+    [
+        {"speculation": {"mode": "Fixed", "k": 9, "maxK": 9, "fallbackBelow": 0.5}},
+        {"speculation": {"mode": "Disabled"}},
+        {"replicas": 3, "autoscaling": {}, "control": "Advisory", "rollout": {"maxSurge": 2}},
+    ],
+)
+def test_live_settings_stay_out_of_the_pod_template(live):
+    assert children(**live) != children()
+    assert template(**live) == template()
+
+
+def test_a_model_name_cannot_expand_a_variable_or_pass_for_a_flag():
+    args = container(target={"model": "--x=$(SPECFLEET_CONTROL_TOKEN)$$"})["args"]
+    assert args[-2:] == ["--", "--x=$$(SPECFLEET_CONTROL_TOKEN)$$$$"]
+
+
+def test_only_cuda_asks_for_a_gpu():
+    resources = {"limits": {"memory": "8Gi"}, "requests": {"cpu": 2}}
+    assert container(resources=resources)["resources"] == resources
+    assert container(resources=resources, device="cuda")["resources"]["limits"] == {
+        "memory": "8Gi",
+        "nvidia.com/gpu": 1,
+    }
+
+
+def test_a_pod_gets_no_credentials_but_those_made_for_it():
+    spec = template(hubTokenSecret="hub", apiKeySecret="api")["spec"]
+    secrets = [
+        source for env in spec["containers"][0]["env"] if (source := env.get("valueFrom", {}).get("secretKeyRef"))
+    ]
+    assert secrets == [
+        {"name": "chat-control", "key": "token"},
+        {"name": "hub", "key": "HF_TOKEN"},
+        {"name": "api", "key": "SPECFLEET_API_KEY"},
+    ]
+    assert (spec["automountServiceAccountToken"], spec["enableServiceLinks"]) == (False, False)
+
+
+def test_a_new_token_replaces_the_pods_without_showing_in_them():
+    assert template(token="u" * 32) != template()
+    assert "u" * 32 not in str(template(token="u" * 32))
+
+
+@pytest.mark.parametrize(
+    "image", ["other/engine:2", "registry.example.com/ml/engine2:1", "x/registry.example.com/ml/engine:1"]
+)
+def test_an_image_off_the_allow_list_is_refused(image):
+    for images in (Images("engine:1"), Images("engine:1", ("registry.example.com/ml/engine:*",))):
+        with pytest.raises(Stall, match="allow-list"):
+            images.choose(resource(image=image), Observation())
+
+
+def running(image, /, **spec):
+    return {"image": image, "state": PolicyState(pod_settings=pod_settings(resource(**spec).spec)).to_manifest()}
+
+
+def test_a_new_default_image_waits_until_the_pods_must_roll_anyway():
+    images, status, seen = Images("engine:2"), running("engine:1"), Observation(children=children())
+    assert images.choose(resource(status, speculation={"k": 2}, replicas=3), seen) == "engine:1"
+    assert images.choose(resource(status, kvCache={"size": "1Gi"}), seen) == "engine:2"
+    assert images.choose(resource(running("engine:1", image="engine:1")), seen) == "engine:2"
+
+
+@pytest.mark.parametrize("written", ["engine:0", "other:1"])
+def test_an_image_in_the_status_counts_only_if_it_already_runs(written):
+    assert Images("engine:2").choose(resource(running(written)), Observation(children=children())) == "engine:2"
+
+
+def test_a_stopping_pod_serves_on_until_the_service_has_let_go_of_it():
+    spec = template(rollout={"drainTimeout": "1m"})["spec"]
+    assert spec["containers"][0]["lifecycle"] == {"preStop": {"sleep": {"seconds": 3}}}
+    assert spec["terminationGracePeriodSeconds"] == 63
+
+
+def test_a_spec_that_names_the_former_default_keeps_it_while_its_pods_run():
+    status, seen = running("engine:1", image="engine:1"), Observation(children=children())
+    assert Images("engine:2").choose(resource(status, image="engine:1", replicas=3), seen) == "engine:1"
+    for default, deployment in [
+        ("other:2", resource(status, image="engine:1")),
+        ("engine:5000/other", resource(status, image="engine:1")),
+        ("engine:2", resource(status, image="engine:1", kvCache={"size": "1Gi"})),
+        ("engine:2", resource(running("engine:0", image="engine:0"), image="engine:0")),
+    ]:
+        with pytest.raises(Stall):
+            Images(default).choose(deployment, seen)

@@ -1,0 +1,271 @@
+"""A user's view of one SpeculativeDeployment on the local cluster."""
+
+import base64
+import itertools
+import json
+import os
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from specfleet_api import metrics
+from tests.support import waiting
+from tests.support.waiting import PATIENCE_S
+
+SYSTEM, OPERATOR = "specfleet-system", "deployment/specfleet-operator"
+NO_PODS = {"target": {"model": "org/model"}, "replicas": 0}
+
+
+eventually = partial(waiting.eventually, pause_s=0.5)
+
+
+def manifest(name, spec):
+    body = {"apiVersion": "specfleet.dev/v1alpha1", "kind": "SpeculativeDeployment"}
+    return json.dumps(body | {"metadata": {"name": name}, "spec": spec})
+
+
+def on_cpu(target, draft=None, **spec):
+    drafting = {"draft": {"model": draft}} if draft else {}
+    return (
+        {"target": {"model": target, "dtype": "float32"}, "device": "cpu", "kvCache": {"size": "16Mi"}}
+        | drafting
+        | spec
+    )
+
+
+def addresses_of(pods):
+    """Leaves out the pods that are stopping, and those so new that they have no address."""
+    return [ip for pod in pods if "deletionTimestamp" not in pod["metadata"] and (ip := pod["status"].get("podIP"))]
+
+
+def kill(pod, number=signal.SIGKILL):
+    os.kill(int(pod["metadata"]["annotations"]["specfleet.dev/pid"]), number)
+
+
+def restarts(pod):
+    return pod["status"]["containerStatuses"][0]["restartCount"]
+
+
+class Resource:
+    def __init__(self, cluster, namespace, spec, name="chat"):
+        self.cluster, self.namespace, self.name = cluster, namespace, name
+        self.apply(spec)
+
+    def kubectl(self, *args, **options):
+        return self.cluster.kubectl("-n", self.namespace, *args, **options)
+
+    def get(self, *args):
+        found = self.kubectl("get", *args, "-o", "json", "--ignore-not-found")
+        return json.loads(found) if found.strip() else None
+
+    def items(self, *args):
+        return json.loads(self.kubectl("get", *args, "-o", "json"))["items"]
+
+    def apply(self, spec):
+        self.kubectl("apply", "-f", "-", input=manifest(self.name, spec))
+
+    def patch(self, **spec):
+        self.kubectl("patch", "specdep", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    @property
+    def status(self):
+        return self.get("specdep", self.name)["status"]
+
+    def until(self, check, timeout=PATIENCE_S):
+        """Waits for a status that describes the present spec and passes `check`, and returns it."""
+
+        def passing():
+            found = self.get("specdep", self.name)
+            status = found["status"]
+            return status["observedGeneration"] == found["metadata"]["generation"] and check(status) and status
+
+        return eventually(passing, timeout, lambda: json.dumps(self.status, indent=1))
+
+    def condition(self, kind, status="True", reason=None, timeout=PATIENCE_S):
+        def find(found):
+            matching = (c for c in found["conditions"] if (c["type"], c["status"]) == (kind, status))
+            return next((c for c in matching if reason in (None, c["reason"])), None)
+
+        return find(self.until(find, timeout))
+
+    def decided(self, action, timeout=PATIENCE_S):
+        def find(status):
+            return next((d["reason"] for d in reversed(status["decisions"]) if d["action"] == action), None)
+
+        return find(self.until(find, timeout))
+
+    def assert_one_event_for_each_decision(self):
+        def lists():
+            events = self.items("events", "--field-selector=involvedObject.kind=SpeculativeDeployment")
+            decisions = [(d["time"], d["action"], d["reason"], 1) for d in self.status["decisions"]]
+            return sorted(decisions), sorted(
+                (e["lastTimestamp"], e["reason"], e["message"], e["count"]) for e in events
+            )
+
+        eventually(lambda: (both := lists())[0] and both[0] == both[1], 15, lists)
+
+    def pods(self):
+        return self.items("pods", "-l", f"specfleet.dev/deployment={self.name}")
+
+    def ips(self):
+        return addresses_of(self.pods())
+
+    def processes(self):
+        """Changes if any pod is replaced or restarted."""
+        return {(pod["metadata"]["uid"], pod["metadata"]["annotations"]["specfleet.dev/pid"]) for pod in self.pods()}
+
+    def policies(self):
+        """What each engine says that it runs, as (mode, k, probe)."""
+        found = []
+        for ip in self.ips():
+            page = httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
+            samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+            labels = next(sample.labels for sample in samples if sample.name == metrics.POLICY)
+            found.append((labels["mode"], int(labels["k"]), labels["probe"] == "true"))
+        return sorted(found)
+
+    def complete(self, ip, prompt="Once upon a time", max_tokens=48, temperature=0, **options):
+        """The answer, or with `stream` the list of its chunks."""
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(
+            base_url=f"http://{ip}:8000/v1", api_key="-", max_retries=0, http_client=transport
+        ) as client:
+            answer = client.chat.completions.create(
+                model=self.name,
+                messages=[{"role": "user", "content": prompt}],
+                max_tokens=max_tokens,
+                temperature=temperature,
+                extra_body={"ignore_eos": True},
+                **options,
+            )
+            return list(answer) if options.get("stream") else answer
+
+    @contextmanager
+    def traffic(self, ips, clients=1, padding="", **options):
+        """Keeps requests going, and fails if one does. Yields the growing list of answers."""
+        stop, numbers, answers = threading.Event(), itertools.count(), []
+
+        def send(ip):
+            while not stop.is_set():
+                answers.append(self.complete(ip, prompt=f"Request {next(numbers)}{padding}", **options))
+
+        with ThreadPoolExecutor(clients * len(ips)) as pool:
+            senders = [pool.submit(send, ip) for ip in ips * clients]
+            try:
+                yield answers
+            finally:
+                stop.set()
+        for sender in senders:
+            sender.result()
+
+
+def wait_for_operator(cluster):
+    cluster.kubectl("-n", SYSTEM, "rollout", "status", OPERATOR, "--timeout=120s")
+
+
+@contextmanager
+def operator_down(cluster):
+    cluster.kubectl("-n", SYSTEM, "scale", OPERATOR, "--replicas=0")
+    try:
+        eventually(lambda: not cluster.get("-n", SYSTEM, "pods")["items"])
+        yield
+    finally:
+        cluster.kubectl("-n", SYSTEM, "scale", OPERATOR, "--replicas=1")
+        wait_for_operator(cluster)
+
+
+@contextmanager
+def chart_values(cluster, *values):
+    """The operator as `helm upgrade` leaves it with these values, and afterwards as it was."""
+    helm = [cluster.local.layout.helm, f"--namespace={SYSTEM}"]
+    revision = json.loads(subprocess.check_output([*helm, "status", "specfleet", "--output=json"]))["version"]
+    cluster.local.up(values)
+    try:
+        yield
+    finally:
+        subprocess.run([*helm, "rollback", "specfleet", str(revision)], check=True)
+        wait_for_operator(cluster)
+
+
+def operator_pods(cluster, namespace=SYSTEM):
+    pods = cluster.get("-n", namespace, "pods", "-l", "app.kubernetes.io/component=operator")["items"]
+    return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+
+def leader(cluster, namespace=SYSTEM, release="specfleet"):
+    """The one ready pod that the operator's Service selects. The local cluster has no routing to do that for us."""
+    selector = cluster.get("-n", namespace, "service", f"{release}-operator")["spec"]["selector"]
+
+    def selected():
+        pods = [
+            pod
+            for pod in operator_pods(cluster, namespace)
+            if selector.items() <= pod["metadata"]["labels"].items()
+            and any((c["type"], c["status"]) == ("Ready", "True") for c in pod["status"].get("conditions", []))
+        ]
+        return len(pods) == 1 and pods[0]
+
+    return eventually(selected)
+
+
+def operator_metrics(pod):
+    """By name and label values, the latter in the order of the labels' names."""
+    page = httpx.get(f"http://{pod['status']['podIP']}:8080/metrics", timeout=30, trust_env=False).text
+    samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+    return {(sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value for sample in samples}
+
+
+def alert_token(cluster, namespace=SYSTEM, release="specfleet"):
+    return base64.b64decode(cluster.get("-n", namespace, "secret", f"{release}-alerts")["data"]["token"]).decode()
+
+
+def alert(namespace, name="chat", status="firing", began="2026-01-01T10:00:00.123Z", fingerprint="f1", **labels):
+    """One entry of a webhook body, as Alertmanager writes it."""
+    subject = {"namespace": namespace, "speculativedeployment": name}
+    return {
+        "status": status,
+        "labels": {"alertname": "Busy", "specfleet_action": "scale-up"} | subject | labels,
+        "annotations": {},
+        "startsAt": began,
+        "endsAt": "0001-01-01T00:00:00Z" if status == "firing" else began.replace(":00:00", ":05:00"),
+        "fingerprint": fingerprint,
+    }
+
+
+def post_alerts(pod, token, *alerts, content=None):
+    body = json.dumps({"version": "4", "alerts": alerts}) if content is None else content
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    url = f"http://{pod['status']['podIP']}:8080/alerts"
+    return httpx.post(url, content=body, headers=headers, timeout=60, trust_env=False)
+
+
+def pods(chat, component):
+    found = chat.items("pods", "-l", f"app.kubernetes.io/component={component},specfleet.dev/deployment=chat")
+    return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
+
+
+def ips(chat, component):
+    return addresses_of(pods(chat, component))
+
+
+def samples(ip, name):
+    page = httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
+    return [
+        sample for family in text_string_to_metric_families(page) for sample in family.samples if sample.name == name
+    ]
+
+
+def total(addresses, name):
+    return sum(sample.value for ip in addresses for sample in samples(ip, name))
+
+
+def settled(chat):
+    chat.condition("Ready", timeout=240)
+    chat.condition("Reconciling", "False", timeout=240)

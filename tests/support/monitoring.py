@@ -1,0 +1,78 @@
+import json
+import shutil
+import subprocess
+from functools import cache
+
+import httpx
+import yaml
+
+from specfleet_cli.cluster.debian import unpack
+from specfleet_cli.cluster.tools import cached, fetch_tools
+from tests.support.paths import ROOT
+
+CHART = ROOT / "charts" / "specfleet"
+EVERYTHING = tuple(f"monitoring.{p}.enabled=true" for p in ("podMonitor", "rules", "alertmanagerConfig", "dashboard"))
+
+
+@cache
+def helm_template(*values, release="specfleet", chart=CHART):
+    command = [fetch_tools(print) / "helm", "template", release, chart, "--namespace=specfleet-system"]
+    command += ["--kubeconfig=/dev/null", *(f"--set={value}" for value in values)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def render(*values, kind=None, **options):
+    done = helm_template(*values, **options)
+    assert done.returncode == 0, done.stderr
+    return [found for found in yaml.load_all(done.stdout, yaml.CSafeLoader) if found and kind in (None, found["kind"])]
+
+
+def promtool():
+    """Newer releases of Debian give it a package of its own."""
+    return shutil.which("promtool") or (
+        cached("promtool", 1, lambda prefix: unpack(["promtool", "prometheus"], prefix, print)) / "usr/bin/promtool"
+    )
+
+
+def prometheus_api(cluster, path, **params):
+    url = f"{cluster.local.monitoring.urls()['prometheus']}/api/v1/{path}"
+    reply = httpx.get(url, params=params, timeout=60, trust_env=False)
+    assert reply.is_success, (params, reply.text)
+    return reply.json()["data"]
+
+
+def query(cluster, expression):
+    return prometheus_api(cluster, "query", query=expression)["result"]
+
+
+def dashboard():
+    [config_map] = render(*EVERYTHING, kind="ConfigMap")
+    return json.loads(config_map["data"]["specfleet.json"])
+
+
+def define(cluster, group, version, kind, plural, fields):
+    """Makes the API server serve a kind with these fields. A dict is an object, a list an array, `...` a string map."""
+
+    def schema(shape):
+        if isinstance(shape, dict):
+            return {"type": "object", "properties": {name: schema(inner) for name, inner in shape.items()}}
+        if isinstance(shape, list):
+            return {"type": "array", "items": schema(shape[0])}
+        if shape is ...:
+            return {"type": "object", "additionalProperties": {"type": "string"}}
+        return {"type": {str: "string", int: "integer", bool: "boolean"}[shape]}
+
+    served = {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema(fields)}}
+    definition = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved, a test"}},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [served],
+        },
+    }
+    cluster.kubectl("apply", "-f", "-", input=json.dumps(definition))
+    cluster.kubectl("wait", f"crd/{plural}.{group}", "--for=condition=Established")

@@ -1,0 +1,61 @@
+"""Builders, and a fleet that drives the real `decide` through time."""
+
+import json
+
+from specfleet_api.resource import SpeculativeDeployment, Status
+from specfleet_operator.observe.snapshot import Observation, Pod, Reading, ReplicaLoad, Work
+from specfleet_operator.policy.decide import decide
+from specfleet_operator.policy.state import PolicyState
+
+IDLE = ReplicaLoad(0, 0, 0)
+
+
+def resource(status=None, **spec):
+    return SpeculativeDeployment.model_validate(
+        {
+            "metadata": {"name": "chat", "namespace": "team", "uid": "uid-1", "generation": 3},
+            "spec": {"target": {"model": "org/big"}, "draft": {"model": "org/small"}, "device": "cpu"} | spec,
+            "status": status or {},
+        }
+    )
+
+
+def pod(name="a", rate=None, trials=200, cost=0.05, load=IDLE, gain=2, levels=None, traffic=None, **fields):
+    work = Work() if rate is None else Work(trials, round(trials * rate), 4, 4 * gain)
+    return Pod(name, uid=name, **{"reading": Reading(load, work, cost, levels=levels, traffic=traffic)} | fields)
+
+
+class Fleet:
+    def __init__(self, **spec):
+        self.fields = spec
+        self.state = PolicyState()
+        self.now = 1_000_000.0
+        self.changes = []
+        self.alerts = ()
+        self.run(1)
+
+    def edit(self, **spec):
+        self.fields |= spec
+
+    def run(self, passes, *pods, interval=5):
+        """Returns the actions taken. The state goes through JSON each time, as it does through the status."""
+        made = []
+        for _ in range(passes):
+            self.now += interval
+            seen = Observation(pods, alerts=self.alerts)
+            self.decision = decide(resource(**self.fields).spec, seen, self.state, self.now)
+            self.state = PolicyState.recall(Status(state=json.loads(json.dumps(self.decision.state.to_manifest()))))
+            made += self.decision.changes
+        self.changes += made
+        return [change.action for change in made]
+
+    @property
+    def k(self):
+        return self.decision.policy.k
+
+    @property
+    def replicas(self):
+        return self.decision.replicas
+
+    def probers(self, *names):
+        return [name for name in names if self.decision.policy_for(name).probe]

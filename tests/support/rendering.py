@@ -1,0 +1,59 @@
+"""Helpers for tests of the objects that the operator renders."""
+
+import json
+from pathlib import Path
+
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.policy.decide import decide
+from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.render.children import render
+from tests.support.operator import resource
+
+
+def children(token="t" * 32, seen=None, **spec):
+    deployment = resource(**spec)
+    decision = decide(deployment.spec, Observation(), PolicyState(), 0)
+    return {child["kind"]: child for child in render(deployment, decision, "engine:1", token, seen)}
+
+
+def template(**spec):
+    return children(**spec)["Deployment"]["spec"]["template"]
+
+
+FIRST_RELEASE = json.loads(Path(__file__).with_name("first_release.json").read_text())
+"""The stored spec, the status and the children that commit affb741 makes of RELEASED_SPEC."""
+
+
+def pod(**spec):
+    return {"spec": spec}
+
+
+def engine(**container):
+    return pod(containers=[{"name": "engine", **container}])
+
+
+USUAL = {
+    "metadata": {"labels": {"team": "search"}, "annotations": {"prometheus.io/scrape": "true"}, "name": None},
+    "spec": {
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "affinity": {
+            "podAntiAffinity": {
+                "preferredDuringSchedulingIgnoredDuringExecution": [
+                    {"weight": 1, "podAffinityTerm": {"topologyKey": "zone", "labelSelector": {}}}
+                ]
+            }
+        },
+        "dnsPolicy": "Default",
+        "securityContext": {"runAsUser": 1000},
+        "volumes": [{"name": "shm", "emptyDir": {"sizeLimit": "1Gi"}}, {"name": "spare", "emptyDir": {}}],
+        "containers": [
+            {
+                "env": [{"name": "OMP_NUM_THREADS", "value": "1"}, {"name": "NO_PROXY", "value": "$(HF_TOKEN)"}],
+                "volumeMounts": [{"name": "spare", "mountPath": "/mnt/spare"}],
+                "readinessProbe": {"failureThreshold": 9},
+                "securityContext": {"readOnlyRootFilesystem": True},
+            }
+        ],
+    },
+}

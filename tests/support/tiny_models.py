@@ -1,0 +1,85 @@
+"""Tiny generated checkpoints with a byte-level tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIALS = ["<|end|>", "<|start|>"]
+VOCAB = 256 + len(SPECIALS)
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN3_MOE |= {"head_dim": 32, "norm_topk_prob": True}
+MISTRAL = {"model_type": "mistral", "sliding_window": 21}
+QWEN2 = {"model_type": "qwen2"}
+
+
+@dataclass(frozen=True)
+class TinyModels:
+    target: str
+    draft: str
+    """The target with a little noise: its first choice is mostly right."""
+    useless_draft: str
+    """Unrelated weights: its first choice is almost never right under greedy decoding."""
+
+
+def window(tokens, full_layers=0):
+    """Qwen's settings for a sliding window in all but the first layers."""
+    return {"use_sliding_window": True, "sliding_window": tokens, "max_window_layers": full_layers}
+
+
+def save_tokenizer(folder, specials=SPECIALS):
+    vocab = {token: i for i, token in enumerate([*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(specials))
+    named = {"eos_token": specials[0], "unk_token": None, "pad_token": None}  # or Qwen2's class would add its own
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **named)
+    wrapped.save_pretrained(folder)
+
+
+def save_model(folder, seed=0, noise=0.0, shard_size="1GB", **overrides):
+    config = {
+        "model_type": "llama",
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.2,
+        "bos_token_id": None,
+        "eos_token_id": 0,
+    }
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config | overrides))
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+        for weight in model.parameters():
+            weight.add_(noise * torch.randn_like(weight))
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    save_tokenizer(folder)
+    return str(folder)
+
+
+def make_models(root: Path) -> TinyModels:
+    return TinyModels(
+        target=save_model(root / "target"),
+        draft=save_model(root / "draft", noise=0.005),
+        useless_draft=save_model(root / "useless", seed=1, num_hidden_layers=1),
+    )
+
+
+def other_tokenizer(folder):
+    save_model(folder)
+    save_tokenizer(folder, ["<|start|>", "<|end|>"])
