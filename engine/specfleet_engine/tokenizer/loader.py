@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -64,7 +63,12 @@ def _read_clean(path: Path) -> bytes:
 
 def _check_vocabulary(twin: Path, path: Path) -> None:
     try:
-        (Tokenizer.from_file if path.suffix == ".json" else SentencePieceProcessor)(str(twin))
+        if path.suffix == ".json":
+            Tokenizer.from_file(str(twin))
+        else:
+            from sentencepiece import SentencePieceProcessor  # Only a tokenizer.model needs this package.
+
+            SentencePieceProcessor(str(twin))
     except Exception as error:
         cause = _cause(error).replace(str(twin), path.name)
         raise StartupError(f"{path} is not a usable tokenizer: {cause}") from error
