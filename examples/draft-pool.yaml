@@ -1,4 +1,5 @@
-# Four engines share a draft that runs on a smaller GPU. docs/drafts.md has more. The models are gated, so first:
+# Four engines share a draft that runs on a smaller GPU. See docs/how-to/choose-a-draft.md.
+# The models are gated, so first:
 #   kubectl create secret generic hub-token --from-literal=HF_TOKEN=...
 apiVersion: specfleet.dev/v1alpha1
 kind: SpeculativeDeployment

@@ -1,4 +1,4 @@
-# Engines behind the gateway, with no GPU in use while nobody asks. docs/gateway.md has more.
+# Engines behind the gateway, with no GPU in use while nobody asks. See docs/concepts/gateway.md.
 apiVersion: specfleet.dev/v1alpha1
 kind: SpeculativeDeployment
 metadata:

@@ -11,7 +11,7 @@ spec:
   draft:
     model: meta-llama/Llama-3.2-1B-Instruct
   hubTokenSecret: hub-token
-  # With a ReadWriteMany claim, the replicas download the models once. docs/pods.md has more.
+  # With a ReadWriteMany claim, the replicas download the models once. See docs/reference/pods.md.
   # modelCache: {claimName: models}
   resources:
     requests: {cpu: 4, memory: 32Gi}

@@ -9,7 +9,7 @@ spec:
     model: meta-llama/Llama-3.1-70B-Instruct
     maxModelLen: 32768
     tensorParallel: 8
-    # With four GPUs in each machine, a replica is two pods. docs/large-models.md has more.
+    # With four GPUs in each machine, a replica is two pods. See docs/how-to/several-gpus.md.
     # nodes: 2
   draft:
     model: meta-llama/Llama-3.1-8B-Instruct

@@ -1,89 +1,123 @@
 operator:
-  # No images are published yet: name your own builds here and under `engine`.
+  # The operator's image. None is published, so name your own build.
   image: specfleet-operator:0.2.0
-  # Seconds between two control passes over a resource.
+  # Seconds between two passes over a resource.
   interval: 5
-  # One leads, and the others stand by.
+  # Operator pods. One leads, and the others stand by.
   replicas: 1
   # Seconds after which a standby replaces a silent leader.
   leaseDuration: 15
-  # The only namespace to manage, with a Role in place of the ClusterRole. Empty is all.
+  # The only namespace to manage. Empty means all.
   watchNamespace: ""
+  # The operator's container resources.
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 512Mi}
+  # As in a pod's spec.
   imagePullSecrets: []
+  # As in a pod's spec.
   nodeSelector: {}
+  # As in a pod's spec.
   tolerations: []
+  # As in a pod's spec.
   priorityClassName: ""
 
 engine:
-  # For resources that name no image. Running pods keep theirs until they must roll anyway.
+  # The image for resources that name none. Running pods keep theirs until they next roll.
   image: specfleet-engine:0.2.0
-  # What `spec.image` may name: exact references, or patterns such as registry.example.com/ml/engine:*
+  # What `spec.image` may name, such as `registry.example.com/ml/engine:*`.
   allowedImages: []
-  # What else a resource may ask for beyond a restricted pod (docs/pods.md). In each, * matches anything.
+  # ServiceAccounts that engine pods may use.
   allowedServiceAccounts: []
+  # Host paths that they may mount.
   allowedHostPaths: []
+  # Further variables that `podTemplate` may set.
   allowedEnv: []
+  # Further annotations that it may set.
   allowedAnnotations: []
+  # Further labels that it may set.
   allowedLabels: []
+  # Runtime classes that it may name, besides `nvidia`.
   allowedRuntimeClasses: []
+  # Priority classes that it may name.
   allowedPriorityClasses: []
+  # Image pull Secrets that it may name.
   allowedPullSecrets: []
+  # ConfigMaps that engine pods may read.
   allowedConfigMaps: []
+  # Claims that they may mount, besides those named for models.
   allowedClaims: []
 
 crd:
-  # One release owns the CRD. Switch this off in any other.
+  # Whether this release owns the CRD. Only one may.
   install: true
 
 alerts:
-  # Whether the operator takes Alertmanager's webhook at /alerts.
+  # Whether the operator receives Alertmanager's alerts at `/alerts`.
   enabled: true
-  # A Secret of your own, in the release's namespace, with the key `token`. If empty, the chart makes RELEASE-alerts.
-  # Set it under Argo CD or `helm template`, which would make a new token at each rendering.
+  # Your own Secret with the key `token`, in the release's namespace. If empty, the chart makes `RELEASE-alerts`.
+  # Set it under Argo CD or `helm template`, which would make a new token at each render.
   tokenSecret: ""
   # How long an alert lasts unless Alertmanager repeats it.
   expiry: 15m
 
 networkPolicy:
-  # Whether only the peers in `from` may reach the operator's port. An empty list admits nobody.
+  # Whether only the peers in `from` may reach the operator. Egress stays open.
   enabled: false
+  # NetworkPolicy peers, which must cover Prometheus and Alertmanager. An empty list admits nobody.
   from:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 
-# For the Prometheus operator and Grafana. docs/monitoring.md describes each part.
+# Objects for the Prometheus operator and Grafana. See docs/how-to/monitor.md.
 monitoring:
+  # PodMonitors for the engines, gateways, draft workers and operator.
   podMonitor: {enabled: false, labels: {}, interval: 15s}
   rules:
+    # Whether to make a PrometheusRule.
     enabled: false
+    # Its labels.
     labels: {}
-    # The http(s) address of your copy of docs/runbook.md. With it, each alert links to its section.
+    # The http(s) address of your copy of docs/runbook.md, for each alert to link to.
     runbookUrl: ""
     # The span of each rate. Keep it at four scrapes or more.
     window: 2m
-    # An action is scale-up, fallback, reduce-k or none.
+    # An action is `scale-up`, `fallback`, `reduce-k` or `none`.
     alerts:
+      # Acceptance is under the threshold.
       lowAcceptance: {enabled: true, for: 5m, severity: warning, threshold: 0.25, action: fallback}
+      # Mean KV usage is over the threshold.
       kvNearFull: {enabled: true, for: 2m, severity: warning, threshold: 0.9, action: scale-up}
+      # The mean replica preempts more requests a second than the threshold.
       preemptions: {enabled: true, for: 5m, severity: warning, threshold: 0.05, action: reduce-k}
+      # The p99 time to first token is over the SLO.
       slowFirstToken: {enabled: true, for: 3m, severity: warning, action: scale-up}
+      # The p99 time per output token is over the SLO.
       slowOutputTokens: {enabled: true, for: 3m, severity: warning, action: scale-up}
+      # A GPU's memory use is over the threshold.
       gpuMemoryNearFull: {enabled: true, for: 5m, severity: warning, threshold: 0.97, action: none}
+      # Eviction's share of a replica's time is over the threshold.
       slowCompaction: {enabled: true, for: 10m, severity: warning, threshold: 0.05}
+      # Mean GPU utilisation is under the threshold.
       idleGpus: {enabled: true, for: 30m, severity: info, threshold: 0.05}
+      # Replicas are wanted and none is ready.
       noReadyReplica: {enabled: true, for: 5m, severity: critical}
+      # There is no leader, or passes are missing or failing.
       operatorStuck: {enabled: true, for: 3m, severity: critical}
+      # Alerts with an action do not reach the operator. It needs `alertmanagerConfig`.
       alertsNotDelivered: {enabled: true, for: 10m, severity: warning}
   alertmanagerConfig:
+    # Whether to make a route to the operator.
     enabled: false
+    # Its labels.
     labels: {}
-    # One is made in each of these, and needs the token's Secret there. By default, in the release's namespace.
+    # Where to make it, by default in the release's namespace. Each needs the token's Secret.
     namespaces: []
+    # As in Alertmanager.
     groupWait: 5s
+    # As in Alertmanager.
     groupInterval: 30s
-    # With groupInterval, it must stay under alerts.expiry.
+    # Together with `groupInterval`, it must stay under `alerts.expiry`.
     repeatInterval: 1m
+  # A ConfigMap for Grafana's sidecar.
   dashboard: {enabled: false, labels: {}}

@@ -1,0 +1,49 @@
+"""The table of limits agrees with the constants."""
+
+import pytest
+
+from specfleet_api import generation
+from specfleet_api.policy import K_LIMIT
+from specfleet_api.resource import REPLICA_LIMIT
+from specfleet_api.settings import STUCK_S, EngineSettings, GatewaySettings
+from specfleet_gateway.generator import MAX_REQUEST_BYTES
+from specfleet_gateway.openai import body_limits, requests
+from specfleet_gateway.router.main import STALLED_S
+from specfleet_gateway.router.router import MAX_OPEN_BYTES
+from specfleet_operator.alerts.receiver import BODY_LIMIT_BYTES, OPEN_LIMIT_BYTES
+from specfleet_operator.alerts.store import KEPT_ALERTS
+from tests.support.paths import ROOT
+
+
+@pytest.mark.parametrize(
+    ("row", "limits"),
+    [
+        ("Body or gRPC", [MAX_REQUEST_BYTES >> 20]),
+        ("Requests that run", [EngineSettings.max_sequences]),
+        ("Requests that wait |", [EngineSettings.max_queue]),
+        ("Open requests", [GatewaySettings.max_streams, MAX_OPEN_BYTES >> 20]),
+        ("Requests that wait for", [GatewaySettings.max_held]),
+        ("Time for which they wait", [GatewaySettings.hold_timeout]),
+        ("Time for which an HTTP", [STALLED_S]),
+        ("An alert body", [BODY_LIMIT_BYTES >> 20]),
+        ("Messages", [requests.MAX_MESSAGE_PARTS]),
+        ("Time for the body", [body_limits.BODY_S]),
+        ("Bodies that are still", [body_limits.MAX_ARRIVING_BYTES >> 20, body_limits.SMALL_BODY_BYTES >> 10]),
+        ("Open alert bodies", [OPEN_LIMIT_BYTES >> 20]),
+        ("Tools", [generation.MAX_TOOLS]),
+        ("Choices", [requests.MAX_CHOICES]),
+        ("Stop strings", [generation.MAX_STOPS, generation.MAX_STOP_CHARS]),
+        ("Tokens in", [generation.MAX_LISTED_TOKENS]),
+        ("Alternatives", [generation.MAX_TOP_LOGPROBS]),
+        ("Log probabilities", [generation.MAX_LOGPROBS]),
+        ("A JSON schema", [generation.MAX_SCHEMA_CHARS, generation.MAX_JSON_DEPTH]),
+        ("Time in one step", [STUCK_S]),
+        ("Depth of a draft", [K_LIMIT]),
+        ("Alerts kept", [KEPT_ALERTS]),
+        ("Replicas |", [REPLICA_LIMIT]),
+    ],
+)
+def test_the_page_has_the_limits_in_force(row, limits):
+    page = (ROOT / "docs/reference/limits.md").read_text().partition("\n## ")[0]
+    [line] = [line for line in page.splitlines() if f"| {row}" in line]
+    assert {str(limit) for limit in limits} <= set(line.replace(",", "").split())
