@@ -119,5 +119,5 @@ monitoring:
     groupInterval: 30s
     # Together with `groupInterval`, it must stay under `alerts.expiry`.
     repeatInterval: 1m
-  # A ConfigMap for Grafana's sidecar.
+  # A ConfigMap with the label `grafana_dashboard: "1"`, for Grafana's sidecar.
   dashboard: {enabled: false, labels: {}}
