@@ -6,7 +6,7 @@ import functools
 from triton.runtime import interpreter
 
 
-def quicken():
+def speed_up_interpreter():
     # It works out whether each integer operation overflowed, and outside debug mode drops the answer.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

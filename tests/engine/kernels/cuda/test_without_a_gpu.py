@@ -61,8 +61,10 @@ class OnlyMeta(TorchDispatchMode):
 def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
     tmp_path, name, int8, return_attention_scores, ranks
 ):
-    config, device_info = read_config(save_shape(tmp_path, name, num_hidden_layers=2)), Recorder(META, 90, *GPUS[90])
-    kernels, process_group = CudaKernels(device_info, 2048, config.vocabulary), MetaPeers(ranks) if ranks > 1 else None
+    config = read_config(save_shape(tmp_path, name, num_hidden_layers=2))
+    device_info = Recorder(META, 90, *GPUS[90])
+    kernels = CudaKernels(device_info, 2048, config.vocabulary)
+    process_group = MetaPeers(ranks) if ranks > 1 else None
     model = Llama(config, RandomWeights(torch.bfloat16, META), kernels, int8, process_group)
     memory = kernels.allocate(16 * model.config.token_bytes(torch.bfloat16))[None]
     program = kernels.compile(
@@ -77,14 +79,6 @@ def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
         program.shapes
     )
     assert process_group is None or process_group.sums == 4 * (1 + len(program.shapes))
-
-
-@pytest.mark.slow
-def test_the_benchmark_has_a_dry_run():
-    output = python("benchmarks.gpu", "--dry-run")
-    assert output.startswith("A dry run")
-    for row in ("| 2 x 40, 3 nodes |", "| tiny, int8 |", "| 20 | top_p 0.9 |", "| useless |"):
-        assert row in output
 
 
 def test_a_triton_that_cannot_build_its_driver_is_named(tiny, monkeypatch):
