@@ -25,6 +25,7 @@ from specfleet_cli.cluster.lifecycle import LocalCluster
 from specfleet_cli.cluster.processes import identity
 from specfleet_cli.main import app
 from tests.support.cli import eventually, processes_of, start
+from tests.support.cluster import Cluster
 from tests.support.paths import ROOT
 
 
@@ -162,10 +163,12 @@ def test_an_installed_package_runs_a_cluster_and_leaves_the_users_files_alone(lo
 @pytest.mark.slow
 def test_pods_outlive_the_api_server_and_down_outlives_the_agent(local):
     def pid_of(name):
-        return eventually(lambda: local.get("pod", name)["metadata"].get("annotations", {}).get("specfleet.dev/pid"))
+        return eventually(lambda: cluster.get("pod", name)["metadata"].get("annotations", {}).get("specfleet.dev/pid"))
 
     assert run("up", local, "--no-operator")[0] == 0
-    layout, processes = local.layout, local.processes
+    cluster = Cluster(local)
+    layout = local.layout
+    processes = local.processes
     etcd = psutil.Process(processes.pid("etcd"))
     urls = [arg.partition("=")[2] for arg in etcd.cmdline() if arg.startswith("--listen-")]
     assert len(urls) == 2
@@ -179,7 +182,8 @@ def test_pods_outlive_the_api_server_and_down_outlives_the_agent(local):
 
     for name in ("steady", "victim"):
         local.kubectl("run", name, "--image=unused", "--command", "--", "sleep", "600")
-    steady, victim = pid_of("steady"), pid_of("victim")
+    steady = pid_of("steady")
+    victim = pid_of("victim")
     api = psutil.Process(processes.pid("kube-apiserver"))
     argv = api.cmdline()
     api.kill()
@@ -187,7 +191,7 @@ def test_pods_outlive_the_api_server_and_down_outlives_the_agent(local):
     eventually(lambda: "tried again" in layout.log("node-agent").read_text())
     with processes.spawn("kube-apiserver", argv, {}, layout.home, layout.log("kube-apiserver")):
         try:
-            eventually(local._api_is_ready)
+            eventually(lambda: cluster.kubectl("get", "--raw=/readyz", check=False) == "ok", pause_s=1)
             eventually(lambda: pid_of("victim") != victim)
             assert pid_of("steady") == steady
             bound = json.dumps({"spec": {"nodeName": "specfleet-local"}})

@@ -33,15 +33,21 @@ def served_by(chat):
 
 
 def text(chat, ip, seed):
-    chunks = chat.complete(ip, max_tokens=400, temperature=0.8 * (seed % 2), seed=seed, stream=True)
+    chunks = chat.complete(ip, max_tokens=200, temperature=0.8 * (seed % 2), seed=seed, stream=True)
     assert chunks[-1].choices[0].finish_reason == "length"
     return "".join(chunk.choices[0].delta.content for chunk in chunks)
+
+
+def texts(chat, ip):
+    """The reply for each seed, from requests that run one at a time."""
+    return [text(chat, ip, seed) for seed in SEEDS]
 
 
 @contextmanager
 def streaming(chat, addresses):
     """Fails if a request does, or if its text is not that of an undisturbed run."""
-    expected, stop = [text(chat, addresses[0], seed) for seed in SEEDS], threading.Event()
+    expected = texts(chat, addresses[0])
+    stop = threading.Event()
 
     def send(seed, ip):
         while not stop.is_set():
@@ -70,10 +76,11 @@ def test_a_kill_a_scale_down_and_a_rollout_fail_no_stream(cluster, namespace, ti
     flags = ["--labels=" + ",".join(map("=".join, copied.items())), "--image=any", "--command"]
     chat.kubectl("run", "impostor", *flags, "--", "specfleet", "serve", "--kv-size=16Mi", tiny.useless_draft)
     chat.kubectl("wait", "pod/impostor", "--for=jsonpath={.status.podIP}")
-    impostor, gateways = chat.get("pod/impostor")["status"]["podIP"], ips(chat, "gateway")
+    impostor = chat.get("pod/impostor")["status"]["podIP"]
+    gateways = ips(chat, "gateway")
 
     def kill_a_busy_engine():
-        """Its replies may all end between the look and the blow, and then nothing resumes."""
+        """Returns the streams resumed so far. The victim's replies may all end just before the kill."""
         ours = [pod for pod in pods(chat, "engine") if pod["metadata"]["name"] != "impostor"]
         victim = eventually(lambda: next((p for p in ours if total([p["status"]["podIP"]], metrics.RUNNING) > 1), None))
         kill(victim)
@@ -130,7 +137,8 @@ def test_a_draft_is_swapped_under_load_and_a_bad_one_is_refused(cluster, namespa
         cluster, namespace, on_cpu(tiny.target, tiny.useless_draft, replicas=2, speculation={"mode": "Fixed"})
     )
     settled(chat)
-    processes, engines = chat.processes(), ips(chat, "engine")
+    processes = chat.processes()
+    engines = ips(chat, "engine")
 
     def drafts():
         return [sample.labels["model"] for ip in engines for sample in samples(ip, metrics.DRAFT)]
@@ -161,10 +169,11 @@ def test_a_pool_drafts_for_two_engines_and_may_be_killed(cluster, namespace, tin
     spec = on_cpu(tiny.target, tiny.draft, replicas=2, speculation={"mode": "Fixed"})
     chat = Resource(cluster, namespace, spec)
     settled(chat)
-    local = [text(chat, chat.ips()[0], seed) for seed in SEEDS]
+    local = texts(chat, chat.ips()[0])
     chat.patch(draft={"pool": {"replicas": 1, "kvSize": "16Mi"}})
     settled(chat)
-    engines, (worker,) = ips(chat, "engine"), pods(chat, "draft")
+    engines = ips(chat, "engine")
+    (worker,) = pods(chat, "draft")
 
     def drafting():
         before = [total([ip], metrics.ACCEPTED_TOKENS) for ip in engines]

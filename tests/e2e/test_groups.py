@@ -40,7 +40,9 @@ def test_a_group_replaces_a_single_pod_recovers_from_a_killed_worker_scales_and_
     chat.apply(grouped(tiny))
     eventually(lambda: not single & names(chat.pods()), 240)
     status = chat.until(lambda status: len(chat.pods()) == 2 and role(chat, "worker") and status["replicas"] == 1)
-    (leader,), (worker,), (workers,) = role(chat, "leader"), role(chat, "worker"), chat.items("statefulsets")
+    (leader,) = role(chat, "leader")
+    (worker,) = role(chat, "worker")
+    (workers,) = chat.items("statefulsets")
     assert workers["metadata"]["ownerReferences"][0]["uid"] == leader["metadata"]["uid"]
     assert status["readyReplicas"] == 1 and answers() == [expected]
     assert selected(chat) == [names([leader])] * 2

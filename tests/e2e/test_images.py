@@ -21,7 +21,7 @@ from specfleet_operator.render.children import render
 from tests.support.deployment import NO_PODS, Resource, eventually, on_cpu, operator_down
 from tests.support.dockerfile_replay import ROOT, Image
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.timeout(1800)]
 
 
 @contextmanager

@@ -32,7 +32,8 @@ QUICK = {"periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 10}
 
 class Pods:
     def __init__(self, cluster, namespace):
-        self.cluster, self.namespace = cluster, namespace
+        self.cluster = cluster
+        self.namespace = namespace
 
     def kubectl(self, *args, **options):
         return self.cluster.kubectl("-n", self.namespace, *args, **options)
@@ -42,7 +43,8 @@ class Pods:
         metadata = {"name": name, "labels": {"tier": "gold"}}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": containers}}
         pod["spec"] |= spec or {}
-        self.kubectl("create", "-f", "-", input=json.dumps(pod))
+        path = f"/api/v1/namespaces/{self.namespace}/pods"
+        self.cluster.request("POST", path, params={"fieldValidation": "Strict"}, json=pod)
 
     def get(self, name):
         return self.cluster.get("-n", self.namespace, "pod", name)

@@ -5,10 +5,9 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
-from tests.support.deployment import Resource, chart_values, eventually, kill, on_cpu
+from tests.support.deployment import Resource, chart_values, eventually, kill, metrics_page, on_cpu
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +22,8 @@ def test_from_apply_to_an_answer_through_live_changes_to_deletion(cluster, names
     spec = on_cpu(tiny.target, tiny.draft, speculation={"k": 32, "maxK": 32})
     chat = Resource(cluster, namespace, spec)
     chat.kubectl("wait", "specdep/chat", "--for=condition=Ready", "--timeout=240s")
-    (ip,), processes = chat.ips(), chat.processes()
+    (ip,) = chat.ips()
+    processes = chat.processes()
     answer = chat.complete(ip)
     assert answer.usage.completion_tokens == 48
     assert chat.policies() == [("adaptive", 32, False)]
@@ -70,7 +70,8 @@ def test_a_useless_draft_falls_back_and_a_probe_finds_when_it_suits(cluster, nam
     spec = on_cpu(tiny.target, tiny.useless_draft, replicas=2, speculation={"fallbackBelow": 0.1})
     chat = Resource(cluster, namespace, spec)
     chat.condition("Ready")
-    ips, processes = chat.ips(), chat.processes()
+    ips = chat.ips()
+    processes = chat.processes()
 
     with chat.traffic(ips):
         assert "is under fallbackBelow 0.1" in chat.decided("FallBack")
@@ -90,15 +91,11 @@ def test_a_useless_draft_falls_back_and_a_probe_finds_when_it_suits(cluster, nam
     try:
         assert hung["metadata"]["name"] in chat.condition("MetricsAvailable", "False")["message"]
         chat.patch(speculation={"mode": "Disabled"})
-        eventually(lambda: 'mode="disabled"' in metrics_of(ips[1]))
+        eventually(lambda: 'mode="disabled"' in metrics_page(ips[1]))
     finally:
         kill(hung, signal.SIGCONT)
     eventually(lambda: chat.policies() == [("disabled", 0, False)] * 2)
     chat.assert_one_event_for_each_decision()
-
-
-def metrics_of(ip):
-    return httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
 
 
 def test_a_queue_scales_up_quiet_scales_down_and_a_stopping_pod_finishes_its_stream(cluster, namespace, tiny):
@@ -106,7 +103,7 @@ def test_a_queue_scales_up_quiet_scales_down_and_a_stopping_pod_finishes_its_str
     chat = Resource(cluster, namespace, on_cpu(tiny.target, autoscaling=autoscaling, batching={"maxSequences": 1}))
     chat.condition("Ready")
 
-    with chat.traffic(chat.ips(), clients=5, max_tokens=1000):
+    with chat.traffic(chat.ips(), clients=5, max_tokens=60):
         assert "replicas 1 -> 2" in chat.decided("ScaleUp")
         chat.condition("ScalingLimited", reason="AtMaximum")
         chat.until(lambda status: status["readyReplicas"] == 2)
@@ -116,12 +113,13 @@ def test_a_queue_scales_up_quiet_scales_down_and_a_stopping_pod_finishes_its_str
     chat.assert_one_event_for_each_decision()
 
     # Streams wait their turn in a batch of one, so the last is far from done when the pod is told to stop.
-    (ip,), options = chat.ips(), {"max_tokens": 2000, "stream": True, "stream_options": {"include_usage": True}}
+    (ip,) = chat.ips()
+    options = {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
     with ThreadPoolExecutor(6) as pool:
         streams = [pool.submit(chat.complete, ip, **options) for _ in range(6)]
-        eventually(lambda: re.search(r"num_requests_waiting\{.*\} [345]", metrics_of(ip)))
+        eventually(lambda: re.search(r"num_requests_waiting\{.*\} [345]", metrics_page(ip)))
         chat.kubectl("delete", "specdep/chat")
-    assert [stream.result()[-1].usage.completion_tokens for stream in streams] == [2000] * 6
+    assert [stream.result()[-1].usage.completion_tokens for stream in streams] == [200] * 6
 
 
 def test_an_engine_that_cannot_start_stalls_with_its_own_message_until_corrected(cluster, namespace, tiny, tmp_path):
@@ -146,8 +144,8 @@ def test_the_idle_pod_stops_first_although_it_is_the_older(cluster, namespace, t
     chat.patch(replicas=2)
     chat.until(lambda status: status["readyReplicas"] == 2)
     (younger,) = set(chat.ips()) - {older}
-    with chat.traffic([younger], clients=4, max_tokens=1000):
-        eventually(lambda: re.search(r"num_requests_running\{.*\} [34]", metrics_of(younger)))
+    with chat.traffic([younger], clients=4, max_tokens=200):
+        eventually(lambda: re.search(r"num_requests_running\{.*\} [34]", metrics_page(younger)))
         chat.patch(replicas=1)
         eventually(lambda: len(chat.pods()) == 1)
     assert chat.ips() == [younger]

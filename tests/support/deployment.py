@@ -16,14 +16,22 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from specfleet_api import metrics
+from specfleet_api.kube.conditions import is_ready
 from tests.support import waiting
+from tests.support.pod_command import STAND_IN_MODEL
 from tests.support.waiting import PATIENCE_S
 
-SYSTEM, OPERATOR = "specfleet-system", "deployment/specfleet-operator"
+SYSTEM = "specfleet-system"
+OPERATOR = "deployment/specfleet-operator"
 NO_PODS = {"target": {"model": "org/model"}, "replicas": 0}
+STAND_IN = {"target": {"model": STAND_IN_MODEL}, "device": "cpu"}
+"""A spec whose pods run tests/support/stand_in_engine.py, on a cluster from `running_cluster`."""
 
+# Making a client costs more than a request does, so these are shared. Like new ones, they reuse no connection.
+_HTTP = httpx.Client(timeout=30, trust_env=False, headers={"Connection": "close"})
+_OPENAI_HTTP = openai.DefaultHttpxClient(trust_env=False, headers={"Connection": "close"})
 
-eventually = partial(waiting.eventually, pause_s=0.5)
+eventually = partial(waiting.eventually, pause_s=0.2)
 
 
 def manifest(name, spec):
@@ -32,6 +40,7 @@ def manifest(name, spec):
 
 
 def on_cpu(target, draft=None, **spec):
+    """A spec for real engines that serve these models."""
     drafting = {"draft": {"model": draft}} if draft else {}
     return (
         {"target": {"model": target, "dtype": "float32"}, "device": "cpu", "kvCache": {"size": "16Mi"}}
@@ -54,25 +63,36 @@ def restarts(pod):
 
 
 class Resource:
+    """Applies a SpeculativeDeployment, and then changes it, watches it and sends it requests."""
+
     def __init__(self, cluster, namespace, spec, name="chat"):
-        self.cluster, self.namespace, self.name = cluster, namespace, name
+        self.cluster = cluster
+        self.namespace = namespace
+        self.name = name
         self.apply(spec)
 
     def kubectl(self, *args, **options):
         return self.cluster.kubectl("-n", self.namespace, *args, **options)
 
     def get(self, *args):
-        found = self.kubectl("get", *args, "-o", "json", "--ignore-not-found")
-        return json.loads(found) if found.strip() else None
+        """One object of the resource's namespace, or None."""
+        return self.cluster.get("-n", self.namespace, *args, missing_ok=True)
 
     def items(self, *args):
-        return json.loads(self.kubectl("get", *args, "-o", "json"))["items"]
+        return self.cluster.get("-n", self.namespace, *args)["items"]
 
     def apply(self, spec):
         self.kubectl("apply", "-f", "-", input=manifest(self.name, spec))
 
     def patch(self, **spec):
-        self.kubectl("patch", "specdep", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+        """Does what `kubectl patch --type=merge` does."""
+        self.cluster.request(
+            "PATCH",
+            f"/apis/specfleet.dev/v1alpha1/namespaces/{self.namespace}/speculativedeployments/{self.name}",
+            params={"fieldManager": "kubectl-patch"},
+            headers={"Content-Type": "application/merge-patch+json"},
+            json={"spec": spec},
+        )
 
     @property
     def status(self):
@@ -89,6 +109,8 @@ class Resource:
         return eventually(passing, timeout, lambda: json.dumps(self.status, indent=1))
 
     def condition(self, kind, status="True", reason=None, timeout=PATIENCE_S):
+        """Waits for a condition, and returns it."""
+
         def find(found):
             matching = (c for c in found["conditions"] if (c["type"], c["status"]) == (kind, status))
             return next((c for c in matching if reason in (None, c["reason"])), None)
@@ -96,6 +118,8 @@ class Resource:
         return find(self.until(find, timeout))
 
     def decided(self, action, timeout=PATIENCE_S):
+        """Waits for a decision with this action, and returns the reason of the latest."""
+
         def find(status):
             return next((d["reason"] for d in reversed(status["decisions"]) if d["action"] == action), None)
 
@@ -125,32 +149,29 @@ class Resource:
         """What each engine says that it runs, as (mode, k, probe)."""
         found = []
         for ip in self.ips():
-            page = httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
-            samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
-            labels = next(sample.labels for sample in samples if sample.name == metrics.POLICY)
+            labels = samples(ip, metrics.POLICY)[0].labels
             found.append((labels["mode"], int(labels["k"]), labels["probe"] == "true"))
         return sorted(found)
 
     def complete(self, ip, prompt="Once upon a time", max_tokens=48, temperature=0, **options):
         """The answer, or with `stream` the list of its chunks."""
-        transport = openai.DefaultHttpxClient(trust_env=False)
-        with openai.OpenAI(
-            base_url=f"http://{ip}:8000/v1", api_key="-", max_retries=0, http_client=transport
-        ) as client:
-            answer = client.chat.completions.create(
-                model=self.name,
-                messages=[{"role": "user", "content": prompt}],
-                max_tokens=max_tokens,
-                temperature=temperature,
-                extra_body={"ignore_eos": True},
-                **options,
-            )
-            return list(answer) if options.get("stream") else answer
+        client = openai.OpenAI(base_url=f"http://{ip}:8000/v1", api_key="-", max_retries=0, http_client=_OPENAI_HTTP)
+        answer = client.chat.completions.create(
+            model=self.name,
+            messages=[{"role": "user", "content": prompt}],
+            max_tokens=max_tokens,
+            temperature=temperature,
+            extra_body={"ignore_eos": True},
+            **options,
+        )
+        return list(answer) if options.get("stream") else answer
 
     @contextmanager
     def traffic(self, ips, clients=1, padding="", **options):
         """Keeps requests going, and fails if one does. Yields the growing list of answers."""
-        stop, numbers, answers = threading.Event(), itertools.count(), []
+        stop = threading.Event()
+        numbers = itertools.count()
+        answers = []
 
         def send(ip):
             while not stop.is_set():
@@ -207,8 +228,7 @@ def leader(cluster, namespace=SYSTEM, release="specfleet"):
         pods = [
             pod
             for pod in operator_pods(cluster, namespace)
-            if selector.items() <= pod["metadata"]["labels"].items()
-            and any((c["type"], c["status"]) == ("Ready", "True") for c in pod["status"].get("conditions", []))
+            if selector.items() <= pod["metadata"]["labels"].items() and is_ready(pod["status"])
         ]
         return len(pods) == 1 and pods[0]
 
@@ -217,7 +237,7 @@ def leader(cluster, namespace=SYSTEM, release="specfleet"):
 
 def operator_metrics(pod):
     """By name and label values, the latter in the order of the labels' names."""
-    page = httpx.get(f"http://{pod['status']['podIP']}:8080/metrics", timeout=30, trust_env=False).text
+    page = _HTTP.get(f"http://{pod['status']['podIP']}:8080/metrics").text
     samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
     return {(sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value for sample in samples}
 
@@ -255,17 +275,24 @@ def ips(chat, component):
     return addresses_of(pods(chat, component))
 
 
+def metrics_page(ip):
+    return _HTTP.get(f"http://{ip}:8000/metrics").text
+
+
 def samples(ip, name):
-    page = httpx.get(f"http://{ip}:8000/metrics", timeout=30, trust_env=False).text
+    """A pod's samples of one metric. Only their lines are parsed, since parsing a whole page is slow."""
+    lines = "\n".join(line for line in metrics_page(ip).splitlines() if line.startswith(name))
     return [
-        sample for family in text_string_to_metric_families(page) for sample in family.samples if sample.name == name
+        sample for family in text_string_to_metric_families(lines) for sample in family.samples if sample.name == name
     ]
 
 
 def total(addresses, name):
+    """A metric's sum over these pods."""
     return sum(sample.value for ip in addresses for sample in samples(ip, name))
 
 
 def settled(chat):
+    """Waits until the resource is ready and nothing is rolling out."""
     chat.condition("Ready", timeout=240)
     chat.condition("Reconciling", "False", timeout=240)

@@ -1,3 +1,5 @@
+"""Renders the chart's monitoring objects, and queries the Prometheus of a test cluster."""
+
 import json
 import shutil
 import subprocess
@@ -12,6 +14,8 @@ from tests.support.paths import ROOT
 
 CHART = ROOT / "charts" / "specfleet"
 EVERYTHING = tuple(f"monitoring.{p}.enabled=true" for p in ("podMonitor", "rules", "alertmanagerConfig", "dashboard"))
+"""The chart values that switch on every monitoring object."""
+_HTTP = httpx.Client(timeout=60, trust_env=False, headers={"Connection": "close"})
 
 
 @cache
@@ -28,7 +32,7 @@ def render(*values, kind=None, **options):
 
 
 def promtool():
-    """Newer releases of Debian give it a package of its own."""
+    """The path of promtool. Newer releases of Debian give it a package of its own."""
     return shutil.which("promtool") or (
         cached("promtool", 1, lambda prefix: unpack(["promtool", "prometheus"], prefix, print)) / "usr/bin/promtool"
     )
@@ -36,7 +40,7 @@ def promtool():
 
 def prometheus_api(cluster, path, **params):
     url = f"{cluster.local.monitoring.urls()['prometheus']}/api/v1/{path}"
-    reply = httpx.get(url, params=params, timeout=60, trust_env=False)
+    reply = _HTTP.get(url, params=params)
     assert reply.is_success, (params, reply.text)
     return reply.json()["data"]
 
@@ -45,6 +49,7 @@ def query(cluster, expression):
     return prometheus_api(cluster, "query", query=expression)["result"]
 
 
+@cache
 def dashboard():
     [config_map] = render(*EVERYTHING, kind="ConfigMap")
     return json.loads(config_map["data"]["specfleet.json"])

@@ -8,11 +8,20 @@ from pathlib import Path
 from specfleet_cli.cluster.credentials import LOOPBACK
 from specfleet_cli.cluster.layout import Layout
 
-ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER = "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"
+# Each name is that of the program, of its process record and of its log.
+ETCD = "etcd"
+API_SERVER = "kube-apiserver"
+CONTROLLER_MANAGER = "kube-controller-manager"
+SCHEDULER = "kube-scheduler"
+
+HPA_SYNC_PERIOD_S = 15
+"""How often a HorizontalPodAutoscaler is evaluated. This is Kubernetes' own default."""
 
 
 @dataclass(frozen=True)
 class Ports:
+    """The loopback ports on which the control plane listens."""
+
     api: int
     etcd: int
     etcd_peer: int
@@ -23,15 +32,18 @@ class Ports:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+    """Returns loopback ports that are free at present. All are bound at once, so that they differ."""
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
 
 
 def url(port: int) -> str:
     return f"https://{LOOPBACK}:{port}"
 
 
-def commands(layout: Layout, tools: Path, ports: Ports) -> dict[str, list[str]]:
+def commands(layout: Layout, tools: Path, ports: Ports, hpa_sync_period_s: float) -> dict[str, list[str]]:
+    """Returns each component's command line, by its name. `tools` is the folder that holds the programs."""
     pki = layout.pki
     etcd_tls = {
         "cert-file": pki / "etcd.crt",
@@ -39,7 +51,8 @@ def commands(layout: Layout, tools: Path, ports: Ports) -> dict[str, list[str]]:
         "trusted-ca-file": pki / "etcd-ca.crt",
         "client-cert-auth": "true",
     }
-    alone = {"kubeconfig": layout.kubeconfig, "secure-port": 0, "leader-elect": "false"}
+    # There is one instance of each controller, and nothing reads its health or metrics port.
+    single_instance = {"kubeconfig": layout.kubeconfig, "secure-port": 0, "leader-elect": "false"}
     flags: dict[str, dict[str, object]] = {
         ETCD: {
             "data-dir": layout.state / "etcd",
@@ -56,11 +69,12 @@ def commands(layout: Layout, tools: Path, ports: Ports) -> dict[str, list[str]]:
             "bind-address": LOOPBACK,
             "advertise-address": LOOPBACK,
             "secure-port": ports.api,
-            "endpoint-reconciler-type": "none",  # endpoints refuse loopback addresses
-            "enable-aggregator-routing": "true",  # or it would dial a webhook's ClusterIP, which is not ours
+            "endpoint-reconciler-type": "none",  # Endpoints refuse loopback addresses.
+            # Without this, it would dial a webhook's ClusterIP, which may be some other host on the user's network.
+            "enable-aggregator-routing": "true",
             "service-cluster-ip-range": "10.96.0.0/16",
             "authorization-mode": "RBAC",
-            "allow-privileged": "true",  # as on most real clusters, so that admission alone decides
+            "allow-privileged": "true",  # As on most real clusters, so that admission alone decides.
             "tls-cert-file": pki / "server.crt",
             "tls-private-key-file": pki / "server.key",
             "client-ca-file": pki / "ca.crt",
@@ -77,15 +91,16 @@ def commands(layout: Layout, tools: Path, ports: Ports) -> dict[str, list[str]]:
             "service-account-signing-key-file": pki / "service-accounts.key",
         },
         CONTROLLER_MANAGER: {
-            **alone,
+            **single_instance,
             "controllers": "*,-endpoints-controller,-endpointslice-controller",
             "root-ca-file": pki / "ca.crt",
             "service-account-private-key-file": pki / "service-accounts.key",
-            "flex-volume-plugin-dir": layout.state / "volume-plugins",  # it creates this, by default under /usr
+            "flex-volume-plugin-dir": layout.state / "volume-plugins",  # It creates this, by default under /usr.
+            "horizontal-pod-autoscaler-sync-period": f"{hpa_sync_period_s:g}s",
             "kube-api-qps": 200,
             "kube-api-burst": 400,
         },
-        SCHEDULER: {**alone},
+        SCHEDULER: {**single_instance},
     }
     return {
         program: [str(tools / program), *(f"--{name}={value}" for name, value in settings.items())]

@@ -1,13 +1,13 @@
 """Brings a local cluster up and down."""
 
 import base64
-import codecs
 import fcntl
 import json
 import os
 import platform
 import shlex
 import shutil
+import string
 import subprocess
 import sys
 import time
@@ -17,11 +17,12 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
 
+import httpx
 import yaml
 
-from specfleet_cli.cluster import control_plane, credentials
+from specfleet_cli.cluster import control_plane, credentials, readiness
 from specfleet_cli.cluster.agent.node import NODE
-from specfleet_cli.cluster.control_plane import API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER
+from specfleet_cli.cluster.control_plane import API_SERVER, CONTROLLER_MANAGER, ETCD, HPA_SYNC_PERIOD_S, SCHEDULER
 from specfleet_cli.cluster.layout import BUNDLED, ClusterError, Layout, tail, write_launcher
 from specfleet_cli.cluster.monitoring.configuration import token_source
 from specfleet_cli.cluster.monitoring.servers import MONITORS, Monitoring
@@ -29,19 +30,42 @@ from specfleet_cli.cluster.processes import AGENT, Processes, identity
 from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
 
-RELEASE, NAMESPACE = "specfleet", "specfleet-system"
+RELEASE = "specfleet"
+"""The name of the chart's Helm release."""
+NAMESPACE = "specfleet-system"
+"""The namespace of that release, and so of the operator."""
 _COMPONENTS = (ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, AGENT)
-_OF_RELEASE = (f"--namespace={NAMESPACE}", f"--selector=app.kubernetes.io/instance={RELEASE}")
+"""The processes that every cluster needs."""
 _CHART = (BUNDLED / "charts" / "specfleet").resolve()
-_WAIT_S = 180
+_THIS_INSTALLATION = (sys.executable, "-P", "-m", "specfleet_cli")
+"""The `specfleet` command of the running Python. With -P, nothing is imported from the working folder."""
+_TIMEOUT_S = 180
+"""The longest wait for one component to become ready, or for one run of kubectl or helm."""
+_POLL_INTERVAL_S = 0.2
 
 
 class LocalCluster:
-    def __init__(self, folder: Path, say: Callable[[str], None] = lambda _: None) -> None:
+    """A Kubernetes cluster of local processes, with all its state in one folder.
+
+    Any process can make one for an existing folder, and then use or stop the cluster that runs there.
+    `say` receives progress messages. `pod_command` is what the command `specfleet` runs in a pod, where a real node
+    would run the image.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        say: Callable[[str], None] = lambda _: None,
+        *,
+        pod_command: Sequence[str] = _THIS_INSTALLATION,
+        hpa_sync_period_s: float = HPA_SYNC_PERIOD_S,
+    ) -> None:
         self.layout = Layout(folder.resolve())
         self.processes = Processes(self.layout)
         self.monitoring = Monitoring(self.layout, self.processes)
         self._say = say
+        self._pod_command = list(pod_command)
+        self._hpa_sync_period_s = hpa_sync_period_s
 
     def up(
         self,
@@ -52,31 +76,36 @@ class LocalCluster:
         attached: bool = False,
         monitoring: bool = False,
     ) -> None:
-        """Returns when the cluster is ready. `values` are Helm's `--set` arguments for the chart.
+        """Starts the cluster, or updates the one that is running, and returns when it is ready.
 
-        An `attached` cluster ends with the calling process, even if that is killed. Once a cluster has `monitoring`,
-        it keeps it, and each `up` brings Prometheus and Alertmanager in line with the chart's values.
+        `values` are Helm's `--set` arguments for the chart. An `attached` cluster ends with the calling process, even
+        if that is killed. Once a cluster has `monitoring`, it keeps it, and each `up` brings Prometheus and
+        Alertmanager in line with the chart's values.
         """
         if monitoring and not operator:
             raise ClusterError("monitoring needs the chart and its operator")
         self._claim_folder()
         with self._locked():
             if self.processes.running():
-                self._resume(values, operator, gpus)
-                if operator and (monitoring or self.monitoring.urls()):
-                    self._monitor()
+                # A failure here leaves the cluster running, since it may hold the user's work.
+                self._check_reusable(gpus)
+                self._say("The cluster is already running")
+                if operator:
+                    self._install_chart(values)
+                    if monitoring or self.monitoring.urls():
+                        self._start_monitoring()
                 return
             tools = fetch_tools(self._say)
-            self._discard()
+            self._tear_down()
             shutil.rmtree(self.layout.logs, ignore_errors=True)
             try:
-                self._start(tools, gpus, attached)
+                self._start_components(tools, gpus, attached)
                 if operator:
-                    self._install(values)
+                    self._install_chart(values)
                 if monitoring:
-                    self._monitor()
+                    self._start_monitoring()
             except BaseException:
-                self._discard()
+                self._tear_down()
                 raise
 
     def down(self) -> bool:
@@ -85,16 +114,19 @@ class LocalCluster:
             return False
         with self._locked():
             was_running = bool(self.processes.running())
-            self._discard()
+            self._tear_down()
         return was_running
 
     def kubectl(self, *args: str, input: str | None = None) -> str:
+        """Runs kubectl on this cluster, and returns its output. Raises ClusterError if it fails."""
         return _run(self.layout.kubectl, args, input)
 
     def get(self, *args: str) -> Any:
+        """Returns the parsed JSON of `kubectl get ARGS`."""
         return json.loads(self.kubectl("get", *args, "--output=json", "--request-timeout=20s"))
 
     def _claim_folder(self) -> None:
+        """Marks the folder as a cluster's. One that holds anything else is refused, since `down` deletes files."""
         root = self.layout.root
         if platform.system() != "Linux":
             raise ClusterError("the local cluster needs Linux; on another system, use a Linux VM or WSL")
@@ -109,6 +141,7 @@ class LocalCluster:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Lets one `up` or `down` at a time work on the folder."""
         with self.layout.marker.open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -117,7 +150,7 @@ class LocalCluster:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _discard(self) -> None:
+    def _tear_down(self) -> None:
         with uninterrupted():
             self.processes.stop_all()
             shutil.rmtree(self.layout.state, ignore_errors=True)
@@ -126,116 +159,98 @@ class LocalCluster:
             with suppress(OSError):
                 self.layout.kubectl.parent.rmdir()
 
-    def _resume(self, values: Sequence[str], operator: bool, gpus: int | None) -> None:
-        """A cluster that was already running is never torn down by `up`: it may hold the user's work."""
-        restart = f"run `specfleet cluster down --dir {shlex.quote(str(self.layout.root))}` first"
-        if stopped := [name for name in _COMPONENTS if not self.processes.pid(name)]:
-            raise ClusterError(f"the cluster has lost {', '.join(stopped)} (see {self.layout.logs}); {restart}")
+    def _check_reusable(self, gpus: int | None) -> None:
+        """Raises ClusterError if the running cluster has lost a component, or has another number of GPUs."""
+        remedy = f"run `specfleet cluster down --dir {shlex.quote(str(self.layout.root))}` first"
+        stopped = [name for name in _COMPONENTS if not self.processes.pid(name)]
+        if stopped:
+            raise ClusterError(f"the cluster has lost {', '.join(stopped)} (see {self.layout.logs}); {remedy}")
         if gpus is not None:
             capacity = self.get("nodes")["items"][0]["status"]["capacity"]
             if gpus != int(capacity.get("nvidia.com/gpu", 0)):
-                raise ClusterError(f"a running cluster cannot change to {gpus} GPUs; {restart}")
-        self._say("The cluster is already running")
-        if operator:
-            self._install(values)
+                raise ClusterError(f"a running cluster cannot change to {gpus} GPUs; {remedy}")
 
-    def _start(self, tools: Path, gpus: int | None, attached: bool) -> None:
-        layout, ports = self.layout, control_plane.Ports.free()
+    def _start_components(self, tools: Path, gpus: int | None, attached: bool) -> None:
+        """Starts the control plane and the node agent, and waits until a pod could run."""
+        layout = self.layout
+        ports = control_plane.Ports.free()
         server = control_plane.url(ports.api)
         layout.state.mkdir(mode=0o700)
         layout.home.mkdir()
         credentials.write_pki(layout.pki)
         credentials.write_admin_kubeconfig(layout, server)
-        _write_clients(layout, tools)
+        _write_client_launchers(layout, tools)
+        write_launcher(layout.pod_launcher, self._pod_command, {})
 
-        commands = control_plane.commands(layout, tools, ports)
+        commands = control_plane.commands(layout, tools, ports, self._hpa_sync_period_s)
         env = {"HOME": str(layout.home), "PATH": os.defpath}
         if platform.machine() == "aarch64":
-            env["ETCD_UNSUPPORTED_ARCH"] = "arm64"  # etcd 3.4 asks for this
+            env["ETCD_UNSUPPORTED_ARCH"] = "arm64"  # etcd 3.4 does not start on Arm without this.
 
         self._say(f"Starting etcd and the API server at {server}")
         for name in (ETCD, API_SERVER):
-            self.processes.spawn(name, commands[name], env, layout.home, layout.log(name))
-        self._wait("the API server", self._api_is_ready, (ETCD, API_SERVER))
+            self.processes.spawn(name, commands[name], env=env, cwd=layout.home, log=layout.log(name))
+        self._wait_for("the API server", readiness.api_server_is_ready, needs=(ETCD, API_SERVER))
 
         self._say("Starting the controller manager, the scheduler and the node agent")
         for name in (CONTROLLER_MANAGER, SCHEDULER):
-            self.processes.spawn(name, commands[name], env, layout.home, layout.log(name))
-        options = {"root": str(layout.root), "server": server, "gpus": gpus, "owner": None}
-        if attached:
-            options["owner"] = identity(os.getpid())
+            self.processes.spawn(name, commands[name], env=env, cwd=layout.home, log=layout.log(name))
+        owner = identity(os.getpid()) if attached else None
+        options = {"root": str(layout.root), "server": server, "gpus": gpus, "owner": owner}
         agent = [sys.executable, "-P", "-m", "specfleet_cli.cluster.agent", json.dumps(options)]
-        self.processes.spawn(AGENT, agent, os.environ, Path.cwd(), layout.log(AGENT))
-        self._wait("the node", self._node_is_ready)
+        self.processes.spawn(AGENT, agent, env=os.environ, cwd=Path.cwd(), log=layout.log(AGENT))
+        self._wait_for("the node", readiness.node_is_ready)
 
-    def _install(self, values: Sequence[str]) -> None:
+    def _install_chart(self, values: Sequence[str]) -> None:
         self._say(f"Installing the CRD and the operator with Helm, in the namespace {NAMESPACE}")
         arguments = ["upgrade", RELEASE, str(_CHART), "--install", "--reset-then-reuse-values", "--create-namespace"]
         _run(self.layout.helm, [*arguments, f"--namespace={NAMESPACE}", *(f"--set={value}" for value in values)])
         self.kubectl("wait", "customresourcedefinitions", "--all", "--for=condition=Established")
-        self._wait("the operator", self._operator_is_ready)
+        self._wait_for("the operator", lambda api: readiness.operator_is_ready(api, self.layout, NAMESPACE, RELEASE))
 
-    def _monitor(self) -> None:
-        """The cluster lacks the Prometheus operator, so the chart's objects for it are rendered and not installed."""
+    def _start_monitoring(self) -> None:
+        """Runs Prometheus and Alertmanager, configured from the chart's monitoring objects.
+
+        The cluster lacks the Prometheus operator, so those objects are rendered and not installed.
+        """
         release = [RELEASE, f"--namespace={NAMESPACE}"]
         values = _run(self.layout.helm, ["get", "values", *release, "--output=json"])
         enabled = [f"--set=monitoring.{part}.enabled=true" for part in ("podMonitor", "rules", "alertmanagerConfig")]
         rendered = _run(self.layout.helm, ["template", *release, str(_CHART), "--values=-", *enabled], values)
-        objects = [found for found in yaml.safe_load_all(rendered) if found]
-        name, key = token_source(objects)
-        stored = self.get("secret", name, f"--namespace={NAMESPACE}").get("data", {}).get(key)
-        if not stored:
-            raise ClusterError(f"Alertmanager needs the key {key} of the Secret {NAMESPACE}/{name}, which lacks it")
-        token = os.fsdecode(base64.b64decode(stored).removeprefix(codecs.BOM_UTF8).strip())
+        manifests = [manifest for manifest in yaml.safe_load_all(rendered) if manifest]
+        token = self._read_alert_token(*token_source(manifests))
         pod_range = IPv4Network(self.get("nodes", NODE)["spec"]["podCIDR"])
-        self.monitoring.start(objects, token, pod_range, self._say)
-        self._wait("monitoring", self.monitoring.is_ready, MONITORS)
+        self.monitoring.start(manifests, token, pod_range, self._say)
+        self._wait_for("monitoring", lambda _: self.monitoring.is_ready(), needs=MONITORS)
 
-    def _wait(self, what: str, is_ready: Callable[[], bool], needs: Sequence[str] = _COMPONENTS) -> None:
-        deadline = time.monotonic() + _WAIT_S
-        while True:
-            for name in needs:
-                if not self.processes.pid(name):
-                    raise ClusterError(f"{name} stopped. {self.layout.log(name)} ends:\n{tail(self.layout.log(name))}")
-            if is_ready():
-                return
-            if time.monotonic() > deadline:
-                raise ClusterError(f"{what} was not ready after {_WAIT_S} s; the logs are in {self.layout.logs}")
-            time.sleep(0.5)
+    def _read_alert_token(self, secret: str, key: str) -> str:
+        """Reads the token as the operator does: one made from a file often has a byte-order mark or a line ending."""
+        encoded = self.get("secret", secret, f"--namespace={NAMESPACE}").get("data", {}).get(key)
+        if not encoded:
+            raise ClusterError(f"Alertmanager needs the key {key} of the Secret {NAMESPACE}/{secret}, which lacks it")
+        return base64.b64decode(encoded).decode("utf-8-sig", "surrogateescape").strip(string.whitespace)
 
-    def _api_is_ready(self) -> bool:
-        with suppress(ClusterError):
-            return self.kubectl("get", "--raw=/readyz", "--request-timeout=5s") == "ok"
-        return False
-
-    def _node_is_ready(self) -> bool:
-        """A pod needs a node that has lost its not-ready taint, and the default ServiceAccount."""
-        items = self.get("nodes,serviceaccounts")["items"]
-        return {item["kind"] for item in items if not item.get("spec", {}).get("taints")} == {"Node", "ServiceAccount"}
-
-    def _operator_is_ready(self) -> bool:
-        [deployment] = self.get("deployments", *_OF_RELEASE)["items"]
-        status = deployment["status"]
-        counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas")}
-        if status.get("observedGeneration") != deployment["metadata"]["generation"] or len(counts) > 1:
-            return False  # a failing pod may be the one that is being replaced
-        for pod in self.get("pods", *_OF_RELEASE)["items"]:
-            if "deletionTimestamp" not in pod["metadata"]:
-                for container in pod["status"].get("containerStatuses", []):
-                    self._check_container(pod["metadata"]["name"], container)
-        return bool(status.get("readyReplicas", 0) == deployment["spec"]["replicas"])
-
-    def _check_container(self, pod: str, container: dict[str, Any]) -> None:
-        waiting = container["state"].get("waiting", {})
-        if waiting.get("reason") == "CreateContainerConfigError":
-            raise ClusterError(f"the operator cannot start: {waiting['message']}")
-        if waiting.get("reason") == "CrashLoopBackOff":
-            log = self.layout.pod_log(NAMESPACE, pod, container["name"])
-            raise ClusterError(f"the operator keeps stopping. {log} ends:\n{tail(log)}")
+    def _wait_for(
+        self, what: str, is_ready: Callable[[httpx.Client], bool], needs: Sequence[str] = _COMPONENTS
+    ) -> None:
+        """Polls `is_ready`, and fails at once, with the end of its log, if a process in `needs` stops."""
+        deadline = time.monotonic() + _TIMEOUT_S
+        with credentials.admin_client(self.layout) as api:
+            while True:
+                for name in needs:
+                    if not self.processes.pid(name):
+                        log = self.layout.log(name)
+                        raise ClusterError(f"{name} stopped. {log} ends:\n{tail(log)}")
+                with suppress(httpx.HTTPError):
+                    if is_ready(api):
+                        return
+                if time.monotonic() > deadline:
+                    raise ClusterError(f"{what} was not ready after {_TIMEOUT_S} s; the logs are in {self.layout.logs}")
+                time.sleep(_POLL_INTERVAL_S)
 
 
-def _write_clients(layout: Layout, tools: Path) -> None:
-    """kubectl and helm, tied to this cluster and kept out of the user's own configuration and caches."""
+def _write_client_launchers(layout: Layout, tools: Path) -> None:
+    """Writes a kubectl and a helm that are tied to this cluster, and stay out of the user's settings and caches."""
     shared = {"KUBECONFIG": layout.kubeconfig, "KUBECACHEDIR": layout.home / "cache", "HOME": layout.home}
     write_launcher(layout.kubectl, [str(tools / "kubectl")], {**shared, "KUBERC": "off"})
     # HELM_KUBEAPISERVER and its like outrank a kubeconfig, so helm starts from an empty environment.
@@ -245,9 +260,9 @@ def _write_clients(layout: Layout, tools: Path) -> None:
 
 def _run(program: Path, args: Sequence[str], input: str | None = None) -> str:
     try:
-        done = subprocess.run([program, *args], input=input or "", capture_output=True, text=True, timeout=_WAIT_S)
+        done = subprocess.run([program, *args], input=input or "", capture_output=True, text=True, timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired as error:
-        raise ClusterError(f"`{program.name} {args[0]}` did not finish in {_WAIT_S} s") from error
+        raise ClusterError(f"`{program.name} {args[0]}` did not finish in {_TIMEOUT_S} s") from error
     if done.returncode:
         raise ClusterError(f"`{program.name} {args[0]}` failed: {done.stderr.strip()}")
     return done.stdout

@@ -2,10 +2,9 @@
 
 import pytest
 
-from specfleet_cli.cluster.lifecycle import LocalCluster
-from tests.support.cluster import Cluster
+from tests.support.cluster import running_cluster
 
-QUICK = [
+SHORT_TIMERS = [
     "operator.interval=1",
     "monitoring.podMonitor.interval=1s",
     "monitoring.rules.window=15s",
@@ -18,7 +17,6 @@ QUICK = [
 
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
-    local = LocalCluster(tmp_path_factory.mktemp("monitored") / "it's my [clüster]")
-    local.up(QUICK, gpus=0, attached=True, monitoring=True)
-    yield Cluster(local)
-    local.down()
+    folder = tmp_path_factory.mktemp("monitored") / "it's my [clüster]"
+    with running_cluster(folder, SHORT_TIMERS, monitoring=True) as cluster:
+        yield cluster

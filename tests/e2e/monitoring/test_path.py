@@ -54,7 +54,7 @@ def test_an_alert_adds_a_replica_which_goes_when_it_resolves_and_the_dashboard_s
     chat.condition("Ready", timeout=180)
 
     # One client makes no queue, so the operator's own scaling sees nothing that a replica would mend.
-    with chat.traffic(chat.ips(), max_tokens=16, padding="." * 800):
+    with chat.traffic(chat.ips(), max_tokens=16, padding="." * 80):
         assert "alert SpecfleetSlowFirstToken" in chat.decided("ScaleUp")
         status = chat.until(lambda status: status["readyReplicas"] == 2, timeout=180)
         assert firing(status) == {("SpecfleetSlowFirstToken", "scale-up")}

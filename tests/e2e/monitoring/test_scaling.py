@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
-from tests.support.deployment import Resource, eventually, on_cpu
+from tests.support.deployment import STAND_IN, Resource, eventually
 from tests.support.monitoring import define, query
 from tests.support.paths import ROOT
 
@@ -36,7 +36,7 @@ def test_every_example_applies(cluster, namespace):
         assert json.loads(cluster.kubectl("get", "--raw", path))["spec"]["replicas"] == 1
 
 
-def test_the_hpa_follows_the_engines_requests_up_and_down(cluster, namespace, tiny):
+def test_the_hpa_follows_the_engines_requests_up_and_down(cluster, namespace):
     """The test plays the adapter: it runs the example's query, and serves the value as the external metrics API."""
     hpa = example("hpa.yaml")
     metric = hpa["spec"]["metrics"][0]["external"]["metric"]
@@ -56,7 +56,7 @@ def test_the_hpa_follows_the_engines_requests_up_and_down(cluster, namespace, ti
         head["metadata"] = {"name": "chat", "labels": metric["selector"]["matchLabels"]}
         chat.kubectl("apply", "-f", "-", input=json.dumps(head | value))
 
-    spec = on_cpu(tiny.target, batching={"maxSequences": 2})
+    spec = STAND_IN
     chat = Resource(cluster, namespace, spec)
     chat.condition("Ready", timeout=180)
     with chat.traffic(chat.ips(), clients=32, max_tokens=200):

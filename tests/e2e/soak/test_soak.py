@@ -28,7 +28,7 @@ GAUGES = {
 }
 NOTHING_HELD = {name: 0 for names in GAUGES.values() for name in names}
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS + 900)]
+pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.timeout(SECONDS + 900)]
 
 
 @pytest.fixture

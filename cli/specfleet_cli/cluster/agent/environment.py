@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from specfleet_cli.cluster.agent.api import Api, ApiError, Json
-from specfleet_cli.cluster.layout import Layout, user_cache, write_launcher
+from specfleet_cli.cluster.layout import Layout, user_cache
 
 _LENT = re.compile(
     r"HF_.*|SSL_CERT_.*|.*_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH|(?i:(https?|all)_proxy)"
@@ -26,7 +26,6 @@ class ConfigError(Exception):
 def host_environment(layout: Layout) -> dict[str, str]:
     """What an image would provide: this installation of specfleet, and the way to the model hub and its cache."""
     programs = layout.pod_launcher.parent
-    write_launcher(layout.pod_launcher, [sys.executable, "-P", "-m", "specfleet_cli"], {})
     hub_home = Path(os.environ.get("HF_HOME") or user_cache() / "huggingface").expanduser().absolute()
     direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "localhost,127.0.0.1,127.0.0.0/8"]
     env = {name: value for name, value in os.environ.items() if _LENT.fullmatch(name)}
