@@ -5,6 +5,6 @@ from numpy.typing import ArrayLike
 
 
 def spread(values: ArrayLike, digits: int = 2, unit: str = "") -> str:
-    """The median, and the range in brackets. A round without a figure makes them NaN."""
+    """Formats rounds as `median (min to max)`. One NaN among them makes all three NaN."""
     low, middle, high = np.percentile(np.asarray(values), [0, 50, 100])
     return f"{middle:.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"

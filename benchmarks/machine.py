@@ -1,4 +1,4 @@
-"""What the hardware is, and how fast it reads memory."""
+"""Describes the machine that a benchmark runs on, and measures its memory bandwidth."""
 
 import platform
 import subprocess
@@ -7,10 +7,11 @@ from pathlib import Path
 
 from specfleet_engine.util import host
 
-_SUM = """
+_BANDWIDTH_SCRIPT = """
 import sys, time, torch
 torch.set_num_threads(int(sys.argv[1]))
-x, best = torch.ones(1 << 29), 0
+x = torch.ones(1 << 29)
+best = 0
 for _ in range(12):
     started = time.perf_counter()
     x.sum()
@@ -20,11 +21,12 @@ print(best)
 
 
 def bandwidth() -> float:
-    """The best bytes a second of a 2 GiB torch sum. It runs in its own process, so it adds nothing to our memory."""
-    return float(subprocess.check_output([sys.executable, "-c", _SUM, str(host.cores())]))
+    """Measures bytes a second, as the best of 12 sums over 2 GiB. A child process holds that memory."""
+    return float(subprocess.check_output([sys.executable, "-c", _BANDWIDTH_SCRIPT, str(host.cores())]))
 
 
 def describe() -> str:
+    """Names the CPU, and the number of cores that this process may use."""
     info = Path("/proc/cpuinfo")
     lines = [line.partition(":") for line in info.read_text().splitlines()] if info.exists() else []
     cpu = {name.strip(): value.strip() for name, _, value in lines}

@@ -28,7 +28,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def save_shape(folder: Path, name: str, **changes: Any) -> Path:
-    """All of a model's files but its weights."""
+    """Writes the config of `SHAPES[name]` with any changes, and a made-up tokenizer, but no weights."""
     config = AutoConfig.for_model(
         **{"model_type": "llama"} | SHAPES[name] | changes, bos_token_id=None, eos_token_id=None
     )
@@ -39,19 +39,25 @@ def save_shape(folder: Path, name: str, **changes: Any) -> Path:
 
 
 class RandomWeights(Weights):
-    """Keeps activations near unit size. Logits get the standard deviation `spread`."""
+    """A checkpoint that makes up each tensor as it is read.
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, spread: float = 1) -> None:
-        self.dtype, self._device, self._spread = dtype, device, spread
+    The scale keeps activations near 1, and gives the logits the standard deviation `logit_std`.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, logit_std: float = 1) -> None:
+        self.dtype = dtype
+        self._device = device
+        self._logit_std = logit_std
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         weight = torch.empty(shape, dtype=self.dtype, device=self._device)
         if len(shape) == 1:
-            return weight.fill_(self._spread if name == "model.norm.weight" else 1)
+            return weight.fill_(self._logit_std if name == "model.norm.weight" else 1)
         return weight.normal_(std=shape[1] ** -0.5)
 
     def read_part(self, name: str, shape: tuple[int, int], axis: int, start: int, size: int) -> torch.Tensor:
-        return self.read(name, *((shape[0], size) if axis else (size, shape[1])))
+        rows, columns = shape
+        return self.read(name, rows, size) if axis else self.read(name, size, columns)
 
     def fingerprint(self, config: object) -> str:
         return "random"

@@ -1,4 +1,4 @@
-"""Each server's settings, and the command that starts it."""
+"""The servers under comparison: each one's settings, and the command that starts it."""
 
 import json
 import math
@@ -22,11 +22,13 @@ GIB = 1 << 30
 CONTROL_TOKEN = secrets.token_hex(16)
 PEERS = ("transformers", "llama.cpp", "vllm")
 LOOKUP = "n-grams"
-"""In the name of each setting that drafts from repeated text."""
+"""Part of the name of each setting that drafts by n-gram lookup."""
 
 
 @dataclass(frozen=True)
 class Contender:
+    """One server with one setting. `peer` names its project, and is None for specfleet, which has a `policy`."""
+
     name: str
     launch: Launch
     peer: str | None = None
@@ -44,6 +46,8 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Lineup:
+    """The models and formats of a comparison, from which it builds every server's command."""
+
     target: Path
     draft: Path
     peer_names: list[str]
@@ -54,18 +58,20 @@ class Lineup:
     context_tokens: int
     quantization: Quantization = Quantization.NONE
 
-    def at_width(self, kind: Quantization) -> "Lineup":
-        """With a rounded target, for which llama.cpp is the peer."""
+    def quantised_to(self, kind: Quantization) -> "Lineup":
+        """Returns this lineup with a quantised target, for which llama.cpp is the only peer."""
         peers = [name for name in self.peer_names if name == "llama.cpp"]
         return replace(self, quantization=kind, gguf_type=weights.GGUF_TYPES[kind], peer_names=peers)
 
     def prepare(self) -> None:
-        """Naming a server installs and converts what it needs."""
+        """Installs the peers and converts the models, which building each server's command does on demand."""
         self.peers(Capacity(1, 1))
         self.ours(Capacity(1, 1), random_draft=True)
 
     def ours(self, capacity: Capacity, random_draft: bool = False) -> Launch:
-        draft, kv_gib = weights.random_draft(self.draft) if random_draft else self.draft, self._kv_gib(capacity)
+        """Returns the launch of `specfleet serve`. Its speculation policy is set later, over gRPC."""
+        draft = weights.random_draft(self.draft) if random_draft else self.draft
+        kv_gib = self._kv_gib(capacity)
         command = _command(
             *(sys.executable, "-m", "specfleet_cli", "serve", self.target, "--draft", draft),
             f"--device cpu --dtype bfloat16 --kv-size {kv_gib}Gi --max-model-len {self.context_tokens}".split(),
@@ -76,7 +82,7 @@ class Lineup:
         return Launch("specfleet random" if random_draft else "specfleet", command, self._memory(kv_gib + 1), env)
 
     def peers(self, capacity: Capacity) -> list[Contender]:
-        """Those that are slow to start come last, so that they are the last to be ended for their memory."""
+        """Returns each setting of each peer. Slow starters come last, so they are the last killed to free memory."""
         settings = {"transformers": self._transformers, "llama.cpp": self._llama_cpp, "vllm": self._vllm}
         return [
             Contender(launch.name, launch, peer)
@@ -87,7 +93,8 @@ class Lineup:
 
     def _transformers(self, capacity: Capacity) -> list[Launch]:
         command = _command(sys.executable, "-m", "benchmarks.compare.transformers_server", self.target, "--port", PORT)
-        command, dtype = (*command, "--dtype", self.torch_dtype), getattr(torch, self.torch_dtype)
+        command = (*command, "--dtype", self.torch_dtype)
+        dtype = getattr(torch, self.torch_dtype)
         memory = self._memory(self._kv_gib(capacity, dtype) + 1, dtype)
         plain = Launch("transformers plain", command, memory)
         assisted = Launch("transformers assisted", _command(*command, "--draft", self.draft), memory)
@@ -96,7 +103,8 @@ class Lineup:
         return [plain, assisted, lookup] if capacity.requests == 1 else [plain]
 
     def _llama_cpp(self, capacity: Capacity) -> list[Launch]:
-        threads, context = host.cores(), capacity.requests * capacity.tokens_each
+        threads = host.cores()
+        context = capacity.requests * capacity.tokens_each
         plain = _command(
             *(install.llama_server(), "--model", weights.gguf(self.target, self.gguf_type), "--port", PORT),
             f"--host 127.0.0.1 --offline --threads {threads} --parallel {capacity.requests} -c {context}".split(),
@@ -120,7 +128,8 @@ class Lineup:
 
     def _vllm(self, capacity: Capacity) -> list[Launch]:
         dtype = getattr(torch, self.torch_dtype)
-        venv, kv_gib = install.vllm(), self._kv_gib(capacity, dtype)
+        venv = install.vllm()
+        kv_gib = self._kv_gib(capacity, dtype)
         plain = _command(
             *(venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", self.target, "--port", PORT),
             f"--host 127.0.0.1 --dtype {self.torch_dtype} --max-model-len {self.context_tokens}".split(),
@@ -146,14 +155,17 @@ class Lineup:
         return [Launch(f"vLLM {name}", command, memory, env) for name, command in commands.items()]
 
     def _kv_gib(self, capacity: Capacity, dtype: torch.dtype = torch.bfloat16) -> int:
+        """Returns the GiB of KV cache that both models need at this capacity, with 10% to spare."""
         token_bytes = sum(read_config(model).token_bytes(dtype) for model in (self.target, self.draft))
         tokens = max(capacity.requests * capacity.tokens_each, self.context_tokens)
         return math.ceil(1.1 * tokens * token_bytes / GIB)
 
     def _memory(self, other_gib: int, dtype: torch.dtype = torch.bfloat16) -> int:
+        """Estimates a server's bytes of memory: both models' weights, plus `other_gib`."""
         configs = map(read_config, (self.target, self.draft))
         return sum(config.weight_bytes(dtype, int8=False) for config in configs) + other_gib * GIB
 
 
 def _command(*parts: object) -> tuple[str, ...]:
+    """Flattens words and lists of words into one command line."""
     return tuple(str(word) for part in parts for word in (part if isinstance(part, list) else [part]))

@@ -10,31 +10,37 @@ from benchmarks.compare.results import ADAPTIVE, FIXED, PLAIN, RANDOM, SAMPLED, 
 
 @dataclass(frozen=True)
 class Goal:
+    """One headline ratio by round, with the `threshold` that its median must reach (or stay under, if `at_most`)."""
+
     measure: str
     values: Series
-    must: float
+    threshold: float
     aim: str = ""
     at_most: bool = False
     style: str = "{:.2f}x"
-    least_rounds: int = 3
+    min_rounds: int = 3
 
     @property
     def verdict(self) -> str:
-        if not (result := spread(self.values)):
+        result = spread(self.values)
+        if not result:
             return ""
-        met = result.median <= self.must if self.at_most else result.median >= self.must
-        return ("yes" if met else "no") + (", but too few rounds" if result.count < self.least_rounds else "")
+        met = result.median <= self.threshold if self.at_most else result.median >= self.threshold
+        return ("yes" if met else "no") + (", but too few rounds" if result.count < self.min_rounds else "")
 
 
 def figures(section: Section, figure: str, concurrency: int = 0) -> dict[str, Series]:
-    """A property of the runs, by contender and round."""
+    """Returns the `Run` property named `figure`, by contender and round. Concurrency 0 matches any."""
     names = dict.fromkeys(run.contender for run in section.runs)
     return {name: series(section.rounds(name, concurrency), attrgetter(figure)) for name in names}
 
 
 def single(section: Section) -> Iterator[Goal]:
-    rates, waits = figures(section, "decode_rate"), figures(section, "ttft_s")
-    fastest, quickest = _best_peer(section, rates), _best_peer(section, waits, lower_wins=True)
+    """Yields the goals for one request at a time."""
+    rates = figures(section, "decode_rate")
+    ttfts = figures(section, "ttft_s")
+    fastest = _best_peer(section, rates)
+    quickest = _best_peer(section, ttfts, lower_wins=True)
     yield Goal("One request, greedy, against our plain decoding", _ratio(rates, ADAPTIVE, PLAIN), 2.7, "4x")
     yield Goal(f"The same, against the fastest peer ({fastest})", _ratio(rates, ADAPTIVE, fastest), 1.4, "2x")
     sampled = _ratio(rates, ADAPTIVE + SAMPLED, PLAIN + SAMPLED)
@@ -44,21 +50,23 @@ def single(section: Section) -> Iterator[Goal]:
     measure = f"Our plain decoding, against the bandwidth limit ({limit / 1e9:.1f} GB/s)"
     yield Goal(measure, shares, 0.85, "95%", style="{:.0%}")
     for against, name in (("our plain decoding", PLAIN), (f"the quickest peer ({quickest})", quickest)):
-        yield Goal(f"Time to first token, against {against}", _ratio(waits, ADAPTIVE, name), 1.05, at_most=True)
+        yield Goal(f"Time to first token, against {against}", _ratio(ttfts, ADAPTIVE, name), 1.05, at_most=True)
 
 
 def load(section: Section) -> Iterator[Goal]:
-    for draft, ending in (("good", ""), ("random", RANDOM)):
+    """Yields a goal for each draft and load: adaptive K against the better of plain decoding and fixed K."""
+    for draft, suffix in (("good", ""), ("random", RANDOM)):
         for level in section.options["levels"]:
             rates = figures(section, "throughput", level)
-            baselines = {name: rates.get(name, {}) for name in (PLAIN, FIXED + ending)}
-            better = toughest(rates.get(ADAPTIVE + ending, {}), baselines)
-            against = f"fixed K = {section.options['k']}" if better == FIXED + ending else "plain"
+            baselines = {name: rates.get(name, {}) for name in (PLAIN, FIXED + suffix)}
+            better = toughest(rates.get(ADAPTIVE + suffix, {}), baselines)
+            against = f"fixed K = {section.options['k']}" if better == FIXED + suffix else "plain"
             measure = f"Throughput at {level} concurrent, {draft} draft, against the better baseline ({against})"
-            yield Goal(measure, _ratio(rates, ADAPTIVE + ending, better), 0.97, "above 1x", least_rounds=5)
+            yield Goal(measure, _ratio(rates, ADAPTIVE + suffix, better), 0.97, "above 1x", min_rounds=5)
 
 
 def crowd(section: Section) -> Iterator[Goal]:
+    """Yields the goal for many requests at once."""
     rates = figures(section, "throughput")
     fastest = _best_peer(section, rates)
     measure = f"Throughput at {section.options['crowd']} concurrent, against the fastest peer ({fastest})"
@@ -66,6 +74,7 @@ def crowd(section: Section) -> Iterator[Goal]:
 
 
 def quantised(section: Section) -> Iterator[Goal]:
+    """Yields the goal for one request at a time with a quantised target."""
     rates = figures(section, "decode_rate")
     fastest = _best_peer(section, rates)
     measure = f"One request, {section.name} target, against the fastest peer at that width ({fastest})"

@@ -7,16 +7,25 @@ import struct
 import sys
 from pathlib import Path
 
-_OUTSIDE = "SPECFLEET_BENCH_OUTER_NAMESPACE"
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_OUTER_NAMESPACE_VARIABLE = "SPECFLEET_BENCH_OUTER_NAMESPACE"
+"""The variable that records the namespace that the command started in."""
+_SIOCSIFFLAGS = 0x8914
+"""The ioctl that sets a network interface's flags."""
+_IFF_UP = 1
+"""The flag that brings an interface up."""
 
 
 def isolate() -> None:
-    """Runs this command again, in a new namespace, where this call returns."""
+    """Executes this command again in a new network namespace. There, this call brings loopback up and returns."""
     namespace = str(Path("/proc/self/ns/net").readlink())
-    if os.environ.get(_OUTSIDE, namespace) == namespace:
+    if os.environ.get(_OUTER_NAMESPACE_VARIABLE, namespace) == namespace:
         env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        env |= {_OUTSIDE: namespace, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+        env |= {
+            _OUTER_NAMESPACE_VARIABLE: namespace,
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "DO_NOT_TRACK": "1",
+        }
         user = [] if os.geteuid() == 0 else ["--map-root-user"]
         os.execvpe("unshare", ["unshare", *user, "--net", sys.executable, *sys.orig_argv[1:]], env)
     with socket.socket() as handle:

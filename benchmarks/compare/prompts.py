@@ -11,9 +11,12 @@ from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.prompts import Prompt, read_prompts
 
 _SCREENING_TOKENS = 256
+"""The longest prompt that is used to screen the peers' settings."""
 
 
 class HeldOut:
+    """The prompts of a file that are kept for measuring, by group."""
+
     def __init__(self, path: Path, model: Path) -> None:
         groups = defaultdict(list)
         for prompt in read_prompts(path):
@@ -31,13 +34,14 @@ class HeldOut:
         return [group[round_ % len(group)] for group in self._groups]
 
     def for_screening(self) -> list[Prompt]:
+        """Returns each group's shortest prompt, if it is short enough. There is always at least one."""
         shortest = [min(group, key=self.tokens.__getitem__) for group in self._groups]
         return [prompt for prompt in shortest if self.tokens[prompt] <= _SCREENING_TOKENS] or shortest[:1]
 
-    def short(self, most_tokens: int) -> Iterator[Prompt]:
-        """The groups in turn. When the prompts run out, they start again."""
+    def short(self, max_tokens: int) -> Iterator[Prompt]:
+        """Yields the prompts of at most this length endlessly, taking the groups in turn."""
         rows = zip_longest(*self._groups)
-        prompts = [prompt for row in rows for prompt in row if prompt and self.tokens[prompt] <= most_tokens]
+        prompts = [prompt for row in rows for prompt in row if prompt and self.tokens[prompt] <= max_tokens]
         if not prompts:
-            raise BenchError(f"no held-out prompt has at most {most_tokens} tokens; raise --short-tokens")
+            raise BenchError(f"no held-out prompt has at most {max_tokens} tokens; raise --short-tokens")
         return cycle(prompts)

@@ -1,4 +1,4 @@
-"""From runs to ratios. Only runs of the same round are compared, since they had the same prompts."""
+"""Turns runs into ratios. Only runs of the same round are compared, since they had the same prompts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ Series = Mapping[int, float]
 
 @dataclass(frozen=True)
 class Spread:
+    """The median and the range of a figure over `count` rounds."""
+
     median: float
     low: float
     high: float
@@ -23,7 +25,9 @@ class Spread:
 
 
 def series(rounds: Mapping[int, Run], figure: Callable[[Run], float]) -> Series:
-    return {number: value for number, run in rounds.items() if (value := figure(run))}
+    """Takes one figure from each round. A figure of 0 was not measured, and is left out."""
+    values = {number: figure(run) for number, run in rounds.items()}
+    return {number: value for number, value in values.items() if value}
 
 
 def spread(values: Series) -> Spread | None:
@@ -32,6 +36,7 @@ def spread(values: Series) -> Spread | None:
 
 
 def paired(ours: Series, baseline: Series) -> Series:
+    """Returns ours / baseline for each round that both have."""
     return {number: value / baseline[number] for number, value in ours.items() if number in baseline}
 
 
@@ -47,16 +52,21 @@ def toughest(ours: Series, baselines: Mapping[str, Series], lower_wins: bool = F
 
 
 def close_to_best(speeds: Mapping[str, float], share: float) -> list[str]:
+    """Returns the names whose speed is at least `share` of the highest."""
     return [name for name, speed in speeds.items() if speed >= share * max(speeds.values())]
 
 
 def best_of_each_peer(runs: Sequence[Run], speed: Callable[[Run], float]) -> dict[str, float]:
+    """Returns the name and speed of each peer's fastest setting."""
     winners = {run.peer: run for run in sorted(runs, key=speed) if run.peer}
     return {run.contender: speed(run) for run in winners.values()}
 
 
 def bytes_per_s(run: Run, weight_bytes: int, token_bytes: int) -> float:
-    """What plain decoding of one request at a time must read, over the time that it took."""
-    steps = [reply.prompt_tokens + made for reply in run.replies for made in range(1, reply.output_tokens)]
+    """Returns the memory bandwidth that plain decoding achieved, for a run of one request at a time.
+
+    Each step must read weight_bytes + context tokens * token_bytes.
+    """
+    contexts = [reply.prompt_tokens + generated for reply in run.replies for generated in range(1, reply.output_tokens)]
     seconds = sum(reply.decode_s for reply in run.replies)
-    return sum(weight_bytes + keys * token_bytes for keys in steps) / seconds if seconds else 0.0
+    return sum(weight_bytes + context * token_bytes for context in contexts) / seconds if seconds else 0.0

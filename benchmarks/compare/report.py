@@ -19,6 +19,7 @@ _LEGEND = (
 
 
 def write(sections: Sequence[Section], out: Path) -> str:
+    """Writes report.md, and the plot if there is a load section, into `out`. Returns the report's text."""
     sections = sorted(sections, key=lambda section: [*GOALS].index(section.name))
     blocks = [f"**{section.name}: {warning}**" for section in sections for warning in _warnings(section)]
     goals = [goal for section in sections for goal in GOALS[section.name](section)]
@@ -36,17 +37,20 @@ def _warnings(section: Section) -> Iterator[str]:
     yield from section.problems
     if not section.finished:
         yield "the section was cut short"
-    if disturbed := sum(run.disturbed for run in section.runs):
+    disturbed = sum(run.disturbed for run in section.runs)
+    if disturbed:
         yield f"other processes used the CPU during {disturbed} of {len(section.runs)} runs"
 
 
 def _goal_row(goal: Goal) -> list[object]:
-    must = ("at most " if goal.at_most else "") + goal.style.format(goal.must)
+    must = ("at most " if goal.at_most else "") + goal.style.format(goal.threshold)
     return [goal.measure, _show(goal.values, goal.style), len(goal.values), must, goal.aim, goal.verdict]
 
 
 def _single(section: Section) -> Iterator[str]:
-    rates, waits = figures(section, "decode_rate"), figures(section, "ttft_s")
+    """Yields the tables of a section that sends one request at a time."""
+    rates = figures(section, "decode_rate")
+    ttfts = figures(section, "ttft_s")
     screened = {
         run.contender: f"{run.decode_rate:.1f} tokens/s, {run.ttft_s * 1000:.0f} ms"
         for run in section.runs
@@ -59,12 +63,14 @@ def _single(section: Section) -> Iterator[str]:
     )
     yield _table(
         ["Server", "Tokens/s after the first", "First token, s", "Screening"],
-        ([name, _show(rates[name], "{:.1f}"), _show(waits[name], "{:.2f}"), screened.get(name, "")] for name in rates),
+        ([name, _show(rates[name], "{:.1f}"), _show(ttfts[name], "{:.2f}"), screened.get(name, "")] for name in rates),
     )
-    plain, adaptive = section.rounds(PLAIN), section.rounds(ADAPTIVE)
+    plain = section.rounds(PLAIN)
+    adaptive = section.rounds(ADAPTIVE)
     rows = []
     for group in dict.fromkeys(reply.group for run in plain.values() for reply in run.replies):
-        slow, fast = _group_rates(plain, group), _group_rates(adaptive, group)
+        slow = _group_rates(plain, group)
+        fast = _group_rates(adaptive, group)
         rows.append([group or "all", _show(slow, "{:.1f}"), _show(fast, "{:.1f}"), _show(paired(fast, slow))])
     yield _table(["Group", "Plain, tokens/s", "Adaptive, tokens/s", "Speed-up"], rows)
     same = [
@@ -80,6 +86,7 @@ def _group_rates(rounds: Mapping[int, Run], group: str | None) -> Series:
 
 
 def _load(section: Section) -> Iterator[str]:
+    """Yields the table and the plot of speed-up against load."""
     yield "## Speed-up against load"
     yield f"{_workload(section, 'load_tokens')} The speed-ups are over plain decoding."
     rows = []
@@ -91,6 +98,7 @@ def _load(section: Section) -> Iterator[str]:
 
 
 def _crowd(section: Section) -> Iterator[str]:
+    """Yields the table of many requests at once."""
     rates = figures(section, "throughput")
     yield f"## {section.options['crowd']} requests at once"
     yield _workload(section, "crowd_tokens")
@@ -129,6 +137,7 @@ def _plot(section: Section) -> str:
 
 
 def _setup(sections: Sequence[Section]) -> str:
+    """Lists the hardware, versions, models and formats. A fact that sections share appears once."""
     facts: dict[str, None] = {}
     for section in sections:
         options = section.options
@@ -145,10 +154,12 @@ def _setup(sections: Sequence[Section]) -> str:
 
 
 def _show(values: Series, style: str = "{:.2f}x") -> str:
-    return result.show(style) if (result := spread(values)) else "not measured"
+    result = spread(values)
+    return result.show(style) if result else "not measured"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Formats a Markdown table."""
     head, *lines = (f"| {' | '.join(map(str, row))} |" for row in [header, *rows])
     return "\n".join([head, "|---" * len(header) + "|", *lines])
 

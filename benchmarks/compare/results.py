@@ -1,4 +1,4 @@
-"""A section's raw figures, as they are saved."""
+"""A section's raw figures. The field names are the keys of the saved JSON."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -8,13 +8,22 @@ from typing import Any, Self
 
 SCREENING = -1
 """The round of a short run that only decides whether a peer's setting enters the rounds."""
-PLAIN, ADAPTIVE, FIXED = "specfleet plain", "specfleet adaptive", "specfleet fixed"
-SAMPLED, RANDOM = ", sampled", ", random draft"
-"""Endings of those names."""
+PLAIN = "specfleet plain"
+"""The contender with speculation off."""
+ADAPTIVE = "specfleet adaptive"
+"""The contender that sizes each step's draft itself."""
+FIXED = "specfleet fixed"
+"""The contender that always drafts K tokens."""
+SAMPLED = ", sampled"
+"""The suffix of a contender's name when it runs at a temperature above 0."""
+RANDOM = ", random draft"
+"""The suffix of a contender's name when its draft has random weights."""
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The token counts and timing of one request."""
+
     group: str | None
     prompt_tokens: int
     output_tokens: int
@@ -26,6 +35,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Run:
+    """One contender's replies in one round, at one concurrency."""
+
     contender: str
     peer: str | None
     round: int
@@ -33,7 +44,7 @@ class Run:
     duration_s: float
     replies: list[Reply]
     other_cores: float = 0.0
-    """What the machine's other processes used meanwhile."""
+    """The mean number of cores that the machine's other processes used meanwhile."""
 
     @property
     def disturbed(self) -> bool:
@@ -41,6 +52,7 @@ class Run:
 
     @property
     def throughput(self) -> float:
+        """Output tokens a second over the whole run, prefill included."""
         return sum(reply.output_tokens for reply in self.replies) / self.duration_s
 
     @property
@@ -49,32 +61,39 @@ class Run:
 
     @property
     def group_rates(self) -> dict[str | None, float]:
-        """Tokens a second after the first. A reply of one token has no rate."""
+        """Tokens a second after the first, by prompt group. A reply of one token has no rate."""
         return {r.group: (r.output_tokens - 1) / r.decode_s for r in self.replies if r.output_tokens > 1 and r.decode_s}
 
     @property
     def decode_rate(self) -> float:
-        return geometric_mean(rates.values()) if (rates := self.group_rates) else 0.0
+        """The geometric mean of the groups' rates, or 0 if there is none."""
+        rates = self.group_rates
+        return geometric_mean(rates.values()) if rates else 0.0
 
 
 @dataclass
 class Section:
+    """One experiment of the comparison, such as `single` or `load`, with all its runs."""
+
     name: str
     setup: dict[str, str]
     """Hardware and versions."""
     options: dict[str, Any]
     weight_bytes: int = 0
+    """The weights that a plain decoding step reads."""
     token_bytes: int = 0
-    """What a plain step reads: the weights, and this much KV for each token so far."""
+    """The KV that such a step reads for each token of context."""
     bandwidths: list[float] = field(default_factory=list)
+    """The machine's memory bandwidth in bytes a second, measured between rounds."""
     runs: list[Run] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     minutes: float = 0.0
     finished: bool = False
 
     def add(self, run: Run) -> None:
-        """A round may come in parts, so that contenders can take turns within it."""
-        if earlier := self.rounds(run.contender, run.concurrency).get(run.round):
+        """Adds a run, merged with any earlier part of its round. Rounds come in parts when contenders take turns."""
+        earlier = self.rounds(run.contender, run.concurrency).get(run.round)
+        if earlier:
             self.runs.remove(earlier)
             seconds = earlier.duration_s + run.duration_s
             others = (earlier.other_cores * earlier.duration_s + run.other_cores * run.duration_s) / seconds
@@ -82,6 +101,7 @@ class Section:
         self.runs.append(run)
 
     def rounds(self, contender: str, concurrency: int = 0) -> dict[int, Run]:
+        """Returns a contender's runs by round, without the screening. Concurrency 0 matches any."""
         return {
             run.round: run
             for run in self.runs
@@ -89,6 +109,7 @@ class Section:
         }
 
     def save(self, folder: Path) -> None:
+        """Replaces NAME.json atomically, so that an interrupted benchmark leaves a whole file."""
         partial = folder / f"{self.name}.partial"
         partial.write_text(json.dumps(asdict(self), indent=1))
         partial.replace(folder / f"{self.name}.json")

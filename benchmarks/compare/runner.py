@@ -15,45 +15,65 @@ from benchmarks.compare.servers import Server, Servers
 from specfleet_api.policy import Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlStub
-from specfleet_cli.bench import load
+from specfleet_cli.bench.client import Client
 from specfleet_cli.bench.errors import BenchError
+from specfleet_cli.bench.load import LoadRun, closed_loop
 from specfleet_cli.bench.prompts import Prompt
+from specfleet_cli.bench.request import RequestOptions, RequestResult
 
 _WARM_UP = Prompt("Describe a lighthouse at dawn.")
+"""The prompt of the untimed requests before each run."""
 _TIMEOUT_S = 600
+"""The limit for one request."""
 _TOKENIZER_SLACK = 0.02
 """llama.cpp's own tokenizer splits a few texts a little differently. A wrong chat template is much further off."""
 
 
 class Runner:
-    def __init__(self, section: Section, servers: Servers, prompt_tokens: dict[Prompt, int], out: Path) -> None:
-        self.section, self.servers = section, servers
-        self._prompt_tokens, self._out, self._started = prompt_tokens, out, time.monotonic()
+    """Times contenders for one section, and saves the section after every run."""
 
-    def run(self, who: Contender, round_: int, prompts: list[Prompt], max_tokens: int, concurrency: int = 1) -> None:
+    def __init__(self, section: Section, servers: Servers, prompt_tokens: dict[Prompt, int], out: Path) -> None:
+        self.section = section
+        self.servers = servers
+        self._prompt_tokens = prompt_tokens
+        self._out = out
+        self._started = time.monotonic()
+
+    def run(
+        self, contender: Contender, round_: int, prompts: list[Prompt], *, max_tokens: int, concurrency: int = 1
+    ) -> None:
         """Adds to the contender's run of this round. A peer that fails is noted, and the section goes on."""
         try:
-            with self.servers.running(who.launch) as server:
-                if who.policy:
-                    _set_policy(server, who.policy)
-                options = load.Options("", max_tokens, who.temperature, timeout_s=_TIMEOUT_S)
-                if who.temperature:
+            with self.servers.running(contender.launch) as server:
+                if contender.policy:
+                    _set_policy(server, contender.policy)
+                options = RequestOptions("", max_tokens, contender.temperature, timeout_s=_TIMEOUT_S)
+                if contender.temperature:
                     options = replace(options, seed=1000 * round_)
                 timed, other_cores = asyncio.run(_drive(server, prompts, options, concurrency))
         except BenchError as error:
-            if not who.peer:
+            if not contender.peer:
                 raise
-            self._note(f"{who.name} failed: {error}")
+            self._record_problem(f"{contender.name} failed: {error}")
             return
         shares = [result.prompt_tokens / self._prompt_tokens[result.prompt] for result in timed.results]
         if any(abs(share - 1) > _TOKENIZER_SLACK for share in shares):
-            self._note(f"{who.name} counted other prompt tokens than the chat template gives")
+            self._record_problem(f"{contender.name} counted other prompt tokens than the chat template gives")
         replies = [*map(_reply, timed.results)]
-        run = Run(who.name, who.peer, round_, concurrency, timed.duration_s, replies, other_cores)
+        run = Run(
+            contender=contender.name,
+            peer=contender.peer,
+            round=round_,
+            concurrency=concurrency,
+            duration_s=timed.duration_s,
+            replies=replies,
+            other_cores=other_cores,
+        )
         self.section.add(run)
         self.save()
-        self._say(
-            f"{'screening' if round_ == SCREENING else f'round {round_ + 1}':9} {who.name:34} {concurrency:2} at once:"
+        stage = "screening" if round_ == SCREENING else f"round {round_ + 1}"
+        self._log(
+            f"{stage:9} {contender.name:34} {concurrency:2} at once:"
             f" {run.throughput:6.1f} tok/s overall, {run.decode_rate:5.1f} decoding, first token {run.ttft_s:.2f} s"
             + (f"; DISTURBED: other processes took {other_cores:.1f} cores" if run.disturbed else "")
         )
@@ -66,12 +86,12 @@ class Runner:
         self.section.minutes = (time.monotonic() - self._started) / 60
         self.section.save(self._out)
 
-    def _note(self, problem: str) -> None:
+    def _record_problem(self, problem: str) -> None:
         if problem not in self.section.problems:
             self.section.problems.append(problem)
-        self._say(f"PROBLEM: {problem}")
+        self._log(f"PROBLEM: {problem}")
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         print(f"{self.section.name} {(time.monotonic() - self._started) / 60:4.1f} min  {text}", file=sys.stderr)
 
 
@@ -82,17 +102,19 @@ def _set_policy(server: Server, policy: Policy) -> None:
 
 
 async def _drive(
-    server: Server, prompts: list[Prompt], options: load.Options, concurrency: int
-) -> tuple[load.Run, float]:
-    """The run, and the cores that other processes used during it."""
-    async with load.Client(server.url) as client:
+    server: Server, prompts: list[Prompt], options: RequestOptions, concurrency: int
+) -> tuple[LoadRun, float]:
+    """Warms the server up and times the prompts. Returns the run, and the cores that other processes used."""
+    async with Client(server.url) as client:
         options = replace(options, model=await client.first_model())
         # At a new load, a server has kernels to set up and KV pages to touch. After that it needs only to be woken.
-        count, tokens = (1, 2) if concurrency in server.warmed_at else (concurrency, 6)
-        await load.closed_loop(client, [_WARM_UP] * count, replace(options, max_tokens=tokens), count)
+        warm = concurrency in server.warmed_at
+        count = 1 if warm else concurrency
+        tokens = 2 if warm else 6
+        await closed_loop(client, [_WARM_UP] * count, replace(options, max_tokens=tokens), count)
         server.warmed_at.add(concurrency)
         before = server.others_cpu_s()
-        timed = await load.closed_loop(client, prompts, options, concurrency)
+        timed = await closed_loop(client, prompts, options, concurrency)
         others_s = sum(seconds - before.get(pid, 0) for pid, seconds in server.others_cpu_s().items())
     for result in timed.results:
         if result.error:
@@ -100,7 +122,14 @@ async def _drive(
     return timed, others_s / timed.duration_s
 
 
-def _reply(result: load.Result) -> Reply:
-    first, last = result.first_token_at or result.ended_at, result.last_token_at or result.ended_at
-    counts = result.prompt_tokens, result.output_tokens
-    return Reply(result.prompt.group, *counts, first - result.sent_at, last - first, result.text)
+def _reply(result: RequestResult) -> Reply:
+    first_token_at = result.first_token_at or result.ended_at
+    last_token_at = result.last_token_at or result.ended_at
+    return Reply(
+        group=result.prompt.group,
+        prompt_tokens=result.prompt_tokens,
+        output_tokens=result.output_tokens,
+        ttft_s=first_token_at - result.sent_at,
+        decode_s=last_token_at - first_token_at,
+        text=result.text,
+    )

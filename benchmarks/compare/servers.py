@@ -17,15 +17,19 @@ import psutil
 from specfleet_cli.bench.errors import BenchError
 from specfleet_engine.util import host
 
-PORT, CONTROL_PORT = "<port>", "<control port>"
-"""In a command, these stand for free ports."""
+PORT = "<port>"
+"""In a command, this stands for a free HTTP port."""
+CONTROL_PORT = "<control port>"
+"""In a command, this stands for a free port for specfleet's control service."""
 _START_S = 600
+"""How long a server may take to become healthy."""
 _SPARE_BYTES = 1 << 30
+"""The memory that is kept free beside the servers."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Equal launches share a process."""
+    """How to start a server, and the memory that it needs. Equal launches share a process."""
 
     name: str
     command: tuple[str, ...]
@@ -34,12 +38,16 @@ class Launch:
 
 
 class Server:
+    """One server process with its workers, on free loopback ports."""
+
     def __init__(self, launch: Launch, logs: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as control:
             ports = {PORT: str(http.getsockname()[1]), CONTROL_PORT: str(control.getsockname()[1])}
-        self.url, self.control = f"http://127.0.0.1:{ports[PORT]}", f"127.0.0.1:{ports[CONTROL_PORT]}"
+        self.url = f"http://127.0.0.1:{ports[PORT]}"
+        self.control = f"127.0.0.1:{ports[CONTROL_PORT]}"
         self.log = logs / (re.sub(r"\W+", "-", launch.name) + ".log")
         self.warmed_at: set[int] = set()
+        """The concurrencies at which this process has been warmed up."""
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 [ports.get(word, word) for word in launch.command],
@@ -79,6 +87,8 @@ class Server:
 
 
 class Servers:
+    """The started servers, kept frozen with SIGSTOP between runs so that they need not load again."""
+
     def __init__(self, logs: Path) -> None:
         logs.mkdir(parents=True, exist_ok=True)
         self._logs = logs
@@ -86,6 +96,7 @@ class Servers:
 
     @contextlib.contextmanager
     def running(self, launch: Launch) -> Iterator[Server]:
+        """Starts or thaws the launch's server for the block, and freezes it afterwards. An error kills it."""
         server = self._frozen.pop(launch, None)
         self.make_room(0 if server else launch.memory_bytes)
         server = server or Server(launch, self._logs)
@@ -100,14 +111,17 @@ class Servers:
         self._frozen[launch] = server
 
     def make_room(self, size_bytes: int) -> None:
+        """Kills frozen servers, the least recently used first, until this much memory is free."""
         while self._frozen and _free_bytes() < size_bytes + _SPARE_BYTES:
             self._frozen.pop(next(iter(self._frozen))).kill()
 
     def keep_only(self, launches: Iterable[Launch] = ()) -> None:
+        """Kills every frozen server but those of these launches."""
         for launch in self._frozen.keys() - set(launches):
             self._frozen.pop(launch).kill()
 
 
 def _free_bytes() -> int:
+    """Returns the machine's available memory, less what lies beyond this container's limit."""
     memory = psutil.virtual_memory()
     return memory.available - (memory.total - host.memory_bytes())

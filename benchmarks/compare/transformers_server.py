@@ -16,10 +16,13 @@ from transformers.generation.streamers import BaseStreamer
 from specfleet_engine.util import host
 
 _GATHER_S = 0.01
+"""How long a batch waits for more requests after its first."""
 
 
 @dataclass
 class Job:
+    """One request, with the queue that carries its events from `generate` to its HTTP handler."""
+
     messages: list[dict[str, str]]
     max_tokens: int
     prompt_tokens: int = 0
@@ -29,8 +32,12 @@ class Job:
 
 
 class Streamer(BaseStreamer):
+    """Turns each step of a batched `generate` into an event for each job. The first call brings the prompt."""
+
     def __init__(self, jobs: list[Job], tokenizer: Any) -> None:
-        self._jobs, self._tokenizer, self._past_prompt = jobs, tokenizer, False
+        self._jobs = jobs
+        self._tokenizer = tokenizer
+        self._past_prompt = False
 
     def put(self, value: torch.Tensor) -> None:
         if self._past_prompt:
@@ -44,12 +51,15 @@ class Streamer(BaseStreamer):
 
     def _emit(self, job: Job, tokens: list[int]) -> None:
         """One event for each step, so that a reply that took one step is not timed as a stream."""
-        if stopped := self._tokenizer.eos_token_id in tokens:
+        stopped = self._tokenizer.eos_token_id in tokens
+        if stopped:
             tokens = tokens[: tokens.index(self._tokenizer.eos_token_id) + 1]
         job.output_tokens += len(tokens)
         job.done = stopped or job.output_tokens == job.max_tokens
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
-        finish = ("stop" if stopped else "length") if job.done else None
+        finish = None
+        if job.done:
+            finish = "stop" if stopped else "length"
         usage = {"prompt_tokens": job.prompt_tokens, "completion_tokens": job.output_tokens}
         job.events.put({"choices": [{"delta": {"content": text}, "finish_reason": finish}], "usage": usage})
 
@@ -60,6 +70,8 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers every GET with the model list, which also serves as the health check, and every POST as a chat."""
+
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
@@ -68,7 +80,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        Server.waiting.put(job := Job(body["messages"], body["max_tokens"]))
+        job = Job(body["messages"], body["max_tokens"])
+        Server.waiting.put(job)
         self._start("text/event-stream")
         while True:
             event = job.events.get()
@@ -90,7 +103,7 @@ def next_batch() -> list[Job]:
     return jobs
 
 
-def generate(jobs: list[Job], tokenizer: Any, target: Any, draft: Any, lookup: int | None = None) -> None:
+def generate(jobs: list[Job], tokenizer: Any, target: Any, *, draft: Any, lookup: int | None = None) -> None:
     chats = [job.messages for job in jobs]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     for job, mask in zip(jobs, inputs["attention_mask"], strict=True):
@@ -122,9 +135,8 @@ def main() -> None:
     draft = AutoModelForCausalLM.from_pretrained(args.draft, dtype=args.dtype) if args.draft else None
     threading.Thread(target=Server(("127.0.0.1", args.port), Handler).serve_forever, daemon=True).start()
     while True:
-        generate(
-            [Server.waiting.get()] if draft or args.lookup else next_batch(), tokenizer, target, draft, args.lookup
-        )
+        jobs = [Server.waiting.get()] if draft or args.lookup else next_batch()
+        generate(jobs, tokenizer, target, draft=draft, lookup=args.lookup)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What is made from a checkpoint and kept in the cache: its GGUF, and a draft of its shape that knows nothing."""
+"""Models that are derived from a checkpoint and cached: its GGUF files, and a draft with random weights."""
 
 import hashlib
 import shutil
@@ -16,6 +16,7 @@ GGUF_TYPES = {Quantization.INT8: "q8_0", Quantization.INT4: "q4_0"}
 
 
 def gguf(model: Path, kind: str) -> Path:
+    """Returns the model as a GGUF file of this type, converting it on first use."""
     source = install.llama_cpp_source()
 
     def make(folder: Path) -> None:
@@ -29,6 +30,8 @@ def gguf(model: Path, kind: str) -> Path:
 
 
 def random_draft(like: Path) -> Path:
+    """Returns a checkpoint with the shape and tokenizer of `like`, whose guesses are almost never accepted."""
+
     def make(folder: Path) -> None:
         torch.manual_seed(0)
         # With tied embeddings, random weights repeat the last token, which is sometimes a good guess.
@@ -43,6 +46,6 @@ def random_draft(like: Path) -> Path:
 
 
 def _key(model: Path) -> str:
-    """Changes when the weights do."""
+    """Returns a cache key that changes when the model's weight files do."""
     files = [(path.resolve(), path.stat().st_mtime_ns) for path in sorted(model.glob("*.safetensors"))]
     return hashlib.sha256(repr(files).encode()).hexdigest()[:12]

@@ -31,7 +31,8 @@ def test_a_step_reads_the_weights_and_every_key_so_far():
 
 
 def test_the_toughest_baseline_has_all_its_rounds():
-    ours, baselines = {0: 4, 1: 4}, {"low": {0: 1, 1: 1}, "high": {0: 2, 1: 2}, "once": {0: 9}}
+    ours = {0: 4, 1: 4}
+    baselines = {"low": {0: 1, 1: 1}, "high": {0: 2, 1: 2}, "once": {0: 9}}
     assert (toughest(ours, baselines), toughest(ours, baselines, lower_wins=True)) == ("high", "low")
     assert toughest(ours, {}) is None
 

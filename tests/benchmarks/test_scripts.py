@@ -12,5 +12,5 @@ MODULES = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, 
 
 @pytest.mark.parametrize("name", [name for name in MODULES if not name.startswith("benchmarks.gpu.")])
 def test_it_loads(name):
-    """tests/cuda runs the GPU's, which must first choose how Triton is imported."""
+    """tests/engine/kernels/cuda runs the GPU's benchmarks, which must first choose how Triton is imported."""
     importlib.import_module(name)

@@ -37,7 +37,8 @@ PROMPTS = [
 ]
 
 
-def spoilt(*values):
+def corrupted_json(*values):
+    """The bytes of one of these JSON values, with either its structure or its bytes damaged."""
     return mutated(*values).map(as_json) | damaged(*map(as_json, values))
 
 
@@ -46,7 +47,7 @@ def as_json(value):
 
 
 @seeded(400)
-@given(spoilt(*RESOURCES) | damaged(*EXAMPLES))
+@given(corrupted_json(*RESOURCES) | damaged(*EXAMPLES))
 def test_any_manifest(data):
     try:
         assert all(spec.target.model for _, spec in read_manifest(data))
@@ -56,9 +57,10 @@ def test_any_manifest(data):
 
 @pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.json", "prompts.txt"])
 @seeded(200)
-@given(data=spoilt(*PROMPTS))
+@given(data=corrupted_json(*PROMPTS))
 def test_any_prompt_file(tmp_path, name, data):
-    (path := tmp_path / name).write_bytes(data)
+    path = tmp_path / name
+    path.write_bytes(data)
     try:
         assert all(prompt.messages for prompt in read_prompts(path))
     except BenchError as error:
@@ -70,7 +72,7 @@ def test_any_prompt_file(tmp_path, name, data):
 @given(data=st.data())
 def test_any_model_config(tiny, tmp_path, name, data):
     (tmp_path / "config.json").write_bytes(Path(tiny.target, "config.json").read_bytes())
-    (tmp_path / name).write_bytes(data.draw(spoilt(json.loads(Path(tiny.target, name).read_text()))))
+    (tmp_path / name).write_bytes(data.draw(corrupted_json(json.loads(Path(tiny.target, name).read_text()))))
     try:
         config = read_config(tmp_path)
         assert min(config.layers, config.heads, config.kv_heads, config.head_dim, config.vocabulary) > 0
@@ -83,7 +85,7 @@ def test_any_model_config(tiny, tmp_path, name, data):
 @given(data=st.data())
 def test_any_tokenizer(tiny, tmp_path, name, data):
     shutil.copytree(tiny.target, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
-    (tmp_path / name).write_bytes(data.draw(spoilt(json.loads(Path(tiny.target, name).read_text()))))
+    (tmp_path / name).write_bytes(data.draw(corrupted_json(json.loads(Path(tiny.target, name).read_text()))))
     try:
         tokenizer = Tokenizer(tmp_path)
         for prompt in ("Once upon", Chat((Message("user", "Größe"),))):
@@ -100,7 +102,7 @@ def test_any_config_of_a_head(tmp_path, kind):
     assert read_head_config(path.parent, kind, target)
 
     @seeded(200)
-    @given(spoilt(json.loads(path.read_text())))
+    @given(corrupted_json(json.loads(path.read_text())))
     def read(data):
         path.write_bytes(data)
         try:
@@ -128,15 +130,18 @@ def checkpoints(tiny, tmp_path_factory):
 @seeded(100)
 @given(data=st.data())
 def test_any_header_of_weights(checkpoints, kind, data):
-    whole = (path := checkpoints[kind]).read_bytes()
+    path = checkpoints[kind]
+    whole = path.read_bytes()
     model = path if kind == "gguf" else path.parent
     header = damaged(whole[:1000]).map(lambda head: head + whole[1000:])
-    path.write_bytes(data.draw(header if path.suffix != ".json" else spoilt(json.loads(whole))))
+    path.write_bytes(data.draw(header if path.suffix != ".json" else corrupted_json(json.loads(whole))))
     try:
         config = read_config(model)
-        weights, shape = Weights(model, torch.float32), (config.hidden, config.intermediate)
+        weights = Weights(model, torch.float32)
+        shape = (config.hidden, config.intermediate)
         assert weights.read("model.norm.weight", config.hidden).shape == (config.hidden,)
-        if packed := weights.read_quantised("model.layers.0.mlp.down_proj", *shape):
+        packed = weights.read_quantised("model.layers.0.mlp.down_proj", *shape)
+        if packed:
             assert packed.values().shape == shape
     except StartupError as error:
         assert str(error)

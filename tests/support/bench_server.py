@@ -1,4 +1,4 @@
-"""A loopback server that misbehaves as a test tells it to."""
+"""A stand-in for an OpenAI-compatible server, on loopback, which replies or misbehaves as a test tells it to."""
 
 import asyncio
 import json
@@ -14,16 +14,18 @@ WHOLE = (TOKEN, END, USAGE, "[DONE]")
 
 
 def stream(*events):
+    """A response of server-sent events. A string is sent as it is, and anything else as JSON."""
     text = "".join(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" for event in events)
     return web.Response(text=text, content_type="text/event-stream")
 
 
 async def never():
+    """A response that never comes."""
     await asyncio.Event().wait()
 
 
 @asynccontextmanager
-async def fake(reply, model="fake"):
+async def fake_server(reply, model="fake"):
     """`reply(number)` gives the response to each completion, from 0. The server's `seen` has (headers, body)."""
 
     async def complete(request):

@@ -15,6 +15,7 @@ SHAPES["odd"] = SHAPES["1b"] | {"vocab_size": 32000, "num_attention_heads": 1, "
 
 
 def resource(spec, name="chat"):
+    """Wraps a spec in a SpeculativeDeployment."""
     return {
         "apiVersion": "specfleet.dev/v1alpha1",
         "kind": "SpeculativeDeployment",
@@ -24,10 +25,13 @@ def resource(spec, name="chat"):
 
 
 def llama(target="8b", draft="1b", pool=None, ranks=1, nodes=1, **more):
+    """A spec whose models are names in `SHAPES`."""
     spec = {"target": {"model": target, "maxModelLen": 8192, "tensorParallel": ranks, "nodes": nodes}}
-    return spec | {"draft": draft and {"model": draft, "pool": pool}} | more
+    spec["draft"] = {"model": draft, "pool": pool} if draft else None
+    return spec | more
 
 
 def settings_of(spec):
+    """The engine settings that the operator would give this spec's pods."""
     spec = Spec.model_validate(spec)
     return engine_settings(spec, spec.draft)

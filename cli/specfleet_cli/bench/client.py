@@ -1,4 +1,4 @@
-"""One OpenAI-compatible server: its address, its models and its metrics page."""
+"""An HTTP client for one OpenAI-compatible server: its completions, its models and its metrics."""
 
 import ipaddress
 import json
@@ -11,12 +11,13 @@ from yarl import URL
 from specfleet_cli.bench.errors import BenchError
 
 _LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=30)
-# Shorter than uvicorn's 5 s, so that no request goes out on a connection that the server is closing.
+"""For `/v1/models` and `/metrics`."""
 _KEEPALIVE_S = 2
+"""Shorter than uvicorn's 5 s, so that no request goes out on a connection that the server is closing."""
 
 
 class Client:
-    """An async context manager. `url` may end in `/v1` or not."""
+    """A connection pool for one server, used as an async context manager. `url` may end in `/v1` or not."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.root = root_url(url)
@@ -39,11 +40,12 @@ class Client:
         await self._session.close()
 
     async def post(self, path: str, body: dict[str, Any]) -> aiohttp.ClientResponse:
-        """The caller sets the deadline."""
+        """Starts a request and returns once its headers arrive. The caller sets the deadline."""
         url = f"{self.root}{path}"
         return await self._session.post(url, json=body, allow_redirects=False, timeout=aiohttp.ClientTimeout())
 
     async def first_model(self) -> str:
+        """Returns the first model id that `/v1/models` lists."""
         url = f"{self.root}/v1/models"
         try:
             async with self._session.get(url, allow_redirects=False, timeout=_LOOKUP_TIMEOUT) as response:
@@ -67,7 +69,7 @@ class Client:
 
 
 def root_url(text: str) -> str:
-    """The address that `/v1` and `/metrics` hang from."""
+    """Normalises a URL as typed to the prefix that `/v1` and `/metrics` are appended to."""
     text = text.strip()
     try:
         url = URL(text if "://" in text else f"http://{text}")
@@ -85,19 +87,25 @@ def root_url(text: str) -> str:
 
 
 def proxy_for(root: str) -> str | None:
-    """The environment's proxy, but never for this machine."""
+    """Returns the proxy that the environment sets for this URL. A server on this machine never gets one."""
     url = URL(root)
     host = (url.host or "").rstrip(".")
+    if _is_local(host) or urllib.request.proxy_bypass(host):
+        return None
+    return urllib.request.getproxies().get(url.scheme)
+
+
+def _is_local(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
-        local = (getattr(address, "ipv4_mapped", None) or address).is_loopback or address.is_unspecified
     except ValueError:
-        local = host == "localhost" or host.endswith(".localhost")
-    return None if local or urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
+        return host == "localhost" or host.endswith(".localhost")
+    unmapped = getattr(address, "ipv4_mapped", None) or address
+    return unmapped.is_loopback or address.is_unspecified
 
 
 async def refusal(response: aiohttp.ClientResponse) -> str:
-    """A status and the server's reason, on one line."""
+    """Describes a failed response on one line, by its status and the server's reason."""
     text = (await response.read()).decode(errors="replace")
     try:
         text = error_message(json.loads(text))
@@ -107,6 +115,7 @@ async def refusal(response: aiohttp.ClientResponse) -> str:
 
 
 def error_message(body: Any) -> str:
+    """Extracts the message from an error body, in the shapes that OpenAI, vLLM and FastAPI use."""
     match body:
         case {"error": {"message": message}} | {"error": message} | {"message": message} | {"detail": message}:
             return one_line(str(message))
@@ -114,5 +123,5 @@ def error_message(body: Any) -> str:
 
 
 def one_line(text: str) -> str:
-    """A server's words, short and without the control characters that a terminal would obey."""
+    """Shortens a server's text to one line, without the control characters that a terminal would obey."""
     return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())

@@ -1,2 +1,5 @@
+"""The error that `specfleet bench` prints without a traceback."""
+
+
 class BenchError(Exception):
-    """A failure that the user can mend. Its text is the whole report."""
+    """A failure that the user can fix. Its text is all that is printed."""

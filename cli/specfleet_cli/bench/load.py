@@ -1,8 +1,4 @@
-"""Sends each of a list of prompts once, in a closed loop or as Poisson arrivals.
-
-async with Client(url) as client:
-    run = await closed_loop(client, prompts, Options(await client.first_model()), concurrency=8)
-"""
+"""Load generators, which send each prompt of a list once: in a closed loop, or as Poisson arrivals."""
 
 import asyncio
 import random
@@ -13,24 +9,25 @@ from itertools import accumulate
 
 from specfleet_cli.bench.client import Client
 from specfleet_cli.bench.prompts import Prompt
-from specfleet_cli.bench.request import Options, Result, send
+from specfleet_cli.bench.request import RequestOptions, RequestResult, send
 
-__all__ = ["Client", "Options", "Result", "Run", "arrival_times", "closed_loop", "poisson"]
-
-OnResult = Callable[[Result], object]
+OnResult = Callable[[RequestResult], object]
 
 
 @dataclass(frozen=True)
-class Run:
-    results: list[Result]
+class LoadRun:
+    """The results of sending one list of prompts."""
+
+    results: list[RequestResult]
     """In the order of the prompts."""
 
     @property
-    def succeeded(self) -> list[Result]:
+    def succeeded(self) -> list[RequestResult]:
         return [result for result in self.results if result.error is None]
 
     @property
     def duration_s(self) -> float:
+        """From sending the first request to the end of the last reply."""
         return max(result.ended_at for result in self.results) - min(result.sent_at for result in self.results)
 
     @property
@@ -39,26 +36,36 @@ class Run:
 
 
 async def closed_loop(
-    client: Client, prompts: Sequence[Prompt], options: Options, concurrency: int, on_result: OnResult | None = None
-) -> Run:
+    client: Client,
+    prompts: Sequence[Prompt],
+    options: RequestOptions,
+    concurrency: int,
+    *,
+    on_result: OnResult | None = None,
+) -> LoadRun:
     """Keeps `concurrency` requests in flight until the prompts run out."""
     # A semaphore wakes its waiters in order, so the prompts go out in order too.
-    places = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
 
-    async def request(index: int) -> Result:
-        async with places:
+    async def request(index: int) -> RequestResult:
+        async with slots:
             return await send(client, prompts[index], options, index)
 
     return await _gather(map(request, range(len(prompts))), on_result)
 
 
 async def poisson(
-    client: Client, prompts: Sequence[Prompt], options: Options, rate_per_s: float, on_result: OnResult | None = None
-) -> Run:
-    """Sends on a schedule drawn beforehand, however far behind the server falls."""
+    client: Client,
+    prompts: Sequence[Prompt],
+    options: RequestOptions,
+    rate_per_s: float,
+    *,
+    on_result: OnResult | None = None,
+) -> LoadRun:
+    """Sends requests at Poisson arrival times (an open loop), however far behind the server falls."""
     start = time.perf_counter()
 
-    async def request(index: int, due_s: float) -> Result:
+    async def request(index: int, due_s: float) -> RequestResult:
         await asyncio.sleep(start + due_s - time.perf_counter())
         return await send(client, prompts[index], options, index)
 
@@ -67,12 +74,13 @@ async def poisson(
 
 
 def arrival_times(count: int, rate_per_s: float, seed: int | None) -> list[float]:
-    """Seconds from the first request."""
+    """Samples a Poisson process. The times are in seconds from the first request."""
     rng = random.Random(seed)
     return list(accumulate((rng.expovariate(rate_per_s) for _ in range(count - 1)), initial=0.0))
 
 
-async def _gather(requests: Iterable[Awaitable[Result]], on_result: OnResult | None) -> Run:
+async def _gather(requests: Iterable[Awaitable[RequestResult]], on_result: OnResult | None) -> LoadRun:
+    """Runs the requests concurrently. If one raises, the others are cancelled."""
     tasks = [asyncio.ensure_future(request) for request in requests]
     try:
         for next_done in asyncio.as_completed(tasks):
@@ -83,4 +91,4 @@ async def _gather(requests: Iterable[Awaitable[Result]], on_result: OnResult | N
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return Run([task.result() for task in tasks])
+    return LoadRun([task.result() for task in tasks])

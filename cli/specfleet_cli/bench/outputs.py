@@ -1,4 +1,4 @@
-"""The files that a run writes."""
+"""Checks and writes the report files of a run."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,8 +8,12 @@ from specfleet_cli.bench.errors import BenchError
 
 
 def check_writable(paths: Iterable[Path | None], source: Path | None) -> None:
-    """Finds out before a long run, and leaves every file as it was."""
-    taken, created = [], []
+    """Checks before a long run that each output can be written and is neither `source` nor another output.
+
+    Every file is left as it was.
+    """
+    taken = []
+    created = []
     with suppress(OSError):  # a source that cannot be found is for its reader to report
         taken = [source] if source and source.exists() else []
     try:
@@ -30,7 +34,7 @@ def check_writable(paths: Iterable[Path | None], source: Path | None) -> None:
 
 
 def write(texts: Mapping[Path, str]) -> None:
-    """One file that fails does not cost the others."""
+    """Writes each text to its path. A file that fails is reported after the others have been written."""
     problems = []
     for path, text in texts.items():
         try:

@@ -1,4 +1,4 @@
-"""A report as one HTML file that loads nothing else."""
+"""Renders a report as one self-contained HTML page."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -8,43 +8,47 @@ import jinja2
 
 from specfleet_cli.bench import tables
 from specfleet_cli.bench.plot import line_plot
-from specfleet_cli.bench.report import Level, Percentiles, Report
+from specfleet_cli.bench.report import LevelResult, Percentiles, Report
 
 
 def render(report: Report) -> str:
     source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(
-        source
-    )
-    closed = {level.load.concurrency: level for level in report.levels if level.load.concurrency}
-    arriving = {level.load.rate_per_s: level for level in report.levels if level.load.rate_per_s}
-    return template.render(
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    by_concurrency = {level.load.concurrency: level for level in report.levels if level.load.concurrency}
+    by_rate = {level.load.rate_per_s: level for level in report.levels if level.load.rate_per_s}
+    return environment.from_string(source).render(
         heading=tables.heading(report),
         started_at=report.started_at,
         notes=tables.notes(report),
         tables=tables.tables(report),
-        plots=[*_plots([*closed.items()], "Requests at once"), *_plots([*arriving.items()], "Requests per second")],
+        plots=[
+            *_plots(list(by_concurrency.items()), "Requests at once"),
+            *_plots(list(by_rate.items()), "Requests per second"),
+        ],
     )
 
 
-def _plots(levels: list[tuple[float, Level]], x_label: str) -> Iterator[str]:
-    """Leaves out a plot of which nothing is known."""
+def _plots(levels: list[tuple[float, LevelResult]], x_label: str) -> Iterator[str]:
+    """Plots each measure against the load, from (x, level) pairs. A plot with no known value is left out."""
+    if not levels:
+        return
     points = [(x, _figures(level)) for x, level in sorted(levels, key=lambda pair: pair[0])]
-    for (title, unit), names in points[0][1].items() if points else ():
+    _, first_figures = points[0]
+    for (title, unit), names in first_figures.items():
         lines = {name: [(x, figures[title, unit][name]) for x, figures in points] for name in names}
         if any(y is not None for line in lines.values() for _, y in line):
             yield line_plot(lines, title=title, x_label=x_label, y_label=unit, log_x=True)
 
 
-def _figures(level: Level) -> dict[tuple[str, str], dict[str, float | None]]:
+def _figures(level: LevelResult) -> dict[tuple[str, str], dict[str, float | None]]:
     """For each plot's title and unit, this level's value on each of its lines."""
-    drafts = level.speculation
+    stats = level.speculation
     return {
         ("Throughput", "Output tokens/s"): {"tokens/s": level.tokens_per_s},
         ("Time to first token", "ms"): _in_ms(level.ttft_s),
         ("Time per output token", "ms"): _in_ms(level.tpot_s),
-        ("Tokens per step", "Tokens"): {"tokens": drafts.tokens_per_step},
-        ("Draft quality", "Share"): {"acceptance": drafts.acceptance, "accepted/drafted": drafts.accepted_of_drafted},
+        ("Tokens per step", "Tokens"): {"tokens": stats.tokens_per_step},
+        ("Draft quality", "Share"): {"acceptance": stats.acceptance, "accepted/drafted": stats.accepted_of_drafted},
     }
 
 

@@ -22,7 +22,10 @@ def line_plot(
     log_x: bool = False,
     baseline: float | None = None,
 ) -> str:
-    """One `<svg>` element, which is also a whole SVG file. `baseline` draws a dashed level, such as 1x."""
+    """Draws a line for each series, as an `<svg>` element that is also a whole SVG file.
+
+    `baseline` adds a dashed horizontal line, such as at 1x.
+    """
     with _style(title):
         figure = Figure(figsize=(6, 3.6), layout="constrained")
         axes = figure.subplots()
@@ -47,7 +50,7 @@ def line_plot(
 
 
 def bar_plots(labels: Sequence[str], panels: Mapping[str, Sequence[float]]) -> str:
-    """Side by side, each with a bar for every label."""
+    """Draws one bar chart for each panel, side by side in one SVG, each with a bar for every label."""
     with _style("bars"):
         figure = Figure(figsize=(1.6 + 2.1 * len(panels), 0.9 + 0.25 * len(labels)), layout="constrained")
         (row,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
@@ -62,11 +65,12 @@ def bar_plots(labels: Sequence[str], panels: Mapping[str, Sequence[float]]) -> s
 
 
 def _style(salt: str) -> AbstractContextManager[None]:
-    """Labels are taken literally and stay text. The fixed salt makes the same data give the same file."""
+    """Keeps labels as literal text, with no math parsing. The fixed salt makes the same data give the same file."""
     return matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": salt})
 
 
 def _svg(figure: Figure) -> str:
+    """Serialises a figure without the XML prolog, so that it can be embedded in HTML."""
     out = io.StringIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text

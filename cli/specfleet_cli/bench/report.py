@@ -1,4 +1,4 @@
-"""What a sweep measured. These fields are the JSON format."""
+"""What a sweep measured. The field names are the keys of the saved JSON report, so they must not change."""
 
 import json
 from collections import Counter
@@ -9,15 +9,16 @@ from typing import Self
 
 import numpy as np
 
-from specfleet_cli.bench.load import Options, Run
-from specfleet_cli.bench.speculation import Speculation
+from specfleet_cli.bench.load import LoadRun
+from specfleet_cli.bench.request import RequestOptions
+from specfleet_cli.bench.speculation import SpeculationStats
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Load:
-    """One of the two is set."""
+    """The load of one level: a number of concurrent requests, or an arrival rate. Exactly one is set."""
 
     concurrency: int | None = None
     rate_per_s: float | None = None
@@ -28,6 +29,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Percentiles:
+    """Percentiles of a latency over the requests that have one. They are None if no request has."""
+
     p50: float | None = None
     p95: float | None = None
     p99: float | None = None
@@ -39,7 +42,9 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
-class Level:
+class LevelResult:
+    """The measurements at one level of load. `errors` counts the failed requests by cause, commonest first."""
+
     load: Load
     requests: int
     failed: int
@@ -50,10 +55,10 @@ class Level:
     tokens_per_s: float
     ttft_s: Percentiles
     tpot_s: Percentiles
-    speculation: Speculation
+    speculation: SpeculationStats
 
     @classmethod
-    def of(cls, load: Load, run: Run, speculation: Speculation) -> Self:
+    def of(cls, load: Load, run: LoadRun, speculation: SpeculationStats) -> Self:
         errors = Counter(result.error for result in run.results if result.error)
         return cls(
             load=load,
@@ -72,12 +77,14 @@ class Level:
 
 @dataclass
 class Report:
+    """A whole sweep: its settings and its finished levels. `complete` is false if it stopped early."""
+
     url: str
     workload: str
-    options: Options
+    options: RequestOptions
     started_at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     complete: bool = False
-    levels: list[Level] = field(default_factory=list)
+    levels: list[LevelResult] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"

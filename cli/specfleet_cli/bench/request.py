@@ -1,4 +1,4 @@
-"""One streamed request, timed."""
+"""Sends one streamed completion request and times its tokens."""
 
 import asyncio
 import json
@@ -18,7 +18,9 @@ from specfleet_cli.bench.prompts import Prompt
 
 
 @dataclass(frozen=True)
-class Options:
+class RequestOptions:
+    """The settings that all requests of a run share. They are saved in the report under these names."""
+
     model: str
     max_tokens: int = 128
     temperature: float = 0.0
@@ -35,8 +37,11 @@ class Options:
 
 
 @dataclass
-class Result:
-    """Times are `time.perf_counter` seconds. A request that failed has an `error`, and counts no tokens."""
+class RequestResult:
+    """The timing and output of one request.
+
+    Times are `time.perf_counter` seconds. A request that failed has an `error`, and counts no tokens.
+    """
 
     prompt: Prompt
     sent_at: float
@@ -51,31 +56,36 @@ class Result:
 
     @property
     def ttft_s(self) -> float | None:
+        """The time to first token. Unknown if the request failed."""
         return None if self.error or self.first_token_at is None else self.first_token_at - self.sent_at
 
     @property
     def tpot_s(self) -> float | None:
-        """The mean time for each token after the first. Unknown if the whole reply came in one event."""
-        first, last = self.first_token_at, self.last_token_at
+        """The time per output token after the first. Unknown if the whole reply came in one event."""
+        first = self.first_token_at
+        last = self.last_token_at
         if first is None or last is None or last == first or self.output_tokens < 2:
             return None
         return (last - first) / (self.output_tokens - 1)
 
 
-class _Failed(Exception):
-    pass
+class _RequestFailed(Exception):
+    """Ends one request. Its text becomes the result's `error`."""
 
 
-async def send(client: Client, prompt: Prompt, options: Options, index: int = 0) -> Result:
-    """A failure goes into the result. Only a server that reports no usage raises, since nothing can be measured."""
-    path, body = _request(prompt, options, index)
-    result = Result(prompt, sent_at=time.perf_counter())
+async def send(client: Client, prompt: Prompt, options: RequestOptions, index: int = 0) -> RequestResult:
+    """Sends the request with this index in its run, and records any failure in the result.
+
+    Raises `BenchError` only if the server reports no usage, since then nothing can be measured.
+    """
+    path, body = _build_request(prompt, options, index)
+    result = RequestResult(prompt, sent_at=time.perf_counter())
     try:
         async with asyncio.timeout(options.timeout_s), await client.post(path, body) as response:
             if response.status != 200:
-                raise _Failed(await refusal(response))
-            await _read(response, result)
-    except _Failed as error:
+                raise _RequestFailed(await refusal(response))
+            await _read_stream(response, result)
+    except _RequestFailed as error:
         result.error = str(error)
     except TimeoutError:
         result.error = f"not finished after {options.timeout_s:g} s"
@@ -87,7 +97,8 @@ async def send(client: Client, prompt: Prompt, options: Options, index: int = 0)
     return result
 
 
-def _request(prompt: Prompt, options: Options, index: int) -> tuple[str, dict[str, Any]]:
+def _build_request(prompt: Prompt, options: RequestOptions, index: int) -> tuple[str, dict[str, Any]]:
+    """Builds the path and the JSON body. Fields that are None are left out."""
     body: dict[str, Any] = {
         "model": options.model,
         "max_tokens": options.max_tokens,
@@ -99,31 +110,38 @@ def _request(prompt: Prompt, options: Options, index: int) -> tuple[str, dict[st
         "stream_options": {"include_usage": True},
     }
     if options.chat or not isinstance(prompt.content, str):
-        path, body["messages"] = "/v1/chat/completions", prompt.conversation()
+        path = "/v1/chat/completions"
+        body["messages"] = prompt.conversation()
     else:
-        path, body["prompt"] = "/v1/completions", prompt.content
+        path = "/v1/completions"
+        body["prompt"] = prompt.content
     return path, {name: value for name, value in {**body, **options.extra}.items() if value is not None}
 
 
-async def _read(response: aiohttp.ClientResponse, result: Result) -> None:
-    usage, done, started = None, False, False
+async def _read_stream(response: aiohttp.ClientResponse, result: RequestResult) -> None:
+    """Reads the event stream into `result`."""
+    usage = None
+    started = False
+    done = False
     async with aclosing(_events(response)) as events:
         async for data in events:
             started = True
-            if done := data == b"[DONE]":
+            if data == b"[DONE]":
+                done = True
                 break
             try:
-                usage = _take(json.loads(data), result) or usage
+                usage = _record_event(json.loads(data), result) or usage
             except (ValueError, TypeError, AttributeError) as error:
-                raise _Failed(one_line(f"not a completion event: {data.decode(errors='replace')}")) from error
+                raise _RequestFailed(one_line(f"not a completion event: {data.decode(errors='replace')}")) from error
     if not started:
-        raise _Failed(one_line(f"the reply is not a stream of events (its type is {response.content_type})"))
+        raise _RequestFailed(one_line(f"the reply is not a stream of events (its type is {response.content_type})"))
     # Some servers close the stream without [DONE].
     if not (done or result.finish_reason):
-        raise _Failed("the stream ended before the reply did")
+        raise _RequestFailed("the stream ended before the reply did")
     match usage:
         case {"prompt_tokens": int(prompt_tokens), "completion_tokens": int(output_tokens)}:
-            result.prompt_tokens, result.output_tokens = prompt_tokens, output_tokens
+            result.prompt_tokens = prompt_tokens
+            result.output_tokens = output_tokens
         case _:
             raise BenchError(
                 "the server sent no `usage` in its stream, so tokens cannot be counted (one event may hold several); "
@@ -131,16 +149,16 @@ async def _read(response: aiohttp.ClientResponse, result: Result) -> None:
             )
 
 
-def _take(event: Any, result: Result) -> Any:
-    """Notes one event in the result, and returns its usage."""
+def _record_event(event: Any, result: RequestResult) -> Any:
+    """Records one event's text and time in the result, and returns its usage, if any."""
     if event.get("error") or event.get("object") == "error":
-        raise _Failed(f"error in the stream: {error_message(event)}")
+        raise _RequestFailed(f"error in the stream: {error_message(event)}")
     for choice in event.get("choices") or ():
         delta = choice.get("delta") or {}
         text = choice.get("text") or delta.get("content") or ""
         result.text += text
         result.finish_reason = choice.get("finish_reason") or result.finish_reason
-        # An opener that holds only the role is no token. The end is one: the end token has no text.
+        # A first event with only the role is not a token. A finish reason is one, since the EOS token has no text.
         if text or choice.get("finish_reason") or any(map(delta.get, ("reasoning", "reasoning_content", "tool_calls"))):
             result.last_token_at = time.perf_counter()
             result.first_token_at = result.first_token_at or result.last_token_at
@@ -148,7 +166,8 @@ def _take(event: Any, result: Result) -> Any:
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
-    """The payload of each `data:` line."""
+    """Yields the payload of each `data:` line of a server-sent event stream."""
     async for line in split_lines(response.content.iter_any(), unended=True):
-        if line.startswith(b"data:") and (data := line[5:].strip()):
-            yield data
+        field_name, _, value = line.partition(b":")
+        if field_name == b"data" and value.strip():
+            yield value.strip()

@@ -21,36 +21,39 @@ _COUNTERS = (
 
 
 @dataclass(frozen=True)
-class Speculation:
-    """None is unknown."""
+class SpeculationStats:
+    """The server's speculative decoding statistics over one level. None means unknown."""
 
     acceptance: float | None = None
-    """Hits over trials, which only specfleet counts."""
+    """First-choice hits / verified positions. Only specfleet counts these."""
     accepted_of_drafted: float | None = None
+    """Accepted tokens / drafted tokens, which vLLM calls the acceptance rate."""
     tokens_per_step: float | None = None
+    """The mean number of tokens that a request gets from one decoding step."""
 
 
-def between(before: str, after: str) -> Speculation:
-    """Takes two texts of `/metrics`."""
-    start, end = _totals(before), _totals(after)
+def stats_between(before: str, after: str) -> SpeculationStats:
+    """Computes the statistics from two scrapes of `/metrics`."""
+    start = _totals(before)
+    end = _totals(after)
     # A labelled series may appear only with its first count.
-    gained = {name: total - start.get(name, 0) for name, total in end.items()}
-    if not start or not all(0 <= count < math.inf for count in gained.values()):  # a lost scrape, or a restart
-        return Speculation()
-    return Speculation(
-        acceptance=_ratio(gained.get(names.HITS), gained.get(names.TRIALS)),
-        accepted_of_drafted=_ratio(gained.get(names.ACCEPTED_TOKENS), gained.get(names.DRAFT_TOKENS)),
-        tokens_per_step=_tokens_per_step(gained),
+    increases = {name: total - start.get(name, 0) for name, total in end.items()}
+    if not start or not all(0 <= count < math.inf for count in increases.values()):  # a lost scrape, or a restart
+        return SpeculationStats()
+    return SpeculationStats(
+        acceptance=_ratio(increases.get(names.HITS), increases.get(names.TRIALS)),
+        accepted_of_drafted=_ratio(increases.get(names.ACCEPTED_TOKENS), increases.get(names.DRAFT_TOKENS)),
+        tokens_per_step=_tokens_per_step(increases),
     )
 
 
-def _tokens_per_step(gained: dict[str, float]) -> float | None:
-    """Over all decoding steps. 1 + accepted / drafts would leave out the steps that drafted nothing."""
-    if not {names.GENERATION_TOKENS, names.REQUEST_SUCCESS, names.ACCEPTED_TOKENS} <= gained.keys():
+def _tokens_per_step(increases: dict[str, float]) -> float | None:
+    """Averages over all decoding steps. `1 + accepted / drafts` would omit the steps that drafted nothing."""
+    if not {names.GENERATION_TOKENS, names.REQUEST_SUCCESS, names.ACCEPTED_TOKENS} <= increases.keys():
         return None
-    decoded = gained[names.GENERATION_TOKENS] - gained[names.REQUEST_SUCCESS]  # a first token comes from prefill
+    decoded = increases[names.GENERATION_TOKENS] - increases[names.REQUEST_SUCCESS]  # a first token comes from prefill
     # A step gives a request its accepted tokens and one more, unless the reply ends among them.
-    steps = max(decoded - gained[names.ACCEPTED_TOKENS], gained.get(names.DRAFTS, 0))
+    steps = max(decoded - increases[names.ACCEPTED_TOKENS], increases.get(names.DRAFTS, 0))
     return _ratio(decoded, steps) if decoded > 0 else None
 
 
@@ -59,6 +62,7 @@ def _ratio(part: float | None, whole: float | None) -> float | None:
 
 
 def _totals(text: str) -> dict[str, float]:
+    """Sums each counter over its labels. Lines are parsed one by one, so that a malformed one loses only itself."""
     totals: dict[str, float] = defaultdict(float)
     for line in text.splitlines():
         if line.startswith(_COUNTERS):

@@ -11,8 +11,11 @@ from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.prompts import Prompt, read_prompts
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+"""The prompt file that is used without `--prompts`."""
 SHAPES = {"short": "8-64:128", "long": "512:256"}
-_MOST_WORDS = 2**21
+"""The named values of `--shape`, as input tokens:output tokens."""
+_MAX_WORDS = 2**21
+"""The longest synthetic prompt."""
 # Common enough that the usual tokenizers have one token for each, with its space.
 _WORDS = re.findall(
     r"\w+",
@@ -25,6 +28,8 @@ _WORDS = re.findall(
 
 @dataclass(frozen=True)
 class PromptSet:
+    """A workload of real prompts, from a file or the built-in set."""
+
     name: str
     prompts: list[Prompt]
 
@@ -35,31 +40,41 @@ class PromptSet:
         return cls(path.name if path else "built-in prompts", prompts)
 
     def take(self, count: int) -> list[Prompt]:
-        """Every level starts from the same prompt, so that levels can be compared."""
+        """Returns the first `count` prompts, repeating if need be. All levels start alike, so they compare."""
         return list(islice(cycle(self.prompts), count))
 
 
 @dataclass(frozen=True)
-class Shape:
+class SyntheticShape:
+    """A workload of random words, with given input and output lengths. A word is about one token."""
+
     name: str
-    least_words: int
-    most_words: int
+    min_words: int
+    max_words: int
     output_tokens: int
     rng: random.Random
 
     @classmethod
     def parse(cls, text: str, seed: int) -> Self:
+        """Parses the value of `--shape`: a name, `IN:OUT` or `MIN-MAX:OUT`."""
         text = SHAPES.get(text.lower(), text)
-        if match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?:(\d{1,9})", text):
-            least, most, output = int(match[1]), int(match[2] or match[1]), int(match[3])
-            if 1 <= least <= most <= _MOST_WORDS and output >= 1:
-                return cls(f"synthetic {text}", least, most, output, random.Random(seed))
+        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?:(\d{1,9})", text)
+        if match:
+            shape = cls(
+                name=f"synthetic {text}",
+                min_words=int(match[1]),
+                max_words=int(match[2] or match[1]),
+                output_tokens=int(match[3]),
+                rng=random.Random(seed),
+            )
+            if 1 <= shape.min_words <= shape.max_words <= _MAX_WORDS and shape.output_tokens >= 1:
+                return shape
         raise BenchError(f"--shape takes short, long, or token counts such as 512:256 or 8-64:128, not {text!r}")
 
     def take(self, count: int) -> list[Prompt]:
-        """New prompts at each call."""
-        lengths = [self.rng.randint(self.least_words, self.most_words) for _ in range(count)]
+        """Returns `count` prompts, which are new at each call."""
+        lengths = [self.rng.randint(self.min_words, self.max_words) for _ in range(count)]
         return [Prompt(" ".join(self.rng.choices(_WORDS, k=length))) for length in lengths]
 
 
-Workload = PromptSet | Shape
+Workload = PromptSet | SyntheticShape

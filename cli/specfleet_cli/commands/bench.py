@@ -9,7 +9,7 @@ import typer
 
 from specfleet_api.settings import HTTP_PORT
 from specfleet_cli.bench import outputs
-from specfleet_cli.bench.workload import PromptSet, Shape
+from specfleet_cli.bench.workload import PromptSet, SyntheticShape
 from specfleet_cli.commands import quality
 from specfleet_cli.commands.measuring import bench_errors, option, read_numbers
 
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from specfleet_cli.bench.report import Report
 
 _CONCURRENCY = "1,8,32,128,256"
+"""The levels of a sweep that names none."""
 _MAX_TOKENS = 128
+"""The reply length, unless `--max-tokens` or `--shape` sets it."""
 
 app = typer.Typer(subcommand_metavar="[quality]")
 app.command("quality")(quality.command)
@@ -82,33 +84,37 @@ def command(
     if not 0 < timeout < math.inf:
         raise typer.BadParameter(f"expected seconds above 0, not {timeout:g}", param_hint="--timeout")
     rates = read_numbers(rate, float, "--rate")
-    levels = read_numbers(_CONCURRENCY if concurrency is None and not rates else concurrency, int, "--concurrency")
-    extra = _fields(extra_body)
+    if concurrency is None and not rates:
+        concurrency = _CONCURRENCY
+    concurrencies = read_numbers(concurrency, int, "--concurrency")
+    extra = _parse_extra_body(extra_body)
     with bench_errors():
         import asyncio
 
-        from specfleet_cli.bench.load import Client, Options
+        from specfleet_cli.bench.client import Client
         from specfleet_cli.bench.report import Load, Report
+        from specfleet_cli.bench.request import RequestOptions
         from specfleet_cli.bench.sweep import sweep
 
         client = Client(url, api_key)
-        workload = PromptSet.read(prompts, seed) if shape is None else Shape.parse(shape, seed)
+        workload = PromptSet.read(prompts, seed) if shape is None else SyntheticShape.parse(shape, seed)
         outputs.check_writable([json_path, html_path], source=prompts)
-        options = Options(
+        synthetic = shape is not None
+        options = RequestOptions(
             model=model,
-            max_tokens=max_tokens or (workload.output_tokens if isinstance(workload, Shape) else _MAX_TOKENS),
+            max_tokens=max_tokens or (workload.output_tokens if isinstance(workload, SyntheticShape) else _MAX_TOKENS),
             temperature=temperature,
             seed=seed,
-            ignore_eos=shape is not None if ignore_eos is None else ignore_eos,
-            chat=shape is None if chat is None else chat,
+            ignore_eos=synthetic if ignore_eos is None else ignore_eos,
+            chat=not synthetic if chat is None else chat,
             cache_salt=cache_salt,
             extra=extra,
             timeout_s=timeout,
         )
-        loads = [Load(concurrency=level) for level in levels] + [Load(rate_per_s=level) for level in rates]
+        loads = [Load(concurrency=level) for level in concurrencies] + [Load(rate_per_s=level) for level in rates]
         report = Report(client.root, workload.name, options)
         try:
-            asyncio.run(sweep(client, workload, loads, requests, report))
+            asyncio.run(sweep(client, workload, loads, requests=requests, report=report))
         finally:
             if report.levels:
                 _publish(report, json_path, html_path)
@@ -116,14 +122,16 @@ def command(
 
 
 def _refuse_flags(context: typer.Context) -> None:
-    """Those before a subcommand would have no effect."""
+    """Refuses flags that come before a subcommand, where they would have no effect."""
     for flag in context.command.params:
-        if (source := context.get_parameter_source(flag.name or "")) and source.name == "COMMANDLINE":
+        source = context.get_parameter_source(flag.name or "")
+        if source and source.name == "COMMANDLINE":
             message = f"it does not apply to `{context.invoked_subcommand}`, whose own flags go after that word"
             raise typer.BadParameter(message, param_hint=flag.opts[0])
 
 
 def _publish(report: "Report", json_path: Path | None, html_path: Path | None) -> None:
+    """Writes the report's files and prints its tables."""
     from specfleet_cli.bench import tables
 
     texts = {json_path: report.to_json()} if json_path else {}
@@ -137,10 +145,10 @@ def _publish(report: "Report", json_path: Path | None, html_path: Path | None) -
         tables.show(report)
 
 
-def _fields(text: str) -> dict[str, Any]:
+def _parse_extra_body(text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
-        json.dumps(fields, allow_nan=False)
+        json.dumps(fields, allow_nan=False)  # raises on NaN and Infinity, which `loads` accepts but JSON lacks
         if not isinstance(fields, dict):
             raise ValueError
     except ValueError as error:

@@ -17,10 +17,11 @@ from specfleet_api.settings import (
 )
 from specfleet_cli.commands import servers
 
-_SETTINGS = ("dtype", "max_model_len", "device", "backend", "threads", "kv_size", "memory_fraction", "kv_dtype")
+_WORKER_SETTINGS = ("dtype", "max_model_len", "device", "backend", "threads", "kv_size", "memory_fraction", "kv_dtype")
+"""The engine settings that apply to a draft worker, each of which becomes a flag."""
 
 
-@servers.with_settings(EngineSettings, "Engine", only=_SETTINGS)
+@servers.with_settings(EngineSettings, "Engine", only=_WORKER_SETTINGS)
 def command(
     model: Annotated[str, typer.Argument(help=describe("draft"))],
     revision: Annotated[str | None, typer.Option(help=describe("draft_revision"))] = None,

@@ -1,4 +1,4 @@
-"""What `specfleet bench` and `specfleet bench quality` share."""
+"""Flag parsing and error handling that `specfleet bench` and `specfleet bench quality` share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,17 +15,20 @@ _Number = TypeVar("_Number", int, float)
 
 
 def option(panel: str, name: str, metavar: str | None, text: str, **options: Any) -> Any:
+    """Declares a flag, which `--help` lists under the heading `panel`."""
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, **options)
 
 
 @contextmanager
 def bench_errors() -> Iterator[None]:
+    """Checks that the `bench` extra is installed, and prints the block's user errors without a traceback."""
     with plain_errors(BenchError, StartupError):
         extras.require("bench", "bench", extras.BENCH, BenchError)
         yield
 
 
 def read_numbers(text: str | None, kind: type[_Number], flag: str) -> list[_Number]:
+    """Parses a flag's comma-separated positive numbers, in order and without repeats."""
     if text is None:
         return []
     try:

@@ -1,4 +1,4 @@
-"""`specfleet bench quality`: what KV settings cost a model."""
+"""`specfleet bench quality`: what KV cache quantisation and eviction cost a model in quality."""
 
 from pathlib import Path
 from typing import Annotated
@@ -42,7 +42,7 @@ def command(
     if plot_path and plot_path.suffix.lower() != ".svg":
         raise typer.BadParameter(f"the plot is SVG, so {plot_path.name} must end in .svg", param_hint="--plot")
     formats = _choices(kv_dtype, [kind for kind in KvDtype if kind != KvDtype.AUTO], "--kv-dtype")
-    rules = _choices(eviction, [*Eviction, "Random"], "--eviction")
+    policies = _choices(eviction, [*Eviction, "Random"], "--eviction")
     if layers and not formats:
         raise typer.BadParameter("it needs a --kv-dtype", param_hint="--full-precision-layers")
     with bench_errors():
@@ -50,15 +50,17 @@ def command(
         from specfleet_cli.bench.quality import Study
 
         outputs.check_writable([json_path, plot_path], source=text)
-        study = Study(EngineSettings(model, draft=draft, dtype=dtype, device=device), windows, context, scored, needles)
+        settings = EngineSettings(model, draft=draft, dtype=dtype, device=device)
+        study = Study(settings, windows, context, scored, needles)
         try:
-            study.run(text, [KvDtype(kind) for kind in formats], layers, rules, ratios)
+            study.run(text, [KvDtype(kind) for kind in formats], layers, policies, ratios)
         finally:
             if study.rows:
                 study.publish(json_path, plot_path)
 
 
 def _choices(text: str, known: list[str], flag: str) -> list[str]:
+    """Parses a list of names from `known`, in any case and without repeats. `none` gives an empty list."""
     names = {name.lower(): str(name) for name in known}
     given = [word for word in text.lower().replace(",", " ").split() if word != "none"]
     if not set(given) <= names.keys():

@@ -1,4 +1,7 @@
-"""Checks a spec as the API server would. The resource's models leave unknown fields and CEL rules to it."""
+"""Validates a spec as the API server would.
+
+The resource's pydantic models leave unknown fields and CEL rules to the API server, so those are checked here.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -21,30 +24,38 @@ _EXAMPLES = {
     "drainTimeout": "1m30s",
     "holdTimeout": "1m30s",
 }
+"""A valid value for each field that has a pattern, which an error shows in place of the regular expression."""
 
 
 def checked_spec(data: Any) -> Spec:
+    """Parses a spec. Raises `PlanError` for unknown fields, or else for wrong values, or else for broken rules."""
     if not isinstance(data, dict):
         raise PlanError("spec is required, with at least target.model")
-    if problems := list(_unknown_fields(Spec, data, "spec.")):
-        raise PlanError("; ".join(problems))
+    unknown_fields = list(_unknown_fields(Spec, data, "spec."))
+    if unknown_fields:
+        raise PlanError("; ".join(unknown_fields))
     try:
         spec = Spec.model_validate_json(json.dumps(without_nulls(data), default=str), strict=True)
     except ValidationError as error:
         raise PlanError("; ".join(dict.fromkeys(map(_explain, error.errors())))) from error
-    if problems := list(_broken_rules(spec, "spec")):
-        raise PlanError("; ".join(problems))
+    broken_rules = list(_broken_rules(spec, "spec"))
+    if broken_rules:
+        raise PlanError("; ".join(broken_rules))
     return spec
 
 
-def unknown(prefix: str, key: str, known: Collection[str]) -> str:
-    """Suggests a likely spelling, or else a field of that name in another place, or else a less likely spelling."""
+def explain_unknown_field(prefix: str, key: str, known: Collection[str]) -> str:
+    """Words the error for an unknown field, with a suggestion.
+
+    It prefers a close spelling among the `known` siblings, then such a field elsewhere, then a more distant sibling.
+    """
     here = {name.lower(): [prefix + name] for name in known}
     anywhere: dict[str, list[str]] = {}
     for path in _paths(Spec, "spec."):
         anywhere.setdefault(path.rpartition(".")[2].lower(), []).append(path)
     for names, cutoff in ((here, 0.75), (anywhere, 0.85), (here, 0.6)):
-        if nearest := get_close_matches(key.lower(), names, 1, cutoff):
+        nearest = get_close_matches(key.lower(), names, n=1, cutoff=cutoff)
+        if nearest:
             return f"{prefix}{key} is not a field (did you mean {' or '.join(names[nearest[0]])}?)"
     return f"{prefix}{key} is not a field (those here are {', '.join(known)})"
 
@@ -59,23 +70,27 @@ def _children(model: type[Model]) -> dict[str, type[Model] | None]:
 
 
 def _paths(model: type[Model], prefix: str) -> Iterator[str]:
+    """Yields the dotted path of every field under a model."""
     for name, child in _children(model).items():
         yield prefix + name
-        yield from _paths(child, f"{prefix}{name}.") if child else ()
+        if child:
+            yield from _paths(child, f"{prefix}{name}.")
 
 
 def _unknown_fields(model: type[Model], data: dict[Any, Any], prefix: str) -> Iterator[str]:
     children = _children(model)
     for key, value in data.items():
+        child = children.get(key)
         if key not in children:
-            yield unknown(prefix, str(key), children)
-        elif (child := children[key]) and isinstance(value, dict):
+            yield explain_unknown_field(prefix, str(key), children)
+        elif child and isinstance(value, dict):
             yield from _unknown_fields(child, value, f"{prefix}{key}.")
 
 
 def _explain(error: Mapping[str, Any]) -> str:
+    """Words one of pydantic's errors in the manifest's terms."""
     *parents, last = ("spec", *map(str, error["loc"]))
-    if last in ("int", "str"):  # the two halves of a quantity
+    if last in ("int", "str"):  # a quantity is `int | str`, and pydantic reports an error for each
         return f"{'.'.join(parents)} must be a whole number or a string such as 500m or 8Gi, not {error['input']!r:.60}"
     path = ".".join([*parents, last])
     if error["type"] == "missing":
@@ -86,16 +101,18 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 
 def _broken_rules(part: Model, path: str) -> Iterator[str]:
-    if not _holds(part):
+    """Yields the CRD's own message for each CEL rule that is broken here or below."""
+    if not _satisfies_cel_rule(part):
         extra: Any = part.model_config["json_schema_extra"]
         yield f"{path}: {extra['x-kubernetes-validations'][0]['message']}"
     for name, field in type(part).model_fields.items():
-        if isinstance(child := getattr(part, name), Model):
+        child = getattr(part, name)
+        if isinstance(child, Model):
             yield from _broken_rules(child, f"{path}.{field.alias}")
 
 
-def _holds(part: Model) -> bool:
-    """The CEL rules that a plan depends on."""
+def _satisfies_cel_rule(part: Model) -> bool:
+    """Evaluates in Python those CEL rules of the CRD that a plan depends on."""
     match part:
         case Target():
             return part.tensor_parallel % part.nodes == 0

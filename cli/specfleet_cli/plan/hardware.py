@@ -8,20 +8,21 @@ from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.plan.errors import PlanError
 
 _PRODUCT_LABEL = f"{GPU}.product"
+"""The node label in which NVIDIA's GPU feature discovery names the GPU."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """One GPU, at its peak rates; or the cores of one pod, at the rates that they reach."""
+    """The memory and speed of one device: a GPU at its peak rates, or a pod's cores at their measured rates."""
 
     name: str
     memory_bytes: int | None
     bandwidth_gb_s: float
     tflops: float
-    """Dense, in 16 bits."""
+    """For dense 16-bit matrices."""
     float32_tflops: float
     link_gb_s: float
-    """To another rank, in one direction."""
+    """The bandwidth to another tensor-parallel rank, in one direction."""
 
     @property
     def is_gpu(self) -> bool:
@@ -31,10 +32,14 @@ class Hardware:
         return self.float32_tflops if value_bytes == 4 else self.tflops
 
 
-CPU = Hardware("cpu", None, 29.4, 0.19, 0.19, 5)
+CPU = Hardware("cpu", memory_bytes=None, bandwidth_gb_s=29.4, tflops=0.19, float32_tflops=0.19, link_gb_s=5)
 """As measured on two cores of an AMD Zen 3."""
-_PCIE_GB_S, _NETWORK_GB_S = 32, 12.5
-GPUS = {  # by the node's label. Memory is what nvidia-smi reports, which can be 6% under the nominal size
+_PCIE_GB_S = 32
+"""The link between GPUs without NVLink: PCIe 4.0 with 16 lanes."""
+_NETWORK_GB_S = 12.5
+"""The link between nodes: 100 Gbit/s."""
+GPUS = {
+    # The columns are name, memory, GB/s, 16-bit TFLOPS, float32 TFLOPS and link GB/s.
     "NVIDIA-L4": Hardware("L4", 23034 << 20, 300, 121, 30.3, _PCIE_GB_S),
     "NVIDIA-L40S": Hardware("L40S", 46068 << 20, 864, 362, 91.6, _PCIE_GB_S),
     "NVIDIA-A100-SXM4-40GB": Hardware("A100-40GB", 40960 << 20, 1555, 312, 19.5, 300),
@@ -43,12 +48,13 @@ GPUS = {  # by the node's label. Memory is what nvidia-smi reports, which can be
     "NVIDIA-H200": Hardware("H200", 143771 << 20, 4800, 989, 66.9, 450),
     "NVIDIA-B200": Hardware("B200", 183359 << 20, 8000, 2250, 75, 900),
 }
+"""The known GPUs, by their node label. Memory is what nvidia-smi reports, which can be 6% under the nominal size."""
 NAMES = ", ".join(gpu.name for gpu in GPUS.values())
 
 
 @dataclass(frozen=True)
-class Choice:
-    """What the flags say. The figures are for the engines' device."""
+class HardwareFlags:
+    """The hardware that the command's flags name or describe. The figures override the engines' device's."""
 
     gpu: str | None = None
     draft_gpu: str | None = None
@@ -58,36 +64,43 @@ class Choice:
     link_gb_s: float | None = None
 
 
-def engine_hardware(spec: Spec, choice: Choice) -> Hardware:
-    name = choice.gpu or _selected(spec.pod_template)
+def engine_hardware(spec: Spec, flags: HardwareFlags) -> Hardware:
+    """Returns the engines' device, from the flags or else from the pod template's node selector."""
+    name = flags.gpu or _selected_gpu(spec.pod_template)
     if spec.device == "cpu":
         base = replace(CPU, memory_bytes=memory_limit(spec.resources))
-    elif choice.memory_bytes and choice.bandwidth_gb_s and choice.tflops:
-        base = _find(name) or Hardware(name or "GPU", None, 0, 0, 0, _PCIE_GB_S)
+    elif flags.memory_bytes and flags.bandwidth_gb_s and flags.tflops:
+        base = _find_gpu(name) or Hardware(
+            name or "GPU", memory_bytes=None, bandwidth_gb_s=0, tflops=0, float32_tflops=0, link_gb_s=_PCIE_GB_S
+        )
     else:
-        base = _named(name, "--gpu, or describe it with --memory, --bandwidth and --tflops")
+        base = _require_gpu(name, "--gpu, or describe it with --memory, --bandwidth and --tflops")
     link = min(base.link_gb_s, _NETWORK_GB_S) if spec.target.nodes > 1 else base.link_gb_s
     return Hardware(
-        base.name,
-        choice.memory_bytes or base.memory_bytes,
-        choice.bandwidth_gb_s or base.bandwidth_gb_s,
-        choice.tflops or base.tflops,
-        choice.tflops or base.float32_tflops,
-        choice.link_gb_s or link,
+        name=base.name,
+        memory_bytes=flags.memory_bytes or base.memory_bytes,
+        bandwidth_gb_s=flags.bandwidth_gb_s or base.bandwidth_gb_s,
+        tflops=flags.tflops or base.tflops,
+        float32_tflops=flags.tflops or base.float32_tflops,
+        link_gb_s=flags.link_gb_s or link,
     )
 
 
-def worker_hardware(spec: Spec, choice: Choice, engines: Hardware) -> Hardware:
-    """Unless something sets them apart, a pool's workers run on what the engines run on."""
+def worker_hardware(spec: Spec, flags: HardwareFlags, engines: Hardware) -> Hardware:
+    """Returns the draft workers' device. It is the engines', unless the pool or a flag says otherwise."""
     assert spec.pool
     if (spec.pool.device or spec.device) == "cpu":
         return replace(CPU if engines.is_gpu else engines, memory_bytes=memory_limit(spec.pool.resources))
-    name = choice.draft_gpu or _selected(spec.pool.pod_template)
-    return engines if engines.is_gpu and not name else _named(name, "--draft-gpu")
+    name = flags.draft_gpu or _selected_gpu(spec.pool.pod_template)
+    return engines if engines.is_gpu and not name else _require_gpu(name, "--draft-gpu")
 
 
 def memory_limit(resources: Resources | None) -> int | None:
-    if (limit := ((resources and resources.limits) or {}).get("memory")) is None:
+    """Returns the container's memory limit in bytes, or None if it has none."""
+    if resources is None or not resources.limits:
+        return None
+    limit = resources.limits.get("memory")
+    if limit is None:
         return None
     if str(limit).endswith("m"):
         raise PlanError(f"the memory limit {limit} is in thousandths of a byte; write {str(limit)[:-1]}Mi")
@@ -97,19 +110,21 @@ def memory_limit(resources: Resources | None) -> int | None:
         raise PlanError(f"the memory limit: {error}") from error
 
 
-def _selected(template: dict[str, Any] | None) -> str | None:
+def _selected_gpu(template: dict[str, Any] | None) -> str | None:
+    """Returns the GPU product that a pod template's node selector asks for."""
     value: Any = template
     for key in ("spec", "nodeSelector", _PRODUCT_LABEL):
         value = value.get(key) if isinstance(value, dict) else None
     return str(value) if value else None
 
 
-def _find(name: str | None) -> Hardware | None:
+def _find_gpu(name: str | None) -> Hardware | None:
+    """Looks a GPU up by its node label or its short name, in any case."""
     return next((gpu for label, gpu in GPUS.items() if (name or "").upper() in (label, gpu.name)), None)
 
 
-def _named(name: str | None, remedy: str) -> Hardware:
-    if gpu := _find(name):
+def _require_gpu(name: str | None, remedy: str) -> Hardware:
+    if gpu := _find_gpu(name):
         return gpu
     cause = f"the GPU {name!r:.60} is not known" if name else "the device is cuda, and no GPU is named"
     raise PlanError(f"{cause}; name one of {NAMES} with {remedy}")

@@ -25,17 +25,18 @@ from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.render.pod import engine_settings
 
 _FAST_INT8 = True
-"""As in both devices' back ends."""
+"""Both the CPU and the CUDA kernels have a fast int8 matrix product, so `auto` may choose int8."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The first rank's part of one model."""
+    """The first tensor-parallel rank's part of one model."""
 
     config: ModelConfig
     dtype: torch.dtype
     int8: bool
     token_bytes: int
+    """The bytes of KV cache that one token takes on this rank."""
     state_bytes: int = 0
     """The part of `token_bytes` that is a hidden state for a trained head."""
     head: HeadConfig | None = None
@@ -45,12 +46,15 @@ class Shard:
         return (self.head or self.config).weight_bytes(self.dtype, self.int8)
 
     @property
-    def most_depth(self) -> int:
+    def max_depth(self) -> int:
+        """The deepest chain that this draft can propose. Medusa has one head for each level."""
         return self.head.heads if isinstance(self.head, MedusaConfig) else sys.maxsize
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The settings and model shards of one engine or one draft worker."""
+
     settings: EngineSettings
     shards: list[Shard]
     """The target, then the draft if the engine holds it. A draft worker has only its draft."""
@@ -62,61 +66,73 @@ class Layout:
 
     @property
     def pass_tokens(self) -> int:
+        """The most tokens in one forward pass."""
         return pass_tokens(self.settings, self.device)
 
     @property
     def prefill_tokens(self) -> int:
+        """The most prompt tokens in one forward pass."""
         return min(self.pass_tokens, CpuKernels.prefill_tokens) if self.device.type == "cpu" else self.pass_tokens
 
-    def kept(self, tokens: int) -> int:
-        """What eviction leaves of a sequence."""
+    def cached_tokens(self, tokens: int) -> int:
+        """Returns how many of a sequence's tokens stay in the KV cache after eviction."""
         return min(tokens, KvBudget(self.settings.kv_budget, self.settings.kv_ratio or 0).most(tokens))
 
 
 def fetch_config(model: str, revision: str | None) -> ModelConfig:
+    """Reads a model's config, from disk or from the hub, without downloading its weights."""
     if not find_local(model):
         if names_gguf(model):
             return _gguf_on_hub(model, revision)
         with suppress(Exception):  # `fetch` then meets the same fault, and explains it
-            model, revision = str(Path(hf_hub_download(model, "config.json", revision=revision)).parent), None
+            model = str(Path(hf_hub_download(model, "config.json", revision=revision)).parent)
+            revision = None
     return read_config(fetch(model, revision, weights=False))
 
 
 def _gguf_on_hub(model: str, revision: str | None) -> ModelConfig:
-    """From the file's header, which is all that is downloaded."""
+    """Reads the config from a GGUF file's header, which is all that is downloaded."""
     repository, name = hub_file(model)
     with hub_errors(model, revision):
-        # Unlike the file system, this tells a missing file from a gated repository or a wrong revision.
+        # Unlike `HfFileSystem`, this tells a missing file from a gated repository or a wrong revision.
         commit = served_commit(repository, name, revision)
         return gguf_config(GgufFile(model, lambda: HfFileSystem().open(f"{repository}@{commit}/{name}")))
 
 
 def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) -> Layout:
+    """Lays out an engine: the target, and the draft model unless a draft pool runs it."""
     settings = engine_settings(spec, None if spec.pool else spec.draft)
     target = evictable(settings, target) if settings.eviction else target
-    ranks, dtype = settings.tensor_parallel, dtype_for(settings, target)
-    if (max_len := settings.max_model_len or target.max_positions) > target.max_positions:
+    ranks = settings.tensor_parallel
+    dtype = dtype_for(settings, target)
+    max_len = settings.max_model_len or target.max_positions
+    if max_len > target.max_positions:
         raise PlanError(f"spec.target.maxModelLen is {max_len}, but the model has {target.max_positions}")
-    own, int8 = quantise(target.shard(ranks), settings.quantization, _FAST_INT8)
-    shards = [Shard(own, dtype, int8, own.token_bytes(dtype, settings.kv_dtype, full_layers(settings, own)))]
+    config, int8 = quantise(target.shard(ranks), settings.quantization, _FAST_INT8)
+    token_bytes = config.token_bytes(dtype, settings.kv_dtype, full_layers(settings, config))
+    shards = [Shard(config, dtype, int8, token_bytes)]
     if draft and settings.draft:
-        own, int8 = quantise(
-            draft.shard(ranks if ranks in draft.splits else 1), settings.draft_quantization, _FAST_INT8
-        )
-        shards.append(Shard(own, dtype, int8, own.token_bytes(dtype, settings.kv_dtype)))
+        draft_ranks = ranks if ranks in draft.splits else 1
+        config, int8 = quantise(draft.shard(draft_ranks), settings.draft_quantization, _FAST_INT8)
+        shards.append(Shard(config, dtype, int8, config.token_bytes(dtype, settings.kv_dtype)))
     return Layout(settings, shards, max_len)
 
 
 def with_head(layout: Layout, head: HeadSource) -> Layout:
-    (target,), settings = layout.shards, layout.settings
+    """Adds an EAGLE or Medusa head to a layout that has only its target. The target then caches hidden states."""
+    (target,) = layout.shards
+    settings = layout.settings
     head.quantise(settings.draft_quantization, _FAST_INT8)
-    config, dtype, state_bytes = head.config, target.dtype, head.config.state_bytes(target.dtype)
+    config = head.config
+    dtype = target.dtype
+    state_bytes = config.state_bytes(dtype)
     token_bytes = 0 if isinstance(config, MedusaConfig) else config.layer.token_bytes(dtype, settings.kv_dtype)
     target = replace(target, token_bytes=target.token_bytes + state_bytes, state_bytes=state_bytes)
     return replace(layout, shards=[target, Shard(config.layer, dtype, head.int8, token_bytes, head=config)])
 
 
 def worker_layout(spec: Spec, draft: ModelConfig) -> Layout:
+    """Lays out one worker of the draft pool."""
     assert spec.draft and spec.pool
     device = Device(spec.pool.device or spec.device)
     settings = EngineSettings(spec.draft.model, dtype=spec.target.dtype, device=device, kv_size=spec.pool.kv_size)

@@ -1,5 +1,6 @@
 """Finds the SpeculativeDeployments in a YAML or JSON file."""
 
+import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -11,32 +12,32 @@ import yaml
 
 from specfleet_api.resource import GROUP, KIND, VERSION, Spec
 from specfleet_cli.plan.errors import PlanError
-from specfleet_cli.plan.fields import checked_spec, unknown
+from specfleet_cli.plan.fields import checked_spec, explain_unknown_field
 
 MAX_NODES = 1_000_000
+"""The most YAML nodes with every alias expanded. A few nested aliases could otherwise take hours to walk."""
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """libyaml takes tabs wherever kubectl does."""
+class _Loader(yaml.CSafeLoader):
+    """Parses with libyaml, which accepts tabs wherever kubectl does, and decodes UTF-8 and UTF-16 itself."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)  # a bare `=`
+# A bare `=` is a string to kubectl, but has a tag of its own in YAML 1.1.
+_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def read_manifest(data: bytes) -> list[tuple[str, Spec]]:
-    """Each resource's name and spec. Objects of other kinds are passed over."""
-    data = data.replace(b"\n" + BOM_UTF8, b"\n")  # files that were joined
+    """Returns the name and spec of each SpeculativeDeployment. Objects of other kinds are ignored."""
+    if b"\n" + BOM_UTF8 in data:  # YAML would take it for an invisible part of a key
+        raise PlanError("a line starts with a byte-order mark, as when files are joined; remove the mark")
     try:
         nodes = count()
         for node in yaml.compose_all(data, _Loader):
-            _refuse_repeats(node, nodes)
+            _check_nodes(node, nodes)
         objects = list(_objects(list(yaml.load_all(data, _Loader))))
-        found = [_resource(each) for each in objects if _is_ours(each)]
+        found = [_resource(each) for each in objects if _is_speculative_deployment(each)]
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        text = b"".join(data.splitlines()[line : line + 1]).decode(errors="replace")
-        advice = "; indent with spaces" if "\t" in text else ""
-        raise PlanError(f"line {line + 1} is not valid YAML: {error.problem}, at {text!r:.80}{advice}") from error
+        raise PlanError(_explain_syntax_error(error, data)) from error
     except yaml.YAMLError as error:
         raise PlanError(f"it is not UTF-8 text ({str(error).splitlines()[0]}); save it as UTF-8") from error
     except RecursionError as error:
@@ -49,24 +50,42 @@ def read_manifest(data: bytes) -> list[tuple[str, Spec]]:
     return found
 
 
-def _refuse_repeats(node: yaml.Node, nodes: Iterator[int]) -> None:
-    """PyYAML would let the second of two equal keys win, and drop what is under the first."""
+def _explain_syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    """Quotes the line, and names a likely cause that an editor does not show."""
+    line = error.problem_mark.line if error.problem_mark else 0
+    lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
+    text = "".join(lines[line : line + 1])
+    message = f"line {line + 1} is not valid YAML: {error.problem}, at {text!r:.80}"
+    if "\t" in text:
+        return f"{message}; indent with spaces"
+    # A no-break space after a colon hides the key, which the parser notices only on a later line.
+    for number, earlier in enumerate(lines[: line + 1], 1):
+        if ":\xa0" in earlier:
+            return f"{message}; line {number} has a no-break space after its colon"
+    return message
+
+
+def _check_nodes(node: yaml.Node, nodes: Iterator[int]) -> None:
+    """Refuses a mapping with a repeated key, and a file of over `MAX_NODES` nodes.
+
+    PyYAML would let the second of two equal keys win, and silently drop what is under the first.
+    """
     if next(nodes) > MAX_NODES:
         raise PlanError(f"with its anchors written out, it has over {MAX_NODES:,} values")
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _refuse_repeats(item, nodes)
+            _check_nodes(item, nodes)
     elif isinstance(node, yaml.MappingNode):
         seen = []
         for key, value in node.value:
             if key.value in seen:
                 raise PlanError(f"line {key.start_mark.line + 1}: {key.value} is given twice; merge the two")
             seen.append(key.value)
-            _refuse_repeats(value, nodes)
+            _check_nodes(value, nodes)
 
 
 def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
-    """`kubectl get` wraps several objects in a List."""
+    """Yields the Kubernetes objects in these documents, including those in a `List` from `kubectl get`."""
     for document in documents:
         if isinstance(document, dict) and isinstance(document.get("items"), list):
             yield from _objects(document["items"])
@@ -76,24 +95,20 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
             raise PlanError(f"a document must be a Kubernetes object, not {document!r:.60}")
 
 
-def _is_ours(document: dict[str, Any]) -> bool:
-    """Either sign is enough, so that a slip in the other is reported and not passed over."""
+def _is_speculative_deployment(document: dict[str, Any]) -> bool:
+    """Matches the kind, even misspelt, or the API group, so that a typo in one is reported and not skipped."""
     alike = get_close_matches(str(document.get("kind")), [KIND], cutoff=0.85)
     return bool(alike) or str(document.get("apiVersion")).startswith(f"{GROUP}/")
 
 
 def _resource(document: dict[str, Any]) -> tuple[str, Spec]:
+    """Validates one object, and returns its name and spec. An error starts with the name."""
     metadata = document.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
-    known = ("apiVersion", "kind", "metadata", "spec", "status")
-    problems = [unknown("", str(key), known) for key in document if key not in known] or [
-        f"{key} must be {wanted}, not {document.get(key)!r:.60}"
-        for key, wanted in (("apiVersion", f"{GROUP}/{VERSION}"), ("kind", KIND))
-        if document.get(key) != wanted
-    ]
     try:
-        if problems or not name:
-            raise PlanError("; ".join(problems) or "metadata.name is required")
+        _check_top_level(document)
+        if not name:
+            raise PlanError("metadata.name is required")
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", str(name)):
             raise PlanError(
                 "metadata.name must be at most 63 lower-case letters, digits and '-', and start with a letter"
@@ -101,3 +116,17 @@ def _resource(document: dict[str, Any]) -> tuple[str, Spec]:
         return str(name), checked_spec(document.get("spec"))
     except PlanError as error:
         raise PlanError(f"{name or KIND}: {error}") from error
+
+
+def _check_top_level(document: dict[str, Any]) -> None:
+    known = ("apiVersion", "kind", "metadata", "spec", "status")
+    unknown_fields = [explain_unknown_field("", str(key), known) for key in document if key not in known]
+    if unknown_fields:
+        raise PlanError("; ".join(unknown_fields))
+    wrong_values = [
+        f"{key} must be {wanted}, not {document.get(key)!r:.60}"
+        for key, wanted in (("apiVersion", f"{GROUP}/{VERSION}"), ("kind", KIND))
+        if document.get(key) != wanted
+    ]
+    if wrong_values:
+        raise PlanError("; ".join(wrong_values))

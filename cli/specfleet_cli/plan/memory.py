@@ -1,4 +1,4 @@
-"""Whether a layout fits, by the engine's own budget, and how many sequences its pool holds."""
+"""Predicts whether a layout fits, using the engine's own KV budget, and how many sequences its pool holds."""
 
 import sys
 from dataclasses import dataclass
@@ -16,15 +16,18 @@ from specfleet_engine.models.config import ModelConfig
 _PROCESS_BYTES = 440 << 20
 """Python, PyTorch's CPU build, the servers, a tokenizer and the allocator's slack. Measured with SmolLM2."""
 _CUDA_CONTEXT_BYTES = 600 << 20
-"""Assumed."""
+"""What CUDA itself takes of a GPU. It is assumed, not measured."""
 _FLOAT_BYTES = 4
 _TREE_ROWS = 32
-"""About where a CPU's passes get too dear for adaptive trees to grow further."""
+"""About the most tokens that adaptive draft trees put in a pass on a CPU. More would cost more than they gain."""
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Of one GPU or, on a CPU, of one pod. Where a replica has several, it is the fullest."""
+class MemoryPrediction:
+    """The predicted memory of one GPU or of one CPU pod: the fullest, if a replica has several.
+
+    The field names are keys of the JSON output.
+    """
 
     weight_bytes: int
     draft_bytes: int
@@ -39,13 +42,23 @@ class Memory:
     """One token's KV on one rank, for each model."""
     budget: PoolSize | None
     problem: str | None
+    """Why it does not fit. None if it does."""
 
 
-def predict_memory(layout: Layout, hardware: Hardware, pod_bytes: int | None, context: int, tokens_each: int) -> Memory:
-    """`pod_bytes` limits host memory. In a step, each sequence has `context` tokens and scores `tokens_each`."""
-    settings, (first, *others), gpu = layout.settings, layout.shards, hardware.is_gpu
-    copies, tier = 1 if gpu else settings.local_ranks, settings.host_bytes or 0
-    working, budget, problem = _gpu_working_bytes(layout) if gpu else 0, None, None
+def predict_memory(
+    layout: Layout, hardware: Hardware, *, pod_bytes: int | None, context: int, tokens_each: int
+) -> MemoryPrediction:
+    """Adds up the memory of a layout on a device.
+
+    `pod_bytes` limits host memory. In a step, each sequence has `context` tokens cached and verifies `tokens_each`.
+    """
+    first, *drafts = layout.shards
+    gpu = hardware.is_gpu
+    ranks = 1 if gpu else layout.settings.local_ranks  # a GPU holds one rank, and a CPU pod all of its own
+    host_tier = layout.settings.host_bytes or 0
+    working = _gpu_working_bytes(layout) if gpu else 0
+    budget = None
+    problem = None
     try:
         budget = _budget(layout, hardware, working, pod_bytes)
     except StartupError as error:
@@ -53,25 +66,39 @@ def predict_memory(layout: Layout, hardware: Hardware, pod_bytes: int | None, co
     if gpu:
         process = _CUDA_CONTEXT_BYTES
     else:
-        working = copies * _cpu_working_bytes(layout, budget, context, tokens_each) if budget else 0
-        process = copies * _PROCESS_BYTES
-    weights = copies * first.weight_bytes
-    draft = sum(shard.weight_bytes * min(copies, shard.config.ranks) for shard in others)
-    kv = total = None
+        working = ranks * _cpu_working_bytes(layout, budget, context, tokens_each) if budget else 0
+        process = ranks * _PROCESS_BYTES
+    weights = ranks * first.weight_bytes
+    draft = sum(shard.weight_bytes * min(ranks, shard.config.ranks) for shard in drafts)
+    kv = None
+    total = None
     if budget:
-        kv = copies * budget.pages * budget.page_bytes
-        total = weights + draft + kv + working + process + (0 if gpu else tier)
+        kv = ranks * budget.pages * budget.page_bytes
+        total = weights + draft + kv + working + process + (0 if gpu else host_tier)
         if hardware.memory_bytes and total > hardware.memory_bytes:
             problem = (
                 f"the engine's own check passes, but with its process and working memory it needs {format_bytes(total)}"
                 f" of {format_bytes(hardware.memory_bytes)}; give it more, or lower the KV size"
             )
-    return Memory(weights, draft, kv, tier, working, process, total, _token_bytes(layout), budget, problem)
+    return MemoryPrediction(
+        weight_bytes=weights,
+        draft_bytes=draft,
+        kv_bytes=kv,
+        host_tier_bytes=host_tier,
+        working_bytes=working,
+        process_bytes=process,
+        total_bytes=total,
+        token_bytes=_token_bytes(layout),
+        budget=budget,
+        problem=problem,
+    )
 
 
-def sequences(layout: Layout, budget: PoolSize, tokens: int, models: int | None = None) -> int:
-    """How many of that length the pool holds, with KV for the first `models` of the layout's, or for all."""
-    pages = (-(-layout.kept(tokens) // budget.page_tokens(size)) for size in _token_bytes(layout)[:models] if size)
+def sequences_in_pool(layout: Layout, budget: PoolSize, tokens: int, *, with_draft: bool) -> int:
+    """Returns how many sequences of that length the KV pool holds, with or without a local draft's KV."""
+    shards = layout.shards if with_draft else layout.shards[:1]
+    cached = layout.cached_tokens(tokens)
+    pages = (-(-cached // budget.page_tokens(shard.token_bytes)) for shard in shards if shard.token_bytes)
     return budget.pages // sum(pages)
 
 
@@ -80,9 +107,13 @@ def _token_bytes(layout: Layout) -> list[int]:
 
 
 def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: int | None) -> PoolSize:
-    settings, first, total = layout.settings, layout.shards[0], hardware.memory_bytes or sys.maxsize
+    """Sizes the KV pool as the engine would. Raises `StartupError` where the engine would refuse to start."""
+    settings = layout.settings
+    first = layout.shards[0]
+    total = hardware.memory_bytes or sys.maxsize
     weights = sum(shard.weight_bytes for shard in layout.shards)
-    counted = working_bytes if settings.kv_bytes is None else 0  # the engine rehearses only to size the pool itself
+    # The engine makes its profile run, and so counts working memory, only when it sizes the pool itself.
+    counted = working_bytes if settings.kv_bytes is None else 0
     free = max(0, total - _CUDA_CONTEXT_BYTES)
     budget = plan_pool(settings, layout.device, weights, _token_bytes(layout), layout.max_len, counted, free, total)
     page_tokens = budget.page_tokens(first.token_bytes)
@@ -91,30 +122,34 @@ def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: i
 
 
 def _gpu_working_bytes(layout: Layout) -> int:
-    """Every buffer is allocated for the largest pass."""
+    """Estimates activations and logits on a GPU, where every buffer is allocated for the largest pass."""
     floats = sum(_activations(shard.config) + _logits(shard.config) for shard in layout.shards)
-    if (eviction := layout.settings.eviction) and EVICTION_POLICIES[eviction]().window != 0:
-        floats += layout.max_len + MAX_TREE_NODES  # the tallies
+    eviction = layout.settings.eviction
+    if eviction and EVICTION_POLICIES[eviction]().window != 0:
+        floats += layout.max_len + MAX_TREE_NODES  # the attention scores that the eviction policy reads
     return _FLOAT_BYTES * layout.pass_tokens * floats + MARGIN_BYTES
 
 
 def _cpu_working_bytes(layout: Layout, budget: PoolSize, context: int, tokens_each: int) -> int:
-    """A buffer takes memory only as far as it has been written. Drawing takes a copy of the logits."""
-    plain, drafted = (min(layout.settings.max_sequences, sequences(layout, budget, context, n)) for n in (1, None))
+    """Estimates activations and logits on a CPU, where a buffer takes memory only once it is written."""
+    max_sequences = layout.settings.max_sequences
+    plain = min(max_sequences, sequences_in_pool(layout, budget, context, with_draft=False))
+    drafted = min(max_sequences, sequences_in_pool(layout, budget, context, with_draft=True))
     scored = min(max(plain * tokens_each, _TREE_ROWS), layout.pass_tokens)
-    floats = scored * layout.shards[0].config.vocabulary
-    # The target reads prompts a stretch at a time. A draft may catch up with the whole batch at once.
+    floats = scored * layout.shards[0].config.vocabulary  # sampling copies the logits
+    # The target prefills in chunks. A draft may catch up with the whole batch at once.
     for shard, rows in zip(layout.shards, (layout.prefill_tokens + scored, drafted * context), strict=False):
         floats += min(rows, layout.pass_tokens) * _activations(shard.config) + scored * _logits(shard.config)
     return _FLOAT_BYTES * floats
 
 
 def _activations(config: ModelConfig) -> int:
-    """Floats for one token in a layer, whose buffers every layer uses again."""
-    inner = max(config.intermediate, config.experts.chosen * config.experts.intermediate if config.experts else 0)
+    """Counts one token's activation floats in a layer. Every layer reuses the same buffers."""
+    experts_inner = config.experts.chosen * config.experts.intermediate if config.experts else 0
+    inner = max(config.intermediate, experts_inner)
     return 4 * config.hidden + 2 * (config.heads + config.kv_heads) * config.head_dim + 2 * inner
 
 
 def _logits(config: ModelConfig) -> int:
-    """A rank has its own, and all ranks' twice: as gathered, and in order."""
+    """Counts one token's logit floats on a rank: its own slice, and all ranks' twice (gathered, then reordered)."""
     return config.logits * (1 if config.ranks == 1 else 1 + 2 * config.ranks)

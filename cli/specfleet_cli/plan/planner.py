@@ -1,15 +1,15 @@
-"""Puts one resource's plan together."""
+"""Makes one resource's plan: its memory, and if it fits, its capacity, speed and cost."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from specfleet_api.resource import Spec, SpeculationMode
 from specfleet_cli.plan.errors import PlanError
-from specfleet_cli.plan.hardware import Choice, Hardware, engine_hardware, memory_limit, worker_hardware
+from specfleet_cli.plan.hardware import Hardware, HardwareFlags, engine_hardware, memory_limit, worker_hardware
 from specfleet_cli.plan.layout import Layout, engine_layout, fetch_config, with_head, worker_layout
-from specfleet_cli.plan.memory import Memory, predict_memory, sequences
-from specfleet_cli.plan.passes import Passes
-from specfleet_cli.plan.speed import Drafting, Speed, predict_speed
+from specfleet_cli.plan.memory import MemoryPrediction, predict_memory, sequences_in_pool
+from specfleet_cli.plan.passes import PassCostModel
+from specfleet_cli.plan.speed import DraftCostModel, SpeedPrediction, predict_speed
 from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.loader.head_source import HeadSource, open_head
 from specfleet_engine.loader.source import check_target
@@ -17,12 +17,15 @@ from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import HeadFound, read_config
 from specfleet_operator.render.pod import engine_settings
 
-_USUAL_CONTEXT = 1024
+_DEFAULT_CONTEXT_TOKENS = 1024
+"""The tokens in a sequence, unless `--context` says otherwise."""
 
 
 @dataclass(frozen=True)
-class Question:
-    hardware: Choice
+class PlanOptions:
+    """What a plan needs beyond the resource. Each field is a flag of `specfleet plan`."""
+
+    hardware: HardwareFlags
     acceptance: float
     context: int | None = None
     loads: tuple[int, ...] = ()
@@ -33,8 +36,8 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Room:
-    """The sequences of one length that run at once in a replica."""
+class SequenceCapacity:
+    """How many sequences of one length a replica runs at once. The field names are keys of the JSON output."""
 
     tokens: int
     plain: int
@@ -43,71 +46,93 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Part:
-    """The engines, or the draft workers."""
+class ComponentPlan:
+    """The device, layout and memory of one kind of pod: the engines, or the draft workers."""
 
     hardware: Hardware
     layout: Layout
-    memory: Memory
+    memory: MemoryPrediction
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that is predicted for one resource."""
+
     name: str
     spec: Spec
     acceptance: float
     context: int
-    engine: Part
-    worker: Part | None
+    engine: ComponentPlan
+    worker: ComponentPlan | None
     warnings: list[str]
-    rooms: list[Room] = field(default_factory=list)
+    capacities: list[SequenceCapacity] = field(default_factory=list)
     """Empty if it does not fit, like the speeds."""
-    speeds: list[Speed] = field(default_factory=list)
+    speeds: list[SpeedPrediction] = field(default_factory=list)
     prompt_tokens_per_s: float | None = None
     replica_price: float | None = None
-    """For an hour, with its share of the draft pool."""
+    """The price of one replica for an hour, with its share of the draft pool."""
 
     @property
     def fits(self) -> bool | None:
-        """None if a pod on a CPU has no limit to compare with."""
-        parts = [part for part in (self.engine, self.worker) if part]
-        if any(part.memory.problem for part in parts):
+        """Whether every pod's memory suffices. None if a CPU pod has no limit to compare with."""
+        components = [component for component in (self.engine, self.worker) if component]
+        if any(component.memory.problem for component in components):
             return False
-        return all(part.hardware.memory_bytes for part in parts) or None
+        return all(component.hardware.memory_bytes for component in components) or None
 
     def cost(self, tokens_per_s: float | None) -> float | None:
-        """For a million tokens."""
-        return (
-            None if self.replica_price is None or not tokens_per_s else self.replica_price / 3600 / tokens_per_s * 1e6
-        )
+        """Returns the cost of a million tokens at this rate, or None without a price or a rate."""
+        if self.replica_price is None or not tokens_per_s:
+            return None
+        return self.replica_price / 3600 / tokens_per_s * 1e6
 
 
-def make_plan(name: str, spec: Spec, question: Question) -> Plan:
-    hardware = engine_hardware(spec, question.hardware)
-    if not question.target_config:
+def make_plan(name: str, spec: Spec, options: PlanOptions) -> Plan:
+    """Plans a resource from its models' configs. Raises `PlanError` or `StartupError` if that is impossible."""
+    hardware = engine_hardware(spec, options.hardware)
+    if not options.target_config:
         check_target(spec.target.model)
-    target = _config(spec.target.model, spec.target.revision, question.target_config)
-    draft, head = _draft(spec, question, target)
+    target = _read_model_config(spec.target.model, spec.target.revision, options.target_config)
+    draft, head = _read_draft(spec, options, target)
     layout = with_head(engine_layout(spec, target, None), head) if head else engine_layout(spec, target, draft)
-    if (context := question.context or min(_USUAL_CONTEXT, layout.max_len)) > layout.max_len:
+    context = options.context or min(_DEFAULT_CONTEXT_TOKENS, layout.max_len)
+    if context > layout.max_len:
         raise PlanError(f"--context is {context}, but a request may have at most {layout.max_len} tokens")
     pod_bytes = memory_limit(spec.resources) if hardware.is_gpu else hardware.memory_bytes
     tokens_each = 1 + (spec.speculation.k if spec.draft and spec.speculation.mode == SpeculationMode.FIXED else 0)
-    engine, worker = Part(hardware, layout, predict_memory(layout, hardware, pod_bytes, context, tokens_each)), None
+    memory = predict_memory(layout, hardware, pod_bytes=pod_bytes, context=context, tokens_each=tokens_each)
+    worker = None
     if draft and spec.pool and spec.pool.replicas:
-        device, own = worker_hardware(spec, question.hardware, hardware), worker_layout(spec, draft)
-        worker = Part(device, own, predict_memory(own, device, None, context, 1))
-    plan = Plan(name, spec, question.acceptance, context, engine, worker, _warnings(spec, target, draft, head))
-    return plan if plan.fits is False else _with_speeds(plan, question)
+        worker = _draft_worker(spec, draft, worker_hardware(spec, options.hardware, hardware), context)
+    plan = Plan(
+        name=name,
+        spec=spec,
+        acceptance=options.acceptance,
+        context=context,
+        engine=ComponentPlan(hardware, layout, memory),
+        worker=worker,
+        warnings=_warnings(spec, target, draft, head),
+    )
+    return plan if plan.fits is False else _with_speeds(plan, options)
 
 
-def _config(model: str, revision: str | None, folder: Path | None) -> ModelConfig:
+def _draft_worker(spec: Spec, draft: ModelConfig, hardware: Hardware, context: int) -> ComponentPlan:
+    layout = worker_layout(spec, draft)
+    memory = predict_memory(layout, hardware, pod_bytes=None, context=context, tokens_each=1)
+    return ComponentPlan(hardware, layout, memory)
+
+
+def _read_model_config(model: str, revision: str | None, folder: Path | None) -> ModelConfig:
+    """Reads a model's config, from `folder` if the user gave one."""
     return read_config(fetch(str(folder.absolute()))) if folder else fetch_config(model, revision)
 
 
-def _draft(spec: Spec, question: Question, target: ModelConfig) -> tuple[ModelConfig | None, HeadSource | None]:
+def _read_draft(spec: Spec, options: PlanOptions, target: ModelConfig) -> tuple[ModelConfig | None, HeadSource | None]:
+    """Reads the draft as (model config, trained head), of which at most one is set."""
+    if not spec.draft:
+        return None, None
     try:
-        return _config(spec.draft.model, spec.draft.revision, question.draft_config) if spec.draft else None, None
+        return _read_model_config(spec.draft.model, spec.draft.revision, options.draft_config), None
     except HeadFound as found:
         if spec.pool:
             raise
@@ -131,55 +156,83 @@ def _warnings(spec: Spec, target: ModelConfig, draft: ModelConfig | None, head: 
     return warnings
 
 
-def _with_speeds(plan: Plan, question: Question) -> Plan:
-    spec, layout, hardware = plan.spec, plan.engine.layout, plan.engine.hardware
-    rooms = [_room(plan, tokens) for tokens in dict.fromkeys((plan.context, layout.max_len))]
-    room, target = rooms[0], Passes(layout.shards[0], hardware, layout.kept(plan.context), spec.target.nodes)
-    if too_many := [load for load in question.loads if load > room.plain]:
-        raise PlanError(
-            f"--load is {too_many[0]}, but a replica runs at most {room.plain} sequences of {room.tokens} tokens"
-        )
-    usual = [load for load in (1, 4, 16, 64, room.speculating, room.plain) if load and load <= room.plain]
-    draft = _drafting(plan, target, room.speculating or 0)
+def _with_speeds(plan: Plan, options: PlanOptions) -> Plan:
+    """Completes a plan that fits with its capacity, speed and price."""
+    layout = plan.engine.layout
+    capacities = [_capacity(plan, tokens) for tokens in dict.fromkeys((plan.context, layout.max_len))]
+    target = PassCostModel(
+        layout.shards[0], plan.engine.hardware, layout.cached_tokens(plan.context), plan.spec.target.nodes
+    )
+    draft = _draft_cost_model(plan, target, capacities[0].speculating or 0)
     speeds = [
-        predict_speed(target, draft, spec.speculation, load, layout.pass_tokens, plan.acceptance)
-        for load in sorted(set(question.loads or usual))
+        predict_speed(
+            target, draft, plan.spec.speculation, load=load, pass_tokens=layout.pass_tokens, acceptance=plan.acceptance
+        )
+        for load in _loads(options.loads, capacities[0])
     ]
-    prompt_s = replace(target, context=plan.context // 2).seconds(1, layout.prefill_tokens)
-    prompt_rate, price = layout.prefill_tokens / prompt_s, _replica_price(plan, question)
-    return replace(plan, rooms=rooms, speeds=speeds, prompt_tokens_per_s=prompt_rate, replica_price=price)
+    # On average, a chunk of a prompt attends to half of the prompt.
+    chunk_s = replace(target, context=plan.context // 2).seconds(1, layout.prefill_tokens)
+    return replace(
+        plan,
+        capacities=capacities,
+        speeds=speeds,
+        prompt_tokens_per_s=layout.prefill_tokens / chunk_s,
+        replica_price=_replica_price(plan, options),
+    )
 
 
-def _room(plan: Plan, tokens: int) -> Room:
-    layout, budget, worker = plan.engine.layout, plan.engine.memory.budget, plan.worker
+def _loads(requested: tuple[int, ...], capacity: SequenceCapacity) -> list[int]:
+    """Returns the loads to predict: those of `--load`, or else a few up to the replica's capacity."""
+    for load in requested:
+        if load > capacity.plain:
+            raise PlanError(
+                f"--load is {load}, but a replica runs at most {capacity.plain} sequences of {capacity.tokens} tokens"
+            )
+    defaults = [
+        load for load in (1, 4, 16, 64, capacity.speculating, capacity.plain) if load and load <= capacity.plain
+    ]
+    return sorted(set(requested or defaults))
+
+
+def _capacity(plan: Plan, tokens: int) -> SequenceCapacity:
+    layout = plan.engine.layout
+    budget = plan.engine.memory.budget
+    worker = plan.worker
     assert budget
-    plain = min(sequences(layout, budget, tokens, 1), layout.settings.max_sequences, layout.pass_tokens)
+    in_pool = sequences_in_pool(layout, budget, tokens, with_draft=False)
+    plain = min(in_pool, layout.settings.max_sequences, layout.pass_tokens)
     if worker and worker.memory.budget:
-        drafted = int(sequences(worker.layout, worker.memory.budget, tokens) / _engines_per_worker(plan.spec))
-        return Room(tokens, plain, min(plain, drafted))
-    return Room(tokens, plain, min(plain, sequences(layout, budget, tokens)) if layout.settings.draft else None)
+        in_worker = sequences_in_pool(worker.layout, worker.memory.budget, tokens, with_draft=True)
+        speculating = min(plain, int(in_worker / _engines_per_worker(plan.spec)))
+    elif layout.settings.draft:
+        speculating = min(plain, sequences_in_pool(layout, budget, tokens, with_draft=True))
+    else:
+        speculating = None
+    return SequenceCapacity(tokens, plain, speculating)
 
 
-def _drafting(plan: Plan, target: Passes, most: int) -> Drafting | None:
-    if worker := plan.worker:
-        passes = Passes(worker.layout.shards[0], worker.hardware, plan.context)
-        return Drafting(passes, most, _engines_per_worker(plan.spec))
+def _draft_cost_model(plan: Plan, target: PassCostModel, max_sequences: int) -> DraftCostModel | None:
+    worker = plan.worker
+    if worker:
+        passes = PassCostModel(worker.layout.shards[0], worker.hardware, plan.context)
+        return DraftCostModel(passes, max_sequences, _engines_per_worker(plan.spec))
     drafts = plan.engine.layout.shards[1:]
-    return Drafting(replace(target, shard=drafts[0]), most) if drafts else None
+    return DraftCostModel(replace(target, shard=drafts[0]), max_sequences) if drafts else None
 
 
 def _engines_per_worker(spec: Spec) -> float:
-    """Under autoscaling, at its most."""
+    """Returns how many engines share a draft worker. Under autoscaling, it assumes `maxReplicas`."""
     assert spec.pool
     return max(1, spec.autoscaling.max_replicas if spec.autoscaling else spec.replicas) / spec.pool.replicas
 
 
-def _replica_price(plan: Plan, question: Question) -> float | None:
-    if question.price is None:
+def _replica_price(plan: Plan, options: PlanOptions) -> float | None:
+    """Returns the hourly price of a replica's GPUs or CPU pods, plus its share of a draft worker."""
+    if options.price is None:
         return None
     target = plan.spec.target
-    price = question.price * (target.tensor_parallel if plan.engine.hardware.is_gpu else target.nodes)
+    price = options.price * (target.tensor_parallel if plan.engine.hardware.is_gpu else target.nodes)
     if plan.worker:
-        each = question.price if question.draft_price is None else question.draft_price
-        price += each / _engines_per_worker(plan.spec)
+        worker_price = options.price if options.draft_price is None else options.draft_price
+        price += worker_price / _engines_per_worker(plan.spec)
     return price

@@ -9,13 +9,14 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from specfleet_api.util.quantity import format_bytes
-from specfleet_cli.plan.planner import Part, Plan
-from specfleet_cli.plan.speed import Depth
+from specfleet_cli.plan.planner import ComponentPlan, Plan
+from specfleet_cli.plan.speed import SpeedPrediction
 
 CAVEAT = "These are predictions from the models' configs, not measurements. None has been checked on a GPU."
 
 
-def data(plan: Plan) -> dict[str, Any]:
+def as_json(plan: Plan) -> dict[str, Any]:
+    """Returns one entry of `predictions` in the output of `--json`."""
     speeds = [
         asdict(speed)
         | {"plain_cost_per_million": plan.cost(speed.plain_tokens_per_s)}
@@ -27,32 +28,33 @@ def data(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "warnings": plan.warnings,
         "assumed": {"acceptance": plan.acceptance, "context": plan.context, "replica_price": plan.replica_price},
-        "engine": _part_data(plan.engine),
-        "draft_worker": plan.worker and _part_data(plan.worker),
-        "sequences": [asdict(room) for room in plan.rooms],
+        "engine": _component_json(plan.engine),
+        "draft_worker": _component_json(plan.worker) if plan.worker else None,
+        "sequences": [asdict(capacity) for capacity in plan.capacities],
         "loads": speeds,
         "prompt_tokens_per_s": plan.prompt_tokens_per_s,
         "prompt_cost_per_million": plan.cost(plan.prompt_tokens_per_s),
     }
 
 
-def text(plan: Plan) -> Iterator[RenderableType]:
+def as_text(plan: Plan) -> Iterator[RenderableType]:
+    """Yields the plan's paragraphs and tables, for the terminal."""
     spec = plan.spec
     verdict = {True: "predicted to fit", False: "predicted NOT to fit", None: "no memory limit to compare with"}
     yield f"{plan.name}: {verdict[plan.fits]}"
     yield f"Target: {spec.target.model}\nDraft: {spec.draft.model if spec.draft else 'none'}"
     yield from (f"Warning: {warning}" for warning in plan.warnings)
-    yield from _memory(plan.engine, "the engine")
+    yield from _memory_section(plan.engine, "the engine")
     if plan.worker:
-        yield from _memory(plan.worker, "a draft worker")
+        yield from _memory_section(plan.worker, "a draft worker")
     if plan.speeds:
-        yield from _sequences(plan)
-        yield from _speedups(plan)
-        yield from _throughput(plan)
+        yield from _capacity_section(plan)
+        yield from _speedup_section(plan)
+        yield from _throughput_section(plan)
 
 
-def _part_data(part: Part) -> dict[str, Any]:
-    return {"hardware": asdict(part.hardware), "memory": asdict(part.memory)}
+def _component_json(component: ComponentPlan) -> dict[str, Any]:
+    return {"hardware": asdict(component.hardware), "memory": asdict(component.memory)}
 
 
 def _table(*headers: str) -> Table:
@@ -62,11 +64,14 @@ def _table(*headers: str) -> Table:
     return table
 
 
-def _memory(part: Part, role: str) -> Iterator[RenderableType]:
-    memory, hardware, settings = part.memory, part.hardware, part.layout.settings
+def _memory_section(component: ComponentPlan, role: str) -> Iterator[RenderableType]:
+    memory = component.memory
+    hardware = component.hardware
+    settings = component.layout.settings
     count = settings.tensor_parallel if hardware.is_gpu else settings.nodes
     unit = hardware.name if hardware.is_gpu else "CPU pod"
-    yield f"\nPredicted memory of {role}, on {f'the first {unit} of {count}' if count > 1 else f'one {unit}'}"
+    where = f"the first {unit} of {count}" if count > 1 else f"one {unit}"
+    yield f"\nPredicted memory of {role}, on {where}"
     table = _table("", "Size", "Bytes")
     for label, size in (
         ("Weights", memory.weight_bytes),
@@ -87,37 +92,46 @@ def _memory(part: Part, role: str) -> Iterator[RenderableType]:
         yield f"It does not fit: {memory.problem}."
 
 
-def _sequences(plan: Plan) -> Iterator[RenderableType]:
+def _capacity_section(plan: Plan) -> Iterator[RenderableType]:
     yield f"\nPredicted sequences at once in a replica (maxSequences is {plan.spec.batching.max_sequences})"
-    table = _table("Tokens each", "Plain", *([] if plan.rooms[0].speculating is None else ["Speculating"]))
-    for room in plan.rooms:
-        table.add_row(*(str(count) for count in (room.tokens, room.plain, room.speculating) if count is not None))
+    table = _table("Tokens each", "Plain", *([] if plan.capacities[0].speculating is None else ["Speculating"]))
+    for capacity in plan.capacities:
+        table.add_row(
+            *(str(count) for count in (capacity.tokens, capacity.plain, capacity.speculating) if count is not None)
+        )
     yield table
 
 
-def _speedups(plan: Plan) -> Iterator[RenderableType]:
-    if plan.rooms[0].speculating is None:
+def _speedup_section(plan: Plan) -> Iterator[RenderableType]:
+    if plan.capacities[0].speculating is None:
         yield "\nNo speed-up is predicted without a draft model. What lookup gains depends on the text."
         return
     yield f"\nPredicted speed-up at an assumed acceptance of {plan.acceptance:g} (and the break-even)"
     table = _table("K", *(f"Load {speed.load}" for speed in plan.speeds))
     for k in range(1, plan.spec.speculation.max_k + 1):
-        table.add_row(str(k), *(_cell(s.depths[k - 1]) if k <= len(s.depths) else "no room" for s in plan.speeds))
+        table.add_row(str(k), *(_speedup_cell(speed, k) for speed in plan.speeds))
     yield table
 
 
-def _cell(depth: Depth) -> str:
-    return f"{depth.speedup:.2f}x ({'none' if depth.break_even is None else f'{depth.break_even:.0%}'})"
+def _speedup_cell(speed: SpeedPrediction, k: int) -> str:
+    if k > len(speed.depths):
+        return "no room"
+    depth = speed.depths[k - 1]
+    break_even = "none" if depth.break_even is None else f"{depth.break_even:.0%}"
+    return f"{depth.speedup:.2f}x ({break_even})"
 
 
-def _throughput(plan: Plan) -> Iterator[RenderableType]:
-    hardware, priced = plan.engine.hardware, plan.replica_price is not None
+def _throughput_section(plan: Plan) -> Iterator[RenderableType]:
+    hardware = plan.engine.hardware
+    priced = plan.replica_price is not None
     yield f"\nPredicted output of a replica in mode {plan.spec.speculation.mode}, at {plan.context} tokens of context"
     table = _table("Load", "K", "Tokens/s", "Plain", "ms a token", *(["Cost a million", "Plain"] if priced else []))
     for speed in plan.speeds:
-        rates = speed.tokens_per_s, speed.plain_tokens_per_s
-        figures = [*(f"{rate:,.1f}" for rate in rates), f"{1000 * speed.load / speed.tokens_per_s:.1f}"]
-        table.add_row(str(speed.load), str(speed.k), *figures, *(f"{plan.cost(r):.3f}" for r in rates if priced))
+        rates = (speed.tokens_per_s, speed.plain_tokens_per_s)
+        throughputs = [f"{rate:,.1f}" for rate in rates]
+        ms_per_token = f"{1000 * speed.load / speed.tokens_per_s:.1f}"
+        costs = [f"{plan.cost(rate):.3f}" for rate in rates if priced]
+        table.add_row(str(speed.load), str(speed.k), *throughputs, ms_per_token, *costs)
     yield table
     cost = f", at {plan.cost(plan.prompt_tokens_per_s):.3f} a million" if priced else ""
     yield f"Prompts come on top: {plan.prompt_tokens_per_s:,.0f} tokens/s{cost}."

@@ -11,7 +11,7 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from specfleet_cli.main import app
-from tests.support.bench_server import END, TOKEN, WHOLE, fake, never, stream
+from tests.support.bench_server import END, TOKEN, WHOLE, fake_server, never, stream
 from tests.support.cli import start
 
 
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def nobody():
+def closed_port_url():
     """A port that is ours and refuses connections."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
@@ -37,7 +37,8 @@ def test_a_sweep_reports_in_three_forms(server, folder):
     flags = ["--concurrency=1,6", "--rate=200", "--requests=4", "--max-tokens=24", "--ignore-eos"]
     result = bench(f"{server.url}/v1", *flags, "--json=out.json", "--html=out.html")
     assert result.exit_code == 0, result.output
-    report, page = json.loads((folder / "out.json").read_text()), (folder / "out.html").read_text()
+    report = json.loads((folder / "out.json").read_text())
+    page = (folder / "out.html").read_text()
     assert (report["format_version"], report["complete"], report["options"]["model"]) == (1, True, server.model)
     assert [(*level["load"].values(), level["requests"]) for level in report["levels"]] == [
         (1, None, 4),
@@ -47,8 +48,8 @@ def test_a_sweep_reports_in_three_forms(server, folder):
     for level in report["levels"]:
         assert (level["failed"], level["output_tokens"]) == (0, 24 * level["requests"])
         assert 0 < level["ttft_s"]["p50"] <= level["ttft_s"]["p95"] <= level["ttft_s"]["p99"]
-        drafts = level["speculation"]
-        assert 0 < drafts["accepted_of_drafted"] <= drafts["acceptance"] <= 1 < drafts["tokens_per_step"] <= 4
+        stats = level["speculation"]
+        assert 0 < stats["accepted_of_drafted"] <= stats["acceptance"] <= 1 < stats["tokens_per_step"] <= 4
         assert all(f"{level['tokens_per_s']:,.1f}" in text for text in (result.stdout, page))
     assert page.count("<svg") == 10
     assert not re.search(r'<script|src=|href="[^#]|url\([^#]', page)
@@ -94,9 +95,9 @@ def test_a_wrong_model_stops_the_run_and_keeps_an_old_report(server, folder):
         *(([flag], 2, "Invalid value") for flag in ("--extra-body=[]", "--extra-body={", "--requests=0")),
     ],
 )
-def test_a_mistake_is_named_before_the_run(nobody, folder, flags, status, message):
+def test_a_mistake_is_named_before_the_run(closed_port_url, folder, flags, status, message):
     (folder / "p.txt").write_text("Hello")
-    result = bench(nobody, *flags)
+    result = bench(closed_port_url, *flags)
     assert result.exit_code == status
     assert message in result.stderr
     assert [path.name for path in folder.iterdir()] == ["p.txt"]
@@ -116,9 +117,10 @@ async def test_a_servers_words_stay_text_and_no_metrics_means_unknown(folder):
         return web.Response(status=500, text=words) if number else stream(*WHOLE)
 
     flags = ["--concurrency=1", "--api-key=hush", "--json=out.json", "--html=out.html"]
-    async with fake(reply, model=f"{words}\x1b\ud800") as odd:
+    async with fake_server(reply, model=f"{words}\x1b\ud800") as odd:
         result = await asyncio.to_thread(bench, odd.url, *flags)
-    report, page = (folder / "out.json").read_text(), (folder / "out.html").read_text()
+    report = (folder / "out.json").read_text()
+    page = (folder / "out.html").read_text()
     assert result.stdout.count(words) == 2
     assert "\x1b" not in result.stdout
     assert "&lt;script&gt;" in page
@@ -129,7 +131,7 @@ async def test_a_servers_words_stay_text_and_no_metrics_means_unknown(folder):
 
 
 async def test_a_server_without_usage_is_an_error():
-    async with fake(lambda _: stream(TOKEN, END, "[DONE]")) as mute:
+    async with fake_server(lambda _: stream(TOKEN, END, "[DONE]")) as mute:
         result = await asyncio.to_thread(bench, mute.url)
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith("error: the server sent no `usage`")
@@ -141,7 +143,7 @@ async def test_ctrl_c_keeps_the_finished_levels(folder):
             process.send_signal(signal.SIGINT)
         return stream(*WHOLE) if number < 3 else never()
 
-    async with fake(reply) as stalling:
+    async with fake_server(reply) as stalling:
         with start("bench", f"--url={stalling.url}", "--concurrency=1,2", "--requests=2", "--json=out.json") as process:
             output, _ = await asyncio.to_thread(process.communicate)
     report = json.loads((folder / "out.json").read_text())

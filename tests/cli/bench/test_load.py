@@ -5,18 +5,20 @@ import pytest
 from aiohttp import web
 from scipy import stats
 
-from specfleet_cli.bench.client import proxy_for, root_url
+from specfleet_api.generation import Message
+from specfleet_cli.bench.client import Client, proxy_for, root_url
 from specfleet_cli.bench.errors import BenchError
-from specfleet_cli.bench.load import Client, Options, Result, arrival_times, closed_loop, poisson
-from specfleet_cli.bench.prompts import Message, Prompt
-from tests.support.bench_server import END, TOKEN, USAGE, WHOLE, fake, never, stream
+from specfleet_cli.bench.load import arrival_times, closed_loop, poisson
+from specfleet_cli.bench.prompts import Prompt
+from specfleet_cli.bench.request import RequestOptions, RequestResult
+from tests.support.bench_server import END, TOKEN, USAGE, WHOLE, fake_server, never, stream
 
 PROMPTS = [Prompt(f"Prompt {'x' * n}", group=str(n)) for n in range(6)]
 
 
 async def run(url, prompts=PROMPTS[:1], concurrency=1, api_key=None, **options):
     async with Client(url, api_key) as client:
-        return await closed_loop(client, prompts, Options(await client.first_model(), **options), concurrency)
+        return await closed_loop(client, prompts, RequestOptions(await client.first_model(), **options), concurrency)
 
 
 def most_in_flight(results):
@@ -50,8 +52,8 @@ async def test_nothing_holds_requests_back_from_a_server_that_stalls(load):
         await everyone.wait()
         return stream(*WHOLE)
 
-    async with fake(reply) as slow, Client(slow.url) as client:
-        done = await load(client, PROMPTS[:1] * 130, Options("fake", timeout_s=60), 1000)
+    async with fake_server(reply) as slow, Client(slow.url) as client:
+        done = await load(client, PROMPTS[:1] * 130, RequestOptions("fake", timeout_s=60), 1000)
     assert len(done.succeeded) == 130
 
 
@@ -62,7 +64,7 @@ def test_arrivals_are_poisson_and_follow_the_seed():
 
 
 async def test_each_request_has_its_own_salt_and_the_extra_fields():
-    async with fake(lambda _: stream(*WHOLE)) as spy:
+    async with fake_server(lambda _: stream(*WHOLE)) as spy:
         await run(spy.url, PROMPTS, api_key="key", extra={"top_k": 3, "temperature": None})
         await run(spy.url, cache_salt=False)
     *salted, (_, unsalted) = spy.seen
@@ -86,18 +88,18 @@ async def test_each_request_has_its_own_salt_and_the_extra_fields():
     ],
 )
 async def test_a_failure_is_named_and_counts_no_tokens(reply, error):
-    async with fake(reply) as broken:
+    async with fake_server(reply) as broken:
         [result] = (await run(broken.url)).results
     assert (result.error, result.output_tokens, result.ttft_s, result.tpot_s) == (error, 0, None, None)
 
 
 async def test_a_request_times_out():
-    async with fake(lambda _: never()) as silent:
+    async with fake_server(lambda _: never()) as silent:
         assert (await run(silent.url, timeout_s=0.05)).results[0].error == "not finished after 0.05 s"
 
 
 async def test_a_server_without_usage_stops_the_run():
-    async with fake(lambda number: never() if number else stream(TOKEN, END, "[DONE]")) as mute:
+    async with fake_server(lambda number: never() if number else stream(TOKEN, END, "[DONE]")) as mute:
         with pytest.raises(BenchError, match="no `usage`"):
             await run(mute.url, PROMPTS, 3)
 
@@ -105,18 +107,21 @@ async def test_a_server_without_usage_stops_the_run():
 async def test_an_opener_is_no_token_and_done_is_optional():
     opener = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
     only = {"choices": [{"delta": {"content": "x" * 300_000}, "finish_reason": "length"}]}
-    async with fake(lambda _: stream(opener, only, USAGE)) as other:
+    async with fake_server(lambda _: stream(opener, only, USAGE)) as other:
         [result] = (await run(other.url)).succeeded
     assert (result.output_tokens, result.first_token_at, result.tpot_s) == (7, result.last_token_at, None)
 
 
 def test_latencies_follow_their_definitions():
-    result = Result(PROMPTS[0], sent_at=10, first_token_at=12, last_token_at=15, output_tokens=7)
+    result = RequestResult(PROMPTS[0], sent_at=10, first_token_at=12, last_token_at=15, output_tokens=7)
     assert (result.ttft_s, result.tpot_s) == (2, 0.5)
 
 
 async def test_loopback_never_goes_through_a_proxy(monkeypatch):
-    async with fake(lambda _: stream(*WHOLE)) as target, fake(lambda _: web.Response(status=502)) as proxy:
+    async with (
+        fake_server(lambda _: stream(*WHOLE)) as target,
+        fake_server(lambda _: web.Response(status=502)) as proxy,
+    ):
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("http_proxy", proxy.url)

@@ -3,9 +3,10 @@ import json
 
 import pytest
 
+from specfleet_api.generation import Message
 from specfleet_cli.bench.errors import BenchError
-from specfleet_cli.bench.prompts import Message, Prompt, read_prompts
-from specfleet_cli.bench.workload import PromptSet, Shape
+from specfleet_cli.bench.prompts import Prompt, read_prompts
+from specfleet_cli.bench.workload import PromptSet, SyntheticShape
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -35,6 +36,8 @@ SAVED = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-be": lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
+    "ctrl-z": lambda text: text.encode() + b"\x1a",
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank": lambda text: ("\n" + text.replace("\n", "\n \t\n\n")).encode(),
@@ -68,6 +71,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form, saved):
         (b'["a", "b"]', "whole file"),
         (b"7", "an object or a string"),
         (b'{"prompt": "caf\xe9"}', "save the file as UTF-8"),
+        (b'{"prompt": "a\0"}', "save the file as UTF-8"),
+        (codecs.BOM_UTF8 + b'{"prompt": "a"}', "byte-order mark"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, problem):
@@ -78,7 +83,15 @@ def test_a_bad_line_is_named(tmp_path, line, problem):
 
 @pytest.mark.parametrize(
     ("data", "problem"),
-    [(b"\n \n", "holds no prompts"), (b'["a", {}]', "item 2"), ("text".encode("utf-16-le"), "not UTF-8")],
+    [
+        (b"\n \n", "holds no prompts"),
+        (b'["a", {}]', "item 2"),
+        ("text".encode("utf-16-le"), "not UTF-8"),
+        ("一二三".encode("utf-16-le"), "not UTF-8"),
+        (codecs.BOM_UTF8 + b"a\nb\ncaf\xe9\n", "p.txt, line 3: this is not UTF-8"),
+        ("a\r\nb".encode("utf-16")[:-1], "p.txt, line 2: this is not UTF-16"),
+        ("a\n".encode("utf-16") * 2, "p.txt, line 2: .* byte-order mark"),
+    ],
 )
 def test_a_bad_file_is_refused(tmp_path, data, problem):
     (tmp_path / "p.txt").write_bytes(data)
@@ -96,7 +109,7 @@ def test_a_set_is_shuffled_by_the_seed_and_goes_round():
 
 @pytest.mark.parametrize(("name", "words", "output"), [("short", range(8, 65), 128), ("LONG", [512], 256)])
 def test_a_shape_makes_new_prompts_of_its_lengths(name, words, output):
-    shape = Shape.parse(name, seed=0)
+    shape = SyntheticShape.parse(name, seed=0)
     prompts = shape.take(300) + shape.take(300)
     assert {len(prompt.content.split()) for prompt in prompts} == set(words)
     assert (len(set(prompts)), shape.output_tokens) == (600, output)

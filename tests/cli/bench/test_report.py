@@ -3,11 +3,12 @@ from xml.etree import ElementTree
 import pytest
 
 from specfleet_api import metrics
-from specfleet_cli.bench.load import Result, Run
+from specfleet_cli.bench.load import LoadRun
 from specfleet_cli.bench.plot import line_plot
 from specfleet_cli.bench.prompts import Prompt
-from specfleet_cli.bench.report import Level, Load, Percentiles
-from specfleet_cli.bench.speculation import Speculation, between
+from specfleet_cli.bench.report import LevelResult, Load, Percentiles
+from specfleet_cli.bench.request import RequestResult
+from specfleet_cli.bench.speculation import SpeculationStats, stats_between
 
 
 def vllm(scale):
@@ -24,7 +25,7 @@ def vllm(scale):
 
 
 def test_steps_that_draft_nothing_count_as_steps():
-    assert between(vllm(1), vllm(3)) == Speculation(None, 0.75, 2.5)
+    assert stats_between(vllm(1), vllm(3)) == SpeculationStats(None, 0.75, 2.5)
 
 
 @pytest.mark.parametrize(
@@ -41,13 +42,13 @@ def test_steps_that_draft_nothing_count_as_steps():
     ],
 )
 def test_speculation_is_unknown_without_sound_counts(before, after):
-    assert between(before, after) == Speculation(None, None, None)
+    assert stats_between(before, after) == SpeculationStats(None, None, None)
 
 
 def test_a_level_leaves_failures_out_of_its_latencies():
-    good = [Result(Prompt("a"), 0, n, n + 2, 200, prompt_tokens=3, output_tokens=5) for n in range(101)]
-    bad = [Result(Prompt("a"), 0, 900, 1000, 1010, error="HTTP 500: oops")] * 2
-    level = Level.of(Load(concurrency=1), Run(good + bad), Speculation())
+    good = [RequestResult(Prompt("a"), 0, n, n + 2, 200, prompt_tokens=3, output_tokens=5) for n in range(101)]
+    bad = [RequestResult(Prompt("a"), 0, 900, 1000, 1010, error="HTTP 500: oops")] * 2
+    level = LevelResult.of(Load(concurrency=1), LoadRun(good + bad), SpeculationStats())
     assert (level.ttft_s, level.tpot_s) == (Percentiles(50, 95, 99), Percentiles(0.5, 0.5, 0.5))
     assert (level.requests, level.failed, level.errors) == (103, 2, {"HTTP 500: oops": 2})
     assert (level.prompt_tokens, level.output_tokens, level.tokens_per_s) == (303, 505, 0.5)

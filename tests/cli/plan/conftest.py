@@ -25,6 +25,8 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def plan(run):
+    """Runs the command with `--json`, checks its exit status, and returns the one prediction."""
+
     def predicted(spec, *flags):
         result = run(spec, "--json", *flags)
         assert result.exit_code in (0, 3), result.output

@@ -1,4 +1,4 @@
-"""Sets a real server's resident memory beside the plan's figure: `python -m tests.plan.resident MANIFEST`."""
+"""Sets a real server's resident memory beside the plan's figure: `python -m tests.cli.plan.resident MANIFEST`."""
 
 import random
 import sys
@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from specfleet_api.resource import SpeculationMode
-from specfleet_cli.plan.hardware import Choice
+from specfleet_cli.plan.hardware import HardwareFlags
 from specfleet_cli.plan.manifest import read_manifest
-from specfleet_cli.plan.planner import Question, make_plan
+from specfleet_cli.plan.planner import PlanOptions, make_plan
 from specfleet_engine.checkpoint.hub import fetch
 from tests.support.server import Server, eventually
 
@@ -20,8 +20,9 @@ _CONTEXT = 256
 
 def predicted_and_resident(spec, folder):
     """The prefix cache keeps each request's pages, so distinct prompts that outnumber the pool touch all of it."""
-    plan = make_plan("chat", spec, Question(Choice(), acceptance=0.7, context=_CONTEXT))
-    settings, memory = plan.engine.layout.settings, plan.engine.memory
+    plan = make_plan("chat", spec, PlanOptions(HardwareFlags(), acceptance=0.7, context=_CONTEXT))
+    settings = plan.engine.layout.settings
+    memory = plan.engine.memory
     for model in filter(None, (settings.model, settings.draft)):
         fetch(model)
     capacity = memory.budget.pages * memory.budget.page_tokens(memory.token_bytes[0])
@@ -36,7 +37,7 @@ def predicted_and_resident(spec, folder):
             prompt = " ".join(random.Random(seed).choices(["red", "cat", "sea", "old", "run"], k=_CONTEXT - 16))
             return server.complete(prompt, 16, timeout=600).usage.prompt_tokens
 
-        with ThreadPoolExecutor(plan.rooms[0].plain) as clients:
+        with ThreadPoolExecutor(plan.capacities[0].plain) as clients:
             assert sum(clients.map(ask, range(capacity * 5 // 4 // _CONTEXT + 1))) > capacity
         leader = psutil.Process(server.process.pid)
         return memory, sum(each.memory_info().rss for each in (leader, *leader.children(recursive=True)))

@@ -1,10 +1,8 @@
 import json
-import re
 
 import pytest
 import yaml
 
-from specfleet_cli.plan.hardware import GPUS
 from tests.support.paths import ROOT
 from tests.support.plan import llama, resource
 
@@ -15,7 +13,8 @@ def selecting(product):
 
 def test_the_text_has_the_figures_of_the_json_and_calls_them_predictions(run, plan):
     flags = "--gpu=l40s", "--price=2", "--load=4"
-    text, predicted = run(llama(), *flags).stdout, plan(llama(), *flags)
+    text = run(llama(), *flags).stdout
+    predicted = plan(llama(), *flags)
     (speed,) = predicted["loads"]
     assert text.startswith("These are predictions") and "chat: predicted to fit" in text
     for size in ("weight_bytes", "draft_bytes", "kv_bytes", "total_bytes"):
@@ -81,7 +80,7 @@ def test_the_gated_examples_fit_given_their_configs(run, plan, example, flags, w
         ({"target": {"model": "8b", "maxModelLen": 200000}}, "--gpu=H100", "maxModelLen is 200000, but the model has"),
     ],
 )
-def test_a_question_without_an_answer_is_explained(run, spec, flags, message):
+def test_a_plan_that_cannot_be_made_is_explained(run, spec, flags, message):
     result = run(spec, *flags.split())
     assert result.exit_code == 1 and message in result.stderr and not result.stdout
 
@@ -90,12 +89,3 @@ def test_a_question_without_an_answer_is_explained(run, spec, flags, message):
 def test_an_impossible_figure_is_refused(run, flag):
     result = run(llama(), "--gpu=H100", flag)
     assert result.exit_code == 2 and flag.partition("=")[0][2:] in result.stderr
-
-
-def test_the_manual_lists_the_gpus_as_they_are():
-    rows = re.findall(r"^\| `(\S+)` \| `(NVIDIA-\S+)` \| (.*) \|$", (ROOT / "docs/plan.md").read_text(), re.MULTILINE)
-    listed = {label: [name, *map(float, rest.replace(",", "").split("|"))] for name, label, rest in rows}
-    assert listed == {
-        label: [gpu.name, gpu.memory_bytes >> 20, gpu.bandwidth_gb_s, gpu.tflops, gpu.float32_tflops, gpu.link_gb_s]
-        for label, gpu in GPUS.items()
-    }

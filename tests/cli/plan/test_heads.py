@@ -29,7 +29,8 @@ def test_a_heads_weights_and_pages_are_those_that_an_engine_loads(plan, tmp_path
         Medusa().save(tmp_path / kind)
     spec = {"device": "cpu", "target": {"model": save_model(tmp_path / "target", num_hidden_layers=LAYERS)}}
     spec |= {"draft": {"model": kind, "quantization": quantization}, "kvCache": {"size": "8Mi"}}
-    memory, loaded = plan(spec)["engine"]["memory"], load_rank(settings_of(spec))
+    memory = plan(spec)["engine"]["memory"]
+    loaded = load_rank(settings_of(spec))
     assert memory["weight_bytes"] + memory["draft_bytes"] == loaded.weight_bytes
     assert memory["budget"] == vars(loaded.budget)
 

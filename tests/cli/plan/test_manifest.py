@@ -26,7 +26,8 @@ SERVICE = "apiVersion: v1\nkind: Service\nmetadata: {name: other}\n"
         TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        f"{SERVICE}op: =\n---\n\ufeff{TEXT}".encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        f"{SERVICE}op: =\n---\n{TEXT}".encode(),
         f"# head\n---\n{SERVICE}---\n# nothing\n---\n{TEXT}...\n---\n".encode(),
         f"{TEXT}  draft:\n  speculation:\nstatus: {{replicas: 1}}\n".encode(),
         TEXT.replace("{size: 2Gi}", "{<<: {size: 1Gi}, size: 2Gi}").encode(),
@@ -76,6 +77,8 @@ def test_a_wrong_field_is_named(more, message):
     [
         ("", "holds no SpeculativeDeployment"),
         (SERVICE, "holds no SpeculativeDeployment, only Service"),
+        (f"{SERVICE}---\n\ufeff{TEXT}", "byte-order mark"),
+        (TEXT.replace("apiVersion: ", "apiVersion:\xa0"), "line 1 has a no-break space"),
         ("some words", "must be a Kubernetes object"),
         (TEXT.replace("Deployment", "Deploymnt"), "kind must be SpeculativeDeployment, not 'SpeculativeDeploymnt'"),
         (TEXT.replace("specfleet.dev", "specfleet.io"), "apiVersion must be specfleet.dev/v1alpha1"),
@@ -99,3 +102,8 @@ def test_a_wrong_file_is_explained(text, message):
 def test_another_encoding_is_explained():
     with pytest.raises(PlanError, match="save it as UTF-8"):
         read_manifest(TEXT.encode("cp1252"))
+
+
+def test_a_syntax_error_in_utf_16_quotes_its_line():
+    with pytest.raises(PlanError, match=r"line 7 .* at '\\tkvCache: \{size: 2Gi\}'"):
+        read_manifest(TEXT.replace("  kvCache", "\tkvCache").replace("\n", "\r\n").encode("utf-16"))

@@ -16,9 +16,10 @@ def held_bytes(model):
     return model.table.nbytes + sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def check(plan, target, draft):
+def assert_predicted_weights_match_loaded(plan, target, draft):
     spec = {"device": "cpu", "target": target, "draft": draft, "kvCache": {"size": "8Mi"}}
-    memory, loaded = plan(spec)["engine"]["memory"], load_rank(settings_of(spec))
+    memory = plan(spec)["engine"]["memory"]
+    loaded = load_rank(settings_of(spec))
     held = [held_bytes(model) for model, _ in loaded.models_and_caches]
     assert [memory["weight_bytes"], memory["draft_bytes"]] == pytest.approx(held, rel=0.1)
 
@@ -26,13 +27,15 @@ def check(plan, target, draft):
 @pytest.mark.parametrize(("kind", "file"), [("int8", "Q4_0"), ("int4", "Q8_0"), ("fp8", "Q4_0")])
 def test_a_target_rounded_at_load_with_a_gguf_draft(plan, tmp_path, kind, file):
     model = save_model(tmp_path / "model", hidden_size=128)
-    check(plan, {"model": model, "quantization": kind}, {"model": convert(model, tmp_path / "draft.gguf", file)[0]})
+    assert_predicted_weights_match_loaded(
+        plan, {"model": model, "quantization": kind}, {"model": convert(model, tmp_path / "draft.gguf", file)[0]}
+    )
 
 
 @pytest.mark.parametrize("case", ["awq", "gptq-4", "packed-8"])
 def test_a_checkpoint_with_a_draft_rounded_at_load(plan, tmp_path, case):
     packed, plain = checkpoint(tmp_path, case)
-    check(plan, {"model": packed}, {"model": plain, "quantization": "int4"})
+    assert_predicted_weights_match_loaded(plan, {"model": packed}, {"model": plain, "quantization": "int4"})
 
 
 def test_a_70b_model_fits_one_gpu_in_4_bits_and_halves_over_two(plan, tmp_path):
