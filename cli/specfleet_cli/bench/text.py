@@ -1,36 +1,44 @@
-"""Reads a text file as people save one."""
+"""Reads a text file in the encodings that editors and shells save."""
 
-import codecs
+import io
+import json
 import re
 from pathlib import Path
 
 from specfleet_cli.bench.errors import BenchError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_DOS_END_OF_FILE = "\x1a"
+"""The Ctrl-Z that Windows' `copy` puts at the end of a file."""
 
 
 def read_text(path: Path) -> str:
+    """Reads UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes a newline."""
     try:
-        return _decode(path.read_bytes())
+        data = path.read_bytes()
+        encoding = json.detect_encoding(data)
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise BenchError(f"{path}, {error}") from error
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        text = data[: error.start].decode(encoding) + "\0"
-    # Files that were joined have a mark in the middle, and old DOS tools end a file with Ctrl-Z.
-    text = re.sub("^\ufeff", "", re.sub("\r\n?", "\n", text), flags=re.MULTILINE).removesuffix("\x1a")
+        before = error.object[: error.start].decode(encoding)
+        raise _refusal(path, before, _not_text(encoding)) from error
+    # These decode without an error, but could be measured as text that nobody wrote.
+    if encoding.endswith(("-le", "-be")):  # there is no byte-order mark, so the byte order is a guess
+        raise _refusal(path, "", _not_text(encoding))
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"line {line}: this is not {encoding.upper()} text; save the file as UTF-8")
-    return text
+        raise _refusal(path, text[: text.index("\0")], _not_text(encoding))
+    if "\n\ufeff" in text:
+        before = text[: text.index("\n\ufeff") + 1]
+        raise _refusal(path, before, "it starts with a byte-order mark, as when files are joined; remove the mark")
+    return text.removesuffix(_DOS_END_OF_FILE)
+
+
+def _not_text(encoding: str) -> str:
+    name = encoding.upper() if encoding in ("utf-16", "utf-32") else "UTF-8"
+    return f"this is not {name} text; save the file as UTF-8"
+
+
+def _refusal(path: Path, text_before: str, problem: str) -> BenchError:
+    """An error that names the file, and the line on which `text_before` ends."""
+    line = 1 + len(re.findall("\r\n?|\n", text_before))
+    return BenchError(f"{path}, line {line}: {problem}")
