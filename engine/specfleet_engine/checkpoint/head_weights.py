@@ -1,4 +1,4 @@
-"""A trained head's tensors. Layouts differ in which ones they have, so it can be asked."""
+"""Reads a trained head's tensors."""
 
 from pathlib import Path
 
@@ -28,6 +28,8 @@ def _files(folder: Path) -> list[str]:
 
 
 class HeadWeights(Weights):
+    """The weights of an EAGLE-3 or Medusa head. Published layouts differ, so `name in weights` tells what is there."""
+
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:
         self._tensors = SafetensorsModel(folder, _files(folder), None)
         super().__init__(folder, dtype, self._tensors)
@@ -36,8 +38,13 @@ class HeadWeights(Weights):
         return name in self._tensors
 
     def read_ids(self, name: str, count: int, vocabulary: int, offsets: bool = False) -> torch.Tensor:
-        """The target's id for each of the head's. With `offsets`, the checkpoint has their differences."""
-        ids = self._as_stored(name, (torch.int64, torch.int32), (count,)).long() + offsets * torch.arange(count)
+        """Reads the target's token id for each of the head's `count` ids.
+
+        With `offsets`, the checkpoint stores target_id - head_id.
+        """
+        ids = self._as_stored(name, (torch.int64, torch.int32), (count,)).long()
+        if offsets:
+            ids += torch.arange(count)
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise StartupError(
                 f"the head's {name} gives ids from {ids.min()} to {ids.max()}, and the target has {vocabulary};"
@@ -46,6 +53,7 @@ class HeadWeights(Weights):
         return ids
 
     def rows(self, name: str) -> int:
+        """Returns how many rows a matrix has in the checkpoint."""
         return len(self._as_stored(name, FLOATS))
 
     def _as_stored(
@@ -57,6 +65,7 @@ class HeadWeights(Weights):
             raise StartupError(f"cannot read the head in {self._folder}: {error}") from error
 
     def _read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> torch.Tensor:
-        if not (tensor := super()._read(name, shape, where)).isfinite().all():
+        tensor = super()._read(name, shape, where)
+        if not tensor.isfinite().all():
             raise StartupError(f"{name} in {self._folder} has values that are not finite in {self.dtype}")
         return tensor

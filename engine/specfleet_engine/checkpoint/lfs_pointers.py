@@ -1,4 +1,4 @@
-"""What a clone or a copy can leave in place of a model's file."""
+"""Recognises what a clone or a copy can leave in place of a model's file: a Git LFS pointer or a broken link."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,8 +8,8 @@ from specfleet_api.settings import StartupError
 _POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def refuse_stand_in(path: Path) -> None:
-    """Any other fault, a missing file included, is for the file's reader to explain."""
+def check_not_pointer(path: Path) -> None:
+    """Refuses a Git LFS pointer or a broken link. The file's reader explains any other fault, a missing file too."""
     with suppress(OSError):
         if path.is_symlink() and not path.exists():
             raise StartupError(f"{path} links to {path.readlink()}, which is missing; copy the model with cp -rL")

@@ -8,15 +8,14 @@ from safetensors import SafetensorError, safe_open
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub import INDEX
-from specfleet_engine.checkpoint.lfs_pointers import refuse_stand_in
+from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
 from specfleet_engine.checkpoint.quantization.base import FLOATS, Format
 from specfleet_engine.kernels.quantised import Quantised
 
 _HINT = "; if the checkpoint is quantised, its config.json needs a quantization_config that says how"
 
 
-def _advice(folder: Path) -> str:
-    """For a file of weights that is missing."""
+def _missing_file_advice(folder: Path) -> str:
     if (folder / INDEX).exists():
         return f"{INDEX} names it, so the download may be incomplete"
     if len(list(folder.glob("[!.]*.safetensors"))) > 1:
@@ -25,13 +24,17 @@ def _advice(folder: Path) -> str:
 
 
 class SafetensorsModel:
+    """Reads tensors by name from a set of safetensors files. `format` decodes the modules that are quantised."""
+
     def __init__(self, folder: Path, shards: list[str], format: Format | None) -> None:
-        self._folder, self._format = folder, format
+        self._folder = folder
+        self._format = format
         self._files: dict[str, Path] = {}
+        """The file that holds each tensor."""
         for path in (folder / name for name in shards):
-            refuse_stand_in(path)
+            check_not_pointer(path)
             if not path.is_file():
-                raise StartupError(f"{folder} has no {path.name}; {_advice(folder)}")
+                raise StartupError(f"{folder} has no {path.name}; {_missing_file_advice(folder)}")
             try:
                 with safe_open(path, "pt") as file:
                     self._files |= dict.fromkeys(file.keys(), path)
@@ -42,26 +45,34 @@ class SafetensorsModel:
         return name in self._files
 
     def get(self, name: str, dtypes: Collection[torch.dtype], shape: tuple[int, ...] | None = None) -> torch.Tensor:
-        if (tensor := self._view(name, shape)).dtype not in dtypes:
+        """Returns a copy of a tensor as it is stored."""
+        tensor = self._view(name, shape)
+        if tensor.dtype not in dtypes:
             raise ValueError(f"{name} is {tensor.dtype}, but config.json calls for {' or '.join(map(str, dtypes))}")
         return tensor.clone()
 
     def plain(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Embeddings and routers are used unpacked, even where a checkpoint has them quantised."""
+        """Returns the slice `where` of a tensor in `dtype`.
+
+        A quantised matrix is dequantised, because embeddings and routers are always used as plain values.
+        """
         module = name.removesuffix(".weight")
-        if len(shape) == 2 and (coded := self.quantised(module, *shape)):
-            return coded.values()[where].to(dtype)
+        quantised = self.quantised(module, *shape) if len(shape) == 2 else None
+        if quantised:
+            return quantised.values()[where].to(dtype)
         if self._format and len(shape) == 2 and self._format.storage(module) and not self._is_plain(name):
             raise StartupError(
                 f"the weights in {self._folder} lack {module}.{self._format.marker}, which config.json calls for"
             )
         if name not in self and any(f"{module}.{last}" in self for last in ("qweight", "weight_packed")):
             raise StartupError(f"the weights in {self._folder} lack {name}{_HINT}")
-        if (stored := self._view(name, shape)).dtype not in FLOATS:
+        stored = self._view(name, shape)
+        if stored.dtype not in FLOATS:
             raise StartupError(f"{name} in {self._folder} is {stored.dtype}{_HINT}")
         return stored[where].to(dtype, copy=True)
 
     def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+        """Returns a module's codes and scales, or None if it is stored as plain values."""
         if not self._format or f"{module}.{self._format.marker}" not in self:
             return None
         try:
@@ -71,13 +82,15 @@ class SafetensorsModel:
             raise StartupError(f"cannot read {module} in {self._folder}: {cause}") from error
 
     def _is_plain(self, name: str) -> bool:
-        """A writer may leave a module plain without saying so. bitsandbytes keeps its codes in one column."""
+        """Returns whether a matrix holds plain values, as a quantiser may leave it without saying so in the config."""
         if name not in self:
             return False
-        return (tensor := self._view(name, None)).dtype in FLOATS and tensor.shape[1:] != (1,)
+        tensor = self._view(name, None)
+        # bitsandbytes may label its codes as floats, but it keeps them in one column.
+        return tensor.dtype in FLOATS and tensor.shape[1:] != (1,)
 
     def _view(self, name: str, shape: tuple[int, ...] | None) -> torch.Tensor:
-        """It keeps the file mapped, so callers copy what they keep."""
+        """Returns a tensor that keeps its file memory-mapped, so callers copy what they keep."""
         if name not in self._files:
             raise StartupError(f"the weights in {self._folder} lack {name}, which config.json calls for")
         with safe_open(self._files[name], "pt") as file:

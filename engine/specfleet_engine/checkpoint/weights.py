@@ -14,50 +14,63 @@ from specfleet_engine.checkpoint.quantization.registry import find_format
 from specfleet_engine.checkpoint.safetensors_model import SafetensorsModel
 from specfleet_engine.kernels.quantised import Quantised
 
+_SAMPLE_STRIDE = 101
+"""Every so many values of a tensor enter the fingerprint."""
+
 
 def _open(path: Path) -> GgufModel | SafetensorsModel:
     if is_gguf(path):
         return GgufModel(GgufFile(path))
-    format = find_format(read_json(config), config) if (config := path / "config.json").exists() else None
-    return SafetensorsModel(path, shard_names(path), format)
+    config_path = path / "config.json"
+    quantization = find_format(read_json(config_path), config_path) if config_path.exists() else None
+    return SafetensorsModel(path, shard_names(path), quantization)
 
 
 class Weights:
-    """Reads one tensor at a time, so that loading never holds a second copy of the model."""
+    """Reads the tensors in a model's folder or GGUF file, and hashes a sample of each for the fingerprint.
+
+    It reads one tensor at a time, so that loading never holds a second copy of the model.
+    """
 
     def __init__(self, folder: Path, dtype: torch.dtype, stored: SafetensorsModel | None = None) -> None:
-        """`folder` is what `fetch` gives."""
-        self._folder, self.dtype, self._stored = folder, dtype, stored or _open(folder)
+        self.dtype = dtype
+        self._folder = folder
+        self._stored = stored or _open(folder)
         self._digest = hashlib.sha256(str(dtype).encode())
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
+        """Reads a whole tensor in `dtype`, and refuses one of another shape."""
         return self._read(name, shape, (slice(None),))
 
     def read_part(self, name: str, shape: tuple[int, int], axis: int, start: int, size: int) -> torch.Tensor:
-        """`size` rows or columns of a matrix. Those past its end are zero."""
+        """Reads `size` rows (axis 0) or columns (axis 1) of a matrix. Those past its end are zero."""
         end = min(start + size, shape[axis])
+        # A shard that is all padding still reads one row or column, and then drops it.
         part = self._read(name, shape, (slice(None),) * axis + (slice(min(start, end - 1), end),))
         part = part.narrow(axis, 0, max(0, end - start))
-        return functional.pad(part, (0, 0) * (1 - axis) + (0, size - part.shape[axis]))
+        missing = size - part.shape[axis]
+        return functional.pad(part, (0, missing) if axis else (0, 0, 0, missing))
 
     def read_quantised(self, name: str, outputs: int, inputs: int) -> Quantised | None:
-        """The matrix of the module `name`, if the checkpoint has it quantised."""
-        if coded := self._stored.quantised(name, outputs, inputs):
-            if not coded.finite:
+        """Reads the matrix of the module `name`, if the checkpoint has it quantised."""
+        matrix = self._stored.quantised(name, outputs, inputs)
+        if matrix:
+            if not matrix.finite:
                 raise StartupError(f"{name} in {self._folder} has values that are not finite, so it is damaged")
-            for part in (coded.codes, coded.scales, coded.zeros, coded.order):
-                self._sample(part)
-            self._sample(coded.levels, 1)
-        return coded
+            for part in (matrix.codes, matrix.scales, matrix.zeros, matrix.order):
+                self._hash(part)
+            self._hash(matrix.levels, stride=1)
+        return matrix
 
     def _read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> torch.Tensor:
-        self._sample(tensor := self._stored.plain(name, shape, where, self.dtype))
+        tensor = self._stored.plain(name, shape, where, self.dtype)
+        self._hash(tensor)
         return tensor
 
-    def _sample(self, tensor: torch.Tensor | None, step: int = 101) -> None:
+    def _hash(self, tensor: torch.Tensor | None, stride: int = _SAMPLE_STRIDE) -> None:
         if tensor is not None:
-            self._digest.update(tensor.flatten()[::step].float().numpy().tobytes())
+            self._digest.update(tensor.flatten()[::stride].float().numpy().tobytes())
 
     def fingerprint(self, config: object) -> str:
-        """Of the configuration, the dtype and an even sample of every tensor read so far."""
+        """Returns a hash of the configuration, the dtype, and a sample of each tensor in the order of reading."""
         return hashlib.sha256(self._digest.digest() + repr(config).encode()).hexdigest()[:16]

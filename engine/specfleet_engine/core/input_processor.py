@@ -16,48 +16,69 @@ from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from specfleet_engine.sampling.grammar import Grammars
+    from specfleet_engine.sampling.grammar import GrammarCompiler
 
 
 class InputProcessor:
-    """Any thread may use it."""
+    """Validates and tokenises requests, and builds their sequences. Any thread may use it.
+
+    `max_logprobs` limits how many log probabilities a request may ask for over its prompt.
+    """
 
     def __init__(
-        self, info: ModelInfo, tokenizer: Tokenizer, eos_token_ids: frozenset[int], prefix_caching: bool
+        self,
+        info: ModelInfo,
+        tokenizer: Tokenizer,
+        eos_token_ids: frozenset[int],
+        prefix_caching: bool,
+        *,
+        max_logprobs: int = MAX_LOGPROBS,
     ) -> None:
-        self._info, self._tokenizer, self._eos_token_ids, self._prefix_caching = (
-            info,
-            tokenizer,
-            eos_token_ids,
-            prefix_caching,
-        )
+        self._info = info
+        self._tokenizer = tokenizer
+        self._eos_token_ids = eos_token_ids
+        self._prefix_caching = prefix_caching
+        self._max_logprobs = max_logprobs
         self._defaults = read_defaults(tokenizer.folder)
 
     def prepare(self, request: Request, table: PageTable) -> Sequence:
+        """Returns the request's sequence, which will keep its KV in the empty `table`. Raises `InvalidRequest`."""
         if request.fingerprint not in ("", self._info.fingerprint):
             raise InvalidRequest("fingerprint", f"the fingerprint is another model's; this is {self._info.fingerprint}")
-        if unset := request.sampling.unset:
-            given = {name: value for name, value in self._defaults.items() if name in unset}
-            request = replace(request, sampling=replace(request.sampling, unset=frozenset(), **given))
-        sampling, prompt = request.sampling, self._encode(request)
+        request = self._with_model_defaults(request)
+        sampling = request.sampling
+        prompt = self._encode(request)
         self._tokenizer.checked(sampling.stop_token_ids, "stop_token_ids")
         self._tokenizer.checked(dict(sampling.logit_bias), "logit_bias")
-        text = IncrementalDetokenizer(self._tokenizer, prompt, sampling.stop)
-        sequence = Sequence(request, prompt, text, table, self._info.max_model_len, self._eos_token_ids)
-        sequence.logits_processor = (
-            self._rules(sampling, prompt, sequence.eos_token_ids) if needs_logits_processor(sampling) else None
-        )
-        scored = prompt if sampling.prompt_logprobs and not request.generated else None
-        if scored and len(scored) * (1 + (sampling.logprobs or 0)) > MAX_LOGPROBS:
-            raise InvalidRequest("logprobs", f"the prompt would have over {MAX_LOGPROBS} logprobs; ask for fewer")
-        sequence.logprobs = None if sampling.logprobs is None else Logprobs(self._tokenizer, sampling.logprobs, scored)
-        table.salt = sequence.cache_salt if self._prefix_caching and not scored else None  # a cache holds no logits
+
+        detokenizer = IncrementalDetokenizer(self._tokenizer, prompt, sampling.stop)
+        sequence = Sequence(request, prompt, detokenizer, table, self._info.max_model_len, self._eos_token_ids)
+        if needs_logits_processor(sampling):
+            sequence.logits_processor = self._logits_processor(sampling, prompt, sequence.eos_token_ids)
+        # A request that is being resumed has had its prompt's log probabilities already.
+        scores_prompt = sampling.prompt_logprobs and not request.generated
+        if scores_prompt and len(prompt) * (1 + (sampling.logprobs or 0)) > self._max_logprobs:
+            raise InvalidRequest("logprobs", f"the prompt would have over {self._max_logprobs} logprobs; ask for fewer")
+        if sampling.logprobs is not None:
+            sequence.logprobs = Logprobs(self._tokenizer, sampling.logprobs, prompt if scores_prompt else None)
+        # Cached pages hold no logits, so a prompt that is scored bypasses the prefix cache.
+        table.salt = sequence.cache_salt if self._prefix_caching and not scores_prompt else None
+
         if sequence.extend(self._tokenizer.checked(request.generated, "generated")).finish_reason:
             raise InvalidRequest("generated", "generated already ends the request, so nothing is left to resume")
         return sequence
 
+    def _with_model_defaults(self, request: Request) -> Request:
+        """Gives the sampling parameters that the request left unset their values from generation_config.json."""
+        unset = request.sampling.unset
+        if not unset:
+            return request
+        defaults = {name: value for name, value in self._defaults.items() if name in unset}
+        return replace(request, sampling=replace(request.sampling, unset=frozenset(), **defaults))
+
     def _encode(self, request: Request) -> list[int]:
-        param, limit = "messages" if isinstance(request.prompt, Chat) else "prompt", self._info.max_model_len
+        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        limit = self._info.max_model_len
         self._tokenizer.check_size(request.prompt, limit)
         prompt = self._tokenizer.encode(request.prompt) if request.prompt else []
         if not prompt:
@@ -66,15 +87,16 @@ class InputProcessor:
             raise InvalidRequest(param, f"{param} has {len(prompt)} tokens; with the output, at most {limit} fit")
         return prompt
 
-    def _rules(self, sampling: Sampling, prompt: list[int], eos_token_ids: frozenset[int]) -> LogitsProcessor:
-        given = sampling.schema or sampling.call_schemas
-        grammar = self._grammars.start(given, of_calls=not sampling.schema) if given else None
-        return LogitsProcessor(
-            sampling, prompt, [end for end in eos_token_ids if 0 <= end < self._tokenizer.size], grammar
-        )
+    def _logits_processor(
+        self, sampling: Sampling, prompt: list[int], eos_token_ids: frozenset[int]
+    ) -> LogitsProcessor:
+        schema = sampling.schema or sampling.call_schemas
+        grammar = self._grammar_compiler.start(schema, for_tool_calls=not sampling.schema) if schema else None
+        eos_in_vocabulary = [token for token in eos_token_ids if 0 <= token < self._tokenizer.size]
+        return LogitsProcessor(sampling, prompt, eos_in_vocabulary, grammar)
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        from specfleet_engine.sampling.grammar import Grammars  # an embedded engine may do without llguidance
+    def _grammar_compiler(self) -> GrammarCompiler:
+        from specfleet_engine.sampling.grammar import GrammarCompiler  # Only a request with a schema needs llguidance.
 
-        return Grammars(self._tokenizer, self._eos_token_ids)
+        return GrammarCompiler(self._tokenizer, self._eos_token_ids)

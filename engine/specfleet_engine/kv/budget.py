@@ -1,6 +1,7 @@
 """How many bytes the pool gets, and how they are cut into pages."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -11,16 +12,28 @@ from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.util import host
 
 _CPU_DEFAULT_BYTES = 2 << 30
+"""The pool's size on a CPU, if the settings give none."""
 
 
 @dataclass(frozen=True)
 class PoolSize:
+    """The KV pool's size. A page has the same bytes for every model, and so a different number of tokens."""
+
     pages: int
     page_bytes: int
 
     def page_tokens(self, token_bytes: int) -> int:
-        """Each model fits as many whole blocks into a page as it can."""
+        """Returns how many of a model's tokens a page holds, in whole blocks of `BLOCK_TOKENS`."""
         return self.page_bytes // (BLOCK_TOKENS * token_bytes) * BLOCK_TOKENS
+
+
+class HostTierSize(NamedTuple):
+    """The size and the format of one rank's host tier."""
+
+    pages: int
+    page_bytes: int
+    kv_dtype: KvDtype
+    """With `auto`, pages are copied as they are."""
 
 
 def plan_pool(
@@ -33,36 +46,42 @@ def plan_pool(
     free_bytes: int | None = None,
     total_bytes: int | None = None,
 ) -> PoolSize:
-    """Refuses what cannot fit. `token_bytes` is for each model, the target first.
+    """Sizes one rank's KV pool, and refuses what cannot fit. `token_bytes` is for each model, the target first.
 
-    On a GPU, `working_bytes` is what passes take beside the weights, and `free_bytes` what other processes have left.
-    `total_bytes` is the memory of another machine's GPU or host, to size a pool for that one.
+    On a GPU, the default size is min(memory_fraction * total_bytes, free_bytes) - weight_bytes - working_bytes, where
+    `working_bytes` is what passes take beside the weights, and `free_bytes` what other processes have left.
+    `total_bytes` is given to size a pool for another machine's GPU or host.
     """
     page_bytes = BLOCK_TOKENS * max(token_bytes)
-    request_bytes = -(-max_len // PoolSize(0, page_bytes).page_tokens(token_bytes[0])) * page_bytes
+    target_page_tokens = PoolSize(0, page_bytes).page_tokens(token_bytes[0])
+    request_bytes = -(-max_len // target_page_tokens) * page_bytes
     if device.type == "cuda":
-        available = int((total_bytes or torch.cuda.mem_get_info(device)[1]) * settings.memory_fraction)
-        available = available if free_bytes is None else min(available, free_bytes)
-        default = available - weight_bytes - working_bytes
+        available_bytes = int((total_bytes or torch.cuda.mem_get_info(device)[1]) * settings.memory_fraction)
+        if free_bytes is not None:
+            available_bytes = min(available_bytes, free_bytes)
+        default_bytes = available_bytes - weight_bytes - working_bytes
+        tier_bytes = 0
     else:
-        available, default = (total_bytes or host.memory_bytes()) // settings.local_ranks, _CPU_DEFAULT_BYTES
-    size = max(default, request_bytes) if settings.kv_bytes is None else settings.kv_bytes
-    if size < request_bytes:
+        available_bytes = (total_bytes or host.memory_bytes()) // settings.local_ranks
+        default_bytes = _CPU_DEFAULT_BYTES
+        tier_bytes = (settings.host_bytes or 0) // settings.local_ranks
+    pool_bytes = max(default_bytes, request_bytes) if settings.kv_bytes is None else settings.kv_bytes
+    if pool_bytes < request_bytes:
         raise StartupError(
-            f"a KV pool of {format_bytes(size)} cannot hold one request of {max_len} tokens, which takes"
+            f"a KV pool of {format_bytes(pool_bytes)} cannot hold one request of {max_len} tokens, which takes"
             f" {format_bytes(request_bytes)} at {format_bytes(token_bytes[0])} a token;"
             " raise the KV size or lower the maximum model length"
         )
-    tier_bytes = 0 if device.type == "cuda" else (settings.host_bytes or 0) // settings.local_ranks
-    if (needed := weight_bytes + working_bytes + tier_bytes + size) > available:
-        working = f", {format_bytes(working_bytes)} of working memory" if working_bytes else ""
-        working += f", a host tier of {format_bytes(tier_bytes)}" if tier_bytes else ""
+    needed_bytes = weight_bytes + working_bytes + tier_bytes + pool_bytes
+    if needed_bytes > available_bytes:
+        others = f", {format_bytes(working_bytes)} of working memory" if working_bytes else ""
+        others += f", a host tier of {format_bytes(tier_bytes)}" if tier_bytes else ""
         raise StartupError(
-            f"too little memory: {format_bytes(weight_bytes)} of weights{working} and a KV pool of {format_bytes(size)}"
-            f" need {format_bytes(needed)}, and {format_bytes(available)} may be used on {device.type};"
-            " give it more, or lower the KV size and the maximum model length"
+            f"too little memory: {format_bytes(weight_bytes)} of weights{others} and a KV pool of"
+            f" {format_bytes(pool_bytes)} need {format_bytes(needed_bytes)}, and {format_bytes(available_bytes)} may be"
+            f" used on {device.type}; give it more, or lower the KV size and the maximum model length"
         )
-    return PoolSize(size // page_bytes, page_bytes)
+    return PoolSize(pool_bytes // page_bytes, page_bytes)
 
 
 def plan_host(
@@ -72,23 +91,31 @@ def plan_host(
     token_bytes: int,
     page_tokens: int,
     total_bytes: int | None = None,
-) -> tuple[int, int, KvDtype] | None:
-    """The host tier's pages, the bytes of each and its format, for a target that takes `token_bytes` in the pool."""
-    if (size := settings.host_bytes) is None:
+) -> HostTierSize | None:
+    """Sizes one rank's host tier, for a target that takes `token_bytes` in the pool. Returns None without a tier."""
+    tier_bytes = settings.host_bytes
+    if tier_bytes is None:
         return None
-    kind, packed = settings.host_offload_dtype, config.token_bytes(dtype, settings.host_offload_dtype)
-    if kind == KvDtype.AUTO or (kind == settings.kv_dtype and packed == token_bytes):
-        kind, packed = KvDtype.AUTO, token_bytes
-    elif packed >= token_bytes:
+    kv_dtype = settings.host_offload_dtype
+    tier_token_bytes = config.token_bytes(dtype, kv_dtype)
+    if kv_dtype == KvDtype.AUTO or (kv_dtype == settings.kv_dtype and tier_token_bytes == token_bytes):
+        kv_dtype = KvDtype.AUTO
+        tier_token_bytes = token_bytes
+    elif tier_token_bytes >= token_bytes:
         raise StartupError(
-            f"a host tier in {kind} takes {format_bytes(packed)} a token, and the pool {format_bytes(token_bytes)};"
-            " give it a smaller format, or the pool's own with auto"
+            f"a host tier in {kv_dtype} takes {format_bytes(tier_token_bytes)} a token, and the pool"
+            f" {format_bytes(token_bytes)}; give it a smaller format, or the pool's own with auto"
         )
-    page_bytes = page_tokens * packed
-    if size < (each := page_bytes * settings.local_ranks):
-        raise StartupError(f"a host tier of {format_bytes(size)} cannot hold one page of {format_bytes(each)}")
-    if size > (available := total_bytes or host.memory_bytes()):
+    page_bytes = page_tokens * tier_token_bytes
+    all_ranks_page_bytes = page_bytes * settings.local_ranks
+    if tier_bytes < all_ranks_page_bytes:
         raise StartupError(
-            f"too little memory: the host tier is {format_bytes(size)}, and {format_bytes(available)} may be used"
+            f"a host tier of {format_bytes(tier_bytes)} cannot hold one page of {format_bytes(all_ranks_page_bytes)}"
         )
-    return size // each, page_bytes, kind
+    available_bytes = total_bytes or host.memory_bytes()
+    if tier_bytes > available_bytes:
+        raise StartupError(
+            f"too little memory: the host tier is {format_bytes(tier_bytes)},"
+            f" and {format_bytes(available_bytes)} may be used"
+        )
+    return HostTierSize(tier_bytes // all_ranks_page_bytes, page_bytes, kv_dtype)

@@ -1,4 +1,4 @@
-"""The eviction policies. One object serves one sequence, and knows its tokens by their positions."""
+"""The KV eviction policies, which rank a sequence's tokens so that the least useful can be dropped."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,18 +15,23 @@ TokenScores = NDArray[np.floating]
 
 
 class EvictionPolicy(Protocol):
+    """Ranks the cached tokens of one sequence, which it knows by their positions."""
+
     window: int | None
-    """Of a prompt's tokens, how many of the last it observes. None is all; with 0 it observes no output either."""
+    """The observation window: how many of the prompt's last tokens it needs attention scores from.
+
+    None is all of them. With 0, it needs none from the output either.
+    """
 
     def observe(self, positions: Positions, weights: TokenScores, tokens: int) -> None:
-        """`tokens` further tokens of the text have together paid this attention to these positions."""
+        """Records the attention `weights` that `tokens` more query tokens have paid, in sum, to `positions`."""
 
     def worth(self, positions: Positions, keep: int) -> TokenScores:
-        """For rising positions, of which the `keep` that are worth most will stay."""
+        """Returns a score for each of the ascending `positions`. The `keep` with the highest scores stay."""
 
 
 class SlidingWindow:
-    """StreamingLLM: the sinks, which stay under every rule, and the latest tokens."""
+    """StreamingLLM: keeps the latest tokens. The attention sinks at the start stay under every policy."""
 
     window: int | None = 0
 
@@ -38,7 +43,7 @@ class SlidingWindow:
 
 
 class H2O:
-    """Half for the latest tokens, and half for those that have had the most attention so far."""
+    """Heavy hitters: half the budget goes to the latest tokens, and half to those with the most attention so far."""
 
     window: int | None = None
 
@@ -46,47 +51,57 @@ class H2O:
         self._totals = np.zeros(0)
 
     def observe(self, positions: Positions, weights: TokenScores, tokens: int) -> None:
-        if (end := positions[-1] + 1) > len(self._totals):
+        end = positions[-1] + 1
+        if end > len(self._totals):
             self._totals = np.pad(self._totals, (0, end))
         self._totals[positions] += weights
 
     def worth(self, positions: Positions, keep: int) -> TokenScores:
-        worth = self._totals[positions]
-        worth[-(keep // 2) :] = np.inf
-        return worth
+        scores = self._totals[positions]
+        scores[-(keep // 2) :] = np.inf
+        return scores
 
 
 class SnapKV:
-    """The latest tokens, and the neighbourhoods of what they attend to."""
+    """Keeps the latest tokens, and the neighbourhoods of the tokens that they attend to most."""
 
-    LATEST, NEIGHBOURS = 32, 3
+    LATEST = 32
+    """The size of the observation window, whose tokens always stay."""
+    NEIGHBOURS = 3
+    """A token scores the most attention that any token within this distance has had (max pooling)."""
     window: int | None = LATEST
 
     def __init__(self) -> None:
-        self._seen: deque[tuple[Positions, TokenScores, int]] = deque()
-        self._tokens = 0
+        self._observations: deque[tuple[Positions, TokenScores, int]] = deque()
+        """The fewest latest calls of `observe` that cover the window."""
+        self._observed_tokens = 0
 
     def observe(self, positions: Positions, weights: TokenScores, tokens: int) -> None:
-        self._seen.append((positions, weights.copy(), tokens))
-        self._tokens += tokens
-        while self._tokens - self._seen[0][2] >= self.LATEST:
-            self._tokens -= self._seen.popleft()[2]
+        self._observations.append((positions, weights.copy(), tokens))
+        self._observed_tokens += tokens
+        while self._observed_tokens - self._observations[0][2] >= self.LATEST:
+            self._observed_tokens -= self._observations.popleft()[2]
 
     def worth(self, positions: Positions, keep: int) -> TokenScores:
         totals = np.zeros(positions[-1] + 1)
-        for seen, weights, _ in self._seen:
-            totals[seen] += weights
+        for observed_positions, weights, _ in self._observations:
+            totals[observed_positions] += weights
         earlier = np.pad(totals[positions[: -self.LATEST]], self.NEIGHBOURS)
         pooled = sliding_window_view(earlier, 2 * self.NEIGHBOURS + 1).max(axis=1)
         return np.concatenate([pooled, np.full(self.LATEST, np.inf)])
 
 
 class Sketch:
-    """0.7 for recency and 0.3 for how often a token had more than an even share of attention, by a Count-Min sketch."""
+    """Scores a token as 0.7 * recency + 0.3 * frequency, each from 0 to 1.
+
+    The frequency is how often the token had more than an even share of attention, as a Count-Min sketch counts it.
+    """
 
     window: int | None = None
     _BITS = 13
+    """Each row of the sketch has 2 ** _BITS counters."""
     _MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F])[:, None]
+    """One multiplicative hash for each row."""
 
     def __init__(self) -> None:
         self._counts = np.zeros(len(self._MULTIPLIERS) << self._BITS, np.float32)
@@ -96,11 +111,11 @@ class Sketch:
 
     def worth(self, positions: Positions, keep: int) -> TokenScores:
         counts: TokenScores = self._counts[self._cells(positions)].min(axis=0)
-        self._counts /= 2  # or evicted tokens would fill the sketch
+        self._counts /= 2  # Without this decay, evicted tokens would fill the sketch.
         return 0.7 * np.linspace(0, 1, len(positions)) + 0.3 * counts / max(1e-9, float(counts.max()))
 
     def _cells(self, positions: Positions) -> Positions:
-        """[rows, positions]"""
+        """Returns the index of each position's counter in each row of the sketch, as [rows, positions]."""
         columns: Positions = (positions * self._MULTIPLIERS & 0xFFFFFFFF) >> (32 - self._BITS)
         return columns + (np.arange(len(columns))[:, None] << self._BITS)
 

@@ -1,7 +1,7 @@
-"""One pool of pages for every model, and each sequence's table into it. No tensor is touched here.
+"""One pool of KV pages for every model, and each sequence's page table into it. No tensor is touched here.
 
-A page with a key is read-only, and any table may share it. When the last one lets go, it counts as free but keeps its
-content until it is needed for something else, least recently used first.
+A page with a key is cached: it is read-only, and any table may share it. When the last table releases it, it counts as
+free, but keeps its content until it is needed for something else, least recently used first.
 """
 
 from collections import OrderedDict
@@ -15,19 +15,23 @@ from numpy.typing import NDArray
 
 
 class PageKind(IntEnum):
+    """Whose KV a cached page holds."""
+
     TARGET = auto()
     DRAFT = auto()
     SWAPPED = auto()
-    """Known only to the preempted sequence that it belongs to."""
+    """The target's KV of a preempted sequence, under a random key that only that sequence knows."""
 
 
 class PageKey(NamedTuple):
+    """Identifies the content of a cached page."""
+
     kind: PageKind
     digest: bytes
 
 
 class CachedPages(NamedTuple):
-    """Pages that a table can start from, and its `computed` and `dropped` if it does."""
+    """Pages that a table can start from, and the `computed` and `dropped` that it then has."""
 
     keys: list[PageKey]
     computed: int
@@ -35,45 +39,54 @@ class CachedPages(NamedTuple):
 
 
 class Tier(Protocol):
-    """Where the target's keyed pages go when they leave the pool."""
+    """Where the target's cached pages are offloaded to when they leave the pool."""
 
     pages: int
-    wanted: set[PageKey]
-    """About to be loaded, so no save may push them out."""
+    protected: set[PageKey]
+    """Pages that are about to be loaded, so that no save may evict them."""
 
-    def holds(self, key: PageKey) -> bool: ...
+    def holds(self, key: PageKey) -> bool:
+        """Returns whether the page is here, and counts that as a use of it."""
 
     def __contains__(self, key: PageKey) -> bool: ...
 
-    def save(self, key: PageKey, page: int) -> None: ...
+    def save(self, key: PageKey, page: int) -> None:
+        """Starts to copy a page out of the pool. A full tier may decline it."""
 
-    def load(self, key: PageKey, page: int) -> None: ...
+    def load(self, key: PageKey, page: int) -> None:
+        """Starts to copy the key's content into a page of the pool."""
 
     def discard(self, key: PageKey) -> None: ...
 
     def wait(self) -> None:
-        """No later work on the pool overtakes the copies so far."""
+        """Makes all later work on the pool wait for the copies so far."""
 
 
 class PagePool:
+    """Allocates KV pages by reference count, and is the prefix cache's index. It is vLLM's block pool."""
+
     def __init__(self, pages: int, tier: Tier | None = None) -> None:
-        self.pages, self.tier = pages, tier
-        self._blank = list(reversed(range(pages)))  # a stack, so that a quiet engine keeps using the same memory
-        self._idle: OrderedDict[int, PageKey] = OrderedDict()
+        self.pages = pages
+        self.tier = tier
+        self._empty = list(reversed(range(pages)))
+        """Free pages without content. It is a stack, so that a quiet engine keeps using the same memory."""
+        self._evictable: OrderedDict[int, PageKey] = OrderedDict()
+        """Free pages that are still cached, least recently used first."""
         self._references = [0] * pages
         self._keys: dict[int, PageKey] = {}
         self._by_key: dict[PageKey, int] = {}
         self.reclaimable_tables: dict[PageTable, None] = {}
-        """Tables whose pages go back as soon as a request needs them, oldest first."""
+        """The draft's tables, oldest first. Their pages are taken back as soon as a request needs them."""
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        """How many pages no table holds."""
+        return len(self._empty) + len(self._evictable)
 
     @property
     def cached(self) -> int:
-        """Free pages whose content can still be shared."""
-        return len(self._idle)
+        """How many free pages have content that can still be shared."""
+        return len(self._evictable)
 
     @property
     def usage(self) -> float:
@@ -83,26 +96,33 @@ class PagePool:
         return self._references[page]
 
     def take(self) -> int:
-        page = self._blank.pop() if self._blank else self._idle.popitem(last=False)[0]
+        """Allocates a free page. If none is empty, that evicts the least recently used cached page."""
+        page = self._empty.pop() if self._empty else self._evictable.popitem(last=False)[0]
         self.withdraw(page)
         self._references[page] = 1
         return page
 
     def release(self, page: int) -> None:
+        """Drops one reference to a page."""
         assert self._references[page] > 0, f"page {page} was freed twice"
         self._references[page] -= 1
         if self._references[page]:
             return
         if page in self._keys:
-            self._idle[page] = self._keys[page]
+            self._evictable[page] = self._keys[page]
         else:
-            self._blank.append(page)
+            self._empty.append(page)
 
     def make_room(self, pages: int) -> bool:
-        """Calls in loans until `pages` are free. If all of them would not be enough, it calls in none."""
-        if (short := pages - self.free) > 0:
-            loans = [table.pages for table in self.reclaimable_tables]
-            if short > sum(map(len, loans)) or short > len(set[int]().union(*loans)):
+        """Empties reclaimable tables, newest first, until `pages` are free.
+
+        If all of them together would not be enough, it empties none and returns False.
+        """
+        missing = pages - self.free
+        if missing > 0:
+            page_lists = [table.pages for table in self.reclaimable_tables]
+            # The sum is a quick upper bound. Only the union counts a shared page once.
+            if missing > sum(map(len, page_lists)) or missing > len(set[int]().union(*page_lists)):
                 return False
         while pages > self.free:
             next(reversed(self.reclaimable_tables)).truncate(0)
@@ -112,6 +132,7 @@ class PagePool:
         return self._keys.get(page)
 
     def holds(self, key: PageKey) -> bool:
+        """Returns whether the pool or the tier has the key's page. In the tier, that counts as a use of it."""
         return key in self._by_key or bool(self.tier and self.tier.holds(key))
 
     def __contains__(self, key: PageKey) -> bool:
@@ -119,79 +140,99 @@ class PagePool:
         return key in self._by_key or (self.tier is not None and key in self.tier)
 
     def in_use(self, keys: Iterable[PageKey]) -> int:
-        """How many of the keys' pages a table could share without taking a free one."""
-        return sum(key in self._by_key and self._by_key[key] not in self._idle for key in keys)
+        """Returns how many of the keys' pages some table holds, so that sharing them would take no free page."""
+        return sum(key in self._by_key and self._by_key[key] not in self._evictable for key in keys)
 
     def cache_page(self, page: int, key: PageKey) -> int:
-        """Gives the page to hold from now on: another one, if the same content is here already."""
-        if (twin := self.share(key)) is not None:
+        """Caches a page under `key`, and returns the page that the caller holds from then on.
+
+        If the same content is cached already, that is the existing page, and the caller's own is released.
+        """
+        existing = self.share(key)
+        if existing is not None:
             self.release(page)
-            return twin
-        self._keys[page], self._by_key[key] = key, page
+            return existing
+        self._keys[page] = key
+        self._by_key[key] = page
         return page
 
     def share(self, key: PageKey) -> int | None:
-        if (page := self._by_key.get(key)) is not None:
-            self._idle.pop(page, None)
+        """Adds a reference to the key's page and returns it, or returns None if it is not in the pool."""
+        page = self._by_key.get(key)
+        if page is not None:
+            self._evictable.pop(page, None)
             self._references[page] += 1
         return page
 
-    def fetch(self, key: PageKey) -> int | None:
-        """Brings a page back from the tier."""
+    def swap_in(self, key: PageKey) -> int | None:
+        """Loads the key's content from the tier into a new page. Returns None if either of them is lacking."""
         if not self.tier or not self.free or not self.tier.holds(key):
             return None
-        self.tier.wanted.add(key)
+        self.tier.protected.add(key)
         page = self.take()
         self.tier.load(key, page)
         self.tier.wait()
         return self.cache_page(page, key)
 
     def withdraw(self, page: int) -> None:
-        """Makes a page that nobody shares writable, and leaves its content to the tier."""
-        if key := self._keys.pop(page, None):
+        """Takes an unshared page out of the cache, so that it may be written. The tier gets a copy of a target's."""
+        key = self._keys.pop(page, None)
+        if key:
             del self._by_key[key]
             if self.tier and key.kind != PageKind.DRAFT:
                 self.tier.save(key, page)
                 self.tier.wait()
 
     def discard(self, key: PageKey) -> None:
+        """Forgets a key, in the pool and in the tier. Tables that hold its page keep it."""
         if self.tier:
             self.tier.discard(key)
-        if (page := self._by_key.pop(key, None)) is not None:
+        page = self._by_key.pop(key, None)
+        if page is not None:
             del self._keys[page]
-            if self._idle.pop(page, None):
-                self._blank.append(page)
+            if self._evictable.pop(page, None):
+                self._empty.append(page)
 
     def discard_all(self, kind: PageKind) -> None:
         for key in [key for key in self._by_key if key.kind == kind]:
             self.discard(key)
 
     def save_ahead(self, pages: int) -> None:
-        """Starts to copy out those of the next `pages` to be taken that have content."""
-        pages = min(pages, self.tier.pages // 4) if self.tier else 0  # or each round would push out the last
-        for page, key in islice(self._idle.items(), max(0, pages - len(self._blank))):
-            if self.tier and key.kind != PageKind.DRAFT:
+        """Starts to offload the cached pages among the next `pages` to be taken, so that `take` need not wait."""
+        if not self.tier:
+            return
+        pages = min(pages, self.tier.pages // 4)  # With more, each call would evict what the one before had saved.
+        for page, key in islice(self._evictable.items(), max(0, pages - len(self._empty))):
+            if key.kind != PageKind.DRAFT:
                 self.tier.save(key, page)
 
 
 class PageTable:
-    """One sequence's pages for one model. Slot `i` is in page `i // page_tokens`."""
+    """One sequence's pages for one model, which vLLM calls a block table.
+
+    A slot holds one token's KV, and slot `i` is in `pages[i // page_tokens]`.
+    """
 
     def __init__(self, pool: PagePool, page_tokens: int, *, reclaimable: bool = False, salt: str | None = None) -> None:
-        self.pool, self.page_tokens, self.reclaimable = pool, page_tokens, reclaimable
+        self.pool = pool
+        self.page_tokens = page_tokens
+        self.reclaimable = reclaimable
+        """Whether the pool may empty this table to make room, as it may a draft's."""
         self.salt = salt
         """Tables share pages only if their salts are equal. Without one, a table shares nothing."""
         self.pages: list[int] = []
         self.computed = 0
-        """Leading slots that hold the sequence's own tokens. Slots past them are scratch space for a tree."""
+        """How many leading slots hold the sequence's own tokens. Slots past them are scratch space for a tree."""
         self.dropped = 0
-        """Evicted tokens. A new token's slot is its position less this."""
+        """How many tokens have been evicted. For a new token, slot = position - dropped."""
         self.order: NDArray[np.int64] = np.arange(0)
-        """While any are dropped, the positions of the slots that the last eviction left."""
+        """While any tokens are dropped, the position of the token in each slot that the last eviction left."""
         self.keys: list[PageKey] = []
-        """The keys of the sequence's whole pages, as far as they have been needed."""
-        self.published = 0
+        """The prefix hashes of the sequence's full pages, as far as they have been needed."""
+        self.num_cached_pages = 0
+        """How many leading pages are in the prefix cache."""
         self.swapped: CachedPages | None = None
+        """While the sequence is preempted, where its pages may be found again."""
 
     @property
     def slots(self) -> int:
@@ -203,23 +244,28 @@ class PageTable:
         return self.computed + self.dropped
 
     def pages_short(self, slots: int) -> int:
+        """Returns how many more pages it needs to have `slots` in all."""
         return max(0, -(-slots // self.page_tokens) - len(self.pages))
 
     def grow(self, slots: int) -> bool:
-        """Takes free pages for `slots` in all, or takes none."""
-        short = self.pages_short(slots)
-        if short > self.pool.free:
+        """Takes free pages to have `slots` in all. If there are too few, it takes none and returns False."""
+        missing = self.pages_short(slots)
+        if missing > self.pool.free:
             return False
-        self.pages += [self.pool.take() for _ in range(short)]
+        self.pages += [self.pool.take() for _ in range(missing)]
         if self.reclaimable and self.pages:
             self.pool.reclaimable_tables.setdefault(self)
         return True
 
     def truncate(self, slots: int) -> None:
-        """The last page goes first, so that the cache keeps a prefix longer than what follows it."""
+        """Releases the pages that the first `slots` do not need.
+
+        The last page goes first, so that the cache evicts the end of a prefix before its beginning.
+        """
         self.computed = min(self.computed, slots)
         while self.slots - self.page_tokens >= slots:
             self.pool.release(self.pages.pop())
         if not self.pages:
-            self.dropped = self.published = 0
+            self.dropped = 0
+            self.num_cached_pages = 0
             self.pool.reclaimable_tables.pop(self, None)

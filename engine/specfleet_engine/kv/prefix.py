@@ -1,4 +1,4 @@
-"""Finds, shares and publishes a table's pages by their content, and parks those of a preempted sequence."""
+"""Prefix caching: finds, attaches and caches a table's pages by their content. It also swaps out a preempted table."""
 
 import hashlib
 import secrets
@@ -10,78 +10,101 @@ from specfleet_engine.kv.pool import CachedPages, PageKey, PageKind, PageTable
 
 
 def find(table: PageTable, tokens: list[int], spare: int = 1) -> CachedPages:
-    """What an empty table can start from. Of another's pages, it takes none with any of the last `spare` tokens."""
-    holds, size = table.pool.holds, table.page_tokens
-    if swapped := table.swapped:
+    """Returns the cached pages that an empty table can start from.
+
+    Those are the pages that it swapped out, or else the longest cached prefix of `tokens`. That prefix leaves out the
+    last `spare` tokens, which must be computed to get their logits.
+    """
+    holds = table.pool.holds
+    page_tokens = table.page_tokens
+    swapped = table.swapped
+    if swapped:
         keys = list(takewhile(holds, swapped.keys))
         if len(keys) == len(swapped.keys):
             return swapped
-        if keys and not swapped.dropped:
-            return CachedPages(keys, len(keys) * size)
-    keys = list(takewhile(holds, _keys(table, tokens, 0, (len(tokens) - spare) // size)))
-    return CachedPages(keys, len(keys) * size)
+        if keys and not swapped.dropped:  # After an eviction, slots are not positions, so a part is of no use.
+            return CachedPages(keys, len(keys) * page_tokens)
+    keys = list(takewhile(holds, _page_keys(table, tokens, 0, (len(tokens) - spare) // page_tokens)))
+    return CachedPages(keys, len(keys) * page_tokens)
 
 
 def attach(table: PageTable, found: CachedPages) -> None:
-    """If a page cannot be had after all, the table starts from those before it."""
+    """Gives an empty table the pages that `find` returned, and swaps in those that are in the tier.
+
+    If a page cannot be had after all, the table starts from those before it.
+    """
     pool = table.pool
-    shared = [pool.share(key) for key in found.keys]  # first, or a fetch could take their place
+    # The pages in the pool are referenced first, or swapping in another could evict them.
+    shared = [pool.share(key) for key in found.keys]
     if pool.tier:
-        pool.tier.wanted = {key for key, page in zip(found.keys, shared, strict=True) if page is None}
-    for key, page in zip(found.keys, shared, strict=True):
-        if (page := pool.fetch(key) if page is None else page) is None:
+        pool.tier.protected = {key for key, page in zip(found.keys, shared, strict=True) if page is None}
+    for key, shared_page in zip(found.keys, shared, strict=True):
+        page = pool.swap_in(key) if shared_page is None else shared_page
+        if page is None:
             break
         table.pages.append(page)
     for page in reversed(shared[len(table.pages) :]):
         if page is not None:
             pool.release(page)
     discard_swapped(table)
-    table.computed, table.dropped = min(found.computed, table.slots), found.dropped
+    table.computed = min(found.computed, table.slots)
+    table.dropped = found.dropped
     if found.dropped and table.computed < found.computed:
         table.truncate(0)
-    table.published = len(list(takewhile(pool.key_of, table.pages)))
+    table.num_cached_pages = len(list(takewhile(pool.key_of, table.pages)))
 
 
 def cache_pages(table: PageTable, tokens: list[int]) -> None:
-    """The last token is left out even where speculation has computed it, so hits do not depend on K."""
-    whole = min(table.computed, len(tokens) - 1) // table.page_tokens
-    if whole > table.published and not table.dropped:
-        for index, key in enumerate(_keys(table, tokens, table.published, whole), table.published):
+    """Puts the table's newly filled pages into the prefix cache.
+
+    The last token is left out even where speculation has computed it, so that hits do not depend on K.
+    """
+    full_pages = min(table.computed, len(tokens) - 1) // table.page_tokens
+    first = table.num_cached_pages
+    if full_pages > first and not table.dropped:
+        for index, key in enumerate(_page_keys(table, tokens, first, full_pages), first):
             table.pages[index] = table.pool.cache_page(table.pages[index], key)
-        table.published = whole
+        table.num_cached_pages = full_pages
 
 
 def swap_out(table: PageTable) -> None:
-    """Frees the pages, under keys by which the table may find them again."""
-    pool, keys = table.pool, []
+    """Frees a preempted table's pages, and leaves them cached so that `find` may return them when it resumes."""
+    pool = table.pool
     if table.computed and (pool.tier or table.salt is not None):
+        keys = []
         for page in table.pages[: -(-table.computed // table.page_tokens)]:
-            if not (key := pool.key_of(page)):
-                pool.cache_page(page, key := PageKey(PageKind.SWAPPED, secrets.token_bytes(16)))
+            key = pool.key_of(page)
+            if not key:
+                key = PageKey(PageKind.SWAPPED, secrets.token_bytes(16))
+                pool.cache_page(page, key)
             keys.append(key)
         table.swapped = CachedPages(keys, table.computed, table.dropped)
     table.truncate(0)
 
 
 def discard_swapped(table: PageTable) -> None:
+    """Forgets the swapped-out pages that only this table could have found."""
     for key in table.swapped.keys if table.swapped else ():
         if key.kind == PageKind.SWAPPED:
             table.pool.discard(key)
     table.swapped = None
 
 
-def _keys(table: PageTable, tokens: list[int], first: int, end: int) -> Iterator[PageKey]:
-    """A key stands for the model, the salt and every token up to the end of its page."""
+def _page_keys(table: PageTable, tokens: list[int], first: int, end: int) -> Iterator[PageKey]:
+    """Yields the keys of the pages from `first` up to `end`, and none for a table without a salt.
+
+    digest[i] = sha256(digest[i - 1] + the tokens of page i), starting from sha256(salt). So a key stands for the model,
+    the salt and every token up to the end of its page.
+    """
     if table.salt is None:
         return
-    keys, size = table.keys, table.page_tokens
+    keys = table.keys
+    page_tokens = table.page_tokens
+    kind = PageKind.DRAFT if table.reclaimable else PageKind.TARGET
     for index in range(first, end):
         while len(keys) <= index:
-            before = keys[-1].digest if keys else hashlib.sha256(table.salt.encode()).digest()
-            content = array("q", tokens[len(keys) * size : (len(keys) + 1) * size]).tobytes()
-            keys.append(
-                PageKey(
-                    PageKind.DRAFT if table.reclaimable else PageKind.TARGET, hashlib.sha256(before + content).digest()
-                )
-            )
+            parent_digest = keys[-1].digest if keys else hashlib.sha256(table.salt.encode()).digest()
+            start = len(keys) * page_tokens
+            content = array("q", tokens[start : start + page_tokens]).tobytes()
+            keys.append(PageKey(kind, hashlib.sha256(parent_digest + content).digest()))
         yield keys[index]

@@ -1,1 +1,1 @@
-"""Loads what one rank holds: opens the models, plans memory, and reads the weights."""
+"""Loads what one rank holds. `rank.py` is the entry: it opens the models, plans memory, and loads the weights."""

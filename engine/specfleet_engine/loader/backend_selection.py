@@ -22,45 +22,56 @@ _GPU_PASS_TOKENS = 2048
 
 
 def choose_device(settings: EngineSettings, local_rank: int = 0) -> torch.device:
-    """A worker's GPU becomes the calling thread's current one."""
+    """Returns the device to run on. The GPU of a `local_rank` above 0 becomes the calling thread's current one."""
     if settings.device == Device.CUDA and not torch.cuda.is_available():
         raise StartupError("the device is cuda, but PyTorch finds no GPU; give it one, or set the device to cpu")
     if settings.device == Device.CUDA and settings.backend == Backend.CPU:
         raise StartupError("the cpu back end cannot run on the device cuda")
-    on_cpu = settings.device == Device.CPU or settings.backend == Backend.CPU or not torch.cuda.is_available()
-    if not on_cpu and settings.local_ranks > (count := torch.cuda.device_count()):
+    if settings.device == Device.CPU or settings.backend == Backend.CPU or not torch.cuda.is_available():
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    if settings.local_ranks > gpus:
         raise StartupError(
-            f"this machine's {settings.local_ranks} ranks need a GPU each, and PyTorch finds {count};"
+            f"this machine's {settings.local_ranks} ranks need a GPU each, and PyTorch finds {gpus};"
             " lower --tensor-parallel, or add --nodes"
         )
-    if not on_cpu and local_rank:
+    if local_rank:
         torch.cuda.set_device(local_rank)
-    return torch.device("cpu" if on_cpu else "cuda")
+    return torch.device("cuda")
 
 
-def _settle_functions() -> None:
-    """MKL picks a function's code at its first call. If that is on several threads, one may get only four digits."""
+def _warm_up_math_functions() -> None:
+    """Calls each of MKL's vector functions once, on one value and so on one thread.
+
+    MKL picks a function's code at its first call. If several threads make that call, one may get only four digits.
+    """
     for dtype in (torch.float32, torch.float64):
         for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.log2, torch.sqrt):
             function(torch.ones(1, dtype=dtype))
 
 
 def choose_kernels(settings: EngineSettings, device: torch.device, configs: list[ModelConfig]) -> Kernels:
+    """Returns the back end for these models, and sets PyTorch's thread count to suit it.
+
+    If the device's tuned back end cannot run them, `auto` falls back to the reference with a warning.
+    """
     threads = settings.threads or max(1, host.cores() // settings.local_ranks)
-    _settle_functions()
+    _warm_up_math_functions()
     torch.set_num_threads(threads)
     wanted = Backend(device.type) if settings.backend == Backend.AUTO else settings.backend
     if wanted == Backend.REFERENCE:
         return ReferenceKernels(device)
-    if obstacle := find_obstacle(wanted, device, configs):
+    obstacle = find_obstacle(wanted, device, configs)
+    if obstacle:
         if settings.backend == wanted:
             raise StartupError(f"the {wanted} back end cannot run: {obstacle}")
         log.warning("Using the slow reference back end: %s.", obstacle)
         return ReferenceKernels(device)
     if wanted == Backend.CPU:
-        torch.set_num_threads(1)  # it only loads, and its threads would spin against a replica on the same cores
+        # PyTorch only loads weights here, and its idle threads would spin against a replica on the same cores.
+        torch.set_num_threads(1)
         return CpuKernels(usable_variants()[-1], threads)
-    from specfleet_engine.kernels.cuda.backend import CudaKernels  # a CPU host need not have Triton
+    from specfleet_engine.kernels.cuda.backend import CudaKernels  # A CPU host need not have Triton.
     from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 
     vocabulary = max(config.ranks * config.logits for config in configs)
@@ -68,14 +79,14 @@ def choose_kernels(settings: EngineSettings, device: torch.device, configs: list
 
 
 def pass_tokens(settings: EngineSettings, device: torch.device) -> int:
-    """The most tokens in one pass."""
+    """Returns the most tokens in one forward pass."""
     if device.type == "cuda":
         return min(settings.max_tokens, max(_GPU_PASS_TOKENS, settings.max_sequences))
     return settings.max_tokens
 
 
 def find_obstacle(backend: str, device: torch.device, configs: list[ModelConfig]) -> str | None:
-    """What keeps a back end from running these models."""
+    """Returns the reason why a back end cannot run these models, or None if it can."""
     if backend == Backend.CUDA:
         return _cuda_obstacle(device, configs)
     return _cpu_obstacle(configs) if backend == Backend.CPU else None
@@ -89,8 +100,12 @@ def _cpu_obstacle(configs: list[ModelConfig]) -> str | None:
         widths += [config.experts.intermediate] if config.experts else []
         if config.head_dim % HEAD_MULTIPLE or any(width % WIDTH_MULTIPLE for width in widths):
             return f"widths {tuple(widths)} must be multiples of {WIDTH_MULTIPLE}, and the head size of {HEAD_MULTIPLE}"
-        if odd := [kind.group for kind in config.storages if kind.group and kind.group % GROUP]:
-            return f"quantised weights have a scale for every {odd[0]} inputs, which must be a multiple of {GROUP}"
+        for storage in config.storages:
+            if storage.group and storage.group % GROUP:
+                return (
+                    f"quantised weights have a scale for every {storage.group} inputs,"
+                    f" which must be a multiple of {GROUP}"
+                )
     return None
 
 
@@ -105,7 +120,7 @@ def _cuda_obstacle(device: torch.device, configs: list[ModelConfig]) -> str | No
 
     try:
         DeviceInfo.of(device)
-    except Exception as error:  # Triton builds its driver module on first use, which fails in many ways
+    except Exception as error:  # Triton builds its driver module on first use, which can fail in many ways.
         return f"Triton needs a C compiler, Python's headers and a writable cache folder ({error!s:.200})"
     for config in configs:
         if config.head_dim not in (16, 32, 64, 128, 256):

@@ -12,48 +12,61 @@ from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.loader.source import quantise
 from specfleet_engine.models import medusa
 from specfleet_engine.models.config import ModelConfig
-from specfleet_engine.models.eagle import Eagle, EagleTap, has_table
+from specfleet_engine.models.eagle import Eagle, EagleTap, has_own_embeddings
 from specfleet_engine.models.head_config import EagleConfig, HeadConfig, read_head_config
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.models.medusa import MedusaHead, MedusaTap
 
-_PASS_TOKENS = 256
-"""A head's passes are small, and on a GPU each row holds a row of logits."""
+_MAX_PASS_TOKENS = 256
+"""The most tokens in one pass of a head. It is small, because on a GPU each token takes a row of logits."""
 
 
 class Heads(NamedTuple):
-    """One EAGLE-3 head, or Medusa's in their order."""
+    """A loaded trained head, with the tap that feeds it from the target's pass."""
 
     tap: EagleTap | MedusaTap
     parts: list[Eagle] | list[MedusaHead]
+    """One EAGLE-3 head, or Medusa's heads in their order."""
 
 
 @dataclass
 class HeadSource:
+    """A trained head that is on disk and not yet loaded."""
+
     folder: Path
     config: HeadConfig
     int8: bool = False
 
-    def quantise(self, wish: DraftQuantization, fast_int8: bool) -> None:
-        layer, self.int8 = quantise(self.config.layer, wish, fast_int8)
+    def quantise(self, quantization: DraftQuantization, fast_int8: bool) -> None:
+        """Chooses how `attach` will quantise the weights."""
+        layer, self.int8 = quantise(self.config.layer, quantization, fast_int8)
         self.config = replace(self.config, layer=layer)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        config, weights = self.config, HeadWeights(self.folder, dtype)
+        """Returns the memory that it will take. The tensors' names show which matrices it shares."""
+        config = self.config
+        weights = HeadWeights(self.folder, dtype)
         if isinstance(config, EagleConfig):
-            shared = int(not has_table(config, weights))
+            shared = 0 if has_own_embeddings(config, weights) else 1
         else:
-            shared = config.heads - len({output for _, output in medusa.find_names(config, weights) if output})
+            lm_heads = {names.lm_head for names in medusa.find_names(config, weights) if names.lm_head}
+            shared = config.heads - len(lm_heads)
         return config.weight_bytes(dtype, self.int8, shared)
 
-    def attach(self, target: Llama, kernels: Kernels, dtype: torch.dtype, tokens: int, max_tokens: int) -> Heads:
-        """Reads the weights. From now on, what is compiled of `target` leaves its hidden states for the head."""
-        config, weights, rows = self.config, HeadWeights(self.folder, dtype), min(max_tokens, _PASS_TOKENS)
+    def attach(self, target: Llama, kernels: Kernels, dtype: torch.dtype, *, vocab_size: int, max_tokens: int) -> Heads:
+        """Loads the head and taps the target. Passes of `target` that are compiled later save its hidden states."""
+        config = self.config
+        weights = HeadWeights(self.folder, dtype)
+        max_rows = min(max_tokens, _MAX_PASS_TOKENS)
         if isinstance(config, EagleConfig):
-            eagle = Eagle(config, weights, kernels, self.int8, target, tokens, rows)
+            eagle = Eagle(
+                config, weights, kernels, int8=self.int8, target=target, vocab_size=vocab_size, max_rows=max_rows
+            )
             heads = Heads(EagleTap(config, weights, kernels, max_tokens), [eagle])
         else:
-            parts = medusa.read_heads(config, weights, kernels, self.int8, target, tokens, rows)
+            parts = medusa.load_heads(
+                config, weights, kernels, int8=self.int8, target=target, vocab_size=vocab_size, max_rows=max_rows
+            )
             heads = Heads(MedusaTap(config.layer.hidden, dtype, kernels.device, max_tokens), parts)
         target.tap = heads.tap
         return heads
@@ -62,7 +75,7 @@ class HeadSource:
 def open_head(
     folder: Path, kind: str, target: ModelConfig, settings: EngineSettings, return_attention_scores: bool = False
 ) -> HeadSource:
-    """Needs only its config.json."""
+    """Reads a head's config.json, which is the only file that it needs, and refuses settings that rule the head out."""
     config = read_head_config(folder, kind, target)
     if settings.tensor_parallel > 1:
         raise StartupError("a trained head cannot be combined with tensor parallelism; use one rank, or a draft model")

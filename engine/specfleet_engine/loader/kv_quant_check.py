@@ -1,20 +1,23 @@
-"""A short check at start of what a quantised cache does to the loaded model."""
+"""Measures at start how much a quantised KV cache changes the target's predictions, and warns if that is harmful."""
 
 import logging
 
 import torch
 
-from specfleet_api.settings import KvDtype
+from specfleet_api.settings import EngineSettings, KvDtype
 from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS, Kernels
+from specfleet_engine.loader.opened_models import OpenedModels
 from specfleet_engine.models.llama import Llama
 
 log = logging.getLogger(__name__)
 
 HARMFUL_NATS = 0.1
-"""About a tenth more perplexity."""
+"""The divergence above which it warns. It means about a tenth more perplexity."""
 MOST_TOKENS = 96
+"""How much of the text is run."""
 _NAMED_LAYERS = 3
+"""How many layers a warning names as suspects."""
 TEXT = (
     "The harbour town of Ellwick was founded in 1742, when three families of fishermen moved there from the north. For"
     " its first hundred years it had one church, one school and no road. The railway reached Ellwick in 1861, and the"
@@ -24,22 +27,45 @@ TEXT = (
 """Model-written. Its repeats can be predicted only from the cache."""
 
 
+def check_kv_formats(settings: EngineSettings, opened: OpenedModels, target: Llama) -> None:
+    """Measures and logs the divergence of each quantised format in use: the host tier's and the pool's."""
+    formats = [(settings.host_offload_dtype, frozenset[int]()), (settings.kv_dtype, opened.target.full_layers)]
+    for kv_dtype, full_layers in dict.fromkeys(formats):  # Unlike a set, this has the same order on every rank.
+        if kv_dtype == KvDtype.AUTO:
+            continue
+        tokens = opened.target.tokenizer.encode(TEXT)[: min(MOST_TOKENS, opened.max_len, opened.max_tokens)]
+        nats = divergence(target, opened.kernels, opened.dtype, tokens, kv_dtype=kv_dtype, full_layers=full_layers)
+        report(nats, kv_dtype, len(tokens), key_biases(target, full_layers))
+
+
 def divergence(
-    model: Llama, kernels: Kernels, dtype: torch.dtype, tokens: list[int], kind: KvDtype, full_layers: frozenset[int]
+    model: Llama,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    tokens: list[int],
+    kv_dtype: KvDtype,
+    full_layers: frozenset[int],
 ) -> float:
-    """The mean Kullback-Leibler divergence of the next token, from what full precision gives."""
-    config, count, logs = model.config, len(tokens), []
+    """Returns KL(full precision || quantised) of the next token's distribution, in nats, averaged over the tokens."""
+    config = model.config
+    count = len(tokens)
     pages = -(-count // BLOCK_TOKENS)
     seq_slice = SequenceSlice(list(range(pages)), 0, tokens, list(range(count)), count, [], [GREEDY] * count)
-    for each, layers in ((KvDtype.AUTO, frozenset[int]()), (kind, full_layers)):
-        memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(dtype, each, layers)).view(pages, -1)
-        program = kernels.compile(model, config.cache(memory, dtype, BLOCK_TOKENS, count, each, layers), count)
-        logs.append(program([seq_slice])[:, : config.vocabulary].float().log_softmax(dim=1))
-    return float((logs[0].exp() * (logs[0] - logs[1])).sum(dim=1).mean())
+    logprobs = []
+    for cache_dtype, layers in ((KvDtype.AUTO, frozenset[int]()), (kv_dtype, full_layers)):
+        memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(dtype, cache_dtype, layers)).view(pages, -1)
+        cache = config.cache(memory, dtype, BLOCK_TOKENS, count, kv_dtype=cache_dtype, full_layers=layers)
+        program = kernels.compile(model, cache, count)
+        logprobs.append(program([seq_slice])[:, : config.vocabulary].float().log_softmax(dim=1))
+    exact, quantised = logprobs  # [tokens, vocabulary]
+    return float((exact.exp() * (exact - quantised)).sum(dim=1).mean())
 
 
 def key_biases(model: Llama, full_layers: frozenset[int]) -> dict[int, float]:
-    """For each quantised layer that has biases, the largest on this rank's keys. It sets the scale of its group."""
+    """Returns the largest bias on this rank's keys, for each quantised layer that has biases.
+
+    A large bias sets the scale of its whole quantisation group, and so costs the other values their precision.
+    """
     config = model.config
     keys = slice(config.heads * config.head_dim, (config.heads + config.kv_heads) * config.head_dim)
     return {
@@ -50,15 +76,16 @@ def key_biases(model: Llama, full_layers: frozenset[int]) -> dict[int, float]:
 
 
 def report(nats: float, kind: KvDtype, tokens: int, biases: dict[int, float] | None = None) -> None:
+    """Logs the divergence. If it is harmful, that is a warning which names the layers with the largest biases."""
     finding = f"A KV cache in {kind} moves the target's predictions by {nats:.3f} nats a token, over {tokens} tokens."
     if nats <= HARMFUL_NATS:
         log.info(finding)
-    else:
-        largest = sorted((biases or {}).items(), key=lambda entry: -entry[1])[:_NAMED_LAYERS]
-        suspects = ", ".join(f"{size:.3g} in layer {layer}" for layer, size in largest)
-        log.warning(
-            "%s That harms this model. Take a wider format, or keep some of the pool's layers in full precision;"
-            " specfleet bench quality compares them.%s",
-            finding,
-            suspects and f" The largest biases on keys are {suspects}.",
-        )
+        return
+    largest = sorted((biases or {}).items(), key=lambda entry: -entry[1])[:_NAMED_LAYERS]
+    suspects = ", ".join(f"{size:.3g} in layer {layer}" for layer, size in largest)
+    log.warning(
+        "%s That harms this model. Take a wider format, or keep some of the pool's layers in full precision;"
+        " specfleet bench quality compares them.%s",
+        finding,
+        f" The largest biases on keys are {suspects}." if suspects else "",
+    )

@@ -11,8 +11,11 @@ def dtype_for(settings: EngineSettings, config: ModelConfig) -> torch.dtype:
 
 
 def evictable(settings: EngineSettings, target: ModelConfig) -> ModelConfig:
-    """Eviction moves tokens to other slots, where a window could not find them. So none may begin to slide."""
-    if target.family == "mixtral" and not settings.max_model_len:
+    """Returns the target as it can run under KV eviction, or refuses it.
+
+    Eviction moves tokens to other slots, where a sliding window could not find them. So the window must never slide.
+    """
+    if target.eviction_cuts_to_window and not settings.max_model_len:
         return target.within_window()
     max_len = settings.max_model_len or target.max_positions
     if target.window and max_len > target.window:
@@ -24,6 +27,10 @@ def evictable(settings: EngineSettings, target: ModelConfig) -> ModelConfig:
 
 
 def full_layers(settings: EngineSettings, config: ModelConfig) -> frozenset[int]:
-    if wrong := [layer for layer in settings.full_layers if not -config.layers <= layer < config.layers]:
-        raise StartupError(f"layer {wrong[0]} cannot stay in full precision: the target's are 0 to {config.layers - 1}")
+    """Returns the layers whose KV stays in full precision. In the settings, a negative index counts from the last."""
+    for layer in settings.full_layers:
+        if not -config.layers <= layer < config.layers:
+            raise StartupError(
+                f"layer {layer} cannot stay in full precision: the target's are 0 to {config.layers - 1}"
+            )
     return frozenset(layer % config.layers for layer in settings.full_layers)

@@ -13,32 +13,51 @@ from specfleet_engine.loader.source import Source
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.llama import Llama
 
+_ROLES = ("target", "draft")
+_SAMPLE_STRIDE = 101
+"""Every so many rows of the embedding table are compared."""
+
 
 def joint_fingerprint(weights: Weights, config: ModelConfig, rank_group: RankGroup | None) -> str:
-    own = weights.fingerprint(config.identity)
-    return hashlib.sha256("".join(rank_group.collect(own)).encode()).hexdigest()[: len(own)] if rank_group else own
+    """Returns the target's fingerprint. With several ranks, it is the hash of their shards' fingerprints."""
+    fingerprint = weights.fingerprint(config.identity)
+    if not rank_group:
+        return fingerprint
+    return hashlib.sha256("".join(rank_group.collect(fingerprint)).encode()).hexdigest()[: len(fingerprint)]
 
 
-def check_alike(rank_group: RankGroup, kernels: Kernels, settings: EngineSettings, sources: list[Source]) -> None:
-    """Equal settings can still find different things on two machines, such as a branch that has moved."""
+def check_same_configs(
+    rank_group: RankGroup, kernels: Kernels, settings: EngineSettings, sources: list[Source]
+) -> None:
+    """Compares the ranks' back ends, model configurations and hub commits.
+
+    Equal settings can still find different things on two machines, such as a branch that has moved.
+    """
     facts = {"back end": f"{type(kernels).__name__} on {kernels.device.type}"}
-    for role, name, source in zip(("target", "draft"), (settings.model, settings.draft), sources, strict=False):
-        # RoPE's angles are computed, so their last bits depend on the processor.
-        facts |= {f"{role}'s {key}": str(value) for key, value in vars(source.whole).items() if key != "frequencies"}
-        facts[f"{role}'s commit"] = "" if Path(str(name)).expanduser().is_dir() else source.folder.name
-    first, *others = rank_group.collect(facts)
-    for rank, other in enumerate(others, 1):
-        if key := next((key for key in first if first[key] != other[key]), None):
-            raise StartupError(f"the {key} is {first[key]:.80} on the leader and {other[key]:.80} on rank {rank}")
+    for role, name, source in zip(_ROLES, (settings.model, settings.draft), sources, strict=False):
+        for field, value in vars(source.full_config).items():
+            if field != "frequencies":  # They are computed, so their last bits depend on the processor.
+                facts[f"{role}'s {field}"] = str(value)
+        is_local = Path(str(name)).expanduser().is_dir()
+        facts[f"{role}'s commit"] = "" if is_local else source.folder.name
+    leader_facts, *others = rank_group.collect(facts)
+    for rank, rank_facts in enumerate(others, 1):
+        for key, expected in leader_facts.items():
+            if rank_facts[key] != expected:
+                raise StartupError(
+                    f"the {key} is {expected:.80} on the leader and {rank_facts[key]:.80} on rank {rank}"
+                )
 
 
 def check_same_weights(rank_group: RankGroup, models: list[Llama]) -> None:
-    """By a sample of what every rank holds whole. A folder has no commit to compare."""
-    samples = (torch.cat([model.table[::101].flatten().float(), model.final_norm]) for model in models)
-    first, *others = rank_group.collect(
-        [hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest() for sample in samples]
-    )
-    for rank, other in enumerate(others, 1):
-        for role, ours, theirs in zip(("target", "draft"), first, other, strict=False):
-            if ours != theirs:
+    """Compares a sample of the weights that are not sharded, since a local folder has no commit to compare."""
+    leader_digests, *others = rank_group.collect([_sample_digest(model) for model in models])
+    for rank, digests in enumerate(others, 1):
+        for role, expected, digest in zip(_ROLES, leader_digests, digests, strict=False):
+            if digest != expected:
                 raise StartupError(f"the {role}'s weights on rank {rank} are not the leader's; copy them again")
+
+
+def _sample_digest(model: Llama) -> str:
+    sample = torch.cat([model.table[::_SAMPLE_STRIDE].flatten().float(), model.final_norm])
+    return hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest()

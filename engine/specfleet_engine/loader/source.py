@@ -7,44 +7,93 @@ from pathlib import Path
 
 import torch
 
-from specfleet_api.settings import DraftQuantization, Quantization, StartupError
+from specfleet_api.settings import DraftQuantization, KvDtype, Quantization, StartupError
 from specfleet_engine.checkpoint.hub import fetch, find_local, is_gguf, names_gguf
 from specfleet_engine.checkpoint.quantization.storage import AT_LOAD
+from specfleet_engine.checkpoint.weights import Weights
+from specfleet_engine.kernels.interface import Kernels, KvCache, ProcessGroup
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.llama import Llama
+from specfleet_engine.models.registry import FAMILIES
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass
 class Source:
+    """A target or draft model that is on disk and not yet loaded, with the choices of how to load it."""
+
     folder: Path
-    """Or a GGUF file."""
-    whole: ModelConfig
+    """The model's folder, or its GGUF file."""
+    full_config: ModelConfig
+    """The shape of the whole model, before it is sharded."""
     tokenizer: Tokenizer
     ranks: int = 1
+    """How many ranks it is sharded over."""
     int8: bool = False
+    """Whether the matrices that have no other quantisation are packed as int8."""
     full_layers: frozenset[int] = frozenset()
+    """The layers whose KV stays in full precision."""
     return_attention_scores: bool = False
 
     @property
     def config(self) -> ModelConfig:
-        return self.whole.shard(self.ranks)
+        """The shape of one rank's shard."""
+        return self.full_config.shard(self.ranks)
+
+    def quantise(self, quantization: Quantization | DraftQuantization, fast_int8: bool) -> None:
+        """Chooses how `load` will quantise the weights."""
+        self.full_config, self.int8 = quantise(self.full_config, quantization, fast_int8)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return self.config.weight_bytes(dtype, self.int8)
+
+    def token_bytes(self, dtype: torch.dtype, kv_dtype: KvDtype) -> int:
+        return self.config.token_bytes(dtype, kv_dtype, self.full_layers)
+
+    def load(self, weights: Weights, kernels: Kernels, process_group: ProcessGroup | None = None) -> Llama:
+        """Reads this rank's weights into the model class of its family."""
+        model_class = FAMILIES[self.full_config.family].model_class
+        return model_class(
+            self.full_config, weights, kernels, int8=self.int8, process_group=process_group if self.ranks > 1 else None
+        )
+
+    def cache(
+        self, memory: torch.Tensor, dtype: torch.dtype, kv_dtype: KvDtype, *, page_tokens: int, max_len: int
+    ) -> KvCache:
+        """Returns the model's view of the pool's `memory`, for sequences as long as both it and `max_len` allow."""
+        return self.config.cache(
+            memory,
+            dtype,
+            page_tokens=page_tokens,
+            positions=min(max_len, self.config.max_positions),
+            kv_dtype=kv_dtype,
+            full_layers=self.full_layers,
+            return_attention_scores=self.return_attention_scores,
+        )
 
 
-def quantise(config: ModelConfig, wish: Quantization | DraftQuantization, fast_int8: bool) -> tuple[ModelConfig, bool]:
-    """The model as it will be loaded, and whether its other matrices, such as the one for logits, are int8."""
-    if wish not in AT_LOAD:
-        return config, fast_int8 and wish == DraftQuantization.AUTO
+def quantise(
+    config: ModelConfig, quantization: Quantization | DraftQuantization, fast_int8: bool
+) -> tuple[ModelConfig, bool]:
+    """Returns the model as it will be loaded, and whether its other matrices, such as the LM head, are int8.
+
+    `fast_int8` says that int8 is faster on the back end, which makes it a draft's `auto`.
+    """
+    if quantization not in AT_LOAD:
+        return config, fast_int8 and quantization == DraftQuantization.AUTO
     if config.storage:
         raise StartupError(
-            f"a checkpoint that is quantised already ({config.storage.method}) cannot be loaded as {wish};"
+            f"a checkpoint that is quantised already ({config.storage.method}) cannot be loaded as {quantization};"
             " leave its quantization out"
         )
-    return replace(config, storage=AT_LOAD[wish][0]), wish != Quantization.FP8
+    storage, _ = AT_LOAD[quantization]
+    return replace(config, storage=storage), quantization != Quantization.FP8
 
 
 @contextmanager
 def memory_errors() -> Iterator[None]:
+    """Turns a failed allocation or read into a `StartupError`."""
     try:
         yield
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
@@ -52,11 +101,15 @@ def memory_errors() -> Iterator[None]:
 
 
 def check_target(model: str) -> None:
-    if is_gguf(path) if (path := find_local(model)) else names_gguf(model):
+    """Refuses a GGUF file as the target, before it is downloaded."""
+    path = find_local(model)
+    in_gguf = is_gguf(path) if path else names_gguf(model)
+    if in_gguf:
         raise StartupError(f"{model} is GGUF, which can only be a draft: the file lacks its tokenizer's full rules")
 
 
 def open_source(model: str, revision: str | None) -> Source:
+    """Downloads a model if it is on the hub, and reads its configuration and its tokenizer."""
     folder = fetch(model, revision)
     source = Source(folder, read_config(folder), Tokenizer(folder))
     if source.tokenizer.size > source.config.vocabulary:
@@ -65,10 +118,12 @@ def open_source(model: str, revision: str | None) -> Source:
 
 
 def check_same_tokens(target: Tokenizer, draft: Tokenizer) -> None:
+    """Refuses a draft in which any token id stands for another token than in the target."""
     for index in range(max(target.size, draft.size)):
-        ours, theirs = target.vocabulary.get(index), draft.vocabulary.get(index)
-        if ours != theirs:
+        target_token = target.vocabulary.get(index)
+        draft_token = draft.vocabulary.get(index)
+        if target_token != draft_token:
             raise StartupError(
-                f"the draft needs the target's tokenizer, but token {index} is {ours!r} in the target"
-                f" and {theirs!r} in the draft"
+                f"the draft needs the target's tokenizer, but token {index} is {target_token!r} in the target"
+                f" and {draft_token!r} in the draft"
             )

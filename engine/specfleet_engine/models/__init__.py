@@ -1,1 +1,1 @@
-"""Checkpoints and forward passes."""
+"""Model configurations and forward passes. To add a model family, see `registry.py`."""

@@ -9,20 +9,28 @@ from specfleet_engine.checkpoint.quantization.storage import AT_LOAD, Storage
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_formats import HeadFormat
 
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+"""What checkpoints call the gate, up and down matrices of a dense MLP."""
 _SHARD_MULTIPLE = 32
-"""A shard's width is padded with zeros to this, which suits every back end."""
+"""A shard's width is padded with zeros to a multiple of this, which suits every back end."""
 
 
 @dataclass(frozen=True)
 class Experts:
+    """The shape of a model's mixture-of-experts layers. Its repr is part of the fingerprint, and must not change."""
+
     count: int
     chosen: int
-    """For each token."""
+    """How many experts the router picks for each token."""
     intermediate: int
     normalised: bool
-    """Whether the chosen experts' weights are scaled to add up to 1."""
+    """Whether the chosen experts' routing weights are scaled to add up to 1."""
     layers: tuple[int, ...]
-    """The other layers are dense."""
+    """The indexes of the layers that have experts. The others have a dense MLP."""
+    module_name: str = field(default="mlp", repr=False)
+    """What the checkpoint calls a layer's mixture."""
+    matrix_names: tuple[str, str, str] = field(default=MLP_NAMES, repr=False)
+    """What the checkpoint calls an expert's gate, up and down matrices."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.chosen <= self.count or self.intermediate < 1:
@@ -31,6 +39,12 @@ class Experts:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The shape of a decoder-only model, or of one rank's shard of it.
+
+    The repr is hashed into the fingerprint, which must not change between releases. So the fields that it shows keep
+    their names and their order, and any new field takes `repr=False`.
+    """
+
     vocabulary: int
     hidden: int
     intermediate: int
@@ -39,25 +53,32 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     epsilon: float
+    """The constant that RMS norms add to the mean square."""
     max_positions: int
     tied: bool
+    """Whether the LM head is the embedding table."""
     dtype: torch.dtype
     frequencies: tuple[float, ...]
-    """RoPE's angle for each position, for each pair of dimensions."""
+    """RoPE's inverse frequencies: for each pair of dimensions, the angle by which one position turns it."""
     end_tokens: tuple[int, ...]
-    # The repr goes into the fingerprint, which must not change between releases.
+    """The EOS token ids in config.json and generation_config.json."""
     family: str = field(default="llama", repr=False)
+    """The `model_type`, which is a key of `registry.FAMILIES`."""
     experts: Experts | None = field(default=None, repr=False)
     ranks: int = field(default=1, repr=False)
-    """With more than one, the heads and the intermediate widths are those of one rank's shard."""
+    """The tensor-parallel size. Above 1, the heads and the intermediate widths are those of one rank's shard."""
     window: int | None = field(default=None, repr=False)
-    """The positions that a token attends to in every layer, its own included."""
+    """The sliding window: how many positions a token attends to in every layer, its own included."""
     storage: Storage | None = field(default=None, repr=False)
-    """Of the layers' matrices, if they are quantised. Where a checkpoint mixes kinds, that of most weights."""
+    """How the layers' matrices are quantised, if they are. Where a checkpoint mixes kinds, that of most weights."""
     shares: tuple[tuple[Storage | None, float], ...] = field(default=(), repr=False)
-    """In a checkpoint that comes quantised, the share of the layers' weights that is of each kind."""
+    """In a checkpoint that comes quantised, the fraction of the layers' weights that is of each kind."""
     head_storage: Storage | None = field(default=None, repr=False)
-    """Of the matrix for logits, if it comes quantised."""
+    """How the LM head is quantised in the checkpoint, if it is."""
+    # `Family` explains these three, which are copied from it.
+    qkv_bias: bool = field(default=False, repr=False)
+    qk_norm: bool = field(default=False, repr=False)
+    eviction_cuts_to_window: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -67,32 +88,35 @@ class ModelConfig:
     @property
     def identity(self) -> object:
         """What the fingerprint takes from the configuration."""
-        own = self.within_window() if self.family == "mixtral" else self  # eviction cuts a Mixtral to its window
-        extras = [extra for extra in (own.experts, own.window, own.storage) if extra]
-        return (own, *extras) if extras else own
+        # Turning eviction on must not change the fingerprint, even where it shortens the model.
+        config = self.within_window() if self.eviction_cuts_to_window else self
+        extras = [extra for extra in (config.experts, config.window, config.storage) if extra]
+        return (config, *extras) if extras else config
 
     @property
     def comes_quantised(self) -> bool:
+        """Whether the checkpoint itself is quantised, as opposed to being quantised while it loads."""
         return self.storage is not None and self.storage.method not in AT_LOAD
 
     @property
     def storages(self) -> list[Storage]:
-        """Every kind of quantised matrix in it."""
+        """Every kind of quantised matrix in the model."""
         return [kind for kind in (self.storage, self.head_storage, *dict(self.shares)) if kind]
 
     def within_window(self) -> "ModelConfig":
-        """The same model, cut to the length up to which it attends to everything."""
+        """Returns the same model, cut to the length up to which its window does not slide."""
         return replace(self, max_positions=self.window, window=None) if self.window else self
 
     @property
     def splits(self) -> list[int]:
-        """The numbers of ranks that can share the heads. With more ranks than KV heads, several hold the same one."""
+        """The tensor-parallel sizes that divide the heads. With more ranks than KV heads, KV heads are replicated."""
         if any(kind.ordered for kind in self.storages):
             return [1]
         sizes = (size for size in range(1, self.heads + 1) if self.heads % size == 0)
         return [size for size in sizes if self.kv_heads % size == 0 or size % self.kv_heads == 0]
 
     def shard(self, ranks: int) -> "ModelConfig":
+        """Returns the shape of one rank's part of the model."""
         if ranks == 1:
             return self
         if any(kind.ordered for kind in self.storages):
@@ -102,57 +126,64 @@ class ModelConfig:
                 f"a tensor-parallel size of {ranks} does not divide the model's {self.heads} query heads and"
                 f" {self.kv_heads} KV heads; the sizes that would are {', '.join(map(str, self.splits))}"
             )
+        experts = self.experts
+        if experts:
+            experts = replace(experts, intermediate=_shard_width(experts.intermediate, ranks))
         return replace(
             self,
             heads=self.heads // ranks,
             kv_heads=max(1, self.kv_heads // ranks),
-            intermediate=_share(self.intermediate, ranks),
-            experts=self.experts and replace(self.experts, intermediate=_share(self.experts.intermediate, ranks)),
+            intermediate=_shard_width(self.intermediate, ranks),
+            experts=experts,
             ranks=ranks,
         )
 
     @property
     def logits(self) -> int:
-        """The tokens that one rank scores."""
-        return self.vocabulary if self.ranks == 1 else _share(self.vocabulary, self.ranks)
+        """How many tokens of the vocabulary one rank computes logits for."""
+        return self.vocabulary if self.ranks == 1 else _shard_width(self.vocabulary, self.ranks)
 
     @property
     def matrix_weights(self) -> int:
-        """The weights that every token is multiplied by."""
-        return self._weights(self.experts.chosen if self.experts else 0)
+        """The active parameters: how many weights each token is multiplied by."""
+        return self._count_weights(self.experts.chosen if self.experts else 0)
 
     def weight_bytes(self, dtype: torch.dtype, int8: bool) -> int:
-        """Packed matrices, and the embedding table, which stays beside them even when it is tied."""
-        matrices = self._bytes(self.experts.count if self.experts else 0, dtype, int8)
-        return matrices + self.vocabulary * self.hidden * dtype.itemsize
+        """Returns the memory of the packed matrices and the embedding table, which is a copy even when it is tied."""
+        matrix_bytes = self._count_bytes(self.experts.count if self.experts else 0, dtype, int8)
+        return matrix_bytes + self.vocabulary * self.hidden * dtype.itemsize
 
     def matrix_bytes(self, dtype: torch.dtype, int8: bool) -> int:
-        """Of `matrix_weights`."""
-        return self._bytes(self.experts.chosen if self.experts else 0, dtype, int8)
+        """Returns the memory of the active parameters, which is what a pass over one token reads."""
+        return self._count_bytes(self.experts.chosen if self.experts else 0, dtype, int8)
 
-    def _bytes(self, experts: int, dtype: torch.dtype, int8: bool) -> int:
-        def each(kind: Storage | None) -> float:
-            return kind.bytes_each if kind else 1 if int8 else dtype.itemsize
+    def _count_bytes(self, experts_per_layer: int, dtype: torch.dtype, int8: bool) -> int:
+        head_weights = self.hidden * self.logits
+        layer_weights = self._count_weights(experts_per_layer) - head_weights
+        shares = self.shares or [(self.storage, 1)]
+        mean_bytes = sum(bytes_per_weight(storage, dtype, int8) * share for storage, share in shares)
+        return round(head_weights * bytes_per_weight(self.head_storage, dtype, int8) + layer_weights * mean_bytes)
 
-        head = self.hidden * self.logits
-        in_layers = sum(each(kind) * share for kind, share in self.shares or [(self.storage, 1)])
-        return round(head * each(self.head_storage) + (self._weights(experts) - head) * in_layers)
-
-    def _weights(self, experts: int) -> int:
-        rows = self.layers * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate) + self.logits
-        if mixture := self.experts:
-            rows += len(mixture.layers) * (mixture.count + 3 * (experts * mixture.intermediate - self.intermediate))
+    def _count_weights(self, experts_per_layer: int) -> int:
+        # One side of every matrix is the hidden size, so this adds up the other sides.
+        attention_rows = 2 * (self.heads + self.kv_heads) * self.head_dim
+        dense_rows = 3 * self.intermediate
+        rows = self.layers * (attention_rows + dense_rows) + self.logits
+        if self.experts:
+            router_rows = self.experts.count
+            expert_rows = 3 * experts_per_layer * self.experts.intermediate
+            rows += len(self.experts.layers) * (router_rows + expert_rows - dense_rows)
         return self.hidden * rows
 
     def token_bytes(
         self, dtype: torch.dtype, kv_dtype: KvDtype = KvDtype.AUTO, full_layers: frozenset[int] = frozenset()
     ) -> int:
-        """KV for one token."""
+        """Returns the size of one token's keys and values in all layers. The `full_layers` are not quantised."""
         formats = HeadFormat(kv_dtype, dtype, self.head_dim).by_layer(self.layers, full_layers)
         return 2 * self.kv_heads * sum(head.size_bytes for head in formats)
 
     def rope(self, positions: int) -> torch.Tensor:
-        """[positions, 2, head_dim / 2]: cosines, sines."""
+        """Returns RoPE's cosines and sines, as [positions, 2, head_dim / 2]."""
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(self.frequencies))
         return torch.stack([angles.cos(), angles.sin()], dim=1)
 
@@ -166,11 +197,30 @@ class ModelConfig:
         full_layers: frozenset[int] = frozenset(),
         return_attention_scores: bool = False,
     ) -> KvCache:
-        rope = self.rope(positions).to(memory.device)
-        sizes = (page_tokens, self.layers, self.heads, self.kv_heads, self.head_dim)
-        window = self.window if self.window and self.window < positions else None
-        return KvCache(memory, rope, dtype, *sizes, kv_dtype, full_layers, return_attention_scores, window)
+        """Returns this model's view of the pool's `memory`, [pages, page_bytes], for up to `positions` tokens."""
+        return KvCache(
+            memory=memory,
+            rope=self.rope(positions).to(memory.device),
+            dtype=dtype,
+            page_tokens=page_tokens,
+            layers=self.layers,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            kv_dtype=kv_dtype,
+            full_layers=full_layers,
+            return_attention_scores=return_attention_scores,
+            window=self.window if self.window and self.window < positions else None,
+        )
 
 
-def _share(width: int, ranks: int) -> int:
+def bytes_per_weight(storage: Storage | None, dtype: torch.dtype, int8: bool) -> float:
+    """Returns the memory of one weight. `int8` applies to a matrix that has no `storage` of its own."""
+    if storage:
+        return storage.bytes_each
+    return 1 if int8 else dtype.itemsize
+
+
+def _shard_width(width: int, ranks: int) -> int:
+    """Returns width / ranks, rounded up to a multiple of `_SHARD_MULTIPLE`."""
     return -(-width // (ranks * _SHARD_MULTIPLE)) * _SHARD_MULTIPLE

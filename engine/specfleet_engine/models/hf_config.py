@@ -14,183 +14,178 @@ from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.gguf_file import GgufFile
 from specfleet_engine.checkpoint.gguf_model import GgufModel
 from specfleet_engine.checkpoint.hub import is_gguf, read_json
-from specfleet_engine.checkpoint.lfs_pointers import refuse_stand_in
+from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
 from specfleet_engine.checkpoint.quantization.base import HEAD
 from specfleet_engine.checkpoint.quantization.registry import find_format
 from specfleet_engine.checkpoint.quantization.storage import Storage
-from specfleet_engine.models.config import Experts, ModelConfig
+from specfleet_engine.models.config import MLP_NAMES, ModelConfig
+from specfleet_engine.models.families.base import Family
+from specfleet_engine.models.families.llama import LLAMA
+from specfleet_engine.models.registry import FAMILIES
 
 _ROPE_TYPES = ("default", "linear", "llama3")
-_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class HeadFound(StartupError):
-    """An error wherever a model is wanted. Only an engine's own draft may be a head."""
+    """Raised when a folder holds a trained head instead of a model. Only an engine's own draft may be a head."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         super().__init__(
             f"{folder} holds a trained head ({kind:.20}), which reads its target's hidden states. So it cannot be a"
             " target, run in a draft pool or be swapped in while serving; start an engine with it as the draft"
         )
-        self.folder, self.kind = folder, kind
-
-
-def _head_kind(data: dict[str, Any]) -> str | None:
-    """A Medusa config with a model's fields is that of a whole model, which has the heads beside its own weights."""
-    if kind := data.get("speculators_model_type"):
-        return str(kind)
-    if "draft_vocab_size" in data or "eagle3" in str(data.get("architectures")).lower():
-        return "eagle3"
-    medusa = data.get("model_type") == "medusa" or ("medusa_num_heads" in data and "num_attention_heads" not in data)
-    return "medusa" if medusa else None
-
-
-def llama_config(data: dict[str, Any]) -> ModelConfig:
-    """Raises whatever transformers does for a bad field."""
-    return _convert(CONFIG_MAPPING["llama"].from_dict(data | {"model_type": "llama"}), set())
+        self.folder = folder
+        self.kind = kind
 
 
 def read_config(folder: Path) -> ModelConfig:
-    """`folder` is what `fetch` gives."""
+    """Reads and checks the configuration in a model's folder or GGUF file, as `fetch` returns it."""
     if is_gguf(folder):
         return gguf_config(GgufFile(folder))
-    path, generation = folder / "config.json", folder / "generation_config.json"
-    refuse_stand_in(path)
-    refuse_stand_in(generation)
+    path = folder / "config.json"
+    generation_path = folder / "generation_config.json"
+    check_not_pointer(path)
+    check_not_pointer(generation_path)
     if not path.exists() and "gguf" in str(folder).lower():
         raise StartupError(
             f"{folder} has no config.json; name a GGUF draft with its file, as owner/repository/file.gguf"
         )
     data = read_json(path)
-    if kind := _head_kind(data):
-        raise HeadFound(folder, kind)
-    if (family := data.get("model_type")) not in _FAMILIES:
-        raise StartupError(f"{path} has model_type = {family!r:.80}; only {', '.join(_FAMILIES)} are supported")
-    required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-    if family == "qwen2":  # it has its biases whatever this says
-        del required["attention_bias"]
-    for name, allowed in required.items():
-        if (value := data.get(name, allowed)) != allowed:
-            raise StartupError(f"{path} has {name} = {value!r:.80}; only {allowed!r} is supported")
-    ends = _end_tokens(path) | (_end_tokens(generation) if generation.exists() else set())
-    format = find_format(data, path)
-    config = _checked({key: value for key, value in data.items() if key != "quantization_config"}, ends, path)
-    return _stored_as(config, format.storage) if format else config
+    head_kind = _head_kind(data)
+    if head_kind:
+        raise HeadFound(folder, head_kind)
+    family = _find_family(data, path)
+    eos_token_ids = _read_eos_token_ids(path)
+    if generation_path.exists():
+        eos_token_ids |= _read_eos_token_ids(generation_path)
+    quantization = find_format(data, path)
+    data.pop("quantization_config", None)
+    config = _convert_or_explain(family, data, eos_token_ids, path)
+    return _with_storage(config, quantization.storage) if quantization else config
 
 
 def gguf_config(file: GgufFile) -> ModelConfig:
+    """Reads the configuration from the header of a GGUF file."""
     model = GgufModel(file)
-    config = _checked(model.config(), set(), file.name)
+    data = model.config()
+    config = _convert_or_explain(FAMILIES[data["model_type"]], data, set(), file.name)
     frequencies = torch.tensor(config.frequencies) / model.rope_divisors(len(config.frequencies))
-    return _stored_as(replace(config, frequencies=tuple(frequencies.tolist())), model.storage)
+    return _with_storage(replace(config, frequencies=tuple(frequencies.tolist())), model.storage)
 
 
-def _checked(data: dict[str, Any], ends: set[int], path: Path | str) -> ModelConfig:
-    try:
-        return _convert(CONFIG_MAPPING[family := data["model_type"]].from_dict(data), ends)
-    except Exception as error:  # transformers raises several kinds for a bad field
-        cause = " ".join(str(error).split())
-        raise StartupError(f"{path} is not a usable {family.capitalize()} configuration: {cause}") from error
+def llama_config(data: dict[str, Any]) -> ModelConfig:
+    """Reads the fields as a Llama's, whatever their `model_type`. Raises what transformers does for a bad field."""
+    return _convert(LLAMA, data | {"model_type": LLAMA.model_type}, set())
 
 
-def _stored_as(config: ModelConfig, storage: Callable[[str], Storage | None]) -> ModelConfig:
-    rows = Counter[Storage | None]()
-    for module, width in _matrices(config):
-        rows[storage(module)] += width
-    head = None if config.tied else storage(HEAD)
-    if not (usual := next((kind for kind, _ in rows.most_common() if kind), head)):
-        return config
-    if config.experts and any(kind and kind.ordered for kind in rows):
-        raise StartupError("weights in activation order (desc_act) are not supported in a model with experts")
-    shares = tuple((kind, count / rows.total()) for kind, count in rows.items())
-    return replace(config, storage=usual, shares=shares, head_storage=head)
+def _head_kind(data: dict[str, Any]) -> str | None:
+    """Returns the kind of trained head that a config.json describes, or None for a model."""
+    if data.get("speculators_model_type"):
+        return str(data["speculators_model_type"])
+    if "draft_vocab_size" in data or "eagle3" in str(data.get("architectures")).lower():
+        return "eagle3"
+    # With attention fields, it is a whole model that has Medusa's heads beside its own weights.
+    if data.get("model_type") == "medusa" or ("medusa_num_heads" in data and "num_attention_heads" not in data):
+        return "medusa"
+    return None
 
 
-def expert_names(config: ModelConfig) -> tuple[str, tuple[str, str, str]]:
-    """What checkpoints call a layer's mixture, and an expert's gate, up and down matrices."""
-    return ("block_sparse_moe", ("w1", "w3", "w2")) if config.family == "mixtral" else ("mlp", MLP_NAMES)
+def _find_family(data: dict[str, Any], path: Path) -> Family:
+    """Returns the family of a config.json, and refuses a variant of it that the forward pass does not implement."""
+    model_type = data.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise StartupError(f"{path} has model_type = {model_type!r:.80}; only {', '.join(FAMILIES)} are supported")
+    family = FAMILIES[model_type]
+    for name, allowed in family.required_fields.items():
+        value = data.get(name, allowed)
+        if value != allowed:
+            raise StartupError(f"{path} has {name} = {value!r:.80}; only {allowed!r} is supported")
+    return family
 
 
-def _matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
-    """The layers' modules but for routers, each with the side of its matrix that is not the hidden size."""
-    for index in range(config.layers):
-        layer = f"model.layers.{index}"
-        for kind in "qkvo":
-            yield (
-                f"{layer}.self_attn.{kind}_proj",
-                config.head_dim * (config.kv_heads if kind in "kv" else config.heads),
-            )
-        if config.experts and index in config.experts.layers:
-            block, names = expert_names(config)
-            for expert in range(config.experts.count):
-                yield from ((f"{layer}.{block}.experts.{expert}.{name}", config.experts.intermediate) for name in names)
-        else:
-            yield from ((f"{layer}.mlp.{name}", config.intermediate) for name in MLP_NAMES)
-
-
-def _end_tokens(path: Path) -> set[int]:
+def _read_eos_token_ids(path: Path) -> set[int]:
     given = read_json(path).get("eos_token_id")
+    if given is None:
+        return set()
     try:
-        ids = [] if given is None else list(map(int, given if isinstance(given, list) else [given]))
+        token_ids = [int(token) for token in (given if isinstance(given, list) else [given])]
     except (TypeError, ValueError, OverflowError) as error:
         raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {given!r:.80}") from error
-    return {token for token in ids if token >= 0}  # some configs write -1 for none
+    return {token for token in token_ids if token >= 0}  # Some configs write -1 for none.
 
 
-def _convert(config: Any, ends: set[int]) -> ModelConfig:
-    rope = config.rope_parameters
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise ValueError(f"rope_type {rope['rope_type']!r} is not one of {', '.join(_ROPE_TYPES)}")
-    if config.num_attention_heads % config.num_key_value_heads:
+def _convert_or_explain(family: Family, data: dict[str, Any], eos_token_ids: set[int], path: Path | str) -> ModelConfig:
+    try:
+        return _convert(family, data, eos_token_ids)
+    except Exception as error:  # transformers raises several kinds of error for a bad field.
+        cause = " ".join(str(error).split())
+        raise StartupError(f"{path} is not a usable {family.model_type.capitalize()} configuration: {cause}") from error
+
+
+def _convert(family: Family, data: dict[str, Any], eos_token_ids: set[int]) -> ModelConfig:
+    """Builds the configuration by way of transformers, so that a missing field has the default that it has there."""
+    hf_config: Any = CONFIG_MAPPING[family.model_type].from_dict(data)
+    rope_type = hf_config.rope_parameters["rope_type"]
+    if rope_type not in _ROPE_TYPES:
+        raise ValueError(f"rope_type {rope_type!r} is not one of {', '.join(_ROPE_TYPES)}")
+    if hf_config.num_attention_heads % hf_config.num_key_value_heads:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
-    head_dim = config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if rope["rope_type"] == "default":
-        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
+    hf_config.head_dim = head_dim  # The RoPE functions read it from there.
+    if rope_type == "default":
+        frequencies = 1 / hf_config.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
     else:
-        frequencies = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]
+        frequencies = ROPE_INIT_FUNCTIONS[rope_type](hf_config)[0]
     return ModelConfig(
-        vocabulary=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        vocabulary=hf_config.vocab_size,
+        hidden=hf_config.hidden_size,
+        intermediate=hf_config.intermediate_size,
+        layers=hf_config.num_hidden_layers,
+        heads=hf_config.num_attention_heads,
+        kv_heads=hf_config.num_key_value_heads,
         head_dim=head_dim,
-        epsilon=config.rms_norm_eps,
-        max_positions=config.max_position_embeddings,
-        tied=config.tie_word_embeddings,
-        dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        epsilon=hf_config.rms_norm_eps,
+        max_positions=hf_config.max_position_embeddings,
+        tied=hf_config.tie_word_embeddings,
+        dtype=hf_config.dtype if hf_config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
         frequencies=tuple(frequencies.tolist()),
-        end_tokens=tuple(sorted(ends)),
-        family=config.model_type,
-        experts=_experts(config),
-        window=_window(config),
+        end_tokens=tuple(sorted(eos_token_ids)),
+        family=family.model_type,
+        experts=family.read_experts(hf_config) if family.read_experts else None,
+        window=family.read_window(hf_config) if family.read_window else None,
+        qkv_bias=family.qkv_bias,
+        qk_norm=family.qk_norm,
+        eviction_cuts_to_window=family.eviction_cuts_to_window,
     )
 
 
-def _window(config: Any) -> int | None:
-    """As transformers reads it: Llama never has one, and only the dense families look at `layer_types`."""
-    window: int | None = None if config.model_type == "llama" else config.sliding_window
-    if not window or window >= config.max_position_embeddings:
-        return None
-    listed = None if config.model_type in ("mixtral", "qwen3_moe") else getattr(config, "layer_types", None)
-    kinds = set(listed or ["sliding_attention"])
-    if kinds not in ({"sliding_attention"}, {"full_attention"}):
-        raise ValueError(
-            f"its layers have {' and '.join(sorted(kinds))}; a sliding window is supported in every layer or in none"
-        )
-    return window if "sliding_attention" in kinds else None
+def _with_storage(config: ModelConfig, storage_of: Callable[[str], Storage | None]) -> ModelConfig:
+    """Adds how the checkpoint is quantised. `storage_of` answers for one module, by its name."""
+    rows = Counter[Storage | None]()
+    for module, width in _layer_matrices(config):
+        rows[storage_of(module)] += width
+    head_storage = None if config.tied else storage_of(HEAD)
+    commonest = next((storage for storage, _ in rows.most_common() if storage), head_storage)
+    if not commonest:
+        return config
+    if config.experts and any(storage and storage.ordered for storage in rows):
+        raise StartupError("weights in activation order (desc_act) are not supported in a model with experts")
+    shares = tuple((storage, count / rows.total()) for storage, count in rows.items())
+    return replace(config, storage=commonest, shares=shares, head_storage=head_storage)
 
 
-def _experts(config: Any) -> Experts | None:
-    layers = tuple(range(config.num_hidden_layers))
-    if config.model_type == "mixtral":
-        return Experts(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True, layers)
-    if config.model_type == "qwen3_moe":
-        layers = tuple(
-            i for i in layers if i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0
-        )
-        sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-        return Experts(*sizes, config.norm_topk_prob, layers)
-    return None
+def _layer_matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
+    """Yields the layers' linear modules except routers, each with its matrix's side that is not the hidden size."""
+    experts = config.experts
+    for index in range(config.layers):
+        layer = f"model.layers.{index}"
+        for projection in "qkvo":
+            heads = config.kv_heads if projection in "kv" else config.heads
+            yield f"{layer}.self_attn.{projection}_proj", heads * config.head_dim
+        if experts and index in experts.layers:
+            for expert in range(experts.count):
+                for name in experts.matrix_names:
+                    yield f"{layer}.{experts.module_name}.experts.{expert}.{name}", experts.intermediate
+        else:
+            for name in MLP_NAMES:
+                yield f"{layer}.mlp.{name}", config.intermediate

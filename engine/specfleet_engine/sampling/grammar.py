@@ -1,4 +1,4 @@
-"""Holds a reply to a JSON schema, through llguidance. It is imported only when a request has one."""
+"""Structured output: constrains a reply to a JSON schema with llguidance. Imported only when a request has one."""
 
 import functools
 import json
@@ -15,111 +15,125 @@ from specfleet_api.util.jsontext import read_json
 from specfleet_engine.sampling import grammar_check
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""With one layout, all punctuation is forced, and no reply can run on in white space."""
-_SCHEMAS_KEPT = 32
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""With a single style, all punctuation is forced, and no reply can run on in white space."""
+_CACHED_SCHEMAS = 32
 
 
 class Grammar:
-    """One reply's place in its grammar. A path is the tokens that were drafted beyond it.
+    """The state of one reply in its grammar. A path is a run of draft tokens beyond that state.
 
-    A matcher that runs into one of llguidance's limits is spoilt for good. So the reply's own does just what plain
-    decoding would, and a copy explores the paths.
+    A matcher that runs into one of llguidance's limits stays in error for good. So the reply's own matcher does only
+    what plain decoding would, and a copy follows the paths.
     """
 
-    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
-        self._matcher, self._size = matcher, size
+    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._draft_matcher: llguidance.LLMatcher | None = None
+        """The copy, which is made when the first path is asked about."""
+        self._vocab_size = vocab_size
         self._masks: dict[tuple[int, ...], NDArray[np.bool_] | None] = {(): self._mask(matcher)}
 
     def push(self, token: int) -> FinishReason | None:
-        """At a limit, the reply is cut short."""
+        """Advances by an output token. Returns STOP if the grammar is complete, and LENGTH if it cannot go on."""
         matcher = self._matcher
-        if "_scout" in vars(self):
-            self._scout.consume_token(token)
+        if self._draft_matcher is not None:
+            self._draft_matcher.consume_token(token)
         if matcher.consume_token(token) and matcher.is_stopped():
             return FinishReason.STOP
         self._masks = {(): self._mask(matcher)}
         return FinishReason.LENGTH if self._masks[()] is None else None
 
     def allowed(self, path: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        """Whether each token may come next. None if the path breaks the grammar, ends it, or cannot be followed."""
-        if path not in self._masks:
-            taken = self._scout.try_consume_tokens(list(path))
-            self._masks[path] = self._mask(self._scout) if taken == len(path) else None
-            if taken:
-                self._scout.rollback(taken)
-        return self._masks[path]
+        """Returns a [vocab_size] mask of the tokens that may follow the path.
 
-    @functools.cached_property
-    def _scout(self) -> llguidance.LLMatcher:
-        return self._matcher.deep_copy()
+        It is None if the path breaks the grammar, ends it, or runs into a limit.
+        """
+        if path not in self._masks:
+            if self._draft_matcher is None:
+                self._draft_matcher = self._matcher.deep_copy()
+            consumed = self._draft_matcher.try_consume_tokens(list(path))
+            self._masks[path] = self._mask(self._draft_matcher) if consumed == len(path) else None
+            if consumed:
+                self._draft_matcher.rollback(consumed)
+        return self._masks[path]
 
     def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.bool_] | None:
         bits = None if matcher.is_stopped() else matcher.compute_bitmask()
         if bits is None or matcher.is_error():
             return None
-        return np.unpackbits(np.frombuffer(bits, np.uint8), count=self._size, bitorder="little").view(np.bool_)
+        return np.unpackbits(np.frombuffer(bits, np.uint8), count=self._vocab_size, bitorder="little").view(np.bool_)
 
 
-class Grammars:
-    """Compiles schemas for one model. Any thread may use it."""
+class GrammarCompiler:
+    """Compiles schemas for one tokenizer, and caches the latest. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: frozenset[int]) -> None:
-        self._tokenizer, self._eos_token_ids, self._lock = tokenizer, eos_token_ids, threading.Lock()
-        self._compile = functools.lru_cache(_SCHEMAS_KEPT)(self._compile_anew)
+        self._tokenizer = tokenizer
+        self._eos_token_ids = eos_token_ids
+        self._lock = threading.Lock()
+        self._compile_cached = functools.lru_cache(_CACHED_SCHEMAS)(self._compile)
 
-    def start(self, schema: str, of_calls: bool = False) -> Grammar:
-        """Takes `Sampling.schema`, or `Sampling.call_schemas`."""
-        matcher = self._compile(schema, of_calls)
+    def start(self, schema: str, for_tool_calls: bool = False) -> Grammar:
+        """Returns a new reply's grammar, for `Sampling.schema` or, with `for_tool_calls`, `Sampling.call_schemas`."""
+        cached = self._compile_cached(schema, for_tool_calls)
         with self._lock:
-            own = matcher.deep_copy()
-        return Grammar(own, self._tokenizer.size)
+            matcher = cached.deep_copy()
+        return Grammar(matcher, self._tokenizer.size)
 
     @functools.cached_property
     def _ll_tokenizer(self) -> llguidance.LLTokenizer:
-        eos_token_ids, slices = (
-            sorted(end for end in self._eos_token_ids if end < self._tokenizer.size),
-            llguidance.LLTokenizer.json_slices(),
-        )
+        vocab_size = self._tokenizer.size
+        eos_token_ids = sorted(token for token in self._eos_token_ids if token < vocab_size)
+        slices = llguidance.LLTokenizer.json_slices()
         try:
-            return llguidance.LLTokenizer(
-                self._tokenizer.to_json(), self._tokenizer.size, eos_token_ids or None, slices
-            )
+            return llguidance.LLTokenizer(self._tokenizer.to_json(), vocab_size, eos_token_ids or None, slices)
         except ValueError as error:
             raise InvalidRequest("schema", f"this model's tokenizer cannot follow a schema: {error}") from error
 
-    def _around_calls(self, schemas: dict[str, Any]) -> str:
-        """Any text and any token. After the head of a call, in either format, come arguments that meet the schema."""
+    def _tool_call_grammar(self, schemas: dict[str, Any]) -> str:
+        """Returns a grammar that allows any text and any token, and constrains only the arguments of these tools.
+
+        The arguments begin after `"name": NAME, "arguments":` (Hermes) or `"name": NAME, "parameters":` (Llama 3).
+        """
         ll_tokenizer = self._ll_tokenizer
-        marks = [token for token in range(self._tokenizer.size) if ll_tokenizer.is_special_token(token)]
-        marks = [token for token in marks if token not in self._eos_token_ids]
-        options, rules = ["TEXT", *([f"<[{','.join(map(str, marks))}]>"] if marks else [])], ["TEXT: /(?s:.+)/"]
-        for place, (name, schema) in enumerate(schemas.items()):
+        special_ids = [
+            token
+            for token in range(self._tokenizer.size)
+            if ll_tokenizer.is_special_token(token) and token not in self._eos_token_ids
+        ]
+        options = ["TEXT"]
+        if special_ids:
+            options.append(f"<[{','.join(map(str, special_ids))}]>")
+        rules = ["TEXT: /(?s:.+)/"]
+        for index, (name, schema) in enumerate(schemas.items()):
             head = r"\s*".join(['"name"', ":", f'"{re.escape(name)}"', ",", '"(arguments|parameters)"', ":"])
-            options.append(f'head{place} " "? arguments{place}')
-            rules.append(f"head{place}[lazy]: /(?s:.*){head}/")
-            rules.append(f"arguments{place}: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}")
+            options.append(f'head{index} " "? arguments{index}')
+            rules.append(f"head{index}[lazy]: /(?s:.*){head}/")
+            rules.append(f"arguments{index}: %json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}")
         return llguidance.LLMatcher.grammar_from_lark("\n".join([f"start: ({' | '.join(options)})*", *rules]))
 
-    def _compile_anew(self, schema: str, of_calls: bool) -> llguidance.LLMatcher:
+    def _compile(self, schema: str, for_tool_calls: bool) -> llguidance.LLMatcher:
         parsed = read_json(schema, "schema")
-        for each in parsed.values() if of_calls and isinstance(parsed, dict) else [parsed]:
+        for each in parsed.values() if for_tool_calls and isinstance(parsed, dict) else [parsed]:
             if not isinstance(each, dict) or "x-guidance" in each:
                 raise InvalidRequest("schema", "the schema must be a JSON object, without x-guidance")
-        if of_calls and not all(re.fullmatch(TOOL_NAME, name) for name in parsed):
+        if for_tool_calls and not all(re.fullmatch(TOOL_NAME, name) for name in parsed):
             raise InvalidRequest("schema", f"a tool's name must match {TOOL_NAME}")
         try:
-            from_schema = llguidance.LLMatcher.grammar_from_json_schema
-            grammar = self._around_calls(parsed) if of_calls else from_schema(schema, _LAYOUT)
+            if for_tool_calls:
+                grammar = self._tool_call_grammar(parsed)
+            else:
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE)
         except ValueError as error:
             raise InvalidRequest("schema", f"the schema cannot be used: {error!s:.300}") from error
-        if not grammar_check.survives(grammar):
+        if not grammar_check.is_safe_to_compile(grammar):
             raise InvalidRequest(
                 "schema", f"the schema is nested too deeply, or takes over {grammar_check.CPU_S} s to compile"
             )
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._ll_tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
+        matcher.compute_bitmask()  # Some errors show only when the first mask is computed.
         if matcher.is_error():
             raise InvalidRequest("schema", f"the schema cannot be used: {' '.join(matcher.get_error().split()):.300}")
         return matcher

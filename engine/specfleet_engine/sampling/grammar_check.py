@@ -8,20 +8,26 @@ import threading
 import llguidance
 
 CPU_S = 2
+"""The CPU time that a grammar may take to compile."""
 _WALL_S = 30
+"""The limit in real time, which leaves room for a busy machine."""
 _STACK_BYTES = 1 << 20
-"""Less than any of the engine's threads has."""
+"""The stack that it may take, which is less than any of the engine's threads has."""
 
 
-def survives(grammar: str) -> bool:
-    """Whether it compiles or is refused within the limits."""
-    command, quiet = [sys.executable, "-P", __file__], subprocess.DEVNULL
+def is_safe_to_compile(grammar: str) -> bool:
+    """Returns whether llguidance accepts or rejects the grammar within the limits, instead of hanging or crashing."""
     try:
-        return not subprocess.run(
-            command, input=grammar.encode(), stdout=quiet, stderr=quiet, timeout=_WALL_S
-        ).returncode
+        result = subprocess.run(
+            [sys.executable, "-P", __file__],
+            input=grammar.encode(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_WALL_S,
+        )
     except subprocess.TimeoutExpired:
         return False
+    return result.returncode == 0
 
 
 def _compile(grammar: str) -> None:

@@ -1,4 +1,4 @@
-"""Loads another draft model beside a running engine."""
+"""Loads another draft model beside a running engine, and makes its proposer."""
 
 import gc
 from collections.abc import Callable
@@ -12,60 +12,80 @@ from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import find_obstacle
+from specfleet_engine.loader.draft import fit_draft
 from specfleet_engine.loader.rank import LoadedRank
-from specfleet_engine.loader.source import Source, check_same_tokens, memory_errors, open_source, quantise
-from specfleet_engine.models.llama import Llama
+from specfleet_engine.loader.source import Source, memory_errors, open_source
 from specfleet_engine.speculation.proposers.draft_model import DraftModelProposer
 from specfleet_engine.speculation.proposers.factory import draft_model
 from specfleet_engine.util import host
 
 _MARGIN_BYTES = 1 << 30
-"""For the process itself on a CPU, for graphs on a GPU, and for the tensors that are being packed."""
+"""Kept free for the process itself on a CPU, for graphs on a GPU, and for the tensors that are being packed."""
 
 
 class DraftLoader:
-    """Its methods raise `StartupError`. Any one thread may call them."""
+    """Fits a new draft model into the memory and the KV pool of an engine that is already serving.
+
+    Its methods raise `StartupError`. Any thread may call them, but only one at a time.
+    """
 
     def __init__(self, settings: EngineSettings, loaded_rank: LoadedRank, pool: PagePool) -> None:
-        # Not the resident itself, which would keep the first draft in memory.
-        self._kernels, self._budget, self._tokenizer = loaded_rank.kernels, loaded_rank.budget, loaded_rank.tokenizer
-        self._stats, self._max_tokens, self._pool = loaded_rank.stats, loaded_rank.max_tokens, pool
-        target, self._cache = loaded_rank.models_and_caches[0]
-        self._kv_dtype, self._max_len = settings.kv_dtype, loaded_rank.info.max_model_len
+        # It keeps parts of `loaded_rank` only, because the whole would keep the first draft in memory.
+        target, self._target_cache = loaded_rank.models_and_caches[0]
+        self._kernels = loaded_rank.kernels
+        self._pool_size = loaded_rank.budget
+        self._tokenizer = loaded_rank.tokenizer
+        self._stats = loaded_rank.stats
+        self._max_tokens = loaded_rank.max_tokens
+        self._max_len = loaded_rank.info.max_model_len
+        self._pool = pool
+        self._kv_dtype = settings.kv_dtype
         self._evicting = settings.eviction is not None
-        target_bytes = target.weight_bytes
-        self._fixed_bytes = target_bytes + self._cache.memory.numel() + (settings.host_bytes or 0)
-        self.held_bytes = loaded_rank.weight_bytes - target_bytes
-        """The weights of the draft in force."""
+        self._fixed_bytes = target.weight_bytes + self._target_cache.memory.numel() + (settings.host_bytes or 0)
+        """The memory that no swap can free."""
+        self.held_bytes = loaded_rank.weight_bytes - target.weight_bytes
+        """The memory of the draft that is serving."""
 
     def open(self, choice: DraftChoice) -> Source:
-        """Downloads it, and makes every check that needs no weights."""
+        """Downloads a draft, and makes every check that needs no weights."""
         source = open_source(choice.model, choice.revision)
-        check_same_tokens(self._tokenizer, source.tokenizer)
-        if self._evicting:
-            source.whole = source.whole.within_window()
-        source.whole, source.int8 = quantise(source.whole, choice.quantization, self._kernels.fast_int8)
+        fit_draft(source, self._tokenizer, self._kernels, quantization=choice.quantization, evicting=self._evicting)
         backend = self._kernels.name.split()[0]
-        if obstacle := find_obstacle(backend, self._kernels.device, [source.config]):
+        obstacle = find_obstacle(backend, self._kernels.device, [source.config])
+        if obstacle:
             raise StartupError(f"the {backend} back end cannot run it: {obstacle}")
         if not self._page_tokens(source):
             raise StartupError("its KV for a token is larger than the pool's pages allow; start a new engine with it")
-        if (size := self._size_bytes(source)) > (room := self._room_bytes() + self.held_bytes):
-            raise StartupError(f"it needs {format_bytes(size)} of memory, and {format_bytes(max(0, room))} is left")
+        needed_bytes = self._needed_bytes(source)
+        left_bytes = self._free_bytes() + self.held_bytes
+        if needed_bytes > left_bytes:
+            raise StartupError(
+                f"it needs {format_bytes(needed_bytes)} of memory, and {format_bytes(max(0, left_bytes))} is left"
+            )
         return source
 
     def fits_beside(self, source: Source) -> bool:
-        return self._size_bytes(source) + _MARGIN_BYTES <= self._room_bytes()
+        """Returns whether the new draft can load while the old one is still in memory."""
+        return self._needed_bytes(source) + _MARGIN_BYTES <= self._free_bytes()
 
     def read(self, source: Source) -> Callable[[], DraftModelProposer | None]:
-        """Gives the last part of the work, which times the model between two steps. That needs a free page."""
-        gc.collect()  # a draft that has made way
-        with memory_errors():
-            model = Llama(source.config, Weights(source.folder, self._cache.dtype), self._kernels, source.int8)
-        sizes = self._page_tokens(source), min(self._max_len, source.config.max_positions)
-        cache = source.config.cache(self._cache.memory, self._cache.dtype, *sizes, self._kv_dtype)
+        """Loads the weights, and returns a function to call between two steps, which makes the proposer.
 
-        def start() -> DraftModelProposer | None:
+        That function times the model, for which it needs a free page. It returns None while there is none.
+        """
+        gc.collect()  # Frees an old draft that was dropped to make room.
+        dtype = self._target_cache.dtype
+        with memory_errors():
+            model = source.load(Weights(source.folder, dtype), self._kernels)
+        cache = source.cache(
+            self._target_cache.memory,
+            dtype,
+            self._kv_dtype,
+            page_tokens=self._page_tokens(source),
+            max_len=self._max_len,
+        )
+
+        def make_proposer() -> DraftModelProposer | None:
             if not self._pool.make_room(1):
                 return None
             page = self._pool.take()
@@ -74,19 +94,22 @@ class DraftLoader:
                     runner = ModelRunner(model, self._kernels, cache, self._max_tokens, self._tokenizer.size, page)
             finally:
                 self._pool.release(page)
-            self.held_bytes = self._size_bytes(source)
+            self.held_bytes = self._needed_bytes(source)
             return draft_model(self._kernels, runner, self._pool, self._stats)
 
-        return start
+        return make_proposer
 
     def _page_tokens(self, source: Source) -> int:
-        return self._budget.page_tokens(source.config.token_bytes(self._cache.dtype, self._kv_dtype))
+        return self._pool_size.page_tokens(source.token_bytes(self._target_cache.dtype, self._kv_dtype))
 
-    def _size_bytes(self, source: Source) -> int:
-        logits_bytes = torch.float32.itemsize * self._max_tokens * source.config.vocabulary * self._cache.memory.is_cuda
-        return source.config.weight_bytes(self._cache.dtype, source.int8) + logits_bytes
+    def _needed_bytes(self, source: Source) -> int:
+        """Returns the memory of the weights and, on a GPU, of the logits of the largest pass."""
+        needed_bytes = source.weight_bytes(self._target_cache.dtype)
+        if self._target_cache.memory.is_cuda:
+            needed_bytes += torch.float32.itemsize * self._max_tokens * source.config.vocabulary
+        return needed_bytes
 
-    def _room_bytes(self) -> int:
-        if self._cache.memory.is_cuda:
+    def _free_bytes(self) -> int:
+        if self._target_cache.memory.is_cuda:
             return memory_profile.free_bytes(self._kernels.device)
         return host.memory_bytes() - self._fixed_bytes - self.held_bytes

@@ -1,4 +1,4 @@
-"""A conversation as a chat template takes it."""
+"""Converts a conversation into the input of a chat template."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,24 +9,27 @@ from specfleet_api.util.jsontext import read_json
 
 
 def template_input(chat: Chat, clean: Callable[[str], str]) -> tuple[list[dict[str, Any]], list[Any] | None]:
-    """The messages and the tools, with every string passed through `clean`."""
+    """Returns the messages and the tools in OpenAI's form, with every string passed through `clean`."""
     tools = read_json(chat.tools, "tools") if chat.tools else []
     if not (isinstance(tools, list) and len(tools) <= MAX_TOOLS and all(isinstance(tool, dict) for tool in tools)):
         raise InvalidRequest("tools", f"tools must be a list of at most {MAX_TOOLS} objects")
     for function in (tool["function"] for tool in tools if isinstance(tool.get("function"), dict)):
-        function.setdefault("description", "")  # Hermes's template cannot do without
+        function.setdefault("description", "")  # Hermes's template fails without one.
     return _cleaned([_message(message) for message in chat.messages], clean), _cleaned(tools, clean) or None
 
 
 def one_call_each(chat: Chat) -> Chat:
-    """For Llama 3's template, which refuses a message with several calls. Each answer follows its own call."""
+    """Splits each message with several tool calls into one for each call, followed by that call's result.
+
+    Llama 3's template refuses a message with several calls.
+    """
     turns: list[list[Message]] = []
     by_call: dict[str, list[Message]] = {}
     for message in chat.messages:
         if message.tool_calls:
             by_call = {}
-            for place, call in enumerate(message.tool_calls):
-                turns.append([Message(message.role, "" if place else message.content, (call,))])
+            for index, call in enumerate(message.tool_calls):
+                turns.append([Message(message.role, "" if index else message.content, (call,))])
                 by_call[call.id] = turns[-1]
         elif message.tool_call_id and message.tool_call_id in by_call:
             by_call[message.tool_call_id].append(message)
@@ -36,8 +39,11 @@ def one_call_each(chat: Chat) -> Chat:
     return replace(chat, messages=tuple(message for turn in turns for message in turn))
 
 
-def knows_tools(render: Callable[[Chat], str]) -> bool:
-    """A template drops what it does not know, and calls in any other form would come back as text."""
+def supports_tools(render: Callable[[Chat], str]) -> bool:
+    """Renders a probe, to find whether a template shows tools and writes calls in the Hermes or Llama 3 format.
+
+    A template silently drops what it does not know, and calls in any other format would reach the client as text.
+    """
     tools = '[{"type": "function", "function": {"name": "f", "description": "The probe.", "parameters": {}}}]'
     messages = Message("user", "a"), Message("assistant", "", (ToolCall("call00001", "f", '{"x": 1}'),))
     try:
@@ -53,12 +59,12 @@ def _message(message: Message) -> dict[str, Any]:
         {"id": id_, "type": "function", "function": {"name": name, "arguments": _arguments(arguments)}}
         for id_, name, arguments in message.tool_calls
     ]
-    more = {"tool_calls": calls, "tool_call_id": message.tool_call_id}
-    return {"role": message.role, "content": message.content} | {key: value for key, value in more.items() if value}
+    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id}
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
 
 def _arguments(text: str) -> Any:
-    """A model may have written broken JSON, and the conversation must be able to go on from it."""
+    """Parses a call's arguments. Broken JSON stays text, since a model may write it and the chat must go on."""
     try:
         return read_json(text or "{}", "messages")
     except InvalidRequest:

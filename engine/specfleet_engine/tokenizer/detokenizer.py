@@ -1,70 +1,90 @@
-"""Tokens to streamed text."""
-
-from __future__ import annotations
+"""Turns generated tokens into streamed text, and finds stop strings in it."""
 
 from os.path import commonprefix
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
-"""A token's text can depend on those before it, as a word's leading space does."""
-_PENDING_TOKENS = 64
-"""No character takes this many, and each push decodes them all."""
+"""How many prompt tokens are decoded with the first output. A token's text, such as its space, can depend on them."""
+_MAX_PENDING_TOKENS = 64
+"""So many tokens are emitted even if they complete no character. None takes as many, and each push decodes them all."""
+_REPLACEMENT = "\ufffd"
+"""What the bytes of an incomplete character decode to."""
 
 
 class IncrementalDetokenizer:
     """Turns output into text one token at a time, so that the result does not depend on how steps group tokens."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: tuple[str, ...]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._window = prompt[-_CONTEXT_TOKENS:]  # tokens already turned into text, then those still waiting
-        self._done = len(self._window)
-        self._held = self._early = ""
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._window = prompt[-_CONTEXT_TOKENS:]
+        """Tokens that are already text and serve as context, and then the pending ones."""
+        self._read_offset = len(self._window)
+        """Where the pending tokens begin in the window."""
+        self._unstoppable_text = ""
+        """Unsent text from before `min_tokens` was reached, in which stop strings do not count."""
+        self._text = ""
+        """The unsent text after that."""
         self.stopped = False
+        """Whether a stop string has appeared."""
 
     def push(self, token: int, may_stop: bool = True) -> None:
+        """Adds an output token. Without `may_stop`, no stop string can begin in the text so far."""
         if token not in self._tokenizer.special_ids:
             self._window.append(token)
-            self._advance(last=len(self._window) - self._done >= _PENDING_TOKENS, may_stop=may_stop)
+            self._decode_pending(force=len(self._window) - self._read_offset >= _MAX_PENDING_TOKENS, may_stop=may_stop)
 
     def take(self, last: bool) -> str:
-        """The text that is safe to send: it ends inside no character, and with no start of a stop string."""
+        """Returns the new text that is safe to send. With `last`, that is all of it.
+
+        Otherwise an incomplete character is held back, and so is anything that may be the start of a stop string.
+        """
         if last and not self.stopped:
-            self._advance(last=True)
-        safe = len(self._held) if last else min((self._stop_start(s) for s in self._stops), default=len(self._held))
-        text, self._early, self._held = self._early + self._held[:safe], "", self._held[safe:]
+            self._decode_pending(force=True)
+        safe = len(self._text)
+        if not last:
+            for stop in self._stops:
+                safe = min(safe, self._partial_stop_start(stop))
+        text = self._unstoppable_text + self._text[:safe]
+        self._unstoppable_text = ""
+        self._text = self._text[safe:]
         return text
 
-    def _advance(self, last: bool, may_stop: bool = True) -> None:
-        before, after = self._texts()
-        if not last and (after.endswith("\ufffd") or after == before):
+    def _decode_pending(self, force: bool, may_stop: bool = True) -> None:
+        """Appends the pending tokens' text if it ends in a whole character, or with `force` in any case."""
+        before, after = self._decode_window()
+        if not force and (after.endswith(_REPLACEMENT) or after == before):
             return
-        # `before` is no prefix of `after` if the prompt ended inside a character.
-        self._held += after[len(commonprefix([before, after])) :]  # noqa: RUF071
-        del self._window[: self._done]
-        self._done = len(self._window)
+        # `before` is not a prefix of `after` if the prompt ended inside a character.
+        self._text += after[len(commonprefix([before, after])) :]  # noqa: RUF071
+        del self._window[: self._read_offset]
+        self._read_offset = len(self._window)
         if not may_stop:
-            self._early, self._held = self._early + self._held, ""
-        if starts := [start for stop in self._stops if (start := self._held.find(stop)) >= 0]:
-            self._held, self.stopped = self._held[: min(starts)], True
+            self._unstoppable_text += self._text
+            self._text = ""
+        starts = [self._text.index(stop) for stop in self._stops if stop in self._text]
+        if starts:
+            self._text = self._text[: min(starts)]
+            self.stopped = True
 
-    def _texts(self) -> list[str]:
-        """Of the window, without and with the tokens that wait."""
-        tokenizer, parts = self._tokenizer, (self._window[: self._done], self._window)
+    def _decode_window(self) -> list[str]:
+        """Returns the window's text without and with the pending tokens."""
+        tokenizer = self._tokenizer
+        parts = (self._window[: self._read_offset], self._window)
         texts = [tokenizer.decode(part, skip_special=True) for part in parts]
-        if not any("\ufffd" in text for text in texts):
+        if not any(_REPLACEMENT in text for text in texts):
             return texts
-        # For one stray byte, the decoder of Llama 2 and Mistral would spoil the whole run of byte tokens.
-        data = (
-            b"".join(tokenizer.token_bytes(each) for each in part if each not in tokenizer.special_ids)
+        # Given one stray byte, the decoder of Llama 2 and Mistral would replace the whole run of byte tokens.
+        encoded = (
+            b"".join(tokenizer.token_bytes(token) for token in part if token not in tokenizer.special_ids)
             for part in parts
         )
-        return [each.decode(errors="replace") for each in data]
+        return [data.decode(errors="replace") for data in encoded]
 
-    def _stop_start(self, stop: str) -> int:
-        start = self._held.find(stop[0], max(0, len(self._held) - len(stop) + 1))
-        while start >= 0 and not stop.startswith(self._held[start:]):
-            start = self._held.find(stop[0], start + 1)
-        return start if start >= 0 else len(self._held)
+    def _partial_stop_start(self, stop: str) -> int:
+        """Returns where the longest ending of the text that `stop` begins with starts, or the text's length."""
+        start = self._text.find(stop[0], max(0, len(self._text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(self._text[start:]):
+            start = self._text.find(stop[0], start + 1)
+        return start if start >= 0 else len(self._text)

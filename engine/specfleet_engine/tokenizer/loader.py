@@ -12,48 +12,55 @@ from transformers import AutoTokenizer
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.gguf_file import GgufFile
 from specfleet_engine.checkpoint.hub import TOKENIZER_FILES, is_gguf, read_json
-from specfleet_engine.checkpoint.lfs_pointers import refuse_stand_in
+from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
 from specfleet_engine.tokenizer.gguf import gguf_tokenizer
 
-_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """`folder` is what `fetch` gives."""
+    """Returns a tokenizer of transformers for a model's folder or GGUF file."""
     if not is_gguf(folder):
         return _from_folder(folder)
     return gguf_tokenizer(GgufFile(folder).metadata)
 
 
 def _from_folder(folder: Path) -> Any:
-    """transformers takes only bare UTF-8, so it is given clean copies of the files, and no code to run."""
+    """Loads from copies of the files, because transformers reads only UTF-8 without a BOM.
+
+    The copies include no Python file, so no code from the model's repository can run.
+    """
     paths = [folder / name for name in TOKENIZER_FILES]
-    vocabulary = folder / "tokenizer.json"
+    has_json = (folder / "tokenizer.json").exists()
     for path in paths:
-        if path.suffix != ".model" or not vocabulary.exists():  # tokenizer.json is read in its place
-            refuse_stand_in(path)
-    if not vocabulary.exists() and not (vocabulary := folder / "tokenizer.model").exists():
+        if not (has_json and path.name == "tokenizer.model"):  # tokenizer.json is read in its place.
+            check_not_pointer(path)
+    vocabulary = folder / ("tokenizer.json" if has_json else "tokenizer.model")
+    if not vocabulary.exists():
         raise StartupError(f"{folder} has no tokenizer; it needs tokenizer.json or tokenizer.model")
     paths = [path for path in paths if path.exists()]
-    with TemporaryDirectory() as clean:
+    with TemporaryDirectory() as copies:
         for path in paths:
-            (twin := clean / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-            twin.write_bytes(_read_clean(path))
+            copy = copies / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(_read_as_utf8(path))
         try:
-            tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
-        except Exception as error:  # its errors name no file
+            tokenizer = AutoTokenizer.from_pretrained(copies, trust_remote_code=False)
+        except Exception as error:
+            # The errors of transformers name no file, so each is read by itself to find the one at fault.
             for path in paths:
                 if path.suffix == ".json":
                     read_json(path)
-            _check_vocabulary(Path(clean, vocabulary.name), vocabulary)
-            cause = _cause(error).replace(clean, str(folder))
+            _check_vocabulary(Path(copies, vocabulary.name), vocabulary)
+            cause = _cause(error).replace(copies, str(folder))
             names = " or ".join(path.name for path in paths if path.suffix == ".json")
             raise StartupError(f"cannot load the tokenizer in {folder}; check {names}: {cause}") from error
     _check_templates(tokenizer, folder)
     return tokenizer
 
 
-def _read_clean(path: Path) -> bytes:
+def _read_as_utf8(path: Path) -> bytes:
+    """Reads a text file in any encoding that JSON allows. The binary tokenizer.model stays as it is."""
     try:
         data = path.read_bytes()
         return data if path.suffix == ".model" else data.decode(detect_encoding(data)).encode()
@@ -61,25 +68,29 @@ def _read_clean(path: Path) -> bytes:
         raise StartupError(f"cannot read {path}: {error}") from error
 
 
-def _check_vocabulary(twin: Path, path: Path) -> None:
+def _check_vocabulary(copy: Path, path: Path) -> None:
     try:
         if path.suffix == ".json":
-            Tokenizer.from_file(str(twin))
+            Tokenizer.from_file(str(copy))
         else:
             from sentencepiece import SentencePieceProcessor  # Only a tokenizer.model needs this package.
 
-            SentencePieceProcessor(str(twin))
+            SentencePieceProcessor(str(copy))
     except Exception as error:
-        cause = _cause(error).replace(str(twin), path.name)
+        cause = _cause(error).replace(str(copy), path.name)
         raise StartupError(f"{path} is not a usable tokenizer: {cause}") from error
 
 
 def _check_templates(tokenizer: Any, folder: Path) -> None:
-    """Any text is valid Jinja, so a saved error page would otherwise become the prompt of every chat."""
+    """Refuses a chat template that does not parse or never uses the messages.
+
+    Plain text is valid Jinja, so a saved error page would otherwise become the prompt of every chat.
+    """
     given = tokenizer.chat_template
     templates = given if isinstance(given, dict) else {"default": given}
-    for name, file in _TEMPLATES.items():
-        if not (text := templates.get(name)):  # a model may have no template
+    for name, file in _TEMPLATE_FILES.items():
+        text = templates.get(name)
+        if not text:  # A model may have no template.
             continue
         path = folder / (file if (folder / file).exists() else "tokenizer_config.json")
         if not isinstance(text, str) or "messages" not in text:
@@ -88,7 +99,7 @@ def _check_templates(tokenizer: Any, folder: Path) -> None:
             tokenizer.apply_chat_template([{"role": "user", "content": "a"}], chat_template=text, tokenize=False)
         except TemplateSyntaxError as error:
             raise StartupError(f"the chat template in {path} is broken: line {error.lineno}: {error}") from error
-        except Exception:  # it may want other messages
+        except Exception:  # A sound template may refuse this particular conversation.
             continue
 
 

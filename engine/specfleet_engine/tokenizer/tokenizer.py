@@ -11,67 +11,85 @@ from typing import Any
 
 from specfleet_api.generation import BareText, Chat, InvalidRequest, Prompt
 from specfleet_api.settings import StartupError
-from specfleet_engine.tokenizer.chat_template import knows_tools, one_call_each, template_input
+from specfleet_engine.tokenizer.chat_template import one_call_each, supports_tools, template_input
 from specfleet_engine.tokenizer.loader import load_tokenizer
 
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _VISIBLE}
-_BYTES |= {chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))}
-"""A byte-level vocabulary writes each byte as one of these characters."""
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Returns the byte that each character stands for in a byte-level vocabulary, such as GPT-2's.
+
+    A printable byte is its own Latin-1 character. The others take the characters from U+0100 on, in order.
+    """
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = sorted(set(range(0x100)) - printable)
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """Any thread may use it."""
+    """Turns prompts and conversations into token ids, and ids into text. Any thread may use it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self._wrapper = load_tokenizer(folder)
-            self._tokenizer = self._wrapper.backend_tokenizer
+            self._hf_tokenizer = load_tokenizer(folder)
+            self._tokenizer = self._hf_tokenizer.backend_tokenizer
         except StartupError:
             raise
-        except Exception as error:  # the tokenizers library raises plain Exception
+        except Exception as error:  # The tokenizers library raises plain Exception.
             raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.vocabulary: dict[int, str] = {index: token for token, index in self._tokenizer.get_vocab().items()}
         self.size = max(self.vocabulary, default=-1) + 1
         self.longest_token = max(map(len, self.vocabulary.values()), default=0)
-        self.end_token: int | None = self._wrapper.eos_token_id
+        """The length of the longest token, in characters."""
+        self.end_token: int | None = self._hf_tokenizer.eos_token_id
         added = self._tokenizer.get_added_tokens_decoder()
-        self._added, self._byte_level = frozenset(added), "ByteLevel" in str(self._tokenizer.decoder)
+        self._added_ids = frozenset(added)
+        self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         specials = [added[index].content for index in self.special_ids]
         if len(self.vocabulary) <= len(specials):
             raise StartupError(f"the tokenizer.json or tokenizer.model in {folder} has no ordinary tokens")
-        self._specials = re.compile(f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})")
+        longest_first = "|".join(map(re.escape, sorted(specials, key=len, reverse=True)))
+        self._special_pattern = re.compile(f"({longest_first or '(?!)'})")  # (?!) matches nothing.
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the vocabulary, by which an engine checks that a draft worker has the same tokens."""
         return hashlib.sha256(repr(sorted(self.vocabulary.items())).encode()).hexdigest()
 
     def to_json(self) -> str:
+        """Returns the tokenizer in the format of tokenizer.json."""
         return str(self._tokenizer.to_str())
 
     def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token stands for, which may be only a part of a character."""
         text = self.vocabulary.get(token, "")
-        if token in self._added:
+        if token in self._added_ids:
             return text.encode()
-        if self._byte_level and _BYTES.keys() >= set(text):
-            return bytes(map(_BYTES.__getitem__, text))
+        if self._is_byte_level and _BYTE_OF_CHARACTER.keys() >= set(text):
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, text))
+        # SentencePiece writes a single byte as <0xNN>, and a space as U+2581.
         byte = re.fullmatch(r"<0x([0-9A-F]{2})>", text)
         return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()
 
     def check_size(self, prompt: Prompt, limit_tokens: int) -> None:
-        """Refuses what cannot fit, without the time and memory that tokenising it would take."""
+        """Refuses a prompt that cannot fit, without the time and memory that tokenising it would take."""
         if isinstance(prompt, Chat):
-            param, size = "messages", sum(map(len, prompt.texts())) + self.longest_token * len(prompt.messages)
+            param = "messages"
+            size = sum(map(len, prompt.texts())) + self.longest_token * len(prompt.messages)
         else:
-            param, size = "prompt", len(prompt)
+            param = "prompt"
+            size = len(prompt)
         if size > limit_tokens * self.longest_token:
             raise InvalidRequest(param, f"{param} has too many tokens; with the output, at most {limit_tokens} fit")
 
     def encode(self, prompt: Prompt) -> list[int]:
+        """Returns the token ids of a text, of a conversation under the chat template, or of a tuple of ids."""
         if isinstance(prompt, tuple):
             return self.checked(prompt, "prompt")
         if isinstance(prompt, Chat):
@@ -82,6 +100,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(self.checked(tokens, "tokens"), skip_special_tokens=skip_special))
 
     def checked(self, tokens: Iterable[int], param: str) -> list[int]:
+        """Returns the ids as a list. One outside the vocabulary is an `InvalidRequest` about `param`."""
         tokens = list(tokens)
         for token in tokens:
             if not 0 <= token < self.size:
@@ -89,42 +108,46 @@ class Tokenizer:
         return tokens
 
     def _encode_chat(self, chat: Chat) -> list[int]:
-        """Only the template writes control tokens. One that is spelt out in a message stays text."""
+        """Encodes a conversation so that only the template writes special tokens. One in a message stays text."""
         if not chat.messages:
             raise InvalidRequest("messages", "messages must hold at least one message")
-        if not self._wrapper.chat_template:
+        if not self._hf_tokenizer.chat_template:
             raise InvalidRequest("messages", "this model has no chat template; send a prompt to /v1/completions")
-        if (chat.tools or any(message.tool_calls for message in chat.messages)) and not self._knows_tools:
+        if (chat.tools or any(message.tool_calls for message in chat.messages)) and not self._supports_tools:
             param = "tools" if chat.tools else "messages"
             raise InvalidRequest(param, "this model's chat template has no tool calls in the Hermes or Llama 3 format")
-        mark = secrets.token_hex(12)
+        # A random marker breaks up each special token in the messages, so those that remain are the template's.
+        marker = secrets.token_hex(12)
 
-        def defuse(text: str) -> str:
-            return self._specials.sub(lambda special: special[0][0] + mark + special[0][1:], text)
+        def escape(text: str) -> str:
+            return self._special_pattern.sub(lambda special: special[0][0] + marker + special[0][1:], text)
 
-        text = self._render(chat, defuse)
-        if mark not in text:
+        text = self._render(chat, escape)
+        if marker not in text:
             return _encode(self._tokenizer, text, "messages")
         tokens: list[int] = []
-        for index, piece in enumerate(self._specials.split(text)):  # text, control token, text, ...
-            tokens += _encode(self._tokenizer if index % 2 else self._literal, piece.replace(mark, ""), "messages")
+        for index, piece in enumerate(self._special_pattern.split(text)):  # Text and special tokens alternate.
+            tokenizer = self._tokenizer if index % 2 else self._literal_tokenizer
+            tokens += _encode(tokenizer, piece.replace(marker, ""), "messages")
         return tokens
 
     def _render(self, chat: Chat, clean: Callable[[str], str] = str) -> str:
         messages, tools = template_input(chat, clean)
         try:
-            return str(self._wrapper.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # a template is a program, and some recurse without end on a nullable type
+            text = self._hf_tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template is a program. Some recurse without end on a nullable type.
             if any(len(message.tool_calls) > 1 for message in chat.messages):
                 return self._render(one_call_each(chat), clean)
             raise InvalidRequest("messages", f"the model's chat template refuses these messages: {error}") from error
+        return str(text)
 
     @cached_property
-    def _knows_tools(self) -> bool:
-        return knows_tools(self._render)
+    def _supports_tools(self) -> bool:
+        return supports_tools(self._render)
 
     @cached_property
-    def _literal(self) -> Any:
+    def _literal_tokenizer(self) -> Any:
+        """A copy of the tokenizer that encodes the spelling of a special token as ordinary text."""
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.encode_special_tokens = True
         return tokenizer
@@ -135,5 +158,5 @@ def _encode(tokenizer: Any, text: str, param: str, add_special_tokens: bool = Fa
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequest(param, f"{param} is not valid Unicode: {error.reason}") from error
-    # The batch call lets go of the GIL, so a long prompt does not hold up the step loop.
+    # The batch call releases the GIL, so a long prompt does not hold up the step loop.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)

@@ -13,7 +13,7 @@ from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub import INDEX, find_local, shard_names
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.models.hf_config import read_config
-from specfleet_engine.sampling.grammar import Grammars
+from specfleet_engine.sampling.grammar import GrammarCompiler
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny_models import TEMPLATE, save_model
 
@@ -136,7 +136,7 @@ def test_a_missing_part_of_sharded_weights_is_named(tmp_path, pattern, cause):
 def test_a_negative_end_token_stands_for_none(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [-1, 1]}')
     ends = read_config(folder).end_tokens
-    Grammars(Tokenizer(folder), frozenset(ends)).start('{"type": "boolean"}')
+    GrammarCompiler(Tokenizer(folder), frozenset(ends)).start('{"type": "boolean"}')
     assert ends == (0, 1)
 
 

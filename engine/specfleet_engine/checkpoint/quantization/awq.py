@@ -9,14 +9,16 @@ from specfleet_engine.checkpoint.quantization.storage import Storage
 from specfleet_engine.kernels.quantised import Quantised
 
 _FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
-"""A word holds eight outputs, the even ones first. This is the field of each."""
+"""A word holds eight outputs, the even ones first. This is the place of each output in it."""
 
 
 class Awq:
+    """Reads 4-bit weights with zero points, stored as [inputs, outputs / 8] words."""
+
     marker = "qweight"
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        for key in ("version", "format"):  # transformers has used both names
+        for key in ("version", "format"):  # transformers has used both names.
             base.one_of(settings, key, ("gemm",), "gemm")
         if settings.get("backend") == "llm-awq":
             raise ValueError("the backend llm-awq has a layout of its own, and only AutoAWQ's is supported")
@@ -30,7 +32,8 @@ class Awq:
     def read(self, tensors: base.Tensors, module: str, outputs: int, inputs: int) -> Quantised:
         def fields(name: str, rows: int) -> torch.Tensor:
             words = tensors.get(f"{module}.{name}", base.WORDS, (rows, -(-outputs // 8)))
-            return base.signed(base.unpack(words, 4).view(rows, -1, 8)[..., _FIELDS].flatten(1).T[:outputs], 4)
+            in_order = base.unpack(words, 4).view(rows, -1, 8)[..., _FIELDS].flatten(1)
+            return base.signed(in_order.T[:outputs], 4)  # [outputs, rows]
 
         groups = base.groups_in(inputs, self._storage)
         scales = tensors.get(f"{module}.scales", base.FLOATS, (groups, outputs)).T

@@ -12,10 +12,13 @@ from specfleet_engine.kernels.quantised import Quantised
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 WORDS = (torch.int32,)
+"""The dtype of a tensor into which several codes are packed."""
 HEAD = "lm_head"
 
 
 class Tensors(Protocol):
+    """A checkpoint's tensors, by name."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def get(self, name: str, dtypes: Collection[torch.dtype], shape: tuple[int, ...] | None = None) -> torch.Tensor:
@@ -23,27 +26,35 @@ class Tensors(Protocol):
 
 
 class Format(Protocol):
-    """It is made from `quantization_config`, and raises `ValueError` for what it cannot read."""
+    """Reads one format of quantised checkpoint.
+
+    It is built from the `quantization_config`, and raises `ValueError` for what it cannot read.
+    """
 
     marker: str
-    """The tensor that only a quantised module has."""
+    """The last part of the name of a tensor that only a quantised module has."""
 
     def storage(self, module: str) -> Storage | None:
-        """What the configuration says of a module. None if it is left out."""
+        """Returns how the configuration says that a module is quantised, or None if it is left plain."""
 
-    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Quantised: ...
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Quantised:
+        """Reads a module's matrix, which is [outputs, inputs]."""
 
 
 def one_of(settings: dict[str, Any], key: str, allowed: tuple[Any, ...], default: Any = None) -> Any:
+    """Reads a setting that must have one of the `allowed` values. Letter case does not matter."""
     value = settings.get(key)
-    value = default if value is None else value.lower() if isinstance(value, str) else value
+    if value is None:
+        value = default
+    elif isinstance(value, str):
+        value = value.lower()
     if value not in allowed:
         raise ValueError(f"{key} is {value!r:.80}, and must be {' or '.join(map(repr, allowed))}")
     return allowed[allowed.index(value)]
 
 
 def group_size(settings: dict[str, Any], default: int | None = None) -> int | None:
-    """None for a whole row."""
+    """Reads how many inputs share a scale. Returns None for -1, which means a whole row."""
     size = settings.get("group_size", default)
     if type(size) is not int or (size < 1 and size != -1):
         raise ValueError(f"group_size is {size!r:.80}, and must be positive or -1")
@@ -51,6 +62,7 @@ def group_size(settings: dict[str, Any], default: int | None = None) -> int | No
 
 
 def names(settings: dict[str, Any], key: str) -> list[str]:
+    """Reads a setting that lists names of modules."""
     listed = settings.get(key) or []
     if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
         raise ValueError(f"{key} must be a list of names, not {listed!r:.80}")
@@ -65,14 +77,14 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """The unsigned fields of each row's words, lowest first, as uint8."""
+    """Splits [rows, words] of int32 into [rows, words * 32 / bits] unsigned fields, lowest bits first, as uint8."""
     fields = words.flatten().view(torch.uint8).view(len(words), -1)
     return fields if bits == 8 else torch.stack([fields & 15, fields >> 4], dim=2).flatten(1)
 
 
 def signed(fields: torch.Tensor, bits: int) -> torch.Tensor:
-    """Moves unsigned fields down by half their range, as int8."""
-    return (fields - (1 << bits - 1)).contiguous().view(torch.int8)
+    """Returns unsigned fields minus 2 ** (bits - 1), as int8."""
+    return (fields - (1 << (bits - 1))).contiguous().view(torch.int8)
 
 
 def assemble(
@@ -82,12 +94,17 @@ def assemble(
     storage: Storage,
     groups: torch.Tensor | None = None,
 ) -> Quantised:
-    """`groups` gives each input's group. The columns are sorted by it, so that a group's inputs are neighbours."""
-    inputs, order = codes.shape[1], None
+    """Builds a matrix from `codes` of [outputs, inputs], and `scales` and `zeros` of [outputs, groups].
+
+    `groups` gives each input's group. The columns are sorted by it, so that a group's inputs are neighbours.
+    """
+    inputs = codes.shape[1]
     size = storage.group or inputs
-    if groups is not None and not torch.equal(groups.long(), usual := torch.arange(inputs) // size):
-        ranked, order = groups.long().sort(stable=True)
-        if not torch.equal(ranked, usual):
+    consecutive = torch.arange(inputs) // size
+    order = None
+    if groups is not None and not torch.equal(groups.long(), consecutive):
+        sorted_groups, order = groups.long().sort(stable=True)
+        if not torch.equal(sorted_groups, consecutive):
             raise ValueError(f"its g_idx does not put {size} inputs into each group")
         codes = codes[:, order]
     zeros = zeros if zeros is not None and zeros.any() else None
@@ -95,7 +112,7 @@ def assemble(
 
 
 def groups_of(tensors: Tensors, name: str, inputs: int, storage: Storage) -> torch.Tensor | None:
-    """Each input's group, if the checkpoint gives it. An index that was never filled in holds -1."""
+    """Reads each input's group (`g_idx`), if the checkpoint gives it. An index that was never filled in holds -1."""
     if not storage.ordered and name not in tensors:
         return None
     groups = tensors.get(name, (torch.int32, torch.int64), (inputs,))
@@ -103,4 +120,5 @@ def groups_of(tensors: Tensors, name: str, inputs: int, storage: Storage) -> tor
 
 
 def groups_in(inputs: int, storage: Storage) -> int:
+    """Returns how many groups a row has. The last may be short."""
     return -(-inputs // (storage.group or inputs))

@@ -20,8 +20,9 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
 
 
 def find_format(config: dict[str, Any], path: Path) -> Format | None:
-    """`config` is what `path` holds."""
-    if not (settings := config.get("quantization_config") or config.get("compression_config")):
+    """Returns the reader for the config.json that was read from `path`, or None if the checkpoint is not quantised."""
+    settings = config.get("quantization_config") or config.get("compression_config")
+    if not settings:
         return None
     try:
         return _FORMATS[one_of(settings, "quant_method", tuple(_FORMATS))](settings)

@@ -11,18 +11,21 @@ from specfleet_engine.kernels.quantised import GROUP, Quantised, to_fp8, to_int4
 
 @dataclass(frozen=True)
 class Storage:
+    """One kind of quantised matrix. Its repr is part of the fingerprint, and must not change."""
+
     method: str
-    """A `Quantization` if we round at load, and otherwise the name of the checkpoint's format."""
+    """A `Quantization` if the engine quantises while loading, and otherwise the name of the checkpoint's format."""
     bits: int
     group: int | None = None
-    """The inputs that share a scale, if a whole row does not."""
+    """How many inputs share a scale. None is a whole row."""
     zeros: bool = False
+    """Whether each group has a zero point, which makes it asymmetric."""
     ordered: bool = False
-    """Whether a group's inputs are scattered over the row, as with GPTQ's `desc_act`."""
+    """Whether a group's inputs are scattered over the row, as with GPTQ's activation order (`desc_act`)."""
 
     @property
     def bytes_each(self) -> float:
-        """For a weight in memory, where a group's scale and its zero take two bytes each."""
+        """The memory of one weight, with its share of a group's scale and zero point, which take two bytes each."""
         return self.bits / 8 + (2 * (1 + self.zeros) / self.group if self.group else 0)
 
 
@@ -31,3 +34,4 @@ AT_LOAD: dict[str, tuple[Storage, Callable[[torch.Tensor], Quantised]]] = {
     Quantization.INT4: (Storage("int4", 4, GROUP), to_int4),
     Quantization.FP8: (Storage("fp8", 8), to_fp8),
 }
+"""For each way to quantise a plain checkpoint while loading: the result's storage, and the function that does it."""

@@ -1,0 +1,35 @@
+"""Opens a draft and fits it to its target, both at start and for a swap while serving."""
+
+from specfleet_api.settings import DraftQuantization, EngineSettings
+from specfleet_engine.kernels.interface import Kernels
+from specfleet_engine.loader.head_source import HeadSource, open_head
+from specfleet_engine.loader.source import Source, check_same_tokens, open_source
+from specfleet_engine.models.hf_config import HeadFound
+from specfleet_engine.tokenizer.tokenizer import Tokenizer
+
+
+def open_draft(
+    settings: EngineSettings, target: Source, return_attention_scores: bool
+) -> tuple[Source | None, HeadSource | None]:
+    """Opens what the settings name as the draft. Returns a draft model, a trained head, or neither."""
+    if not settings.draft:
+        return None, None
+    try:
+        return open_source(settings.draft, settings.draft_revision), None
+    except HeadFound as found:
+        folder = found.folder
+        kind = found.kind
+    return None, open_head(folder, kind, target.full_config, settings, return_attention_scores=return_attention_scores)
+
+
+def fit_draft(
+    draft: Source, target_tokenizer: Tokenizer, kernels: Kernels, *, quantization: DraftQuantization, evicting: bool
+) -> None:
+    """Checks that the draft has the target's tokens, and sets its length and its quantisation.
+
+    Under KV eviction, a draft with a sliding window stops drafting where the window would begin to slide.
+    """
+    check_same_tokens(target_tokenizer, draft.tokenizer)
+    if evicting:
+        draft.full_config = draft.full_config.within_window()
+    draft.quantise(quantization, kernels.fast_int8)

@@ -1,0 +1,105 @@
+"""The first stage of loading: fetches the models, picks the back end, and fits the settings to them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from specfleet_api.settings import DraftQuantization, EngineSettings, KvDtype, StartupError
+from specfleet_engine.distributed.channel import RankGroup
+from specfleet_engine.kernels.interface import Kernels
+from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
+from specfleet_engine.loader import memory_profile
+from specfleet_engine.loader.backend_selection import choose_device, choose_kernels, pass_tokens
+from specfleet_engine.loader.draft import fit_draft, open_draft
+from specfleet_engine.loader.head_source import HeadSource
+from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
+from specfleet_engine.loader.source import Source, check_target, memory_errors, open_source
+from specfleet_engine.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class OpenedModels:
+    """One rank's models and the way that they will run, before any weight is read."""
+
+    sources: list[Source]
+    """The target, then the draft model if there is one."""
+    local_sources: list[Source]
+    """Those that this rank loads. A draft that cannot be sharded is the leader's alone."""
+    head: HeadSource | None
+    device: torch.device
+    kernels: Kernels
+    dtype: torch.dtype
+    kv_dtype: KvDtype
+    max_len: int
+    """The most tokens in one sequence."""
+    max_tokens: int
+    """The most tokens in one forward pass."""
+    free_gpu_bytes: int | None
+    """What was free on the GPU before the back end took any of it. None on a CPU."""
+
+    @property
+    def target(self) -> Source:
+        return self.sources[0]
+
+
+def open_models(
+    settings: EngineSettings,
+    return_attention_scores: bool,
+    rank_group: RankGroup | None,
+    quantization: DraftQuantization | None,
+) -> OpenedModels:
+    """Downloads the models, and makes every check that needs neither weights nor a memory plan."""
+    device = choose_device(settings, rank_group.local_rank if rank_group else 0)
+    if quantization is None:
+        check_target(settings.model)
+    evicting = return_attention_scores or settings.eviction is not None
+
+    target = open_source(settings.model, settings.revision)
+    draft, head = open_draft(settings, target, return_attention_scores)
+    target.ranks = settings.tensor_parallel
+    if evicting:
+        target.full_config = evictable(settings, target.full_config)
+    if draft and target.ranks in draft.full_config.splits:
+        draft.ranks = target.ranks
+    sources = [target, draft] if draft else [target]
+
+    free_gpu_bytes = memory_profile.free_bytes(device) if device.type == "cuda" else None
+    configs = [source.config for source in sources]
+    if head:
+        configs.append(head.config.layer)
+    with memory_errors():
+        kernels = choose_kernels(settings, device, configs)
+
+    if draft:
+        fit_draft(draft, target.tokenizer, kernels, quantization=settings.draft_quantization, evicting=evicting)
+    if head:
+        head.quantise(settings.draft_quantization, kernels.fast_int8)
+    target.quantise(quantization or settings.quantization, kernels.fast_int8)
+    max_len = _max_len(settings, target.config)
+    target.full_layers = full_layers(settings, target.config)
+    target.return_attention_scores = return_attention_scores or _evicts_by_attention(settings)
+
+    is_leader = rank_group is None or rank_group.rank == 0
+    return OpenedModels(
+        sources=sources,
+        local_sources=[source for source in sources if is_leader or source.ranks > 1],
+        head=head,
+        device=device,
+        kernels=kernels,
+        dtype=dtype_for(settings, target.config),
+        kv_dtype=settings.kv_dtype,
+        max_len=max_len,
+        max_tokens=pass_tokens(settings, device),
+        free_gpu_bytes=free_gpu_bytes,
+    )
+
+
+def _max_len(settings: EngineSettings, target: ModelConfig) -> int:
+    max_len = settings.max_model_len or target.max_positions
+    if max_len > target.max_positions:
+        raise StartupError(f"the maximum model length is {max_len}, but the model has {target.max_positions}")
+    return max_len
+
+
+def _evicts_by_attention(settings: EngineSettings) -> bool:
+    return settings.eviction is not None and EVICTION_POLICIES[settings.eviction]().window != 0

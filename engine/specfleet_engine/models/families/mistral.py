@@ -1,0 +1,6 @@
+"""Mistral: Llama with an optional sliding window."""
+
+from specfleet_engine.models.families.base import Family, window_by_layer_types
+from specfleet_engine.models.llama import Llama
+
+MISTRAL = Family(model_type="mistral", model_class=Llama, read_window=window_by_layer_types)
