@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import gguf
 import torch
 from safetensors.torch import load_file
 
@@ -13,8 +12,7 @@ from specfleet_engine.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import save
 from tests.support.tiny_models import SPECIALS
 
-KINDS = gguf.GGMLQuantizationType
-_KEYS = {
+_CONFIG_FIELDS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
     "block_count": "num_hidden_layers",
@@ -24,17 +22,23 @@ _KEYS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.key_length": "head_dim",
 }
+"""The field of config.json behind each of GGUF's metadata keys."""
 
 
 def convert(model, path, kind="Q8_0", kinds=None, metadata=None):
-    """Writes a checkpoint as GGUF. Gives the file, and a plain checkpoint with the values in it.
+    """Writes a checkpoint as GGUF. Returns the file, and a plain checkpoint with the file's dequantised values.
 
-    `kinds` has other types for some tensors, and None for one to leave out.
+    `kind` is the GGML type of the matrices. `kinds` has other types for some tensors, and None for one to leave out.
     """
-    config, tensors = json.loads(Path(model, "config.json").read_text()), load_file(f"{model}/model.safetensors")
-    family, shape = config["model_type"], read_config(Path(model))
+    import gguf  # A host without the package can still collect the tests that import this module.
+
+    ggml_types = gguf.GGMLQuantizationType
+    config = json.loads(Path(model, "config.json").read_text())
+    tensors = load_file(f"{model}/model.safetensors")
+    family = config["model_type"]
+    shape = read_config(Path(model))
     tokens = Tokenizer(Path(model)).vocabulary
-    fields = {f"{family}.{key}": config[name] for key, name in _KEYS.items() if name in config}
+    fields = {f"{family}.{key}": config[name] for key, name in _CONFIG_FIELDS.items() if name in config}
     fields |= {f"{family}.rope.freq_base": config["rope_parameters"]["rope_theta"], "tokenizer.ggml.model": "gpt2"}
     fields["tokenizer.ggml.tokens"] = [tokens.get(index, f"[PAD{index}]") for index in range(shape.vocabulary)]
     fields["tokenizer.ggml.token_type"] = [3] * len(SPECIALS) + [1] * (shape.vocabulary - len(SPECIALS))
@@ -45,15 +49,17 @@ def convert(model, path, kind="Q8_0", kinds=None, metadata=None):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.layers)
     for name, tensor in tensors.items():
-        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if not (own := (kinds or {}).get(theirs.removesuffix(".weight"), kind if tensor.dim() == 2 else "F32")):
+        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        type_name = (kinds or {}).get(gguf_name.removesuffix(".weight"), kind if tensor.dim() == 2 else "F32")
+        if not type_name:
             continue
-        data = gguf.quantize(tensor.numpy(), KINDS[own]) if own != "Q6_K" else _random_q6_k(*tensor.shape)
-        tensors[name] = torch.tensor(gguf.dequantize(data, KINDS[own]))
+        ggml_type = ggml_types[type_name]
+        data = _random_q6_k(*tensor.shape) if type_name == "Q6_K" else gguf.quantize(tensor.numpy(), ggml_type)
+        tensors[name] = torch.tensor(gguf.dequantize(data, ggml_type))
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
-            size = shape.head_dim  # in a head, rows 2i and 2i + 1 are those that were i and i + size / 2
+            size = shape.head_dim  # In a head, rows 2i and 2i + 1 are those that were i and i + size / 2.
             data = data[[row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(data))]]
-        writer.add_tensor(theirs, data, raw_dtype=KINDS[own])
+        writer.add_tensor(gguf_name, data, raw_dtype=ggml_type)
     if config["rope_parameters"]["rope_type"] == "llama3":
         unscaled = config["rope_parameters"]["rope_theta"] ** -(torch.arange(0, shape.head_dim, 2) / shape.head_dim)
         writer.add_tensor("rope_freqs.weight", (unscaled / torch.tensor(shape.frequencies)).numpy())

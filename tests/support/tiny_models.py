@@ -22,6 +22,8 @@ QWEN2 = {"model_type": "qwen2"}
 
 @dataclass(frozen=True)
 class TinyModels:
+    """The folders of a target and two drafts that share a tokenizer."""
+
     target: str
     draft: str
     """The target with a little noise: its first choice is mostly right."""
@@ -30,22 +32,27 @@ class TinyModels:
 
 
 def window(tokens, full_layers=0):
-    """Qwen's settings for a sliding window in all but the first layers."""
+    """Returns Qwen's config fields for a sliding window in all layers but the first `full_layers`."""
     return {"use_sliding_window": True, "sliding_window": tokens, "max_window_layers": full_layers}
 
 
 def save_tokenizer(folder, specials=SPECIALS):
+    """Writes a tokenizer with the special tokens first, and then one token for each byte."""
     vocab = {token: i for i, token in enumerate([*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
     tokenizer = Tokenizer(models.BPE(vocab, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(specials))
-    named = {"eos_token": specials[0], "unk_token": None, "pad_token": None}  # or Qwen2's class would add its own
+    named = {"eos_token": specials[0], "unk_token": None, "pad_token": None}  # Or Qwen2's class would add its own.
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **named)
     wrapped.save_pretrained(folder)
 
 
 def save_model(folder, seed=0, noise=0.0, shard_size="1GB", **overrides):
+    """Writes a random model and its tokenizer, and returns the folder. `overrides` are fields of config.json.
+
+    Models with the same `seed` and shape have the same weights, apart from `noise`.
+    """
     config = {
         "model_type": "llama",
         "vocab_size": VOCAB,
@@ -63,7 +70,7 @@ def save_model(folder, seed=0, noise=0.0, shard_size="1GB", **overrides):
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config | overrides))
         for weight in model.parameters():
-            if weight.dim() == 1:
+            if weight.dim() == 1:  # Norms and biases start out uniform, which would hide a fault in reading them.
                 weight.add_(0.2 * torch.randn_like(weight))
         for weight in model.parameters():
             weight.add_(noise * torch.randn_like(weight))
@@ -81,5 +88,6 @@ def make_models(root: Path) -> TinyModels:
 
 
 def other_tokenizer(folder):
+    """Writes a model whose special tokens have each other's ids."""
     save_model(folder)
     save_tokenizer(folder, ["<|start|>", "<|end|>"])

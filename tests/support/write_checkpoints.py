@@ -1,8 +1,8 @@
-"""Has each format's own library write the files in `written/`. The tests need only those files.
+"""Has each format's own library write the files in tests/fixtures/checkpoints. The tests need only those files.
 
     pip install --no-deps --only-binary :all: --target LIBS accelerate auto-gptq autoawq bitsandbytes \\
         compressed-tensors loguru
-    PYTHONPATH=LIBS python -m tests.checkpoints.write
+    PYTHONPATH=LIBS python -m tests.support.write_checkpoints
 
 A file holds three packed matrices, and `<name>.expected`: the library's own product of each with `probe`.
 Its metadata hold the `quantization_config`, and the library's version.
@@ -22,12 +22,13 @@ from transformers import BitsAndBytesConfig
 from tests.support.paths import FIXTURES
 
 WRITTEN = FIXTURES / "checkpoints"
-HIDDEN, INNER = 32, 96
+HIDDEN = 32
+INNER = 96
 SHAPES = {"square": (HIDDEN, HIDDEN), "up": (INNER, HIDDEN), "down": (HIDDEN, INNER)}
 
 
 def probe(inputs):
-    """[inputs], with no two alike."""
+    """Returns an input vector of this length, with no two values alike."""
     return torch.arange(1, inputs + 1).float().square().sin()
 
 
@@ -46,13 +47,14 @@ def _inside(module):
     return import_module(module)
 
 
-def _gptq_ranges(weight, places, bits, sym):
-    """A scale and a zero for each output and group."""
-    finder, found = _inside("auto_gptq.quantization.quantizer").Quantizer(), []
+def _gptq_ranges(weight, groups, bits, sym):
+    """Returns a scale and a zero point for each output and group, and rounds `weight` to them in place."""
+    finder = _inside("auto_gptq.quantization.quantizer").Quantizer()
+    found = []
     finder.configure(bits, perchannel=True, sym=sym)
-    for group in range(places.max() + 1):
-        finder.find_params(weight[:, places == group], weight=True)
-        weight[:, places == group] = finder.quantize(weight[:, places == group])
+    for group in range(groups.max() + 1):
+        finder.find_params(weight[:, groups == group], weight=True)
+        weight[:, groups == group] = finder.quantize(weight[:, groups == group])
         found.append((finder.scale.half().float(), finder.zero))
     return (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
 
@@ -75,8 +77,8 @@ def gptq(bits, group_size, sym, desc_act=False):
         packed = _inside("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear(
             bits, group_size, inputs, outputs, False
         )
-        places = packed.g_idx[torch.randperm(inputs)] if desc_act else packed.g_idx
-        packed.pack(linear, *_gptq_ranges(linear.weight, places, bits, sym), places)
+        groups = packed.g_idx[torch.randperm(inputs)] if desc_act else packed.g_idx
+        packed.pack(linear, *_gptq_ranges(linear.weight, groups, bits, sym), groups)
         matrices.append((name, packed.state_dict() | {"scales": packed.scales.half()}, packed(probe(inputs))))
     return {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}, matrices
 
@@ -85,7 +87,8 @@ def compressed(layout, activations=None, **weights):
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model, group = _linears(), {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    model = _linears()
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     config = quantization.QuantizationConfig(config_groups={"group_0": group})
     quantization.apply_quantization_config(model, config)
     for linear in model.values():
@@ -122,7 +125,8 @@ def bnb(kind, double):
     ).to_dict(), matrices
 
 
-_packed, _fp8 = partial(compressed, "pack-quantized"), partial(compressed, "float-quantized", num_bits=8, type="float")
+_packed = partial(compressed, "pack-quantized")
+_fp8 = partial(compressed, "float-quantized", num_bits=8, type="float")
 _BY_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
 CASES = {
     "awq": ("autoawq", awq),

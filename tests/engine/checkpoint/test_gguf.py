@@ -55,21 +55,23 @@ def test_a_stray_matrix_of_another_type_is_kept_in_8_bits(tiny, tmp_path):
 
 
 def test_it_drafts_for_the_model_that_it_was_made_from(tiny, file):
-    engine, prompt = build(tiny.target, file, kv_size="2Mi", max_tokens=32), (7, 8, 9)
+    engine = build(tiny.target, file, kv_size="2Mi", max_tokens=32)
+    prompt = (7, 8, 9)
     trees = watch_trees(engine)
     assert run(engine, [ask(prompt, max_tokens=24)], fixed(3))[0].tokens == oracle_greedy(tiny.target, prompt, 24)
     assert len(trees) < 12
 
 
 def test_a_draft_worker_takes_it_but_a_target_does_not(tiny, file):
-    drafter = DraftWorker.load(EngineSettings(file, device="cpu", dtype="float32", kv_size="2Mi", max_tokens=32))
-    assert drafter.greeting.vocabulary == Tokenizer(Path(tiny.target)).digest
+    worker = DraftWorker.load(EngineSettings(file, device="cpu", dtype="float32", kv_size="2Mi", max_tokens=32))
+    assert worker.greeting.vocabulary == Tokenizer(Path(tiny.target)).digest
     with pytest.raises(StartupError, match="only be a draft"):
         build(file)
 
 
 def test_padding_is_no_token_but_another_vocabulary_is_refused(tiny, tmp_path):
-    target, model = Tokenizer(Path(tiny.target)), save_model(tmp_path / "padded", vocab_size=VOCAB + 30)
+    target = Tokenizer(Path(tiny.target))
+    model = save_model(tmp_path / "padded", vocab_size=VOCAB + 30)
     check_same_tokens(target, open_source(convert(model, tmp_path / "padded.gguf")[0], None).tokenizer)
     tokens = [*SPECIALS, "other", *(target.vocabulary[index] for index in range(3, VOCAB))]
     other, _ = convert(tiny.target, tmp_path / "other.gguf", metadata={"tokenizer.ggml.tokens": tokens})
@@ -109,7 +111,8 @@ def test_a_hub_id_names_one_file(file, monkeypatch):
 
 
 def test_a_plan_needs_only_the_header_of_a_file_on_the_hub(file, tmp_path, monkeypatch):
-    data, start = Path(file).read_bytes(), gguf.GGUFReader(file).data_offset
+    data = Path(file).read_bytes()
+    start = gguf.GGUFReader(file).data_offset
     (hollow := tmp_path / "hollow").write_bytes(data[:start].ljust(len(data), b"\0"))
     files = {"owner/name@abc/draft.gguf": hollow}
     monkeypatch.setattr(
@@ -143,7 +146,7 @@ def test_what_is_not_supported_is_named(tiny, tmp_path, changes, cause):
 
 
 @pytest.mark.parametrize(
-    ("harm", "cause"),
+    ("damage", "cause"),
     [
         (lambda data: data[:-40], "cut-short"),
         (lambda data: data[:2000], "cut-short"),
@@ -153,7 +156,7 @@ def test_what_is_not_supported_is_named(tiny, tmp_path, changes, cause):
         (lambda data: data[:24] + b"\xff" * 8 + data[32:], "ends inside its header"),
     ],
 )
-def test_damage_is_named(file, tmp_path, harm, cause):
-    (path := tmp_path / "damaged.gguf").write_bytes(harm(Path(file).read_bytes()))
+def test_damage_is_named(file, tmp_path, damage, cause):
+    (path := tmp_path / "damaged.gguf").write_bytes(damage(Path(file).read_bytes()))
     with pytest.raises(StartupError, match=cause):
         open_source(str(path), None)

@@ -147,7 +147,7 @@ def test_an_index_that_is_a_pointer_is_named_as_one(folder):
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "weights.gguf"])
-def test_the_files_that_macos_adds_to_a_copy_are_passed_over(tmp_path, name):
+def test_the_files_that_macos_adds_to_a_copy_are_ignored(tmp_path, name):
     (tmp_path / name).touch()
     (tmp_path / f"._{name}").touch()
     if name.endswith(".gguf"):

@@ -39,7 +39,7 @@ def test_a_matrix_has_the_values_that_its_library_gives_it(tmp_path, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_model_gives_what_transformers_gives_for_its_unpacked_twin(tmp_path, case):
+def test_a_model_gives_what_transformers_gives_for_its_dequantised_copy(tmp_path, case):
     packed, plain = checkpoint(tmp_path, case)
     assert distance(packed, plain) < 1e-4
     obstacle = find_obstacle("cpu", torch.device("cpu"), [read_config(Path(packed))])
@@ -65,10 +65,10 @@ def test_compressed_tensors_in_activation_order(tmp_path):
     """Releases of the library no longer write it. Their predecessors applied group g_idx[j] to column j."""
     stored, settings = written("packed-8")
     codes = read_all(tmp_path, stored, settings)["down"].codes
-    places = {name: (torch.randperm(inputs) // 32).int() for name, (_, inputs) in SHAPES.items()}
+    groups = {name: (torch.randperm(inputs) // 32).int() for name, (_, inputs) in SHAPES.items()}
     settings["config_groups"]["group_0"]["weights"]["actorder"] = "group"
-    stored |= {f"{name}.weight_g_idx": index for name, index in places.items()}
-    expected = codes * stored["down.weight_scale"][:, places["down"]]
+    stored |= {f"{name}.weight_g_idx": index for name, index in groups.items()}
+    expected = codes * stored["down.weight_scale"][:, groups["down"]]
     torch.testing.assert_close(read_all(tmp_path, stored, settings)["down"].values(), expected, rtol=1e-3, atol=0)
 
 
@@ -114,7 +114,8 @@ def test_a_quantised_embedding_table_is_unpacked(tmp_path):
 def test_a_quantised_target_speculates_with_a_quantised_draft(tmp_path_factory):
     target, plain = checkpoint(tmp_path_factory.mktemp("target"), "awq")
     draft, _ = checkpoint(tmp_path_factory.mktemp("draft"), "nf4-double")
-    engine, prompt = build(target, draft, backend="reference", kv_size="2Mi", max_tokens=32), (7, 8, 9)
+    engine = build(target, draft, backend="reference", kv_size="2Mi", max_tokens=32)
+    prompt = (7, 8, 9)
     assert run(engine, [ask(prompt, max_tokens=12)], fixed(3))[0].tokens == oracle_greedy(plain, prompt, 12)
 
 
@@ -162,7 +163,7 @@ def _state(**state):
 
 
 @pytest.mark.parametrize(
-    ("case", "name", "harm", "cause"),
+    ("case", "name", "damage", "cause"),
     [
         ("awq", "up.scales", None, "lack up.scales"),
         ("awq", "up.scales", lambda t: t / 0, "not finite"),
@@ -180,32 +181,32 @@ def _state(**state):
         ("fp4", "up.weight.quant_state.bitsandbytes__fp4", lambda _: _state(), "lacks 'shape'"),
     ],
 )
-def test_damage_is_named(tmp_path, case, name, harm, cause):
+def test_damage_is_named(tmp_path, case, name, damage, cause):
     stored, settings = written(case)
-    whole = stored.pop(name)
+    intact = stored.pop(name)
     with pytest.raises(StartupError, match=cause):
-        read_all(tmp_path, stored | ({name: harm(whole)} if harm else {}), settings)
+        read_all(tmp_path, stored | ({name: damage(intact)} if damage else {}), settings)
 
 
 @pytest.mark.parametrize(
     ("case", "part"),
     [("awq", "qweight"), ("packed-4", "weight_scale"), ("fp8-block", "weight_scale"), ("fp4", "weight.absmax")],
 )
-def test_a_module_that_lacks_the_mark_of_its_format_is_not_taken_for_a_plain_one(tmp_path, case, part):
+def test_a_module_that_lacks_the_marker_of_its_format_is_not_taken_for_a_plain_one(tmp_path, case, part):
     stored, settings = written(case)
     del stored[f"up.{part}"]
     with pytest.raises(StartupError, match=f"lack up.{part},"):
         Weights(save(tmp_path, stored, quantization_config=settings), torch.float32).read("up.weight", *SHAPES["up"])
 
 
-def test_zero_points_are_not_passed_over_because_the_config_denies_them(tmp_path):
+def test_zero_points_are_not_ignored_because_the_config_denies_them(tmp_path):
     stored, settings = written("packed-4")
     del settings["config_groups"]["group_0"]["weights"]["symmetric"]
     with pytest.raises(StartupError, match="calls it symmetric"):
         read_all(tmp_path, stored, settings)
 
 
-def test_zero_points_and_an_index_that_say_nothing_are_passed_over(tmp_path):
+def test_zero_points_and_an_index_that_say_nothing_are_ignored(tmp_path):
     stored, settings = written("packed-8")
     idle = {"up.weight_zero_point": torch.zeros(INNER, 1, dtype=torch.int8), "up.weight_g_idx": torch.full((32,), -1)}
     check_products(read_all(tmp_path, stored | idle, settings), stored)
@@ -237,5 +238,6 @@ def test_activation_order_rules_out_tensor_parallelism(tmp_path):
 @pytest.mark.parametrize(("case", "bytes_each"), [("awq", 0.625), ("int-8", 1), ("nf4-double", 0.53125)])
 def test_the_size_comes_from_the_config_alone(tmp_path, case, bytes_each):
     configure(tmp_path, model_type="llama", quantization_config=written(case)[1] | {"ignore": ["lm_head"]})
-    layers, tables = 32 * 4096 * (4 * 4096 + 3 * 11008), 2 * 32000 * 4096  # the defaults are Llama 2 7B's
+    layers = 32 * 4096 * (4 * 4096 + 3 * 11008)
+    tables = 2 * 32000 * 4096
     assert read_config(tmp_path).weight_bytes(torch.float16, int8=False) == layers * bytes_each + tables * 2

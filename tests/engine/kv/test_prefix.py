@@ -12,24 +12,27 @@ LONG = "".join(f"{number} " for number in range(100))  # 290 tokens
 
 
 @pytest.fixture(scope="module")
-def cold(tiny):
+def uncached(tiny):
     return build(tiny.target, prefix_caching=False)
 
 
-def hit(engine, request, policy=None):
+def reply_and_hits(engine, request, policy=None):
     (chunks,) = stream(engine, [request], policy)
     return join(chunks), chunks[-1].cached_tokens
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_repeated_prompt_gives_the_same_text_hits_and_acceptance_at_any_k(tiny, cold, backend):
+def test_a_repeated_prompt_gives_the_same_text_hits_and_acceptance_at_any_k(tiny, uncached, backend):
     engine = build(tiny.target, tiny.target, draft_quantization="none", backend=backend)
-    computed, drafted, (wanted,) = watch_target(engine), watch_draft(engine), solo(cold, [ask(LONG)])
-    assert hit(engine, ask(LONG), fixed(4)) == (wanted, 0)
+    computed = watch_target(engine)
+    drafted = watch_draft(engine)
+    (expected,) = solo(uncached, [ask(LONG)])
+    assert reply_and_hits(engine, ask(LONG), fixed(4)) == (expected, 0)
     assert sum(drafted) > len(LONG)
-    computed.clear(), drafted.clear()
+    computed.clear()
+    drafted.clear()
     for policy in (fixed(4), fixed(0), PLAIN, fixed(4)):
-        assert hit(engine, ask(LONG), policy) == (wanted, 288)
+        assert reply_and_hits(engine, ask(LONG), policy) == (expected, 288)
     assert min(computed) == 288
     assert sum(drafted) < 2 * 50
     assert engine.stats.hits == engine.stats.trials > 80
@@ -38,19 +41,23 @@ def test_a_repeated_prompt_gives_the_same_text_hits_and_acceptance_at_any_k(tiny
 
 
 @pytest.mark.parametrize("tokens", range(29, 36))
-def test_a_second_turn_reuses_a_first_that_ended_inside_a_run(tiny, cold, tokens):
-    engine, results = assume_costs(build(tiny.target, tiny.target, draft_quantization="none")), []
+def test_a_second_turn_reuses_a_first_that_ended_inside_a_run(tiny, uncached, tokens):
+    engine = assume_costs(build(tiny.target, tiny.target, draft_quantization="none"))
+    results = []
     for policy in (PLAIN, fixed(8), adaptive()):
         (first,) = run(engine, [ask(LOOP, max_tokens=tokens, salt=str(policy))], policy)
         second = ask((*engine.tokenizer.encode(LOOP), *first.tokens, 7, 8, 9), salt=str(policy))
-        results.append(hit(engine, second))
-    assert results == [(solo(cold, [second])[0], (len(LOOP) + tokens - 1) // 16 * 16)] * 3
+        results.append(reply_and_hits(engine, second))
+    assert results == [(solo(uncached, [second])[0], (len(LOOP) + tokens - 1) // 16 * 16)] * 3
 
 
 @pytest.mark.parametrize(("length", "cached"), [(31, 16), (32, 16), (33, 32)])
-def test_the_last_token_of_a_prompt_is_always_computed(tiny, cold, length, cached):
-    engine, request = build(tiny.target), ask(LONG[:length])
-    assert [hit(engine, request) for _ in range(2)] == [(solo(cold, [request])[0], each) for each in (0, cached)]
+def test_the_last_token_of_a_prompt_is_always_computed(tiny, uncached, length, cached):
+    engine = build(tiny.target)
+    request = ask(LONG[:length])
+    assert [reply_and_hits(engine, request) for _ in range(2)] == [
+        (solo(uncached, [request])[0], each) for each in (0, cached)
+    ]
 
 
 def test_salts_keep_tenants_apart_in_both_models(tiny):
@@ -58,15 +65,15 @@ def test_salts_keep_tenants_apart_in_both_models(tiny):
     drafted = watch_draft(engine)
     for salt, cached in (("a", 0), ("b", 0), ("", 0), ("a", 288)):
         drafted.clear()
-        assert hit(engine, ask(LONG, salt=salt))[1] == cached
+        assert reply_and_hits(engine, ask(LONG, salt=salt))[1] == cached
         assert (sum(drafted) > len(LONG)) == (not cached)
 
 
 def test_a_page_is_shared_only_after_the_same_beginning(tiny):
     engine = build(tiny.target)
-    hit(engine, ask(LONG))
-    assert hit(engine, ask("x" + LONG[1:]))[1] == 0
-    assert hit(engine, ask(LONG[:100] + "x" + LONG[101:]))[1] == 96
+    reply_and_hits(engine, ask(LONG))
+    assert reply_and_hits(engine, ask("x" + LONG[1:]))[1] == 0
+    assert reply_and_hits(engine, ask(LONG[:100] + "x" + LONG[101:]))[1] == 96
 
 
 def test_requests_that_start_together_hold_their_common_pages_once(tiny):
@@ -77,22 +84,26 @@ def test_requests_that_start_together_hold_their_common_pages_once(tiny):
     assert engine.pool.pages - engine.pool.free == 4 + 4
 
 
-def test_without_prefix_caching_nothing_is_kept(cold):
-    assert [hit(cold, ask(LONG))[1] for _ in range(2)] == [0, 0]
-    assert (cold.pool.cached, cold.stats.prefix_queries) == (0, 0)
+def test_without_prefix_caching_nothing_is_kept(uncached):
+    assert [reply_and_hits(uncached, ask(LONG))[1] for _ in range(2)] == [0, 0]
+    assert (uncached.pool.cached, uncached.stats.prefix_queries) == (0, 0)
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     pool = PagePool(6)
 
     def use(token):
-        table, tokens = PageTable(pool, 2, salt=""), [token] * 7
+        table = PageTable(pool, 2, salt="")
+        tokens = [token] * 7
         attach(table, find(table, tokens))
         assert table.grow(6)
         table.computed = 6
         cache_pages(table, tokens)
         table.truncate(0)
 
-    use(1), use(2), use(1)
-    pool.take(), pool.take()
+    use(1)
+    use(2)
+    use(1)
+    pool.take()
+    pool.take()
     assert [find(PageTable(pool, 2, salt=""), [token] * 7).computed for token in (1, 2)] == [6, 2]

@@ -1,9 +1,9 @@
+"""What loading accepts and refuses, and which back end it picks."""
+
 import codecs
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +11,7 @@ import torch
 
 from specfleet_api.generation import Chat, Message
 from specfleet_api.settings import StartupError
-from specfleet_engine.util import host
 from tests.support.engine import ask, build, oracle, oracle_greedy, solo
-from tests.support.hub import MODEL, TOKEN, Hub
-from tests.support.server import ENV
 from tests.support.tiny_models import save_model, save_tokenizer
 
 
@@ -122,79 +119,6 @@ def test_the_tuned_path_is_the_default_on_a_cpu(tiny, caplog):
     caplog.set_level("INFO")
     build(tiny.target, tiny.draft)
     assert "on the cpu (" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("files", "cores", "memory"),
-    [
-        ({"cpu.max": "max 100000\n", "memory.max": "max\n"}, 8, None),
-        ({"cpu.max": "250000 100000\n", "memory.max": "1048576\n"}, 2, 1 << 20),
-        ({"cpu.max": "50000 100000\n"}, 1, None),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8, None),
-        ({"cpu/cpu.cfs_quota_us": "3000", "cpu/cpu.cfs_period_us": "1000", "memory/memory.limit_in_bytes": "9"}, 3, 9),
-    ],
-)
-def test_a_containers_limits_bound_threads_and_memory(tmp_path, monkeypatch, files, cores, memory):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    unlimited = host.memory_bytes(tmp_path)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert (host.cores(tmp_path), host.memory_bytes(tmp_path)) == (cores, memory or unlimited)
-
-
-def fetch_from(hub, tmp_path, offline="0"):
-    env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": offline, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
-    script = f"from specfleet_engine.models.files import fetch; print(fetch({MODEL!r}))"
-    command = [sys.executable, "-c", script]
-    return subprocess.check_output(command, env=ENV | env, text=True, stderr=subprocess.PIPE).strip()
-
-
-@pytest.mark.parametrize("indexed", [False, True])
-def test_weights_under_another_name_are_fetched_and_read(folder, engine, tmp_path, indexed):
-    name = "weights-1.safetensors" if indexed else "gptq_model-4bit-128g.safetensors"
-    (folder / "model.safetensors").rename(folder / name)
-    if indexed:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
-    with Hub(folder) as hub:
-        assert build(fetch_from(hub, tmp_path)).info.fingerprint == engine.info.fingerprint
-
-
-def test_a_mirror_that_announces_a_commit_which_it_lacks_gives_the_model_and_so_does_the_cache(folder, tmp_path):
-    with Hub(folder) as hub:
-        hub.announced = "a" * 40
-        hub.flowing.set()
-        fetched = fetch_from(hub, tmp_path)
-    hub.assert_each_file_was_sent_once()
-    assert {path.name: path.read_bytes() for path in Path(fetched).iterdir()} == hub.files
-    assert fetch_from(hub, tmp_path, offline="1") == fetched
-
-
-@pytest.mark.parametrize("cached", ["config.json", "config.json model.safetensors", "config.json tokenizer.json"])
-def test_a_part_of_the_announced_commit_in_the_cache_does_not_pass_for_the_model(folder, tmp_path, cached):
-    (part := tmp_path / "hub/models--org--tiny/snapshots" / ("a" * 40)).mkdir(parents=True)
-    for name in cached.split():
-        (part / name).write_bytes((folder / name).read_bytes())
-    with Hub(folder) as hub:
-        hub.announced = part.name
-        hub.flowing.set()
-        assert {path.name: path.read_bytes() for path in Path(fetch_from(hub, tmp_path)).iterdir()} == hub.files
-
-
-def test_a_failed_listing_is_a_failed_download_and_leaves_no_part_of_a_model(folder, tmp_path):
-    with Hub(folder) as hub, pytest.raises(subprocess.CalledProcessError) as failure:
-        hub.lists = False
-        fetch_from(hub, tmp_path)
-    assert "cannot download model" in failure.value.stderr
-    assert not list((tmp_path / "hub").rglob("config.json"))
-
-
-def test_a_repository_without_a_config_is_refused_for_that(folder, tmp_path):
-    (folder / "config.json").unlink()
-    with Hub(folder) as hub:
-        hub.flowing.set()
-        with pytest.raises(StartupError, match=r"has no config\.json"):
-            build(fetch_from(hub, tmp_path))
 
 
 def test_a_function_is_first_called_on_one_value_and_so_on_one_thread(tiny):

@@ -27,13 +27,14 @@ FAMILIES = {
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def files(request, tmp_path_factory):
-    """One model in a single file, and in several."""
-    root, family = tmp_path_factory.mktemp("family"), FAMILIES[request.param] | {"initializer_range": 0.125}
+    """The same model twice: in a single file, and in shards."""
+    root = tmp_path_factory.mktemp("family")
+    family = FAMILIES[request.param] | {"initializer_range": 0.125}
     return save_model(root / "single", **family), save_model(root / "sharded", shard_size="50KB", **family)
 
 
 def configured(folder, **fields):
-    """Written by hand, as published files are, and without weights."""
+    """Reads a config.json that has only these fields, since published files leave many out."""
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     (folder / "config.json").write_text(json.dumps(sizes | {"max_position_embeddings": 8192} | fields))
     return read_config(folder)
@@ -87,6 +88,7 @@ def test_a_window_is_read_as_transformers_reads_it(tmp_path, fields, expected):
         (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "in every layer or in none"),
         (MISTRAL | {"sliding_window": -1}, "window must be at least 1"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
+        ({"model_type": ["llama"]}, r"model_type = \['llama'\]"),
         ({"model_type": "gemma2"}, "only llama, mistral, mixtral, qwen2, qwen3, qwen3_moe are supported"),
     ],
 )
@@ -96,14 +98,14 @@ def test_what_cannot_be_served_is_refused(tmp_path, fields, message):
 
 
 def test_a_window_or_a_bias_changes_the_fingerprint(tmp_path):
-    """All but the last have the same weights."""
+    """The three Mistrals have the same weights."""
     families = [MISTRAL, MISTRAL | {"sliding_window": 22}, MISTRAL | {"sliding_window": None}, QWEN2]
     models = [save_model(tmp_path / str(index), **family) for index, family in enumerate(families)]
     weights = load_file(path := Path(models[-1], "model.safetensors"))
-    prints = {build(model, kv_size="1Mi", max_tokens=16).info.fingerprint for model in models}
+    fingerprints = {build(model, kv_size="1Mi", max_tokens=16).info.fingerprint for model in models}
     weights["model.layers.1.self_attn.v_proj.bias"] += 1
     save_file(weights, path, {"format": "pt"})
-    assert len(prints | {build(models[-1], kv_size="1Mi", max_tokens=16).info.fingerprint}) == 5
+    assert len(fingerprints | {build(models[-1], kv_size="1Mi", max_tokens=16).info.fingerprint}) == 5
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
 from specfleet_api.generation import Chat, InvalidRequest, Message
+from specfleet_engine.core.input_processor import InputProcessor
+from specfleet_engine.kv.pool import PagePool, PageTable
 from specfleet_engine.llm import LLM
 from tests.support.costs import assume_costs
 from tests.support.engine import (
@@ -37,7 +39,7 @@ SCHEMA = {
     "required": ["severity", "count", "next_steps"],
     "additionalProperties": False,
 }
-RULES = [
+PROCESSORS = [
     {"presence_penalty": 1.5},
     {"presence_penalty": -2},
     {"frequency_penalty": 0.7},
@@ -53,28 +55,30 @@ def logprobs(chunks):
     return [each for chunk in chunks for each in chunk.logprobs]
 
 
-@pytest.mark.parametrize("rules", RULES, ids=str)
-def test_each_node_has_its_own_history(engine, tiny, rules):
-    requests = [ask(LOOP, **rules), ask(LOOP, 0.8, seed=1, min_p=0.1, **rules), ask("a")]
-    expected, trees = solo(engine, requests), watch_trees(engine)
+@pytest.mark.parametrize("params", PROCESSORS, ids=str)
+def test_each_node_has_its_own_history(engine, tiny, params):
+    requests = [ask(LOOP, **params), ask(LOOP, 0.8, seed=1, min_p=0.1, **params), ask("a")]
+    expected = solo(engine, requests)
+    trees = watch_trees(engine)
     assert run(engine, requests, adaptive()) == run(engine, requests, fixed(5)) == expected
     assert any(map(forked, trees)) and expected[0] != solo(engine, [ask(LOOP)])[0]
-    assert run(engine, [ask(LOOP, generated=expected[0].tokens[:9], **rules)])[0].tokens == expected[0].tokens[9:]
+    assert run(engine, [ask(LOOP, generated=expected[0].tokens[:9], **params)])[0].tokens == expected[0].tokens[9:]
 
-    prompt, output = engine.tokenizer.encode(LOOP), list(expected[0].tokens)
+    prompt = engine.tokenizer.encode(LOOP)
+    output = list(expected[0].tokens)
     for place, row in enumerate(oracle_logits(tiny.target, prompt + output)[len(prompt) - 1 : -1]):
         counts = torch.bincount(torch.tensor(output[:place], dtype=torch.long), minlength=len(row))
-        for token, bias in rules.get("logit_bias", ()):
+        for token, bias in params.get("logit_bias", ()):
             row[token] += bias
-        repeat = RepetitionPenaltyLogitsProcessor(float(rules.get("repetition_penalty", 1)))
+        repeat = RepetitionPenaltyLogitsProcessor(float(params.get("repetition_penalty", 1)))
         row = repeat(torch.tensor([prompt + output[:place]]), row[None])[0]
-        row -= rules.get("frequency_penalty", 0) * counts + rules.get("presence_penalty", 0) * (counts > 0)
-        row[0] -= 1000 * (place < rules.get("min_tokens", 0))
+        row -= params.get("frequency_penalty", 0) * counts + params.get("presence_penalty", 0) * (counts > 0)
+        row[0] -= 1000 * (place < params.get("min_tokens", 0))
         assert row.max() - row[output[place]] < 1e-3
-    assert len(output) == rules.get("min_tokens", 39) + 1
+    assert len(output) == params.get("min_tokens", 39) + 1
 
 
-def test_a_perfect_draft_follows_the_same_rules(tiny):
+def test_a_perfect_draft_goes_through_the_same_logits_processor(tiny):
     engine = build(tiny.target, tiny.target, kv_size="8Mi", draft_quantization="none")
     run(engine, [ask(LOOP, frequency_penalty=2), ask("a", 1, seed=1, schema=json.dumps(SCHEMA))], fixed(4))
     assert engine.stats.hits == engine.stats.trials > 40
@@ -91,10 +95,11 @@ def test_stop_tokens_and_strings_wait_for_min_tokens(engine):
     letters = {"logit_bias": tuple((token, 50) for token in engine.tokenizer.encode("abc"))}
     (free,) = solo(engine, [ask("a", 1, seed=2, **letters)])
     letter = next(letter for letter in free.text[1:12] if letter in free.text[12:])
-    first, later = free.text.index(letter), free.text.index(letter, 12)
+    first = free.text.index(letter)
+    later = free.text.index(letter, 12)
     token = free.tokens[first]
-    asks = [{"stop_token_ids": (token,)}, {"stop": (letter,)}, {"stop": (letter,), "min_tokens": 12}]
-    replies = run(engine, [ask("a", 1, seed=2, **letters, **each) for each in asks], fixed(5))
+    stops = [{"stop_token_ids": (token,)}, {"stop": (letter,)}, {"stop": (letter,), "min_tokens": 12}]
+    replies = run(engine, [ask("a", 1, seed=2, **letters, **each) for each in stops], fixed(5))
     assert [reply.text for reply in replies] == [free.text[:first], free.text[:first], free.text[:later]]
     (banned,) = run(engine, [ask("a", 1, 200, seed=2, stop_token_ids=(token,), min_tokens=12, **letters)])
     assert first < 12 <= banned.tokens.index(token) == len(banned.tokens) - 1
@@ -146,16 +151,18 @@ def test_a_limit_that_only_a_draft_runs_into_changes_nothing(engine):
     assert run(engine, requests, adaptive()) == run(engine, requests, fixed(8)) == solo(engine, requests)
 
 
-def test_a_prompt_with_too_many_logprobs_is_refused(engine, monkeypatch):
-    monkeypatch.setattr("specfleet_engine.core.input_processor.MAX_LOGPROBS", 8)
-    run(engine, [ask("Once", logprobs=1, prompt_logprobs=True)])
+def test_a_prompt_with_too_many_logprobs_is_refused(engine):
+    processor = InputProcessor(engine.info, engine.tokenizer, frozenset(), prefix_caching=False, max_logprobs=8)
+    table = PageTable(PagePool(1), 16)
+    processor.prepare(ask("Once", logprobs=1, prompt_logprobs=True), table)
     with pytest.raises(InvalidRequest, match="over 8 logprobs"):
-        run(engine, [ask("Once", logprobs=2, prompt_logprobs=True)])
+        processor.prepare(ask("Once", logprobs=2, prompt_logprobs=True), table)
 
 
 def test_forced_tokens_need_no_draft_model_and_forbidden_ones_are_not_verified(tiny):
     engine = assume_costs(build(tiny.target, kv_size="8Mi"))
-    trees, wanted = watch_trees(engine), {"const": "one two one three one four"}
+    trees = watch_trees(engine)
+    wanted = {"const": "one two one three one four"}
     (chunks,) = stream(engine, [ask('"one one one one', schema=json.dumps(wanted), min_tokens=40)], adaptive())
     assert json.loads(join(chunks).text) == wanted["const"] and len(chunks) <= 3
     assert engine.stats.draft_tokens == engine.stats.accepted_tokens and not any(map(forked, trees))
@@ -165,7 +172,8 @@ def test_forced_tokens_need_no_draft_model_and_forbidden_ones_are_not_verified(t
     "head", ['So <|start|><tool_call>\n{"name": "a.b", "arguments":', '{"name":"a.b" ,"parameters":']
 )
 def test_a_strict_tools_arguments_meet_its_schema_and_all_else_is_free(engine, head):
-    schemas, begun = json.dumps({"other": {"type": "object"}, "a.b": SCHEMA}), tuple(engine.tokenizer.encode(head))
+    schemas = json.dumps({"other": {"type": "object"}, "a.b": SCHEMA})
+    begun = tuple(engine.tokenizer.encode(head))
     requests = [ask("a", 1, 150, seed=1, generated=begun, call_schemas=schemas, logit_bias=((0, -100),))]
     (reply,) = solo(engine, requests)
     arguments, end = json.JSONDecoder().raw_decode(text := reply.text.lstrip())
@@ -186,10 +194,8 @@ def test_the_python_api_takes_its_defaults_from_the_model(tiny, tmp_path, engine
     shutil.copytree(tiny.target, tmp_path, dirs_exist_ok=True)
     config = {"temperature": 0, "repetition_penalty": 1.8, "top_k": "many", "top_p": 7}
     (tmp_path / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    llm, prompts = (
-        LLM(str(tmp_path), draft=tiny.draft, device="cpu", kv_size="8Mi"),
-        [LOOP, Chat((Message("user", "a"),))],
-    )
+    llm = LLM(str(tmp_path), draft=tiny.draft, device="cpu", kv_size="8Mi")
+    prompts = [LOOP, Chat((Message("user", "a"),))]
     assert "top_k cannot be 'many'" in caplog.text and "top_p must be" in caplog.text
     for given, penalty in (({}, 1.8), ({"repetition_penalty": 1}, 1)):
         replies = llm.generate(prompts, max_tokens=40, ignore_eos=True, **given)

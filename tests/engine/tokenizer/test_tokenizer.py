@@ -25,7 +25,8 @@ USER = Message("user", "a")
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """Like Llama 2's and Mistral's: from `tokenizer.model` alone, with a token for each byte of a rare character."""
-    folder, model = tmp_path_factory.mktemp("sentencepiece"), io.BytesIO()
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    model = io.BytesIO()
     options = {"model_type": "bpe", "vocab_size": 264, "byte_fallback": True, "normalization_rule_name": "identity"}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["ab ba"]), model_writer=model, **options)
     (folder / "tokenizer.model").write_bytes(model.getvalue())
@@ -43,11 +44,12 @@ def streamed(tokenizer, prompt, output):
 @seeded(300)
 @given(st.text("ab \né語🙂", max_size=6), st.text("\né語🙂"), st.text("ab \né語🙂"))
 def test_runs_of_byte_tokens_come_out_whole(llama, prompt, start, rest):
-    before, output = llama.encode(f"a{prompt}"), f"\n{start}{rest}"
+    before = llama.encode(f"a{prompt}")
+    output = f"\n{start}{rest}"
     assert streamed(llama, before, llama.encode(f"a{prompt}{output}")[len(before) :]) == output
 
 
-def test_a_reply_that_ends_inside_a_character_has_one_mark(llama):
+def test_a_reply_that_ends_inside_a_character_has_one_replacement_character(llama):
     before = llama.encode("a")
     assert streamed(llama, before, llama.encode("a語語語")[len(before) : -1]) == "語語\ufffd"
 
@@ -86,7 +88,8 @@ def test_a_template_that_never_ends_refuses_the_request(templated):
 
 def test_a_template_for_one_call_at_a_time_gets_each_with_its_answer(templated):
     refusal = "{% for m in messages if m.tool_calls and m.tool_calls[1] %}{{ raise_exception('One.') }}{% endfor %}"
-    tokenizer, calls = templated(refusal + TEMPLATE), [ToolCall(name, "f", "{}") for name in "xy"]
+    tokenizer = templated(refusal + TEMPLATE)
+    calls = [ToolCall(name, "f", "{}") for name in "xy"]
     answers = [Message("tool", "", tool_call_id=call.id) for call in calls]
     apart = [Message("assistant", "", (call,)) for call in calls]
     together = Chat((USER, Message("assistant", "", tuple(calls)), *answers[::-1], USER))
