@@ -1,1 +1,1 @@
-"""The figures of docs/gateway.md and docs/drafts.md."""
+"""Benchmarks of the data path: the gateway, its routing, the draft pool, and how costs grow with a job."""

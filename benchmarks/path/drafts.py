@@ -12,13 +12,15 @@ from specfleet_api import metrics
 from specfleet_cli.bench.prompts import read_prompts
 from specfleet_cli.bench.workload import BUILT_IN
 
-TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SERVE = (*SPECFLEET, "serve", TARGET, *PORTS, "--max-model-len=2048", "--kv-size=1Gi", "--no-lookup")
 _TOKENS = 96
 
 
 async def run(folder: Path, rounds: int) -> None:
-    prompts = [text for prompt in read_prompts(BUILT_IN) if len(text := prompt.messages[-1].content) < 400]
+    texts = [prompt.messages[-1].content for prompt in read_prompts(BUILT_IN)]
+    prompts = [text for text in texts if len(text) < 400]
     unseen = cycle(random.Random(0).sample(prompts, len(prompts)))
     async with (
         session() as http,
@@ -29,21 +31,25 @@ async def run(folder: Path, rounds: int) -> None:
     ):
 
         async def speed(url: str, batch: list[str], at_once: int) -> tuple[float, list[str]]:
-            began, replies = time.perf_counter(), []
+            """Returns the tokens per second, and the replies."""
+            began = time.perf_counter()
+            replies = []
             for first in range(0, len(batch), at_once):
-                talks = [[{"role": "user", "content": prompt}] for prompt in batch[first : first + at_once]]
-                replies += await asyncio.gather(*(chat(http, url, talk, max_tokens=_TOKENS) for talk in talks))
+                conversations = [[{"role": "user", "content": prompt}] for prompt in batch[first : first + at_once]]
+                replies += await asyncio.gather(
+                    *(chat(http, url, messages, max_tokens=_TOKENS) for messages in conversations)
+                )
             tokens = sum(reply.usage["completion_tokens"] for reply in replies)
             return tokens / (time.perf_counter() - began), [reply.text for reply in replies]
 
         warm = [next(unseen)]
-        for one in (plain, local, remote):
-            await speed(one.url, warm, 1)
+        for engine in (plain, local, remote):
+            await speed(engine.url, warm, 1)
         for at_once in (1, 4):
             rates = []
             for _ in range(rounds):
                 batch = [next(unseen) for _ in range(max(2, at_once))]
-                results = [await speed(one.url, batch, at_once) for one in (plain, local, remote)]
+                results = [await speed(engine.url, batch, at_once) for engine in (plain, local, remote)]
                 assert results[0][1] == results[1][1] == results[2][1], "the texts differ"
                 rates.append([rate for rate, _ in results])
             local_gain, remote_gain = (spread([rate[index] / rate[0] for rate in rates]) for index in (1, 2))

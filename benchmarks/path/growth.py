@@ -22,13 +22,13 @@ from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
 _SPEC = {"target": {"model": MODEL}, "device": "cpu", "gateway": {"replicas": 1}, "kvCache": {"size": "256Mi"}}
 
 
-async def _ask(http: aiohttp.ClientSession, url: str, words: int = 8, stops: int = 0, streams: int = 1) -> None:
+async def _send_chats(http: aiohttp.ClientSession, url: str, words: int = 8, stops: int = 0, streams: int = 1) -> None:
     messages = [{"role": "user", "content": " river" * words}]
     body: dict[str, Any] = {"max_tokens": 32, "ignore_eos": True, "stop": [f" the {n}" * 100 for n in range(stops)]}
     await asyncio.gather(*(chat(http, url, messages, cache_salt=uuid.uuid4().hex, **body) for _ in range(streams)))
 
 
-async def _alert(http: aiohttp.ClientSession, url: str, token: str, alerts: int) -> None:
+async def _send_alerts(http: aiohttp.ClientSession, url: str, token: str, alerts: int) -> None:
     labels = {"namespace": "default", "speculativedeployment": "chat", "specfleet_action": "scale-up"}
     sent = {"status": "firing", "labels": labels, "startsAt": "2026-01-01T00:00:00Z"}
     body = {"alerts": [sent | {"fingerprint": uuid.uuid4().hex} for _ in range(alerts)]}
@@ -37,9 +37,9 @@ async def _alert(http: aiohttp.ClientSession, url: str, token: str, alerts: int)
 
 
 async def _cost(pids: list[int], job: Callable[[], Awaitable[None]]) -> tuple[float, float]:
-    """Seconds, and the MiB by which the processes' peak passed what they held before."""
+    """Returns the CPU seconds of the job, and the MiB by which the processes' peak passed what they held before."""
 
-    def status(field: str) -> float:
+    def memory_mib(field: str) -> float:
         pages = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
         return sum(int(re.findall(rf"{field}:\s*(\d+)", page)[0]) for page in pages) / 1024
 
@@ -47,10 +47,11 @@ async def _cost(pids: list[int], job: Callable[[], Awaitable[None]]) -> tuple[fl
         return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
 
     for pid in pids:
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-    held, spent = status("VmRSS"), seconds()
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
+    held_mib = memory_mib("VmRSS")
+    spent_s = seconds()
     await job()
-    return seconds() - spent, status("VmHWM") - held
+    return seconds() - spent_s, memory_mib("VmHWM") - held_mib
 
 
 async def run(folder: Path, rounds: int) -> None:
@@ -66,14 +67,15 @@ async def run(folder: Path, rounds: int) -> None:
         ips = {name: pod["status"]["podIP"] for name, pod in pods.items()}
         token = base64.b64decode(cluster.get("secret/specfleet-alerts", "-n", NAMESPACE)["data"]["token"]).decode()
         async with session() as http:
-            ask, serving = partial(_ask, http, f"http://{ips['gateway']}:8000"), [pids["gateway"], pids["engine"]]
-            alert = partial(_alert, http, f"http://{ips['operator']}:8080/alerts", token)
-            await ask()
+            send_chats = partial(_send_chats, http, f"http://{ips['gateway']}:8000")
+            serving = [pids["gateway"], pids["engine"]]
+            alert = partial(_send_alerts, http, f"http://{ips['operator']}:8080/alerts", token)
+            await send_chats()
             print("| Job | Sizes | CPU seconds | Most MiB added |\n|---|---|---|---|")
             for name, usual, job, busy in (
-                ("words", 500, ask, serving),
-                ("stops", 6, ask, serving),
-                ("streams", 8, ask, serving),
+                ("words", 500, send_chats, serving),
+                ("stops", 6, send_chats, serving),
+                ("streams", 8, send_chats, serving),
                 ("alerts", 300, alert, [pids["operator"]]),
             ):
                 sizes = usual, 10 * usual

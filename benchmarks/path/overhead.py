@@ -1,4 +1,4 @@
-"""What one gateway process costs, in front of a stand-in engine."""
+"""What each gateway process costs, in front of a stand-in engine."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from specfleet_api import metrics
 STREAMS = 2000
 _PROMPT = [{"role": "user", "content": "word " * 400}]
 _AS_IN_A_POD = "import specfleet_gateway.router.discovery; from specfleet_cli.main import app; app()"
-"""With the Kubernetes client loaded."""
+"""Starts the gateway with the Kubernetes client imported, so that its memory is that of a pod."""
 
 
 async def run(folder: Path, rounds: int) -> None:
@@ -30,38 +30,42 @@ async def run(folder: Path, rounds: int) -> None:
         for name, measure in (("first chunk", _first_chunk_s), ("later chunk", _later_chunk_s)):
             added = [1e3 * await measure(http, engine, gateway) for _ in range(rounds)]
             print(f"Milliseconds added to a {name}, at the median: {spread(added)}", flush=True)
-        rates = [await _rate(http, gateway) for _ in range(rounds)]
+        rates = [await _chunks_per_cpu_s(http, gateway) for _ in range(rounds)]
         print(f"Chunks for a second of the gateway's CPU: {spread(rates, 0)}")
-        await _crowd(http, gateway)
+        await _measure_open_streams(http, gateway)
 
 
 async def _first_chunk_s(http: aiohttp.ClientSession, *servers: Server) -> float:
+    """Returns the delay that the second server adds to a first chunk."""
     pairs = [
-        [(await chat(http, one.url, _PROMPT, max_tokens=1, seed=0)).first_s for one in servers] for _ in range(500)
+        [(await chat(http, each.url, _PROMPT, max_tokens=1, seed=0)).first_s for each in servers] for _ in range(500)
     ]
     direct, routed = map(median, zip(*pairs, strict=True))
     return routed - direct
 
 
 async def _later_chunk_s(http: aiohttp.ClientSession, *servers: Server) -> float:
-    """Each chunk's text is the time at which it was made."""
-    delays, body = [], {"prompt": "a", "max_tokens": 300, "seed": 5, "stream": True}
-    for one in servers:
-        async with http.post(f"{one.url}/v1/completions", json=body) as reply:
-            came = [(time.perf_counter(), line) async for line in reply.content if line.startswith(b"data: {")]
-        delays.append(median(at - float(json.loads(line[6:])["choices"][0]["text"]) for at, line in came))
+    """Returns the delay that the second server adds to a later chunk. A chunk's text is the time of its making."""
+    delays = []
+    body = {"prompt": "a", "max_tokens": 300, "seed": 5, "stream": True}
+    for each in servers:
+        async with http.post(f"{each.url}/v1/completions", json=body) as reply:
+            arrivals = [(time.perf_counter(), line) async for line in reply.content if line.startswith(b"data: {")]
+        delays.append(median(at - float(json.loads(line[6:])["choices"][0]["text"]) for at, line in arrivals))
     return delays[1] - delays[0]
 
 
-async def _rate(http: aiohttp.ClientSession, gateway: Server) -> float:
+async def _chunks_per_cpu_s(http: aiohttp.ClientSession, gateway: Server) -> float:
     process = psutil.Process(gateway.pid)
     before = sum(process.cpu_times()[:2])
     await asyncio.gather(*(chat(http, gateway.url, _PROMPT, max_tokens=500, seed=0) for _ in range(64)))
     return 64 * 500 / (sum(process.cpu_times()[:2]) - before)
 
 
-async def _crowd(http: aiohttp.ClientSession, gateway: Server) -> None:
-    streams, most_open, most_bytes = [], 0.0, 0
+async def _measure_open_streams(http: aiohttp.ClientSession, gateway: Server) -> None:
+    streams = []
+    most_open = 0.0
+    most_bytes = 0
     for _ in range(STREAMS):
         streams.append(asyncio.create_task(chat(http, gateway.url, _PROMPT, max_tokens=30, seed=1000)))
         await asyncio.sleep(0.002)

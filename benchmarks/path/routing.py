@@ -16,7 +16,9 @@ from specfleet_api import metrics
 from specfleet_api.resource import COMPONENT_LABEL, GROUP, KIND, VERSION
 from specfleet_cli.cluster.lifecycle import LocalCluster
 
-MODEL, TALKS, TURNS = "HuggingFaceTB/SmolLM2-135M-Instruct", 15, 6
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERSATIONS = 15
+TURNS = 6
 _WORDS = ("river", "stone", "market", "window", "garden", "letter", "winter", "music", "table", "forest", "island")
 _SPEC = {
     "target": {"model": MODEL, "maxModelLen": 2048},
@@ -27,8 +29,8 @@ _SPEC = {
 }
 
 
-def _words(chance: random.Random, count: int) -> str:
-    return " ".join(chance.choices(_WORDS, k=count))
+def _words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=count))
 
 
 def _urls(cluster: LocalCluster, component: str) -> list[str]:
@@ -37,6 +39,7 @@ def _urls(cluster: LocalCluster, component: str) -> list[str]:
 
 
 async def _route_by(cluster: LocalCluster, folder: Path, routing: str) -> list[str]:
+    """Rolls the gateways to a routing policy, and returns their URLs."""
     spec = _SPEC | {"gateway": {"routing": routing}}
     manifest = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": "chat"}, "spec": spec}
     (folder / "chat.json").write_text(json.dumps(manifest))
@@ -44,25 +47,28 @@ async def _route_by(cluster: LocalCluster, folder: Path, routing: str) -> list[s
     await asyncio.sleep(5)
     for condition in ("Ready", "Reconciling=False"):
         cluster.kubectl("wait", "specdep/chat", f"--for=condition={condition}", "--timeout=170s")
-    await asyncio.sleep(5)  # the last gateways drain
+    await asyncio.sleep(5)  # The old gateways drain.
     return _urls(cluster, "gateway")
 
 
 async def _converse(http: aiohttp.ClientSession, gateways: list[str], seed: int) -> list[Reply]:
     """One request at a time. Each turn of the conversations comes in a new order, each request through any gateway."""
-    chance, salt, replies = random.Random(seed), uuid.uuid4().hex, []
-    system = {"role": "system", "content": _words(chance, 150)}
-    talks = [[system] for _ in range(TALKS)]
+    rng = random.Random(seed)
+    salt = uuid.uuid4().hex
+    replies = []
+    system = {"role": "system", "content": _words(rng, 150)}
+    conversations = [[system] for _ in range(CONVERSATIONS)]
     for turn in range(TURNS):
-        for talk in chance.sample(talks, TALKS):
-            talk.append({"role": "user", "content": _words(chance, 15 if turn else 500)})
+        for messages in rng.sample(conversations, CONVERSATIONS):
+            messages.append({"role": "user", "content": _words(rng, 15 if turn else 500)})
             body: dict[str, Any] = {"max_tokens": 12, "ignore_eos": True, "cache_salt": salt}
-            replies.append(await chat(http, chance.choice(gateways), talk, **body))
-            talk.append({"role": "assistant", "content": replies[-1].text})
+            replies.append(await chat(http, rng.choice(gateways), messages, **body))
+            messages.append({"role": "assistant", "content": replies[-1].text})
     return replies
 
 
-async def _hot(http: aiohttp.ClientSession, gateways: list[str], engines: list[str]) -> None:
+async def _measure_hot_prefix(http: aiohttp.ClientSession, gateways: list[str], engines: list[str]) -> None:
+    """Prints how the replicas share many clients that all have one system prompt."""
     system = {"role": "system", "content": _words(random.Random(0), 800)}
     before = [await metric(http, url, metrics.REQUEST_SUCCESS) for url in engines]
     await chat(http, gateways[0], [system], max_tokens=1)
@@ -78,23 +84,25 @@ async def _hot(http: aiohttp.ClientSession, gateways: list[str], engines: list[s
 
 
 async def run(folder: Path, rounds: int) -> None:
-    cluster, ratios = LocalCluster(folder / "cluster"), []
+    cluster = LocalCluster(folder / "cluster")
+    ratios = []
     cluster.up([], gpus=0, attached=True)
     try:
         async with session() as http:
             for seed in range(rounds):
                 medians = []
                 for routing in ("RoundRobin", "Prefix"):
-                    replies = await _converse(http, gateways := await _route_by(cluster, folder, routing), seed)
+                    gateways = await _route_by(cluster, folder, routing)
+                    replies = await _converse(http, gateways, seed)
                     medians.append(median(reply.first_s for reply in replies))
                     cached = sum(reply.usage["prompt_tokens_details"]["cached_tokens"] for reply in replies)
                     share = cached / sum(reply.usage["prompt_tokens"] for reply in replies)
                     print(f"{routing}: first token {1e3 * medians[-1]:.0f} ms, {share:.0%} from the cache", flush=True)
                 ratios.append(medians[0] / medians[1])
             engines = _urls(cluster, "engine")
-            held = sum(reply.usage["total_tokens"] for reply in replies[-TALKS:])
+            held = sum(reply.usage["total_tokens"] for reply in replies[-CONVERSATIONS:])
             print(f"{held} tokens in all; a replica holds {await metric(http, engines[0], metrics.KV_CAPACITY):.0f}")
             print(f"Round robin's median over ours: {spread(ratios)}", flush=True)
-            await _hot(http, gateways, engines)
+            await _measure_hot_prefix(http, gateways, engines)
     finally:
         cluster.down()

@@ -16,6 +16,8 @@ from specfleet_gateway.server.listeners import FrontEnd
 
 
 class StandIn:
+    """A `Generator` and a `Replica` service that are always ready."""
+
     def model(self) -> ModelInfo:
         return ModelInfo("stand-in", 1 << 20, "f" * 16)
 
@@ -24,10 +26,17 @@ class StandIn:
         async def chunks() -> AsyncIterator[Chunk]:
             count = request.sampling.max_tokens or 1
             for number in range(1, count + 1):
-                if request.sampling.seed or number > 1:  # an engine admits a short prompt with its first token
+                if request.sampling.seed or number > 1:  # An engine admits a short prompt with its first token.
                     await asyncio.sleep((request.sampling.seed or 0) / 1000)
                 reason = FinishReason.LENGTH if number == count else None
-                yield Chunk(request.id, (1,), f"{time.perf_counter():.6f} ", 1, number, reason)
+                yield Chunk(
+                    request.id,
+                    (1,),
+                    f"{time.perf_counter():.6f} ",
+                    prompt_tokens=1,
+                    completion_tokens=number,
+                    finish_reason=reason,
+                )
 
         yield chunks()
 
@@ -39,7 +48,7 @@ class StandIn:
 
 async def main() -> None:
     engine: Any = StandIn()
-    front = FrontEnd(engine, CollectorRegistry(), (), "127.0.0.1", 0, 0)
+    front = FrontEnd(engine, CollectorRegistry(), aliases=(), host="127.0.0.1", port=0, grpc_port=0)
     add_ReplicaServicer_to_server(engine, front.rpc_server)
     await front.start()
     print(f"listening on {front.url} grpc={front.grpc_address}", flush=True)

@@ -1,4 +1,4 @@
-"""What the HTTP and gRPC front ends need from whatever makes the tokens."""
+"""The interface between the HTTP and gRPC front ends and whatever makes the tokens."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -11,7 +11,10 @@ MAX_REQUEST_BYTES = 4 * 1024 * 1024
 
 
 class Generator(Protocol):
-    """Every method is called on the event loop, and raises `Unavailable` unless new requests can be served."""
+    """A source of tokens: the engine in `specfleet serve`, and the router in `specfleet gateway`.
+
+    Every method is called on the event loop, and raises `Unavailable` unless new requests can be served.
+    """
 
     def model(self) -> ModelInfo: ...
 
@@ -31,7 +34,7 @@ class UnknownModel(InvalidRequest):
 
 
 def find_model(generator: Generator, name: str, aliases: Collection[str]) -> ModelInfo:
-    """The served model, if `name` is empty or one of its names."""
+    """Returns the served model if `name` is empty or one of its names, and raises `UnknownModel` otherwise."""
     model = generator.model()
     if name and name not in (model.name, *model.others, *aliases):
         raise UnknownModel("model", f"model {name!r:.200} is not served here; use {model.name!r}")

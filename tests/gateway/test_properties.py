@@ -128,43 +128,44 @@ def test_any_control_message(tmp_path, tiny):
         assert engine.complete().choices[0].text == expected
 
 
-QUESTION = {"sequence": 1, "tokens": [3, 4, 5], "depth": 3, "rate": 0.8}
-OPENING = {"sampling": NUMBERS, "prompt_tokens": 2, "salt": "a"}
-ASKS = [
-    {"number": 1, "kind": kind, "questions": [QUESTION | {"opening": OPENING}], "floor": 0.1, "price": 1, "forget": [2]}
+DELTA = {"sequence": 1, "tokens": [3, 4, 5], "depth": 3, "rate": 0.8}
+INIT = {"sampling": NUMBERS, "prompt_tokens": 2, "salt": "a"}
+DRAFT_REQUESTS = [
+    {"number": 1, "kind": kind, "questions": [DELTA | {"opening": INIT}], "floor": 0.1, "price": 1, "forget": [2]}
     for kind in range(3)
 ]
 
 
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
-def test_any_ask_of_a_draft_worker(tmp_path, tiny):
-    def ask(message):
+def test_any_request_to_a_draft_worker(tmp_path, tiny):
+    def propose(message):
         call = worker.channel.stream_stream("/specfleet.v1.Drafting/Propose", None, pb.DraftResponse.FromString)
-        asks = SimpleQueue()
-        asks.put(message), asks.put(last.SerializeToString())
+        outbox = SimpleQueue()
+        outbox.put(message)
+        outbox.put(last.SerializeToString())
         try:
-            answers = call(iter(asks.get, None), timeout=60, metadata=AUTH)
-            return next(answer for answer in answers if answer.number == last.number)
+            responses = call(iter(outbox.get, None), timeout=60, metadata=AUTH)
+            return next(response for response in responses if response.number == last.number)
         finally:
-            asks.put(None)
+            outbox.put(None)
 
     @seeded(200)
     @given(
-        mutated(*ASKS).map(partial(encoded, kind=pb.DraftRequest))
-        | damaged(*(encoded(each, pb.DraftRequest) for each in ASKS))
+        mutated(*DRAFT_REQUESTS).map(partial(encoded, kind=pb.DraftRequest))
+        | damaged(*(encoded(each, pb.DraftRequest) for each in DRAFT_REQUESTS))
     )
     def send(message):
         try:
-            ask(message)
+            propose(message)
         except grpc.RpcError as error:
             assert error.code().name == "INVALID_ARGUMENT", error.details()
 
-    last = json_format.ParseDict(ASKS[0] | {"number": 77}, pb.DraftRequest())
+    last = json_format.ParseDict(DRAFT_REQUESTS[0] | {"number": 77}, pb.DraftRequest())
     last.questions[0].sequence = 77
     with draft_worker(tmp_path, tiny.draft) as worker:
         worker.wait_ready()
         send()
-        for _ in range(1000):  # the refusal races with the greeting
+        for _ in range(1000):  # The refusal races with the worker's first message.
             with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
-                ask(b"\xff")
-        assert ask(b"").trees[0].rows and "Traceback" not in worker.stderr
+                propose(b"\xff")
+        assert propose(b"").trees[0].rows and "Traceback" not in worker.stderr

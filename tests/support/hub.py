@@ -7,7 +7,9 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-MODEL, TOKEN, WEIGHTS = "org/tiny", "hf_test", "model.safetensors"
+MODEL = "org/tiny"
+TOKEN = "hf_test"
+WEIGHTS = "model.safetensors"
 _COMMIT = "c" * 40
 
 
@@ -19,8 +21,11 @@ class Hub(ThreadingHTTPServer):
         self.announced = _COMMIT
         """The commit in the model's summary. A caching mirror's summary can be of another age than its files."""
         self.lists = True
-        self.asked, self.sent = [], []
-        """The names of the files in HEAD and in GET requests."""
+        """Whether it answers requests for the file tree."""
+        self.asked = []
+        """The names of the files in HEAD requests."""
+        self.sent = []
+        """The names of the files in GET requests."""
         self.flowing = threading.Event()
         """The weights wait for this."""
 
@@ -39,7 +44,8 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
+        hub = self.server
+        path = self.path.partition("?")[0]
         name = path.rpartition("/")[2]
         if f"/{MODEL}/" not in path:
             self._reply(404, headers={"X-Error-Code": "RepoNotFound"})

@@ -14,6 +14,7 @@ _VALUES = st.recursive(
 
 
 def seeded(examples):
+    """Hypothesis settings that give the same examples on every run."""
     return settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
@@ -24,7 +25,8 @@ def mutated(draw, *samples):
     """One of these JSON values, with a few of its parts replaced or gone."""
     value = copy.deepcopy(draw(st.sampled_from(samples)))
     for _ in range(draw(st.integers(1, 2))):
-        if places := list(_places(value)):
+        places = list(_places(value))
+        if places:
             holder, key = draw(st.sampled_from(places))
             if draw(st.integers(0, 5)):
                 holder[key] = draw(_LEAVES | _VALUES)
@@ -37,16 +39,19 @@ def mutated(draw, *samples):
 def damaged(draw, *samples):
     """One of these byte strings, with a few stretches overwritten."""
     data = bytearray(draw(st.sampled_from(samples)))
-    marks = st.sampled_from(
+    syntax = st.sampled_from(
         [b"", b"\n", b"\t", b'"', b"[", b"{", b": ", b"&a ", b"*a", b"!!set ", b"? ", b"\xff", b"\0"]
     )
     for _ in range(draw(st.integers(1, 3))):
         at = draw(st.integers(0, len(data)))
-        data[at : at + draw(st.integers(0, 8))] = draw(marks | st.binary(max_size=4))
+        data[at : at + draw(st.integers(0, 8))] = draw(syntax | st.binary(max_size=4))
     return bytes(data)
 
 
 def _places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    """Yields the container and the key of every part of a JSON value."""
+    if not isinstance(value, dict | list):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
         yield from _places(value[key])

@@ -33,10 +33,11 @@ def greedy(text, tokens, **fields):
 
 
 class Server:
-    """Listens once entered; `wait_ready` waits for the model."""
+    """A `specfleet serve` process behind test gates. It listens once entered, and `wait_ready` waits for the model."""
 
     def __init__(self, folder, model, *flags, env=None, hold_load=False):
-        self.folder, self.model = folder, model
+        self.folder = folder
+        self.model = model
         if hold_load:
             (folder / "load").touch()
         command = [
@@ -112,11 +113,13 @@ class Server:
             (self.folder / name).unlink()
 
     def wait_held(self):
+        """Waits until a step has reached the gate `step`."""
         eventually((self.folder / "step.reached").exists)
 
     def abandon(self, leave):
         """Calls `leave`, and waits until the server has ordered the engine to drop a request."""
-        (aborted := self.folder / "aborted").unlink(missing_ok=True)
+        aborted = self.folder / "aborted"
+        aborted.unlink(missing_ok=True)
         leave()
         eventually(aborted.exists)
 
@@ -125,6 +128,7 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name):
+        """Returns the sum of the metric's samples."""
         values = [sample.value for sample in self.samples() if sample.name == name]
         assert values, f"{name} is missing"
         return sum(values)

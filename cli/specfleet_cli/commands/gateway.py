@@ -11,6 +11,8 @@ from specfleet_cli.commands import servers
 
 
 class Routing(StrEnum):
+    """The values of `--routing`."""
+
     PREFIX = "prefix"
     ROUND_ROBIN = "round-robin"
 
@@ -43,16 +45,22 @@ def command(
     with servers.starting():
         servers.require("gateway", (*servers.FRONT_END, "kubernetes", "opentelemetry"))
         namespace, _, name = (deployment or "").partition("/")
-        if bool(engine) == bool(deployment) or (deployment and not (namespace and name)):
+        malformed = deployment and not (namespace and name)
+        if bool(engine) == bool(deployment) or malformed:
             raise StartupError("name the engines, either with --engine HOST:PORT or with --deployment NAMESPACE/NAME")
-        from specfleet_gateway.router.load_balancer import Placement, RoundRobin
-        from specfleet_gateway.router.main import Options, serve
+        from specfleet_gateway.router.load_balancer import PrefixAwareBalancer, RoundRobinBalancer
+        from specfleet_gateway.router.main import GatewayOptions, serve
 
-        options = Options(
-            *(model, alias or (), servers.host(host), port, grpc_port, servers.api_key(api_key, require_api_key)),
+        options = GatewayOptions(
+            model=model,
+            aliases=alias or (),
+            host=servers.host(host),
+            port=port,
+            grpc_port=grpc_port,
+            api_key=servers.api_key(api_key, require_api_key),
             engines=checked_addresses(engine or (), "--engine"),
             deployment=(namespace, name) if deployment else None,
             kubeconfig=kubeconfig,
         )
-        placement = Placement() if routing == Routing.PREFIX else RoundRobin()
-        asyncio.run(serve(GatewaySettings(**limits), options, placement))
+        balancer = PrefixAwareBalancer() if routing == Routing.PREFIX else RoundRobinBalancer()
+        asyncio.run(serve(GatewaySettings(**limits), options, balancer))

@@ -58,35 +58,48 @@ def command(
         settings, policy = resolve(engine)
         secret = servers.api_key(api_key, require_api_key)
         key = None if secret is None else ApiKey(secret)
-        workers = checked_addresses(draft_worker or (), "--draft-worker")
-        if workers and settings.draft:
+        draft_workers = checked_addresses(draft_worker or (), "--draft-worker")
+        if draft_workers and settings.draft:
             raise StartupError("--draft and --draft-worker exclude each other")
         servers.require("engine", servers.ENGINE_EXTRA)
         if leader is not None:
-            _work_for(leader, rank_port, settings)
-        from specfleet_engine.server.main import Endpoints, serve
+            _run_worker_node(leader, rank_port, settings)
+        from specfleet_engine.server.main import ServerOptions, serve
 
-        listening = servers.host(host), port, grpc_port, control_port
-        endpoints = Endpoints(*listening, tuple(alias or ()), key, rank_port, workers, log_requests, stuck_after)
-        raise typer.Exit(serve(settings, policy, endpoints))
+        options = ServerOptions(
+            host=servers.host(host),
+            port=port,
+            grpc_port=grpc_port,
+            control_port=control_port,
+            aliases=tuple(alias or ()),
+            api_key=key,
+            rank_port=rank_port,
+            draft_workers=draft_workers,
+            log_requests=log_requests,
+            stuck_s=stuck_after,
+        )
+        raise typer.Exit(serve(settings, policy, options))
 
 
 def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
-    """The settings and the first policy, from the engine flags and the environment."""
-    flags, probe = dict(flags), False
-    if text := os.environ.get(POLICY_ENV, "").strip():
+    """Returns the settings and the initial policy. A policy in the environment overrides the flags."""
+    probe = False
+    policy_json = os.environ.get(POLICY_ENV, "").strip()
+    if policy_json:
         try:
-            given = Policy.from_json(text)
+            given = Policy.from_json(policy_json)
         except ValueError as error:
             raise StartupError(f"{POLICY_ENV}: {error}") from error
         # In a rollout that raises --max-k, an old pod can restart under the new pods' policy. It must still start.
-        flags |= {"mode": given.mode, "k": min(given.k, max(flags["max_k"], 0)), "lookup": given.lookup}
+        k = min(given.k, max(flags["max_k"], 0))
+        flags = flags | {"mode": given.mode, "k": k, "lookup": given.lookup}
         probe = given.probe
     settings = EngineSettings(**flags)
     return settings, replace(settings.policy, probe=probe)
 
 
-def _work_for(leader: str, port: int, settings: EngineSettings) -> NoReturn:
+def _run_worker_node(leader: str, port: int, settings: EngineSettings) -> NoReturn:
+    """Runs this node's ranks for the leader of a replica that spans several nodes."""
     from specfleet_engine.distributed.channel import Rendezvous
     from specfleet_engine.executor.worker import serve_node
     from specfleet_engine.server.control_service import rank_key

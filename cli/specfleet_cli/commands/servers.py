@@ -1,4 +1,4 @@
-"""What the commands that run in pods have in common."""
+"""The flags and the start-up handling that `serve`, `gateway` and `draft` share."""
 
 import inspect
 import os
@@ -18,14 +18,18 @@ from specfleet_cli.commands import extras
 Command = TypeVar("Command", bound=Callable[..., None])
 
 FRONT_END = ("fastapi", "uvicorn", "grpc_health", "grpc_reflection")
+"""The modules that the HTTP and gRPC ports need."""
 ENGINE_EXTRA = (*FRONT_END, "torch", "transformers", "safetensors", "jinja2", "llguidance")
+"""The modules that an engine needs."""
 
 
 def option(name: str, text: str, **options: Any) -> Any:
+    """Declares a flag in the "Server" panel of the help."""
     return typer.Option(name, help=text, rich_help_panel="Server", **options)
 
 
 def port(name: str, text: str) -> Any:
+    """Declares a flag that takes a port."""
     return option(name, f"{text} 0 takes any free port.", min=0, max=65535, metavar="PORT")
 
 
@@ -46,11 +50,15 @@ RequireKey = Annotated[bool, option("--require-api-key", "Refuse to start withou
 
 
 def host(given: str) -> str:
+    """Returns the address to bind. The environment overrides the flag."""
     return os.environ.get(HOST_ENV) or given
 
 
 def api_key(given: str | None, required: bool) -> str | None:
-    """An empty key is kept, so that it is an error and never an open server."""
+    """Returns the key from the flag, or else from the environment.
+
+    An empty key is returned as it is, so that it becomes an error and never an open server.
+    """
     key = os.environ.get(API_KEY_ENV) if given is None else given
     if key is None and required:
         raise StartupError(f"--require-api-key needs a key; set {API_KEY_ENV} or --api-key")
@@ -58,11 +66,13 @@ def api_key(given: str | None, required: bool) -> str | None:
 
 
 def require(extra: str, modules: Collection[str]) -> None:
+    """Raises a `StartupError` that names the extra to install, if one of the modules is missing."""
     extras.require("serving", extra, modules, StartupError)
 
 
 @contextmanager
 def starting() -> Iterator[None]:
+    """Wraps a server's command: SIGTERM exits cleanly, and a `StartupError` becomes one line and an exit status."""
     # Until the server has its own handlers there is nothing to drain. As a container's first process, it
     # would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -75,25 +85,33 @@ def starting() -> Iterator[None]:
 
 
 def with_settings(settings: Any, panel: str, only: Collection[str] = ()) -> Callable[[Command], Command]:
-    """typer reads a command's flags from its signature, so its last parameter, `**flags`, is spelt out there."""
+    """Gives a command a flag for each field of the dataclass `settings`, or for those named in `only`.
 
-    def spell_out(command: Command) -> Command:
+    typer reads flags from the signature, so the fields take the place of the command's last parameter, `**flags`.
+    """
+
+    def add_flags(command: Command) -> Command:
         added = [_parameter(setting, panel) for setting in fields(settings) if not only or setting.name in only]
         own = list(inspect.signature(command).parameters.values())[:-1]
         own = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
         command.__signature__ = inspect.Signature([*added, *own])  # type: ignore[attr-defined]
         return command
 
-    return spell_out
+    return add_flags
 
 
 def _parameter(setting: "Field[Any]", panel: str) -> inspect.Parameter:
+    """Turns a field into a typer parameter: an argument if it has no default, and an option otherwise."""
     kind: Any = setting.type
-    default, text = setting.default, setting.metadata["help"]
+    default = setting.default
+    text = setting.metadata["help"]
     if default is MISSING:
-        default, declaration = inspect.Parameter.empty, typer.Argument(help=text)
+        default = inspect.Parameter.empty
+        declaration = typer.Argument(help=text)
     else:
-        name = flag(setting.name) + (f"/{flag(f'no_{setting.name}')}" if kind is bool else "")
+        name = flag(setting.name)
+        if kind is bool:
+            name += "/" + flag(f"no_{setting.name}")
         is_choice = any(isinstance(each, EnumType) for each in (kind, *get_args(kind)))
         declaration = typer.Option(name, help=text, case_sensitive=not is_choice, rich_help_panel=panel)
     return inspect.Parameter(

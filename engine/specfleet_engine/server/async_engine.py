@@ -1,4 +1,4 @@
-"""The engine as a `Generator`. All state here belongs to the event loop."""
+"""Connects the event loop to the engine's step thread, as vLLM's `AsyncLLM` does."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from specfleet_api.generation import Chat, Chunk, ModelInfo, Overloaded, Prompt, Request, RequestFailed, Unavailable
 from specfleet_api.policy import Policy
 from specfleet_api.settings import STUCK_S, EngineSettings
-from specfleet_engine.server.metrics import RequestMetrics, RequestTimer
-from specfleet_engine.server.replica_service import PrefixIndex
+from specfleet_engine.server.bounded_executor import BoundedExecutor
+from specfleet_engine.server.metrics import RequestMetrics
+from specfleet_engine.server.prefix_index import PrefixIndex
+from specfleet_engine.server.request_timer import RequestTimer
 from specfleet_engine.server.step_thread import StepReport, StepThread
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.util.prefix_hash import hash_prefixes
@@ -21,55 +22,46 @@ from specfleet_gateway.util.prefix_hash import hash_prefixes
 if TYPE_CHECKING:
     from specfleet_engine.core.engine import Engine
 
-LAST_READ_S = 30
+_SLOW_CLIENT_GRACE_S = 30
 """How long a drain waits for slow clients, once their replies are all generated."""
-LONG_PROMPT = 32_768
-"""Characters or tokens. Tokenising takes memory and time in proportion, so longer prompts take turns."""
-LONG_PROMPTS_AT_ONCE = 256
+_DRAIN_POLL_S = 0.05
+"""How often a drain checks whether it is done."""
+_LONG_PROMPT_LENGTH = 32_768
+"""In characters or tokens. Tokenising takes memory and time in proportion, so longer prompts share one thread."""
+_MAX_LONG_PROMPTS = 256
+"""How many long prompts may wait for that thread."""
 
-T = TypeVar("T")
 
+class _OutputStream:
+    """One request's output queue. It buffers a whole reply if it must, so a slow client never stalls a step."""
 
-class _Reply:
-    """One request's mailbox. It holds a whole reply if it must, so a slow client never stalls a step."""
-
-    def __init__(self, stopwatch: RequestTimer, request: Request) -> None:
-        self.stopwatch = stopwatch
-        self.request: Request | None = request
-        """Dropped at its first token, when its prompt is in the cache."""
-        self.mail: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue()
+    def __init__(self, request: Request, timer: RequestTimer) -> None:
+        self.timer = timer
+        self.unindexed_request: Request | None = request
+        """The request until its first token, when its prompt is in the cache and enters the prefix index."""
+        self.queue: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue()
         """None says that the request is admitted. Chunks follow."""
 
-    async def take(self) -> Chunk | None:
-        item = await self.mail.get()
+    async def get(self) -> Chunk | None:
+        item = await self.queue.get()
         if isinstance(item, Exception):
             raise item
         return item
 
     async def chunks(self) -> AsyncIterator[Chunk]:
-        while chunk := await self.take():
+        while chunk := await self.get():
             yield chunk
             if chunk.finish_reason:
                 return
 
 
-class _Lane:
-    """Threads for the tokenizer, with a bounded queue."""
-
-    def __init__(self, name: str, threads: int, most_jobs: int) -> None:
-        self._pool, self._most_jobs, self._jobs = ThreadPoolExecutor(threads, name), most_jobs, 0
-
-    async def run(self, work: Callable[[], T]) -> T:
-        if self._jobs >= self._most_jobs:
-            raise Overloaded(f"{self._jobs} texts are already waiting for the tokenizer; try again shortly")
-        self._jobs += 1
-        try:
-            return await asyncio.wrap_future(self._pool.submit(work))
-        finally:
-            self._jobs -= 1
-
-
 class EngineGenerator:
+    """The `Generator` that the HTTP and gRPC front ends call in an engine's process.
+
+    It admits and tokenises requests, hands them to the step thread, and queues each step's chunks for their clients.
+    All of its state belongs to the event loop.
+    """
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -79,106 +71,123 @@ class EngineGenerator:
         stuck_s: float = STUCK_S,
     ) -> None:
         loop = asyncio.get_running_loop()
-        self._telemetry = telemetry or Telemetry("specfleet-engine")
-        self.holdings = PrefixIndex(lambda key: self.engine is not None and key in self.engine.pool)
-        self._settings, self._stuck_s = settings, stuck_s
-        self._capacity = settings.max_sequences + settings.max_queue
+        self._settings = settings
         self._metrics = metrics
-        self._unfinished: dict[str, _Reply] = {}
-        self._readers = 0
-        self._short_lane = _Lane("tokenize", 2, self._capacity)
-        self._long_lane = _Lane("tokenize-long", 1, min(self._capacity, LONG_PROMPTS_AT_ONCE))
-        self._schema_lane = _Lane("compile", 2, self._capacity)
-        self._refusal: str | None = None
+        self._telemetry = telemetry or Telemetry("specfleet-engine")
+        self._stuck_s = stuck_s
+
+        self._max_requests = settings.max_sequences + settings.max_queue
+        self._unfinished: dict[str, _OutputStream] = {}
+        self._connected_clients = 0
+        """Includes those that are still reading a finished reply."""
+        self._unavailable_reason: str | None = None
+
+        self._tokenize_executor = BoundedExecutor("tokenize", threads=2, max_jobs=self._max_requests)
+        self._grammar_executor = BoundedExecutor("compile", threads=2, max_jobs=self._max_requests)
+        self._long_prompt_executor = BoundedExecutor(
+            "tokenize-long", threads=1, max_jobs=min(self._max_requests, _MAX_LONG_PROMPTS)
+        )
+
         self.engine: Engine | None = None
+        self.prefix_index = PrefixIndex(lambda key: self.engine is not None and key in self.engine.pool)
         self.loaded: asyncio.Future[None] = loop.create_future()
         self.exited: asyncio.Future[BaseException | None] = loop.create_future()
         """Set when the step thread ends, to its error if it had one."""
-        self._stepper = StepThread(
+        self._step_thread = StepThread(
             load,
             settings.max_queue,
             on_loaded=lambda engine: loop.call_soon_threadsafe(self._on_loaded, engine),
             on_step=lambda report: loop.call_soon_threadsafe(self._on_step, report),
             on_exit=lambda error: loop.call_soon_threadsafe(self._on_exit, error),
         )
-        self.between_steps = self._stepper.call
+        self.between_steps = self._step_thread.call
 
     def start(self) -> None:
-        self._stepper.thread.start()
+        """Starts the step thread, which first loads the model."""
+        self._step_thread.thread.start()
 
     def model(self) -> ModelInfo:
-        return self._serving().info
+        return self._serving_engine().info
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         with self._telemetry.record("generate", request.origin) as record:
-            reply = _Reply(RequestTimer(self._metrics), request)
+            stream = _OutputStream(request, RequestTimer(self._metrics))
             try:
-                async with self._admitted(request, reply):
-                    yield reply.chunks()
+                async with self._admit(request, stream):
+                    yield stream.chunks()
             finally:
-                reply.stopwatch.report(record)
+                stream.timer.write_phases(record)
 
     @contextlib.asynccontextmanager
-    async def _admitted(self, request: Request, reply: _Reply) -> AsyncIterator[None]:
-        engine = self._serving()
+    async def _admit(self, request: Request, stream: _OutputStream) -> AsyncIterator[None]:
+        """Enters once the scheduler has taken the request. Leaving aborts the request if it is unfinished."""
+        engine = self._serving_engine()
         # A request counts from here, before it is tokenised, so a burst cannot slip past the limit.
-        if len(self._unfinished) >= self._capacity:
-            raise self._overloaded()
-        self._unfinished[request.id] = reply
-        self._readers += 1
+        if len(self._unfinished) >= self._max_requests:
+            raise self._count_refusal()
+        self._unfinished[request.id] = stream
+        self._connected_clients += 1
         try:
-            length = _length(request.prompt) + len(request.generated)
-            lane = self._schema_lane if request.sampling.has_grammar else None
-            sequence = reply.stopwatch.sequence = await self._off_loop(length, lambda: engine.prepare(request), lane)
-            self._stepper.add(sequence)
-            await reply.take()
+            length = _prompt_length(request.prompt) + len(request.generated)
+            executor = self._executor_for(length, request.sampling.has_grammar)
+            sequence = await executor.run(lambda: engine.prepare(request))
+            stream.timer.sequence = sequence
+            self._step_thread.add(sequence)
+            await stream.get()
             yield
         finally:
-            self._readers -= 1
+            self._connected_clients -= 1
             if self._unfinished.pop(request.id, None):
-                self._stepper.abort(request.id)
+                self._step_thread.abort(request.id)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        engine = self._serving()
+        engine = self._serving_engine()
         engine.tokenizer.check_size(prompt, engine.info.max_model_len)
-        return await self._off_loop(_length(prompt), lambda: engine.tokenizer.encode(prompt))
+        return await self._executor_for(_prompt_length(prompt)).run(lambda: engine.tokenizer.encode(prompt))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        tokenizer = self._serving().tokenizer
-        return await self._off_loop(len(token_ids), lambda: tokenizer.decode(token_ids))
+        tokenizer = self._serving_engine().tokenizer
+        return await self._executor_for(len(token_ids)).run(lambda: tokenizer.decode(token_ids))
+
+    def running_engine(self) -> Engine:
+        """Returns the engine, even while it drains. Raises `Unavailable` while it loads and after it has exited."""
+        if self.engine is None or self.exited.done():
+            raise Unavailable(self._unavailable_reason or "the model is loading; try again shortly")
+        return self.engine
 
     def policy(self) -> Policy:
-        return self._running().policy
+        return self.running_engine().policy
 
     async def set_policy(self, policy: Policy) -> Policy:
         """Returns once the policy is in force. Raises `ValueError` if the engine refuses it."""
-        self._running()
-        return await asyncio.wrap_future(self._stepper.set_policy(policy))
+        self.running_engine()
+        return await asyncio.wrap_future(self._step_thread.set_policy(policy))
 
     async def drain(self) -> None:
         """Refuses new requests, lets the admitted ones finish, and ends the step thread unless it is loading."""
-        self._refusal = self._refusal or "the server is shutting down; try another replica"
-        await self._wait_for_steps(lambda: not self._unfinished)
+        self._unavailable_reason = self._unavailable_reason or "the server is shutting down; try another replica"
+        await self._wait_unless_stuck(lambda: not self._unfinished)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LAST_READ_S):
-                while self._readers:
-                    await asyncio.sleep(0.05)
-        self._stepper.stop()
+            async with asyncio.timeout(_SLOW_CLIENT_GRACE_S):
+                while self._connected_clients:
+                    await asyncio.sleep(_DRAIN_POLL_S)
+        self._step_thread.stop()
         if self.engine is not None:
-            await self._wait_for_steps(self.exited.done)  # a step may outlast every client
+            await self._wait_unless_stuck(self.exited.done)  # A step may outlast every client.
 
     @property
-    def stepping_s(self) -> float:
-        """How long the present step has taken."""
-        began = self._stepper.step_began
+    def step_elapsed_s(self) -> float:
+        """How long the current step has been running, or 0 between steps."""
+        began = self._step_thread.step_began
         return 0 if began is None else time.monotonic() - began
 
     @property
     def stuck(self) -> bool:
-        return self.stepping_s > self._stuck_s
+        return self.step_elapsed_s > self._stuck_s
 
     def check_alive(self) -> None:
+        """The liveness check: raises `Unavailable` while a step is stuck."""
         if self.stuck:
             raise Unavailable(f"the engine has been in one step for over {self._stuck_s:g} s")
 
@@ -186,28 +195,28 @@ class EngineGenerator:
         """Ends every request without waiting for the step thread, which may be stuck."""
         self._on_exit(error)
 
-    async def _wait_for_steps(self, done: Callable[[], bool]) -> None:
-        """A wedged step ends the wait, and fails the engine."""
+    async def _wait_unless_stuck(self, done: Callable[[], bool]) -> None:
+        """Waits for `done`. A stuck step ends the wait, and fails the engine."""
         while not (done() or self.stuck):
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_DRAIN_POLL_S)
         if self.stuck:
             self.fail(TimeoutError(f"a step has taken over {self._stuck_s:g} s"))
 
-    async def _off_loop(self, length: int, work: Callable[[], T], lane: _Lane | None = None) -> T:
-        return await (self._long_lane if length > LONG_PROMPT else lane or self._short_lane).run(work)
+    def _executor_for(self, length: int, has_grammar: bool = False) -> BoundedExecutor:
+        """Keeps long prompts and grammars on threads of their own, so that they do not delay ordinary requests."""
+        if length > _LONG_PROMPT_LENGTH:
+            return self._long_prompt_executor
+        return self._grammar_executor if has_grammar else self._tokenize_executor
 
-    def _running(self) -> Engine:
-        if self.engine is None or self.exited.done():
-            raise Unavailable(self._refusal or "the model is loading; try again shortly")
-        return self.engine
-
-    def _serving(self) -> Engine:
-        if self._refusal:
-            raise Unavailable(self._refusal)
+    def _serving_engine(self) -> Engine:
+        """Returns the engine, or raises `Unavailable` if it cannot take new requests."""
+        if self._unavailable_reason:
+            raise Unavailable(self._unavailable_reason)
         self.check_alive()
-        return self._running()
+        return self.running_engine()
 
-    def _overloaded(self) -> Overloaded:
+    def _count_refusal(self) -> Overloaded:
+        """Counts a request that the full queue turns away, and returns its error."""
         self._metrics.refused.inc()
         return Overloaded(f"the queue is full at {self._settings.max_queue} waiting requests; try again shortly")
 
@@ -216,37 +225,46 @@ class EngineGenerator:
         self.loaded.set_result(None)
 
     def _on_step(self, report: StepReport) -> None:
-        # A request that is missing here has lost its client, and its abort is on the way.
+        # A request that is missing from `_unfinished` has lost its client, and its abort is on the way.
         for request_id in report.admitted:
-            if reply := self._unfinished.get(request_id):
-                reply.mail.put_nowait(None)
+            if request_id in self._unfinished:
+                self._unfinished[request_id].queue.put_nowait(None)
         for request_id in report.refused:
-            if reply := self._unfinished.pop(request_id, None):
-                reply.mail.put_nowait(self._overloaded())
+            if request_id in self._unfinished:
+                self._end_with(request_id, self._count_refusal())
         for request_id in report.failed:
-            if reply := self._unfinished.pop(request_id, None):
-                reply.mail.put_nowait(RequestFailed("the engine failed on this request; its log has the cause"))
+            if request_id in self._unfinished:
+                self._end_with(request_id, RequestFailed("the engine failed on this request; its log has the cause"))
         for chunk in report.chunks:
-            if reply := self._unfinished.get(chunk.request_id):
-                reply.stopwatch.observe(chunk)
-                if request := reply.request:
-                    self.holdings.note(hash_prefixes(request.prompt, request.cache_salt), reply.stopwatch.sequence)
-                    reply.request = None
-                reply.mail.put_nowait(chunk)
-                if chunk.finish_reason:
-                    del self._unfinished[chunk.request_id]
+            stream = self._unfinished.get(chunk.request_id)
+            if stream:
+                self._deliver(chunk, stream)
+
+    def _deliver(self, chunk: Chunk, stream: _OutputStream) -> None:
+        stream.timer.observe(chunk)
+        request = stream.unindexed_request
+        if request:
+            self.prefix_index.add(hash_prefixes(request.prompt, request.cache_salt), stream.timer.sequence)
+            stream.unindexed_request = None
+        stream.queue.put_nowait(chunk)
+        if chunk.finish_reason:
+            del self._unfinished[chunk.request_id]
+
+    def _end_with(self, request_id: str, error: Exception) -> None:
+        self._unfinished.pop(request_id).queue.put_nowait(error)
 
     def _on_exit(self, error: BaseException | None) -> None:
         if self.exited.done():
             return
         if error is not None:
-            self._refusal = "the engine has failed; its log has the cause"
-        while self._unfinished:
-            self._unfinished.popitem()[1].mail.put_nowait(Unavailable(self._refusal))
+            self._unavailable_reason = "the engine has failed; its log has the cause"
+        for request_id in list(self._unfinished):
+            self._end_with(request_id, Unavailable(self._unavailable_reason))
         self.exited.set_result(error)
 
 
-def _length(prompt: Prompt) -> int:
+def _prompt_length(prompt: Prompt) -> int:
+    """Counts the characters of a text or a chat, or the tokens of a list of ids."""
     if isinstance(prompt, Chat):
         return sum(map(len, prompt.texts()))
     return len(prompt)

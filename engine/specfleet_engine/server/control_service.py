@@ -1,10 +1,9 @@
-"""The gRPC `Control` service: live settings, behind a bearer token."""
+"""The gRPC `Control` service, through which the operator changes a running engine, and the token that guards it."""
 
 import hmac
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, TypeAlias
 
 import grpc
 
@@ -15,51 +14,57 @@ from specfleet_api.proto.specfleet_pb2_grpc import ControlServicer
 from specfleet_api.settings import CONTROL_TOKEN_ENV, DraftChoice, DraftQuantization, StartupError, checked_addresses
 from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.draft_control import DraftControl
+from specfleet_gateway.grpc.service import Context
 
-_Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-
-def control_token(user: str = "--control-port") -> str:
+def control_token(needed_by: str) -> str:
+    """Reads the token from the environment. `needed_by` names the flag or command in the error if there is none."""
     # A Secret made from a file usually ends in a newline, which no header can carry.
     token = os.environ.get(CONTROL_TOKEN_ENV, "").strip()
     if not token:
-        raise StartupError(f"{user} needs a token; set {CONTROL_TOKEN_ENV} to a secret")
+        raise StartupError(f"{needed_by} needs a token; set {CONTROL_TOKEN_ENV} to a secret")
     if not (token.isascii() and token.isprintable()):
         raise StartupError(f"{CONTROL_TOKEN_ENV} must be printable ASCII, since it travels in a header")
     return token
 
 
 def rank_key() -> bytes:
-    if not (token := os.environ.get(CONTROL_TOKEN_ENV, "").strip()):
+    """Returns the control token as the key with which the nodes of one replica authenticate each other."""
+    token = os.environ.get(CONTROL_TOKEN_ENV, "").strip()
+    if not token:
         raise StartupError(f"--nodes needs a token; set {CONTROL_TOKEN_ENV} to the same secret on every node")
     return os.fsencode(token)
 
 
 class ControlService(ControlServicer):
-    def __init__(self, generator: EngineGenerator, token: str, drafts: DraftControl | None = None) -> None:
-        self._generator, self._token, self._drafts = generator, token, drafts
+    """Reads and sets the speculation policy, and swaps the draft model or the draft pool."""
 
-    async def GetPolicy(self, request: pb.GetPolicyRequest, context: _Context) -> pb.Policy:
-        async with self._call(context):
-            return _to_message(self._generator.policy())
+    def __init__(self, generator: EngineGenerator, token: str, draft_control: DraftControl | None = None) -> None:
+        self._generator = generator
+        self._token = token
+        self._draft_control = draft_control
 
-    async def SetPolicy(self, request: pb.Policy, context: _Context) -> pb.Policy:
-        async with self._call(context):
-            return _to_message(await self._generator.set_policy(_to_policy(request)))
+    async def GetPolicy(self, request: pb.GetPolicyRequest, context: Context) -> pb.Policy:
+        async with self._handling(context):
+            return _write_policy(self._generator.policy())
 
-    async def SetDraft(self, request: pb.DraftChoice, context: _Context) -> pb.Empty:
-        async with self._call(context):
-            self._loaded_drafts().swap(_to_choice(request))
+    async def SetPolicy(self, request: pb.Policy, context: Context) -> pb.Policy:
+        async with self._handling(context):
+            return _write_policy(await self._generator.set_policy(_read_policy(request)))
+
+    async def SetDraft(self, request: pb.DraftChoice, context: Context) -> pb.Empty:
+        async with self._handling(context):
+            self._require_draft_control().swap(_read_draft_choice(request))
             return pb.Empty()
 
-    async def SetDraftPool(self, request: pb.DraftPool, context: _Context) -> pb.Empty:
-        async with self._call(context):
-            self._loaded_drafts().use_pool(checked_addresses(request.workers, "workers"))
+    async def SetDraftPool(self, request: pb.DraftPool, context: Context) -> pb.Empty:
+        async with self._handling(context):
+            self._require_draft_control().use_pool(checked_addresses(request.workers, "workers"))
             return pb.Empty()
 
     @asynccontextmanager
-    async def _call(self, context: _Context) -> AsyncIterator[None]:
-        """Checks the token, and gives each refusal its status."""
+    async def _handling(self, context: Context) -> AsyncIterator[None]:
+        """Checks the token, and turns a refusal into its gRPC status."""
         await authorize(context, self._token)
         try:
             yield
@@ -68,34 +73,36 @@ class ControlService(ControlServicer):
         except Unavailable as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
-    def _loaded_drafts(self) -> DraftControl:
-        self._generator.policy()  # raises while the model loads
-        if self._drafts is None:
+    def _require_draft_control(self) -> DraftControl:
+        self._generator.running_engine()  # Raises while the model loads.
+        if self._draft_control is None:
             raise ValueError("this server cannot change its draft")
-        return self._drafts
+        return self._draft_control
 
 
-async def authorize(context: _Context, token: str) -> None:
+async def authorize(context: Context, token: str) -> None:
+    """Aborts the call unless it carries the control token."""
     given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-    if not (isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), f"Bearer {token}".encode())):
+    expected = f"Bearer {token}".encode()
+    if not (isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), expected)):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the control token as `authorization: Bearer TOKEN`")
 
 
-def _to_choice(message: pb.DraftChoice) -> DraftChoice:
+def _read_draft_choice(message: pb.DraftChoice) -> DraftChoice:
     if not message.model:
         raise ValueError("model must name the draft")
-    return DraftChoice(
-        message.model, message.revision or None, DraftQuantization(message.quantization.lower() or "auto")
-    )
+    quantization = DraftQuantization(message.quantization.lower() or "auto")
+    return DraftChoice(message.model, message.revision or None, quantization)
 
 
-def _to_policy(message: pb.Policy) -> Policy:
+def _read_policy(message: pb.Policy) -> Policy:
     try:
         mode = Mode(message.mode.lower())
     except ValueError:
         raise ValueError(f"mode must be one of {', '.join(Mode)}, not {message.mode!r:.80}") from None
-    return Policy(mode, message.k, message.probe, message.lookup or not message.HasField("lookup"))
+    lookup = message.lookup if message.HasField("lookup") else True
+    return Policy(mode, message.k, message.probe, lookup)
 
 
-def _to_message(policy: Policy) -> pb.Policy:
+def _write_policy(policy: Policy) -> pb.Policy:
     return pb.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe, lookup=policy.lookup)

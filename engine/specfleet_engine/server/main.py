@@ -1,4 +1,4 @@
-"""The life of a serving process: listen, load, serve, drain, exit."""
+"""The process behind `specfleet serve`: it listens, loads the model, serves, drains and exits."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import grpc
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
 from specfleet_api.policy import Policy
@@ -35,7 +36,9 @@ GIL_SWITCH_S = 0.0005
 
 
 @dataclass(frozen=True)
-class Endpoints:
+class ServerOptions:
+    """The settings of `specfleet serve` that belong to the server and not to the engine."""
+
     host: str
     port: int
     grpc_port: int
@@ -48,13 +51,17 @@ class Endpoints:
     stuck_s: float = STUCK_S
 
 
-def serve(settings: EngineSettings, policy: Policy, endpoints: Endpoints) -> int:
+def serve(settings: EngineSettings, policy: Policy, options: ServerOptions) -> int:
     """Serves until a signal or a failure, and returns the exit status. Raises `StartupError`."""
     sys.setswitchinterval(GIL_SWITCH_S)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     logging.basicConfig(format="%(message)s")
     logging.getLogger("specfleet_engine").setLevel(logging.INFO)
-    error = asyncio.run(_serve(settings, policy, endpoints))
+
+    async def run() -> BaseException | None:
+        return await _EngineServer(settings, policy, options).run()
+
+    error = asyncio.run(run())
     if error is None:
         return 0
     if isinstance(error, StartupError):
@@ -63,92 +70,161 @@ def serve(settings: EngineSettings, policy: Policy, endpoints: Endpoints) -> int
 
 
 def report_failure(error: BaseException) -> int:
+    """Prints the cause as the last line of stderr, where the operator reads it, and returns the exit status."""
     if isinstance(error, StartupError | RankLost):
-        _say(f"error: {' '.join(str(error).split())}")
+        _log(f"error: {' '.join(str(error).split())}")
     else:
         traceback.print_exception(error)
-        _say(f"error: the engine failed: {error!r}")
+        _log(f"error: the engine failed: {error!r}")
     return EXIT_CANNOT_START if isinstance(error, StartupError) else 1
 
 
-async def _serve(settings: EngineSettings, policy: Policy, endpoints: Endpoints) -> BaseException | None:
-    token = None if endpoints.control_port is None else control_token()
-    token = control_token("--draft-worker") if endpoints.draft_workers else token
-    registry, telemetry = CollectorRegistry(), Telemetry("specfleet-engine", endpoints.log_requests)
-    metrics = RequestMetrics(registry, settings.model)
-    generator = EngineGenerator(
-        settings, lambda: _load(settings, policy, leader), metrics, telemetry, endpoints.stuck_s
-    )
-    registry.register(drafts := DraftControl(settings, generator, token or ""))
-    registry.register(EngineCollector(settings, lambda: generator.engine))
+class _EngineServer:
+    """An engine with its ports and services. Create it on the running event loop."""
 
-    front = FrontEnd(
-        generator, registry, endpoints.aliases, endpoints.host, endpoints.port, endpoints.grpc_port, endpoints.api_key
-    )
-    front.live_while(generator.check_alive)
-    add_ReplicaServicer_to_server(reports := ReplicaService(generator, endpoints.api_key), front.rpc_server)
-    addresses = f"{front.url} grpc={front.grpc_address}"
-    control = None
-    if token is not None and endpoints.control_port is not None:
-        control, address = grpc_server(front.host, endpoints.control_port, "--control-port")
-        add_ControlServicer_to_server(ControlService(generator, token, drafts), control)
-        await control.start()
-        addresses += f" control={address}"
+    def __init__(self, settings: EngineSettings, policy: Policy, options: ServerOptions) -> None:
+        self._settings = settings
+        self._options = options
+        self._token = _required_token(options)
+        self._control: grpc.aio.Server | None = None
+        self._leader: Leader | None = None
+        """Coordinates the other ranks under tensor parallelism."""
+        self._worker_stopping: asyncio.Future[None] = asyncio.Future()
+        """Set when another rank's worker has been told to stop."""
 
-    leader, leaving = None, asyncio.Future[None]()
-    if settings.tensor_parallel > 1:
-        rendezvous = Rendezvous(front.host, endpoints.rank_port, rank_key()) if settings.nodes > 1 else None
-        leader = Leader(settings, rendezvous)
-        leaving = asyncio.wrap_future(leader.leaving)
-        asyncio.wrap_future(leader.lost).add_done_callback(lambda lost: generator.fail(lost.result()))
+        registry = CollectorRegistry()
+        self._telemetry = Telemetry("specfleet-engine", options.log_requests)
+        self._generator = EngineGenerator(
+            settings,
+            load=lambda: _load(settings, policy, self._leader),
+            metrics=RequestMetrics(registry, settings.model),
+            telemetry=self._telemetry,
+            stuck_s=options.stuck_s,
+        )
+        self._draft_control = DraftControl(settings, self._generator, self._token)
+        registry.register(self._draft_control)
+        registry.register(EngineCollector(settings, lambda: self._generator.engine))
 
-    signalled = first_signal()
-    await front.start()
-    _say(f"listening on {addresses}; loading {settings.model}")
-    generator.start()
+        self._front = FrontEnd(
+            self._generator,
+            registry,
+            aliases=options.aliases,
+            host=options.host,
+            port=options.port,
+            grpc_port=options.grpc_port,
+            api_key=options.api_key,
+        )
+        self._front.live_while(self._generator.check_alive)
+        self._replica_service = ReplicaService(self._generator, options.api_key)
+        add_ReplicaServicer_to_server(self._replica_service, self._front.rpc_server)
 
-    endings: list[asyncio.Future[Any]] = [generator.exited, signalled, leaving]
-    await asyncio.wait([generator.loaded, *endings], return_when=asyncio.FIRST_COMPLETED)
-    if not any(ending.done() for ending in endings):
-        if endpoints.draft_workers:
-            drafts.use_pool(endpoints.draft_workers, lasting=True)
-        reports.set_serving(True)
-        await front.set_serving(True)
+    async def run(self) -> BaseException | None:
+        """Runs to the end, and returns the engine's error if it had one. It may exit the process instead."""
+        addresses = f"{self._front.url} grpc={self._front.grpc_address}"
+        if self._options.control_port is not None:
+            addresses += f" control={await self._start_control(self._options.control_port)}"
+        if self._settings.tensor_parallel > 1:
+            self._start_leader()
+        signalled = first_signal()
+        await self._front.start()
+        _log(f"listening on {addresses}; loading {self._settings.model}")
+        self._generator.start()
+
+        await self._serve_until_stopped(addresses, signalled)
+        await self._drain(signalled)
+        await self._close()
+        self._exit_if_threads_would_block()
+        return self._generator.exited.result()
+
+    async def _start_control(self, port: int) -> str:
+        """Opens the control port, and returns its address."""
+        self._control, address = grpc_server(self._front.host, port, "--control-port")
+        add_ControlServicer_to_server(ControlService(self._generator, self._token, self._draft_control), self._control)
+        await self._control.start()
+        return address
+
+    def _start_leader(self) -> None:
+        rendezvous = None
+        if self._settings.nodes > 1:
+            rendezvous = Rendezvous(self._front.host, self._options.rank_port, rank_key())
+        self._leader = Leader(self._settings, rendezvous)
+        self._worker_stopping = asyncio.wrap_future(self._leader.leaving)
+        asyncio.wrap_future(self._leader.lost).add_done_callback(lambda lost: self._generator.fail(lost.result()))
+
+    async def _serve_until_stopped(self, addresses: str, signalled: asyncio.Future[None]) -> None:
+        """Turns ready once the model has loaded. Returns at the first reason to stop, which may come before that."""
+        generator = self._generator
+        stops: list[asyncio.Future[Any]] = [generator.exited, signalled, self._worker_stopping]
+        await asyncio.wait([generator.loaded, *stops], return_when=asyncio.FIRST_COMPLETED)
+        if any(stop.done() for stop in stops):
+            return
+        if self._options.draft_workers:
+            self._draft_control.use_pool(self._options.draft_workers, lasting=True)
+        await self._set_serving(True)
         print(f"ready on {addresses}", flush=True)
-        if leader and generator.engine and generator.engine.target.runner.on_gpu:
-            endings.append(asyncio.create_task(fail_if_stuck(generator, endpoints.stuck_s)))
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if self._leader and generator.engine and generator.engine.target.runner.on_gpu:
+            # The event loop holds tasks weakly, and this one must last through the drain.
+            self._watchdog = asyncio.create_task(fail_if_stuck(generator, self._options.stuck_s))
+            stops.append(self._watchdog)
+        await asyncio.wait(stops, return_when=asyncio.FIRST_COMPLETED)
 
-    reports.set_serving(False)
-    await front.set_serving(False)
-    if leaving.done() and generator.loaded.done():
-        _say("a worker has been told to stop, so this replica drains and exits")
-        front.retire()
-        await asyncio.wait(endings[:2], timeout=RETIRE_S, return_when=asyncio.FIRST_COMPLETED)
-    if signalled.done():
-        _say("draining; a second signal exits at once")
-    await generator.drain()
-    reports.close()
-    await asyncio.gather(front.close(), *([control.stop(None)] if control else []))
-    drafts.close()
-    telemetry.close()
-    if leader:
-        error = generator.exited.result() if generator.exited.done() else None
-        error = error if error is None or isinstance(error, StartupError) else leader.explain(error)
-        leader.close()
-        exit_now(report_failure(error) if error else 0)  # A normal exit would wait for exchanges that can never end.
-    if generator.stuck and (error := generator.exited.result()):
-        exit_now(report_failure(error))  # A normal exit could wait for the step's kernel.
-    if not generator.exited.done() or (drafts.loading and not generator.exited.result()):
-        exit_now(0)  # Loading cannot be interrupted, and a normal exit would wait for its downloads.
-    return generator.exited.result()
+    async def _drain(self, signalled: asyncio.Future[None]) -> None:
+        await self._set_serving(False)
+        if self._worker_stopping.done() and self._generator.loaded.done():
+            # This pod is not being deleted, so it stays in its Service until the readiness probe fails.
+            _log("a worker has been told to stop, so this replica drains and exits")
+            self._front.retire()
+            stops: list[asyncio.Future[Any]] = [self._generator.exited, signalled]
+            await asyncio.wait(stops, timeout=RETIRE_S, return_when=asyncio.FIRST_COMPLETED)
+        if signalled.done():
+            _log("draining; a second signal exits at once")
+        await self._generator.drain()
+
+    async def _set_serving(self, serving: bool) -> None:
+        self._replica_service.set_serving(serving)
+        await self._front.set_serving(serving)
+
+    async def _close(self) -> None:
+        self._replica_service.close()
+        closing = [self._front.close()]
+        if self._control:
+            closing.append(self._control.stop(None))
+        await asyncio.gather(*closing)
+        self._draft_control.close()
+        self._telemetry.close()
+
+    def _exit_if_threads_would_block(self) -> None:
+        """Exits at once wherever a normal exit would wait for a thread that may never end."""
+        exited = self._generator.exited
+        error = exited.result() if exited.done() else None
+        if self._leader:
+            # A normal exit would wait for collectives that can never complete.
+            if error is not None and not isinstance(error, StartupError):
+                error = self._leader.explain(error)
+            self._leader.close()
+            exit_now(report_failure(error) if error else 0)
+        if self._generator.stuck and error:
+            # A normal exit could wait for the step's kernel.
+            exit_now(report_failure(error))
+        if not exited.done() or (self._draft_control.loading and not error):
+            # Loading cannot be interrupted, and a normal exit would wait for its downloads.
+            exit_now(0)
 
 
 async def fail_if_stuck(generator: EngineGenerator, limit_s: float) -> None:
-    """For several GPUs, where nothing else times an exchange inside a graph."""
-    while generator.stepping_s < limit_s:
+    """Fails the engine once a step has run for `limit_s`. Nothing else times out a collective inside a CUDA graph."""
+    while generator.step_elapsed_s < limit_s:
         await asyncio.sleep(limit_s / 20)
     generator.fail(RankLost(f"a step has taken over {limit_s:g} s, so a rank or its link has hung"))
+
+
+def _required_token(options: ServerOptions) -> str:
+    """Returns the control token, or "" if no flag needs it."""
+    if options.control_port is not None:
+        return control_token("--control-port")
+    if options.draft_workers:
+        return control_token("--draft-worker")
+    return ""
 
 
 def _load(settings: EngineSettings, policy: Policy, leader: Leader | None = None) -> Engine:
@@ -160,5 +236,5 @@ def _load(settings: EngineSettings, policy: Policy, leader: Leader | None = None
     return engine
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(line, file=sys.stderr, flush=True)

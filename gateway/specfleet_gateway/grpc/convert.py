@@ -1,4 +1,4 @@
-"""Requests to protobuf messages, and back."""
+"""Converts between protobuf messages and the types of `specfleet_api.generation`: `read_*` from, `write_*` to."""
 
 import uuid
 from collections.abc import Iterable, Sequence
@@ -23,15 +23,25 @@ from specfleet_api.proto import specfleet_pb2 as pb
 
 
 def read_request(message: pb.GenerateRequest, origin: Origin) -> Request:
-    sampling, generated = read_sampling(message.sampling), tuple(message.generated)
-    name, prompt, salt = uuid.uuid4().hex, read_prompt(message), short_salt(message.cache_salt)
-    return Request(name, prompt, sampling, generated, message.fingerprint, salt, origin, message.model)
+    sampling = read_sampling(message.sampling)
+    return Request(
+        id=uuid.uuid4().hex,
+        prompt=read_prompt(message),
+        sampling=sampling,
+        generated=tuple(message.generated),
+        fingerprint=message.fingerprint,
+        cache_salt=short_salt(message.cache_salt),
+        origin=origin,
+        model=message.model,
+    )
 
 
-def read_sampling(given: pb.Sampling) -> Sampling:
-    fields: dict[str, Any] = {field.name: value for field, value in given.ListFields()}
-    fields["stop"], fields["stop_token_ids"] = tuple(given.stop), tuple(given.stop_token_ids)
-    fields["logit_bias"] = tuple(given.logit_bias.items())
+def read_sampling(message: pb.Sampling) -> Sampling:
+    """Fields that the message leaves out keep their defaults, and are noted so that the model's own can apply."""
+    fields: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    fields["stop"] = tuple(message.stop)
+    fields["stop_token_ids"] = tuple(message.stop_token_ids)
+    fields["logit_bias"] = tuple(message.logit_bias.items())
     return Sampling(**fields, unset=frozenset(MODEL_DEFAULTS) - fields.keys())
 
 
@@ -50,8 +60,9 @@ def read_prompt(message: pb.GenerateRequest) -> Prompt:
 
 
 def _read_chat(chat: pb.Chat) -> Chat:
-    spare = MAX_MESSAGE_PARTS - len(chat.messages)
-    if spare < 0 or sum(len(message.tool_calls) for message in chat.messages) > spare:
+    # The messages are counted first, so that a huge list is refused without a walk over it.
+    max_calls = MAX_MESSAGE_PARTS - len(chat.messages)
+    if max_calls < 0 or sum(len(message.tool_calls) for message in chat.messages) > max_calls:
         raise InvalidRequest("messages", f"messages has over {MAX_MESSAGE_PARTS} messages and calls")
     return Chat(tuple(map(_read_message, chat.messages)), chat.tools)
 
@@ -77,24 +88,27 @@ def write_request(request: Request) -> pb.GenerateRequest:
     message = write_prompt(request.prompt)
     message.sampling.CopyFrom(write_sampling(request.sampling))
     message.generated.extend(request.generated)
-    message.fingerprint, message.cache_salt = request.fingerprint, request.cache_salt
+    message.fingerprint = request.fingerprint
+    message.cache_salt = request.cache_salt
     return message
 
 
 def write_sampling(sampling: Sampling) -> pb.Sampling:
     fields = {name: value for name, value in vars(sampling).items() if name != "unset" and name not in sampling.unset}
-    for param, tokens in (("stop_token_ids", sampling.stop_token_ids), ("logit_bias", dict(sampling.logit_bias))):
-        if tokens:
-            write_tokens(list(tokens), param)
     fields["logit_bias"] = dict(sampling.logit_bias)
+    for param in ("stop_token_ids", "logit_bias"):
+        if fields[param]:
+            write_tokens(list(fields[param]), param)  # Raises for an id that the message cannot carry.
     return pb.Sampling(**fields)
 
 
 def write_prompt(prompt: Prompt) -> pb.GenerateRequest:
     if isinstance(prompt, Chat):
         return pb.GenerateRequest(chat=pb.Chat(messages=map(_write_message, prompt.messages), tools=prompt.tools))
+    if isinstance(prompt, BareText):
+        return pb.GenerateRequest(bare_text=prompt)
     if isinstance(prompt, str):
-        return pb.GenerateRequest(bare_text=prompt) if isinstance(prompt, BareText) else pb.GenerateRequest(text=prompt)
+        return pb.GenerateRequest(text=prompt)
     return pb.GenerateRequest(tokens=write_tokens(prompt, "prompt"))
 
 
@@ -104,6 +118,7 @@ def _write_message(message: Message) -> pb.Message:
 
 
 def write_tokens(ids: Sequence[int], param: str) -> pb.Tokens:
+    """Raises `InvalidRequest`, naming `param`, if an id does not fit an unsigned 32-bit integer."""
     try:
         return pb.Tokens(ids=ids)
     except (ValueError, OverflowError):

@@ -1,7 +1,7 @@
-"""Refuses a gRPC request that is not the protobuf message it should be.
+"""Decodes gRPC requests in place of gRPC, so that one that is not valid protobuf is refused properly.
 
 Left to itself, gRPC answers UNKNOWN and logs a traceback, before any key is checked. It also keeps the error of any
-refusal in a cycle, and with it the whole request.
+refusal in a reference cycle, and with it the whole request.
 """
 
 import inspect
@@ -15,52 +15,57 @@ from google.protobuf.message import DecodeError
 from specfleet_gateway.util.gc_tuning import release_frames
 
 
+class DecodingInterceptor(grpc.aio.ServerInterceptor):
+    """Wraps each handler in one that takes raw bytes, decodes them, and frees the request when the call is aborted."""
+
+    async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return handler
+        request_kind = "stream" if handler.request_streaming else "unary"
+        response_kind = "stream" if handler.response_streaming else "unary"
+        behaviour = getattr(handler, f"{request_kind}_{response_kind}")
+
+        async def decode_stream(context: Any) -> AsyncIterator[Any]:
+            # gRPC's own iterator is a reference cycle, which keeps its last message unless it is read to the end.
+            while (data := await context.read()) is not grpc.aio.EOF:
+                yield handler.request_deserializer(data)
+
+        def decode(raw: Any, context: Any) -> Any:
+            return decode_stream(context) if handler.request_streaming else handler.request_deserializer(raw)
+
+        async def coroutine_wrapper(raw: Any, context: Any) -> Any:
+            try:
+                async with _abort_if_malformed(context):
+                    return await behaviour(decode(raw, context), context)
+            except grpc.aio.AbortError as error:
+                del raw  # This frame is still running, so `release_frames` cannot clear it.
+                release_frames(error)
+                raise
+
+        async def generator_wrapper(raw: Any, context: Any) -> AsyncIterator[Any]:
+            try:
+                async with _abort_if_malformed(context):
+                    async for reply in behaviour(decode(raw, context), context):
+                        yield reply
+            except grpc.aio.AbortError as error:
+                del raw
+                release_frames(error)
+                raise
+
+        wrapper = generator_wrapper if inspect.isasyncgenfunction(behaviour) else coroutine_wrapper
+        make_handler = getattr(grpc, f"{request_kind}_{response_kind}_rpc_method_handler")
+        return make_handler(wrapper, request_deserializer=None, response_serializer=handler.response_serializer)
+
+
 @asynccontextmanager
-async def _refusing(context: Any) -> AsyncIterator[None]:
-    """Only the handler's task may abort. An abort that meets the call's first write is lost, and the call hangs."""
+async def _abort_if_malformed(context: Any) -> AsyncIterator[None]:
+    """Turns a `DecodeError` into INVALID_ARGUMENT.
+
+    Only the handler's own task may abort. An abort that races with the call's first write is lost, and the call hangs.
+    """
     try:
         yield
     except DecodeError as error:
         release_frames(error)
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), (("param", "body"),))
-
-
-class Decoding(grpc.aio.ServerInterceptor):
-    async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        handler = await continuation(handler_call_details)
-        if handler is None:
-            return handler
-        kind = "_".join(
-            "stream" if each else "unary" for each in (handler.request_streaming, handler.response_streaming)
-        )
-        behaviour = getattr(handler, kind)
-
-        async def stream(context: Any) -> AsyncIterator[Any]:
-            """gRPC's own iterator is a cycle, which keeps its last message unless it is read to the end."""
-            while (data := await context.read()) is not grpc.aio.EOF:
-                yield handler.request_deserializer(data)
-
-        def read(given: Any, context: Any) -> Any:
-            return stream(context) if handler.request_streaming else handler.request_deserializer(given)
-
-        async def returning(given: Any, context: Any) -> Any:
-            try:
-                async with _refusing(context):
-                    return await behaviour(read(given, context), context)
-            except grpc.aio.AbortError as error:
-                del given
-                release_frames(error)
-                raise
-
-        async def yielding(given: Any, context: Any) -> AsyncIterator[Any]:
-            try:
-                async with _refusing(context):
-                    async for reply in behaviour(read(given, context), context):
-                        yield reply
-            except grpc.aio.AbortError as error:
-                del given
-                release_frames(error)
-                raise
-
-        make = getattr(grpc, f"{kind}_rpc_method_handler")
-        return make(yielding if inspect.isasyncgenfunction(behaviour) else returning, None, handler.response_serializer)

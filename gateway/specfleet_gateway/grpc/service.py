@@ -18,36 +18,24 @@ from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 UNTRIED = "untried"
-"""In the trailing metadata of UNAVAILABLE: the server was loading or draining, and did nothing with the request."""
+"""A trailer of UNAVAILABLE, which says that the server was loading or draining and did nothing with the request."""
 FAILED = "failed"
-"""In that of INTERNAL: the request raised in the engine. gRPC itself uses the code for broken streams."""
+"""A trailer of INTERNAL, which says that the request raised in the engine. gRPC uses the code for broken streams."""
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 async def authorize(context: Context, api_key: ApiKey | None) -> dict[str, str]:
-    """Gives the call's metadata."""
+    """Aborts the call unless it carries the key, if one is set. Returns the call's metadata."""
     metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
     if api_key and not api_key.admits(metadata.get("authorization", "")):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, HOW_TO_AUTHORIZE)
     return metadata
 
 
-async def _announced(chunks: AsyncIterator[Chunk], context: Context) -> AsyncIterator[Chunk]:
-    """Each message costs the caller a wake-up, so the empty one is spared if the first chunk is at hand."""
-    first = asyncio.ensure_future(anext(chunks))
-    try:
-        await asyncio.sleep(0)
-        if not first.done():
-            await context.write(pb.GenerateReply())
-        yield await first
-    finally:
-        first.cancel()
-    async for chunk in chunks:
-        yield chunk
-
-
 class GenerationService(GenerationServicer):
+    """Serves a `Generator` over gRPC. Clients call `Generate`, and gateways call `Relay`."""
+
     def __init__(self, generator: Generator, aliases: Sequence[str] = (), api_key: ApiKey | None = None) -> None:
         self._generator = generator
         self._aliases = aliases
@@ -56,28 +44,30 @@ class GenerationService(GenerationServicer):
     async def Generate(  # type: ignore[override]  # the stub allows no handler that writes its replies
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
-        await self._generate(request, await authorize(context, self._api_key), context, announce=False)
+        metadata = await authorize(context, self._api_key)
+        await self._generate(request, metadata, context, confirm_admission=False)
 
     async def Relay(self, requests: AsyncIterator[pb.Relayed], context: Context) -> None:  # type: ignore[override]
+        """Serves one request after another on a single call, which spares a gateway a new call for each."""
         await authorize(context, self._api_key)
-        async for each in requests:
-            headers = {REQUEST_ID: each.request_id, TRACEPARENT: each.traceparent}
-            await self._generate(each.request, headers, context, announce=True)
+        async for relayed in requests:
+            headers = {REQUEST_ID: relayed.request_id, TRACEPARENT: relayed.traceparent}
+            await self._generate(relayed.request, headers, context, confirm_admission=True)
 
     async def _generate(
-        self, request: pb.GenerateRequest, headers: dict[str, str], context: Context, announce: bool
+        self, request: pb.GenerateRequest, headers: dict[str, str], context: Context, confirm_admission: bool
     ) -> None:
         origin = read_origin(headers, uuid.uuid4().hex)
-        # A coroutine is cancelled wherever it waits when the client leaves. An async generator
-        # that is parked at a `yield` would keep its request running until it was collected.
+        # Replies are written and not yielded. A coroutine is cancelled wherever it waits when the client leaves,
+        # but an async generator that is suspended at a `yield` would keep its request running until it was collected.
         async with (
             self._serving(request.model, context) as model,
             self._generator.generate(read_request(request, origin)) as chunks,
         ):
-            async for chunk in _announced(chunks, context) if announce else chunks:
-                of_prompt = (
-                    await asyncio.to_thread(write_logprobs, chunk.prompt_logprobs) if chunk.prompt_logprobs else []
-                )
+            async for chunk in _confirming_admission(chunks, context) if confirm_admission else chunks:
+                prompt_logprobs = []
+                if chunk.prompt_logprobs:  # There can be so many that they would stall the event loop.
+                    prompt_logprobs = await asyncio.to_thread(write_logprobs, chunk.prompt_logprobs)
                 reply = pb.GenerateReply(
                     token_ids=chunk.token_ids,
                     text=chunk.text,
@@ -87,7 +77,7 @@ class GenerationService(GenerationServicer):
                     fingerprint=chunk.fingerprint or model.fingerprint,
                     cached_tokens=chunk.cached_tokens,
                     logprobs=write_logprobs(chunk.logprobs),
-                    prompt_logprobs=of_prompt,
+                    prompt_logprobs=prompt_logprobs,
                 )
                 await context.write(reply)
 
@@ -103,9 +93,11 @@ class GenerationService(GenerationServicer):
 
     @asynccontextmanager
     async def _serving(self, name: str, context: Context) -> AsyncIterator[ModelInfo]:
+        """Finds the model that the call names, and turns each refusal or failure into its gRPC status."""
         model = None
         try:
-            yield (model := find_model(self._generator, name, self._aliases))
+            model = find_model(self._generator, name, self._aliases)
+            yield model
         except UnknownModel as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
         except InvalidRequest as error:
@@ -115,4 +107,22 @@ class GenerationService(GenerationServicer):
         except RequestFailed as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error), ((FAILED, "true"),))
         except Unavailable as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error), () if model else ((UNTRIED, "true"),))
+            trailers = ((UNTRIED, "true"),) if model is None else ()
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error), trailers)
+
+
+async def _confirming_admission(chunks: AsyncIterator[Chunk], context: Context) -> AsyncIterator[Chunk]:
+    """Passes the chunks on, after an empty reply that tells a gateway that its request is admitted.
+
+    Each message costs the gateway a wake-up, so the empty one is left out if the first chunk is already there.
+    """
+    first = asyncio.ensure_future(anext(chunks))
+    try:
+        await asyncio.sleep(0)
+        if not first.done():
+            await context.write(pb.GenerateReply())
+        yield await first
+    finally:
+        first.cancel()
+    async for chunk in chunks:
+        yield chunk

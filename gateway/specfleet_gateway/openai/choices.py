@@ -1,40 +1,48 @@
-"""One choice of an OpenAI reply, written from its chunks."""
+"""Builds one element of a response's `choices` from the chunks of its request."""
 
 from dataclasses import replace
 from typing import Any
 
 from specfleet_api.generation import Chunk, FinishReason, Logprob
-from specfleet_gateway.openai.tool_parser import CallReader
+from specfleet_gateway.openai.tool_parser import ToolCallParser
 
 Json = dict[str, Any]
-_LEAST = -9999.0
-"""JSON has no infinity, and OpenAI writes this."""
+
+_MIN_LOGPROB = -9999.0
+"""JSON has no infinity, and OpenAI writes this in its place."""
 
 
 class Choice:
-    """`add` takes chunks, and `take` writes what has come since it last wrote."""
+    """Collects chunks with `add`. A stream calls `take` after each chunk, and a whole response once at the end."""
 
-    def __init__(self, index: int, scored: bool) -> None:
-        self._index, self._scored = index, scored
-        self.last: Chunk | None = None
+    def __init__(self, index: int, with_logprobs: bool) -> None:
+        self.last_chunk: Chunk | None = None
+        self._index = index
+        self._with_logprobs = with_logprobs
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
 
     def add(self, chunk: Chunk) -> None:
-        self.last = chunk
+        self.last_chunk = chunk
         self._texts.append(chunk.text)
         self._logprobs += (*chunk.prompt_logprobs, *chunk.logprobs)
 
     def take(self) -> Json | None:
-        """Benchmark clients time any event with a choice as a token, so none is written empty."""
-        assert self.last
-        text, self._texts = "".join(self._texts), []
-        if (choice := self._write(text, self.last.finish_reason)) is None:
-            return None
-        logprobs, self._logprobs = self._write_logprobs(self._logprobs) if self._scored else None, []
-        return {"index": self._index, "logprobs": logprobs} | choice
+        """Returns what has been added since the last result, or None if there is nothing to show yet.
 
-    def _write(self, text: str, reason: FinishReason | None) -> Json | None:
+        Benchmark clients time any event with a choice as a token, so a choice is never written empty.
+        """
+        assert self.last_chunk
+        text = "".join(self._texts)
+        self._texts = []
+        content = self._write(text, self.last_chunk.finish_reason)
+        if content is None:
+            return None
+        logprobs = self._write_logprobs(self._logprobs) if self._with_logprobs else None
+        self._logprobs = []
+        return {"index": self._index, "logprobs": logprobs} | content
+
+    def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
         raise NotImplementedError
 
     def _write_logprobs(self, logprobs: list[Logprob]) -> Json:
@@ -42,9 +50,13 @@ class Choice:
 
 
 class TextChoice(Choice):
-    def __init__(self, index: int, scored: bool, only_echo: bool) -> None:
-        super().__init__(index, scored)
-        self._only_echo, self._offset = only_echo, 0
+    """A choice of `/v1/completions`."""
+
+    def __init__(self, index: int, with_logprobs: bool, only_echo: bool) -> None:
+        """With `only_echo`, the one token that the engine generates in order to score the prompt is dropped."""
+        super().__init__(index, with_logprobs)
+        self._only_echo = only_echo
+        self._offset_chars = 0
 
     def echo(self, prompt: str) -> None:
         self._texts.append(prompt)
@@ -54,53 +66,67 @@ class TextChoice(Choice):
             chunk = replace(chunk, text="", logprobs=(), completion_tokens=0, finish_reason=FinishReason.LENGTH)
         super().add(chunk)
 
-    def _write(self, text: str, reason: FinishReason | None) -> Json | None:
-        return {"finish_reason": reason, "text": text} if text or reason else None
+    def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
+        return {"finish_reason": finish_reason, "text": text} if text or finish_reason else None
 
     def _write_logprobs(self, logprobs: list[Logprob]) -> Json:
         offsets = []
-        for each in logprobs:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in each.data)  # the characters that start in it
+        for logprob in logprobs:
+            offsets.append(self._offset_chars)
+            # Counts the characters that start in the token: all bytes but UTF-8's continuation bytes, 10xxxxxx.
+            self._offset_chars += sum(byte & 0xC0 != 0x80 for byte in logprob.data)
         return {
-            "tokens": list(map(_name, logprobs)),
-            "token_logprobs": list(map(_value, logprobs)),
-            "top_logprobs": [
-                None if each.value is None else {_name(top): _value(top) for top in (*each.top, each)}
-                for each in logprobs
-            ],
+            "tokens": list(map(_token_text, logprobs)),
+            "token_logprobs": list(map(_finite_value, logprobs)),
+            "top_logprobs": list(map(_alternatives, logprobs)),
             "text_offset": offsets,
         }
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, scored: bool, streamed: bool, calls: CallReader | None) -> None:
-        super().__init__(index, scored)
-        self._streamed, self._calls, self._begun = streamed, calls, False
+    """A choice of `/v1/chat/completions`. With a parser, tool calls are moved out of the content."""
 
-    def _write(self, text: str, reason: FinishReason | None) -> Json | None:
-        text, calls = self._calls.read(text, last=bool(reason)) if self._calls else (text, [])
-        if not (text or calls or reason):
+    def __init__(self, index: int, with_logprobs: bool, streamed: bool, parser: ToolCallParser | None) -> None:
+        super().__init__(index, with_logprobs)
+        self._streamed = streamed
+        self._parser = parser
+        self._role_sent = False
+
+    def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
+        calls: list[Json] = []
+        if self._parser:
+            text, calls = self._parser.feed(text, last=bool(finish_reason))
+        if not (text or calls or finish_reason):
             return None
-        message: Json = {"content": text} if self._begun else {"role": "assistant", "content": text}
-        self._begun = True
+        message: Json = {"content": text} if self._role_sent else {"role": "assistant", "content": text}
+        self._role_sent = True
         if calls:
-            whole = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-            message |= {"content": text or None, "tool_calls": calls if self._streamed else whole}
-        called = reason == FinishReason.STOP and self._calls and self._calls.count
-        return {"finish_reason": "tool_calls" if called else reason, "delta" if self._streamed else "message": message}
+            if not self._streamed:  # Only deltas have an index.
+                calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+            message |= {"content": text or None, "tool_calls": calls}
+        ended_with_calls = finish_reason == FinishReason.STOP and self._parser and self._parser.call_count
+        message_key = "delta" if self._streamed else "message"
+        return {"finish_reason": "tool_calls" if ended_with_calls else finish_reason, message_key: message}
 
     def _write_logprobs(self, logprobs: list[Logprob]) -> Json:
-        return {"content": [_entry(each) | {"top_logprobs": list(map(_entry, each.top))} for each in logprobs]}
+        entries = [_chat_entry(logprob) | {"top_logprobs": list(map(_chat_entry, logprob.top))} for logprob in logprobs]
+        return {"content": entries}
 
 
-def _entry(logprob: Logprob) -> Json:
-    return {"token": _name(logprob), "logprob": _value(logprob), "bytes": list(logprob.data)}
+def _alternatives(logprob: Logprob) -> Json | None:
+    """Returns the top tokens together with the chosen one, or None for a prompt's first token."""
+    if logprob.value is None:
+        return None
+    return {_token_text(each): _finite_value(each) for each in (*logprob.top, logprob)}
 
 
-def _name(logprob: Logprob) -> str:
+def _chat_entry(logprob: Logprob) -> Json:
+    return {"token": _token_text(logprob), "logprob": _finite_value(logprob), "bytes": list(logprob.data)}
+
+
+def _token_text(logprob: Logprob) -> str:
     return logprob.data.decode(errors="backslashreplace")
 
 
-def _value(logprob: Logprob) -> float | None:
-    return None if logprob.value is None else max(_LEAST, logprob.value)
+def _finite_value(logprob: Logprob) -> float | None:
+    return None if logprob.value is None else max(_MIN_LOGPROB, logprob.value)

@@ -1,32 +1,32 @@
-"""The messages of a request body, as a `Chat`."""
+"""Validates the `messages` of a request body, and converts them to a `Chat`."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from specfleet_api.generation import Chat, Message, ToolCall
-from specfleet_gateway.openai.fields import Object, Text, check_unicode
+from specfleet_gateway.openai.fields import StrictModel, Text, check_unicode
 
 
-class _Part(Object):
+class _TextPart(StrictModel):
     type: Literal["text"]
     text: Text
 
 
-class _Function(Object):
+class _Function(StrictModel):
     name: Text
     arguments: Text = ""
 
 
-class _Call(Object):
+class _ToolCall(StrictModel):
     id: Text = ""
     function: _Function
 
 
-class _Message(Object):
+class _Message(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_Part] = Field(default=[], fail_fast=True)
-    tool_calls: list[_Call] = Field(default=[], fail_fast=True)
+    content: list[_TextPart] = Field(default=[], fail_fast=True)
+    tool_calls: list[_ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: Text = ""
 
     @field_validator("content", mode="before")
@@ -37,7 +37,7 @@ class _Message(Object):
         return [{"type": "text", "text": check_unicode(content)}] if isinstance(content, str) else content
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_role(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise ValueError(f"a {self.role} message cannot have tool_calls")
         if not self.content and self.role != "assistant":
@@ -55,4 +55,5 @@ Messages = Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
 
 
 def to_chat(messages: list[_Message], tools: str) -> Chat:
+    """`tools` is the JSON text of the tool list, or empty."""
     return Chat(tuple(message.to_message() for message in messages), tools)

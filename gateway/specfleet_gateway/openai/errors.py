@@ -1,4 +1,6 @@
-"""Failures as OpenAI's clients expect them."""
+"""Turns errors into the responses that OpenAI's clients expect."""
+
+from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -7,7 +9,7 @@ from starlette.responses import JSONResponse
 from specfleet_api.generation import InvalidRequest, Overloaded, RequestFailed, Unavailable
 from specfleet_gateway.generator import UnknownModel
 
-EXPECTED = (InvalidRequest, Overloaded, Unavailable, RequestFailed, HTTPException, ClientDisconnect)
+EXPECTED_ERRORS = (InvalidRequest, Overloaded, Unavailable, RequestFailed, HTTPException, ClientDisconnect)
 """Failures that the front end does not log: they are no fault of the server's code, or the engine has logged them."""
 
 
@@ -24,30 +26,39 @@ class Unauthorized(Exception):
 
 
 def error_response(error: Exception) -> JSONResponse:
-    message, code = str(error), None
-    headers: dict[str, str] = {}
     match error:
         case Unauthorized():
-            status, code, headers = 401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}
+            return _response(error, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         case UnknownModel():
-            status, code = 404, "model_not_found"
+            return _response(error, 404, code="model_not_found")
         case BodyTooLarge():
-            status, code = 413, "request_too_large"
+            return _response(error, 413, code="request_too_large")
         case BodyTooSlow():
-            status, code, headers = 408, "request_timeout", {"Connection": "close"}
+            return _response(error, 408, code="request_timeout", headers={"Connection": "close"})
         case InvalidRequest() | ClientDisconnect():
-            status = 400
+            return _response(error, 400)
         case Overloaded():
-            status, code, headers = 429, "overloaded", {"Retry-After": "1"}
+            return _response(error, 429, code="overloaded", headers={"Retry-After": "1"})
         case Unavailable():
-            status, code, headers = 503, "unavailable", {"Retry-After": "1"}
+            return _response(error, 503, code="unavailable", headers={"Retry-After": "1"})
         case RequestFailed():
-            status, code = 500, "request_failed"
+            return _response(error, 500, code="request_failed")
         case HTTPException():
-            status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+            return _response(error.detail, error.status_code, headers=error.headers)
         case _:
             # uvicorn drops the connection after an unexpected error, so the client must not reuse it.
-            status, message, headers = 500, "the server failed; its log has the cause", {"Connection": "close"}
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    param = error.param if isinstance(error, InvalidRequest) else None
-    return JSONResponse({"error": {"message": message, "type": kind, "param": param, "code": code}}, status, headers)
+            return _response("the server failed; its log has the cause", 500, headers={"Connection": "close"})
+
+
+def _response(
+    cause: Exception | str, status: int, code: str | None = None, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    if status >= 500:
+        error_type = "server_error"
+    elif status == 429:
+        error_type = "rate_limit_error"
+    else:
+        error_type = "invalid_request_error"
+    param = cause.param if isinstance(cause, InvalidRequest) else None
+    body = {"error": {"message": str(cause), "type": error_type, "param": param, "code": code}}
+    return JSONResponse(body, status, headers)

@@ -1,4 +1,4 @@
-"""What the objects of a request body have in common."""
+"""The field types and the base model that request bodies share."""
 
 from typing import Annotated, Any
 
@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 
 def check_unicode(text: str) -> str:
+    """Refuses lone surrogates, which JSON escapes can produce and UTF-8 cannot encode."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -17,7 +18,9 @@ Text = Annotated[str, AfterValidator(check_unicode)]
 TokenLimit = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class Object(BaseModel):
+class StrictModel(BaseModel):
+    """An object in a request body. Types are never coerced, and a null counts as an absent field."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")

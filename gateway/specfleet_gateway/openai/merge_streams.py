@@ -1,4 +1,4 @@
-"""Several requests as one stream."""
+"""Runs the requests of one response, one for each choice, as a single stream of chunks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -9,40 +9,45 @@ from specfleet_gateway.generator import Generator
 
 
 @asynccontextmanager
-async def merged(generator: Generator, requests: Sequence[Request]) -> AsyncIterator[AsyncIterator[Chunk]]:
-    """As `Generator.generate`, for all of them or none."""
+async def generate_all(generator: Generator, requests: Sequence[Request]) -> AsyncIterator[AsyncIterator[Chunk]]:
+    """Like `Generator.generate`, for several requests. If one is refused or fails, all of them stop."""
     if len(requests) == 1:
         async with generator.generate(requests[0]) as chunks:
             yield chunks
         return
-    admissions, mail = asyncio.Queue[Exception | None](), asyncio.Queue[Chunk | Exception](len(requests))
+    admissions: asyncio.Queue[Exception | None] = asyncio.Queue()
+    outputs: asyncio.Queue[Chunk | Exception] = asyncio.Queue(maxsize=len(requests))
 
-    async def carry(request: Request) -> None:
+    async def produce(request: Request) -> None:
         try:
             async with generator.generate(request) as chunks:
                 admissions.put_nowait(None)
                 async for chunk in chunks:
-                    await mail.put(chunk)
+                    await outputs.put(chunk)
         except Exception as error:
             admissions.put_nowait(error)
-            await mail.put(error)
+            await outputs.put(error)
 
-    async def read() -> AsyncIterator[Chunk]:
-        left = len(requests)
-        while left:
-            if isinstance(chunk := await mail.get(), Exception):
-                raise chunk
-            left -= bool(chunk.finish_reason)
-            yield chunk
+    async def consume() -> AsyncIterator[Chunk]:
+        unfinished = len(requests)
+        while unfinished:
+            output = await outputs.get()
+            if isinstance(output, Exception):
+                raise output
+            if output.finish_reason:
+                unfinished -= 1
+            yield output
 
     tasks: list[asyncio.Task[None]] = []
     try:
-        for group in (requests[:1], requests[1:]):  # the first puts its prompt in the prefix cache for the others
-            tasks += [asyncio.create_task(carry(request)) for request in group]
+        # The first request is admitted alone, so that it puts its prompt in the prefix cache for the others.
+        for group in (requests[:1], requests[1:]):
+            tasks += [asyncio.create_task(produce(request)) for request in group]
             for _ in group:
-                if error := await admissions.get():
-                    raise error
-        yield read()
+                refusal = await admissions.get()
+                if refusal:
+                    raise refusal
+        yield consume()
     finally:
         for task in tasks:
             task.cancel()

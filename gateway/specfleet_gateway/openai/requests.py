@@ -1,4 +1,4 @@
-"""OpenAI request bodies, and what they mean as a prompt and a `Sampling`."""
+"""Validates OpenAI request bodies, and converts them to prompts and a `Sampling`."""
 
 import json
 from dataclasses import replace
@@ -17,28 +17,32 @@ from specfleet_api.generation import (
     Sampling,
 )
 from specfleet_gateway.openai.conversation import Messages, to_chat
-from specfleet_gateway.openai.fields import Object, Text, TokenLimit, check_unicode
+from specfleet_gateway.openai.fields import StrictModel, Text, TokenLimit, check_unicode
 from specfleet_gateway.openai.tools import (
     NamedChoice,
     ResponseFormat,
     Schema,
     Tool,
     Tools,
-    argument_schemas,
     calls_schema,
+    strict_argument_schemas,
     write_schema,
     write_tools,
 )
 from specfleet_gateway.openai.unsupported import refuse_unsupported
 
 MAX_CHOICES = 128
+"""The limit on `n` times the number of prompts."""
 
 
-class Body(Object):
+class Body(StrictModel):
+    """The body of any POST route."""
+
     model: str = ""
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        """Raises `InvalidRequest`, naming the first field that is wrong."""
         try:
             data = json.loads(raw)
         except RecursionError:
@@ -48,34 +52,46 @@ class Body(Object):
         if not isinstance(data, dict):
             raise InvalidRequest("body", "the body must be a JSON object")
         refuse_unsupported(data, cls.model_fields)
-        _refuse_crowded(data.get("messages"))
+        _check_message_count(data.get("messages"))
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            first = error.errors()[0]
-            field, *rest = first["loc"]
-            path = str(field) + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in rest)
-            value = "" if first["type"] in ("missing", "value_error") else f", not {first['input']!r:.80}"
-            raise InvalidRequest(str(field), f"{path}: {first['msg'].removeprefix('Value error, ')}{value}") from None
+            raise _first_problem(error) from None
 
 
-def _refuse_crowded(messages: Any) -> None:
-    """Validation runs on the event loop, and its time goes by the number of objects."""
-    if isinstance(messages, list):
-        contents = (each.get(key) for each in messages if isinstance(each, dict) for key in ("content", "tool_calls"))
-        count = len(messages) + sum(len(content) for content in contents if isinstance(content, list))
-        if count > MAX_MESSAGE_PARTS:
-            raise InvalidRequest(
-                "messages", f"messages has {count} messages and parts; the limit is {MAX_MESSAGE_PARTS}"
-            )
+def _first_problem(error: ValidationError) -> InvalidRequest:
+    """Words pydantic's first complaint as `messages[0].role: <rule>, not <value>`."""
+    problem = error.errors()[0]
+    field, *rest = problem["loc"]
+    path = str(field) + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in rest)
+    message = f"{path}: {problem['msg'].removeprefix('Value error, ')}"
+    if problem["type"] not in ("missing", "value_error"):
+        message += f", not {problem['input']!r:.80}"
+    return InvalidRequest(str(field), message)
 
 
-class StreamOptions(Object):
+def _check_message_count(messages: Any) -> None:
+    """Refuses too many messages before validation, which runs on the event loop and takes time for each object."""
+    if not isinstance(messages, list):
+        return
+    count = len(messages)
+    for message in messages:
+        if isinstance(message, dict):
+            for parts in (message.get("content"), message.get("tool_calls")):
+                if isinstance(parts, list):
+                    count += len(parts)
+    if count > MAX_MESSAGE_PARTS:
+        raise InvalidRequest("messages", f"messages has {count} messages and parts; the limit is {MAX_MESSAGE_PARTS}")
+
+
+class StreamOptions(StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class GenerationBody(Body):
+    """The fields that text and chat completions share."""
+
     default_max_tokens: ClassVar[int | None] = None
 
     temperature: float = Sampling.temperature
@@ -106,7 +122,7 @@ class GenerationBody(Body):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _not_crowded(cls, bias: Any) -> Any:
+    def _check_bias_count(cls, bias: Any) -> Any:
         if isinstance(bias, dict) and len(bias) > MAX_LISTED_TOKENS:
             raise ValueError(f"must have at most {MAX_LISTED_TOKENS} tokens")
         return bias
@@ -117,29 +133,32 @@ class GenerationBody(Body):
         return "response_format"
 
     def to_prompt(self) -> Prompt:
-        """The first."""
+        """Returns the prompt, or the first if there are several."""
         raise NotImplementedError
 
     def to_prompts(self) -> list[Prompt]:
         return [self.to_prompt()]
 
     def to_sampling(self) -> Sampling:
-        alike = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "seed", "min_tokens", "ignore_eos")
+        same_names = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "seed", "min_tokens", "ignore_eos")
         return Sampling(
-            **{name: getattr(self, name) for name in alike},
+            **{name: getattr(self, name) for name in same_names},
             logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
             stop=tuple(self.stop),
             stop_token_ids=tuple(self.stop_token_ids),
             max_tokens=self.max_completion_tokens or self.max_tokens or self.default_max_tokens,
-            schema=write_schema(self._schema(), self.schema_param),
+            schema=write_schema(self._output_schema(), self.schema_param),
             unset=frozenset(MODEL_DEFAULTS) - self.model_fields_set,
         )
 
-    def _schema(self) -> Schema | None:
+    def _output_schema(self) -> Schema | None:
+        """Returns the JSON schema that constrains the whole reply, if there is one."""
         return self.response_format.to_schema()
 
 
 class CompletionBody(GenerationBody):
+    """The body of `/v1/completions`."""
+
     default_max_tokens = 16
 
     prompt: str | tuple[int, ...] | list[str | tuple[int, ...]]
@@ -150,12 +169,13 @@ class CompletionBody(GenerationBody):
 
     @field_validator("prompt", mode="plain")
     @classmethod
-    def _prompts(cls, prompt: Any) -> str | tuple[int, ...] | list[str | tuple[int, ...]]:
-        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-            return _one_prompt(prompt)
+    def _parse_prompts(cls, prompt: Any) -> str | tuple[int, ...] | list[str | tuple[int, ...]]:
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        if not is_batch:
+            return _parse_prompt(prompt)
         if len(prompt) > MAX_CHOICES:
             raise ValueError(f"must have at most {MAX_CHOICES} prompts")
-        return list(map(_one_prompt, prompt)) if len(prompt) > 1 else _one_prompt(prompt[0])
+        return list(map(_parse_prompt, prompt)) if len(prompt) > 1 else _parse_prompt(prompt[0])
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -164,6 +184,7 @@ class CompletionBody(GenerationBody):
 
     @property
     def only_echo(self) -> bool:
+        """Whether the request asks for no new tokens, as one does that only scores its prompt."""
         return self.max_tokens == 0 and not self.max_completion_tokens
 
     def to_prompt(self) -> Prompt:
@@ -171,18 +192,21 @@ class CompletionBody(GenerationBody):
 
     def to_prompts(self) -> list[Prompt]:
         prompts = self.prompt if isinstance(self.prompt, list) else [self.prompt]
-        return [BareText(each) if isinstance(each, str) and not self.add_special_tokens else each for each in prompts]
+        bare = not self.add_special_tokens
+        return [BareText(prompt) if bare and isinstance(prompt, str) else prompt for prompt in prompts]
 
     def to_sampling(self) -> Sampling:
         if self.only_echo and not self.echo:
             raise InvalidRequest("max_tokens", "max_tokens must be at least 1, unless echo is true")
         if self.n * len(self.to_prompts()) > MAX_CHOICES:
             raise InvalidRequest("n", f"n times the number of prompts must be at most {MAX_CHOICES}")
-        sampling = replace(super().to_sampling(), max_tokens=1) if self.only_echo else super().to_sampling()
+        sampling = super().to_sampling()
+        if self.only_echo:  # The engine always generates a token, which the response then drops.
+            sampling = replace(sampling, max_tokens=1)
         return replace(sampling, logprobs=self.logprobs, prompt_logprobs=self.echo and self.logprobs is not None)
 
 
-def _one_prompt(prompt: Any) -> str | tuple[int, ...]:
+def _parse_prompt(prompt: Any) -> str | tuple[int, ...]:
     if isinstance(prompt, str):
         return check_unicode(prompt)
     if isinstance(prompt, list) and all(type(token) is int for token in prompt):
@@ -191,6 +215,8 @@ def _one_prompt(prompt: Any) -> str | tuple[int, ...]:
 
 
 class ChatBody(GenerationBody):
+    """The body of `/v1/chat/completions`."""
+
     messages: Messages
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -200,14 +226,16 @@ class ChatBody(GenerationBody):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        if isinstance(choice := self.tool_choice, NamedChoice):
+        """The tools that `tool_choice` lets the model call."""
+        choice = self.tool_choice
+        if isinstance(choice, NamedChoice):
             return [tool for tool in self.tools if tool.function.name == choice.function.name]
         return [] if choice == "none" else self.tools
 
     @property
     def schema_param(self) -> str:
-        answers = self.tool_choice in ("auto", "none") and self.response_format.type != "text"
-        return "response_format" if answers else "tools"
+        has_format = self.tool_choice in ("auto", "none") and self.response_format.type != "text"
+        return "response_format" if has_format else "tools"
 
     def to_prompt(self) -> Prompt:
         return to_chat(self.messages, "" if self.tool_choice == "none" else write_tools(self.tools))
@@ -216,20 +244,26 @@ class ChatBody(GenerationBody):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "top_logprobs needs logprobs to be true")
         sampling = super().to_sampling()
-        strict = None if sampling.schema else argument_schemas(self.callable_tools) or None
+        # A schema for the whole reply already covers the arguments of strict tools.
+        strict_schemas = {} if sampling.schema else strict_argument_schemas(self.callable_tools)
         logprobs = self.top_logprobs if self.logprobs else None
-        return replace(sampling, logprobs=logprobs, call_schemas=write_schema(strict, "tools"))
+        return replace(sampling, logprobs=logprobs, call_schemas=write_schema(strict_schemas or None, "tools"))
 
-    def _schema(self) -> Schema | None:
-        tools, answer = self.callable_tools, super()._schema()
+    def _output_schema(self) -> Schema | None:
+        tools = self.callable_tools
+        answer = super()._output_schema()
         if self.tool_choice not in ("auto", "none"):
             if not tools:
                 raise InvalidRequest("tool_choice", "tool_choice asks for a tool that is not in tools")
-            return calls_schema(tools, self.parallel_tool_calls and self.tool_choice == "required")
-        return calls_schema(tools, self.parallel_tool_calls, answer) if tools and answer is not None else answer
+            return calls_schema(tools, parallel=self.parallel_tool_calls and self.tool_choice == "required")
+        if tools and answer is not None:
+            return calls_schema(tools, parallel=self.parallel_tool_calls, answer=answer)
+        return answer
 
 
 class TokenizeBody(Body):
+    """The body of `/tokenize`."""
+
     prompt: Text | None = None
     messages: Messages | None = None
     tools: Tools = Field(default=[])
@@ -248,4 +282,6 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
+    """The body of `/detokenize`."""
+
     tokens: list[int] = Field(fail_fast=True)

@@ -1,4 +1,4 @@
-"""Chunks as OpenAI completions, whole or as server-sent events."""
+"""Writes a completion in OpenAI's format, whole or as server-sent events."""
 
 import asyncio
 import json
@@ -7,7 +7,6 @@ import uuid
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -17,17 +16,18 @@ from specfleet_api.generation import (
     Chunk,
     InvalidRequest,
     ModelInfo,
+    Origin,
     Request,
     RequestFailed,
     Unavailable,
     short_salt,
 )
 from specfleet_gateway.generator import Generator
-from specfleet_gateway.openai.choices import ChatChoice, Choice, TextChoice
+from specfleet_gateway.openai.choices import ChatChoice, Choice, Json, TextChoice
 from specfleet_gateway.openai.errors import error_response
-from specfleet_gateway.openai.merge_streams import merged
+from specfleet_gateway.openai.merge_streams import generate_all
 from specfleet_gateway.openai.requests import ChatBody, CompletionBody, GenerationBody
-from specfleet_gateway.openai.tool_parser import CallReader
+from specfleet_gateway.openai.tool_parser import ToolCallParser
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, read_origin
 
 _STREAM_HEADERS = [
@@ -37,145 +37,196 @@ _STREAM_HEADERS = [
 ]
 
 
-class Completion(Response):
-    """Generates while it responds, so that one scope covers waiting, running and a client that leaves.
+class CompletionResponse(Response):
+    """The response to a text or chat completion.
 
-    Nothing is sent until the request is admitted, so a refusal still becomes a status.
+    It generates while it responds, so that one scope covers waiting, running and a client that disconnects. Nothing is
+    sent until the request is admitted, so a refusal still becomes an HTTP status.
     """
 
     def __init__(
-        self, generator: Generator, model: ModelInfo, body: GenerationBody, headers: Mapping[str, str] | None = None
+        self,
+        generator: Generator,
+        model: ModelInfo,
+        body: GenerationBody,
+        headers: Mapping[str, str] | None = None,
+        max_logprobs: int = MAX_LOGPROBS,
     ) -> None:
+        """`headers` are the request's. `max_logprobs` limits a response that is not streamed."""
         super().__init__()
-        self._generator, self._body = generator, body
-        chat, sampling = isinstance(body, ChatBody), body.to_sampling()
-        name = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
-        origin = read_origin(headers or {}, name)
-        shared: dict[str, Any] = {"cache_salt": short_salt(body.cache_salt), "origin": origin, "model": body.model}
-        samplings = [sampling, *(replace(sampling, choice=choice) for choice in range(1, body.n))]
-        pairs = product(body.to_prompts(), samplings)
-        self._requests = [Request(f"{name}-{index}", *pair, **shared) for index, pair in enumerate(pairs)]
-        scored = sampling.logprobs is not None
-        self._choices = {request.id: _choice(body, index, scored) for index, request in enumerate(self._requests)}
-        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {
-            "id": name,
-            "object": chat_object if chat else "text_completion",
+        self._generator = generator
+        self._body = body
+        self._max_logprobs = max_logprobs
+        if isinstance(body, ChatBody):
+            completion_id = f"chatcmpl-{uuid.uuid4().hex}"
+            object_type = "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            completion_id = f"cmpl-{uuid.uuid4().hex}"
+            object_type = "text_completion"
+        origin = read_origin(headers or {}, completion_id)
+        self._request_id = origin.request_id
+        self._requests = _make_requests(body, completion_id, origin)
+        self._choices = {
+            request.id: _make_choice(body, index, with_logprobs=request.sampling.logprobs is not None)
+            for index, request in enumerate(self._requests)
+        }
+        self._common_fields: Json = {
+            "id": completion_id,
+            "object": object_type,
             "created": int(time.time()),
             "model": model.name,
             "system_fingerprint": model.fingerprint,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._respond(scope, receive, send))
-        departure = asyncio.create_task(_client_left(receive))
+        responding = asyncio.create_task(self._respond(scope, receive, send))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            work.cancel()
-            departure.cancel()
-            await asyncio.wait([work, departure])
-        if not work.cancelled():
-            work.result()
+            responding.cancel()
+            disconnect.cancel()
+            await asyncio.wait([responding, disconnect])
+        if not responding.cancelled():
+            responding.result()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with merged(self._generator, self._requests) as chunks:
-                await self._echo()
+            async with generate_all(self._generator, self._requests) as chunks:
+                await self._echo_prompts()
                 if self._body.stream:
                     await self._stream(chunks, send)
                 else:
-                    await (await self._whole(chunks))(scope, receive, send)
+                    response = await self._collect(chunks)
+                    await response(scope, receive, send)
         except InvalidRequest as error:
             if error.param != "schema":
                 raise
+            # The engine knows only `schema`, so name the parameter that the client sent.
             raise InvalidRequest(self._body.schema_param, f"{self._body.schema_param}: {error}") from None
 
-    async def _echo(self) -> None:
-        if isinstance(self._body, CompletionBody) and self._body.echo:
-            prompts = self._body.to_prompts()
-            texts = [await self._generator.detokenize(one) if isinstance(one, tuple) else one for one in prompts]
-            for index, choice in enumerate(self._choices.values()):
-                assert isinstance(choice, TextChoice)
-                choice.echo(str(texts[index // self._body.n]))
+    async def _echo_prompts(self) -> None:
+        if not (isinstance(self._body, CompletionBody) and self._body.echo):
+            return
+        texts = [
+            await self._generator.detokenize(prompt) if isinstance(prompt, tuple) else str(prompt)
+            for prompt in self._body.to_prompts()
+        ]
+        for index, choice in enumerate(self._choices.values()):
+            assert isinstance(choice, TextChoice)
+            choice.echo(texts[index // self._body.n])
 
-    async def _whole(self, chunks: AsyncIterator[Chunk]) -> Response:
-        logprobs, headers = 0, {REQUEST_ID: self._requests[0].origin.request_id}
+    async def _collect(self, chunks: AsyncIterator[Chunk]) -> Response:
+        """Reads every chunk, and returns the whole response."""
+        logprob_count = 0
         async for chunk in chunks:
             self._add(chunk)
-            logprobs += sum(1 + len(each.top) for each in (*chunk.prompt_logprobs, *chunk.logprobs))
-            if logprobs > MAX_LOGPROBS:
+            logprob_count += sum(1 + len(logprob.top) for logprob in (*chunk.prompt_logprobs, *chunk.logprobs))
+            if logprob_count > self._max_logprobs:
                 raise InvalidRequest(
-                    "logprobs", f"the reply has over {MAX_LOGPROBS} logprobs; stream it, or ask for fewer"
+                    "logprobs", f"the reply has over {self._max_logprobs} logprobs; stream it, or ask for fewer"
                 )
 
-        def reply() -> dict[str, Any]:
-            return self._head | {
-                "choices": [choice.take() for choice in self._choices.values()],
-                "usage": self._usage(),
-            }
+        def document() -> Json:
+            choices = [choice.take() for choice in self._choices.values()]
+            return self._common_fields | {"choices": choices, "usage": self._usage()}
 
-        if not logprobs:
-            return JSONResponse(reply(), headers=headers)
-        return Response(await asyncio.to_thread(lambda: _dump_gently(reply())), 200, headers, "application/json")
+        headers = {REQUEST_ID: self._request_id}
+        if not logprob_count:
+            return JSONResponse(document(), headers=headers)
+        content = await asyncio.to_thread(lambda: _dump_releasing_gil(document()))
+        return Response(content, headers=headers, media_type="application/json")
 
     async def _stream(self, chunks: AsyncIterator[Chunk], send: Send) -> None:
-        options, request_id = self._body.stream_options, self._requests[0].origin.request_id
-        headers = [*_STREAM_HEADERS, (REQUEST_ID.encode(), request_id.encode())]
+        headers = [*_STREAM_HEADERS, (REQUEST_ID.encode(), self._request_id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for chunk in chunks:
-                if event := await asyncio.to_thread(self._news, chunk) if chunk.prompt_logprobs else self._news(chunk):
+                if chunk.prompt_logprobs:  # There can be so many that they would stall the event loop.
+                    event = await asyncio.to_thread(self._event_for, chunk)
+                else:
+                    event = self._event_for(chunk)
+                if event:
                     await send({"type": "http.response.body", "body": event, "more_body": True})
-            end = (self._event([], self._usage()) if options.include_usage else b"") + b"data: [DONE]\n\n"
+            ending = b"data: [DONE]\n\n"
+            if self._body.stream_options.include_usage:
+                ending = self._encode_event([], self._usage()) + ending
         except (Unavailable, RequestFailed) as error:
-            end = b"data: %b\n\n" % bytes(error_response(error).body)
-        await send({"type": "http.response.body", "body": end})
+            # The status has been sent, so the error becomes the last event.
+            ending = b"data: %b\n\n" % bytes(error_response(error).body)
+        await send({"type": "http.response.body", "body": ending})
 
-    def _news(self, chunk: Chunk) -> bytes | None:
-        if (choice := self._add(chunk).take()) is None:
+    def _event_for(self, chunk: Chunk) -> bytes | None:
+        choice = self._add(chunk).take()
+        if choice is None:
             return None
-        return self._event([choice], self._usage() if self._body.stream_options.continuous_usage_stats else None)
+        usage = self._usage() if self._body.stream_options.continuous_usage_stats else None
+        return self._encode_event([choice], usage)
 
     def _add(self, chunk: Chunk) -> Choice:
-        if chunk.fingerprint:
-            self._head["model"], self._head["system_fingerprint"] = chunk.model, chunk.fingerprint
-        (choice := self._choices[chunk.request_id]).add(chunk)
+        """Adds the chunk to its choice, and returns that choice."""
+        if chunk.fingerprint:  # A gateway says which model answered, since replicas differ during a rollout.
+            self._common_fields["model"] = chunk.model
+            self._common_fields["system_fingerprint"] = chunk.fingerprint
+        choice = self._choices[chunk.request_id]
+        choice.add(chunk)
         return choice
 
-    def _event(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> bytes:
-        # ASCII only: some clients split lines at U+2028 and U+0085 too.
-        event, scored = self._head | {"choices": choices, "usage": usage}, choices and choices[0]["logprobs"]
-        return b"data: %b\n\n" % (_dump_gently(event) if scored else json.dumps(event).encode())
+    def _encode_event(self, choices: list[Json], usage: Json | None) -> bytes:
+        # Events are ASCII only, since some clients split lines at U+2028 and U+0085 too.
+        event = self._common_fields | {"choices": choices, "usage": usage}
+        has_logprobs = choices and choices[0]["logprobs"]
+        data = _dump_releasing_gil(event) if has_logprobs else json.dumps(event).encode()
+        return b"data: %b\n\n" % data
 
-    def _usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
-        lasts, n = [choice.last for choice in self._choices.values()], self._body.n
-        prompts = [last for at in range(0, len(lasts), n) if (last := next(filter(None, lasts[at : at + n]), None))]
-        read, written = sum(last.prompt_tokens for last in prompts), sum(one.completion_tokens for one in lasts if one)
+    def _usage(self) -> Json:
+        """Counts the tokens so far. A prompt counts once, however many choices it has."""
+        chunk_by_prompt: dict[int, Chunk] = {}
+        completion_tokens = 0
+        for index, choice in enumerate(self._choices.values()):
+            if choice.last_chunk:
+                chunk_by_prompt.setdefault(index // self._body.n, choice.last_chunk)
+                completion_tokens += choice.last_chunk.completion_tokens
+        prompt_tokens = sum(chunk.prompt_tokens for chunk in chunk_by_prompt.values())
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(last.cached_tokens for last in prompts)},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(chunk.cached_tokens for chunk in chunk_by_prompt.values())},
         }
 
 
-def _dump_gently(value: object) -> bytes:
-    """In Python, so that other threads can run meanwhile. Logprobs can take seconds."""
+def _make_requests(body: GenerationBody, completion_id: str, origin: Origin) -> list[Request]:
+    """Returns one request for each choice: `n` for the first prompt, then `n` for the second, and so on."""
+    first = body.to_sampling()
+    samplings = [first, *(replace(first, choice=choice) for choice in range(1, body.n))]
+    salt = short_salt(body.cache_salt)
+    return [
+        Request(f"{completion_id}-{index}", prompt, sampling, cache_salt=salt, origin=origin, model=body.model)
+        for index, (prompt, sampling) in enumerate(product(body.to_prompts(), samplings))
+    ]
+
+
+def _make_choice(body: GenerationBody, index: int, with_logprobs: bool) -> Choice:
+    if not isinstance(body, ChatBody):
+        return TextChoice(index, with_logprobs, only_echo=isinstance(body, CompletionBody) and body.only_echo)
+    functions = [tool.function for tool in body.callable_tools]
+    parser = None
+    if functions:
+        parser = ToolCallParser(
+            [function.name for function in functions],
+            parallel=body.parallel_tool_calls,
+            allow_list=body.tool_choice == "required" or body.response_format.type != "text",
+            strict=[function.name for function in functions if function.strict],
+        )
+    return ChatChoice(index, with_logprobs, streamed=body.stream, parser=parser)
+
+
+def _dump_releasing_gil(value: object) -> bytes:
+    """Encodes JSON in Python. The C encoder would hold the GIL throughout, and logprobs can take seconds."""
     return "".join(json.JSONEncoder().iterencode(value)).encode()
 
 
-def _choice(body: GenerationBody, index: int, scored: bool) -> Choice:
-    if not isinstance(body, ChatBody):
-        return TextChoice(index, scored, isinstance(body, CompletionBody) and body.only_echo)
-    names = [tool.function.name for tool in body.callable_tools]
-    listed = body.tool_choice == "required" or body.response_format.type != "text"
-    strict = [tool.function.name for tool in body.callable_tools if tool.function.strict]
-    calls = CallReader(names, body.parallel_tool_calls, listed, strict) if names else None
-    return ChatChoice(index, scored, body.stream, calls)
-
-
-async def _client_left(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

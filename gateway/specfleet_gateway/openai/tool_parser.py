@@ -1,7 +1,7 @@
-"""Finds tool calls in a reply's text as it arrives, however the text is cut.
+"""Finds tool calls in a reply's text as it arrives, wherever the chunks are cut.
 
 Hermes and Qwen write `<tool_call>{"name": "f", "arguments": {...}}</tool_call>` anywhere. Llama 3 starts its reply with
-`{"name": "f", "parameters": {...}}`. A reply that is held to a schema is such an object, or a list of them.
+`{"name": "f", "parameters": {...}}`. A reply that is constrained by a schema is such an object, or a list of them.
 """
 
 import json
@@ -9,138 +9,191 @@ import uuid
 from collections.abc import Collection
 from typing import Any
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_THINK, _THOUGHT = "<think>", "</think>"
+_CALL_START = "<tool_call>"
+_CALL_END = "</tool_call>"
+_THINK_START = "<think>"
+_THINK_END = "</think>"
+
+_Markers = dict[str, str]
+"""Texts to look for, without white space. Each maps to the tool whose call it starts, or to "" if it starts none."""
 
 
-class CallReader:
+class ToolCallParser:
+    """Splits one reply into content and tool calls, a character at a time.
+
+    It is in one of four states:
+    - Text: it holds back whatever may be the start of a marker, such as a call's header `{"name":"f","arguments":{`.
+    - Call: after a header, it streams the arguments until their braces balance.
+    - Block: after `<tool_call>{` with any other header, it buffers up to the closing tag and parses the call whole.
+    - Reasoning: in a `<think>` that opens the reply, everything is content, even a call.
+    """
+
     def __init__(
-        self, names: Collection[str], several: bool, listed: bool = False, strict: Collection[str] = ()
+        self, names: Collection[str], parallel: bool, allow_list: bool = False, strict: Collection[str] = ()
     ) -> None:
-        """Unless `several`, calls after the first are dropped. `listed` says that they may come as a list.
+        """Unless `parallel`, calls after the first are dropped. With `allow_list`, they may come as a JSON list.
 
-        A call of a `strict` tool must start with its name, since only then has the engine held it to its schema.
+        A call of a `strict` tool must start with its name, since only then has the engine constrained its arguments.
         """
-        heads = {
-            f'{{{kind}"name":"{name}"{rest}': name
+        self.call_count = 0
+        self._parallel = parallel
+        self._block_tools = set(names) - set(strict)
+
+        headers = {
+            f'{{{type_field}"name":"{name}","{arguments_key}":{{': name
             for name in names
-            for kind in ("", '"type":"function",')
-            for rest in (',"arguments":{', ',"parameters":{')
+            for type_field in ("", '"type":"function",')
+            for arguments_key in ("arguments", "parameters")
         }
-        self._in_text = {_OPEN + head: name for head, name in heads.items()}
-        self._at_start = self._in_text | heads | {f"[{head}": name for head, name in heads.items() if listed}
-        self._after_call = self._in_text | heads | dict.fromkeys((_CLOSE, "]", ",", ";"), "")
-        self._at_start[_THINK] = ""
-        self._expected, self._several, self._names = self._at_start, several, set(names) - set(strict)
-        self._thought = ""
-        """While a reply's opening thought lasts, its latest characters. A call that is rehearsed there stays text."""
-        self._possible = list(self._expected)
-        self._held = self._squeezed = ""
-        """Text that may be the head of a call, and the same without white space."""
+        list_headers = {f"[{header}": name for header, name in headers.items()} if allow_list else {}
+        separators = dict.fromkeys((_CALL_END, "]", ",", ";"), "")
+        self._markers_in_text: _Markers = {_CALL_START + header: name for header, name in headers.items()}
+        self._markers_at_start: _Markers = self._markers_in_text | headers | list_headers | {_THINK_START: ""}
+        self._markers_after_call: _Markers = self._markers_in_text | headers | separators
+
+        self._markers = self._markers_at_start
+        self._candidates = list(self._markers)
+        """The markers that the held text may still turn into."""
+        self._held = ""
+        self._held_compact = ""
+        """The held text without its white space."""
         self._block = ""
-        """A call in tags that starts in some other way, which can be read only when it is whole."""
+        """In a block, its text so far."""
+        self._reasoning_tail = ""
+        """In reasoning, its latest characters."""
+        self._depth = 0
+        """In a call, the number of open braces."""
         self._in_arguments = False
-        self._depth, self._quoted, self._escaped = 0, False, False
+        self._in_string = False
+        self._escaped = False
+
         self._content: list[str] = []
         self._deltas: list[dict[str, Any]] = []
-        self.count = 0
 
-    def read(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """The content that is certain, and OpenAI's deltas of calls."""
+    def feed(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
+        """Takes the next piece. Returns the text that is now certain to be content, and OpenAI's tool-call deltas."""
         for character in text:
-            if self._thought:
-                self._in_thought(character)
+            if self._reasoning_tail:
+                self._feed_reasoning(character)
+            elif self._depth:
+                self._feed_call(character)
+            elif self._block:
+                self._feed_block(character)
             else:
-                (self._in_call if self._depth else self._in_block if self._block else self._text)(character)
-        if last and self._block:
-            self._end_block()
-        if last and (self._squeezed or not self.count):
-            self._content.append(self._held)
-        content, deltas, self._content, self._deltas = "".join(self._content), self._deltas, [], []
-        return content, [delta for delta in deltas if self._several or not delta["index"]]
+                self._feed_text(character)
+        if last:
+            if self._block:
+                self._end_block()
+            if self._held_compact or not self.call_count:  # White space after calls is dropped.
+                self._content.append(self._held)
+        content = "".join(self._content)
+        deltas = [delta for delta in self._deltas if self._parallel or delta["index"] == 0]
+        self._content = []
+        self._deltas = []
+        return content, deltas
 
-    def _text(self, character: str) -> None:
+    def _feed_text(self, character: str) -> None:
         self._held += character
         if character.isspace():
             return
-        self._squeezed += character
-        if self._squeezed == _THINK and self._expected is self._at_start:
+        self._held_compact += character
+        if self._held_compact == _THINK_START and self._markers is self._markers_at_start:
             self._content.append(self._held)
-            self._thought = _THINK
-            self._expect(self._at_start)
-        elif self._squeezed in self._expected:
-            if name := self._expected[self._squeezed]:
-                self._begin(name, "{")
-                self._depth, self._in_arguments = 2, True
-            self._expect(self._after_call)
-        elif self._expected is self._in_text and self._squeezed[0] != "<":
-            self._give_up()
+            self._reasoning_tail = _THINK_START
+            self._look_for(self._markers_at_start)
+        elif self._held_compact in self._markers:
+            name = self._markers[self._held_compact]
+            if name:
+                self._start_call(name, arguments="{")
+                self._depth = 2  # The call's own brace, and that of its arguments.
+                self._in_arguments = True
+            self._look_for(self._markers_after_call)
+        elif self._markers is self._markers_in_text and self._held_compact[0] != "<":
+            self._release_held()  # A shortcut for ordinary text, in which every marker starts with a tag.
         else:
-            self._possible = [head for head in self._possible if head.startswith(self._squeezed)]
-            if not self._possible and self._squeezed.startswith(_OPEN + "{"):
+            self._candidates = [marker for marker in self._candidates if marker.startswith(self._held_compact)]
+            if self._candidates:
+                return
+            if self._held_compact.startswith(_CALL_START + "{"):
                 self._block = self._held
-                self._expect(self._after_call)
-            elif not self._possible:
-                self._give_up()
+                self._look_for(self._markers_after_call)
+            else:
+                self._release_held()
 
-    def _give_up(self) -> None:
-        """The held text starts with content. A call may yet start further on in it."""
+    def _release_held(self) -> None:
+        """Emits the held text up to its first visible character, and scans the rest again, since a call may follow."""
         held = self._held
         end = len(held) - len(held.lstrip()) + 1
         self._content.append(held[:end])
-        self._expect(self._in_text)
+        self._look_for(self._markers_in_text)
         for character in held[end:]:
-            self._text(character)
+            self._feed_text(character)
 
-    def _in_thought(self, character: str) -> None:
+    def _look_for(self, markers: _Markers) -> None:
+        """Drops the held text, and starts to match these markers."""
+        if markers is not self._markers or len(self._candidates) < len(markers):
+            self._candidates = list(markers)
+        self._markers = markers
+        self._held = ""
+        self._held_compact = ""
+
+    def _feed_reasoning(self, character: str) -> None:
         self._content.append(character)
-        latest = (self._thought + character)[-len(_THOUGHT) :]
-        self._thought = "" if latest == _THOUGHT else latest
+        tail = (self._reasoning_tail + character)[-len(_THINK_END) :]
+        self._reasoning_tail = "" if tail == _THINK_END else tail
 
-    def _in_block(self, character: str) -> None:
+    def _feed_block(self, character: str) -> None:
         self._block += character
-        if self._block.endswith(_CLOSE):
+        if self._block.endswith(_CALL_END):
             self._end_block()
 
     def _end_block(self) -> None:
-        block, self._block = self._block, ""
+        """Emits the block as a call if it is a valid one, and as content otherwise."""
+        block = self._block
+        self._block = ""
         try:
-            call = json.loads(block.strip().removeprefix(_OPEN).removesuffix(_CLOSE))
+            call = json.loads(block.strip().removeprefix(_CALL_START).removesuffix(_CALL_END))
         except (ValueError, RecursionError):
             call = {}
-        if isinstance(name := call.get("name"), str) and name in self._names:
+        name = call.get("name")
+        if isinstance(name, str) and name in self._block_tools:
             arguments = call.get("arguments", call.get("parameters")) or {}
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            self._begin(name, text.encode(errors="backslashreplace").decode())
+            # JSON escapes can decode to lone surrogates, which UTF-8 cannot carry.
+            self._start_call(name, arguments=text.encode(errors="backslashreplace").decode())
         else:
             self._content.append(block)
-            self._expect(self._in_text)
+            self._look_for(self._markers_in_text)
 
-    def _expect(self, heads: dict[str, str]) -> None:
-        if heads is not self._expected or len(self._possible) < len(heads):
-            self._possible = list(heads)
-        self._expected, self._held, self._squeezed = heads, "", ""
+    def _start_call(self, name: str, arguments: str) -> None:
+        self._deltas.append(
+            {
+                "index": self.call_count,
+                "id": f"call_{uuid.uuid4().hex[:24]}",
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+        )
+        self.call_count += 1
 
-    def _begin(self, name: str, arguments: str) -> None:
-        function = {"name": name, "arguments": arguments}
-        call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-        self._deltas.append({"index": self.count} | call)
-        self.count += 1
-
-    def _in_call(self, character: str) -> None:
-        if character == "<" and not self._quoted:  # a brace is missing
+    def _feed_call(self, character: str) -> None:
+        if character == "<" and not self._in_string:  # A tag begins, so the model has left out a closing brace.
             self._depth = 0
-            self._text(character)
+            self._feed_text(character)
             return
         if self._in_arguments:
-            self._deltas = self._deltas or [{"index": self.count - 1, "function": {"arguments": ""}}]
+            if not self._deltas:
+                self._deltas.append({"index": self.call_count - 1, "function": {"arguments": ""}})
             self._deltas[-1]["function"]["arguments"] += character
         if self._escaped:
             self._escaped = False
         elif character == '"':
-            self._quoted = not self._quoted
-        elif self._quoted:
+            self._in_string = not self._in_string
+        elif self._in_string:
             self._escaped = character == "\\"
-        else:
-            self._depth += (character == "{") - (character == "}")
-            self._in_arguments &= self._depth > 1
+        elif character == "{":
+            self._depth += 1
+        elif character == "}":
+            self._depth -= 1
+            if self._depth <= 1:
+                self._in_arguments = False

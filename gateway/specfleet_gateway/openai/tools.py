@@ -1,4 +1,4 @@
-"""The tools and the response format of a request body, and the schemas that follow from them."""
+"""Validates `tools` and `response_format`, and derives the JSON schemas that constrain the reply."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -7,15 +7,19 @@ from pydantic import Field, model_validator
 
 from specfleet_api.generation import MAX_SCHEMA_CHARS, MAX_TOOLS, TOOL_NAME, InvalidRequest
 from specfleet_api.util.jsontext import shallow
-from specfleet_gateway.openai.fields import Object, Text
+from specfleet_gateway.openai.fields import StrictModel, Text
 
 Schema = dict[str, Any]
 _Name = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 _NO_ARGUMENTS: Schema = {"properties": {}, "additionalProperties": False}
-_BY_NAME, _DATA = ("properties", "patternProperties", "$defs", "definitions"), ("const", "enum", "default", "examples")
+"""The schema of a tool that declares no parameters."""
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+"""Keywords whose value maps names to schemas. Those names are not keywords, whatever they spell."""
+_LITERAL_KEYWORDS = ("const", "enum", "default", "examples")
+"""Keywords whose value is data, and not a schema."""
 
 
-class _Named(Object):
+class _Named(StrictModel):
     name: _Name
 
 
@@ -25,12 +29,14 @@ class _Function(_Named):
     strict: bool = Field(default=False, exclude=True)
 
 
-class Tool(Object):
+class Tool(StrictModel):
     type: Literal["function"]
     function: _Function
 
 
-class NamedChoice(Object):
+class NamedChoice(StrictModel):
+    """A `tool_choice` that names one function."""
+
     type: Literal["function"]
     function: _Named
 
@@ -38,16 +44,16 @@ class NamedChoice(Object):
 Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-class _JsonSchema(Object):
+class _JsonSchema(StrictModel):
     body: Schema = Field(alias="schema")
 
 
-class ResponseFormat(Object):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_has_schema(self) -> Self:
         if self.type == "json_schema" and not self.json_schema:
             raise ValueError("the type json_schema needs json_schema.schema")
         return self
@@ -59,53 +65,63 @@ class ResponseFormat(Object):
 
 
 def write_tools(tools: list[Tool]) -> str:
+    """Returns the tools as JSON text for the chat template, or "" if there are none."""
     for tool in tools:
-        shallow(tool.function.parameters, "tools")
+        shallow(tool.function.parameters, "tools")  # Raises if they are nested too deeply.
     return json.dumps([tool.model_dump(exclude_none=True) for tool in tools]) if tools else ""
 
 
 def write_schema(schema: Schema | None, param: str) -> str:
-    if len(text := "" if schema is None else json.dumps(schema, separators=(",", ":"))) > MAX_SCHEMA_CHARS:
+    """Returns the schema as JSON text, or "" for None. `param` is named in the error if it is too long."""
+    if schema is None:
+        return ""
+    text = json.dumps(schema, separators=(",", ":"))
+    if len(text) > MAX_SCHEMA_CHARS:
         raise InvalidRequest(
             param, f"{param} makes a schema of {len(text)} characters; the limit is {MAX_SCHEMA_CHARS}"
         )
     return text
 
 
-def argument_schemas(tools: list[Tool]) -> dict[str, Schema]:
-    """Those of the strict tools, by name."""
-    return {tool.function.name: _arguments(tool) for tool in tools if tool.function.strict}
+def strict_argument_schemas(tools: list[Tool]) -> dict[str, Schema]:
+    """Returns the schema of each strict tool's arguments, by the tool's name."""
+    return {tool.function.name: _argument_schema(tool) for tool in tools if tool.function.strict}
 
 
-def _arguments(tool: Tool) -> Schema:
+def _argument_schema(tool: Tool) -> Schema:
     return {"type": "object"} | dict(shallow(tool.function.parameters, "tools") or _NO_ARGUMENTS)
 
 
-def calls_schema(tools: list[Tool], several: bool, answer: Schema | None = None) -> Schema:
-    """One call or a list of them, or else the `answer`."""
-    parts, calls = {}, []
-    for place, tool in enumerate(tools):
-        parts[f"tool{place}"] = _arguments(tool)
-        fields = {"name": {"const": tool.function.name}, "arguments": {"$ref": f"#/$defs/tool{place}"}}
+def calls_schema(tools: list[Tool], parallel: bool, answer: Schema | None = None) -> Schema:
+    """Returns a schema that admits one call, or a list of calls if `parallel`, and also an `answer` if one is given."""
+    definitions: dict[str, Schema] = {}
+    calls: list[Schema] = []
+    for index, tool in enumerate(tools):
+        definitions[f"tool{index}"] = _argument_schema(tool)
+        fields = {"name": {"const": tool.function.name}, "arguments": {"$ref": f"#/$defs/tool{index}"}}
         calls.append({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
-    options: list[Schema] = [{"type": "array", "items": {"anyOf": calls}, "minItems": 1}] if several else calls
+    options: list[Schema] = [{"type": "array", "items": {"anyOf": calls}, "minItems": 1}] if parallel else calls
     if answer is not None:
-        parts["answer"], options = answer, [*options, {"$ref": "#/$defs/answer"}]
-    return {"anyOf": options, "$defs": {name: _moved(part, f"#/$defs/{name}") for name, part in parts.items()}}
+        definitions["answer"] = answer
+        options.append({"$ref": "#/$defs/answer"})
+    rebased = {name: _rebase_refs(schema, f"#/$defs/{name}") for name, schema in definitions.items()}
+    return {"anyOf": options, "$defs": rebased}
 
 
-def _moved(schema: Any, root: str) -> Any:
-    """Its references to its own parts, for its new place."""
+def _rebase_refs(schema: Any, root: str) -> Any:
+    """Copies a schema for embedding at `root`. Local `$ref`s gain that prefix. `$id`, which would reset it, goes."""
     if isinstance(schema, list):
-        return [_moved(each, root) for each in schema]
+        return [_rebase_refs(item, root) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved: Schema = {}
+    rebased: Schema = {}
     for key, value in schema.items():
-        if key == "$ref" and isinstance(value, str) and value[:2] in ("#", "#/"):
-            moved[key] = root + value[1:]
-        elif key in _BY_NAME and isinstance(value, dict):
-            moved[key] = {name: _moved(each, root) for name, each in value.items()}
+        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
+            rebased[key] = root + value.removeprefix("#")
+        elif key in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
+            rebased[key] = {name: _rebase_refs(item, root) for name, item in value.items()}
+        elif key in _LITERAL_KEYWORDS:
+            rebased[key] = value
         elif key != "$id":
-            moved[key] = value if key in _DATA else _moved(value, root)
-    return moved
+            rebased[key] = _rebase_refs(value, root)
+    return rebased

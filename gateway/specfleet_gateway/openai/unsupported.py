@@ -1,4 +1,4 @@
-"""The parameters of OpenAI and vLLM that a route lacks. To ignore one would answer another question than was asked."""
+"""Refuses the parameters of OpenAI and vLLM that a route lacks, since ignoring one would give a misleading reply."""
 
 import json
 from collections.abc import Container
@@ -53,10 +53,15 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 def refuse_unsupported(data: dict[str, Any], fields: Container[str]) -> None:
+    """Raises `InvalidRequest` for a known parameter that is not among the route's `fields` and is not neutral."""
     for param, neutrals in NEUTRAL_VALUES.items():
         value = None if param in fields else data.get(param)
-        # 0 == False in Python, but `logprobs: 0` asks for something.
-        if value is None or any(value == n and isinstance(value, bool) == isinstance(n, bool) for n in neutrals):
+        if value is None or any(_json_equal(value, neutral) for neutral in neutrals):
             continue
         remedy = f" or send {json.dumps(neutrals[0])}" if neutrals else ""
         raise InvalidRequest(param, f"{param} is not supported; leave it out{remedy}")
+
+
+def _json_equal(left: object, right: object) -> bool:
+    # 0 == False in Python, but `logprobs: 0` asks for something and `logprobs: false` does not.
+    return left == right and isinstance(left, bool) == isinstance(right, bool)

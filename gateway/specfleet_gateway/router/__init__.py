@@ -1,1 +1,1 @@
-"""`specfleet gateway`: a `Generator` that spreads requests over engines, and carries on when one goes."""
+"""`specfleet gateway`: spreads requests over engine replicas, and resumes them elsewhere when a replica goes."""

@@ -1,106 +1,153 @@
 """Finds a resource's engines by watching their pods. Any pod can copy labels, so each one's owner chain is checked."""
 
 import asyncio
-import json
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from kubernetes.aio import client
+from kubernetes.aio.watch import Watch
 
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
+from specfleet_api.kube.owners import controller_of, is_owner_chain
 from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, KIND, ROLE_LABEL, WORKER
 from specfleet_api.settings import GRPC_PORT, address
-from specfleet_api.util.lines import split_lines
-from specfleet_gateway.router.fleet import Member
+from specfleet_gateway.router.fleet import Endpoint
 
 log = logging.getLogger(__name__)
 
 _WATCH_S = 120
-"""Each round reads the credentials again, which rotate."""
-_RETRY_S, _TIMEOUT_S = 1, 10
+"""How long one watch lasts. The credentials, which rotate, are then read again, and the pods listed again."""
+_REQUEST_TIMEOUT_S = 10
+"""The limit on any other request, and on how late a watch may end."""
+_RETRY_S = 1
+"""The pause between two watches."""
+_TRANSIENT_ERRORS = (
+    aiohttp.ClientError,
+    TimeoutError,
+    CredentialsError,
+    ValueError,
+    HttpProcessingError,  # An event is longer than the client's buffer. The next list has the pod.
+    KeyError,  # `Watch` raises this for an ERROR event that gives no reason.
+)
 
-_Json = dict[str, Any]
+_Manifest = dict[str, Any]
 
 
 class Discovery:
-    """While the API server is away, the last list stands."""
+    """Lists and watches the engine pods of one resource, and calls `on_change` with all of their endpoints.
+
+    While the API server is out of reach, the last set of endpoints stands. Objects are read as plain JSON, since the
+    client's typed APIs and models would add much to a gateway's memory and start-up time.
+    """
 
     def __init__(
-        self, kubeconfig: str | None, namespace: str, name: str, on_change: Callable[[Mapping[str, Member]], None]
+        self,
+        kubeconfig: str | None,
+        namespace: str,
+        name: str,
+        on_change: Callable[[Mapping[str, Endpoint]], None],
+        retry_s: float = _RETRY_S,
     ) -> None:
-        self._kubeconfig, self._namespace, self._name, self._on_change = kubeconfig, namespace, name, on_change
+        self._kubeconfig = kubeconfig
+        self._name = name
+        self._on_change = on_change
+        self._retry_s = retry_s
+        self._pods_path = f"/api/v1/namespaces/{namespace}/pods"
+        self._apps_path = f"/apis/apps/v1/namespaces/{namespace}"
+        self._selector = f"{DEPLOYMENT_LABEL}={name},{COMPONENT_LABEL}=engine,{ROLE_LABEL}!={WORKER}"
+        self._owned_replica_sets: set[str] = set()
+        """The uids that have passed the owner check since the last list."""
+        # Creating a `Watch` loads the system's certificates, which stalls the event loop, so one serves throughout.
+        self._watch = Watch(return_type="object")
 
     async def run(self) -> None:
+        """Runs until it is cancelled."""
         while True:
             try:
                 async with client.ApiClient(await load_credentials(self._kubeconfig)) as self._client:
-                    await self._round()
-            except (aiohttp.ClientError, TimeoutError, CredentialsError, ValueError) as error:
+                    await self._list_and_watch()
+            except client.ApiException:
+                pass  # The watch has ended with an ERROR event, usually 410 Gone. A new list mends that.
+            except _TRANSIENT_ERRORS as error:
                 log.warning("cannot watch the engines' pods: %s", str(error) or type(error).__name__)
-            await asyncio.sleep(_RETRY_S)
+            await asyncio.sleep(self._retry_s)
 
-    async def _round(self) -> None:
-        pods = f"/api/v1/namespaces/{self._namespace}/pods"
-        query = {"labelSelector": f"{DEPLOYMENT_LABEL}={self._name},{COMPONENT_LABEL}=engine,{ROLE_LABEL}!={WORKER}"}
-        ours: dict[str, bool] = {}
+    async def _list_and_watch(self) -> None:
+        self._owned_replica_sets.clear()
+        endpoints: dict[str, Endpoint] = {}
+        async with await self._get(self._pods_path, {"labelSelector": self._selector}) as response:
+            pod_list = await response.json()
+        for pod in pod_list["items"]:
+            await self._add_if_engine(pod, endpoints)
+        self._on_change(endpoints)
 
-        async def read(pod: _Json) -> dict[str, Member]:
-            owner = _controller(pod)
-            if owner.get("kind") == "ReplicaSet" and not ours.get(owner["uid"]):
-                ours[owner["uid"]] = await self._is_ours(owner)
-            return _member(pod) if ours.get(owner.get("uid", "")) else {}
+        # With `timeout_seconds`, `Watch` ends with its first connection and does not reconnect.
+        version = pod_list["metadata"]["resourceVersion"]
+        async with self._watch.stream(self._open_watch, resource_version=version, timeout_seconds=_WATCH_S) as events:
+            async for event in events:
+                if isinstance(event, str):  # `Watch` passes on a line that is not JSON, such as one that was cut.
+                    raise ValueError("the watch has sent an event that is not JSON")
+                pod = event["raw_object"]
+                endpoints.pop(pod["metadata"]["name"], None)
+                if event["type"] != "DELETED":
+                    await self._add_if_engine(pod, endpoints)
+                self._on_change(endpoints)
 
-        listed, members = await self._get(pods, query), dict[str, Member]()
-        for pod in listed["items"]:
-            members |= await read(pod)
-        self._on_change(members)
-        query |= {"watch": "true", "resourceVersion": listed["metadata"]["resourceVersion"]}
-        async with self._open(pods, query | {"timeoutSeconds": str(_WATCH_S)}, _WATCH_S + _TIMEOUT_S) as reply:
-            async for line in split_lines(reply.content.iter_any()):
-                if (event := json.loads(line))["type"] == "ERROR":
-                    return
-                members.pop(event["object"]["metadata"]["name"], None)
-                members |= {} if event["type"] == "DELETED" else await read(event["object"])
-                self._on_change(members)
+    async def _open_watch(self, resource_version: str, timeout_seconds: int, **_: Any) -> aiohttp.ClientResponse:
+        """Makes the request for `Watch`, in place of the typed `list_namespaced_pod`."""
+        query = {
+            "labelSelector": self._selector,
+            "watch": "true",
+            "resourceVersion": resource_version,
+            "timeoutSeconds": str(timeout_seconds),
+        }
+        return await self._get(self._pods_path, query, timeout_s=timeout_seconds + _REQUEST_TIMEOUT_S)
 
-    async def _is_ours(self, replica_set: _Json) -> bool:
-        apps = f"/apis/apps/v1/namespaces/{self._namespace}"
-        found = await self._get(f"{apps}/replicasets/{replica_set['name']}")
-        deployment = await self._get(f"{apps}/deployments/{self._name}")
-        if not (found and deployment and found["metadata"]["uid"] == replica_set["uid"]):
+    async def _add_if_engine(self, pod: _Manifest, endpoints: dict[str, Endpoint]) -> None:
+        """Adds the pod's endpoint if the resource owns the pod, and it has an address and has not ended."""
+        metadata = pod["metadata"]
+        status = pod["status"]
+        if await self._is_owned(pod) and status.get("podIP") and status.get("phase") not in ("Succeeded", "Failed"):
+            endpoints[metadata["name"]] = Endpoint(
+                address(status["podIP"], GRPC_PORT), ready=is_ready(status), terminating="deletionTimestamp" in metadata
+            )
+
+    async def _is_owned(self, pod: _Manifest) -> bool:
+        """Checks the chain from the pod through its ReplicaSet and the Deployment to the resource."""
+        owner = controller_of(pod)
+        if owner.get("uid") in self._owned_replica_sets:
+            return True
+        if owner.get("kind") != "ReplicaSet":
             return False
-        resource = _controller(deployment)
-        made_by_it = _controller(found).get("uid") == deployment["metadata"]["uid"]
-        return made_by_it and (resource.get("kind"), resource.get("name")) == (KIND, self._name)
+        replica_set = await self._find(f"{self._apps_path}/replicasets/{owner['name']}")
+        deployment = await self._find(f"{self._apps_path}/deployments/{self._name}")
+        if not (replica_set and deployment and is_owner_chain(pod, replica_set, deployment)):
+            return False
+        resource = controller_of(deployment)
+        if resource.get("kind") != KIND or resource.get("name") != self._name:
+            return False
+        self._owned_replica_sets.add(owner["uid"])
+        return True
 
-    async def _get(self, path: str, query: Mapping[str, str] | None = None) -> _Json:
-        """Empty if it does not exist."""
-        async with self._open(path, query or {}, _TIMEOUT_S) as reply:
-            return dict(await reply.json()) if reply.ok else {}
+    async def _find(self, path: str) -> _Manifest | None:
+        async with await self._get(path, {}, missing_ok=True) as response:
+            return dict(await response.json()) if response.ok else None
 
-    @asynccontextmanager
-    async def _open(self, path: str, query: Mapping[str, str], timeout_s: int) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _get(
+        self, path: str, query: Mapping[str, str], timeout_s: int = _REQUEST_TIMEOUT_S, missing_ok: bool = False
+    ) -> aiohttp.ClientResponse:
+        """Returns the response with its body unread. Raises `ValueError` if its status is an error."""
         request = await self._client.param_serialize(
             "GET", path, query_params=[*query.items()], auth_settings=["BearerToken"]
         )
-        async with (await self._client.call_api(*request, _request_timeout=timeout_s)).response as reply:
-            if not reply.ok and (query or reply.status != HTTPStatus.NOT_FOUND):
-                raise ValueError(f"{reply.status} {await reply.text():.300}")
-            yield reply
-
-
-def _controller(manifest: _Json) -> _Json:
-    return next((owner for owner in manifest["metadata"].get("ownerReferences", []) if owner.get("controller")), {})
-
-
-def _member(pod: _Json) -> dict[str, Member]:
-    metadata, status = pod["metadata"], pod["status"]
-    if not status.get("podIP") or status.get("phase") in ("Succeeded", "Failed"):
-        return {}
-    member = Member(address(status["podIP"], GRPC_PORT), is_ready(status), "deletionTimestamp" in metadata)
-    return {metadata["name"]: member}
+        result = await self._client.call_api(*request, _request_timeout=timeout_s)
+        response: aiohttp.ClientResponse = result.response
+        if response.ok or (missing_ok and response.status == HTTPStatus.NOT_FOUND):
+            return response
+        async with response:
+            raise ValueError(f"{response.status} {await response.text():.300}")

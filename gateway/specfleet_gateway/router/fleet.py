@@ -1,80 +1,114 @@
-"""The replicas that a gateway knows, and the wait for one."""
+"""The set of replicas that a gateway knows, and the wait for one to serve."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from specfleet_api.generation import ModelInfo, Overloaded, Unavailable
 from specfleet_api.settings import GatewaySettings
-from specfleet_gateway.router.load_balancer import Placement
-from specfleet_gateway.router.replica import Metadata, Replica
+from specfleet_gateway.router.load_balancer import LoadBalancer
+from specfleet_gateway.router.replica import Metadata, Replica, ReplicaTimeouts
 
 _RETRY_S = 0.5
+"""How often a held request tries the replicas again, if no new one starts to serve."""
 
 
-class Member(NamedTuple):
+class Endpoint(NamedTuple):
+    """An engine's gRPC address, and the state of its pod."""
+
     address: str
     ready: bool = False
-    stopping: bool = False
+    terminating: bool = False
 
 
 class Fleet:
-    def __init__(self, model: str, settings: GatewaySettings, credentials: Metadata, placement: Placement) -> None:
-        self._expected, self._model, self.placement = model, ModelInfo(model, 0, ""), placement
-        self.replicas: dict[str, Replica] = {}
-        self.held = 0
-        self.useful = asyncio.Event()
-        """Set once a replica serves, or it is known that none is ready."""
-        self._settings, self._credentials = settings, credentials
-        self._arrival = asyncio.Event()
+    """Keeps one `Replica` for each endpoint, and holds requests while none of them can serve."""
 
-    def update(self, members: Mapping[str, Member]) -> None:
+    def __init__(
+        self,
+        model: str,
+        settings: GatewaySettings,
+        credentials: Metadata,
+        balancer: LoadBalancer,
+        timeouts: ReplicaTimeouts | None = None,
+    ) -> None:
+        """`model` is the name to serve. If it is empty, the name is that of the latest replica to start serving."""
+        self.balancer = balancer
+        self.replicas: dict[str, Replica] = {}
+        self.held_requests = 0
+        self.synced = asyncio.Event()
+        """Set once a replica serves, or it is known that none is ready. Until then the gateway is not ready."""
+        self._configured_model = model
+        self._model = ModelInfo(model, max_model_len=0, fingerprint="")
+        self._settings = settings
+        self._credentials = credentials
+        self._timeouts = timeouts or ReplicaTimeouts()
+        self._replica_started = asyncio.Event()
+
+    def update(self, endpoints: Mapping[str, Endpoint]) -> None:
+        """Makes the replicas match the complete set of endpoints, which are keyed by name."""
         for name, replica in list(self.replicas.items()):
-            if name not in members or members[name].address != replica.address:
+            if name not in endpoints or endpoints[name].address != replica.address:
                 self.replicas.pop(name).close()
-        for name, member in members.items():
+        for name, endpoint in endpoints.items():
             if name not in self.replicas:
-                self.replicas[name] = Replica(name, member.address, self._credentials, self._on_serving)
-            self.replicas[name].stopping = member.stopping
-        if not any(member.ready for member in members.values()):
-            self.useful.set()
+                self.replicas[name] = Replica(
+                    name,
+                    endpoint.address,
+                    credentials=self._credentials,
+                    timeouts=self._timeouts,
+                    on_serving=self._on_serving,
+                )
+            self.replicas[name].terminating = endpoint.terminating
+        if not any(endpoint.ready for endpoint in endpoints.values()):
+            self.synced.set()
 
     @property
     def model(self) -> ModelInfo:
-        others = {one.report.model for one in self.serving()} - {self._model.name}
+        """The served model, with the names of any others that replicas run during a rollout."""
+        others = {replica.report.model for replica in self.serving()} - {self._model.name}
         return replace(self._model, others=tuple(sorted(others))) if others else self._model
 
     def serving(self, fingerprint: str = "", model: str = "") -> list[Replica]:
-        found = (one for one in self.replicas.values() if one.serving and model in ("", one.report.model))
-        return [one for one in found if fingerprint in ("", one.report.fingerprint)]
+        """Returns the replicas that can take a request. An empty `fingerprint` or `model` matches any."""
+        return [
+            replica
+            for replica in self.replicas.values()
+            if replica.serving
+            and model in ("", replica.report.model)
+            and fingerprint in ("", replica.report.fingerprint)
+        ]
 
     async def hold(self, since: float, admitted: bool, model: str) -> None:
-        """Waits a little for a replica. A request that has been admitted is never turned away for their number."""
-        if (left_s := since + self._settings.hold_timeout - time.monotonic()) <= 0:
-            whose = f" of {model}" if model else ""
-            raise Unavailable(f"no replica{whose} could take the request in {self._settings.hold_timeout} s")
-        if self.held >= self._settings.max_held and not admitted:
-            raise Overloaded(f"{self.held} requests are already waiting for a replica to start; try again shortly")
-        with self._holding():
-            async with asyncio.timeout(min(left_s, _RETRY_S)):
-                await self._arrival.wait()
+        """Waits until a replica starts to serve, or it is time to try the others again.
 
-    @contextlib.contextmanager
-    def _holding(self) -> Iterator[None]:
-        self.held += 1
+        Raises `Unavailable` once the hold timeout has passed, counted from `since` on the monotonic clock. Raises
+        `Overloaded` if too many requests are held, but never for one that was `admitted` and is resuming.
+        """
+        remaining_s = since + self._settings.hold_timeout - time.monotonic()
+        if remaining_s <= 0:
+            of_model = f" of {model}" if model else ""
+            raise Unavailable(f"no replica{of_model} could take the request in {self._settings.hold_timeout} s")
+        if self.held_requests >= self._settings.max_held and not admitted:
+            raise Overloaded(
+                f"{self.held_requests} requests are already waiting for a replica to start; try again shortly"
+            )
+        self.held_requests += 1
         try:
             with contextlib.suppress(TimeoutError):
-                yield
+                async with asyncio.timeout(min(remaining_s, _RETRY_S)):
+                    await self._replica_started.wait()
         finally:
-            self.held -= 1
+            self.held_requests -= 1
 
     def _on_serving(self, replica: Replica) -> None:
         report = replica.report
-        if self._expected in ("", report.model):
+        if self._configured_model in ("", report.model):
             self._model = ModelInfo(report.model, report.max_model_len, report.fingerprint)
-        self.useful.set()
-        self._arrival.set()
-        self._arrival = asyncio.Event()
+        self.synced.set()
+        # Wakes the requests that are held. Later ones wait for the next replica.
+        self._replica_started.set()
+        self._replica_started = asyncio.Event()

@@ -1,70 +1,121 @@
-"""Which replica gets a request: the one with the least of its prompt to compute, among those that have room."""
+"""Chooses the replica for a request."""
 
 import math
 import random
 from collections import OrderedDict
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from specfleet_gateway.router.replica import Replica
 from specfleet_gateway.util.prefix_hash import TOKEN_BYTES, PrefixHashes
 
-_FULL_KV, _LONG_QUEUE = 0.9, 2
-_LOAD_SHARE, _LOAD_SLACK = 1.25, 1
-"""A replica is passed over when it has more requests than this share of the mean, plus the slack."""
-_COMMON_FORKS, _FORKS_KEPT = 3, 4096
-"""A prefix is common, as a system prompt is, once so many prompts have gone on from it in ways that nobody held."""
-_INTAKE_WEIGHT = 0.25
-"""For a common prefix, what a replica has lately had to compute counts against it. Otherwise one cache would draw every
-conversation, and the others would stay empty.
+_SATURATED_KV_USAGE = 0.9
+"""A replica is saturated once this share of its KV pages is in use."""
+_MAX_WAITING = 2
+"""A replica is saturated once more requests than this are in its queue."""
+_LOAD_FACTOR = 1.25
+"""Bounds the load: a replica is a candidate only while load <= _LOAD_FACTOR * mean_load + _LOAD_SLACK."""
+_LOAD_SLACK = 1
+"""Keeps that bound from excluding a replica for a single request when the fleet is nearly idle."""
+_COMMON_PREFIX_FORKS = 3
+"""A prefix is common, as a system prompt is, once this many prompts have continued it with uncached text."""
+_MAX_TRACKED_PREFIXES = 4096
+"""The size of the LRU table that counts those forks."""
+_RECENT_PREFILL_WEIGHT = 0.25
+"""For a common prefix, a replica's recent prefill load counts against it with this weight. Otherwise one cache would
+attract every conversation, and the others would stay empty.
 """
 
 
-def crowded(replica: Replica) -> bool:
-    return replica.report.kv_usage >= _FULL_KV or replica.report.waiting > _LONG_QUEUE
+class LoadBalancer(Protocol):
+    """A routing policy."""
+
+    def choose(self, replicas: Sequence[Replica], hashes: PrefixHashes) -> Replica:
+        """Picks one of `replicas`, which is never empty, for the prompt with these prefix hashes."""
 
 
-class Placement:
+def is_saturated(replica: Replica) -> bool:
+    return replica.report.kv_usage >= _SATURATED_KV_USAGE or replica.report.waiting > _MAX_WAITING
+
+
+class _PrefillLoad(NamedTuple):
+    """The uncached prompt bytes that a replica had recently been sent, as of a reading of the turnover clock."""
+
+    size_bytes: float = 0.0
+    at_turnovers: float = 0.0
+
+
+class PrefixAwareBalancer:
+    """Picks the replica with the least of the prompt to prefill, among those that have room.
+
+    cost = uncached_bytes + weight * recent_prefill_bytes, where the weight is 0 unless the cached prefix is a common
+    one. Ties go to the lower load, then to the lower recent prefill load, and then to chance.
+    """
+
     def __init__(self) -> None:
         self._turnovers = 0.0
-        """How many times over the fleet's caches have been filled. Intake fades on this clock."""
+        """How many times over the fleet's caches have been filled. Recent prefill load decays on this clock."""
+        self._prefill_loads: WeakKeyDictionary[Replica, _PrefillLoad] = WeakKeyDictionary()
         self._forks: OrderedDict[int, int] = OrderedDict()
 
-    def choose(self, replicas: Sequence[Replica], marks: PrefixHashes) -> Replica:
-        roomy = [replica for replica in replicas if not crowded(replica)] or replicas
-        most = _LOAD_SHARE * fmean(replica.load for replica in roomy) + _LOAD_SLACK
-        missing = {replica: _missing(replica, marks) for replica in roomy if replica.load <= most}
-        weight = _INTAKE_WEIGHT if self._forks_from_common(marks, marks.size_bytes - min(missing.values())) else 0
-        ranks = {one: (size + weight * self._intake(one), one.load, self._intake(one)) for one, size in missing.items()}
-        chosen = min(ranks, key=lambda one: (ranks[one], random.random()))
+    def choose(self, replicas: Sequence[Replica], hashes: PrefixHashes) -> Replica:
+        uncached_bytes = {replica: _uncached_bytes(replica, hashes) for replica in _candidates(replicas)}
+        recent_bytes = {replica: self._recent_prefill_bytes(replica) for replica in uncached_bytes}
+        forks = self._count_fork(hashes, cached_bytes=hashes.size_bytes - min(uncached_bytes.values()))
+        weight = _RECENT_PREFILL_WEIGHT if forks >= _COMMON_PREFIX_FORKS else 0
+
+        def rank(replica: Replica) -> tuple[float, ...]:
+            cost = uncached_bytes[replica] + weight * recent_bytes[replica]
+            return cost, replica.load, recent_bytes[replica], random.random()
+
+        chosen = min(uncached_bytes, key=rank)
+        self._prefill_loads[chosen] = _PrefillLoad(recent_bytes[chosen] + uncached_bytes[chosen], self._turnovers)
         capacity_bytes = TOKEN_BYTES * sum(replica.report.capacity_tokens for replica in replicas)
-        chosen.intake = self._intake(chosen) + missing[chosen], self._turnovers
-        self._turnovers += missing[chosen] / max(1, capacity_bytes)
+        self._turnovers += uncached_bytes[chosen] / max(1, capacity_bytes)
         return chosen
 
-    def _forks_from_common(self, marks: PrefixHashes, held_bytes: int) -> bool:
-        if not held_bytes or held_bytes == max(marks.digests):
-            return False
-        count = self._forks[marks.digests[held_bytes]] = self._forks.pop(marks.digests[held_bytes], 0) + 1
-        if len(self._forks) > _FORKS_KEPT:
+    def _count_fork(self, hashes: PrefixHashes, cached_bytes: int) -> int:
+        """Counts a prompt that goes on past its longest cached prefix, and returns how many have done so there.
+
+        Returns 0 for a prompt that is not cached at all, or is cached up to its last hash.
+        """
+        if not cached_bytes or cached_bytes == max(hashes.digests):
+            return 0
+        digest = hashes.digests[cached_bytes]
+        count = self._forks.pop(digest, 0) + 1
+        self._forks[digest] = count
+        if len(self._forks) > _MAX_TRACKED_PREFIXES:
             self._forks.popitem(last=False)
-        return count >= _COMMON_FORKS
+        return count
 
-    def _intake(self, replica: Replica) -> float:
-        size_bytes, then = replica.intake
-        return size_bytes * math.exp(then - self._turnovers)
+    def _recent_prefill_bytes(self, replica: Replica) -> float:
+        """Returns the replica's prefill load, which decays by a factor of e in each turnover."""
+        load = self._prefill_loads.get(replica, _PrefillLoad())
+        return load.size_bytes * math.exp(load.at_turnovers - self._turnovers)
 
 
-class RoundRobin(Placement):
-    """Takes no account of prompts or load."""
+class RoundRobinBalancer:
+    """Takes the replicas in turn, whatever the prompt and their load."""
 
-    _turn = 0
+    def __init__(self) -> None:
+        self._turn = 0
 
-    def choose(self, replicas: Sequence[Replica], marks: PrefixHashes) -> Replica:
+    def choose(self, replicas: Sequence[Replica], hashes: PrefixHashes) -> Replica:
         self._turn += 1
         return replicas[self._turn % len(replicas)]
 
 
-def _missing(replica: Replica, marks: PrefixHashes) -> int:
-    held = next((end for end, digest in reversed(marks.digests.items()) if digest in replica.prefixes), 0)
-    return marks.size_bytes - held
+def _candidates(replicas: Sequence[Replica]) -> list[Replica]:
+    """Leaves out the saturated replicas, unless all are, and then those whose load is over the bound."""
+    available = [replica for replica in replicas if not is_saturated(replica)] or replicas
+    max_load = _LOAD_FACTOR * fmean(replica.load for replica in available) + _LOAD_SLACK
+    return [replica for replica in available if replica.load <= max_load]
+
+
+def _uncached_bytes(replica: Replica, hashes: PrefixHashes) -> int:
+    for prefix_bytes, digest in reversed(hashes.digests.items()):
+        if digest in replica.prefixes:
+            return hashes.size_bytes - prefix_bytes
+    return hashes.size_bytes

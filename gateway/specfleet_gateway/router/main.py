@@ -1,95 +1,124 @@
-"""The life of a gateway's process: listen, find the replicas, serve, drain."""
+"""The process behind `specfleet gateway`: it listens, finds the replicas, serves and drains."""
 
 import asyncio
 import contextlib
 import logging
 import resource
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
+from specfleet_api.generation import MAX_LOGPROBS
 from specfleet_api.settings import GatewaySettings, StartupError
-from specfleet_gateway.router.fleet import Fleet, Member
-from specfleet_gateway.router.load_balancer import Placement
+from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.load_balancer import LoadBalancer
+from specfleet_gateway.router.replica import Metadata, ReplicaTimeouts
 from specfleet_gateway.router.router import Router
 from specfleet_gateway.server.listeners import FrontEnd
 from specfleet_gateway.server.signals import first_signal
-from specfleet_gateway.telemetry.request_log import JsonLines, Telemetry
-from specfleet_gateway.util.auth import ApiKey, bare_key
-from specfleet_gateway.util.gc_tuning import keep_sweeping, tune_gc
+from specfleet_gateway.telemetry.request_log import JsonFormatter, Telemetry
+from specfleet_gateway.util.auth import ApiKey, normalize_key
+from specfleet_gateway.util.gc_tuning import collect_periodically, tune_gc
 
 log = logging.getLogger(__name__)
 
 STALLED_S = 60
+"""How long an HTTP client may read nothing before its connection is closed."""
 
 
 @dataclass(frozen=True)
-class Options:
+class GatewayOptions:
+    """Where a gateway listens, and how it finds its engines."""
+
     model: str
     aliases: Sequence[str]
     host: str
     port: int
     grpc_port: int
     api_key: str | None = None
-    """Clients must have it, and the engines are sent it."""
+    """Clients must send this key, and the gateway sends it to the engines."""
     engines: Sequence[str] = ()
+    """The gRPC addresses of a fixed set of engines."""
     deployment: tuple[str, str] | None = None
-    """A resource's namespace and name, in place of `engines`."""
+    """The namespace and name of the resource whose pods serve, in place of `engines`."""
     kubeconfig: str | None = None
+    stalled_s: int = STALLED_S
+    max_logprobs: int = MAX_LOGPROBS
+    replica_timeouts: ReplicaTimeouts = field(default_factory=ReplicaTimeouts)
 
 
-async def serve(settings: GatewaySettings, options: Options, placement: Placement) -> None:
-    """Raises `StartupError`."""
+async def serve(settings: GatewaySettings, options: GatewayOptions, balancer: LoadBalancer) -> None:
+    """Serves until a signal, and then drains. Raises `StartupError`."""
     _prepare_process()
-    registry, telemetry = CollectorRegistry(), Telemetry("specfleet-gateway", log_requests=True)
+    registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    key = None if options.api_key is None else ApiKey(options.api_key)
-    credentials = (("authorization", f"Bearer {bare_key(options.api_key)}"),) if options.api_key else ()
-    fleet = Fleet(options.model, settings, credentials, placement)
+    telemetry = Telemetry("specfleet-gateway", log_requests=True)
+    api_key = None
+    credentials: Metadata = ()
+    if options.api_key is not None:
+        api_key = ApiKey(options.api_key)
+        credentials = (("authorization", f"Bearer {normalize_key(options.api_key)}"),)
+    fleet = Fleet(options.model, settings, credentials, balancer, timeouts=options.replica_timeouts)
     router = Router(fleet, settings, registry, telemetry)
-    finder = await _find(fleet, options)
-    front = FrontEnd(router, registry, options.aliases, options.host, options.port, options.grpc_port, key, STALLED_S)
-    useful: asyncio.Future[Any] = asyncio.ensure_future(fleet.useful.wait())
+    discovery = await _start_discovery(fleet, options)
+    front = FrontEnd(
+        router,
+        registry,
+        aliases=options.aliases,
+        host=options.host,
+        port=options.port,
+        grpc_port=options.grpc_port,
+        api_key=api_key,
+        stalled_s=options.stalled_s,
+        max_logprobs=options.max_logprobs,
+    )
+    synced: asyncio.Future[Any] = asyncio.ensure_future(fleet.synced.wait())
     signalled = first_signal()
     await front.start()
     tune_gc()
-    sweeper = asyncio.create_task(keep_sweeping())
+    collector = asyncio.create_task(collect_periodically())
     log.info("listening on %s grpc=%s", front.url, front.grpc_address)
 
-    await asyncio.wait([useful, signalled, finder], return_when=asyncio.FIRST_COMPLETED)
-    await front.set_serving(useful.done())
-    await asyncio.wait([signalled, finder], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([synced, signalled, discovery], return_when=asyncio.FIRST_COMPLETED)
+    await front.set_serving(synced.done())
+    await asyncio.wait([signalled, discovery], return_when=asyncio.FIRST_COMPLETED)
+
     log.info("draining; a second signal exits at once")
     await front.set_serving(False)
     await router.drain()
     await front.close()
-    sweeper.cancel()
+    collector.cancel()
     telemetry.close()
-    if finder.done():
-        finder.result()
+    if discovery.done():
+        discovery.result()
 
 
-async def _find(fleet: Fleet, options: Options) -> "asyncio.Future[None]":
+async def _start_discovery(fleet: Fleet, options: GatewayOptions) -> asyncio.Future[None]:
+    """Supplies the fleet with its endpoints. The future is done only if discovery has failed for good."""
     if not options.deployment:
-        fleet.update({address: Member(address) for address in options.engines})
+        fleet.update({address: Endpoint(address) for address in options.engines})
         return asyncio.Future()
-    from specfleet_api.kube.credentials import CredentialsError, load_credentials  # slow to import
+    # The Kubernetes client is slow to import, and a fixed set of engines does not need it.
+    from specfleet_api.kube.credentials import CredentialsError, load_credentials
     from specfleet_gateway.router.discovery import Discovery
 
     try:
         await load_credentials(options.kubeconfig)
     except CredentialsError as error:
         raise StartupError(str(error)) from error
-    return asyncio.create_task(Discovery(options.kubeconfig, *options.deployment, fleet.update).run())
+    namespace, name = options.deployment
+    return asyncio.create_task(Discovery(options.kubeconfig, namespace, name, fleet.update).run())
 
 
 def _prepare_process() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines())
+    handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("specfleet_gateway").setLevel(logging.INFO)
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    with contextlib.suppress(ValueError, OSError):  # each stream takes a file, and 1,024 is a common limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # Each stream takes a file descriptor, and 1,024 is a common soft limit.
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

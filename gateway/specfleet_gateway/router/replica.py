@@ -1,9 +1,10 @@
-"""One engine, as its own reports describe it."""
+"""The gateway's connection to one engine, and the state that the engine reports."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import grpc
@@ -14,20 +15,18 @@ from specfleet_gateway.router.relay import Relay
 
 log = logging.getLogger(__name__)
 
-SILENCE_S = 10
-"""An engine reports several times a second. One that is silent for this long is frozen, or its machine has gone."""
-HAND_OVER_S = 5
-"""How long requests stay on a draining engine. Short ones finish, and are spared computing their prompts again."""
-_RETRY_S = 0.2
-_SPARE_CALLS = 32
-_OPTIONS = [
+_RECONNECT_S = 0.2
+"""The pause before a watch that has ended is opened again."""
+_MAX_IDLE_RELAYS = 32
+"""How many idle calls stay open for later requests."""
+_CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", 64 << 20),
-    # A fixed window, so that what a slow client has yet to read stays on the engine.
+    # A fixed flow-control window, so that what a slow client has yet to read stays on the engine.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 16 << 10),
 ]
@@ -35,104 +34,137 @@ _OPTIONS = [
 Metadata = tuple[tuple[str, str], ...]
 
 
-class InflightRequest(Protocol):
-    def leave(self) -> None:
-        """Goes on elsewhere."""
+@dataclass(frozen=True)
+class ReplicaTimeouts:
+    """When the gateway migrates requests away from a replica."""
 
-    def leave_if_welcome(self) -> None:
-        """The same, if another replica has room for it."""
+    silence_s: float = 10
+    """An engine reports several times a second. One that is silent for this long is frozen, or its node has gone."""
+    drain_grace_s: float = 5
+    """How long requests stay on a draining engine. Short ones finish, and are spared a second prefill."""
+
+
+class InflightRequest(Protocol):
+    """A request that is running on a replica, and can resume on another."""
+
+    def migrate(self) -> None:
+        """Leaves this replica, to resume on another."""
+
+    def migrate_if_capacity(self) -> None:
+        """Migrates only if another replica has room."""
 
 
 class Replica:
-    def __init__(self, name: str, address: str, credentials: Metadata, on_serving: Callable[["Replica"], None]) -> None:
-        self.name, self.address, self.credentials = name, address, credentials
+    """One engine. It follows the engine's reports from its creation until `close`, and reconnects as needed."""
+
+    def __init__(
+        self,
+        name: str,
+        address: str,
+        credentials: Metadata,
+        timeouts: ReplicaTimeouts,
+        on_serving: Callable[["Replica"], None],
+    ) -> None:
+        self.name = name
+        self.address = address
+        self.credentials = credentials
         self.report = pb.Report()
+        """The latest report, or an empty one while the engine is out of reach."""
         self.prefixes: set[int] = set()
-        self.guests: set[InflightRequest] = set()
-        """This gateway's requests on it."""
-        self.stopping = False
+        """The hashes of the prefixes that are in the engine's cache."""
+        self.inflight: set[InflightRequest] = set()
+        """This gateway's requests on the engine."""
+        self.terminating = False
         """Set when its pod is deleted, which is seconds before the engine drains."""
-        self.intake = (0.0, 0.0)
-        """`Placement`'s memory."""
-        self._others = 0
-        self._spare: list[Relay] = []
+        self._other_requests = 0
+        """Requests from other gateways and from direct clients, as of the latest report."""
+        self._idle_relays: list[Relay] = []
+        self._timeouts = timeouts
         self._on_serving = on_serving
-        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self.generation = GenerationStub(self._channel)
-        self._watcher = asyncio.create_task(self._watch())
+        self._watcher = asyncio.create_task(self._watch_forever())
 
     @property
     def serving(self) -> bool:
-        return self.report.serving and not self.stopping
+        return self.report.serving and not self.terminating
 
     @property
     def load(self) -> int:
-        return len(self.guests) + self._others
+        """The number of requests on the engine."""
+        return len(self.inflight) + self._other_requests
 
-    def relay(self) -> Relay:
-        """A call that carries no request."""
-        while self._spare:
-            if not (call := self._spare.pop()).done():
-                return call
+    def acquire_relay(self) -> Relay:
+        """Returns an idle call to the engine, and opens one if there is none."""
+        while self._idle_relays:
+            relay = self._idle_relays.pop()
+            if not relay.done():
+                return relay
         return Relay(self.generation.Relay(metadata=self.credentials))
 
-    def take_back(self, call: Relay) -> None:
-        if self.serving and len(self._spare) < _SPARE_CALLS:
-            self._spare.append(call)
+    def release_relay(self, relay: Relay) -> None:
+        """Keeps a call whose request has finished, for the next request."""
+        if self.serving and len(self._idle_relays) < _MAX_IDLE_RELAYS:
+            self._idle_relays.append(relay)
         else:
-            call.cancel()
+            relay.cancel()
 
     def close(self) -> None:
         self._watcher.cancel()
 
-    async def _watch(self) -> None:
-        complaint = ""
+    async def _watch_forever(self) -> None:
+        logged_cause = ""
         try:
             while True:
                 try:
-                    await self._follow()
+                    await self._watch()
                     cause = "it has stopped"
                 except TimeoutError:
-                    cause = f"it has been silent for {SILENCE_S} s"
-                    self._send_guests_away()
+                    cause = f"it has been silent for {self._timeouts.silence_s} s"
+                    self._migrate_all()
                 except grpc.aio.AioRpcError as error:
                     cause = error.code().name
-                if self.report.serving or cause != complaint:
-                    log.info("replica %s cannot serve: %s", self.name, complaint := cause)
-                self._take(pb.Report())
+                if self.report.serving or cause != logged_cause:
+                    log.info("replica %s cannot serve: %s", self.name, cause)
+                    logged_cause = cause
+                self._apply_report(pb.Report())
                 self.prefixes.clear()
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(_RECONNECT_S)
         finally:
-            self._take(pb.Report())
-            self._send_guests_away()
+            self._apply_report(pb.Report())
+            self._migrate_all()
             await self._channel.close()
 
-    async def _follow(self) -> None:
-        call, served_at = ReplicaStub(self._channel).Watch(pb.Empty(), metadata=self.credentials), time.monotonic()
+    async def _watch(self) -> None:
+        """Applies reports until their stream ends. Raises `TimeoutError` if the engine falls silent."""
+        call = ReplicaStub(self._channel).Watch(pb.Empty(), metadata=self.credentials)
+        last_serving_at = time.monotonic()
         try:
-            async with asyncio.timeout(SILENCE_S) as silence:
+            async with asyncio.timeout(self._timeouts.silence_s) as deadline:
                 async for report in call:
-                    silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
-                    self._take(report)
+                    deadline.reschedule(asyncio.get_running_loop().time() + self._timeouts.silence_s)
+                    self._apply_report(report)
                     if report.serving:
-                        served_at = time.monotonic()
-                    elif time.monotonic() - served_at > HAND_OVER_S:
-                        for guest in list(self.guests):
-                            guest.leave_if_welcome()
+                        last_serving_at = time.monotonic()
+                    elif time.monotonic() - last_serving_at > self._timeouts.drain_grace_s:
+                        for request in list(self.inflight):
+                            request.migrate_if_capacity()
         finally:
             call.cancel()
 
-    def _take(self, report: pb.Report) -> None:
-        before, self.report = self.report, report
+    def _apply_report(self, report: pb.Report) -> None:
+        was_serving = self.report.serving
+        self.report = report
         self.prefixes.update(report.gained)
         self.prefixes.difference_update(report.lost)
-        self._others = max(0, report.running + report.waiting - len(self.guests))
-        while self._spare and not report.serving:
-            self._spare.pop().cancel()
-        if report.serving and not before.serving:
+        self._other_requests = max(0, report.running + report.waiting - len(self.inflight))
+        if not report.serving:
+            while self._idle_relays:
+                self._idle_relays.pop().cancel()
+        elif not was_serving:
             log.info("replica %s serves at %s", self.name, self.address)
             self._on_serving(self)
 
-    def _send_guests_away(self) -> None:
-        for guest in list(self.guests):
-            guest.leave()
+    def _migrate_all(self) -> None:
+        for request in list(self.inflight):
+            request.migrate()

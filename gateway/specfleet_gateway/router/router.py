@@ -1,4 +1,4 @@
-"""The fleet as a `Generator`."""
+"""Presents the fleet to the front ends as one `Generator`."""
 
 import asyncio
 import contextlib
@@ -21,87 +21,103 @@ from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.util.prefix_hash import PrefixHashes, hash_prefixes
 
 MAX_OPEN_BYTES = 128 << 20
-"""Of all open requests together. Each is kept until it ends, in case it must resume."""
-_NO_MARKS = PrefixHashes({}, 0)
+"""The limit on the size of all open requests together. Each is kept until it ends, in case it must resume."""
+_NO_HASHES = PrefixHashes({}, 0)
+"""For the tokenizer's calls, which gain nothing from a prefix cache."""
+_DRAIN_POLL_S = 0.05
+"""How often a drain checks whether it is done."""
 
 
 class Router:
+    """The gateway's `Generator`. It limits and counts the open requests, and makes each one a `RoutedRequest`."""
+
     def __init__(
         self, fleet: Fleet, settings: GatewaySettings, registry: CollectorRegistry, telemetry: Telemetry
     ) -> None:
-        self._fleet, self._settings, self._telemetry = fleet, settings, telemetry
-        self._open = self._open_bytes = 0
+        self._fleet = fleet
+        self._settings = settings
+        self._telemetry = telemetry
+        self._open_requests = 0
+        self._open_bytes = 0
         self._draining = False
         for name, text, read in (
-            (names.HELD, "Requests that wait for a replica.", lambda: fleet.held),
-            (names.OPEN, "Requests in progress, the held ones too.", lambda: self._open),
+            (names.HELD, "Requests that wait for a replica.", lambda: fleet.held_requests),
+            (names.OPEN, "Requests in progress, the held ones too.", lambda: self._open_requests),
             (names.REPLICAS, "Replicas that can take a request.", lambda: len(fleet.serving())),
         ):
             Gauge(name, text, registry=registry).set_function(read)
         self._ended = Counter(names.ENDED, "Requests that have ended.", ["outcome"], registry=registry)
-        self._ended.labels("stop")
+        self._ended.labels("stop")  # Exports the counter from the start, at zero.
         self._resumed = Counter(names.RESUMED, "Times that a reply went on on another replica.", registry=registry)
 
     def model(self) -> ModelInfo:
         if self._draining:
             raise Unavailable("the gateway is shutting down; try another")
-        if not (self._fleet.useful.is_set() and (model := self._fleet.model).name):
+        model = self._fleet.model
+        if not (self._fleet.synced.is_set() and model.name):
             raise Unavailable("the gateway has yet to reach its replicas; try again shortly")
         return model
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         message = pb.Relayed(request=write_request(request))
-        if request.model in ((model := self._fleet.model).name, *model.others):  # an alias takes any replica
+        model = self._fleet.model
+        # A model's own name selects its replicas. An alias takes any replica.
+        if request.model in (model.name, *model.others):
             message.request.model = request.model
+        # The gateway picks the seed, so that a request keeps it when it resumes.
         if request.sampling.seed is None:
             message.request.sampling.seed = secrets.randbits(63)
-        marks = hash_prefixes(request.prompt, request.cache_salt)
-        with self._journey("request", request.origin, message, marks, message.ByteSize()) as journey:
-            await journey.open()
-            yield journey.chunks(request.id)
+        hashes = hash_prefixes(request.prompt, request.cache_salt)
+        with self._open("request", request.origin, message, hashes, size_bytes=message.ByteSize()) as routed:
+            await routed.start()
+            yield routed.chunks(request.id)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return list((await self._ask("Tokenize", write_prompt(prompt))).ids)
+        reply = await self._call_unary("Tokenize", write_prompt(prompt))
+        return list(reply.ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str((await self._ask("Detokenize", write_tokens(token_ids, "tokens"))).text)
+        reply = await self._call_unary("Detokenize", write_tokens(token_ids, "tokens"))
+        return str(reply.text)
 
     async def drain(self) -> None:
+        """Refuses new requests, and waits for the open ones to end."""
         self._draining = True
-        while self._open:
-            await asyncio.sleep(0.05)
+        while self._open_requests:
+            await asyncio.sleep(_DRAIN_POLL_S)
 
-    async def _ask(self, method: str, message: pb.GenerateRequest | pb.Tokens) -> Any:
-        with self._journey(method.lower(), Origin(), pb.Relayed(), _NO_MARKS, message.ByteSize()) as journey:
-            return await journey.ask(method, message)
+    async def _call_unary(self, method: str, message: pb.GenerateRequest | pb.Tokens) -> Any:
+        with self._open(method.lower(), Origin(), pb.Relayed(), _NO_HASHES, size_bytes=message.ByteSize()) as routed:
+            return await routed.call_unary(method, message)
 
     @contextlib.contextmanager
-    def _journey(
-        self, name: str, origin: Origin, message: pb.Relayed, marks: PrefixHashes, size_bytes: int
+    def _open(
+        self, name: str, origin: Origin, message: pb.Relayed, hashes: PrefixHashes, size_bytes: int
     ) -> Iterator[RoutedRequest]:
-        self._open += 1
+        """Counts a request against the limits while it is open, and records its outcome under `name`."""
+        self._open_requests += 1
         self._open_bytes += size_bytes
         try:
             with self._telemetry.record(name, origin) as record:
-                journey = RoutedRequest(self._fleet, message, marks, record)
+                routed = RoutedRequest(self._fleet, message, hashes, record)
                 try:
-                    self._check(size_bytes)
-                    yield journey
+                    self._check_admission(size_bytes)
+                    yield routed
                 finally:
-                    journey.leave()
-                    record.facts["resumes"] = journey.resumes
-                    self._resumed.inc(journey.resumes)
+                    routed.detach()
+                    record.attributes["resumes"] = routed.resumes
+                    self._resumed.inc(routed.resumes)
         finally:
-            self._open -= 1
+            self._open_requests -= 1
             self._open_bytes -= size_bytes
             self._ended.labels(record.outcome).inc()
 
-    def _check(self, size_bytes: int) -> None:
-        self.model()
+    def _check_admission(self, size_bytes: int) -> None:
+        self.model()  # Raises while the gateway starts or drains.
         if size_bytes > MAX_REQUEST_BYTES:
             raise InvalidRequest("body", f"the request is over the limit of {format_bytes(MAX_REQUEST_BYTES)}")
-        if self._open > self._settings.max_streams:
+        if self._open_requests > self._settings.max_streams:
             raise Overloaded(f"the gateway has {self._settings.max_streams} open requests; try again shortly")
         if self._open_bytes > MAX_OPEN_BYTES:
             raise Overloaded(f"the gateway holds {format_bytes(MAX_OPEN_BYTES)} of prompts; try again shortly")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 def first_signal() -> asyncio.Future[None]:
-    """Set by SIGTERM or Ctrl-C. A second one exits at once."""
+    """Returns a future that SIGTERM or Ctrl-C sets. A second signal exits at once."""
     loop = asyncio.get_running_loop()
     signalled: asyncio.Future[None] = loop.create_future()
 
@@ -23,5 +23,6 @@ def first_signal() -> asyncio.Future[None]:
 
 
 def exit_now(status: int) -> NoReturn:
+    """Exits without waiting for threads or running exit handlers."""
     sys.stderr.flush()
     os._exit(status)

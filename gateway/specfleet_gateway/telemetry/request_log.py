@@ -1,4 +1,4 @@
-"""A span and a line of JSON for each request. Neither holds any text of a prompt or a reply, nor an error's message."""
+"""Records each request as a line of JSON and a span. Neither holds a prompt, a reply or an error's message."""
 
 from __future__ import annotations
 
@@ -17,75 +17,91 @@ from specfleet_api.generation import InvalidRequest, Origin, Overloaded, Unavail
 from specfleet_api.settings import TRACES_ENV
 
 if TYPE_CHECKING:
-    from specfleet_gateway.telemetry.tracing import Span
+    from specfleet_gateway.telemetry.tracing import RequestSpan, Tracer
 
-REQUEST_ID, TRACEPARENT = "x-request-id", "traceparent"
-_PLAIN = re.compile(r"[!-~]{1,128}")
+REQUEST_ID = "x-request-id"
+TRACEPARENT = "traceparent"
+_SAFE_HEADER = re.compile(r"[!-~]{1,128}")
+"""Short, printable ASCII without spaces, which is safe to log and to send back."""
 _OUTCOMES = {InvalidRequest: "invalid", Overloaded: "overloaded", Unavailable: "unavailable", Exception: "error"}
+"""The outcome of a request that raised is that of the first class that matches."""
 
 
 def read_origin(headers: Mapping[str, str], fallback_id: str) -> Origin:
-    given = [value if _PLAIN.fullmatch(value := headers.get(name, "")) else "" for name in (REQUEST_ID, TRACEPARENT)]
-    return Origin(given[0] or fallback_id, given[1])
+    """Reads the request id and the trace context. A value that is not safe counts as absent."""
+
+    def read(name: str) -> str:
+        value = headers.get(name, "")
+        return value if _SAFE_HEADER.fullmatch(value) else ""
+
+    return Origin(read(REQUEST_ID) or fallback_id, read(TRACEPARENT))
 
 
-class JsonLines(logging.Formatter):
+class JsonFormatter(logging.Formatter):
+    """Formats log records like the lines of the request log."""
+
     def format(self, record: logging.LogRecord) -> str:
-        facts = {"error": self.formatException(record.exc_info)} if record.exc_info else {}
-        return _line(record.levelname.lower(), record.getMessage(), facts)
+        attributes = {"error": self.formatException(record.exc_info)} if record.exc_info else {}
+        return _json_line(record.levelname.lower(), record.getMessage(), attributes)
 
 
-def _line(level: str, message: str, facts: Mapping[str, object]) -> str:
+def _json_line(level: str, message: str, attributes: Mapping[str, object]) -> str:
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
-    return json.dumps({"time": now, "level": level, "message": message, **facts})
+    return json.dumps({"time": now, "level": level, "message": message, **attributes})
 
 
 class RequestRecord:
-    """One request in one process."""
+    """What one process will log and trace about one request."""
 
-    def __init__(self, origin: Origin, span: Span | None) -> None:
+    def __init__(self, origin: Origin, span: RequestSpan | None) -> None:
         self._span = span
         self.origin = Origin(origin.request_id, span.traceparent) if span else origin
-        """For the next process."""
+        """What to send to the next process, so that its span becomes a child of this one."""
         self.outcome = "cancelled"
-        self.facts: dict[str, Any] = {"request_id": origin.request_id}
+        self.attributes: dict[str, Any] = {"request_id": origin.request_id}
 
-    def phase(self, name: str, began: float, ended: float, **facts: Any) -> None:
-        """The times are on the monotonic clock."""
+    def add_phase(self, name: str, began: float, ended: float, **attributes: Any) -> None:
+        """Adds a child span, and adds its duration to the attribute `<name>_s`. Times are on the monotonic clock."""
         key = f"{name}_s"
-        self.facts |= facts | {key: round(self.facts.get(key, 0) + ended - began, 6)}
+        self.attributes |= attributes
+        self.attributes[key] = round(self.attributes.get(key, 0) + ended - began, 6)
         if self._span:
-            self._span.child(name, began, ended, facts)
+            self._span.add_child(name, began, ended, attributes)
 
 
 class Telemetry:
-    """Traces go to the collector that OpenTelemetry's own variables name, and nowhere without them."""
+    """A process's request log and tracer. Tracing is on only if OpenTelemetry's own variables name a collector."""
 
     def __init__(self, service: str, log_requests: bool = False) -> None:
-        self._log_requests, self._tracer = log_requests, None
+        self._log_requests = log_requests
+        self._tracer: Tracer | None = None
         if os.environ.get(TRACES_ENV) or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
-            from specfleet_gateway.telemetry.tracing import Tracer  # slow to import
+            from specfleet_gateway.telemetry import tracing  # OpenTelemetry is slow to import.
 
-            self._tracer = Tracer(service)
+            self._tracer = tracing.Tracer(service)
 
     @contextmanager
     def record(self, name: str, origin: Origin) -> Iterator[RequestRecord]:
+        """Covers one request. On leaving, its span ends and its line is written."""
         span = self._tracer.start(name, origin.traceparent) if self._tracer else None
-        record, began = RequestRecord(origin, span), time.monotonic()
+        record = RequestRecord(origin, span)
+        began = time.monotonic()
         try:
             yield record
         except Exception as error:
-            record.outcome = next(word for kind, word in _OUTCOMES.items() if isinstance(error, kind))
+            record.outcome = next(outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind))
             raise
         finally:
-            facts = record.facts | {"outcome": record.outcome}
+            attributes = record.attributes | {"outcome": record.outcome}
             if span:
-                span.end(facts, failed=record.outcome in ("unavailable", "error"))
-                facts["trace_id"] = span.trace_id
+                span.end(attributes, failed=record.outcome in ("unavailable", "error"))
+                attributes["trace_id"] = span.trace_id
             if self._log_requests:
-                sys.stdout.write(_line("info", name, facts | {"seconds": round(time.monotonic() - began, 6)}) + "\n")
+                attributes["seconds"] = round(time.monotonic() - began, 6)
+                sys.stdout.write(_json_line("info", name, attributes) + "\n")
                 sys.stdout.flush()
 
     def close(self) -> None:
+        """Sends the spans that are still buffered."""
         if self._tracer:
             self._tracer.close()

@@ -1,1 +1,1 @@
-"""Helpers that the HTTP and gRPC front ends share."""
+"""Small helpers that the front ends, the router and the engine's server share."""

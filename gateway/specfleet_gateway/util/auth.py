@@ -9,10 +9,10 @@ HOW_TO_AUTHORIZE = "the API key is missing or wrong; send it as `Authorization: 
 
 
 class ApiKey:
-    """Keeps only a digest, so that neither the time of a comparison nor a traceback tells anything of the key."""
+    """Checks requests against the key. It keeps only a digest, so that neither timing nor a traceback leaks the key."""
 
     def __init__(self, key: str) -> None:
-        key = bare_key(key)
+        key = normalize_key(key)
         if not key:
             raise StartupError(f"the API key is empty; put a secret in --api-key or {API_KEY_ENV}, or leave both out")
         if not (key.isascii() and key.isprintable()):
@@ -20,12 +20,13 @@ class ApiKey:
         self._digest = _digest(key)
 
     def admits(self, authorization: str) -> bool:
+        """Whether the value of an `Authorization` header is `Bearer` with this key."""
         scheme, _, given = authorization.partition(" ")
         return hmac.compare_digest(_digest(given.strip()), self._digest) and scheme.lower() == "bearer"
 
 
-def bare_key(key: str) -> str:
-    """A Secret made from a file usually ends in a newline, which no header can carry, and may start with a BOM."""
+def normalize_key(key: str) -> str:
+    """Strips the BOM and the line end that a Secret made from a file may have, and that no header can carry."""
     return key.removeprefix("\ufeff").strip()
 
 

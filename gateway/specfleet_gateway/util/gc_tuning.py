@@ -8,31 +8,44 @@ import traceback
 from specfleet_api.util.heap import trim_heap
 
 _YOUNG_OBJECTS = 10_000
-"""Fewer, and a step's trees and chunks for a full batch outlive collections, which brings on full ones."""
-_SWEEP_PAUSE_S, _SWEEP_SHARE = 10, 0.001
+"""The threshold of the youngest generation. With a lower one, the trees and chunks of a full batch survive
+collections, which brings on full ones.
+"""
+_MIN_INTERVAL_S = 10
+"""The shortest pause between two periodic collections."""
+_MAX_CPU_SHARE = 0.001
+"""The share of a core that periodic collections may take."""
 
 
 def tune_gc() -> None:
-    """Call it after the imports, and before loading what may have to go: no cycle that exists now is ever freed."""
+    """Hides all existing objects from the collector, and makes it run less often.
+
+    Call it after the imports, and before loading anything that may have to go: no cycle that exists is ever freed.
+    """
     gc.collect()
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
 
 
-async def keep_sweeping() -> None:
-    """Runs until cancelled. A calm collector seldom reaches old cycles, such as those of a replica that has gone, and
-    malloc keeps what was freed. Many streams make a sweep dear, and so rare.
+async def collect_periodically(min_interval_s: float = _MIN_INTERVAL_S) -> None:
+    """Runs full collections and returns free memory to the system, until it is cancelled.
+
+    The tuned collector seldom reaches old cycles, such as those of a replica that has gone, and malloc keeps what was
+    freed. Many streams make a collection costly, so interval = max(min_interval_s, last_cpu_s / _MAX_CPU_SHARE).
     """
-    spent_s = 0.0
+    last_cpu_s = 0.0
     while True:
-        await asyncio.sleep(max(_SWEEP_PAUSE_S, spent_s / _SWEEP_SHARE))
+        await asyncio.sleep(max(min_interval_s, last_cpu_s / _MAX_CPU_SHARE))
         began = time.thread_time()
         gc.collect()
         trim_heap()
-        spent_s = time.thread_time() - began
+        last_cpu_s = time.thread_time() - began
 
 
 def release_frames(error: BaseException) -> None:
-    """For an error that is caught in a cycle. The collector counts objects, so large ones would pile up behind it."""
+    """Frees the locals that an error's traceback holds, for an error that is caught in a reference cycle.
+
+    The collector counts objects and not bytes, so large prompts would pile up before it ran.
+    """
     traceback.clear_frames(error.__traceback__)
     error.__context__ = None

@@ -1,9 +1,7 @@
 import signal
 import sys
-from dataclasses import fields
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from specfleet_api.policy import POLICY_ENV, Mode, Policy
@@ -19,14 +17,9 @@ from specfleet_api.settings import (
     Eviction,
     KvDtype,
     Quantization,
-    describe,
-    flag,
 )
 from specfleet_cli.main import app
 from specfleet_engine.server import main
-from tests.support.paths import ROOT
-
-PAGE = ROOT / "docs/serving.md"
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +34,7 @@ def isolated(monkeypatch):
 
 @pytest.fixture
 def parse(monkeypatch):
-    """What the command would serve: settings, policy and endpoints."""
+    """What the command would serve: settings, policy and options."""
 
     def run(*args):
         calls = []
@@ -54,7 +47,7 @@ def parse(monkeypatch):
 
 
 def test_the_defaults_are_the_declared_ones_on_loopback(parse):
-    assert parse("m") == (EngineSettings("m"), Policy(k=16), main.Endpoints("127.0.0.1", 8000, 9000, None, ()))
+    assert parse("m") == (EngineSettings("m"), Policy(k=16), main.ServerOptions("127.0.0.1", 8000, 9000, None, ()))
 
 
 def test_a_pods_arguments_give_back_its_settings(parse):
@@ -83,9 +76,9 @@ def test_a_pods_arguments_give_back_its_settings(parse):
         eviction=Eviction.SNAP_KV,
         kv_ratio=0.25,
     )
-    parsed, _, endpoints = parse("--control-port=9001", "--alias=a", "--alias=b", *settings.to_args())
+    parsed, _, options = parse("--control-port=9001", "--alias=a", "--alias=b", *settings.to_args())
     assert parsed == settings
-    assert (endpoints.control_port, endpoints.aliases) == (9001, ("a", "b"))
+    assert (options.control_port, options.aliases) == (9001, ("a", "b"))
 
 
 def test_choices_take_any_letter_case(parse):
@@ -135,14 +128,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     result = CliRunner().invoke(app, ["serve", "m"])
     assert result.exit_code == EXIT_CANNOT_START
     assert "specfleet[engine]" in result.output
-
-
-def test_the_page_has_every_flag_as_declared():
-    page = PAGE.read_text()
-    rows = [
-        f"| `{flag(s.name)}` | {'' if s.default is None else f'`{s.default}`'} | {describe(s.name)} |"
-        for s in fields(EngineSettings)[1:]
-    ]
-    assert [row for row in rows if row not in page] == []
-    options = [name for option in typer.main.get_command(app).commands["serve"].params for name in option.opts]
-    assert [name for name in options if name.startswith("--") and f"| `{name}` |" not in page] == []

@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from specfleet_api import metrics
-from tests.support.server import Server, eventually, greedy
+from tests.support.server import Server, greedy
+from tests.support.waiting import eventually
 
 
 def open_request(server, kind):

@@ -15,7 +15,8 @@ from specfleet_api import metrics
 from specfleet_api.policy import POLICY_ENV, Mode, Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EXIT_CANNOT_START, HOST_ENV
-from tests.support.server import AUTH, ENV, FREE_PORTS, Server, eventually, greedy
+from tests.support.server import AUTH, ENV, FREE_PORTS, Server, greedy
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +103,7 @@ def test_a_failed_step_fails_open_requests_and_the_process(tmp_path, tiny):
         assert "the step broke" in server.stderr.splitlines()[-1]
 
 
-def test_a_wedged_step_fails_liveness_until_it_ends_and_an_idle_engine_does_not(tmp_path, tiny):
+def test_a_stuck_step_fails_liveness_until_it_ends_and_an_idle_engine_does_not(tmp_path, tiny):
     with Server(tmp_path, tiny.target, "--stuck-after=1") as server, ThreadPoolExecutor() as pool:
         server.wait_ready().complete()
         time.sleep(1.5)
@@ -117,7 +118,7 @@ def test_a_wedged_step_fails_liveness_until_it_ends_and_an_idle_engine_does_not(
 
 
 @pytest.mark.parametrize("client_waits", [True, False])
-def test_a_drain_gives_up_on_a_step_that_turns_out_wedged(tmp_path, tiny, client_waits):
+def test_a_drain_gives_up_on_a_step_that_turns_out_stuck(tmp_path, tiny, client_waits):
     with Server(tmp_path, tiny.target, "--stuck-after=3") as server, server.wait_ready().gate("step"):
         with server.send_unread() as connection:
             server.wait_held()

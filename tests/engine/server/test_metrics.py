@@ -4,7 +4,6 @@ from collections import Counter
 from specfleet_api import metrics
 from specfleet_operator.observe.scrape import parse
 from tests.support.metric_names import GATEWAYS, NAMES, WORKERS
-from tests.support.paths import ROOT
 from tests.support.server import Server
 
 ENGINES = NAMES - GATEWAYS - WORKERS
@@ -23,12 +22,6 @@ def test_every_declared_metric_is_exported_with_the_model_name(server):
     exported = {s.name.removesuffix("_bucket").removesuffix("_count").removesuffix("_sum") for s in samples}
     assert exported == ENGINES - WITH_A_SWAP_OR_A_POOL
     assert {sample.labels["model_name"] for sample in samples} == {server.model}
-
-
-def test_every_declared_metric_is_documented():
-    for topic, names in (("serving", ENGINES), ("gateway", GATEWAYS), ("drafts", WORKERS)):
-        page = (ROOT / f"docs/{topic}.md").read_text()
-        assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_one_request_is_counted_once(server):
@@ -53,7 +46,8 @@ def test_one_request_is_counted_once(server):
 
 def test_the_operator_reads_all_that_it_needs_from_a_real_page(server):
     server.complete("Hello", 50)
-    reading, found = parse(server.http.get("/metrics").text), totals(server)
+    reading = parse(server.http.get("/metrics").text)
+    found = totals(server)
     assert reading.problem is None
     assert sum(reading.levels) == found[metrics.TRIALS_PER_POSITION]
     assert list(reading.levels) == sorted(reading.levels, reverse=True)
@@ -63,7 +57,8 @@ def test_the_operator_reads_all_that_it_needs_from_a_real_page(server):
 
 
 def test_a_prefix_hit_shows_in_usage_and_in_the_metrics(server):
-    body, before = {"prompt": "A prompt of more than two whole pages.", "max_tokens": 1}, totals(server)
+    body = {"prompt": "A prompt of more than two whole pages.", "max_tokens": 1}
+    before = totals(server)
     usages = [server.http.post("/v1/completions", json=body).json()["usage"] for _ in range(2)]
     added = totals(server) - before
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32]

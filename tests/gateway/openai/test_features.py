@@ -34,7 +34,7 @@ TOOLS = [openai.pydantic_function_tool(Weather), {"type": "function", "function"
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("tools")
-    shutil.copytree(tiny.target, model := folder / "model")
+    model = shutil.copytree(tiny.target, folder / "model")
     (model / "chat_template.jinja").write_text(TEMPLATE)
     (model / "generation_config.json").write_text('{"top_k": 1}')
     with engines(folder, 1, str(model), f"--draft={tiny.draft}", "--max-sequences=8", "--max-queue=0") as (started,):
@@ -87,8 +87,8 @@ def test_sampling_options_arrive(front, engine):
     assert front.complete(logit_bias={token: 100}).choices[0].text == "x" * 16
     reply = front.complete(logit_bias={token: 100}, extra_body={"stop_token_ids": [token], "min_tokens": 5})
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (6, "stop")
-    asks = [{}, {"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 0.1}]
-    assert len({front.complete(max_tokens=60, extra_body=each).choices[0].text for each in asks}) == 4
+    penalties = [{}, {"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 0.1}]
+    assert len({front.complete(max_tokens=60, extra_body=each).choices[0].text for each in penalties}) == 4
     with pytest.raises(openai.BadRequestError, match="stop_token_ids"):
         front.complete(extra_body={"stop_token_ids": [-1]})
 

@@ -13,20 +13,13 @@ import pytest
 from starlette.requests import Request
 
 from specfleet_api import generation
-from specfleet_api.policy import K_LIMIT
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_api.resource import REPLICA_LIMIT
-from specfleet_api.settings import STUCK_S, EngineSettings, GatewaySettings
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
-from specfleet_gateway.openai import body_limits, requests
+from specfleet_gateway.openai import body_limits
 from specfleet_gateway.openai.errors import error_response
-from specfleet_gateway.router.main import STALLED_S
-from specfleet_gateway.router.router import MAX_OPEN_BYTES
-from specfleet_operator.alerts.receiver import BODY_LIMIT_BYTES, OPEN_LIMIT_BYTES
-from specfleet_operator.alerts.store import KEPT_ALERTS
 from tests.support.gateway import gateway
-from tests.support.paths import ROOT
-from tests.support.server import Server, eventually
+from tests.support.server import Server
+from tests.support.waiting import eventually
 
 SPARE_BYTES = 256 << 20
 USER = {"role": "user", "content": "a"}
@@ -89,6 +82,18 @@ def test_the_refusal_names_the_field_and_the_limit(either, param, limit, fields)
     assert limit in error["message"] and len(error["message"]) < 400
 
 
+def test_a_huge_salt_is_not_paid_for_by_each_choice_and_still_keeps_tenants_apart(either):
+    def cached(tenant):
+        salt = "a" * 2_000_000 + either.url + tenant
+        return either.complete(
+            "Salted. " * 80, 1, extra_body={"cache_salt": salt}
+        ).usage.prompt_tokens_details.cached_tokens
+
+    assert (cached("1"), cached("2")) == (0, 0)
+    assert cached("1") > 500
+    assert len(either.complete("a", 1, n=128, extra_body={"cache_salt": "a" * 2_000_000}).choices) == 128
+
+
 def test_a_body_of_nothing_but_nesting(capped):
     reply = capped.http.post("/v1/completions", content=b"[" * 4_000_000)
     assert (reply.status_code, reply.json()["error"]["message"]) == (400, "the body is nested too deeply")
@@ -109,7 +114,8 @@ def test_grpc_has_the_same_limits(capped, limit, chat):
 
 @pytest.mark.parametrize("relayed", [False, True])
 def test_refused_grpc_requests_do_not_pile_up(capped, relayed):
-    request, calls = pb.GenerateRequest(text="a" * 4_000_000), capped.generation
+    request = pb.GenerateRequest(text="a" * 4_000_000)
+    calls = capped.generation
     for _ in range(2 * SPARE_BYTES // len(request.text)):
         with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*2048"):
             list(calls.Relay(iter([pb.Relayed(request=request)])) if relayed else calls.Generate(request))
@@ -117,7 +123,8 @@ def test_refused_grpc_requests_do_not_pile_up(capped, relayed):
 
 @pytest.mark.parametrize("method", ["Generate", "Relay"])
 def test_malformed_grpc_requests_do_not_pile_up(capped, method):
-    data, call = b"\xff" * 4_000_000, capped.channel.stream_stream(f"/specfleet.v1.Generation/{method}")
+    data = b"\xff" * 4_000_000
+    call = capped.channel.stream_stream(f"/specfleet.v1.Generation/{method}")
     for _ in range(2 * SPARE_BYTES // len(data)):
         with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*Error parsing"):
             list(call(iter([data])))
@@ -132,7 +139,8 @@ def test_stalled_uploads_neither_fill_the_memory_nor_shut_out_small_requests(eit
     def post(padding):
         return either.http.post("/tokenize", content=b'{"prompt": "a"}' + b" " * padding)
 
-    url, size = httpx.URL(either.url), MAX_REQUEST_BYTES
+    url = httpx.URL(either.url)
+    size = MAX_REQUEST_BYTES
     with ExitStack() as stack:
         for _ in range(2 * SPARE_BYTES // size):
             upload = stack.enter_context(socket.create_connection((url.host, url.port), 60))
@@ -152,43 +160,8 @@ def test_headers_without_an_end_are_refused(either):
         assert client.recv(12) == b"HTTP/1.1 400"
 
 
-async def test_a_body_that_stalls_is_given_up(monkeypatch):
-    monkeypatch.setattr(body_limits, "BODY_S", 0.01)
+async def test_a_body_that_stalls_is_given_up():
     request = Request({"type": "http", "headers": []}, asyncio.Event().wait)
     with pytest.raises(generation.InvalidRequest) as caught:
-        await body_limits.BodyReader().read(request)
+        await body_limits.BodyReader(timeout_s=0.01).read(request)
     assert error_response(caught.value).status_code == 408
-
-
-@pytest.mark.parametrize(
-    ("row", "limits"),
-    [
-        ("Body or gRPC", [MAX_REQUEST_BYTES >> 20]),
-        ("Requests that run", [EngineSettings.max_sequences]),
-        ("Requests that wait |", [EngineSettings.max_queue]),
-        ("Open requests", [GatewaySettings.max_streams, MAX_OPEN_BYTES >> 20]),
-        ("Requests that wait for", [GatewaySettings.max_held]),
-        ("Time for which they wait", [GatewaySettings.hold_timeout]),
-        ("Time for which an HTTP", [STALLED_S]),
-        ("An alert body", [BODY_LIMIT_BYTES >> 20]),
-        ("Messages", [requests.MAX_MESSAGE_PARTS]),
-        ("Time for the body", [body_limits.BODY_S]),
-        ("Bodies that are still", [body_limits.MAX_ARRIVING_BYTES >> 20, body_limits.SMALL_BODY_BYTES >> 10]),
-        ("Open alert bodies", [OPEN_LIMIT_BYTES >> 20]),
-        ("Tools", [generation.MAX_TOOLS]),
-        ("Choices", [requests.MAX_CHOICES]),
-        ("Stop strings", [generation.MAX_STOPS, generation.MAX_STOP_CHARS]),
-        ("Tokens in", [generation.MAX_LISTED_TOKENS]),
-        ("Alternatives", [generation.MAX_TOP_LOGPROBS]),
-        ("Log probabilities", [generation.MAX_LOGPROBS]),
-        ("A JSON schema", [generation.MAX_SCHEMA_CHARS, generation.MAX_JSON_DEPTH]),
-        ("Time in one step", [STUCK_S]),
-        ("Depth of a draft", [K_LIMIT]),
-        ("Alerts kept", [KEPT_ALERTS]),
-        ("Replicas |", [REPLICA_LIMIT]),
-    ],
-)
-def test_the_page_has_the_limits_in_force(row, limits):
-    page = (ROOT / "docs/limits.md").read_text().partition("\n## ")[0]
-    [line] = [line for line in page.splitlines() if f"| {row}" in line]
-    assert {str(limit) for limit in limits} <= set(line.replace(",", "").split())

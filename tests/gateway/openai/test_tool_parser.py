@@ -2,7 +2,7 @@
 
 import pytest
 
-from specfleet_gateway.openai.tool_parser import CallReader
+from specfleet_gateway.openai.tool_parser import ToolCallParser
 
 ARGUMENTS = '{"city": "Gh\\"ent}\\\\", "when": {"day": [1]}}'
 HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
@@ -10,10 +10,12 @@ LLAMA = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
 CALL = ("weather", ARGUMENTS)
 
 
-def read(text, size, several=True, listed=False):
-    reader, content, calls = CallReader(["weather", "we"], several, listed), "", []
+def read(text, size, parallel=True, allow_list=False):
+    parser = ToolCallParser(["weather", "we"], parallel, allow_list)
+    content = ""
+    calls = []
     for start in range(0, len(text), size):
-        piece, deltas = reader.read(text[start : start + size], last=start + size >= len(text))
+        piece, deltas = parser.feed(text[start : start + size], last=start + size >= len(text))
         content += piece
         for delta in deltas:
             calls += [[delta["function"]["name"], ""]] if "id" in delta else []
@@ -37,7 +39,7 @@ def read(text, size, several=True, listed=False):
 )
 def test_calls(text, content, calls):
     for size in (1, 2, 7, 1000):
-        assert read(text, size, listed=True) == (content, calls)
+        assert read(text, size, allow_list=True) == (content, calls)
 
 
 @pytest.mark.parametrize(
@@ -60,10 +62,10 @@ def test_other_text_stays_whole(text):
 
 
 def test_only_the_first_call_unless_several_are_allowed():
-    assert read(HERMES * 2, 3, several=False) == ("", [CALL])
+    assert read(HERMES * 2, 3, parallel=False) == ("", [CALL])
 
 
-def test_a_call_that_is_rehearsed_in_a_thought_is_made_once():
+def test_a_call_that_is_drafted_in_the_reasoning_is_made_once():
     thought = f"<think>\nI could write {HERMES}</think>"
     for size in (1, 1000):
         assert read(f"{thought}\n\n{HERMES}", size) == (thought, [CALL])
@@ -72,4 +74,4 @@ def test_a_call_that_is_rehearsed_in_a_thought_is_made_once():
 
 def test_a_strict_call_that_no_schema_has_held_stays_text():
     text = '<tool_call>{"arguments": {}, "name": "we"}</tool_call>'
-    assert CallReader(["we"], True, strict=["we"]).read(text, last=True) == (text, [])
+    assert ToolCallParser(["we"], parallel=True, strict=["we"]).feed(text, last=True) == (text, [])

@@ -1,4 +1,4 @@
-"""Engines go, and streams go on."""
+"""Streams resume on another replica when their engine goes."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,28 +8,36 @@ import openai
 import pytest
 
 from specfleet_api import metrics
-from tests.support.gateway import busy, engines, gateway
-from tests.support.server import eventually
+from tests.support.gateway import busy, engines, gateway, tuned_gateway
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+TIMEOUTS = {"silence_s": 6, "drain_grace_s": 1}
+"""The silence stays long enough that a busy machine is not taken for a frozen engine."""
+
 
 def test_one_stream_outlives_a_killed_a_frozen_and_a_draining_engine(tmp_path, tiny):
-    ask = {"max_tokens": 1900, "temperature": 1, "seed": 5, "stop": ["never", "ÿÿÿÿ"]}
-    with engines(tmp_path, 4, tiny.target) as left, gateway(tmp_path, left) as front, ThreadPoolExecutor() as pool:
-        expected = front.complete(**ask).choices[0].text
+    options = {"max_tokens": 1900, "temperature": 1, "seed": 5, "stop": ["never", "ÿÿÿÿ"]}
+    with (
+        engines(tmp_path, 4, tiny.target) as remaining,
+        tuned_gateway(tmp_path, remaining, replica_timeouts=TIMEOUTS) as front,
+        ThreadPoolExecutor() as pool,
+    ):
+        expected = front.complete(**options).choices[0].text
         with ExitStack() as gates:
-            for engine in left:
+            for engine in remaining:
                 gates.enter_context(engine.gate("slow"))
             chunks = []
-            stream = front.complete(**ask, stream=True, stream_options={"include_usage": True})
+            stream = front.complete(**options, stream=True, stream_options={"include_usage": True})
             reading = pool.submit(lambda: [chunks.append(chunk) for chunk in stream])
-            for blow in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
-                left.remove(engine := busy(left))
+            for signal_number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
+                engine = busy(remaining)
+                remaining.remove(engine)
                 enough = len(chunks) + 3
                 eventually(lambda enough=enough: len(chunks) > enough)
-                engine.process.send_signal(blow)
-            busy(left)
+                engine.process.send_signal(signal_number)
+            busy(remaining)
             assert engine.process.wait(60) == 0
         reading.result()
         assert "".join(chunk.choices[0].text for chunk in chunks[:-1]) == expected
@@ -80,23 +88,20 @@ def test_requests_wait_for_a_replica_within_limits_and_a_stopping_gateway_finish
         assert front.process.wait(60) == 0
 
 
-def test_a_request_that_raises_is_not_tried_again(tmp_path, tiny):
-    with engines(tmp_path, 1, tiny.target) as (engine,), gateway(tmp_path, [engine]) as front, engine.gate("poison"):
-        reply = front.http.post("/v1/completions", json={"prompt": "a", "top_k": 13})
-        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "request_failed")
-        assert front.metric(metrics.RESUMED) == 0 and front.complete().usage.completion_tokens == 16
-
-
-def test_a_wedged_engine_loses_its_streams_to_another_and_ends_at_one_signal(tmp_path, tiny):
-    with engines(tmp_path, 2, tiny.target, "--stuck-after=2") as both, gateway(tmp_path, both) as front:
+def test_a_stuck_engine_loses_its_streams_to_another_and_ends_at_one_signal(tmp_path, tiny):
+    with (
+        engines(tmp_path, 2, tiny.target, "--stuck-after=2") as both,
+        tuned_gateway(tmp_path, both, replica_timeouts=TIMEOUTS) as front,
+    ):
         expected = front.complete(max_tokens=300).choices[0].text
         with ThreadPoolExecutor() as pool, ExitStack() as lingering:
             for engine in both:
                 lingering.enter_context(engine.gate("linger"))
             reply = pool.submit(front.complete, max_tokens=300)
-            with (wedged := busy(both)).gate("step"):
-                wedged.wait_held()
+            stuck = busy(both)
+            with stuck.gate("step"):
+                stuck.wait_held()
                 lingering.close()
                 assert reply.result().choices[0].text == expected
-                wedged.process.terminate()
-                assert wedged.process.wait(60) == 1
+                stuck.process.terminate()
+                assert stuck.process.wait(60) == 1

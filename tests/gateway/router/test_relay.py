@@ -50,13 +50,14 @@ async def stub(address):
         yield stubs.GenerationStub(channel)
 
 
-async def asked(call, tokens, name=""):
-    await (relay := Relay(call)).write(pb.Relayed(request_id=name, request=pb.GenerateRequest(generated=tokens)))
+async def send_request(call, tokens):
+    relay = Relay(call)
+    await relay.write(pb.Relayed(request=pb.GenerateRequest(generated=tokens)))
     return relay
 
 
 async def test_replies_come_in_order_and_then_the_status(stub):
-    relay = await asked(stub.Relay(), range(20))
+    relay = await send_request(stub.Relay(), range(20))
     assert [(await relay.read()).token_ids[0] for _ in range(20)] == list(range(20))
     await relay.write(pb.Relayed(request_id="fail"))
     with pytest.raises(grpc.aio.AioRpcError, match="it failed"):
@@ -67,7 +68,8 @@ async def test_a_write_that_fails_on_a_live_call_raises(stub, monkeypatch):
     async def fail(message):
         raise MemoryError
 
-    relay = Relay(call := stub.Relay())
+    call = stub.Relay()
+    relay = Relay(call)
     monkeypatch.setattr(call, "write", fail)
     with pytest.raises(MemoryError):
         await relay.write(pb.Relayed())
@@ -76,7 +78,8 @@ async def test_a_write_that_fails_on_a_live_call_raises(stub, monkeypatch):
 
 @pytest.mark.parametrize("turns", range(6))
 async def test_a_write_ends_if_the_call_is_cancelled_before_it_has_begun(stub, turns):
-    before, relay = asyncio.all_tasks(), Relay(stub.Relay())
+    before = asyncio.all_tasks()
+    relay = Relay(stub.Relay())
     writing = asyncio.create_task(relay.write(pb.Relayed()))
     for _ in range(turns):
         await asyncio.sleep(0)
@@ -88,7 +91,8 @@ async def test_a_write_ends_if_the_call_is_cancelled_before_it_has_begun(stub, t
 
 
 async def test_it_reads_little_ahead_and_its_task_ends_with_the_call(stub):
-    before, relay = asyncio.all_tasks(), await asked(stub.Relay(), range(100))
+    before = asyncio.all_tasks()
+    relay = await send_request(stub.Relay(), range(100))
     assert (await relay.read()).token_ids == [0]
     await asyncio.sleep(0.5)
     relay.cancel()
@@ -108,7 +112,8 @@ class Heap(ctypes.Structure):
 
 def used_bytes():
     gc.collect()
-    (measure := ctypes.CDLL(None).mallinfo2).restype = Heap
+    measure = ctypes.CDLL(None).mallinfo2
+    measure.restype = Heap
     return measure().sizes[7]
 
 
@@ -116,7 +121,7 @@ async def test_a_client_that_leaves_costs_no_memory(stub):
     """Cancelling the call's own read loses 96 bytes or more each time."""
 
     async def leave():
-        relay = await asked(stub.Relay(), [1])
+        relay = await send_request(stub.Relay(), [1])
         await relay.read()
         with suppress(TimeoutError):
             await asyncio.wait_for(relay.read(), 0.001)

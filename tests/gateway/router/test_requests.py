@@ -15,9 +15,10 @@ from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
 from specfleet_api.settings import EXIT_CANNOT_START, TRACES_ENV
 from specfleet_gateway.server.listeners import KEEP_ALIVE_S
-from tests.support.gateway import busy, engines, gateway, logged
+from tests.support.gateway import busy, engines, gateway, logged, tuned_gateway
 from tests.support.metric_names import GATEWAYS
-from tests.support.server import ENV, eventually, greedy
+from tests.support.server import ENV, greedy
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -90,17 +91,6 @@ def test_any_gateway_finds_the_engine_that_holds_a_prefix(tmp_path, front, pair)
     assert cached(front, prompts[0], cache_salt="other") == 0
 
 
-def test_a_huge_salt_is_not_paid_for_by_each_choice_and_still_keeps_tenants_apart(tmp_path, tiny):
-    def cached(salt):
-        reply = front.complete("Salted. " * 80, 1, extra_body={"cache_salt": "a" * 2_000_000 + salt})
-        return reply.usage.prompt_tokens_details.cached_tokens
-
-    with engines(tmp_path, 1, tiny.target) as roomy, gateway(tmp_path, roomy) as front:
-        assert (cached("1"), cached("2")) == (0, 0)
-        assert cached("1") > 500
-        assert len(front.complete("a", 1, n=128, extra_body={"cache_salt": "a" * 2_000_000}).choices) == 128
-
-
 def test_an_engine_says_when_a_prefix_has_left_its_cache(pair):
     reports = stubs.ReplicaStub(pair[0].channel).Watch(pb.Empty(), timeout=120)
     pair[0].complete("The first. " * 60, 1)
@@ -120,6 +110,13 @@ def test_a_client_that_leaves_stops_the_engine(front, pair, stream):
         engine.wait_idle()
     assert engine.metric(metrics.REQUEST_SUCCESS) == finished
     eventually(lambda: front.metric(metrics.OPEN) == 0)
+
+
+def test_a_request_that_raises_is_not_tried_again(front, pair):
+    with pair[0].gate("poison"), pair[1].gate("poison"):
+        reply = front.http.post("/v1/completions", json={"prompt": "a", "top_k": 13})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "request_failed")
+        assert front.metric(metrics.RESUMED) == 0 and front.complete().usage.completion_tokens == 16
 
 
 def test_a_full_fleet_answers_429(front, pair):
@@ -148,13 +145,8 @@ def test_a_request_id_that_is_long_or_not_printable_is_replaced(front, given):
     eventually(lambda: reply.json()["id"] in [line["request_id"] for line in logged(front)])
 
 
-def lowered(tmp_path, pair, module, limit):
-    start = f"import specfleet_gateway.{module} as m; m.{limit}; from specfleet_cli.main import app; app()"
-    return gateway(tmp_path, pair, python=("-c", start))
-
-
 def test_a_reply_with_too_many_logprobs_has_to_be_streamed(tmp_path, pair):
-    with lowered(tmp_path, pair, "replies", "MAX_LOGPROBS = 30") as front:
+    with tuned_gateway(tmp_path, pair, max_logprobs=30) as front:
         assert len(front.complete(max_tokens=10, logprobs=2).choices[0].logprobs.tokens) == 10
         with pytest.raises(openai.BadRequestError, match="over 30 logprobs; stream it"):
             front.complete(max_tokens=11, logprobs=2)
@@ -163,8 +155,9 @@ def test_a_reply_with_too_many_logprobs_has_to_be_streamed(tmp_path, pair):
 
 
 def test_a_client_that_stays_and_reads_nothing_is_disconnected(tmp_path, pair):
-    with lowered(tmp_path, pair, "router.process", "STALLED_S = 1") as front, front.send_unread(stream=True) as unread:
-        port, process = unread.getsockname()[1], psutil.Process(front.process.pid)
+    with tuned_gateway(tmp_path, pair, stalled_s=1) as front, front.send_unread(stream=True) as unread:
+        port = unread.getsockname()[1]
+        process = psutil.Process(front.process.pid)
 
         def connected():
             return any(each.raddr and each.raddr.port == port for each in process.net_connections())
@@ -189,13 +182,14 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 
 def test_a_key_a_trace_and_a_request_id_reach_the_engine_and_the_prompt_is_not_recorded(tmp_path, tiny):
-    collector, server = Collector(), grpc.server(ThreadPoolExecutor(2))
+    collector = Collector()
+    server = grpc.server(ThreadPoolExecutor(2))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
     env = {TRACES_ENV: f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     env |= {"SPECFLEET_API_KEY": "key\n", "no_grpc_proxy": "127.0.0.1"}
     server.start()
-    trace, headers = "4bf92f3577b34da6a3ce929d0e0e4736", {"x-request-id": "order-17"}
-    headers["traceparent"] = f"00-{trace}-00f067aa0ba902b7-01"
+    trace = "4bf92f3577b34da6a3ce929d0e0e4736"
+    headers = {"x-request-id": "order-17", "traceparent": f"00-{trace}-00f067aa0ba902b7-01"}
     with (
         engines(tmp_path, 1, tiny.target, f"--draft={tiny.draft}", "--log-requests", env=env) as (engine,),
         gateway(tmp_path, [engine], env=env) as front,
@@ -213,7 +207,7 @@ def test_a_key_a_trace_and_a_request_id_reach_the_engine_and_the_prompt_is_not_r
     assert {span.trace_id.hex() for span in spans.values()} == {trace}
     for child, parent in (("generate", "request"), ("queue", "generate"), ("decode", "generate")):
         assert spans[child].parent_span_id == spans[parent].span_id
-    decode = {fact.key: fact.value.int_value for fact in spans["decode"].attributes}
+    decode = {each.key: each.value.int_value for each in spans["decode"].attributes}
     assert decode["specfleet.draft_tokens"] >= decode["specfleet.accepted_tokens"] > 0
     for line in lines:
         assert (line["request_id"], line["trace_id"], line["outcome"]) == ("order-17", trace, "length")

@@ -13,8 +13,8 @@ from specfleet_api.generation import Chat, Message, Overloaded, Request, Unavail
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
 from specfleet_api.settings import GatewaySettings
-from specfleet_gateway.router.fleet import Fleet, Member
-from specfleet_gateway.router.load_balancer import Placement
+from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.router import Router
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.util.prefix_hash import hash_prefixes
@@ -35,8 +35,8 @@ async def routed(generate, replicas=1, **settings):
     stubs.add_ReplicaServicer_to_server(engine, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
-    fleet = Fleet("model", GatewaySettings(**settings), (), Placement())
-    fleet.update({str(number): Member(address) for number in range(replicas)})
+    fleet = Fleet("model", GatewaySettings(**settings), (), PrefixAwareBalancer())
+    fleet.update({str(number): Endpoint(address) for number in range(replicas)})
     while len(fleet.serving()) < replicas:
         await asyncio.sleep(0.01)
     try:
@@ -115,52 +115,54 @@ async def test_open_requests_are_bounded_in_number_and_in_bytes(prompt, fit, mes
                     await stack.enter_async_context(router.generate(Request("a", prompt)))
 
 
-class Cache:
+class CachingReplica:
     """A replica that keeps all that it is sent."""
 
     def __init__(self, **report):
-        self.report, self.prefixes, self.load, self.intake = (
-            pb.Report(capacity_tokens=20_000, **report),
-            set(),
-            0,
-            (0, 0),
-        )
+        self.report = pb.Report(capacity_tokens=20_000, **report)
+        self.prefixes = set()
+        self.load = 0
 
 
-def place(placement, replicas, *turns):
-    marks = hash_prefixes(Chat(tuple(Message("user", turn) for turn in turns)), "")
-    chosen = placement.choose(replicas, marks)
-    chosen.prefixes.update(marks.digests.values())
+def route(balancer, replicas, *turns):
+    hashes = hash_prefixes(Chat(tuple(Message("user", turn) for turn in turns)), "")
+    chosen = balancer.choose(replicas, hashes)
+    chosen.prefixes.update(hashes.digests.values())
     return replicas.index(chosen)
 
 
 def test_conversations_with_one_system_prompt_spread_out_and_stay_put():
-    placement, replicas, system = Placement(), [Cache() for _ in range(3)], "Be helpful. " * 100
+    balancer = PrefixAwareBalancer()
+    replicas = [CachingReplica() for _ in range(3)]
+    system = "Be helpful. " * 100
     homes = [
-        [place(placement, replicas, system, *[f"Talk {talk}. " * 120] * turns) for talk in range(24)]
+        [route(balancer, replicas, system, *[f"Talk {conversation}. " * 120] * turns) for conversation in range(24)]
         for turns in range(1, 5)
     ]
     assert homes[1:] == homes[:-1] and min(Counter(homes[0]).values()) >= 4 and len(set(homes[0])) == 3
 
 
 def test_a_new_replica_takes_new_conversations_and_leaves_the_others_where_they_are():
-    placement, replicas = Placement(), [Cache()]
-    for talk in range(20):
-        place(placement, replicas, f"Talk {talk}. " * 120)
-    replicas.append(Cache())
-    assert {place(placement, replicas, f"Talk {talk}. " * 160) for talk in range(20)} == {0}
-    assert {place(placement, replicas, f"Talk {talk}. " * 120) for talk in range(20, 30)} == {1}
+    balancer = PrefixAwareBalancer()
+    replicas = [CachingReplica()]
+    for conversation in range(20):
+        route(balancer, replicas, f"Talk {conversation}. " * 120)
+    replicas.append(CachingReplica())
+    assert {route(balancer, replicas, f"Talk {conversation}. " * 160) for conversation in range(20)} == {0}
+    assert {route(balancer, replicas, f"Talk {conversation}. " * 120) for conversation in range(20, 30)} == {1}
 
 
 def test_a_hot_prefix_spills_over():
-    placement, replicas = Placement(), [Cache() for _ in range(3)]
+    balancer = PrefixAwareBalancer()
+    replicas = [CachingReplica() for _ in range(3)]
     for _ in range(60):
-        replicas[place(placement, replicas, "Hot. " * 2000)].load += 1
+        replicas[route(balancer, replicas, "Hot. " * 2000)].load += 1
     assert max(replica.load for replica in replicas) <= 26
 
 
 @pytest.mark.parametrize("report", [{"kv_usage": 0.95}, {"waiting": 3}])
-def test_a_crowded_replica_is_passed_over_unless_all_are(report):
-    placement, crowded = Placement(), Cache(**report)
-    assert place(placement, [crowded], "Hot. " * 2000) == 0
-    assert place(placement, [crowded, Cache()], "Hot. " * 2000) == 1
+def test_a_saturated_replica_is_passed_over_unless_all_are(report):
+    balancer = PrefixAwareBalancer()
+    saturated = CachingReplica(**report)
+    assert route(balancer, [saturated], "Hot. " * 2000) == 0
+    assert route(balancer, [saturated, CachingReplica()], "Hot. " * 2000) == 1

@@ -16,9 +16,9 @@ from specfleet_api.settings import GatewaySettings
 from specfleet_gateway.grpc.service import GenerationService
 from specfleet_gateway.openai.app import create_app
 from specfleet_gateway.openai.requests import CompletionBody
-from specfleet_gateway.openai.responses import Completion
-from specfleet_gateway.router.fleet import Fleet, Member
-from specfleet_gateway.router.load_balancer import Placement
+from specfleet_gateway.openai.responses import CompletionResponse
+from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.routed_request import RoutedRequest
 from specfleet_gateway.router.router import Router
 from specfleet_gateway.server.listeners import grpc_server
@@ -55,11 +55,11 @@ async def test_a_gateway_lets_go_of_what_a_full_replica_refuses():
     stubs.add_GenerationServicer_to_server(GenerationService(Full()), server)
     stubs.add_ReplicaServicer_to_server(Full(), server)
     await server.start()
-    fleet = Fleet("model", GatewaySettings(), (), Placement())
+    fleet = Fleet("model", GatewaySettings(), (), PrefixAwareBalancer())
     router = Router(fleet, GatewaySettings(), CollectorRegistry(), Telemetry("gateway"))
-    fleet.update({"full": Member(address, ready=True)})
+    fleet.update({"full": Endpoint(address, ready=True)})
     try:
-        await fleet.useful.wait()
+        await fleet.synced.wait()
         for _ in range(20):
             try:
                 async with router.generate(Request("id", "Once")):
@@ -75,23 +75,24 @@ async def test_a_gateway_lets_go_of_what_a_full_replica_refuses():
 async def test_the_front_end_lets_go_of_a_refused_body():
     """It calls the handler itself, since some versions of Starlette would drop the traceback afterwards."""
     handle = create_app(Full(), CollectorRegistry()).exception_handlers[Overloaded]
-    body, scope = CompletionBody(prompt="Once"), {"type": "http"}
+    body = CompletionBody(prompt="Once")
+    scope = {"type": "http"}
     held = weakref.ref(body)
     try:
-        await Completion(Full(), Full().model(), body)(scope, asyncio.Event().wait, None)
+        await CompletionResponse(Full(), Full().model(), body)(scope, asyncio.Event().wait, None)
     except Overloaded as error:
         assert (await handle(HttpRequest(scope), error)).status_code == 429
     del body
     assert held() is None
 
 
-async def test_a_sweep_frees_a_cycle_that_the_collector_does_not_reach(monkeypatch):
-    monkeypatch.setattr(gc_tuning, "_SWEEP_PAUSE_S", 0)
-    cycle, freed = Full(), asyncio.Event()
+async def test_a_periodic_collection_frees_a_cycle_that_the_collector_does_not_reach():
+    cycle = Full()
+    freed = asyncio.Event()
     cycle.itself = cycle
     weakref.finalize(cycle, freed.set)
     del cycle
     assert not freed.is_set()
-    sweeper = asyncio.create_task(gc_tuning.keep_sweeping())
+    collector = asyncio.create_task(gc_tuning.collect_periodically(min_interval_s=0))
     await asyncio.wait_for(freed.wait(), 60)
-    sweeper.cancel()
+    collector.cancel()
