@@ -189,7 +189,7 @@ def test_pods_outlive_the_api_server_and_down_outlives_the_agent(local):
     api.kill()
     os.kill(int(victim), signal.SIGKILL)
     eventually(lambda: "tried again" in layout.log("node-agent").read_text())
-    with processes.spawn("kube-apiserver", argv, {}, layout.home, layout.log("kube-apiserver")):
+    with processes.spawn("kube-apiserver", argv, env={}, cwd=layout.home, log=layout.log("kube-apiserver")):
         try:
             eventually(lambda: cluster.kubectl("get", "--raw=/readyz", check=False) == "ok", pause_s=1)
             eventually(lambda: pid_of("victim") != victim)

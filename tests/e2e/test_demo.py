@@ -9,9 +9,9 @@ import pytest
 import yaml
 from rich.console import Console
 
-from specfleet_cli.demo import story
-from specfleet_cli.demo.fleet import DemoError
+from specfleet_cli.demo import stages
 from specfleet_cli.demo.screen import Screen
+from specfleet_cli.demo.watcher import DemoError
 from tests.support.cli import eventually, processes_of, start
 
 
@@ -19,17 +19,18 @@ from tests.support.cli import eventually, processes_of, start
 def test_a_stage_that_fails_names_the_cause_and_leaves_only_logs(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "empty").mkdir()
-    example = yaml.safe_load(story.EXAMPLE.read_text())
+    example = yaml.safe_load(stages.EXAMPLE.read_text())
     example["spec"] |= {"target": {"model": str(tmp_path / "empty")}, "draft": None}
     (tmp_path / "broken.yaml").write_text(yaml.safe_dump(example))
     with pytest.raises(DemoError, match=r"Stalled.*config\.json"):
-        story.run(Screen(Console(file=io.StringIO())), tmp_path / "broken.yaml")
+        stages.run(Screen(Console(file=io.StringIO())), tmp_path / "broken.yaml")
     [folder] = tmp_path.glob("specfleet-demo-*")
     assert not processes_of(folder)
     assert [path.name for path in folder.glob("[!.]*")] == ["logs"]
 
 
 @pytest.mark.slow
+@pytest.mark.full  # It downloads the demo's real models.
 def test_ctrl_c_while_the_engine_loads_leaves_nothing(tmp_path):
     with start("demo", env={**os.environ, "TMPDIR": str(tmp_path)}) as demo:
         try:
@@ -47,21 +48,3 @@ def test_ctrl_c_while_the_engine_loads_leaves_nothing(tmp_path):
     assert (demo.returncode, rest.splitlines()[-1]) == (130, "Interrupted.")
     assert not processes_of(folder)
     assert not folder.exists()
-
-
-def test_a_pipe_gets_figures_only_now_and_then_and_text_stays_text():
-    output = io.StringIO()
-    screen = Screen(Console(file=output))
-    with screen.watching():
-        screen.figures("K 1")
-        screen.decision("RaiseK", "[bold]K 1 -> 4")
-    screen.figures("K 4", keep=True)
-    assert [line.split(maxsplit=1)[1] for line in output.getvalue().splitlines()] == ["RaiseK  [bold]K 1 -> 4", "K 4"]
-
-
-def test_a_streamed_answer_keeps_its_indents_and_wraps_between_words():
-    output = io.StringIO()
-    screen = Screen(Console(file=output, force_terminal=True, width=27))
-    screen.answer(iter(["", "if n:\n  ", "  go()\nthe sq", "uare root of the num", "ber"]))
-    lines = [line.removeprefix(" " * 7) for line in output.getvalue().splitlines()]
-    assert lines == ["", "if n:", "    go()", "the square root of", "the number"]

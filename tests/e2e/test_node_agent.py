@@ -31,6 +31,8 @@ QUICK = {"periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 10}
 
 
 class Pods:
+    """Creates and watches plain pods of one container in a test's namespace."""
+
     def __init__(self, cluster, namespace):
         self.cluster = cluster
         self.namespace = namespace
@@ -171,18 +173,19 @@ def test_a_pod_has_its_own_accounts_rights_or_none(pods, cluster):
     assert bare["HOME"] != str(Path.home())
 
 
-async def test_a_token_is_renewed(pods, cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "_TOKEN_RENEWAL_S", 0.2)
+async def test_a_token_is_renewed(pods, cluster, tmp_path):
     pods.create("account", IDLE)
-    pod, layout = pods.get("account"), Layout(tmp_path)
+    pod = pods.get("account")
+    layout = Layout(tmp_path)
     layout.state.mkdir()
     layout.pki.symlink_to(cluster.local.layout.pki)
     server = server_url(cluster.local.layout)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=admin_tls(layout))) as session:
         box = sandbox.Sandbox(sandbox.Host(Api(server, session), layout, None, {}), pod, "127.0.0.1")
-        config = Path((await box.environment(pod["spec"]["containers"][0]))["KUBECONFIG"])
+        config = Path((await box.prepare_environment(pod["spec"]["containers"][0]))["KUBECONFIG"])
         token = Path(yaml.safe_load(config.read_text())["users"][0]["user"]["tokenFile"])
-        first, renewal = token.read_text(), asyncio.create_task(box.keep_token_fresh())
+        first = token.read_text()
+        renewal = asyncio.create_task(box.keep_token_fresh(renewal_s=0.2))
         await asyncio.to_thread(eventually, lambda: token.read_text() != first)
         renewal.cancel()
     assert "serviceaccount" in cluster.kubectl(f"--kubeconfig={config}", "auth", "whoami")
@@ -250,7 +253,8 @@ def test_pre_stop_comes_before_sigterm(pods, tmp_path):
     script = "trap 'echo term >> order; exit' TERM; touch order; while sleep 0.1; do :; done"
     hook = {"exec": {"command": ["sh", "-c", "sleep 0.5; echo hook >> order"]}}
     pods.create("exec", ["sh", "-c", script], workingDir=str(tmp_path), lifecycle={"preStop": hook})
-    probe, drain = {"tcpSocket": {"port": 8000}, **QUICK}, {"httpGet": {"path": "/drain", "port": 8000}}
+    probe = {"tcpSocket": {"port": 8000}, **QUICK}
+    drain = {"httpGet": {"path": "/drain", "port": 8000}}
     pods.create("http", SERVE_FILES, readinessProbe=probe, lifecycle={"preStop": drain})
     pods.kubectl("wait", "pod/http", "--for=condition=Ready")
     eventually((tmp_path / "order").exists)

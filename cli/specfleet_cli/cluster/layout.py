@@ -16,11 +16,13 @@ class ClusterError(Exception):
 
 @dataclass(frozen=True)
 class Layout:
+    """The paths inside a cluster's folder."""
+
     root: Path
 
     @property
     def marker(self) -> Path:
-        """Says that the folder is ours to write in, and is locked while `up` or `down` works."""
+        """A file that marks the folder as a cluster's. It is also the lock that `up` and `down` hold."""
         return self.root / ".specfleet-cluster"
 
     @property
@@ -41,7 +43,7 @@ class Layout:
 
     @property
     def state(self) -> Path:
-        """Private to the user, and removed by `down`."""
+        """The cluster's working files, which are private to the user and are removed by `down`."""
         return self.root / "state"
 
     @property
@@ -55,7 +57,7 @@ class Layout:
 
     @property
     def pod_launcher(self) -> Path:
-        """What `specfleet` means in a pod."""
+        """The script that runs when a pod's command is `specfleet`."""
         return self.state / "pod-bin" / "specfleet"
 
     @property
@@ -75,7 +77,7 @@ def user_cache() -> Path:
 
 
 def write_private(path: Path, text: str, mode: int = 0o600) -> None:
-    """Replaces the file in one step, so that a reader never sees half of it."""
+    """Writes a file that only the user can read. It is replaced atomically, so a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
@@ -84,12 +86,13 @@ def write_private(path: Path, text: str, mode: int = 0o600) -> None:
 
 
 def write_launcher(path: Path, command: list[str], env: Mapping[str, str | Path]) -> None:
+    """Writes a shell script that runs `command` with `env` added, and with the script's own arguments."""
     exports = "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in env.items())
     write_private(path, f'#!/bin/sh\n{exports}exec {shlex.join(command)} "$@"\n', 0o700)
 
 
 def tail(path: Path, lines: int = 15, start: int = 0, limit_bytes: int = 4096) -> str:
-    """The end of a log, from no earlier than the offset `start`."""
+    """Returns the last lines of a log, from no earlier than the byte offset `start`. A missing log is empty."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, path.stat().st_size - limit_bytes))

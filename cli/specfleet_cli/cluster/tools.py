@@ -22,12 +22,15 @@ def fetch_tools(say: Callable[[str], None]) -> Path:
 
 
 def fetch_prometheus(say: Callable[[str], None]) -> Path:
-    """Returns the server. Debian's build would not do: it has no Kubernetes discovery."""
+    """Returns the Prometheus program. Debian's build would not do: it has no Kubernetes discovery."""
     return _from_conda("prometheus", PROMETHEUS_PACKAGES, "Prometheus", say) / "prometheus"
 
 
 def cached(name: str, version: object, fill: Callable[[Path], None]) -> Path:
-    """A folder of the user's cache, which `fill` makes if no call has completed it before."""
+    """Returns a folder of the user's cache, which `fill` makes if no call has completed it before.
+
+    Each `version` has a folder of its own. Of several processes that ask at once, one fills it and the others wait.
+    """
     cache = user_cache() / "specfleet"
     key = hashlib.sha256(repr((version, platform.machine())).encode()).hexdigest()[:12]
     prefix = cache / f"{name}-{key}"
@@ -44,11 +47,11 @@ def cached(name: str, version: object, fill: Callable[[Path], None]) -> Path:
 
 
 def _from_conda(name: str, packages: tuple[str, ...], what: str, say: Callable[[str], None]) -> Path:
-    return cached(name, packages, lambda prefix: _wait_for(_install(prefix, packages, what, say))) / "bin"
+    return cached(name, packages, lambda prefix: _run_to_completion(_install(prefix, packages, what, say))) / "bin"
 
 
-def _wait_for(work: Coroutine[None, None, None]) -> None:
-    """A caller may be inside an event loop. Any other keeps the work on its own thread, where Ctrl-C reaches it."""
+def _run_to_completion(work: Coroutine[None, None, None]) -> None:
+    """Runs a coroutine on the caller's thread, where Ctrl-C reaches it, or on another if that thread has a loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -68,5 +71,5 @@ async def _install(prefix: Path, packages: tuple[str, ...], what: str, say: Call
         records = await rattler.solve([CHANNEL], packages, gateway, virtual_packages=rattler.VirtualPackage.detect())
         say(f"Downloading {sum(record.size or 0 for record in records) / 1e6:.0f} MB into {prefix.parent}")
         await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=True)
-    except Exception as error:  # rattler's errors share no narrower base
+    except Exception as error:  # rattler's errors share no narrower base class.
         raise ClusterError(f"cannot fetch {what} from {CHANNEL}; check the network and proxy: {error}") from error

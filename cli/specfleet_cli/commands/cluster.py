@@ -1,4 +1,4 @@
-"""`specfleet cluster up|down`."""
+"""`specfleet cluster up` and `down`: start and stop a local cluster."""
 
 import shlex
 from collections.abc import Iterator
@@ -20,7 +20,10 @@ Folder = Annotated[Path, typer.Option("--dir", help="The cluster's folder. For a
 
 @contextmanager
 def cluster_errors(extra: str) -> Iterator[None]:
-    """`extra` is what to install if an import fails. Every signal that stops the command unwinds its stack."""
+    """Shows a cluster's errors without a traceback, and lets every stop signal unwind the stack.
+
+    `extra` is the package extra that the message names if an import fails.
+    """
     with plain_errors(ClusterError, OSError):
         try:
             with interruptible():
@@ -54,7 +57,8 @@ def up(
         cluster = LocalCluster(folder, typer.echo)
         cluster.up(values or (), operator=operator, gpus=gpus, monitoring=monitoring)
     typer.echo("The cluster is ready.")
-    if urls := cluster.monitoring.urls():
+    urls = cluster.monitoring.urls()
+    if urls:
         typer.echo(f"  Prometheus:    {urls['prometheus']}")
         typer.echo(f"  Alertmanager:  {urls['alertmanager']}")
     typer.echo(f"  Use it:   {shlex.quote(str(cluster.layout.kubectl))} get pods --all-namespaces")

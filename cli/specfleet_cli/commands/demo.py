@@ -1,4 +1,4 @@
-"""`specfleet demo`."""
+"""`specfleet demo`: a guided run on a local cluster."""
 
 from specfleet_cli.commands.cluster import cluster_errors
 
@@ -8,6 +8,6 @@ def command() -> None:
     with cluster_errors("all"):
         from rich.console import Console
 
-        from specfleet_cli.demo import screen, story
+        from specfleet_cli.demo import screen, stages
 
-        story.run(screen.Screen(Console()))
+        stages.run(screen.Screen(Console()))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
+    """Prompts that clients send in turn, and their sampling settings."""
+
     prompts: tuple[str, ...]
     temperature: float
     max_tokens: int

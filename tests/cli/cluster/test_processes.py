@@ -14,7 +14,7 @@ from tests.support.cli import eventually
 
 def test_a_recycled_pid_is_not_signalled(tmp_path):
     processes = Processes(Layout(tmp_path))
-    with processes.spawn("etcd", ["sleep", "60"], os.environ, tmp_path, tmp_path / "log") as stranger:
+    with processes.spawn("etcd", ["sleep", "60"], env=os.environ, cwd=tmp_path, log=tmp_path / "log") as stranger:
         record = tmp_path / "state" / "processes" / "etcd"
         pid, start_tick, boot = record.read_text().split()
         for stale in (f"{pid} {int(start_tick) - 1} {boot}", f"{pid} {start_tick} an-earlier-boot", "", "garbage"):
@@ -29,7 +29,7 @@ def test_a_recycled_pid_is_not_signalled(tmp_path):
 def test_stopping_reaches_orphans_and_children_in_other_sessions(tmp_path):
     processes = Processes(Layout(tmp_path))
     script = "trap '' TERM; (sleep 60 & echo $!); setsid sleep 60 & echo $!; wait"
-    with processes.spawn("etcd", ["sh", "-c", script], os.environ, tmp_path, tmp_path / "log"):
+    with processes.spawn("etcd", ["sh", "-c", script], env=os.environ, cwd=tmp_path, log=tmp_path / "log"):
         eventually(lambda: (tmp_path / "log").read_text().count("\n") == 2)
         pids = [int(pid) for pid in (tmp_path / "log").read_text().split()]
         assert all(map(identity, pids))

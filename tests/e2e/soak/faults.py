@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from specfleet_api.kube.conditions import is_ready
 from specfleet_cli.cluster.control_plane import API_SERVER
 from tests.support.deployment import eventually, operator_pods
 
@@ -15,11 +16,8 @@ FREEZE_S = 14
 
 
 def process_of(pod):
-    """None unless the pod is ready."""
-    conditions = pod["status"].get("conditions", [])
-    if "deletionTimestamp" in pod["metadata"] or ("Ready", "True") not in [
-        (c["type"], c["status"]) for c in conditions
-    ]:
+    """The pod's process, or None unless the pod is ready."""
+    if "deletionTimestamp" in pod["metadata"] or not is_ready(pod["status"]):
         return None
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(int(pod["metadata"]["annotations"]["specfleet.dev/pid"]))
@@ -32,12 +30,14 @@ def component(pod):
 class Faults:
     NAMES = ("kill_engine", "kill_draft", "kill_operator", "freeze", "restart_api", "roll", "ruin_draft")
 
-    def __init__(self, chat, models, chance):
-        self.chat, self.chance = chat, chance
-        self.drafts, self.batches = cycle([models.useless_draft, models.draft]), cycle([15, 16])
+    def __init__(self, chat, models, rng):
+        self.chat = chat
+        self.rng = rng
+        self.drafts = cycle([models.useless_draft, models.draft])
+        self.batches = cycle([15, 16])
 
     def schedule(self, rounds):
-        return [name for _ in range(rounds) for name in self.chance.sample(self.NAMES, len(self.NAMES))]
+        return [name for _ in range(rounds) for name in self.rng.sample(self.NAMES, len(self.NAMES))]
 
     def pods(self):
         return self.chat.pods() + operator_pods(self.chat.cluster)
@@ -61,21 +61,23 @@ class Faults:
     def restart_api(self):
         local = self.chat.cluster.local
         old = psutil.Process(local.processes.pid(API_SERVER))
-        launch = old.cmdline(), old.environ(), Path(old.cwd())
+        argv = old.cmdline()
+        env = old.environ()
+        cwd = Path(old.cwd())
         old.kill()
         time.sleep(3)
-        local.processes.spawn(API_SERVER, *launch, local.layout.log(API_SERVER))
+        local.processes.spawn(API_SERVER, argv, env=env, cwd=cwd, log=local.layout.log(API_SERVER))
         eventually(lambda: self.chat.cluster.kubectl("get", "--raw=/readyz", check=False) == "ok")
 
     def roll(self):
         self.chat.patch(batching={"maxSequences": next(self.batches)})
 
     def ruin_draft(self):
-        """Every other time, it mends it."""
+        """Swaps in the useless draft, and on the next call the good one again."""
         self.chat.patch(draft={"model": next(self.drafts)})
 
     def _victim(self, *components):
         def ready():
             return [process for pod in self.pods() if component(pod) in components and (process := process_of(pod))]
 
-        return self.chance.choice(eventually(ready, 300))
+        return self.rng.choice(eventually(ready, 300))

@@ -20,11 +20,11 @@ KINDS = {"streamed": 8, "whole": 6, "cancelled": 3, "over-long": 1, "malformed":
 
 def catalogue(model, seed, size=96):
     """Bodies, each with the reply of an engine that runs it alone, in float32 and without speculation."""
-    chance, bodies = random.Random(seed), []
+    rng, bodies = random.Random(seed), []
     for number in range(size):
-        prompt = f"Topic {number % 6}. " * chance.randint(1, 24) + f"Question {number}"
+        prompt = f"Topic {number % 6}. " * rng.randint(1, 24) + f"Question {number}"
         sampling = {"temperature": 0.8, "seed": number} if number % 2 else {"temperature": 0}
-        bodies.append({"prompt": prompt, "max_tokens": chance.randint(1, 250), "ignore_eos": True} | sampling)
+        bodies.append({"prompt": prompt, "max_tokens": rng.randint(1, 250), "ignore_eos": True} | sampling)
     return list(zip(bodies, solo(build(model), [ask(**body) for body in bodies]), strict=True))
 
 
@@ -45,21 +45,21 @@ class Traffic:
         for client in running:
             client.result()
 
-    def _client(self, chance, stop):
+    def _client(self, rng, stop):
         with httpx.Client(timeout=HANG_S, trust_env=False) as http:
-            while not stop.wait(chance.expovariate(4)):
-                [kind] = chance.choices(list(KINDS), list(KINDS.values()))
+            while not stop.wait(rng.expovariate(4)):
+                [kind] = rng.choices(list(KINDS), list(KINDS.values()))
                 try:
-                    self.outcomes[self._send(http, kind, chance)] += 1
+                    self.outcomes[self._send(http, kind, rng)] += 1
                 except (AssertionError, httpx.HTTPError) as error:
                     self.problems.append(f"{kind}: {error!r:.400}")
 
-    def _send(self, http, kind, chance):
-        body, expected = chance.choice(self.cases)
-        body = body | {"stream": kind != "whole", "cache_salt": chance.choice(["", "", str(chance.random())])}
+    def _send(self, http, kind, rng):
+        body, expected = rng.choice(self.cases)
+        body = body | {"stream": kind != "whole", "cache_salt": rng.choice(["", "", str(rng.random())])}
         if kind == "over-long":
-            body["prompt"] = "x" * chance.choice([MAX_LEN, 100 * MAX_LEN])
-        content = chance.choice(_MALFORMED) if kind == "malformed" else json.dumps(body)
+            body["prompt"] = "x" * rng.choice([MAX_LEN, 100 * MAX_LEN])
+        content = rng.choice(_MALFORMED) if kind == "malformed" else json.dumps(body)
         with http.stream("POST", self.url, content=content) as reply:
             if reply.status_code in (429, 503):
                 assert not re.search("cut short|in a row", reply.read().decode()), reply.text

@@ -1,4 +1,8 @@
-"""The agent's client of the API server. Objects stay plain JSON."""
+"""The agent's client of the API server. Objects stay plain JSON.
+
+The `kubernetes` package is not used here, because importing its asyncio client takes about five times the CPU time of
+aiohttp alone and doubles the agent's memory, and every start of a cluster would wait for that.
+"""
 
 import asyncio
 import json
@@ -24,24 +28,27 @@ class ApiError(Exception):
 
 
 def timestamp(precision: str = "seconds") -> str:
+    """The present time as Kubernetes writes it. A Lease needs the precision "microseconds"."""
     return datetime.now(UTC).isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 class Api:
+    """Calls and watches the API server at the URL `server`, with the credentials of `session`."""
+
     def __init__(self, server: str, session: aiohttp.ClientSession) -> None:
         self.server = server
         self._session = session
 
     async def call(self, method: str, path: str, body: Json | None = None) -> Json:
-        """Tries for as long as the API server is away."""
-        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        """Returns the reply, and retries for as long as the API server is away. Raises ApiError for a refusal."""
+        content_type = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         while True:
             try:
                 async with self._session.request(
                     method,
                     self.server + path,
                     json=body,
-                    headers={"Content-Type": kind},
+                    headers={"Content-Type": content_type},
                     timeout=aiohttp.ClientTimeout(total=15),
                 ) as response:
                     if response.status >= 500 or response.status == 429:
@@ -55,7 +62,7 @@ class Api:
                 await asyncio.sleep(1)
 
     async def watch(self, path: str) -> AsyncIterator[Json]:
-        """Yields events until the watch ends or breaks. The caller then lists again."""
+        """Yields events until the watch ends or breaks, after which the caller lists again. `path` has a query."""
         try:
             timeout = aiohttp.ClientTimeout(total=330, connect=15)
             async with self._session.get(
@@ -63,7 +70,8 @@ class Api:
             ) as response:
                 response.raise_for_status()
                 async for line in split_lines(response.content.iter_any()):
-                    if (event := json.loads(line))["type"] == "ERROR":
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
                         return
                     yield event
         except (aiohttp.ClientError, TimeoutError) as error:

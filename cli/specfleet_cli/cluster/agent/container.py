@@ -9,25 +9,35 @@ import subprocess
 import time
 from pathlib import Path
 
-from specfleet_cli.cluster.agent.actions import Actions, exited, reap
 from specfleet_cli.cluster.agent.api import ApiError, Json, timestamp
+from specfleet_cli.cluster.agent.children import reap, wait_for_exit
 from specfleet_cli.cluster.agent.environment import ConfigError, combine, declared_variables, expand
+from specfleet_cli.cluster.agent.probes import HandlerRunner
 from specfleet_cli.cluster.agent.sandbox import Sandbox
 from specfleet_cli.cluster.agent.volumes import mounted_folders, relocate
 from specfleet_cli.cluster.layout import tail
 from specfleet_cli.cluster.processes import POD_PREFIX
 
+_FIRST_BACKOFF_S = 2
+"""The first restart is immediate. The second waits this long, and each later one twice as long as the last."""
 _MAX_BACKOFF_S = 60
 _STABLE_AFTER_S = 120
+"""A run that lasts this long resets the back-off."""
+_MESSAGE_LINES = 80
+"""The most lines of the log that a termination message holds, as under the kubelet."""
+_MESSAGE_BYTES = 2048
+"""The most bytes of the log that it holds."""
 log = logging.getLogger(__name__)
 
 
 class Container:
+    """Runs a container's command under the pod's restart policy, and keeps its entry of `containerStatuses`."""
+
     def __init__(self, sandbox: Sandbox, spec: Json) -> None:
         self.name: str = spec["name"]
         self.log = sandbox.host.layout.pod_log(sandbox.namespace, sandbox.name, self.name)
-        self.log_starts: list[int] = []
-        """Where each run begins in the log."""
+        self.log_offsets: list[int] = []
+        """The byte at which each run begins in the log."""
         self.pid: int | None = None
         self.status: Json = {
             "name": self.name,
@@ -38,119 +48,141 @@ class Container:
             "restartCount": 0,
             "state": {"waiting": {"reason": "ContainerCreating"}},
         }
-        self._sandbox, self._spec = sandbox, spec
+        self._sandbox = sandbox
+        self._spec = spec
 
-    def wait_for(self, reason: str, message: str) -> None:
-        self._set(state={"waiting": {"reason": reason, "message": message}})
+    def set_waiting(self, reason: str, message: str) -> None:
+        self._update_status(state={"waiting": {"reason": reason, "message": message}})
 
     async def run(self) -> None:
-        """Returns when the pod is deleted, or when its restart policy says so."""
-        sandbox, backoff_s = self._sandbox, 0
+        """Runs and restarts the process until the pod is deleted, or its restart policy asks for no further run."""
+        sandbox = self._sandbox
+        backoff_s = 0
         while prepared := await sandbox.unless_deleted(self._prepare()):
-            began = time.monotonic()
-            ended = await self._run_once(*prepared)
-            policy = sandbox.pod["spec"]["restartPolicy"]
-            if sandbox.deleted.is_set() or policy == "Never" or (policy == "OnFailure" and not ended["exitCode"]):
-                self._set(state={"terminated": ended}, ready=False, started=False)
+            started_at = time.monotonic()
+            terminated = await self._run_once(*prepared)
+            if not self._should_restart(terminated["exitCode"]):
+                self._update_status(state={"terminated": terminated}, ready=False, started=False)
                 return
-            self._set(lastState={"terminated": ended}, ready=False, started=False)
-            if time.monotonic() - began > _STABLE_AFTER_S:
+            self._update_status(lastState={"terminated": terminated}, ready=False, started=False)
+            if time.monotonic() - started_at > _STABLE_AFTER_S:
                 backoff_s = 0
             if backoff_s:
-                self.wait_for("CrashLoopBackOff", f"back-off {backoff_s}s restarting failed container {self.name}")
+                self.set_waiting("CrashLoopBackOff", f"back-off {backoff_s}s restarting failed container {self.name}")
                 await sandbox.unless_deleted(asyncio.sleep(backoff_s))
+                backoff_s = min(_MAX_BACKOFF_S, 2 * backoff_s)
             else:
-                self._set(state={"waiting": {"reason": "ContainerCreating"}})
-            backoff_s = min(_MAX_BACKOFF_S, 2 * backoff_s or 2)
+                self._update_status(state={"waiting": {"reason": "ContainerCreating"}})
+                backoff_s = _FIRST_BACKOFF_S
 
-    def _set(self, **fields: object) -> None:
+    def _should_restart(self, exit_code: int) -> bool:
+        policy = self._sandbox.pod["spec"]["restartPolicy"]
+        if self._sandbox.deleted.is_set() or policy == "Never":
+            return False
+        return policy != "OnFailure" or exit_code != 0
+
+    def _update_status(self, **fields: object) -> None:
+        # This makes a new dict, since the pod compares its status with the one that it last reported.
         self.status = self.status | fields
-        self._sandbox.changed.set()
+        self._sandbox.status_changed.set()
 
-    async def _prepare(self) -> tuple[list[str], Actions]:
-        sandbox, spec = self._sandbox, self._spec
+    async def _prepare(self) -> tuple[list[str], HandlerRunner]:
+        """Waits until all that the spec refers to exists. Returns the command line, and the runner of its probes."""
+        sandbox = self._sandbox
+        spec = self._spec
         while True:
             try:
                 declared = await declared_variables(sandbox.host.api, sandbox.pod, spec)
-                lent = await sandbox.environment(spec)
+                inherited = await sandbox.prepare_environment(spec)
                 folders = await mounted_folders(sandbox, spec)
                 break
             except (ConfigError, ApiError) as error:
-                self.wait_for("CreateContainerConfigError", str(error))
+                self.set_waiting("CreateContainerConfigError", str(error))
                 await asyncio.sleep(1)
-        env = combine(lent, declared, sandbox.pod, spec)
-        env |= {name: relocate(value, folders) for name, value in declared.items() if env[name] != lent.get(name)}
+        env = combine(inherited, declared, sandbox.pod, spec)
+        env |= {name: relocate(value, folders) for name, value in declared.items() if env[name] != inherited.get(name)}
         env |= sandbox.fixed_environment
-        ports = {port["name"]: port["containerPort"] for port in spec.get("ports", []) if "name" in port}
+        named_ports = {port["name"]: port["containerPort"] for port in spec.get("ports", []) if "name" in port}
         argv = [relocate(expand(word, declared), folders) for word in (*spec["command"], *spec.get("args", []))]
-        if argv[0] == "specfleet":  # even under a PATH of the pod's own
+        if argv[0] == "specfleet":  # The full path is found even if the pod sets its own PATH.
             argv[0] = str(sandbox.host.layout.pod_launcher)
-        return argv, Actions(
-            sandbox.address, ports, env, Path(relocate(spec.get("workingDir", ""), folders) or sandbox.home)
-        )
+        cwd = Path(relocate(spec.get("workingDir", ""), folders) or sandbox.home)
+        return argv, HandlerRunner(sandbox.address, named_ports, env, cwd)
 
-    async def _run_once(self, argv: list[str], actions: Actions) -> Json:
-        processes, record = self._sandbox.host.processes, f"{POD_PREFIX}{self._sandbox.uid}-{self.name}"
-        self._set(restartCount=len(self.log_starts))
-        self.log_starts.append(self.log.stat().st_size if self.log.exists() else 0)
-        started = {"startedAt": timestamp()}
+    async def _run_once(self, argv: list[str], runner: HandlerRunner) -> Json:
+        """Runs the process to its end, and returns the container's `terminated` state."""
+        sandbox = self._sandbox
+        record = f"{POD_PREFIX}{sandbox.uid}-{self.name}"
+        self._update_status(restartCount=len(self.log_offsets))
+        self.log_offsets.append(self.log.stat().st_size if self.log.exists() else 0)
+        running = {"startedAt": timestamp()}
         try:
-            child = processes.spawn(record, argv, actions.env, actions.cwd, self.log)
+            child = sandbox.host.processes.spawn(record, argv, env=runner.env, cwd=runner.cwd, log=self.log)
         except (OSError, ValueError) as error:
-            return {
-                **started,
-                "finishedAt": timestamp(),
-                "exitCode": 128,
-                "reason": "StartError",
-                "message": str(error),
-            }
+            return _terminated_state(running, 128, "StartError") | {"message": str(error)}
         self.pid = child.pid
-        self._set(state={"running": started})
-        log.info("%s/%s: started %s as process %d", self._sandbox.namespace, self._sandbox.name, self.name, child.pid)
+        self._update_status(state={"running": running})
+        log.info("%s/%s: started %s as process %d", sandbox.namespace, sandbox.name, self.name, child.pid)
         async with asyncio.TaskGroup() as group:
-            supervision = group.create_task(self._supervise(child, actions))
-            await exited(child)
+            supervision = group.create_task(self._supervise(child, runner))
+            await wait_for_exit(child)
             supervision.cancel()
-        code, self.pid = reap(child), None
-        processes.forget(record)
-        ended = {**started, "finishedAt": timestamp(), "exitCode": code, "reason": "Error" if code else "Completed"}
-        if code and self._spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
-            ended["message"] = tail(self.log, 80, self.log_starts[-1], 2048)
-        return ended
+        exit_code = reap(child)
+        self.pid = None
+        sandbox.host.processes.forget(record)
+        terminated = _terminated_state(running, exit_code, "Error" if exit_code else "Completed")
+        if exit_code and self._spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
+            terminated["message"] = tail(self.log, _MESSAGE_LINES, self.log_offsets[-1], _MESSAGE_BYTES)
+        return terminated
 
-    async def _supervise(self, child: subprocess.Popen[bytes], actions: Actions) -> None:
+    async def _supervise(self, child: subprocess.Popen[bytes], runner: HandlerRunner) -> None:
         """Probes the process, and ends it when it is unhealthy or its pod is deleted."""
-        sandbox, began, started = self._sandbox, time.monotonic(), asyncio.Event()
+        sandbox = self._sandbox
+        started_at = time.monotonic()
+        startup_passed = asyncio.Event()
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._follow_readiness(actions, began, started))
-            deadline = math.inf
-            if failed := await sandbox.unless_deleted(self._failed_probe(actions, began, started)):
-                log.info("%s/%s: %s failed its %s", sandbox.namespace, sandbox.name, self.name, failed)
-                key = "terminationGracePeriodSeconds"
-                deadline = time.monotonic() + self._spec[failed].get(key, sandbox.pod["spec"][key])
-            group.create_task(self._ask_to_stop(child, actions))
-            while time.monotonic() < min(deadline, sandbox.deadline):  # a second delete can bring it forward
+            group.create_task(self._follow_readiness(runner, started_at, startup_passed))
+            failed_probe = await sandbox.unless_deleted(self._wait_for_failed_probe(runner, started_at, startup_passed))
+            kill_at = math.inf
+            if failed_probe:
+                log.info("%s/%s: %s failed its %s", sandbox.namespace, sandbox.name, self.name, failed_probe)
+                pod_grace_s = sandbox.pod["spec"]["terminationGracePeriodSeconds"]
+                kill_at = time.monotonic() + self._spec[failed_probe].get("terminationGracePeriodSeconds", pod_grace_s)
+            group.create_task(self._stop_gracefully(child, runner))
+            # This polls, because a second deletion can bring the pod's deadline forward.
+            while time.monotonic() < min(kill_at, sandbox.kill_at):
                 await asyncio.sleep(0.1)
             os.kill(child.pid, signal.SIGKILL)
 
-    async def _ask_to_stop(self, child: subprocess.Popen[bytes], actions: Actions) -> None:
-        if hook := self._spec.get("lifecycle", {}).get("preStop"):
-            await actions.succeeds(hook, timeout_s=None)
+    async def _stop_gracefully(self, child: subprocess.Popen[bytes], runner: HandlerRunner) -> None:
+        pre_stop = self._spec.get("lifecycle", {}).get("preStop")
+        if pre_stop:
+            await runner.succeeds(pre_stop, timeout_s=None)
         os.kill(child.pid, signal.SIGTERM)
 
-    async def _failed_probe(self, actions: Actions, began: float, started: asyncio.Event) -> str:
-        if (probe := self._spec.get("startupProbe")) and not await anext(actions.verdicts(probe, began)):
+    async def _wait_for_failed_probe(
+        self, runner: HandlerRunner, started_at: float, startup_passed: asyncio.Event
+    ) -> str:
+        """Runs the startup probe and then the liveness probe, and returns the name of the one that fails."""
+        startup = self._spec.get("startupProbe")
+        if startup and not await anext(runner.probe_results(startup, started_at)):
             return "startupProbe"
-        self._set(started=True, ready="readinessProbe" not in self._spec)
-        started.set()
-        if probe := self._spec.get("livenessProbe"):
-            async for alive in actions.verdicts(probe, began):
+        self._update_status(started=True, ready="readinessProbe" not in self._spec)
+        startup_passed.set()
+        liveness = self._spec.get("livenessProbe")
+        if liveness:
+            async for alive in runner.probe_results(liveness, started_at):
                 if not alive:
                     return "livenessProbe"
-        return await asyncio.Future[str]()
+        return await asyncio.Future[str]()  # Without a liveness probe nothing can fail, so this waits for ever.
 
-    async def _follow_readiness(self, actions: Actions, began: float, started: asyncio.Event) -> None:
-        if probe := self._spec.get("readinessProbe"):
-            await started.wait()
-            async for ready in actions.verdicts(probe, began):
-                self._set(ready=ready)
+    async def _follow_readiness(self, runner: HandlerRunner, started_at: float, startup_passed: asyncio.Event) -> None:
+        readiness = self._spec.get("readinessProbe")
+        if readiness:
+            await startup_passed.wait()
+            async for ready in runner.probe_results(readiness, started_at):
+                self._update_status(ready=ready)
+
+
+def _terminated_state(running: Json, exit_code: int, reason: str) -> Json:
+    return {**running, "finishedAt": timestamp(), "exitCode": exit_code, "reason": reason}

@@ -1,4 +1,4 @@
-"""A container's environment: what the host lends it, then what its spec asks for."""
+"""A container's environment: what it inherits from the host, and what its spec declares."""
 
 import base64
 import os
@@ -11,12 +11,14 @@ from pathlib import Path
 from specfleet_cli.cluster.agent.api import Api, ApiError, Json
 from specfleet_cli.cluster.layout import Layout, user_cache
 
-_LENT = re.compile(
+_INHERITED = re.compile(
     r"HF_.*|SSL_CERT_.*|.*_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH|(?i:(https?|all)_proxy)"
     r"|LANG|LC_.*|TZ|TMPDIR|CC|LD_LIBRARY_PATH|CUDA_.*|OMP_NUM_THREADS"
 )
+"""The host's variables that pods inherit: those for the model hub, TLS, proxies, the locale and the hardware."""
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
-_FIELD = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
+"""`$$` or `$(NAME)`."""
+_LABEL_OR_ANNOTATION = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 
 
 class ConfigError(Exception):
@@ -24,43 +26,54 @@ class ConfigError(Exception):
 
 
 def host_environment(layout: Layout) -> dict[str, str]:
-    """What an image would provide: this installation of specfleet, and the way to the model hub and its cache."""
+    """The variables that stand in for an image's: they lead to this installation, the model hub and its cache."""
     programs = layout.pod_launcher.parent
     hub_home = Path(os.environ.get("HF_HOME") or user_cache() / "huggingface").expanduser().absolute()
-    direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "localhost,127.0.0.1,127.0.0.0/8"]
-    env = {name: value for name, value in os.environ.items() if _LENT.fullmatch(name)}
-    if search := os.environ.get("PYTHONPATH"):
-        env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in search.split(os.pathsep))
+    not_proxied = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "localhost,127.0.0.1,127.0.0.0/8"]
+    env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    python_path = os.environ.get("PYTHONPATH")
+    if python_path:
+        env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in python_path.split(os.pathsep))
     return env | {
         "PATH": os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         "PYTHONUNBUFFERED": "1",
-        # A pod has a HOME of its own, so that it cannot come upon ~/.kube. These would have moved with it.
+        # A pod has a HOME of its own, so that it cannot come upon ~/.kube. These three default to
+        # folders under HOME, and must stay the user's.
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": str(user_cache()),
         "HF_HOME": str(hub_home),
-        **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, direct))),
+        **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, not_proxied))),
     }
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """Kubernetes' rule: `$(NAME)` is replaced if NAME is known, and `$$` is one dollar sign."""
+    """Expands references as Kubernetes does: `$(NAME)` is replaced if NAME is known, and `$$` is one dollar sign."""
     return _REFERENCE.sub(lambda match: "$" if match[1] is None else variables.get(match[1], match[0]), text)
 
 
-def combine(lent: Mapping[str, str], declared: Mapping[str, str], pod: Json, container: Json) -> dict[str, str]:
-    """The spec wins, except where it moves a folder of ours, such as the model cache, into an emptyDir."""
-    empty = {volume["name"] for volume in pod["spec"].get("volumes", []) if "emptyDir" in volume}
-    absent = [mount["mountPath"] for mount in container.get("volumeMounts", []) if mount["name"] in empty]
-    moved = {name for name, value in declared.items() if any(Path(value).is_relative_to(path) for path in absent)}
-    return {**lent, **{name: value for name, value in declared.items() if name not in moved or name not in lent}}
+def combine(inherited: Mapping[str, str], declared: Mapping[str, str], pod: Json, container: Json) -> dict[str, str]:
+    """Merges the two sets of variables.
+
+    A declared value wins, unless it would move an inherited folder into an emptyDir. So pods share the host's model
+    cache, and do not each download their models again.
+    """
+    empty_dirs = {volume["name"] for volume in pod["spec"].get("volumes", []) if "emptyDir" in volume}
+    mount_paths = [mount["mountPath"] for mount in container.get("volumeMounts", []) if mount["name"] in empty_dirs]
+    env = dict(inherited)
+    for name, value in declared.items():
+        is_in_empty_dir = any(Path(value).is_relative_to(path) for path in mount_paths)
+        if not (is_in_empty_dir and name in inherited):
+            env[name] = value
+    return env
 
 
 async def declared_variables(api: Api, pod: Json, container: Json) -> dict[str, str]:
+    """Resolves a container's `envFrom` and `env`. Raises ConfigError if something that they need is missing."""
     namespace = pod["metadata"]["namespace"]
     variables: dict[str, str] = {}
     for source in container.get("envFrom", []):
         kind = "secretRef" if "secretRef" in source else "configMapRef"
-        data = await _read(api, namespace, kind, source[kind])
+        data = await _read_data(api, namespace, kind, source[kind])
         variables |= {source.get("prefix", "") + key: value for key, value in data.items()}
     for variable in container.get("env", []):
         name = variable["name"]
@@ -69,28 +82,34 @@ async def declared_variables(api: Api, pod: Json, container: Json) -> dict[str, 
             continue
         [(kind, reference)] = variable["valueFrom"].items()
         if kind == "fieldRef":
-            variables[name] = _field(pod, reference["fieldPath"])
-        elif reference["key"] in (data := await _read(api, namespace, kind, reference)):
+            variables[name] = _field_value(pod, reference["fieldPath"])
+            continue
+        data = await _read_data(api, namespace, kind, reference)
+        if reference["key"] in data:
             variables[name] = data[reference["key"]]
         elif not reference.get("optional"):
             raise ConfigError(f"the variable {name} needs the key {reference['key']}, which {reference['name']} lacks")
     return variables
 
 
-async def _read(api: Api, namespace: str, kind: str, reference: Json) -> dict[str, str]:
-    secret = kind.startswith("secret")
-    path = f"/api/v1/namespaces/{namespace}/{'secrets' if secret else 'configmaps'}/{reference['name']}"
+async def _read_data(api: Api, namespace: str, kind: str, reference: Json) -> dict[str, str]:
+    """Returns the data of the Secret or ConfigMap that `reference` names."""
+    is_secret = kind.startswith("secret")
+    path = f"/api/v1/namespaces/{namespace}/{'secrets' if is_secret else 'configmaps'}/{reference['name']}"
     try:
         data: dict[str, str] = (await api.call("GET", path)).get("data", {})
     except ApiError as error:
         if error.status == 404 and reference.get("optional"):
             return {}
         raise ConfigError(str(error)) from error
-    return {key: os.fsdecode(base64.b64decode(value)) for key, value in data.items()} if secret else data
+    return {key: os.fsdecode(base64.b64decode(value)) for key, value in data.items()} if is_secret else data
 
 
-def _field(pod: Json, path: str) -> str:
-    if match := _FIELD.fullmatch(path):
+def _field_value(pod: Json, path: str) -> str:
+    """Resolves a `fieldRef` of the downward API."""
+    match = _LABEL_OR_ANNOTATION.fullmatch(path)
+    if match:
         return str(pod["metadata"].get(match[1], {}).get(match[2], ""))
     section, name = path.split(".")
-    return str(pod[section].get(name.replace("IPs", "IP"), ""))  # a pod has one address, so each list has one entry
+    # A pod has one address, so `podIPs` and `hostIPs` read the same as `podIP` and `hostIP`.
+    return str(pod[section].get(name.replace("IPs", "IP"), ""))

@@ -9,20 +9,20 @@ from contextlib import suppress
 from aiohttp import web
 
 from specfleet_cli.cluster.agent.container import Container
-from specfleet_cli.cluster.agent.pod import Pod
+from specfleet_cli.cluster.agent.pod import PodWorker
 from specfleet_cli.cluster.credentials import LOOPBACK
 from specfleet_cli.cluster.layout import Layout
 
 
-async def serve_logs(layout: Layout, pods: Mapping[str, Pod]) -> int:
-    """Returns the port. Only the holder of one of the cluster's certificates gets in."""
+async def serve_logs(layout: Layout, workers: Mapping[str, PodWorker]) -> int:
+    """Starts the server, and returns its port. Only the holder of one of the cluster's certificates gets in."""
 
     async def logs(request: web.Request) -> web.StreamResponse:
         wanted = tuple(request.match_info[part] for part in ("namespace", "pod", "container"))
-        for pod in reversed(list(pods.values())):
-            for container in pod.containers:
-                if (pod.sandbox.namespace, pod.sandbox.name, container.name) == wanted:
-                    return await _send(request, container)
+        for worker in reversed(list(workers.values())):  # Of two pods with one name, the newer is meant.
+            for container in worker.containers:
+                if (worker.sandbox.namespace, worker.sandbox.name, container.name) == wanted:
+                    return await _send_log(request, container)
         raise web.HTTPNotFound(text="the pod has not started")
 
     async def refuse(_: web.Request) -> web.StreamResponse:
@@ -40,25 +40,31 @@ async def serve_logs(layout: Layout, pods: Mapping[str, Pod]) -> int:
     return int(listener.getsockname()[1])
 
 
-async def _send(request: web.Request, container: Container) -> web.StreamResponse:
-    query, starts = request.query, container.log_starts
-    if refused := query.keys() - {"follow", "previous", "tailLines", "stream"}:
+async def _send_log(request: web.Request, container: Container) -> web.StreamResponse:
+    """Sends the part of the container's log that belongs to its latest run, or with `previous` to the one before."""
+    query = request.query
+    offsets = container.log_offsets
+    refused = query.keys() - {"follow", "previous", "tailLines", "stream"}
+    if refused:
         raise web.HTTPBadRequest(text=f"the local cluster's logs do not support {', '.join(sorted(refused))}")
     # Between restarts, the run that just ended is both the latest and the previous one.
-    run = len(starts) - 1 - ("previous" in query and "waiting" not in container.status["state"])
+    run = len(offsets) - 1
+    if "previous" in query and "waiting" not in container.status["state"]:
+        run -= 1
     if run < 0 or not container.log.exists():
         raise web.HTTPBadRequest(text=f"container {container.name} has no such run yet")
     response = web.StreamResponse()
     await response.prepare(request)
     with container.log.open("rb") as file, suppress(ConnectionError):
 
-        def unread() -> bytes:
-            return file.read(starts[run + 1] - file.tell() if run + 1 < len(starts) else -1)
+        def read_rest_of_run() -> bytes:
+            return file.read(offsets[run + 1] - file.tell() if run + 1 < len(offsets) else -1)
 
-        file.seek(starts[run])
-        lines = unread().splitlines(keepends=True)
-        await response.write(b"".join(lines[max(0, len(lines) - int(query.get("tailLines", len(lines)))) :]))
-        while "follow" in query and container.pid and run + 1 == len(starts):
+        file.seek(offsets[run])
+        lines = read_rest_of_run().splitlines(keepends=True)
+        tail_lines = int(query.get("tailLines", len(lines)))
+        await response.write(b"".join(lines[max(0, len(lines) - tail_lines) :]))
+        while "follow" in query and container.pid and run + 1 == len(offsets):
             await asyncio.sleep(0.2)
-            await response.write(unread())
+            await response.write(read_rest_of_run())
     return response

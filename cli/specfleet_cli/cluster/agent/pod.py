@@ -1,4 +1,4 @@
-"""One pod from binding to removal, and its status."""
+"""Runs one pod from its binding to its removal, and reports its status."""
 
 import asyncio
 import logging
@@ -8,14 +8,18 @@ from contextlib import suppress
 from specfleet_cli.cluster.agent.api import ApiError, Json, timestamp
 from specfleet_cli.cluster.agent.container import Container
 from specfleet_cli.cluster.agent.sandbox import Sandbox
-from specfleet_cli.cluster.agent.support import unsupported
+from specfleet_cli.cluster.agent.unsupported import unsupported_features
 
 PID_ANNOTATION = "specfleet.dev/pid"
-_LEAST_GRACE_S = 2  # as the kubelet gives, even to a forced deletion
+"""Holds the pid of the pod's first container, while that runs."""
+_MIN_GRACE_S = 2
+"""The kubelet gives this much even to a forced deletion."""
 log = logging.getLogger(__name__)
 
 
-class Pod:
+class PodWorker:
+    """Runs the containers of one pod, and keeps the pod's status on the API server current."""
+
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.containers = [Container(sandbox, spec) for spec in sandbox.pod["spec"]["containers"]]
@@ -25,41 +29,46 @@ class Pod:
         self._reported: Json = {}
 
     def update(self, pod: Json) -> None:
+        """Takes in the pod as the API server has it."""
         self.sandbox.pod["metadata"] = pod["metadata"]
         if "deletionTimestamp" in pod["metadata"]:
-            self.sandbox.delete(max(_LEAST_GRACE_S, pod["metadata"].get("deletionGracePeriodSeconds", 0)))
-        # The controller manager clears Ready on the pods of a node that fell silent.
+            self.sandbox.delete(max(_MIN_GRACE_S, pod["metadata"].get("deletionGracePeriodSeconds", 0)))
+        # The controller manager clears Ready on the pods of a node that fell silent, so it is reported again.
         seen = {condition["type"]: condition["status"] for condition in pod["status"].get("conditions", [])}
         if "Ready" in self._conditions and seen.get("Ready") != self._conditions["Ready"]["status"]:
             self._reported = {}
-            self.sandbox.changed.set()
+            self.sandbox.status_changed.set()
 
-    def vanish(self) -> None:
-        self.sandbox.delete(_LEAST_GRACE_S)
+    def force_delete(self) -> None:
+        """Stops a pod that the API server has already removed."""
+        self.sandbox.delete(_MIN_GRACE_S)
 
     async def run(self) -> None:
+        """Returns when the pod has been deleted, its processes have ended, and the API server has removed it."""
         sandbox = self.sandbox
         async with asyncio.TaskGroup() as group:
-            chores = [group.create_task(self._keep_reporting()), group.create_task(sandbox.keep_token_fresh())]
-            if features := unsupported(sandbox.pod["spec"]):
+            reporting = group.create_task(self._keep_reporting())
+            token_renewal = group.create_task(sandbox.keep_token_fresh())
+            features = unsupported_features(sandbox.pod["spec"])
+            if features:
                 message = f"the local cluster does not support {'; '.join(features)}"
                 for container in self.containers:
-                    container.wait_for("CreateContainerConfigError", message)
+                    container.set_waiting("CreateContainerConfigError", message)
             else:
                 await asyncio.wait([group.create_task(container.run()) for container in self.containers])
             await sandbox.deleted.wait()
-            for chore in chores:
-                chore.cancel()
+            reporting.cancel()
+            token_renewal.cancel()
         shutil.rmtree(sandbox.home, ignore_errors=True)
         await self._report()
-        with suppress(ApiError):  # it is gone already
+        with suppress(ApiError):  # It is gone already.
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": sandbox.uid}}
             await sandbox.host.api.call("DELETE", self._path, options)
 
     async def _keep_reporting(self) -> None:
         while True:
-            await self.sandbox.changed.wait()
-            self.sandbox.changed.clear()
+            await self.sandbox.status_changed.wait()
+            self.sandbox.status_changed.clear()
             await self._report()
 
     async def _report(self) -> None:
@@ -81,7 +90,7 @@ class Pod:
             if self._conditions.get(kind, {}).get("status") != str(holds):
                 self._conditions[kind] = {"type": kind, "status": str(holds), "lastTransitionTime": timestamp()}
         return {
-            **self.sandbox.addresses,
+            **self.sandbox.ip_status,
             "podIPs": [{"ip": self.sandbox.address}],
             "phase": self._phase(statuses),
             "startTime": self._start_time,
@@ -92,4 +101,4 @@ class Pod:
     def _phase(self, statuses: list[Json]) -> str:
         if all("terminated" in status["state"] for status in statuses):
             return "Failed" if any(status["state"]["terminated"]["exitCode"] for status in statuses) else "Succeeded"
-        return "Running" if all(container.log_starts for container in self.containers) else "Pending"
+        return "Running" if all(container.log_offsets for container in self.containers) else "Pending"

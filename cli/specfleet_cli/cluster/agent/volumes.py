@@ -1,4 +1,4 @@
-"""Stands in for mounts: each volume is a folder of the host, and paths in variables and arguments lead there."""
+"""Stands in for mounts: each volume is a host folder, and paths in variables and arguments are rewritten to it."""
 
 import re
 from collections.abc import Mapping
@@ -7,53 +7,64 @@ from pathlib import Path
 from specfleet_cli.cluster.agent.api import Json
 from specfleet_cli.cluster.agent.environment import ConfigError
 from specfleet_cli.cluster.agent.sandbox import Sandbox
-from specfleet_cli.cluster.agent.support import TOKEN_MOUNT
+from specfleet_cli.cluster.agent.unsupported import TOKEN_MOUNT
 
 
 async def mounted_folders(sandbox: Sandbox, container: Json) -> dict[Path, Path]:
-    """The host's folder for each mount path."""
+    """Returns the host folder for each of a container's mount paths."""
     volumes = {volume["name"]: volume for volume in sandbox.pod["spec"].get("volumes", [])}
     folders = {}
     for mount in container.get("volumeMounts", []):
         if mount["mountPath"] != TOKEN_MOUNT:
-            folder = await _folder(sandbox, volumes[mount["name"]]) / mount.get("subPath", "")
+            folder = await _host_folder(sandbox, volumes[mount["name"]]) / mount.get("subPath", "")
             if "subPath" in mount and not folder.exists():
-                _make(folder)
+                _make_folder(folder)
             folders[Path(mount["mountPath"])] = folder
     return folders
 
 
 def relocate(word: str, folders: Mapping[Path, Path]) -> str:
-    """Moves a path, or the path in `--flag=PATH`, out of the deepest mount that holds it."""
-    if match := re.fullmatch(r"(-[^=]*=)?(/.*)", word):
-        path = Path(match[2])
-        if mount := next((place for place in (path, *path.parents) if place in folders), None):
-            return f"{match[1] or ''}{folders[mount] / path.relative_to(mount)}"
+    """Rewrites a path, or the path in `--flag=PATH`, to the host folder of the deepest mount that holds it."""
+    match = re.fullmatch(r"(-[^=]*=)?(/.*)", word)
+    if not match:
+        return word
+    flag = match[1] or ""
+    path = Path(match[2])
+    for mount in (path, *path.parents):
+        if mount in folders:
+            return f"{flag}{folders[mount] / path.relative_to(mount)}"
     return word
 
 
-async def _folder(sandbox: Sandbox, volume: Json) -> Path:
+async def _host_folder(sandbox: Sandbox, volume: Json) -> Path:
     if "emptyDir" in volume:
-        return _make(sandbox.home / "volumes" / volume["name"])
-    if claim := volume.get("persistentVolumeClaim"):
-        api, name = sandbox.host.api, claim["claimName"]
-        bound = await api.call("GET", f"/api/v1/namespaces/{sandbox.namespace}/persistentvolumeclaims/{name}")
-        if not bound["spec"].get("volumeName"):
-            raise ConfigError(f"the claim {name} is not bound")
-        backing = (await api.call("GET", f"/api/v1/persistentvolumes/{bound['spec']['volumeName']}"))["spec"]
-        if not (source := backing.get("hostPath") or backing.get("local")):
-            raise ConfigError(f"the local cluster supports only hostPath and local volumes behind the claim {name}")
+        return _make_folder(sandbox.home / "volumes" / volume["name"])
+    if "persistentVolumeClaim" in volume:
+        source = await _source_behind_claim(sandbox, volume["persistentVolumeClaim"]["claimName"])
     else:
         source = volume["hostPath"]
     folder = Path(source["path"])
     if source.get("type") == "DirectoryOrCreate":
-        return _make(folder)
+        return _make_folder(folder)
     if source.get("type") == "Directory" and not folder.is_dir():
         raise ConfigError(f"the volume {volume['name']} needs the folder {folder}")
     return folder
 
 
-def _make(folder: Path) -> Path:
+async def _source_behind_claim(sandbox: Sandbox, name: str) -> Json:
+    """Returns the `hostPath` or `local` source of the PersistentVolume that a claim is bound to."""
+    api = sandbox.host.api
+    claim = await api.call("GET", f"/api/v1/namespaces/{sandbox.namespace}/persistentvolumeclaims/{name}")
+    if not claim["spec"].get("volumeName"):
+        raise ConfigError(f"the claim {name} is not bound")
+    volume = await api.call("GET", f"/api/v1/persistentvolumes/{claim['spec']['volumeName']}")
+    source: Json | None = volume["spec"].get("hostPath") or volume["spec"].get("local")
+    if not source:
+        raise ConfigError(f"the local cluster supports only hostPath and local volumes behind the claim {name}")
+    return source
+
+
+def _make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -17,17 +17,20 @@ _OPERATOR_PORT = 8080
 _TIMEOUT = aiohttp.ClientTimeout(total=20)
 
 
-def main(root: str, port: int, namespace: str, selector: str, pod_range: str) -> None:
+def main(*, root: str, port: int, namespace: str, selector: str, pod_range: str) -> None:
+    """Serves `/alerts` on `port`, for the operator pods that `namespace` and `selector` pick in the cluster `root`."""
     layout = Layout(Path(root))
-    pods_url, tls = f"{server_url(layout)}/api/v1/namespaces/{namespace}/pods", admin_tls(layout)
+    pods_url = f"{server_url(layout)}/api/v1/namespaces/{namespace}/pods"
+    tls = admin_tls(layout)
 
-    async def addresses(session: aiohttp.ClientSession) -> list[str]:
+    async def ready_addresses(session: aiohttp.ClientSession) -> list[str]:
+        """A pod's status can hold any address, so those outside the cluster's own range are left out."""
         async with session.get(pods_url, params={"labelSelector": selector}, ssl=tls, raise_for_status=True) as reply:
-            states = [pod["status"] for pod in (await reply.json())["items"]]
+            statuses = [pod["status"] for pod in (await reply.json())["items"]]
         return [
-            state["podIP"]
-            for state in states
-            if is_ready(state) and ip_address(state.get("podIP", "0.0.0.0")) in ip_network(pod_range)
+            status["podIP"]
+            for status in statuses
+            if is_ready(status) and ip_address(status.get("podIP", "0.0.0.0")) in ip_network(pod_range)
         ]
 
     async def forward(request: web.Request) -> web.Response:
@@ -35,12 +38,12 @@ def main(root: str, port: int, namespace: str, selector: str, pod_range: str) ->
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type") if name in request.headers}
         with suppress(aiohttp.ClientError, TimeoutError):
             async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
-                for address in await addresses(session):
+                for address in await ready_addresses(session):
                     url = f"http://{address}:{_OPERATOR_PORT}/alerts"
                     async with session.post(url, data=body, headers=headers, allow_redirects=False) as reply:
-                        if reply.status != 503:
+                        if reply.status != 503:  # A standby answers 503, and the next pod may be the leader.
                             return web.Response(status=reply.status, body=await reply.read())
-        return web.Response(status=503, text="no operator is ready")  # Alertmanager tries again
+        return web.Response(status=503, text="no operator is ready")  # Alertmanager tries again.
 
     async def ready(request: web.Request) -> web.Response:
         return web.Response()

@@ -8,49 +8,57 @@ import httpx
 
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.resource import GROUP, PLURAL, VERSION, DecisionRecord, SpeculativeDeployment, Status
-from specfleet_cli.cluster.credentials import admin_tls, server_url
+from specfleet_cli.cluster.credentials import admin_client
 from specfleet_cli.cluster.layout import ClusterError, Layout
 from specfleet_cli.demo.screen import Screen
 from specfleet_cli.demo.traffic import Traffic
 
 
 class DemoError(ClusterError):
-    """A stage did not happen."""
+    """A stage of the demo failed, or did not happen in time."""
 
 
-class Fleet:
+class ResourceWatcher:
+    """Polls the resource and its pods while the demo waits, and tells `traffic` which pods are ready."""
+
     def __init__(self, layout: Layout, name: str, traffic: Traffic, screen: Screen) -> None:
         self.status = Status()
         self.pods: list[dict[str, Any]] = []
         self.decisions: list[DecisionRecord] = []
         self.decided_at = time.monotonic()
-        self._name, self._traffic, self._screen = name, traffic, screen
+        """When the latest decision was first seen, on the monotonic clock."""
+        self._name = name
+        self._traffic = traffic
+        self._screen = screen
         # Starting kubectl every second would take a good part of a core from the engine.
-        self._api = httpx.Client(base_url=server_url(layout), verify=admin_tls(layout), trust_env=False, timeout=30)
+        self._api = admin_client(layout)
 
     @property
     def k(self) -> int | None:
         return self.status.speculation.k if self.status.speculation else None
 
     def until(self, what: str, happened: Callable[[], object], timeout_s: float = 120) -> None:
+        """Polls once a second until `happened` is true. `what` names the event in the error after `timeout_s`."""
         deadline = time.monotonic() + timeout_s
         with self._screen.watching():
             while True:
-                self._look()
+                self._poll()
                 if happened():
                     return
                 if time.monotonic() > deadline:
-                    raise DemoError(f"waited {timeout_s:g} s in vain for {what}. Last seen: {self.figures()}")
-                self._screen.figures(self.figures())
+                    raise DemoError(f"waited {timeout_s:g} s in vain for {what}. Last seen: {self.status_line()}")
+                self._screen.status_line(self.status_line())
                 time.sleep(1)
 
     def until_decided(self, action: str, timeout_s: float = 120) -> None:
-        """Only a decision that is made from now on counts."""
+        """Waits for a new decision with this action. Earlier ones do not count."""
         known = len(self.decisions)
         self.until(f"a {action} decision", lambda: action in [d.action for d in self.decisions[known:]], timeout_s)
 
-    def figures(self) -> str:
-        status, speculation = self.status, self.status.speculation
+    def status_line(self) -> str:
+        """One line with the replicas, K, acceptance, speed-up, KV usage and throughput, as far as they are known."""
+        status = self.status
+        speculation = status.speculation
         parts = [f"ready {status.ready_replicas or 0}/{status.replicas or 0}"]
         if speculation:
             parts.append(f"K {speculation.k}")
@@ -60,8 +68,9 @@ class Fleet:
                 parts.append(f"speed-up {speculation.speedup:.1f}x")
         if status.kv_usage is not None:
             parts.append(f"KV {status.kv_usage:.0%}")
-        if rate := self._traffic.tokens_per_s():
-            parts.append(f"{rate:.0f} tok/s")
+        tokens_per_s = self._traffic.tokens_per_s()
+        if tokens_per_s:
+            parts.append(f"{tokens_per_s:.0f} tok/s")
         return "  ".join(parts)
 
     def _get(self, path: str) -> Any:
@@ -70,11 +79,12 @@ class Fleet:
         except httpx.HTTPError as error:
             raise DemoError(f"cannot read {path} from the API server: {error}") from error
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
+        """Reads the cluster and shows new decisions. Raises DemoError on a stall or a failed request."""
         resource = self._get(f"/apis/{GROUP}/{VERSION}/namespaces/default/{PLURAL}/{self._name}")
         self.status = SpeculativeDeployment.model_validate(resource).status
         self.pods = self._get("/api/v1/namespaces/default/pods")["items"]
-        self._traffic.addresses = [pod["status"]["podIP"] for pod in self.pods if _serves(pod)]
+        self._traffic.addresses = [pod["status"]["podIP"] for pod in self.pods if _is_serving(pod)]
         for decision in self.status.decisions:
             if decision not in self.decisions:
                 self.decisions.append(decision)
@@ -87,5 +97,5 @@ class Fleet:
             raise DemoError(self._traffic.failure)
 
 
-def _serves(pod: dict[str, Any]) -> bool:
+def _is_serving(pod: dict[str, Any]) -> bool:
     return is_ready(pod["status"]) and "deletionTimestamp" not in pod["metadata"]

@@ -16,28 +16,30 @@ from specfleet_cli.cluster.layout import BUNDLED, ClusterError
 from specfleet_cli.cluster.lifecycle import LocalCluster
 from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
-from specfleet_cli.demo.fleet import DemoError, Fleet
 from specfleet_cli.demo.screen import Screen
 from specfleet_cli.demo.traffic import StreamError, Traffic
+from specfleet_cli.demo.watcher import DemoError, ResourceWatcher
 from specfleet_cli.demo.workloads import CODE, STORIES
 
 EXAMPLE = BUNDLED / "examples" / "demo.yaml"
 _SETTLED_S = 12
-"""Longer than the operator waits before it moves K."""
-_CROWD = 12
+"""How long K must hold to count as settled. This is longer than the operator waits before it raises K."""
+_CROWD_CLIENTS = 12
+"""Enough clients to fill the example's KV pool and form a queue."""
 
 
 def run(screen: Screen, example: Path = EXAMPLE) -> None:
-    """Removes all that it started. After a failure, the logs stay."""
+    """Runs the demo on a temporary cluster, and removes all that it started. After a failure, the logs stay."""
     resource = SpeculativeDeployment.model_validate(yaml.safe_load(example.read_bytes()))
     _download(resource, screen)
     screen.restart_clock()
     cluster = LocalCluster(Path(tempfile.mkdtemp(prefix="specfleet-demo-")), screen.say)
-    traffic, keep_logs = Traffic(resource.metadata.name), False
+    traffic = Traffic(resource.metadata.name)
+    keep_logs = False
     try:
         screen.heading("1/7  A local Kubernetes cluster")
         cluster.up(["operator.interval=1"], gpus=0, attached=True)
-        Story(cluster, resource, traffic, screen).tell(example)
+        Stages(cluster, resource, traffic, screen).run(example)
     except ClusterError as error:
         keep_logs = True
         raise DemoError(f"{error}\nThe cluster is down. Its logs are in {cluster.layout.logs}") from error
@@ -53,7 +55,7 @@ def run(screen: Screen, example: Path = EXAMPLE) -> None:
 
 def _download(resource: SpeculativeDeployment, screen: Screen) -> None:
     screen.heading("Downloads (only the first run needs them)")
-    from specfleet_engine.checkpoint.hub import fetch  # imports torch, which takes seconds
+    from specfleet_engine.checkpoint.hub import fetch  # This imports torch, which takes seconds.
 
     for model in (resource.spec.target, resource.spec.draft):
         if model is None:
@@ -63,53 +65,62 @@ def _download(resource: SpeculativeDeployment, screen: Screen) -> None:
             fetch(model.model, model.revision)
         except StartupError as error:
             raise DemoError(str(error)) from error
-        gc.collect()  # the hub's progress bars stay open, and draw over later lines, until they are collected
+        gc.collect()  # The hub's progress bars stay open, and draw over later lines, until they are collected.
     screen.say("etcd, Kubernetes and Helm")
     fetch_tools(screen.say)
 
 
-class Story:
+class Stages:
+    """Stages 2 to 7, on a running cluster. Each changes the traffic, and waits for the operator to respond."""
+
     def __init__(
         self, cluster: LocalCluster, resource: SpeculativeDeployment, traffic: Traffic, screen: Screen
     ) -> None:
-        self._cluster, self._spec, self._traffic, self._screen = cluster, resource.spec, traffic, screen
-        self._fleet = Fleet(cluster.layout, resource.metadata.name, traffic, screen)
+        self._cluster = cluster
+        self._spec = resource.spec
+        self._traffic = traffic
+        self._screen = screen
+        self._watcher = ResourceWatcher(cluster.layout, resource.metadata.name, traffic, screen)
 
-    def tell(self, example: Path) -> None:
+    def run(self, example: Path) -> None:
         self._apply(example)
-        self._answer()
-        self._settle()
+        self._show_first_answer()
+        self._settle_k()
         self._fall_back()
         self._recover()
         self._scale_up()
         self._scale_down()
-        self._close()
+        self._summarise()
 
     def _apply(self, example: Path) -> None:
         self._screen.heading("2/7  From kubectl apply to an answer")
         self._screen.command(f"kubectl apply -f {example.name}", self._cluster.kubectl("apply", "-f", str(example)))
         self._screen.say("The operator starts an engine pod, which loads the target and the draft.")
-        fleet = self._fleet
-        fleet.until("a ready engine", lambda: fleet.status.ready_replicas and self._traffic.addresses, timeout_s=300)
+        watcher = self._watcher
+        watcher.until(
+            "a ready engine", lambda: watcher.status.ready_replicas and self._traffic.addresses, timeout_s=300
+        )
 
-    def _answer(self) -> None:
+    def _show_first_answer(self) -> None:
         self._screen.say(f"POST /v1/chat/completions: {CODE.prompts[0]}")
         try:
-            self._screen.answer(self._traffic.stream(self._traffic.addresses[0], replace(CODE, max_tokens=256), turn=0))
+            self._screen.answer(
+                self._traffic.stream(self._traffic.addresses[0], replace(CODE, max_tokens=256), number=0)
+            )
         except (httpx.HTTPError, StreamError) as error:
             raise DemoError(f"the first request failed: {error}") from error
 
-    def _settle(self) -> None:
+    def _settle_k(self) -> None:
         self._screen.heading("3/7  K settles")
         self._screen.say("From here on only the traffic changes. Each timed action is a decision by the operator.")
         self._screen.say(
             f"One client asks for code, which the draft guesses well. K starts at {self._spec.speculation.k}."
         )
-        self._traffic.send(CODE, clients=1)
-        self._fleet.until_decided("RaiseK")
-        self._fleet.until("K to hold still", lambda: time.monotonic() - self._fleet.decided_at > _SETTLED_S)
+        self._traffic.set_load(CODE, clients=1)
+        self._watcher.until_decided("RaiseK")
+        self._watcher.until("K to hold still", lambda: time.monotonic() - self._watcher.decided_at > _SETTLED_S)
         self._screen.say(f"K has held for {_SETTLED_S} s.")
-        self._show_figures()
+        self._keep_status_line()
 
     def _fall_back(self) -> None:
         self._screen.heading("4/7  Fallback")
@@ -117,48 +128,52 @@ class Story:
             "The client now asks for stories in other languages, which the draft guesses badly. This example sets"
             f" fallbackBelow to a strict {self._spec.speculation.fallback_below:g}."
         )
-        self._traffic.send(STORIES, clients=1)
-        self._fleet.until_decided("FallBack")
+        self._traffic.set_load(STORIES, clients=1)
+        self._watcher.until_decided("FallBack")
         shown_until = time.monotonic() + 10
-        self._fleet.until("plain decoding", lambda: time.monotonic() > shown_until and not self._fleet.k)
-        self._show_figures()
+        self._watcher.until("plain decoding", lambda: time.monotonic() > shown_until and not self._watcher.k)
+        self._keep_status_line()
 
     def _recover(self) -> None:
         self._screen.heading("5/7  Recovery")
         self._screen.say(
             "Back to code. The engine still tries the draft on an occasional request, which reveals the change."
         )
-        self._traffic.send(CODE, clients=1)
-        self._fleet.until_decided("Resume", timeout_s=180)
+        self._traffic.set_load(CODE, clients=1)
+        self._watcher.until_decided("Resume", timeout_s=180)
 
     def _scale_up(self) -> None:
         self._screen.heading("6/7  Scale-up")
         self._screen.say(
-            f"{_CROWD} clients at once fill the KV pool and queue up. Both replicas share this machine's cores, so the"
-            " second adds room but no speed here."
+            f"{_CROWD_CLIENTS} clients at once fill the KV pool and queue up. Both replicas share this machine's cores,"
+            " so the second adds room but no speed here."
         )
-        self._traffic.send(CODE, clients=_CROWD)
-        self._fleet.until_decided("ScaleUp")
-        self._fleet.until("an answer from the new replica", lambda: len(self._traffic.answered) > 1, timeout_s=300)
+        self._traffic.set_load(CODE, clients=_CROWD_CLIENTS)
+        self._watcher.until_decided("ScaleUp")
+        self._watcher.until("an answer from the new replica", lambda: len(self._traffic.answered) > 1, timeout_s=300)
         self._kubectl("get", "pods")
 
     def _scale_down(self) -> None:
         self._screen.heading("7/7  Scale-down")
         self._screen.say("The crowd leaves, and one client stays.")
-        self._traffic.send(CODE, clients=1)
-        self._fleet.until_decided("ScaleDown", timeout_s=180)
-        self._fleet.until("the spare pod to drain", lambda: len(self._fleet.pods) == self._fleet.status.replicas == 1)
+        self._traffic.set_load(CODE, clients=1)
+        self._watcher.until_decided("ScaleDown", timeout_s=180)
+        self._watcher.until(
+            "the spare pod to drain", lambda: len(self._watcher.pods) == self._watcher.status.replicas == 1
+        )
 
-    def _close(self) -> None:
+    def _summarise(self) -> None:
         self._traffic.stop()
-        self._fleet.until("the last request", lambda: self._traffic.idle)
+        self._watcher.until("the last request", lambda: self._traffic.idle)
         self._kubectl("get", "specdep")
         self._screen.heading(f"Done in {self._screen.clock()}")
-        answered, decided = self._traffic.answered.total(), len(self._fleet.decisions)
+        answered = self._traffic.answered.total()
+        decided = len(self._watcher.decisions)
         self._screen.say(f"The operator made {decided} decisions. {answered} requests were answered, and none failed.")
 
-    def _show_figures(self) -> None:
-        self._screen.figures(self._fleet.figures(), keep=True)
+    def _keep_status_line(self) -> None:
+        self._screen.status_line(self._watcher.status_line(), keep=True)
 
     def _kubectl(self, *args: str) -> None:
+        """Runs kubectl, and shows the command and its output."""
         self._screen.command(" ".join(["kubectl", *args]), self._cluster.kubectl(*args))
