@@ -137,7 +137,8 @@ def test_flux_example(cluster, tools):
 def test_argo_cd_example(cluster, tools):
     operator, model = (each["spec"] for each in apply(cluster, "-f", EXAMPLES / "argocd/applications.yaml"))
     assert ROOT / model["source"]["path"] in OVERLAYS
-    helm, namespace = operator["source"]["helm"], operator["destination"]["namespace"]
+    helm = operator["source"]["helm"]
+    namespace = operator["destination"]["namespace"]
     first, second = (
         render(cluster, operator["source"]["path"], helm["releaseName"], namespace, helm["valuesObject"]) for _ in "12"
     )

@@ -19,7 +19,8 @@ from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.render.children import render
 from tests.support.deployment import NO_PODS, Resource, eventually, on_cpu, operator_down
-from tests.support.dockerfile_replay import ROOT, Image
+from tests.support.dockerfile_replay import Image
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.timeout(1800)]
 
@@ -76,7 +77,8 @@ def engine_pod(spec):
     deployment = SpeculativeDeployment.model_validate({"metadata": {"name": "chat"}, "spec": spec})
     children = render(deployment, decide(deployment.spec, Observation(), PolicyState(), 0), "engine:1", "token")
     made = {child["kind"]: child for child in children}
-    pod, data = made["Deployment"]["spec"]["template"]["spec"], made["ConfigMap"]["data"]
+    pod = made["Deployment"]["spec"]["template"]["spec"]
+    data = made["ConfigMap"]["data"]
     [container] = pod["containers"]
     sources = {each["name"]: each.get("valueFrom", {}).get("configMapKeyRef") for each in container["env"]}
     variables = {name: data[source["key"]] for name, source in sources.items() if source}
@@ -116,7 +118,8 @@ def test_the_engine_image_serves_with_the_arguments_of_a_pod(engine, tiny, tmp_p
     pinned = re.search("torch==.*", (ROOT / "constraints.txt").read_text())[0]
     assert pinned in engine.run("pip", "list", "--format=freeze")
 
-    [container], port = engine_pod(on_cpu(tiny.target, tiny.draft))["containers"], free_port()
+    [container] = engine_pod(on_cpu(tiny.target, tiny.draft))["containers"]
+    port = free_port()
     # The cpu back end refuses to start without its C library, when it is asked for by name.
     own = [f"--port={port}", "--grpc-port=0", "--control-port=0", "--backend=cpu", "--threads=1"]
     command = [*container["command"], *container["args"]]

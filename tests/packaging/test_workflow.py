@@ -6,7 +6,7 @@ import rattler
 
 from specfleet_cli.cluster.layout import user_cache
 from specfleet_cli.cluster.tools import CHANNEL
-from tests.support.dockerfile_replay import ROOT
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 

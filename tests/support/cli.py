@@ -1,3 +1,5 @@
+"""Starts `specfleet` as a user does, and finds the processes that it leaves."""
+
 import json
 import signal
 import subprocess

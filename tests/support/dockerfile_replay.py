@@ -42,6 +42,8 @@ def copy_context(folder):
 
 @dataclass
 class Stage:
+    """The state of one build stage. `noted` holds the commands that would need root."""
+
     env: dict
     workdir: str = "/"
     noted: list = field(default_factory=list)
@@ -53,10 +55,16 @@ class Stage:
 
 
 class Image:
+    """Builds a Dockerfile under `folder`. Each instruction is carried out by the private method of its name."""
+
     def __init__(self, dockerfile, folder, **build_args):
-        self.root, self._folder = folder / "root", folder
-        self._context, self._stages, self._args = copy_context(folder / "context"), {}, {}
-        self._build_args, self._name = build_args, None
+        self.root = folder / "root"
+        self._folder = folder
+        self._context = copy_context(folder / "context")
+        self._stages = {}
+        self._args = {}
+        self._build_args = build_args
+        self._name = None
         (folder / "bin").mkdir()
         (folder / "bin/python3").symlink_to(Path(sys.executable).resolve())
         for program in _NOTED:
@@ -82,7 +90,8 @@ class Image:
         return [*json.loads(self.stage.settings["ENTRYPOINT"]), *(args or json.loads(self.stage.settings["CMD"]))]
 
     def run(self, *command, env=None):
-        env, cwd = self.stage.env | (env or {}), self.path(self.stage.workdir)
+        env = self.stage.env | (env or {})
+        cwd = self.path(self.stage.workdir)
         done = subprocess.run(command, env=env, cwd=cwd, input="", capture_output=True, text=True)
         assert done.returncode == 0, f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
         return done.stdout
@@ -119,7 +128,8 @@ class Image:
     def _copy(self, value):
         *options, source, target = value.split()
         origin = self._folder / f"stage-{options[0].removeprefix('--from=')}" if options else self._context
-        source, target = origin / source.lstrip("/"), self.path(str(Path(self.stage.workdir, target)))
+        source = origin / source.lstrip("/")
+        target = self.path(str(Path(self.stage.workdir, target)))
         if source.is_dir():
             link = os.link if options else shutil.copy2
             shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True, copy_function=link)

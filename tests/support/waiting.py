@@ -1,3 +1,5 @@
+"""Waits for something that another process does."""
+
 import time
 
 PATIENCE_S = 240

@@ -48,7 +48,8 @@ class Traffic:
     def set_load(self, workload: Workload, clients: int) -> None:
         """Sets what is sent and by how many clients. A client that is running first finishes its request."""
         with self._lock:
-            self._workload, self._wanted_clients = workload, clients
+            self._workload = workload
+            self._wanted_clients = clients
             for index in set(range(clients)) - self._clients.keys():
                 self._clients[index] = threading.Thread(target=self._run_client, args=(index,), daemon=True)
                 self._clients[index].start()

@@ -87,7 +87,8 @@ def test_the_defaults_for_reused_values_are_those_of_the_chart():
     ids=["none", "all on", "false and zero"],
 )
 def test_every_missing_value_takes_its_default(tmp_path, values):
-    chart, values = shutil.copytree(CHART, tmp_path / "chart"), (*values, "alerts.tokenSecret=mine")
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    values = (*values, "alerts.tokenSecret=mine")
     resources = yaml.safe_load((CHART / "values.yaml").read_text())["operator"]["resources"]
     (chart / "values.yaml").write_text(yaml.safe_dump({"operator": {"resources": resources}}))
     assert render(*values, chart=chart) == render(*values)

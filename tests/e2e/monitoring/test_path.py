@@ -30,7 +30,8 @@ def empty_queries(cluster, namespace):
         variables = {"$namespace": namespace, "$speculativedeployment": "chat", "$__rate_interval": "5m"}
         return re.sub(r"\$[a-z_]+", lambda name: variables[name[0]], text)
 
-    board, empty = dashboard(), []
+    board = dashboard()
+    empty = []
     for variable in board["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         values = prometheus_api(cluster, f"label/{label}/values", **{"match[]": filled(selector)})

@@ -63,7 +63,8 @@ def engine(metric, pod="a", more=""):
 
 def counter(*spans):
     """A counter that, for each (minutes, step), grows by `step` every 30 s."""
-    total, samples = 0, [0]
+    total = 0
+    samples = [0]
     for minutes, step in spans:
         samples += [total := total + step for _ in range(2 * minutes)]
     return " ".join(map(str, samples))
@@ -121,7 +122,8 @@ def test_low_acceptance_stays_quiet(check, series):
 
 
 def test_kv_near_full_is_the_mean_of_the_replicas_that_exist(check):
-    alert, full = about_chat("SpecfleetKVNearFull", "scale-up"), "Requests hold 95% of the KV pools of team/chat."
+    alert = about_chat("SpecfleetKVNearFull", "scale-up")
+    full = "Requests hold 95% of the KV pools of team/chat."
     a, b = (engine("vllm:kv_cache_usage_perc", pod) for pod in "ab")
     check(alert, {a: gauge((5, 0.95), (5, 0.5))}, {1: None, 4: full, 7: None})
     check(alert, {a: gauge((10, 0.95)), b: gauge((10, 0.2))}, {5: None})
@@ -131,16 +133,15 @@ def test_kv_near_full_is_the_mean_of_the_replicas_that_exist(check):
 
 def test_slow_compaction_fires_for_the_worst_replica(check):
     a, b = (engine("specfleet_kv_compaction_seconds_total", pod) for pod in "ab")
-    alert, summary = (
-        about_chat("SpecfleetSlowCompaction"),
-        "A replica of team/chat spends 10% of its time in evicting tokens.",
-    )
+    alert = about_chat("SpecfleetSlowCompaction")
+    summary = "A replica of team/chat spends 10% of its time in evicting tokens."
     check(alert, {a: counter((20, 3)), b: counter((20, 0))}, {9: None, 15: summary})
     check(alert, {a: counter((20, 1)), b: counter((20, 1))}, {15: None})
 
 
 def test_preemptions_fire_on_a_steady_rate_and_not_on_a_restart(check):
-    alert, name = about_chat("SpecfleetPreemptions", "reduce-k"), engine("vllm:num_preemptions_total")
+    alert = about_chat("SpecfleetPreemptions", "reduce-k")
+    name = engine("vllm:num_preemptions_total")
     summary = "A replica of team/chat preempts 0.20 requests a second, on average."
     check(alert, {name: counter((10, 6), (5, 0))}, {4: None, 9: summary, 13: None})
     check(alert, {name: counter((15, 1))}, {12: None})
@@ -288,7 +289,8 @@ def test_an_alert_follows_its_values(check):
     values = [
         f"monitoring.rules.alerts.kvNearFull.{v}" for v in ("threshold=0", "for=6m", "action=none", "severity=1x")
     ]
-    alert, summary = about_chat("SpecfleetKVNearFull", severity="1x"), "Requests hold 60% of the KV pools of team/chat."
+    alert = about_chat("SpecfleetKVNearFull", severity="1x")
+    summary = "Requests hold 60% of the KV pools of team/chat."
     check(alert, series, {5: None, 7: summary}, *values)
     check(alert, series, {7: None}, *values, "monitoring.rules.alerts.kvNearFull.enabled=false")
     check(alert, series, {7: summary}, *values, "operator.watchNamespace=team")

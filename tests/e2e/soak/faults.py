@@ -28,6 +28,8 @@ def component(pod):
 
 
 class Faults:
+    """Each method in `NAMES` injects one fault into the resource `chat` or its cluster."""
+
     NAMES = ("kill_engine", "kill_draft", "kill_operator", "freeze", "restart_api", "roll", "ruin_draft")
 
     def __init__(self, chat, models, rng):

@@ -19,7 +19,8 @@ from tests.support.deployment import Resource, eventually, ips, on_cpu, samples,
 
 SECONDS = 60 * float(os.environ.get("SPECFLEET_SOAK_MINUTES", 2))
 SEED = int(os.environ.get("SPECFLEET_SOAK_SEED", 0))
-CLIENTS, MOST_GROWTH = 16, 1.05
+CLIENTS = 16
+MAX_MEMORY_GROWTH = 1.05
 EXERCISED = (metrics.PREFIX_HITS, metrics.SWAPPED_IN, metrics.ACCEPTED_TOKENS)
 GAUGES = {
     "engine": (metrics.KV_USAGE, metrics.RUNNING, metrics.WAITING),
@@ -40,20 +41,26 @@ def cluster(tmp_path):
 
 
 class Watch:
+    """Samples the fleet while the faults strike: its replicas, decisions, pod templates, memory and counters."""
+
     def __init__(self, faults):
-        self.faults, self.replicas, self.actions, self.templates = faults, set(), set(), defaultdict(set)
-        self.bytes, self.counts = defaultdict(int), defaultdict(int)
+        self.faults = faults
+        self.replicas = set()
+        self.actions = set()
+        self.templates = defaultdict(set)
+        self.bytes = defaultdict(int)
+        self.counts = defaultdict(int)
         """The most that any process of a component has held, and that any engine has counted."""
 
     def for_seconds(self, seconds):
         until = time.monotonic() + seconds
         while True:
-            self._look()
+            self._sample()
             if time.monotonic() >= until:
                 return
             time.sleep(min(2, max(0, until - time.monotonic())))
 
-    def _look(self):
+    def _sample(self):
         self.replicas.add(self.faults.chat.get("deployment/chat")["spec"]["replicas"])
         self.actions.update(each["action"] for each in self.faults.chat.status.get("decisions", []))
         for pod in self.faults.pods():
@@ -85,11 +92,15 @@ def test_no_request_is_lost_or_changed_and_nothing_leaks(cluster, tiny):
     )
     spec["target"]["maxModelLen"] = MAX_LEN
     spec["draft"] = {"model": tiny.draft, "pool": {"replicas": 1, "kvSize": "2Mi"}}
-    chat, cases = Resource(cluster, "default", spec), catalogue(tiny.target, SEED)
+    chat = Resource(cluster, "default", spec)
+    cases = catalogue(tiny.target, SEED)
     settled(chat)
-    [gateway], faults = ips(chat, "gateway"), Faults(chat, tiny, random.Random(SEED))
-    traffic, watch = Traffic(f"http://{gateway}:8000", cases, SEED), Watch(faults)
-    schedule, began = faults.schedule(rounds=max(1, int(SECONDS / 240))), time.monotonic()
+    [gateway] = ips(chat, "gateway")
+    faults = Faults(chat, tiny, random.Random(SEED))
+    traffic = Traffic(f"http://{gateway}:8000", cases, SEED)
+    watch = Watch(faults)
+    schedule = faults.schedule(rounds=max(1, int(SECONDS / 240)))
+    began = time.monotonic()
 
     with traffic.flowing(CLIENTS):
         watch.for_seconds(max(25, 0.1 * SECONDS))
@@ -119,4 +130,4 @@ def test_no_request_is_lost_or_changed_and_nothing_leaks(cluster, tiny):
     growth = {name: round(watch.bytes[name] / size, 3) for name, size in warm.items()}
     print(f"peak resident memory, over that after warm-up: {growth}")
     assert {name for name, seen in watch.templates.items() if len(seen) > 1} == {"engine", "draft"}
-    assert len(growth) == 4 and max(growth.values()) <= MOST_GROWTH
+    assert len(growth) == 4 and max(growth.values()) <= MAX_MEMORY_GROWTH

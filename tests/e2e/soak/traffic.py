@@ -20,7 +20,8 @@ KINDS = {"streamed": 8, "whole": 6, "cancelled": 3, "over-long": 1, "malformed":
 
 def catalogue(model, seed, size=96):
     """Bodies, each with the reply of an engine that runs it alone, in float32 and without speculation."""
-    rng, bodies = random.Random(seed), []
+    rng = random.Random(seed)
+    bodies = []
     for number in range(size):
         prompt = f"Topic {number % 6}. " * rng.randint(1, 24) + f"Question {number}"
         sampling = {"temperature": 0.8, "seed": number} if number % 2 else {"temperature": 0}
@@ -29,9 +30,14 @@ def catalogue(model, seed, size=96):
 
 
 class Traffic:
+    """Clients that send a mix of `KINDS`, count the outcomes, and note each wrong reply in `problems`."""
+
     def __init__(self, url, cases, seed):
-        self.url, self.cases, self.seed = f"{url}/v1/completions", cases, seed
-        self.outcomes, self.problems = Counter(), []
+        self.url = f"{url}/v1/completions"
+        self.cases = cases
+        self.seed = seed
+        self.outcomes = Counter()
+        self.problems = []
 
     @contextmanager
     def flowing(self, clients):
