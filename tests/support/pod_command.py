@@ -7,6 +7,8 @@ do, at little cost. The pause lies outside the step, and so outside the costs th
 A pod whose model is `STAND_IN_MODEL` runs no engine, but tests/support/stand_in_engine.py.
 """
 
+import gc
+import importlib
 import runpy
 import sys
 import time
@@ -15,6 +17,14 @@ from pathlib import Path
 COMMAND = (sys.executable, "-P", __file__)
 STAND_IN_MODEL = "stand-in/engine"
 STEP_PAUSE_S = 0.01
+
+
+def import_engine():
+    """Imports the engine out of the garbage collector's sight. Scanning torch takes a quarter of a start's time."""
+    gc.disable()
+    importlib.import_module("specfleet_engine.core.engine")
+    gc.freeze()
+    gc.enable()
 
 
 def pause_before_each_step():
@@ -35,6 +45,7 @@ def main():
         runpy.run_path(str(Path(__file__).with_name("stand_in_engine.py")), run_name="__main__")
         return
     if subcommand in ("serve", "draft"):
+        import_engine()
         sys.argv.insert(2, "--threads=1")  # On tiny tensors, threads only wait for each other.
     if subcommand == "serve":
         pause_before_each_step()
