@@ -52,7 +52,7 @@ def show_parts(engine: Engine, draft: ModelRunner, prompts: list[Prompt]) -> Non
     clock, steps, seconds = Clock(), 0, 0.0
     clock.watch(engine.target.runner, "logits", lambda _: "The target's pass")
     clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].sampling_metadata else "The draft's prefill")
-    clock.watch(draft._kernels, "draw", lambda _: "Sampling")
+    clock.watch(draft._kernels, "sample", lambda _: "Sampling")
     clock.watch(draft._kernels, "move", lambda _: "Moving accepted KV")
     for number, prompt in enumerate(prompts):
         sampling = Sampling(temperature=0, max_tokens=128)
@@ -95,10 +95,10 @@ def main() -> None:
     args = parser.parse_args()
     prompts = HeldOut(args.prompts, fetch(args.model)).one_of_each_group(0)
     engine = load_engine(EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU))
-    assert engine.speculator.model
+    assert engine.speculator.draft
     print(f"{machine.describe()}\n")
-    show_parts(engine, engine.speculator.model.runner, prompts)
-    show_passes(Target=engine.target.runner, Draft=engine.speculator.model.runner)
+    show_parts(engine, engine.speculator.draft.runner, prompts)
+    show_passes(Target=engine.target.runner, Draft=engine.speculator.draft.runner)
 
 
 if __name__ == "__main__":

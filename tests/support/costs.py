@@ -1,20 +1,31 @@
+"""Gives a tiny engine the steady costs of a large model, so that its choices do not depend on this machine."""
+
 from specfleet_engine.executor.cost_model import CostCurve
+from specfleet_engine.speculation.goodput import GoodputTracker
+
+
+class SteadyGoodput(GoodputTracker):
+    """Ignores measured times: the speed-up stays 1, and proposing is free."""
+
+    speedup = 1
+
+    def update_lag(self, batch, trees, outputs, propose_s):
+        super().update_lag(batch, trees, outputs, 0)
+
+
+def fix_costs(runner, curve):
+    """The engine's parts share the runner's curve, so it is changed in place."""
+    vars(runner.costs).update(vars(curve), observe=lambda *_: None)
 
 
 def assume_costs(engine, free_tokens=24, draft_s=0.003):
-    """Gives a tiny engine the steady costs of a large model, so that its choices do not depend on this machine."""
+    """A pass takes the same time for up to `free_tokens`, and grows linearly beyond."""
 
-    def assume(runner, seconds):
-        vars(runner.costs).update(
-            vars(CostCurve([1, free_tokens, 100 * free_tokens], [seconds, seconds, 100 * seconds]))
-        )
-        runner.costs.observe = lambda *_: None
+    def flat_then_linear(seconds):
+        return CostCurve([1, free_tokens, 100 * free_tokens], [seconds, seconds, 100 * seconds])
 
-    assume(engine.target.runner, 0.08)
-    if engine.speculator.model:
-        assume(engine.speculator.model.runner, draft_s)
-    propose = engine.speculator.propose
-    engine.speculator.propose = lambda batch, speedup: propose(batch, 1)
-    count_lag = engine._meter._count_lag
-    engine._meter._count_lag = lambda batch, trees, chunks, propose_s: count_lag(batch, trees, chunks, 0)
+    fix_costs(engine.target.runner, flat_then_linear(0.08))
+    if engine.speculator.draft:
+        fix_costs(engine.speculator.draft.runner, flat_then_linear(draft_s))
+    engine.speculator.goodput = SteadyGoodput(engine.target.runner.costs)
     return engine

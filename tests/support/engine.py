@@ -1,6 +1,7 @@
 """Runs requests through an engine, and through transformers as the oracle."""
 
 import functools
+import time
 from typing import NamedTuple
 
 import torch
@@ -34,24 +35,25 @@ def fixed(k):
     return Policy(Mode.FIXED, k)
 
 
-def build(model, draft=None, **settings):
+def build(model, draft=None, clock=time.perf_counter, **settings):
     usual = {"dtype": "float32", "device": "cpu", "threads": 1}
-    return load_engine(EngineSettings(model, draft=draft, **usual | settings))
+    return load_engine(EngineSettings(model, draft=draft, **usual | settings), clock=clock)
 
 
 def watch_trees(engine):
     """A list that gains every tree that the engine verifies."""
-    seen, score = [], engine.target.score
-    engine.target.score = lambda batch, trees: seen.extend(trees) or score(batch, trees)
+    seen = []
+    verify = engine.target.verify
+    engine.target.verify = lambda batch, trees: seen.extend(trees.values()) or verify(batch, trees)
     return seen
 
 
 def watch_draft(engine):
     """A list that gains the number of tokens in each of the draft model's passes. The probe is held off."""
-    passes, runner = [], engine.speculator.model.runner
+    passes, runner = [], engine.speculator.draft.runner
     logits = runner.logits
     runner.logits = lambda plan: passes.append(PassSize.of(plan).tokens) or logits(plan)
-    engine.speculator.probe.clock = lambda: -1
+    engine.speculator.draft.probe_timer.clock = lambda: -1
     return passes
 
 

@@ -1,4 +1,4 @@
-"""The real `specfleet` command, with gates that a test works through files: `python -m tests.server.gated DIR ARGS`.
+"""The real `specfleet` command, with gates that are files: `python -m tests.support.gated_command DIR ARGS`.
 
 A tiny model finishes a reply before a test can act on it, so tests hold, slow or break its steps.
 """
@@ -28,8 +28,8 @@ def wait_at(gate):
     (gates / f"{gate}.reached").unlink(missing_ok=True)
 
 
-def abort(stepper, request_id):
-    real_abort(stepper, request_id)
+def abort(step_thread, request_id):
+    real_abort(step_thread, request_id)
     (gates / "aborted").touch()
 
 
@@ -64,10 +64,10 @@ def load(*args):
     def sample(logits, sampling_metadata, *sizes):
         if any(each.top_k == POISON for each in sampling_metadata) and (gates / "poison").exists():
             raise RuntimeError("the draw broke")
-        return real_draw(logits, sampling_metadata, *sizes)
+        return real_sample(logits, sampling_metadata, *sizes)
 
     kernels = engine.target.runner._kernels
-    engine.step, engine.tokenizer.encode, real_draw, kernels.sample = step, encode, kernels.sample, sample
+    engine.step, engine.tokenizer.encode, real_sample, kernels.sample = step, encode, kernels.sample, sample
     return engine
 
 

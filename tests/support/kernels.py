@@ -67,8 +67,10 @@ def some_tokens(count, seed=0):
 
 def random_tree(root, nodes):
     tree, probability = Tree(root), random.Random(nodes)
-    while tree.drafts < nodes:
-        tree.add(probability.randrange(max(0, tree.drafts - 5), tree.drafts + 1), probability.randrange(VOCAB), 0.5)
+    while tree.num_drafts < nodes:
+        tree.add(
+            probability.randrange(max(0, tree.num_drafts - 5), tree.num_drafts + 1), probability.randrange(VOCAB), 0.5
+        )
     return tree
 
 

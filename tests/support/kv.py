@@ -13,9 +13,9 @@ def watch_target(engine):
     computed, runner = [], engine.target.runner
     logits = runner.logits
 
-    def observed_tokens(plan):
+    def recording(plan):
         computed.extend(position for span in plan for position in span.positions[: span.context_len - span.start])
         return logits(plan)
 
-    runner.logits = observed_tokens
+    runner.logits = recording
     return computed

@@ -25,6 +25,8 @@ _CHARS_A_TOKEN = 32
 
 @dataclass(frozen=True)
 class Row:
+    """One setting's results. The fields are the keys of the saved report."""
+
     setting: str
     capacity: float
     """Tokens of a request for the same memory, over those in full precision."""
@@ -37,6 +39,8 @@ class Row:
 
 @dataclass
 class Study:
+    """Measures several KV settings on the same windows of text."""
+
     settings: EngineSettings
     windows: int
     context: int
@@ -53,7 +57,7 @@ class Study:
         exact = replace(self.settings, max_model_len=self.context + self.scored + SPARE_TOKENS)
         quantised = [replace(exact, kv_dtype=kind, full_precision_layers=layers) for kind in formats]
         engine = load_engine(exact, return_attention_scores=bool(rules))
-        self._cut(engine, text)
+        self._split_into_windows(engine, text)
         self._measure(engine, "full precision", 1)
         for ratio in ratios:
             for name in rules:
@@ -68,7 +72,8 @@ class Study:
             self._measure(engine, str(settings.kv_dtype), exact_bytes / engine.target.runner.token_bytes)
 
     def publish(self, json_path: Path | None, plot_path: Path | None) -> None:
-        rows, texts = self.rows, {}
+        rows = self.rows
+        texts = {}
         method = {name: getattr(self, name) for name in ("windows", "context", "scored", "needles")}
         if json_path:
             models = {"model": self.settings.model, "draft": self.settings.draft}
@@ -89,7 +94,7 @@ class Study:
         finally:
             tables.print_table(tables.Table(title, columns, list(map(_cells, rows))))
 
-    def _cut(self, engine: Engine, text: str) -> None:
+    def _split_into_windows(self, engine: Engine, text: str) -> None:
         size = self.context + self.scored
         tokens = engine.tokenizer.encode(text[: _CHARS_A_TOKEN * self.windows * size])
         if len(tokens) < self.windows * size:
@@ -105,8 +110,10 @@ class Study:
     def _measure(self, engine: Engine, name: str, capacity: float) -> None:
         print(f"Measuring {name}", file=sys.stderr, flush=True)
         quality = measure(engine, self._texts, self.context, self.needles)
-        exact = self._exact = self._exact or quality
-        change, needles = quality.perplexity / exact.perplexity - 1, fmean(quality.found) if quality.found else None
+        self._exact = self._exact or quality  # full precision is measured first
+        exact = self._exact
+        change = quality.perplexity / exact.perplexity - 1
+        needles = fmean(quality.found) if quality.found else None
         self.rows.append(
             Row(name, capacity, quality.perplexity, change, quality.agreement(exact), quality.acceptance, needles)
         )

@@ -1,6 +1,7 @@
 """Builds an engine from its settings."""
 
 import logging
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from specfleet_api.settings import EngineSettings
 from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.core.engine import Engine
+from specfleet_engine.core.input_processor import InputProcessor
+from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.executor.mirror import mirrored
@@ -22,6 +25,8 @@ from specfleet_engine.loader.rank import LoadedRank, load_rank
 from specfleet_engine.loader.source import memory_errors
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_engine.scheduling.evictor import Evictor
+from specfleet_engine.scheduling.scheduler import Scheduler
+from specfleet_engine.scheduling.sequence_errors import SequenceErrors
 from specfleet_engine.speculation.draft_loader import DraftLoader
 from specfleet_engine.speculation.proposers.factory import draft_model, head_draft
 from specfleet_engine.speculation.speculator import Speculator
@@ -35,20 +40,23 @@ def load_engine(
     *,
     return_attention_scores: bool = False,
     leader: Leader | None = None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Engine:
-    """`read` opens a model's weights. `return_attention_scores` prepares for eviction by attention.
+    """Loads the models, and assembles an engine around them.
 
-    With tensor parallelism and no `leader`, it starts the other ranks, and they end when the engine is collected.
+    `read` opens a model's weights. `return_attention_scores` prepares for eviction by attention, even if the settings
+    ask for none. `clock` times the steps. With tensor parallelism and no `leader`, this starts the other ranks, which
+    end when the engine is garbage collected.
     """
     if settings.tensor_parallel > 1 and (read is not Weights or return_attention_scores):
         raise ValueError(
             "the other ranks load from the settings alone, so they cannot follow `read` or `return_attention_scores`"
         )
     if settings.tensor_parallel == 1 or leader:
-        return _assemble(settings, load_rank(settings, read, return_attention_scores, leader), leader)
+        return _assemble(settings, load_rank(settings, read, return_attention_scores, leader), leader, clock)
     leader = Leader(settings)
     try:
-        engine = load_engine(settings, leader=leader)
+        engine = load_engine(settings, leader=leader, clock=clock)
     except BaseException:
         leader.close()
         raise
@@ -56,37 +64,59 @@ def load_engine(
     return engine
 
 
-def _assemble(settings: EngineSettings, loaded_rank: LoadedRank, leader: Leader | None) -> Engine:
-    kernels, budget, stats, tokenizer = (
-        loaded_rank.kernels,
-        loaded_rank.budget,
-        loaded_rank.stats,
-        loaded_rank.tokenizer,
+def _assemble(settings: EngineSettings, rank: LoadedRank, leader: Leader | None, clock: Callable[[], float]) -> Engine:
+    runners = _make_runners(rank, leader)
+    _log_sizes(settings, rank)
+    target = runners[0]
+    pool = PagePool(rank.budget.pages, rank.tier)
+
+    draft = None
+    hidden_states = None
+    if rank.head:
+        with memory_errors():
+            draft, hidden_states = head_draft(rank, pool)
+    elif settings.draft:
+        draft = draft_model(rank.kernels, runners[1], pool, rank.stats)
+
+    errors = SequenceErrors()
+    speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock)
+    engine = Engine(
+        info=rank.info,
+        tokenizer=rank.tokenizer,
+        input_processor=InputProcessor(rank.info, rank.tokenizer, rank.eos_token_ids, settings.prefix_caching),
+        pool=pool,
+        scheduler=Scheduler(
+            pool, target, max_sequences=settings.max_sequences, stats=rank.stats, errors=errors, clock=clock
+        ),
+        speculator=speculator,
+        verifier=Verifier(target, hidden_states),
+        metrics=StepMetrics(rank.stats, pool, speculator, target.costs),
+        draft_loader=None if leader or rank.head else DraftLoader(settings, rank, pool),
     )
-    sharded: ModelBackend = mirrored(loaded_rank, leader) if leader else kernels
+    if settings.eviction:
+        kv_budget = KvBudget(settings.kv_budget, settings.kv_ratio or 0)
+        engine.set_evictor(Evictor(target, EVICTION_POLICIES[settings.eviction], kv_budget, rank.stats))
+    engine.set_policy(settings.policy)
+    return engine
+
+
+def _make_runners(rank: LoadedRank, leader: Leader | None) -> list[ModelRunner]:
+    """A runner for the target, then one for the draft model if there is one."""
+    all_ranks: ModelBackend = mirrored(rank, leader) if leader else rank.kernels
+    runners = []
     with memory_errors():
-        runners = [
-            ModelRunner(
-                model, sharded if model.config.ranks > 1 else kernels, cache, loaded_rank.max_tokens, tokenizer.size
-            )
-            for model, cache in loaded_rank.models_and_caches
-        ]
+        for model, cache in rank.models_and_caches:
+            backend = all_ranks if model.config.ranks > 1 else rank.kernels
+            runners.append(ModelRunner(model, backend, cache, rank.max_tokens, rank.tokenizer.size))
+    return runners
+
+
+def _log_sizes(settings: EngineSettings, rank: LoadedRank) -> None:
     log.info(
         "Loaded %s of weights on the %s back end%s. The KV pool of %s holds %d tokens.",
-        format_bytes(loaded_rank.weight_bytes),
-        *(kernels.name, f", as the first of {settings.tensor_parallel} ranks" if leader else ""),
-        *(format_bytes(budget.pages * budget.page_bytes), budget.pages * stats.kv_page_tokens),
+        format_bytes(rank.weight_bytes),
+        rank.kernels.name,
+        f", as the first of {settings.tensor_parallel} ranks" if settings.tensor_parallel > 1 else "",
+        format_bytes(rank.budget.pages * rank.budget.page_bytes),
+        rank.budget.pages * rank.stats.kv_page_tokens,
     )
-    pool, target, proposer, states = PagePool(budget.pages, loaded_rank.tier), runners[0], None, None
-    if loaded_rank.head:
-        with memory_errors():
-            proposer, states = head_draft(loaded_rank, pool)
-    elif settings.draft:
-        proposer = draft_model(kernels, runners[1], pool, stats)
-    speculator = Speculator(target.costs, proposer)
-    kv_budget = KvBudget(settings.kv_budget, settings.kv_ratio or 0)
-    evictor = Evictor(target, EVICTION_POLICIES[settings.eviction], kv_budget, stats) if settings.eviction else None
-    scorer = Verifier(target, evictor, states)
-    engine = Engine(settings, loaded_rank.info, tokenizer, loaded_rank.eos_token_ids, pool, scorer, speculator, stats)
-    engine.drafts = None if leader or loaded_rank.head else DraftLoader(settings, loaded_rank, pool)
-    return engine

@@ -1,4 +1,4 @@
-"""Changes the draft model on a thread of its own, while the engine serves."""
+"""Replaces the draft model while the engine serves."""
 
 from __future__ import annotations
 
@@ -11,64 +11,93 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specfleet_api.settings import DraftChoice, StartupError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import torch, and a server opens its ports first
     from specfleet_engine.core.engine import Engine
     from specfleet_engine.loader.source import Source
     from specfleet_engine.speculation.draft_loader import DraftLoader
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 300
-"""A failure is forgotten after this, so that whoever asked can ask again. A download may have been at fault."""
+_RETRY_S = 300
+"""A failure is forgotten after this long, so that the operator asks again. A download may have been at fault."""
 _PAGE_WAIT_S = 0.05
+"""Timing the new model needs a free KV page, and this is the pause between tries."""
+_MAX_ERROR_CHARS = 500
 
 BetweenSteps = Callable[[Callable[["Engine"], Any]], Future[Any]]
+"""Runs a function on the step thread, between two steps."""
 
 
-class Attempt(NamedTuple):
+class SwapAttempt(NamedTuple):
+    """A draft that is being loaded or, with an `error`, has failed to load."""
+
     choice: DraftChoice
     error: str = ""
     failed_at: float = 0
 
 
 class DraftSwap:
-    """Only the latest wish counts."""
+    """Loads a requested draft on a thread of its own, and switches to it between two steps.
 
-    def __init__(self, loader: DraftLoader, in_force: DraftChoice | None, between_steps: BetweenSteps) -> None:
-        self.in_force = in_force
-        self._loader, self._between_steps = loader, between_steps
-        self._attempt: Attempt | None = None
-        self._lock, self.turn = threading.Lock(), threading.Lock()
+    Only the latest request counts. If the new draft fails to load, the old one stays or is loaded again.
+    """
+
+    def __init__(
+        self,
+        loader: DraftLoader,
+        current: DraftChoice | None,
+        between_steps: BetweenSteps,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.current = current
+        self._loader = loader
+        self._between_steps = between_steps
+        self._clock = clock
+        self._attempt: SwapAttempt | None = None
+        self._attempt_lock = threading.Lock()
+        self._loading_lock = threading.Lock()
 
     @property
-    def attempt(self) -> Attempt | None:
+    def loading(self) -> bool:
+        return self._loading_lock.locked()
+
+    @property
+    def attempt(self) -> SwapAttempt | None:
+        """The swap that is under way, or the last one if it failed lately."""
         attempt = self._attempt
-        return None if attempt and attempt.error and time.monotonic() - attempt.failed_at > RETRY_S else attempt
+        if attempt and attempt.error and self._clock() - attempt.failed_at > _RETRY_S:
+            return None
+        return attempt
 
     def request(self, choice: DraftChoice) -> None:
-        with self._lock:
-            if self._attempt != Attempt(choice):
-                self._attempt = attempt = Attempt(choice)
+        """Starts a swap, unless one to the same draft is under way. It does not wait."""
+        attempt = SwapAttempt(choice)
+        with self._attempt_lock:
+            if self._attempt != attempt:
+                self._attempt = attempt
                 threading.Thread(target=self._run, args=(attempt,), name="swap", daemon=True).start()
 
-    def _run(self, attempt: Attempt) -> None:
-        with self.turn:
-            outcome = None
+    def _run(self, attempt: SwapAttempt) -> None:
+        with self._loading_lock:
+            failure = None
             try:
-                if self._attempt is attempt and attempt.choice != self.in_force:
+                if self._attempt is attempt and attempt.choice != self.current:
                     self._swap(attempt)
             except Exception as error:
-                cause = " ".join((str(error) if isinstance(error, StartupError) else repr(error)).split())
+                message = str(error) if isinstance(error, StartupError) else repr(error)
+                cause = " ".join(message.split())
                 log.warning("Cannot change the draft to %s: %s", attempt.choice, cause)
-                outcome = Attempt(attempt.choice, cause[:500], time.monotonic())
-            with self._lock:
-                self._attempt = outcome if self._attempt is attempt else self._attempt
+                failure = SwapAttempt(attempt.choice, cause[:_MAX_ERROR_CHARS], self._clock())
+            with self._attempt_lock:
+                if self._attempt is attempt:
+                    self._attempt = failure
 
-    def _swap(self, attempt: Attempt) -> None:
-        source, old = self._loader.open(attempt.choice), self.in_force
+    def _swap(self, attempt: SwapAttempt) -> None:
+        source = self._loader.open(attempt.choice)
         if self._attempt is not attempt:
-            return
-        if old is None or self._loader.fits_beside(source):
+            return  # another draft was requested during the download
+        previous = self.current
+        if previous is None or self._loader.fits_beside(source):
             self._install(attempt.choice, source)
             return
         log.info("Both drafts do not fit, so the engine decodes without one while %s loads.", attempt.choice)
@@ -80,19 +109,20 @@ class DraftSwap:
             failure = StartupError(str(error))  # without the traceback, which holds the weights read so far
         else:
             return
-        self.in_force = None
-        self._install(old, self._loader.open(old))
+        self.current = None
+        self._install(previous, self._loader.open(previous))
         raise failure
 
     def _install(self, choice: DraftChoice, source: Source) -> None:
-        start = self._loader.read(source)
+        make_proposer = self._loader.read(source)
 
         def switch(engine: Engine) -> bool:
-            if draft := start():
-                engine.set_draft(draft)
-            return draft is not None
+            proposer = make_proposer()
+            if proposer:
+                engine.set_draft(proposer)
+            return proposer is not None
 
         while not self._between_steps(switch).result():
             time.sleep(_PAGE_WAIT_S)
-        self.in_force = choice
+        self.current = choice
         log.info("The draft is now %s.", choice)

@@ -1,98 +1,79 @@
-"""Fills in `Stats` from what each step did."""
+"""Counts what each step did. Nothing that is computed here steers the engine."""
 
 from specfleet_api.generation import Chunk
-from specfleet_api.policy import K_LIMIT
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.scheduling.scheduler import Batch
+from specfleet_engine.kv.pool import PagePool
+from specfleet_engine.scheduling.batch import StepOutputs, VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.tree import Path, Tree
+from specfleet_engine.speculation.goodput import DecodeTiming
+from specfleet_engine.speculation.speculator import Speculator
 from specfleet_engine.util.stats import Stats
 
-_USUAL_DEPTH = 4
-"""The level cost is quoted at one depth, so that it does not move with the K that is chosen from it."""
-_SMOOTHING = 0.05
-_MOST_PROPOSING = 2
-"""In plain steps. More is taken for a stall, which is no fault of the other requests' trees."""
+_LEVEL_COST_DEPTH = 4
+"""The level cost is always measured at this depth, so that it does not move with the K that is chosen from it."""
+_LEVEL_COST_SMOOTHING = 0.05
 
 
 class StepMetrics:
-    def __init__(self, stats: Stats, target: CostCurve, draft: CostCurve | None) -> None:
-        self._stats, self._target, self.draft = stats, target, draft
-        self._plain_steps = self._tokens_per_sequence = 1.0
-        self._trials_before: int | None = None
-        self._quote(PassSize(1, 0, 0))
+    """Fills in `Stats`, which the server exports as Prometheus metrics."""
 
-    @property
-    def speedup(self) -> float:
-        """Over the last few dozen steps, and never below plain decoding, which is always to be had."""
-        return max(1, self._tokens_per_sequence / self._plain_steps)
+    def __init__(self, stats: Stats, pool: PagePool, speculator: Speculator, target_costs: CostCurve) -> None:
+        self.stats = stats
+        self._pool = pool
+        self._speculator = speculator
+        self._target_costs = target_costs
+        self._update_level_cost(PassSize(tokens=1, keys=0, pairs=0))
 
-    def count_prompt(self, sequence: Sequence) -> None:
-        self._stats.prompt_tokens += sequence.prompt_tokens
-        if sequence.kv.salt is not None:
-            self._stats.prefix_queries += sequence.prompt_tokens
-            self._stats.prefix_hits += sequence.cached_tokens
+    def record(self, result: VerifyResult, outputs: StepOutputs, timing: DecodeTiming | None) -> None:
+        """Counts one step. Only a step without prefill has a `timing`."""
+        for sequence, chunk in outputs.items():
+            self._count_tokens(sequence, chunk)
+            self._count_drafts(sequence, result.trees[sequence].num_drafts, len(result.paths[sequence].nodes) - 1)
+        if timing:
+            self.stats.decode_seconds += timing.step_s
+            self.stats.plain_seconds += timing.plain_step_s * timing.tokens_per_sequence
+            self._update_level_cost(timing.plain_pass)
+        self.update_gauges()
 
-    def count_drafts(self, tree: Tree, path: Path) -> None:
-        """Call it just before the proposers learn of the path."""
-        stats, accepted = self._stats, len(path.nodes) - 1
-        self._count_levels()
-        self._trials_before = stats.trials
-        if tree.drafts:
-            stats.drafts += 1
-            stats.draft_tokens += tree.drafts
-            stats.accepted_tokens += accepted
-            for position in range(accepted):
-                stats.accepted_per_position[position] += 1
+    def update_gauges(self) -> None:
+        self.stats.k = self._speculator.k
+        self.stats.kv_usage = self._pool.usage
+        self.stats.cached_pages = self._pool.cached
+        if self._speculator.draft_costs is None:
+            self.stats.level_cost = None
 
-    def count_step(
-        self, batch: Batch, trees: list[Tree], chunks: list[Chunk], propose_s: float, verify_s: float
-    ) -> None:
-        self._count_levels()
-        self._count_lag(batch, trees, chunks, propose_s)
-        seconds = propose_s + verify_s
-        stats, tokens = self._stats, sum(len(chunk.token_ids) for chunk in chunks)
-        stats.generation_tokens += tokens
-        if len(chunks) != sum(batch.counts.values()):
-            return  # a prompt was computed too
-        keys = sum(sequence.slots for sequence in (*batch.counts, *batch.resting))
-        plain = PassSize(len(chunks) + len(batch.resting), keys, keys)
-        drafted = batch.resting or any(tree.drafts for tree in trees)
-        stats.decode_seconds += seconds
-        plain_s = self._target.seconds(plain) if drafted else verify_s
-        stats.plain_seconds += plain_s * tokens / plain.tokens
-        self._plain_steps += _SMOOTHING * (seconds / plain_s - self._plain_steps)
-        self._tokens_per_sequence += _SMOOTHING * (tokens / plain.tokens - self._tokens_per_sequence)
-        self._quote(plain)
+    def _count_tokens(self, sequence: Sequence, chunk: Chunk) -> None:
+        self.stats.generation_tokens += len(chunk.token_ids)
+        is_first_output = chunk.completion_tokens == len(chunk.token_ids)
+        if is_first_output:
+            self.stats.prompt_tokens += sequence.prompt_tokens
+            if sequence.kv.salt is not None:
+                self.stats.prefix_queries += sequence.prompt_tokens
+                self.stats.prefix_hits += sequence.cached_tokens
 
-    def _count_lag(self, batch: Batch, trees: list[Tree], chunks: list[Chunk], propose_s: float) -> None:
-        """The target's pass counts at its expected time, or the machine's noise would pass for lag."""
-        made = {chunk.request_id: len(chunk.token_ids) for chunk in chunks}
-        stepped = (one for one, count in batch.counts.items() if count == 1 and one.id in made)
-        if not (decoding := [*(one for one in stepped if one.output_tokens > made[one.id]), *batch.resting]):
+    def _count_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        if not drafted:
             return
-        seconds, known = self._target.seconds, sum(batch.counts.values())
-        drafts = [(tree.drafts, one.slots) for one, tree in zip(batch.counts, trees, strict=True)]
-        verified = PassSize(known + sum(nodes for nodes, _ in drafts), 0, sum(nodes * slots for nodes, slots in drafts))
-        keys = sum(one.slots for one in decoding)
-        plain_s = seconds(PassSize(len(decoding), keys, keys))
-        extra_s = seconds(verified) - seconds(PassSize(known + len(batch.resting), 0, 0))
-        due_tokens = 1 + min(propose_s / plain_s, _MOST_PROPOSING) + extra_s / plain_s
-        for one in decoding:
-            one.lag_tokens += due_tokens - made.get(one.id, 0)
+        sequence.drafted += drafted
+        sequence.accepted += accepted
+        self.stats.drafts += 1
+        self.stats.draft_tokens += drafted
+        self.stats.accepted_tokens += accepted
+        for position in range(accepted):
+            self.stats.accepted_per_position[position] += 1
 
-    def _count_levels(self) -> None:
-        """The last path added one trial for each level of the draft model that it reached, which lookup does not."""
-        if self._trials_before is not None:
-            for position in range(min(self._stats.trials - self._trials_before, K_LIMIT)):
-                self._stats.trials_per_position[position] += 1
-        self._trials_before = None
+    def _update_level_cost(self, plain_pass: PassSize) -> None:
+        """Smooths what one more draft token for each sequence adds to a step. The operator chooses K from it.
 
-    def _quote(self, plain: PassSize) -> None:
-        if not self.draft:
+        level cost = (a draft pass + the target's extra time for one token) / a plain pass
+        """
+        draft_costs = self._speculator.draft_costs
+        if not draft_costs:
             return
-        plain_s, wider = self._target.seconds(plain), 1 + _USUAL_DEPTH
-        verify_s = self._target.seconds(PassSize(plain.tokens * wider, plain.keys, plain.pairs * wider)) - plain_s
-        cost = (self.draft.seconds(plain) + max(0, verify_s) / _USUAL_DEPTH) / plain_s
-        last = self._stats.level_cost or cost
-        self._stats.level_cost = last + _SMOOTHING * (cost - last)
+        rows = 1 + _LEVEL_COST_DEPTH
+        verify_pass = PassSize(plain_pass.tokens * rows, plain_pass.keys, plain_pass.pairs * rows)
+        plain_s = self._target_costs.seconds(plain_pass)
+        extra_s = max(0, self._target_costs.seconds(verify_pass) - plain_s)
+        cost = (draft_costs.seconds(plain_pass) + extra_s / _LEVEL_COST_DEPTH) / plain_s
+        previous = self.stats.level_cost or cost
+        self.stats.level_cost = previous + _LEVEL_COST_SMOOTHING * (cost - previous)

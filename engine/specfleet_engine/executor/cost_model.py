@@ -1,4 +1,4 @@
-"""How long a model's pass takes: timed at start, and corrected by every pass that draws."""
+"""Predicts how long a model's forward pass takes. It is timed at start, and corrected by real passes."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -7,74 +7,92 @@ from typing import NamedTuple
 
 from specfleet_engine.kernels.forward_batch import ForwardBatch
 
-_SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_LINEAR_PAST = 2.5
-"""Once a pass takes this many times the smallest, arithmetic bounds it, and time grows in a straight line."""
-_PACE_RATE, _REGION_RATE, _SHAPE_RATE = 0.1, 0.08, 0.04
+_TIMED_SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_COMPUTE_BOUND_RATIO = 2.5
+"""Once a pass takes this many times as long as the smallest, it is compute-bound, and time grows linearly."""
+_GLOBAL_LEARNING_RATE = 0.1
+_NEARBY_LEARNING_RATE = 0.08
+_LOCAL_LEARNING_RATE = 0.04
 
 
 class PassSize(NamedTuple):
+    """The three quantities on which a pass's time depends."""
+
     tokens: int
     keys: int
-    """Cached tokens that the pass reads."""
+    """The cached tokens whose KV the pass reads."""
     pairs: int
-    """Over its tokens, the keys that each attends to."""
+    """The pairs of a query and a cached key that it scores."""
 
     @classmethod
     def of(cls, forward_batch: ForwardBatch) -> "PassSize":
         return cls(
-            sum(len(seq_slice.tokens) for seq_slice in forward_batch),
-            sum(seq_slice.start for seq_slice in forward_batch),
-            sum(seq_slice.start * len(seq_slice.tokens) for seq_slice in forward_batch),
+            tokens=sum(len(seq_slice.tokens) for seq_slice in forward_batch),
+            keys=sum(seq_slice.start for seq_slice in forward_batch),
+            pairs=sum(seq_slice.start * len(seq_slice.tokens) for seq_slice in forward_batch),
         )
 
 
 class CostCurve:
+    """A model's pass time, as a function of the pass's size.
+
+    seconds = slowdown * (matmul_s(tokens) + key_s * keys + pair_s * pairs)
+
+    `matmul_s` is interpolated between the timed sizes, and is proportional to the tokens beyond the largest.
+    """
+
     def __init__(self, sizes: list[int], seconds: list[float], key_share: float = 0, pair_share: float = 0) -> None:
-        """The shares give a key's bytes against the weights', and a pair's arithmetic against a token's."""
-        self._sizes, self._seconds = sizes, seconds
+        """A pass of each of `sizes` tokens takes so many `seconds`.
+
+        `key_share` is the bytes of one token's KV over those of the weights. `pair_share` is the arithmetic of one
+        query-key pair over that of one token's matrix products.
+        """
+        self.sizes = sizes
+        self._seconds = seconds
         self._key_s = key_share * seconds[0]
         self._pair_s = pair_share * seconds[-1] / sizes[-1]
-        self.pace = 1.0
-        """How slow the machine is now, against when it was timed."""
+        self.slowdown = 1.0
+        """How much slower the machine is now than when it was timed."""
 
     @classmethod
     def timed(cls, time_pass: Callable[[int], float], max_tokens: int, *shares: float, knee: int = 16) -> "CostCurve":
-        """Up to `knee` tokens, every size is timed."""
-        best = {1: min(time_pass(1), time_pass(1))}
-        for size in _SIZES[1:]:
-            if size > max_tokens or (size > knee and min(list(best.values())[-2:]) > _LINEAR_PAST * best[1]):
+        """Times each size twice: all up to `knee` tokens, and larger ones until the pass is compute-bound."""
+        first_times = {1: min(time_pass(1), time_pass(1))}
+        for size in _TIMED_SIZES[1:]:
+            compute_bound = min(list(first_times.values())[-2:]) > _COMPUTE_BOUND_RATIO * first_times[1]
+            if size > max_tokens or (size > knee and compute_bound):
                 break
-            best[size] = time_pass(size)
-        seconds = [min(first, time_pass(size)) for size, first in best.items()]
-        # Noise only ever adds time, and no pass is dearer than a larger one.
-        return cls(list(best), list(accumulate(reversed(seconds), min))[::-1], *shares)
+            first_times[size] = time_pass(size)
+        seconds = [min(first, time_pass(size)) for size, first in first_times.items()]
+        # Noise only ever adds time, and no pass takes longer than a larger one.
+        rising = list(accumulate(reversed(seconds), min))[::-1]
+        return cls(list(first_times), rising, *shares)
 
-    @property
-    def sizes(self) -> list[int]:
-        return self._sizes
-
-    def seconds(self, load: PassSize) -> float:
-        index, weight = self._place(load.tokens)
-        if weight > 1:
-            matrices = self._seconds[-1] * load.tokens / self._sizes[-1]
+    def seconds(self, size: PassSize) -> float:
+        index, fraction = self._locate(size.tokens)
+        if fraction > 1:
+            matmul_s = self._seconds[-1] * size.tokens / self.sizes[-1]
         else:
-            matrices = self._seconds[index] * (1 - weight) + self._seconds[index + 1] * weight
-        return self.pace * (matrices + self._key_s * load.keys + self._pair_s * load.pairs)
+            matmul_s = self._seconds[index] * (1 - fraction) + self._seconds[index + 1] * fraction
+        return self.slowdown * (matmul_s + self._key_s * size.keys + self._pair_s * size.pairs)
 
-    def observe(self, load: PassSize, seconds: float) -> None:
-        """An error moves all sizes, since a busy machine slows them alike; then nearby ones, since memory or arithmetic
-        alone may have slowed; then its own.
+    def observe(self, size: PassSize, seconds: float) -> None:
+        """Corrects the curve by a real pass, at three scales.
+
+        All sizes move, since a busy machine slows them alike. Nearby sizes move further, since memory or arithmetic
+        alone may have slowed. The two timed sizes around this one move furthest.
         """
-        error = min(max(seconds / self.seconds(load), 0.5), 2)
-        self.pace *= error**_PACE_RATE
-        for index, size in enumerate(self._sizes):
-            nearness = min(size / load.tokens, load.tokens / size) ** 2
-            self._seconds[index] *= error ** (_REGION_RATE * nearness)
-        index, weight = self._place(load.tokens)
-        self._seconds[index] *= error ** (_SHAPE_RATE * (1 - min(weight, 1)))
-        self._seconds[index + 1] *= error ** (_SHAPE_RATE * min(weight, 1))
+        ratio = min(max(seconds / self.seconds(size), 0.5), 2)
+        self.slowdown *= ratio**_GLOBAL_LEARNING_RATE
+        for index, tokens in enumerate(self.sizes):
+            nearness = min(tokens / size.tokens, size.tokens / tokens) ** 2
+            self._seconds[index] *= ratio ** (_NEARBY_LEARNING_RATE * nearness)
+        index, fraction = self._locate(size.tokens)
+        fraction = min(fraction, 1)
+        self._seconds[index] *= ratio ** (_LOCAL_LEARNING_RATE * (1 - fraction))
+        self._seconds[index + 1] *= ratio ** (_LOCAL_LEARNING_RATE * fraction)
 
-    def _place(self, tokens: int) -> tuple[int, float]:
-        index = min(bisect_right(self._sizes, tokens), len(self._sizes) - 1) - 1
-        return index, (tokens - self._sizes[index]) / (self._sizes[index + 1] - self._sizes[index])
+    def _locate(self, tokens: int) -> tuple[int, float]:
+        """The index of the timed size below `tokens`, and how far they are towards the next. Over 1 is off the end."""
+        index = min(bisect_right(self.sizes, tokens), len(self.sizes) - 1) - 1
+        return index, (tokens - self.sizes[index]) / (self.sizes[index + 1] - self.sizes[index])

@@ -1,28 +1,28 @@
-"""One model on its back end and its view of the pool."""
+"""Runs one model's forward passes, and samples from their logits."""
 
 import time
 from collections.abc import Callable, Mapping
 from itertools import islice
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.kernels.forward_batch import EVERY_STAGE, Branch, ForwardBatch, TopK, dummy_batch
-from specfleet_engine.kernels.interface import DeviceDrafter, KvCache, ModelBackend
+from specfleet_engine.kernels.interface import AttentionScores, DeviceDrafter, KvCache, ModelBackend
 from specfleet_engine.kv.pool import PageTable
 from specfleet_engine.models.head import Head
 from specfleet_engine.models.llama import Llama
 
 _ATTENTION_SLOWDOWN = 3
-"""A product in attention, against one in a packed matrix. It only starts the cost curve off."""
+"""How much longer a multiplication takes in attention than in a packed matrix. It only starts the cost curve off."""
 
 LogitsHook = Callable[[torch.Tensor], None]
-"""Sees one span's logits before they are drawn from, and may change them."""
+"""Is given one sequence's logits, [rows, vocabulary], before they are sampled from. It may change them in place."""
 
 
 class ModelRunner:
+    """One model, compiled for its back end and its KV cache, with the cost curve of its passes."""
+
     def __init__(
         self,
         model: Llama | Head,
@@ -32,81 +32,102 @@ class ModelRunner:
         vocabulary: int,
         spare_page: int = 0,
     ) -> None:
+        """Warms the model up and times it. That overwrites `spare_page`, which no request may hold."""
+        config = model.config
+        self.max_tokens = max_tokens
+        """The most tokens in one pass."""
+        self.prefill_tokens = kernels.prefill_tokens
+        self.page_tokens = cache.page_tokens
+        self.max_len = len(cache.rope)
+        self.token_bytes = config.token_bytes(cache.dtype, cache.kv_dtype, cache.full_layers)
+        """The bytes of one token's KV."""
+        self.on_gpu = cache.memory.is_cuda
+        self.sharded = config.ranks > 1
+        self._kernels = kernels
+        self._cache = cache
+        self._vocabulary = vocabulary
         self._spare_page = spare_page
-        self.max_tokens, self.page_tokens, self.max_len = max_tokens, cache.page_tokens, len(cache.rope)
-        self.prefill_tokens, self.on_gpu = kernels.prefill_tokens, cache.memory.is_cuda
         self._program = kernels.compile(model, cache, max_tokens)
         self.logits: Callable[[ForwardBatch], torch.Tensor] = self._program
-        self._kernels, self._cache, self._vocabulary = kernels, cache, vocabulary
-        config = model.config
-        self.token_bytes = config.token_bytes(cache.dtype, cache.kv_dtype, cache.full_layers)
-        key_share = self.token_bytes / model.matrix_bytes
-        pair_share = _ATTENTION_SLOWDOWN * 2 * config.layers * config.heads * config.head_dim / config.matrix_weights
-        kernels.sample(self._score(dummy_batch(1, page=spare_page)), [EVERY_STAGE], vocabulary, 2)
-        # Each token of a small pass brings in more experts' weights. That ends only when nearly all are read.
-        bend = {"knee": max(16, 4 * config.experts.count // config.experts.chosen)} if config.experts else {}
-        self.costs = CostCurve.timed(self._time_pass, max_tokens, key_share, pair_share, **bend)
+        """Runs a pass, without sampling."""
+        kernels.sample(self._forward(dummy_batch(1, page=spare_page)), [EVERY_STAGE], vocabulary, 2)
+        self.costs = self._measure_costs(model)
 
     @property
-    def attention_scores(self) -> list[NDArray[np.float32]]:
-        """The attention that the last pass's watched spans paid."""
+    def attention_scores(self) -> list[AttentionScores]:
+        """Those of each sequence that was observed in the last pass."""
         return self._program.attention_scores
 
     def run(
-        self, forward_batch: ForwardBatch, width: int = 1, edits: Mapping[int, LogitsHook] | None = None
+        self, forward_batch: ForwardBatch, width: int = 1, hooks: Mapping[int, LogitsHook] | None = None
     ) -> list[list[TopK]]:
-        """For each span, the best `width` tokens at each of its draws. `edits` go by the spans' places."""
+        """Runs a pass. For each sequence, returns the best `width` tokens of each sampled row.
+
+        `hooks` are keyed by the sequences' indexes in the batch.
+        """
         started = time.perf_counter()
-        choices = iter(self._sample(forward_batch, width, edits))
-        if all(
-            2 * len(seq_slice.sampling_metadata) >= len(seq_slice.tokens) for seq_slice in forward_batch
-        ):  # the curve is for passes that draw
+        rows = iter(self._sample(forward_batch, width, hooks))
+        # The curve is for decoding and verifying. A prefill computes few logits, so it is cheaper by the token.
+        if all(2 * len(seq_slice.sampling_metadata) >= len(seq_slice.tokens) for seq_slice in forward_batch):
             self.costs.observe(PassSize.of(forward_batch), time.perf_counter() - started)
-        return [list(islice(choices, len(seq_slice.sampling_metadata))) for seq_slice in forward_batch]
+        return [list(islice(rows, len(seq_slice.sampling_metadata))) for seq_slice in forward_batch]
 
     def grow(self, levels: list[ForwardBatch], width: int) -> list[Branch]:
-        """See `DeviceDrafter`."""
+        """Drafts several levels of trees on the device, without waiting between them. See `DeviceDrafter`."""
         assert isinstance(self._kernels, DeviceDrafter)
         started = time.perf_counter()
         branches = self._kernels.grow(self.logits, levels, self._vocabulary, width)
-        mean = PassSize(*(sum(sizes) // len(levels) for sizes in zip(*map(PassSize.of, levels), strict=True)))
-        self.costs.observe(mean, (time.perf_counter() - started) / len(levels))
+        sizes = [PassSize.of(level) for level in levels]
+        mean_size = PassSize(*(sum(column) // len(levels) for column in zip(*sizes, strict=True)))
+        self.costs.observe(mean_size, (time.perf_counter() - started) / len(levels))
         return branches
 
     def keep(self, table: PageTable, slots: list[int]) -> None:
-        """Makes the tree nodes in `slots` the table's next computed tokens."""
-        if moves := [(slot, place) for place, slot in enumerate(slots, table.computed) if slot != place]:
+        """Moves the KV of the tree nodes in `slots` into place, as the table's next computed tokens."""
+        moves = [(slot, target) for target, slot in enumerate(slots, table.computed) if slot != target]
+        if moves:
             self._kernels.move(self._cache, table.pages, moves)
         table.computed += len(slots)
 
     def rearrange(self, pages: list[int], moves: list[tuple[int, int]]) -> None:
-        """Moves that read pages which are about to be freed, or write to some that were: no others may go with them."""
+        """Moves KV between slots at once, and apart from any queued moves.
+
+        Use it where the moves read pages that are about to be freed, or write to pages that have just been freed.
+        """
         if moves:
             self._kernels.flush()
             self._kernels.move(self._cache, pages, moves)
             self._kernels.flush()
 
-    def _score(self, forward_batch: ForwardBatch) -> torch.Tensor:
-        """The logits to draw from."""
+    def _forward(self, forward_batch: ForwardBatch) -> torch.Tensor:
+        """The logits to sample from, [sampled rows, vocabulary or more]."""
         return self.logits(forward_batch)
 
     def _sample(
-        self, forward_batch: ForwardBatch, width: int, edits: Mapping[int, LogitsHook] | None = None
+        self, forward_batch: ForwardBatch, width: int, hooks: Mapping[int, LogitsHook] | None = None
     ) -> list[TopK]:
-        logits, sampling_metadata = (
-            self._score(forward_batch),
-            [draw for seq_slice in forward_batch for draw in seq_slice.sampling_metadata],
-        )
-        if edits:
+        logits = self._forward(forward_batch)
+        if hooks:
+            rows_per_sequence = [len(seq_slice.sampling_metadata) for seq_slice in forward_batch]
             with torch.inference_mode():
-                parts = logits[:, : self._vocabulary].split(
-                    [len(seq_slice.sampling_metadata) for seq_slice in forward_batch]
-                )
-                for place, edit in edits.items():
-                    edit(parts[place])
-        return self._kernels.sample(logits, sampling_metadata, self._vocabulary, width) if sampling_metadata else []
+                parts = logits[:, : self._vocabulary].split(rows_per_sequence)
+                for index, hook in hooks.items():
+                    hook(parts[index])
+        sampling = [row for seq_slice in forward_batch for row in seq_slice.sampling_metadata]
+        return self._kernels.sample(logits, sampling, self._vocabulary, width) if sampling else []
+
+    def _measure_costs(self, model: Llama | Head) -> CostCurve:
+        config = model.config
+        key_share = self.token_bytes / model.matrix_bytes
+        pair_share = _ATTENTION_SLOWDOWN * 2 * config.layers * config.heads * config.head_dim / config.matrix_weights
+        knee = 16
+        if config.experts:
+            # In a small pass, each token brings in more experts' weights. That ends only when nearly all are read.
+            knee = max(knee, 4 * config.experts.count // config.experts.chosen)
+        return CostCurve.timed(self._time_pass, self.max_tokens, key_share, pair_share, knee=knee)
 
     def _time_pass(self, tokens: int) -> float:
-        forward_batch, started = dummy_batch(tokens, self._vocabulary, self._spare_page), time.perf_counter()
+        forward_batch = dummy_batch(tokens, self._vocabulary, self._spare_page)
+        started = time.perf_counter()
         self._sample(forward_batch, 1)
         return time.perf_counter() - started

@@ -1,93 +1,241 @@
-"""Chooses each step's work: computed tokens chase known tokens, under one token budget and one page pool."""
+"""The scheduler, which owns the batch and the target's KV pages."""
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
 
+from specfleet_api.generation import Chunk, InvalidRequest
+from specfleet_engine.executor.model_runner import ModelRunner
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
 from specfleet_engine.kv import prefix
 from specfleet_engine.kv.pool import PagePool
+from specfleet_engine.scheduling.batch import Batch, DraftTrees, Proposal, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_engine.scheduling.draft_tree import DraftTree
+from specfleet_engine.scheduling.evictor import Evictor
 from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.scheduling.sequence_errors import SequenceErrors
+from specfleet_engine.util.stats import Stats
 
-
-@dataclass
-class Batch:
-    spare_tokens: int
-    """What the step's budget leaves for drafts."""
-    counts: dict[Sequence, int] = field(default_factory=dict)
-    """How many of its known tokens each sequence computes."""
-    resting: list[Sequence] = field(default_factory=list)
-    """Those that sit this pass out, while a draft worker drafts for them. Plain decoding would have taken them too."""
+_OFFLOAD_AHEAD_PAGES = 32
+"""A GPU copies this many cached pages to the host tier during a pass, so that reusing one waits for no copy."""
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_sequences: int, max_tokens: int, prefill_tokens: int) -> None:
+    """Chooses each step's work, first come first served, under one token budget and one page pool.
+
+    A sequence has known tokens and computed tokens, and each step lets the second catch up with the first. That one
+    rule covers chunked prefill, decoding, and recomputing after a preemption.
+    """
+
+    def __init__(
+        self,
+        pool: PagePool,
+        runner: ModelRunner,
+        *,
+        max_sequences: int,
+        stats: Stats,
+        errors: SequenceErrors,
+        clock: Callable[[], float],
+    ) -> None:
         self._pool = pool
-        self._max_sequences, self._max_tokens, self._prefill_tokens = max_sequences, max_tokens, prefill_tokens
+        self._runner = runner
+        self._max_sequences = max_sequences
+        self._stats = stats
+        self.errors = errors
+        self._clock = clock
+        self._run_alone: deque[Sequence] = deque()
+        self._uncommitted: Batch | None = None
+        self.sequences: dict[str, Sequence] = {}
+        """Every unfinished sequence, by its request id."""
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        """Oldest first. Each holds pages for all its known tokens once a batch has been chosen."""
-        self.preemptions = 0
-        self.fresh_tokens = 1
-        """The last tokens of a prompt, which are computed even if they are cached."""
-        self.kv_budget: KvBudget | None = None
+        """Oldest first. Once a batch has been scheduled, each holds pages for all its known tokens."""
+        self.evictor: Evictor | None = None
 
-    def next_batch(self) -> Batch:
-        preempted = self._make_room()
-        batch = Batch(self._max_tokens - len(self.running))  # every running sequence computes at least one token
-        prefill_left = self._prefill_tokens
-        index = 0
-        while index < len(self.running) or (prefill_left > 0 and not preempted and self._admit(batch)):
-            sequence = self.running[index]
-            extra = max(0, min(sequence.pending - 1, batch.spare_tokens, prefill_left - 1))
-            batch.counts[sequence] = 1 + extra
-            batch.spare_tokens -= extra
-            prefill_left -= 0 if sequence.decoding else 1 + extra
-            index += 1
-        return batch
+    @property
+    def kv_budget(self) -> KvBudget | None:
+        return self.evictor.kv_budget if self.evictor else None
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.id in self.sequences:
+            raise InvalidRequest("id", f"request id {sequence.id!r} is in use")
+        self.sequences[sequence.id] = sequence
+        self.waiting.append(sequence)
+        self._count_queues()
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        """Drops a finished or aborted sequence, and frees its pages."""
+        del self.sequences[sequence.id]
+        queue = self.running if sequence in self.running else self.waiting
+        queue.remove(sequence)
         sequence.kv.truncate(0)
         prefix.discard_swapped(sequence.kv)
+        if self.evictor:
+            self.evictor.forget(sequence)
+        self._count_queues()
 
-    def preempt(self) -> None:
-        """The youngest gives way. What is lost of its pages is computed again when it returns."""
-        prefix.swap_out(self.running[-1].kv)
-        self.waiting.appendleft(self.running.pop())
-        self.preemptions += 1
+    def abandon_batch(self) -> Batch | None:
+        """After a step has raised, returns its batch if that had been scheduled and none of it was committed."""
+        batch = self._uncommitted
+        self._uncommitted = None
+        return batch
 
-    def _make_room(self) -> bool:
-        """The youngest give way to the oldest, which always fits."""
-        before, index = self.preemptions, 0
+    def run_alone(self, sequences: Iterable[Sequence]) -> None:
+        """Gives each of these sequences one of the next steps to itself."""
+        self._run_alone.extendleft(reversed(list(sequences)))
+
+    def schedule(self, defer: Callable[[Collection[Sequence]], list[Sequence]]) -> Batch:
+        """Chooses the next batch. Of the chosen sequences, `defer` names those that should skip this pass."""
+        started_at = self._clock()
+        preempted = self._make_room_for_running()
+        scheduled, spare_tokens = self._share_token_budget(may_admit=not preempted)
+        self._count_queues()
+        while self._run_alone:
+            sequence = self._run_alone.popleft()
+            if sequence in scheduled:
+                scheduled = {sequence: scheduled[sequence]}
+                break
+        deferred = tuple(defer(scheduled.keys()))
+        for sequence in deferred:
+            del scheduled[sequence]
+        observed = self.evictor.observed_tokens(scheduled) if self.evictor else {}
+        self._uncommitted = Batch(scheduled, spare_tokens, deferred, observed, started_at)
+        return self._uncommitted
+
+    def reserve_slots(self, batch: Batch, proposal: Proposal) -> DraftTrees:
+        """Gives KV slots to the proposed nodes, best first, and returns each sequence's tree of those that got one.
+
+        Drafts take only free pages, so they never cause a preemption.
+        """
+        reserved: dict[Sequence, set[int]] = {}
+        for sequence, node in proposal.nodes:
+            nodes = reserved.setdefault(sequence, set())
+            if len(nodes) < MAX_TREE_NODES and sequence.kv.grow(sequence.slots + len(nodes) + 1):
+                nodes.add(node)
+        if self._runner.on_gpu:
+            self._pool.save_ahead(_OFFLOAD_AHEAD_PAGES)
+        trees = {}
+        for sequence in batch.scheduled_tokens:
+            if sequence in reserved:
+                trees[sequence] = proposal.trees[sequence].subtree(reserved[sequence])
+            else:
+                trees[sequence] = DraftTree(sequence.tokens[-1])
+        return trees
+
+    def commit(self, batch: Batch, result: VerifyResult) -> StepOutputs:
+        """Appends the accepted tokens, keeps their KV, and frees the pages of rejected drafts and finished requests."""
+        self._uncommitted = None
+        outputs: dict[Sequence, Chunk] = {}
+        for sequence, path in result.paths.items():
+            try:
+                chunk = sequence.extend(path.tokens, path.nodes) if path.tokens else None
+                self._keep_accepted_kv(sequence, batch, result)
+            except Exception as error:
+                self.errors.report(sequence, error)
+                continue
+            if chunk:
+                outputs[sequence] = chunk
+            if sequence.finish_reason:
+                self.remove(sequence)
+        if self.evictor:
+            self._evict(self.evictor)
+        return outputs
+
+    def _make_room_for_running(self) -> bool:
+        """Preempts the youngest sequences until the others fit, and says whether it preempted any."""
+        before = len(self.running)
+        index = 0
         while index < len(self.running):
-            if self._reserve(self.running[index]):
+            if self._allocate(self.running[index]):
                 index += 1
             else:
-                self.preempt()
-        return self.preemptions > before
+                self._preempt_youngest()
+        return len(self.running) < before
 
-    def _admit(self, batch: Batch) -> bool:
-        if not self.waiting or not batch.spare_tokens or len(self.running) >= self._max_sequences:
+    def _share_token_budget(self, may_admit: bool) -> tuple[dict[Sequence, int], int]:
+        """Returns the tokens that each sequence computes, and the tokens left. Admits while there is budget."""
+        scheduled: dict[Sequence, int] = {}
+        spare_tokens = self._runner.max_tokens - len(self.running)  # every running sequence computes at least one
+        prefill_tokens = self._runner.prefill_tokens
+        while True:
+            if len(scheduled) == len(self.running):
+                if not (may_admit and prefill_tokens > 0 and spare_tokens and self._admit_next()):
+                    return scheduled, spare_tokens
+                spare_tokens -= 1
+            sequence = self.running[len(scheduled)]
+            extra = max(0, min(sequence.pending - 1, spare_tokens, prefill_tokens - 1))
+            scheduled[sequence] = 1 + extra
+            spare_tokens -= extra
+            if not sequence.decoding:
+                prefill_tokens -= 1 + extra
+
+    def _admit_next(self) -> bool:
+        """Starts the first waiting sequence from its cached prefix, if there is room for it."""
+        if not self.waiting or len(self.running) >= self._max_sequences:
             return False
-        sequence, table = self.waiting[0], self.waiting[0].kv
-        found = prefix.find(table, sequence.tokens, self.fresh_tokens)
-        slots, shared = len(sequence.tokens) - found.dropped, self._pool.in_use(found.keys)
-        needed = table.pages_short(slots) - shared
-        if self.kv_budget and slots > (most := self.kv_budget.most(len(sequence.tokens))):
-            needed += min(shared, table.pages_short(most))  # its first eviction will copy them
-        # Leave the running sequences a page each, or the newcomer would be preempted as soon as its prompt is done.
-        if not self._pool.make_room(needed + len(self.running)):
+        sequence = self.waiting[0]
+        table = sequence.kv
+        # The last token needs logits, and an eviction policy may need the attention scores of more.
+        recomputed_tokens = max(1, self.evictor.window or 0) if self.evictor else 1
+        cached = prefix.find(table, sequence.tokens, recomputed_tokens)
+        slots = len(sequence.tokens) - cached.dropped
+        shared_pages = self._pool.in_use(cached.keys)
+        needed_pages = table.pages_short(slots) - shared_pages
+        if self.kv_budget:
+            max_slots = self.kv_budget.most(len(sequence.tokens))
+            if slots > max_slots:  # its first eviction will copy the shared pages that it keeps
+                needed_pages += min(shared_pages, table.pages_short(max_slots))
+        # Leave each running sequence a page, or the newcomer would be preempted as soon as its prompt is done.
+        if not self._pool.make_room(needed_pages + len(self.running)):
             return False
-        prefix.attach(table, found)
-        if not self._reserve(sequence):
+        prefix.attach(table, cached)
+        if not self._allocate(sequence):
             prefix.swap_out(table)
             return False
         if not sequence.started_at:
-            sequence.started_at, sequence.cached_tokens = time.monotonic(), min(table.computed, sequence.prompt_tokens)
+            sequence.started_at = time.monotonic()
+            sequence.cached_tokens = min(table.computed, sequence.prompt_tokens)
         self.running.append(self.waiting.popleft())
-        batch.spare_tokens -= 1
         return True
 
-    def _reserve(self, sequence: Sequence) -> bool:
+    def _allocate(self, sequence: Sequence) -> bool:
+        """Finds pages for all of a sequence's known tokens, reclaiming the draft's pages if need be."""
         return self._pool.make_room(sequence.kv.pages_short(sequence.slots)) and sequence.kv.grow(sequence.slots)
+
+    def _preempt_youngest(self) -> None:
+        """Swaps the youngest sequence out. Any of its pages that are lost meanwhile are computed again."""
+        prefix.swap_out(self.running[-1].kv)
+        self.waiting.appendleft(self.running.pop())
+        self._stats.preemptions += 1
+        self._count_queues()
+
+    def _keep_accepted_kv(self, sequence: Sequence, batch: Batch, result: VerifyResult) -> None:
+        """Moves the accepted nodes' KV into place behind the known tokens, and frees the rest of the tree."""
+        table = sequence.kv
+        accepted = result.paths[sequence].nodes[1:]
+        table.computed += batch.scheduled_tokens[sequence]
+        if self.evictor and sequence in batch.observed_tokens:
+            self.evictor.observe(sequence, result.attention_scores[sequence], batch.observed_tokens[sequence], accepted)
+        self._runner.keep(table, [table.computed + node - 1 for node in accepted])
+        table.truncate(sequence.slots)
+        prefix.cache_pages(table, sequence.tokens)
+
+    def _evict(self, evictor: Evictor) -> None:
+        """Brings each sequence within its KV budget, preempting others if that needs pages."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            try:
+                done = sequence in self.errors.collected or evictor.evict(sequence)
+            except Exception as error:
+                self.errors.report(sequence, error)
+                continue
+            if done:
+                index += 1
+            else:
+                self._preempt_youngest()
+
+    def _count_queues(self) -> None:
+        self._stats.running = len(self.running)
+        self._stats.waiting = len(self.waiting)

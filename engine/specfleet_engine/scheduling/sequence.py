@@ -12,43 +12,50 @@ from specfleet_engine.sampling.logits_processor import LogitsProcessor
 from specfleet_engine.sampling.logprobs import Logprobs
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 
-_GREEDY_BELOW = 1e-5
+_GREEDY_BELOW_TEMPERATURE = 1e-5
 
 
 class Sequence:
+    """A request's tokens so far, its pages of the target's KV cache, and how it samples and stops."""
+
     def __init__(
         self,
         request: Request,
         prompt: list[int],
-        text: IncrementalDetokenizer,
+        detokenizer: IncrementalDetokenizer,
         kv: PageTable,
         max_len: int,
         eos_token_ids: frozenset[int],
     ) -> None:
-        self.id, self.sampling = request.id, request.sampling
+        self.id = request.id
+        self.sampling = request.sampling
         self.cache_salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).hexdigest()
         """A digest, since what is stored under it outlives the request, and a salt may be long."""
         self.tokens = list(prompt)
-        """The prompt, then the output. All but the last are computed once the sequence is decoding."""
+        """The known tokens: the prompt, then the output. While decoding, all but the last have been computed."""
         self.prompt_tokens = len(prompt)
         self.kv = kv
         self.cached_tokens = 0
-        """Of the prompt, those that came from the prefix cache."""
+        """How many of the prompt's tokens came from the prefix cache."""
         self.finish_reason: FinishReason | None = None
         self.started_at: float | None = None
-        self.greedy = self.sampling.temperature < _GREEDY_BELOW
-        self.drafted = self.accepted = 0
+        """When it was first admitted, on the monotonic clock."""
+        self.greedy = self.sampling.temperature < _GREEDY_BELOW_TEMPERATURE
+        self.drafted = 0
+        """How many draft tokens have been verified for it."""
+        self.accepted = 0
+        """How many of those were accepted."""
         self.lag_tokens = 0.0
-        """How far speculation, its neighbours' too, has put it behind plain decoding. Negative if it is ahead."""
+        """How far the batch's speculation has put it behind plain decoding. It is negative if it is ahead."""
         self.may_speculate = True
         self.seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
-        self._limit = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))
-        self.eos_token_ids = frozenset(self.sampling.stop_token_ids) | (
-            frozenset() if self.sampling.ignore_eos else eos_token_ids
-        )
+        self.eos_token_ids = frozenset(self.sampling.stop_token_ids)
+        if not self.sampling.ignore_eos:
+            self.eos_token_ids |= eos_token_ids
         self.logits_processor: LogitsProcessor | None = None
         self.logprobs: Logprobs | None = None
-        self._text = text
+        self.detokenizer = detokenizer
+        self._max_len = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))
 
     @property
     def output_tokens(self) -> int:
@@ -56,12 +63,12 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """Known tokens that the target has yet to compute."""
+        """How many known tokens the target has yet to compute."""
         return len(self.tokens) - self.kv.num_computed_tokens
 
     @property
     def slots(self) -> int:
-        """What the known tokens take of the target's cache."""
+        """How many KV slots its known tokens need. Evicted tokens need none."""
         return len(self.tokens) - self.kv.dropped
 
     @property
@@ -74,35 +81,46 @@ class Sequence:
 
     @property
     def max_depth(self) -> int:
-        """A deeper draft would run past the last token that this request may have."""
-        return self._limit - len(self.tokens) - 1
+        """The deepest draft that does not run past the last token that this request may have."""
+        return self._max_len - len(self.tokens) - 1
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
-        """How to pick the token that follows the one at `position`. Target and draft are given the same."""
+        """How to sample the token after the one at `position`. The target and the draft get the same noise."""
         if self.greedy:
             return GREEDY
         key = noise_key(self.seed, position + 1 - self.prompt_tokens, self.sampling.choice)
         return SamplingMetadata(self.sampling.temperature, self.sampling.top_p, self.sampling.top_k, key)
 
     def extend(self, tokens: list[int], nodes: list[int] | None = None) -> Chunk:
-        """Takes tokens up to the first that finishes the request, and drops the rest. They were drawn at `nodes`."""
+        """Appends tokens up to the first that finishes the request. They were sampled at these `nodes` of a tree."""
         before = len(self.tokens)
         for token in tokens:
-            self.tokens.append(token)
-            if token not in self.eos_token_ids:
-                self._text.push(token, may_stop=self.output_tokens > self.sampling.min_tokens)
-            if self.logits_processor and (verdict := self.logits_processor.push(token)):
-                self.finish_reason = verdict
-            elif token in self.eos_token_ids or self._text.stopped:
-                self.finish_reason = FinishReason.STOP
-            elif len(self.tokens) >= self._limit:
-                self.finish_reason = FinishReason.LENGTH
+            self.finish_reason = self._append(token)
             if self.finish_reason:
                 break
-        text = self._text.take(last=self.finish_reason is not None)
-        added, counts = tuple(self.tokens[before:]), (self.prompt_tokens, self.output_tokens)
-        chunk = Chunk(self.id, added, text, *counts, self.finish_reason, self.cached_tokens)
+        added = tuple(self.tokens[before:])
+        chunk = Chunk(
+            request_id=self.id,
+            token_ids=added,
+            text=self.detokenizer.take(last=self.finish_reason is not None),
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.output_tokens,
+            finish_reason=self.finish_reason,
+            cached_tokens=self.cached_tokens,
+        )
         if not (self.logprobs and nodes):
             return chunk
-        prompt = tuple(self.logprobs.prompt) if before == self.prompt_tokens else ()
-        return replace(chunk, logprobs=self.logprobs.along(nodes, added), prompt_logprobs=prompt)
+        prompt_logprobs = tuple(self.logprobs.prompt) if before == self.prompt_tokens else ()
+        return replace(chunk, logprobs=self.logprobs.along(nodes, added), prompt_logprobs=prompt_logprobs)
+
+    def _append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        is_eos = token in self.eos_token_ids
+        if not is_eos:
+            self.detokenizer.push(token, may_stop=self.output_tokens > self.sampling.min_tokens)
+        grammar_finish = self.logits_processor.push(token) if self.logits_processor else None
+        if grammar_finish:
+            return grammar_finish
+        if is_eos or self.detokenizer.stopped:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) >= self._max_len else None

@@ -1,4 +1,4 @@
-"""The one thread that loads the engine and changes it."""
+"""The one thread that loads the engine, steps it and changes it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from specfleet_api.generation import Chunk
 from specfleet_api.policy import Policy
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import torch, and a server opens its ports first
     from specfleet_engine.core.engine import Engine
     from specfleet_engine.scheduling.sequence import Sequence
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StepReport:
+    """What one step did, for the event loop. Requests are named by their ids."""
+
     admitted: list[str]
     """New requests that got a place, in the batch or in the queue."""
     refused: list[str]
@@ -34,7 +36,7 @@ class StepReport:
 
 
 class StepThread:
-    """Steps while there is work and sleeps otherwise. Other threads post orders, which run between two steps.
+    """Steps while there is work, and sleeps otherwise. Other threads post commands, which run between two steps.
 
     The callbacks run on the step thread. `on_exit` comes last, with the error if there was one.
     """
@@ -49,27 +51,30 @@ class StepThread:
     ) -> None:
         self._load = load
         self._max_queue = max_queue
-        self._on_loaded, self._on_step, self._on_exit = on_loaded, on_step, on_exit
-        self._orders: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
+        self._on_loaded = on_loaded
+        self._on_step = on_step
+        self._on_exit = on_exit
+        self._commands: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._arrivals: dict[str, Sequence] = {}
+        """The requests that have been added since the last step."""
         self._failed: list[str] = []
         self.step_began: float | None = None
-        """Of the step or the order that is running."""
+        """When the running step or command began, on the monotonic clock. The liveness probe reads it."""
         self.thread = threading.Thread(target=self._run, name="step", daemon=True)
 
     def add(self, sequence: Sequence) -> None:
-        def order(engine: Engine) -> None:
+        def command(engine: Engine) -> None:
             engine.add(sequence)
             self._arrivals[sequence.id] = sequence
 
-        self._orders.put(order)
+        self._commands.put(command)
 
     def abort(self, request_id: str) -> None:
-        def order(engine: Engine) -> None:
+        def command(engine: Engine) -> None:
             engine.abort(request_id)
             self._arrivals.pop(request_id, None)
 
-        self._orders.put(order)
+        self._commands.put(command)
 
     def set_policy(self, policy: Policy) -> Future[Policy]:
         def change(engine: Engine) -> Policy:
@@ -79,44 +84,49 @@ class StepThread:
         return self.call(change)
 
     def call(self, work: Callable[[Engine], T]) -> Future[T]:
-        """An error goes to the caller, and the engine serves on."""
+        """Runs a function between two steps. If it raises, the caller gets the error and the engine serves on."""
         result: Future[T] = Future()
 
-        def order(engine: Engine) -> None:
+        def command(engine: Engine) -> None:
             if result.set_running_or_notify_cancel():
                 try:
                     result.set_result(work(engine))
                 except Exception as error:
                     result.set_exception(error)
 
-        self._orders.put(order)
+        self._commands.put(command)
         return result
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
 
     def _run(self) -> None:
         try:
             engine = self._load()
-            engine.on_failure = self._on_failure
+            from specfleet_engine.core.fault_isolation import FaultIsolator  # it imports torch
+
+            isolator = FaultIsolator(engine, self._on_failure)
             self._on_loaded(engine)
-            while self._obey(engine):
-                self._step(engine)
+            while self._run_commands(engine):
+                self.step_began = time.monotonic()
+                chunks = isolator.step()
+                self.step_began = None
+                self._report(chunks, self._refuse_overflow(engine))
         except BaseException as error:
             self._on_exit(error)
         else:
             self._on_exit(None)
 
-    def _obey(self, engine: Engine) -> bool:
-        """Runs orders until none is left and there is work to step. False means stop."""
-        while not (engine.busy and self._orders.empty()):
-            order = self._orders.get()
-            if order is None:
+    def _run_commands(self, engine: Engine) -> bool:
+        """Runs commands until none is left and the engine has work. Returns False if the thread should stop."""
+        while not (engine.busy and self._commands.empty()):
+            command = self._commands.get()
+            if command is None:
                 return False
             self.step_began = time.monotonic()
-            order(engine)
+            command(engine)
             self.step_began = None
-            del order  # it may hold a whole model
+            del command  # it may hold a whole model
         return True
 
     def _on_failure(self, request_id: str, error: Exception) -> None:
@@ -124,17 +134,23 @@ class StepThread:
         self._arrivals.pop(request_id, None)
         self._failed.append(request_id)
 
-    def _step(self, engine: Engine) -> None:
-        self.step_began = time.monotonic()
-        chunks, self.step_began = engine.step(), None
-        # Only the scheduler knows whether a request must wait, since KV can run out before the batch is full.
-        # So a new request gets one try, and the latest of those left over the limit are turned away.
+    def _refuse_overflow(self, engine: Engine) -> list[str]:
+        """Drops the newest arrivals while the queue is over its limit, and returns their ids.
+
+        Only the scheduler knows whether a request must wait, since KV can run out before the batch is full. So each
+        new request is given one step in which to be admitted.
+        """
         refused = []
         for sequence in reversed(list(self._arrivals.values())):
             if sequence.started_at is None and engine.stats.waiting > self._max_queue:
                 engine.abort(sequence.id)
-                refused.append(self._arrivals.pop(sequence.id).id)
+                del self._arrivals[sequence.id]
+                refused.append(sequence.id)
+        return refused
+
+    def _report(self, chunks: list[Chunk], refused: list[str]) -> None:
         if chunks or refused or self._arrivals or self._failed:
-            failed, self._failed = self._failed, []
-            self._on_step(StepReport(list(self._arrivals), refused, chunks, failed))
+            report = StepReport(list(self._arrivals), refused, chunks, self._failed)
             self._arrivals.clear()
+            self._failed = []
+            self._on_step(report)

@@ -1,1 +1,1 @@
-"""Draft trees, and what proposes and sizes them."""
+"""Speculation: proposes trees of draft tokens, and chooses the nodes that are worth verifying."""

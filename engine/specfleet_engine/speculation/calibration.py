@@ -1,67 +1,84 @@
-"""Turns what proposers know about their candidates into chances, learnt from what the target accepts."""
+"""Estimates how likely draft tokens are to be accepted, and learns from which were."""
 
 import math
 from operator import mul
 
 Features = tuple[float, ...]
-_RATE = 0.3
-_MEMORY = 0.998
-_PRIOR_TRIALS = 4
-_LATEST_TRIALS = 32
+
+_LEARNING_RATE = 0.3
+_GRADIENT_DECAY = 0.998
+_MAX_LOGIT = 30
+_PRIOR_SAMPLES = 4
+_RECENT_TRIALS = 32
 _SHIFT_LOG_ODDS = 1.8
+"""A sixfold change of the odds."""
 
 
 class Calibration:
-    """A softmax over one node's candidates and "none of them", each scored by a weighted sum of its features."""
+    """An online multinomial logistic regression over the tokens proposed at one node, and "none of them".
+
+    probability(i) = exp(weights . features(i)) / (1 + sum over j of exp(weights . features(j)))
+    """
 
     def __init__(self, weights: Features) -> None:
         self.weights = list(weights)
-        self._squares = [10.0] * len(weights)
+        self._squared_gradients = [10.0] * len(weights)
 
     def probabilities(self, candidates: list[Features]) -> list[float]:
-        odds = [math.exp(min(30, sum(map(mul, self.weights, features)))) for features in candidates]
+        odds = [math.exp(min(_MAX_LOGIT, sum(map(mul, self.weights, features)))) for features in candidates]
         total = 1 + sum(odds)
-        return [odd / total for odd in odds]
+        return [each / total for each in odds]
 
-    def learn(self, candidates: list[Features], right: list[bool]) -> None:
-        """One step up the likelihood. Each weight's step is scaled by its recent ones, so features need no units."""
-        errors = [hit - probability for hit, probability in zip(right, self.probabilities(candidates), strict=True)]
-        for index, column in enumerate(zip(*candidates, strict=True)):
-            slope = sum(map(mul, errors, column))
-            self._squares[index] = max(1, _MEMORY * self._squares[index]) + slope * slope
-            self.weights[index] += _RATE * slope / math.sqrt(self._squares[index])
+    def learn(self, candidates: list[Features], accepted: list[bool]) -> None:
+        """Takes one gradient step on the log-likelihood.
+
+        As in AdaGrad, each weight's step is divided by the size of its recent gradients, so features need no scaling.
+        """
+        errors = [hit - probability for hit, probability in zip(accepted, self.probabilities(candidates), strict=True)]
+        for index, feature in enumerate(zip(*candidates, strict=True)):
+            gradient = sum(map(mul, errors, feature))
+            squares = max(1, _GRADIENT_DECAY * self._squared_gradients[index]) + gradient * gradient
+            self._squared_gradients[index] = squares
+            self.weights[index] += _LEARNING_RATE * gradient / math.sqrt(squares)
 
 
-class Rate:
-    """A recent mean, such as a share of hits. Its prior counts as a few trials, and may be a wider rate."""
+class MovingAverage:
+    """An exponential moving average over about `window` samples, such as an acceptance rate.
 
-    def __init__(self, prior: "float | Rate", memory_trials: float) -> None:
-        self._prior, self._keep = prior, 1 - 1 / memory_trials
-        self._sum = self._trials = 0.0
+    The prior counts as a few samples. If it is itself an average, such as the whole engine's, it gets each sample too.
+    """
+
+    def __init__(self, prior: "float | MovingAverage", window: float) -> None:
+        self._prior = prior
+        self._decay = 1 - 1 / window
+        self._sum = 0.0
+        self._count = 0.0
 
     @property
     def value(self) -> float:
-        prior = self._prior.value if isinstance(self._prior, Rate) else self._prior
-        return (self._sum + _PRIOR_TRIALS * prior) / (self._trials + _PRIOR_TRIALS)
+        prior = self._prior.value if isinstance(self._prior, MovingAverage) else self._prior
+        return (self._sum + _PRIOR_SAMPLES * prior) / (self._count + _PRIOR_SAMPLES)
 
-    def add(self, hit: float) -> None:
-        self._sum, self._trials = self._keep * self._sum + hit, self._keep * self._trials + 1
-        if isinstance(self._prior, Rate):
-            self._prior.add(hit)
+    def add(self, sample: float) -> None:
+        self._sum = self._decay * self._sum + sample
+        self._count = self._decay * self._count + 1
+        if isinstance(self._prior, MovingAverage):
+            self._prior.add(sample)
 
 
-class ShiftingRate(Rate):
-    """A share of hits that drops its long memory when the latest trials clearly differ from it."""
+class ShiftingRate(MovingAverage):
+    """An acceptance rate that drops its long history when the latest trials clearly differ from it."""
 
-    def __init__(self, prior: float, memory_trials: float) -> None:
-        super().__init__(prior, memory_trials)
-        self._latest = Rate(prior, _LATEST_TRIALS)
+    def __init__(self, prior: float, window: float) -> None:
+        super().__init__(prior, window)
+        self._recent = MovingAverage(prior, _RECENT_TRIALS)
 
-    def add(self, hit: float) -> None:
-        super().add(hit)
-        self._latest.add(hit)
-        if abs(log_odds(self._latest.value) - log_odds(self.value)) > _SHIFT_LOG_ODDS:
-            self._sum, self._trials = self._latest._sum, self._latest._trials
+    def add(self, sample: float) -> None:
+        super().add(sample)
+        self._recent.add(sample)
+        if abs(log_odds(self._recent.value) - log_odds(self.value)) > _SHIFT_LOG_ODDS:
+            self._sum = self._recent._sum
+            self._count = self._recent._count
 
 
 def log_odds(probability: float) -> float:

@@ -1,19 +1,66 @@
-"""What a source of drafts implements."""
+"""The protocols that sources of draft tokens implement."""
 
+from collections.abc import Collection
 from typing import Protocol
 
+from specfleet_api.policy import Policy
+from specfleet_engine.executor.cost_model import CostCurve
+from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.sizing import Sizer
 
 
 class Proposer(Protocol):
-    def propose(self, sizer: Sizer) -> bool:
-        """Adds nodes to `sizer.trees`, and says whether it did. Proposers take turns until none has more to add.
+    """A source of draft tokens. It may be wrong in any way without changing the output.
 
-        A proposer may be wrong in any way without changing the output.
-        """
+    A subclass must implement `propose`. The other methods do nothing unless they are overridden.
+    """
+
+    def propose(self, sizer: Sizer) -> bool:
+        """Adds nodes to `sizer.trees`, and says whether it did. Proposers take turns until none adds any."""
+        raise NotImplementedError
 
     def accept(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Learns what the target drew in this step. The sequence already holds it."""
+        """Learns from the tokens that the target emitted in this step. The sequence already holds them."""
+        return
 
-    def forget(self, sequence: Sequence) -> None: ...
+    def forget(self, sequence: Sequence) -> None:
+        """Drops whatever it keeps for a sequence."""
+        return
+
+    def set_policy(self, policy: Policy) -> None:
+        """Follows a change of mode or K."""
+        return
+
+
+class DraftProposer(Proposer, Protocol):
+    """The proposer that runs the deployment's draft: a model, a trained head or a pool of workers.
+
+    An engine has at most one. K bounds its depth, and the operator watches its acceptance rate.
+    """
+
+    k: int
+    """The deepest that it may draft. It is 0 in fallback."""
+
+    @property
+    def costs(self) -> CostCurve | None:
+        """The time of one draft pass, or None while it cannot draft."""
+
+    def probe(self, sizer: Sizer, drafted: bool) -> None:
+        """Keeps its acceptance rate measured while it is unused. `drafted` says whether it added nodes this step."""
+
+    def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
+        """The sequences that should skip this step's pass, so that it can draft for them meanwhile."""
+        return []
+
+    def end_step(self, step_s: float) -> None:
+        """Learns how long the step took."""
+        return
+
+    def set_kv_budget(self, kv_budget: KvBudget | None) -> None:
+        """Limits the KV that it holds for each sequence."""
+        return
+
+    def close(self) -> None:
+        """Gives back its pages of the pool, since another draft takes its place."""
+        return

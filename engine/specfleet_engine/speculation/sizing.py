@@ -1,11 +1,15 @@
-"""Which draft nodes pay for their time.
+"""Chooses the draft nodes that are worth verifying, by goodput.
 
-Time has a price: the tokens a second that the engine has lately been making. A node earns its chance of being
-accepted. Doing exactly the work that earns more than it costs gives the highest goodput in the long run, and since the
-price is never below plain decoding's rate, no step is expected to fall behind plain decoding.
+A node is expected to yield as many tokens as its probability of being accepted. Time spent on it has an opportunity
+cost: the tokens that the engine would otherwise have made, at its recent rate. So for a set of nodes,
 
-A longer step delays every request, though only some gain from it. So the time of one that has fallen behind plain
-decoding counts several times over, which lowers what the others' nodes earn.
+    gain = sum(probability * token value) - tokens_per_s * (pass time with them - pass time without them)
+
+Taking the set with the largest gain gives the highest goodput in the long run. The rate is never below plain
+decoding's, so no step is expected to be slower than plain decoding.
+
+A longer step delays every request, though only some gain from it. So while a request lags behind plain decoding, the
+other requests' tokens are given a value below 1.
 """
 
 from itertools import accumulate
@@ -13,99 +17,127 @@ from typing import NamedTuple
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
-from specfleet_engine.scheduling.scheduler import Batch
+from specfleet_engine.scheduling.batch import Batch, Proposal
+from specfleet_engine.scheduling.draft_tree import ROOT, DraftTree
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.tree import Tree
 
-_NODE_SECONDS = 2e-5
-"""Python's share of a node."""
-_LEAST_CHANCE = 0.02
-_SLACK_TOKENS, _SLACK_SHARE = 0.5, 0.03
-"""The lag that a request bears without weighing more."""
-_WEIGHT_A_TOKEN, _MOST_WEIGHT = 4, 8
-"""Capped, so that one request with a useless draft cannot stop a large batch from speculating."""
+_HOST_S_PER_NODE = 2e-5
+_MIN_PROBABILITY = 0.02
+"""A less likely node is never verified, however cheap that would be."""
+_TOLERATED_LAG_TOKENS = 0.5
+_TOLERATED_LAG_SHARE = 0.03
+_WEIGHT_PER_LAG_TOKEN = 4
+MAX_LAG_WEIGHT = 8
+"""The cap keeps one request with a useless draft from stopping a large batch's speculation."""
 
 
-class Node(NamedTuple):
+class Candidate(NamedTuple):
+    """A node that may be verified."""
+
     probability: float
     sequence: Sequence
-    place: int
+    node: int
+    """Negative for a node that a proposer has not drafted yet, and only wants to know the worth of."""
+
+
+class Selection(NamedTuple):
+    candidates: list[Candidate]
+    """Best first."""
+    gain: float
+    """The tokens that they are expected to yield beyond their opportunity cost."""
 
 
 class Sizer:
-    """One step's trees, for the sequences that are decoding, and the worth of their nodes."""
+    """One step's draft trees, and the rule that says which of their nodes pay for their time.
+
+    Proposers add nodes to `trees`, and ask it whether further drafting would pay.
+    """
 
     def __init__(self, batch: Batch, costs: CostCurve, speedup: float, fixed: bool) -> None:
-        self.trees = {sequence: Tree(sequence.tokens[-1]) for sequence in batch.counts if sequence.speculates}
+        sequences = batch.scheduled_tokens
+        self.trees = {sequence: DraftTree(sequence.tokens[-1]) for sequence in sequences if sequence.speculates}
         self.fixed = fixed
-        """Whether every node is verified, whatever it costs."""
-        self.room = min(batch.spare_tokens, MAX_TREE_NODES * len(self.trees))
-        self._costs, self._prices = costs, [0.0]
-        keys = sum(sequence.slots for sequence in self.trees)
-        self._context = keys // max(1, len(self.trees))
-        self._tokens = sum(batch.counts.values())
-        self._batch_s = costs.seconds(PassSize(self._tokens, 0, 0))
-        self.filling = not all(sequence.decoding for sequence in batch.counts)
+        """Whether every node is verified, whatever it costs. Time then counts as free."""
+        self.prefilling = not all(sequence.decoding for sequence in sequences)
         """Whether prompts are being computed, so that more sequences will soon be decoding."""
-        count, keys = len(self.trees) + len(batch.resting), keys + sum(one.slots for one in batch.resting)
-        self.plain_price = 0 if fixed else count / costs.seconds(PassSize(count, keys, keys))
-        self.price = speedup * self.plain_price
-        """Tokens a second."""
-        sizes = [size for size in (1, 4, 16, 64) if size <= max(1, self.room)]
-        self.floor = 0 if fixed else max(_LEAST_CHANCE, min(self._bare_price(size) / size for size in sizes))
-        """No node with a lower chance can pay."""
-        self._worths = _worths([one for one in (*batch.counts, *batch.resting) if one.decoding])
+        self._costs = costs
+        self._max_nodes = min(batch.spare_tokens, MAX_TREE_NODES * len(self.trees))
+        self._known_tokens = sum(sequences.values())
+        self._pass_without_drafts_s = costs.seconds(PassSize(self._known_tokens, 0, 0))
+        self._token_values = token_values([each for each in (*sequences, *batch.deferred) if each.decoding])
+        self._cost_by_count = [0.0]
+        keys = sum(sequence.slots for sequence in self.trees)
+        self._mean_context_len = keys // max(1, len(self.trees))
 
-    def nodes(self) -> list[Node]:
-        """The draft nodes that may pay."""
+        decoding = len(self.trees) + len(batch.deferred)
+        keys += sum(sequence.slots for sequence in batch.deferred)
+        self.plain_tokens_per_s = 0 if fixed else decoding / costs.seconds(PassSize(decoding, keys, keys))
+        self.tokens_per_s = speedup * self.plain_tokens_per_s
+        """The opportunity cost of time."""
+        self.min_probability = 0 if fixed else max(_MIN_PROBABILITY, self._least_cost_per_node())
+        """No less likely node can pay for its verification."""
+
+    @property
+    def has_room(self) -> bool:
+        """Whether any node could pay. In a large batch, not even a certain one does."""
+        return self.min_probability < 1
+
+    def candidates(self) -> list[Candidate]:
+        """The draft nodes so far that may pay."""
         return [
-            Node(probability, sequence, index)
+            Candidate(probability, sequence, node)
             for sequence, tree in self.trees.items()
-            for index, probability in enumerate(tree.probabilities)
-            if index and probability >= self.floor
+            for node, probability in enumerate(tree.probabilities)
+            if node != ROOT and probability >= self.min_probability
         ]
 
-    def covered(self, nodes: list[Node]) -> dict[tuple[Sequence, int], float]:
-        """The chance that these nodes reach each depth."""
-        covered: dict[tuple[Sequence, int], float] = {}
-        for probability, sequence, node in nodes:
-            place = sequence, self.trees[sequence].depths[node]
-            covered[place] = covered.get(place, 0) + probability
-        return covered
+    def coverage(self, candidates: list[Candidate]) -> dict[tuple[Sequence, int], float]:
+        """For each sequence and depth, the probability that one of the candidates at that depth is accepted."""
+        coverage: dict[tuple[Sequence, int], float] = {}
+        for probability, sequence, node in candidates:
+            key = (sequence, self.trees[sequence].depths[node])
+            coverage[key] = coverage.get(key, 0) + probability
+        return coverage
 
-    def best(self, nodes: list[Node]) -> tuple[list[Node], float]:
-        """The nodes to verify, and the tokens that they earn beyond their cost. A parent ranks above its children."""
-        ranked = sorted(nodes, key=self._earning, reverse=True)[: self.room]
-        earned = accumulate(map(self._earning, ranked), initial=0.0)
-        gain, count = max((tokens - self._price_of(count), count) for count, tokens in enumerate(earned))
-        return ranked[:count], gain
+    def select(self, candidates: list[Candidate]) -> Selection:
+        """The candidates with the largest gain. A parent is at least as likely as its children, so it ranks first."""
+        ranked = sorted(candidates, key=self._expected_value, reverse=True)[: self._max_nodes]
+        totals = accumulate(map(self._expected_value, ranked), initial=0.0)
+        gain, count = max((total - self._cost_tokens(count), count) for count, total in enumerate(totals))
+        return Selection(ranked[:count], gain)
 
-    def pruned(self) -> dict[Sequence, Tree]:
-        """The trees to verify, each with the target's slots for it. Drafts take only free pages."""
-        kept: dict[Sequence, set[int]] = {}
-        for _, sequence, index in self.best(self.nodes())[0]:
-            nodes = kept.setdefault(sequence, set())
-            if len(nodes) < MAX_TREE_NODES and sequence.kv.grow(sequence.slots + len(nodes) + 1):
-                nodes.add(index)
-        return {sequence: self.trees[sequence].pruned(nodes) for sequence, nodes in kept.items()}
+    def proposal(self) -> Proposal:
+        selected = self.select(self.candidates()).candidates
+        return Proposal(self.trees, [(sequence, node) for _, sequence, node in selected])
 
-    def _earning(self, node: Node) -> float:
-        return node.probability * self._worths[node.sequence]
+    def _expected_value(self, candidate: Candidate) -> float:
+        return candidate.probability * self._token_values[candidate.sequence]
 
-    def _price_of(self, count: int) -> float:
-        """In tokens, for verifying `count` nodes on top of the batch. More nodes are never cheaper."""
-        while len(self._prices) <= count:
-            self._prices.append(max(self._prices[-1], self._bare_price(len(self._prices))))
-        return self._prices[count]
+    def _least_cost_per_node(self) -> float:
+        counts = [count for count in (1, 4, 16, 64) if count <= max(1, self._max_nodes)]
+        return min(self._raw_cost_tokens(count) / count for count in counts)
 
-    def _bare_price(self, count: int) -> float:
-        seconds = self._costs.seconds(PassSize(self._tokens + count, 0, self._context * count))
-        return self.price * (seconds + count * _NODE_SECONDS - self._batch_s)
+    def _cost_tokens(self, count: int) -> float:
+        """The opportunity cost of verifying `count` nodes. It never falls as they grow, though a noisy curve may."""
+        known = self._cost_by_count
+        while len(known) <= count:
+            known.append(max(known[-1], self._raw_cost_tokens(len(known))))
+        return known[count]
+
+    def _raw_cost_tokens(self, count: int) -> float:
+        pass_s = self._costs.seconds(PassSize(self._known_tokens + count, 0, self._mean_context_len * count))
+        return self.tokens_per_s * (pass_s + count * _HOST_S_PER_NODE - self._pass_without_drafts_s)
 
 
-def _worths(sequences: list[Sequence]) -> dict[Sequence, float]:
-    """What a token of each counts for. Never above 1, so that the batch as a whole still gains."""
-    excess = [max(0, one.lag_tokens - _SLACK_TOKENS - _SLACK_SHARE * one.output_tokens) for one in sequences]
-    weights = [min(_MOST_WEIGHT, 1 + _WEIGHT_A_TOKEN * tokens) for tokens in excess]
+def token_values(sequences: list[Sequence]) -> dict[Sequence, float]:
+    """What one token of each sequence counts for. It is never above 1, so that the batch as a whole still gains.
+
+    weight = min(8, 1 + 4 * (lag beyond half a token and 3% of the output))
+    value = min(1, weight / mean weight)
+    """
+    weights = []
+    for sequence in sequences:
+        excess = sequence.lag_tokens - _TOLERATED_LAG_TOKENS - _TOLERATED_LAG_SHARE * sequence.output_tokens
+        weights.append(min(MAX_LAG_WEIGHT, 1 + _WEIGHT_PER_LAG_TOKEN * max(0, excess)))
     mean = sum(weights) / max(1, len(weights))
-    return {one: min(1, weight / mean) for one, weight in zip(sequences, weights, strict=True)}
+    return {sequence: min(1, weight / mean) for sequence, weight in zip(sequences, weights, strict=True)}

@@ -1,75 +1,76 @@
-"""Turns the policy into a tree for each sequence of a batch."""
+"""The speculator, which turns the policy into draft trees."""
+
+from collections.abc import Callable, Collection
 
 from specfleet_api.policy import Mode, Policy
 from specfleet_engine.executor.cost_model import CostCurve
-from specfleet_engine.scheduling.scheduler import Batch
+from specfleet_engine.scheduling.batch import Batch, Proposal, StepOutputs, VerifyResult
+from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.proposer import Proposer
-from specfleet_engine.speculation.proposers.draft_model import DraftModelProposer
+from specfleet_engine.scheduling.sequence_errors import SequenceErrors
+from specfleet_engine.speculation.goodput import DecodeTiming, GoodputTracker
+from specfleet_engine.speculation.proposer import DraftProposer, Proposer
 from specfleet_engine.speculation.proposers.grammar import GrammarProposer
 from specfleet_engine.speculation.proposers.ngram import NgramProposer
-from specfleet_engine.speculation.proposers.probe import Probe
-from specfleet_engine.speculation.remote.proposer import RemoteProposer
 from specfleet_engine.speculation.sizing import Sizer
-from specfleet_engine.speculation.tree import Tree
 
 
 class Speculator:
-    def __init__(self, target_costs: CostCurve, model: DraftModelProposer | None) -> None:
-        self._costs, self.lookup, self.policy = target_costs, NgramProposer(), Policy(Mode.DISABLED, 0)
-        self._forced = GrammarProposer()
-        self.model: DraftModelProposer | None = None
-        self.set_draft(model)
+    """Has the proposers grow a tree for each decoding sequence, and tells them what the target accepted."""
 
-    def set_draft(self, draft: DraftModelProposer | RemoteProposer | None) -> None:
-        if self.model:
-            self.model.cache.release_all()
-        self.model = draft if isinstance(draft, DraftModelProposer) else None
-        self.remote = draft if isinstance(draft, RemoteProposer) else None
-        self.proposers: list[Proposer] = [self.lookup, self._forced, *([draft] if draft else [])]
-        self.probe = Probe(self.model) if self.model else None
-        self.set_policy(self.policy)
+    def __init__(
+        self,
+        target_costs: CostCurve,
+        draft: DraftProposer | None,
+        *,
+        max_k: int,
+        errors: SequenceErrors,
+        clock: Callable[[], float],
+    ) -> None:
+        self.policy = Policy(Mode.DISABLED, 0)
+        self.draft = draft
+        self.proposers: list[Proposer] = [NgramProposer(), GrammarProposer()]
+        """In the order of their turns. The draft is last, so that it runs only where the cheap ones fall short."""
+        if draft:
+            self.proposers.append(draft)
+        self.goodput = GoodputTracker(target_costs)
+        self._target_costs = target_costs
+        self._max_k = max_k
+        self._errors = errors
+        self._clock = clock
+        self._proposed_at = 0.0
 
-    @property
-    def draft_costs(self) -> CostCurve | None:
-        return self.model.runner.costs if self.model else self.remote.costs if self.remote else None
+    def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
+        """The sequences that should skip this step's pass, so that a remote draft can work on them meanwhile."""
+        return self.draft.choose_deferred(scheduled) if self.draft else []
 
-    @property
-    def k(self) -> int:
-        return self.policy.k if (self.model or self.remote) and self.policy.mode != Mode.DISABLED else 0
+    def propose(self, batch: Batch) -> Proposal:
+        """Grows the trees, and ranks the nodes that are worth verifying."""
+        proposal = Proposal()
+        if self.policy.mode != Mode.DISABLED and any(sequence.speculates for sequence in batch.scheduled_tokens):
+            sizer = Sizer(batch, self._target_costs, self.goodput.speedup, fixed=self.policy.mode == Mode.FIXED)
+            contributors = self._take_turns(sizer)
+            proposal = sizer.proposal()
+            if self.draft:
+                self.draft.probe(sizer, drafted=self.draft in contributors)
+        self._proposed_at = self._clock()
+        return proposal
 
-    def set_policy(self, policy: Policy) -> None:
-        self.policy = policy
-        self._forced.enabled = policy.mode == Mode.ADAPTIVE
-        self.lookup.enabled = policy.lookup and policy.mode == Mode.ADAPTIVE
-        if self.model:
-            self.model.depth = self.k
-            if not self.k:
-                self.model.cache.release_all()
-        if self.remote:
-            self.remote.set_depth(self.k)
-
-    def propose(self, batch: Batch, speedup: float) -> list[Tree]:
-        """`speedup`, the recent gain, sets the price of time. Part of the batch may be put to rest."""
-        trees = {}
-        if self.remote:
-            self.remote.stagger(batch)
-        if self.policy.mode != Mode.DISABLED and any(sequence.speculates for sequence in batch.counts):
-            sizer, used = Sizer(batch, self._costs, speedup, self.policy.mode == Mode.FIXED), set()
-            while added := [proposer for proposer in self.proposers if proposer.propose(sizer)]:
-                used.update(added)
-            trees = sizer.pruned()
-            if self.probe and self.model in used:
-                self.probe.postpone()
-            elif self.probe and not sizer.filling and (self.policy.probe or (self.k and not sizer.fixed)):
-                self.probe.run(list(sizer.trees))
-            elif self.remote and (self.policy.probe or self.k):
-                self.remote.probe(list(sizer.trees))
-        return [trees.get(sequence) or Tree(sequence.tokens[-1]) for sequence in batch.counts]
-
-    def count_work(self, seconds: float) -> None:
-        if self.probe:
-            self.probe.count_work(seconds)
+    def update(self, batch: Batch, result: VerifyResult, outputs: StepOutputs) -> DecodeTiming | None:
+        """Learns from a committed step. Returns its timing, unless it held a prefill."""
+        for sequence, chunk in outputs.items():
+            try:
+                self.accept(sequence, list(chunk.token_ids))
+            except Exception as error:
+                self._errors.report(sequence, error)
+            if sequence.finish_reason:
+                self.forget(sequence)
+        propose_s = self._proposed_at - batch.started_at
+        verify_s = self._clock() - self._proposed_at
+        if self.draft:
+            self.draft.end_step(propose_s + verify_s)
+        self.goodput.update_lag(batch, result.trees, outputs, propose_s)
+        return self.goodput.update_speedup(batch, result.trees, outputs, propose_s=propose_s, verify_s=verify_s)
 
     def accept(self, sequence: Sequence, tokens: list[int]) -> None:
         for proposer in self.proposers:
@@ -78,3 +79,40 @@ class Speculator:
     def forget(self, sequence: Sequence) -> None:
         for proposer in self.proposers:
             proposer.forget(sequence)
+
+    @property
+    def k(self) -> int:
+        return self.draft.k if self.draft else 0
+
+    @property
+    def draft_costs(self) -> CostCurve | None:
+        return self.draft.costs if self.draft else None
+
+    def set_policy(self, policy: Policy) -> None:
+        if policy.k > self._max_k:
+            raise ValueError(f"k is {policy.k}, and this engine's --max-k is {self._max_k}")
+        self.policy = policy
+        for proposer in self.proposers:
+            proposer.set_policy(policy)
+
+    def set_draft(self, draft: DraftProposer | None) -> None:
+        if self.draft:
+            self.draft.close()
+            self.proposers.remove(self.draft)
+        self.draft = draft
+        if draft:
+            draft.set_policy(self.policy)
+            self.proposers.append(draft)
+
+    def set_kv_budget(self, kv_budget: KvBudget | None) -> None:
+        if self.draft:
+            self.draft.set_kv_budget(kv_budget)
+
+    def _take_turns(self, sizer: Sizer) -> set[Proposer]:
+        """Lets the proposers extend each other's nodes until none has more to add. Returns those that added any."""
+        contributors: set[Proposer] = set()
+        while True:
+            added = [proposer for proposer in self.proposers if proposer.propose(sizer)]
+            if not added:
+                return contributors
+            contributors.update(added)

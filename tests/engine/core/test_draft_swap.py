@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import time
 import weakref
 from concurrent.futures import Future
 
@@ -16,14 +17,14 @@ from tests.support.tiny_models import other_tokenizer, save_model
 REQUESTS = [ask("Once upon a time. " * 4, max_tokens=120), ask("a", 0.8, 120, seed=1)]
 
 
-def swapping(engine, old, new, drafts=None):
+def swapping(engine, old, new, drafts=None, clock=time.monotonic):
     """Runs the requests with a swap after their third step. Gives the swap, the replies and the later acceptance."""
     steps, counts = iter(range(1000)), []
 
     def now(work):
         (result := Future()).set_result(work(engine))
         if drafts is not None:
-            drafts.append(engine.speculator.model is not None)
+            drafts.append(engine.speculator.draft is not None)
         return result
 
     def between_steps():
@@ -32,7 +33,7 @@ def swapping(engine, old, new, drafts=None):
             eventually(lambda: not swap.attempt or swap.attempt.error)
             counts.extend((engine.stats.hits, engine.stats.trials))
 
-    swap = DraftSwap(engine.drafts, DraftChoice(old, quantization="none"), now)
+    swap = DraftSwap(engine.drafts, DraftChoice(old, quantization="none"), now, clock)
     replies = run(engine, REQUESTS, fixed(3), between_steps)
     return swap, replies, (engine.stats.hits - counts[0]) / (engine.stats.trials - counts[1])
 
@@ -46,11 +47,11 @@ def leave_room(engine, monkeypatch, spare_bytes):
 def test_running_requests_go_on_with_the_new_draft_and_none_of_the_old_is_left(tmp_path, tiny, monkeypatch, both_fit):
     old = save_model(tmp_path, seed=1)  # of the same shape, so its cached pages would pass for the new one's
     engine, drafts = build(tiny.target, old, kv_size="8Mi", draft_quantization="none"), []
-    expected, first = solo(engine, REQUESTS), weakref.ref(engine.speculator.model.runner)
+    expected, first = solo(engine, REQUESTS), weakref.ref(engine.speculator.draft.runner)
     if not both_fit:
         leave_room(engine, monkeypatch, 0)
     swap, replies, acceptance = swapping(engine, old, tiny.target, drafts)
-    assert replies == expected and acceptance == 1 and swap.in_force.model == tiny.target
+    assert replies == expected and acceptance == 1 and swap.current.model == tiny.target
     assert drafts == ([True] if both_fit else [False, True])
     gc.collect()
     assert first() is None and engine.pool.usage == 0
@@ -78,8 +79,9 @@ def test_a_draft_that_cannot_be_used_leaves_the_old_one(tmp_path, tiny, monkeypa
     expected = solo(engine, REQUESTS)
     make(tmp_path)
     leave_room(engine, monkeypatch, spare_bytes)
-    swap, replies, acceptance = swapping(engine, tiny.target, str(tmp_path))
-    assert replies == expected and acceptance == 1 and swap.in_force.model == tiny.target
+    now = [0]
+    swap, replies, acceptance = swapping(engine, tiny.target, str(tmp_path), clock=lambda: now[0])
+    assert replies == expected and acceptance == 1 and swap.current.model == tiny.target
     assert message in swap.attempt.error
-    monkeypatch.setattr("specfleet_engine.core.draft_swap.RETRY_S", 0)
+    now[0] = 301
     assert swap.attempt is None

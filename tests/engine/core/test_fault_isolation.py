@@ -4,6 +4,7 @@ from itertools import count
 
 import pytest
 
+from specfleet_engine.core.fault_isolation import FaultIsolator
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, adaptive, ask, build, fixed, join, run, solo, submit
 
@@ -30,10 +31,10 @@ def break_from(owner, method, call):
 
 def finish(engine, sabotage):
     failures, chunks = {}, {}
-    engine.on_failure = failures.__setitem__
+    isolator = FaultIsolator(engine, failures.__setitem__)
     sabotage([submit(engine, request, str(index)) for index, request in enumerate(REQUESTS)])
     while engine.busy:
-        for chunk in engine.step():
+        for chunk in isolator.step():
             chunks.setdefault(chunk.request_id, []).append(chunk)
     assert engine.pool.free == engine.pool.pages
     return {int(name): join(each) for name, each in chunks.items() if name not in failures}, failures
@@ -41,7 +42,9 @@ def finish(engine, sabotage):
 
 @pytest.mark.parametrize("policy", [fixed(3), adaptive()])
 @pytest.mark.parametrize("call", [0, 2])
-@pytest.mark.parametrize(("part", "method"), [(None, "draw"), ("rules", "edit"), ("_text", "push")])
+@pytest.mark.parametrize(
+    ("part", "method"), [(None, "sampling_metadata"), ("logits_processor", "edit"), ("detokenizer", "push")]
+)
 def test_the_others_give_their_own_answers(engine, policy, part, method, call):
     expected = dict(enumerate(solo(engine, REQUESTS)))
     engine.set_policy(policy)
@@ -50,12 +53,14 @@ def test_the_others_give_their_own_answers(engine, policy, part, method, call):
     assert replies == {index: expected[index] for index in (0, 1, 3)}
 
 
-@pytest.mark.parametrize(("part", "method"), [("speculator", "accept"), ("target", "keep"), ("evictor", "evict")])
+@pytest.mark.parametrize(
+    ("part", "method"), [("speculator", "accept"), ("scheduler", "_keep_accepted_kv"), ("evictor", "evict")]
+)
 def test_so_do_they_if_keeping_its_tokens_raises(tiny, part, method):
     engine = build(tiny.target, tiny.draft, max_tokens=64, eviction="H2O", kv_budget=512)
     expected = dict(enumerate(solo(engine, REQUESTS)))
     engine.set_policy(fixed(3))
-    owner = engine.target.evictor if part == "evictor" else getattr(engine, part)
+    owner = engine.scheduler.evictor if part == "evictor" else getattr(engine, part)
     real = getattr(owner, method)
     setattr(owner, method, lambda sequence, *rest: 1 / 0 if sequence.id == "2" else real(sequence, *rest))
     replies, failures = finish(engine, lambda _: None)
@@ -64,10 +69,14 @@ def test_so_do_they_if_keeping_its_tokens_raises(tiny, part, method):
 
 def test_a_draft_pass_that_raises_leaves_no_unwritten_page_in_the_cache(tiny):
     engine = build(tiny.target, tiny.target, draft_quantization="none")
-    runner, request = engine.speculator.model.runner, ask("A shared prompt. " * 20, 0.8, seed=1)
-    engine.on_failure, logits = print, runner.logits
+    runner, request = engine.speculator.draft.runner, ask("A shared prompt. " * 20, 0.8, seed=1)
+    isolator = FaultIsolator(engine, print)
+    logits = runner.logits
     break_from(runner, "logits", 0)
-    run(engine, [request], fixed(3))
+    engine.set_policy(fixed(3))
+    submit(engine, request, "first")
+    while engine.busy:
+        isolator.step()
     runner.logits = logits
     run(engine, [request])
     assert engine.stats.hits == engine.stats.trials > 0
@@ -76,7 +85,7 @@ def test_a_draft_pass_that_raises_leaves_no_unwritten_page_in_the_cache(tiny):
 def test_a_broken_draft_fails_nobody(engine):
     expected = dict(enumerate(solo(engine, REQUESTS)))
     engine.set_policy(fixed(3))
-    assert finish(engine, lambda _: break_from(engine.speculator.model.runner, "logits", 7)) == (expected, {})
+    assert finish(engine, lambda _: break_from(engine.speculator.draft.runner, "logits", 7)) == (expected, {})
 
 
 def test_a_broken_target_is_not_blamed_on_requests(engine):
@@ -84,7 +93,7 @@ def test_a_broken_target_is_not_blamed_on_requests(engine):
         finish(engine, lambda _: break_from(engine.target.runner, "logits", 4))
 
 
-@pytest.mark.parametrize("method", ["draw", "extend"])
+@pytest.mark.parametrize("method", ["sampling_metadata", "extend"])
 def test_with_nobody_to_tell_the_step_raises(engine, method):
     break_from(submit(engine, ask("a"), "a"), method, 0)
     with pytest.raises(ZeroDivisionError):

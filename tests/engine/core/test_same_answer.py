@@ -7,6 +7,7 @@ import pytest
 
 from specfleet_api.generation import Chat, Message
 from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.speculation.proposer import Proposer
 from tests.support.costs import assume_costs
 from tests.support.engine import (
     LOOP,
@@ -68,11 +69,13 @@ def test_k_changes_while_requests_run(engine):
 def test_forked_trees_from_any_proposer_change_nothing(engine, monkeypatch):
     expected = solo(engine, MIXED)
 
-    class Forks:
+    class Forks(Proposer):
         """Hides the true continuation behind wrong branches, so that every accepted node has to be moved."""
 
         def propose(self, sizer):
-            bare = {sequence: tree for sequence, tree in sizer.trees.items() if sequence.max_depth and not tree.drafts}
+            bare = {
+                sequence: tree for sequence, tree in sizer.trees.items() if sequence.max_depth and not tree.num_drafts
+            }
             for sequence, tree in bare.items():
                 node = 0
                 for token in expected[int(sequence.id)].tokens[sequence.output_tokens :][: min(4, sequence.max_depth)]:
@@ -80,16 +83,16 @@ def test_forked_trees_from_any_proposer_change_nothing(engine, monkeypatch):
                     node = tree.add(node, token, 0.9)
             return bool(bare)
 
-        def accept(self, sequence, tokens):
-            pass
+    def record_paths(batch, result):
+        walked.extend(path.nodes for path in result.paths.values())
+        return commit(batch, result)
 
-        def forget(self, sequence):
-            pass
-
-    walked, keep = [], engine.target.keep
-    monkeypatch.setattr(engine.target, "keep", lambda *args: walked.append(args[-1].nodes) or keep(*args))
+    walked = []
+    commit = engine.scheduler.commit
+    monkeypatch.setattr(engine.scheduler, "commit", record_paths)
+    engine.set_policy(fixed(12))
     monkeypatch.setattr(engine.speculator, "proposers", [Forks()])
-    assert run(engine, MIXED, fixed(12)) == expected
+    assert run(engine, MIXED) == expected
     assert [0, 3, 6, 9, 12] in walked
 
 
@@ -153,15 +156,14 @@ def test_a_prompt_two_tokens_under_the_limit_ends_with_length(tiny):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_on_a_cramped_engine_equals_solo_runs(tiny, engine, seed):
-    probability = random.Random(seed)
+    rng = random.Random(seed)
     sizes = {"kv_size": "160Ki", "host_offload": "80Ki" if seed % 2 else None}
-    cramped = build(tiny.target, tiny.draft, max_model_len=160, max_tokens=probability.choice([16, 40, 256]), **sizes)
+    cramped = build(tiny.target, tiny.draft, max_model_len=160, max_tokens=rng.choice([16, 40, 256]), **sizes)
     assume_costs(cramped, free_tokens=64)
     requests = [
-        ask(LOOP[: probability.randint(1, 100)], probability.choice([0, 1]), probability.randint(1, 60), seed=index)
-        for index in range(40)
+        ask(LOOP[: rng.randint(1, 100)], rng.choice([0, 1]), rng.randint(1, 60), seed=index) for index in range(40)
     ]
-    assert run(cramped, requests, between_steps=lambda: cramped.set_policy(probability.choice(POLICIES))) == solo(
+    assert run(cramped, requests, between_steps=lambda: cramped.set_policy(rng.choice(POLICIES))) == solo(
         engine, requests
     )
     assert cramped.pool.free == cramped.pool.pages

@@ -20,7 +20,7 @@ class Machine:
     def __init__(self, engine, alone, seed):
         self.engine, self.alone, self.random = engine, alone, random.Random(seed)
         self.live, self.contents, self.seen = {}, {}, Counter()
-        engine.speculator.probe.clock = lambda: self.seen["steps"]
+        engine.speculator.draft.probe_timer.clock = lambda: self.seen["steps"]
 
     def admit(self):
         choose = self.random.choice
@@ -56,7 +56,7 @@ class Machine:
 
     def check_the_books(self):
         pool = self.engine.pool
-        tables = [sequence.kv for sequence in self.live] + list(self.engine.speculator.model.cache.tables.values())
+        tables = [sequence.kv for sequence in self.live] + list(self.engine.speculator.draft.cache.tables.values())
         held = Counter(page for table in tables for page in table.pages)
         assert [pool.references(page) for page in range(pool.pages)] == [held[page] for page in range(pool.pages)]
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.pages))

@@ -91,6 +91,6 @@ def test_under_eviction_a_mixtrals_length_defaults_to_its_window(tmp_path):
 
 def test_under_eviction_a_draft_stops_at_its_window(tiny, biased):
     engine, request = build(tiny.target, biased, **EVICTING), ask("a", max_tokens=50)
-    assert engine.speculator.model.runner.max_len == 21
+    assert engine.speculator.draft.runner.max_len == 21
     assert engine.drafts.read(engine.drafts.open(DraftChoice(biased)))().runner.max_len == 21
     assert run(engine, [request], fixed(3)) == solo(engine, [request])

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from specfleet_api.settings import Eviction, StartupError
 from specfleet_engine.kv.eviction_policies import Sketch
-from specfleet_engine.scheduling.compaction import positions
+from specfleet_engine.scheduling.compaction import slot_positions
 from tests.support.costs import assume_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, fixed, run, solo, submit, watch_trees
 from tests.support.kv import PAGE_BYTES, watch_target
@@ -74,7 +74,7 @@ def test_a_rule_keeps_what_its_dense_implementation_keeps(tiny, rule, policy, ba
             dense.window = 32 if end - len(PROMPT) >= 32 else 32 + end - len(PROMPT)
             dense.evict(64)
             evictions += 1
-        assert sorted(positions(sequence.kv, sequence.kv.computed)) == dense.held
+        assert sorted(slot_positions(sequence.kv, sequence.kv.computed)) == dense.held
     assert policy is PLAIN or engine.stats.draft_tokens > engine.stats.accepted_tokens > 0
     assert engine.stats.evicted_tokens == end - 64
 
@@ -85,7 +85,7 @@ def test_four_times_the_budget_takes_constant_memory_with_speculation(tiny, rule
     trees, pool = watch_trees(engine), engine.pool
     run(engine, [ask(PROMPT, max_tokens=512)], adaptive(), lambda: held.append(pool.pages - pool.free))
     assert max(held) <= 2 * (128 // 16) + 2  # the draft's are as large
-    assert sum(tree.drafts > 0 for tree in trees[-20:]) > 10
+    assert sum(tree.num_drafts > 0 for tree in trees[-20:]) > 10
     assert engine.stats.hits / engine.stats.trials > 0.1  # chance is 1 in 258, and random weights attend everywhere
 
 
@@ -95,7 +95,7 @@ def test_a_draft_that_starts_late_reads_only_its_window(tiny):
     engine.set_policy(fixed(2))
     while sequence.output_tokens < 5:
         engine.step()
-    table = engine.speculator.model.cache.tables[sequence]
+    table = engine.speculator.draft.cache.tables[sequence]
     assert len(table.pages) <= 4 and len(sequence.tokens) - table.num_computed_tokens in (1, 2)
 
 

@@ -5,7 +5,7 @@ import pytest
 from specfleet_api.generation import Chat, InvalidRequest, Request
 from specfleet_api.policy import Mode, Policy
 from specfleet_engine.kv.pool import PagePool, PageTable
-from specfleet_engine.speculation.proposers.probe import BURST_TRIALS
+from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS
 from tests.support.engine import LOOP, PLAIN, ask, build, fixed, run, solo, submit
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
@@ -25,11 +25,14 @@ def test_eight_requests_in_a_pool_for_two_each_equal_their_solo_run(tiny, engine
 
 
 def test_the_drafts_pages_go_to_requests_before_anyone_is_preempted(tiny):
-    small, loans = cramped(tiny, 256), []
+    small, draft_tables = cramped(tiny, 256), []
     run(
-        small, [ask("12345678", max_tokens=120)] * 2, fixed(4), lambda: loans.append(len(small.pool.reclaimable_tables))
+        small,
+        [ask("12345678", max_tokens=120)] * 2,
+        fixed(4),
+        lambda: draft_tables.append(len(small.pool.reclaimable_tables)),
     )
-    assert (max(loans), loans[-2], small.stats.preemptions) == (2, 0, 0)
+    assert (max(draft_tables), draft_tables[-2], small.stats.preemptions) == (2, 0, 0)
 
 
 def test_a_long_prompt_is_computed_in_chunks_while_others_keep_decoding(tiny, engine):
@@ -97,24 +100,24 @@ def test_acceptance_does_not_fall_as_k_grows(tiny):
 
 def test_a_request_does_not_count_as_waiting_while_its_prompt_is_computed(tiny):
     engine, seen = build(tiny.target), []
-    stats, score = engine.stats, engine.target.score
-    engine.target.score = lambda *step: seen.append((stats.running, stats.waiting)) or score(*step)
+    stats, verify = engine.stats, engine.target.verify
+    engine.target.verify = lambda *step: seen.append((stats.running, stats.waiting)) or verify(*step)
     run(engine, [ask("Once", max_tokens=1)])
     assert seen == [(1, 0)]
 
 
 @pytest.mark.parametrize(("draft", "low", "high"), [("target", 1, 1), ("useless_draft", 0, 0.25)])
-def test_a_probe_measures_a_resting_draft_in_bursts(tiny, draft, low, high):
+def test_a_probe_measures_a_draft_in_fallback_in_bursts(tiny, draft, low, high):
     engine, now = build(tiny.target, getattr(tiny, draft), draft_quantization="none"), [0]
-    engine.speculator.probe.clock = lambda: now[0]
+    engine.speculator.draft.probe_timer.clock = lambda: now[0]
     request = [ask("Once", temperature=0.3, seed=1, max_tokens=100)]
     run(engine, request * 8, Policy(Mode.ADAPTIVE, 0))  # a burst is shorter until replies are known to be long
     assert engine.stats.trials == 0
     run(engine, request * 2, Policy(Mode.ADAPTIVE, 0, probe=True))
-    assert engine.stats.trials == BURST_TRIALS
+    assert engine.stats.trials == PROBE_TOKENS
     now[0] = 30
     run(engine, request)
-    assert engine.stats.trials == 2 * BURST_TRIALS
+    assert engine.stats.trials == 2 * PROBE_TOKENS
     assert low <= engine.stats.hits / engine.stats.trials <= high
 
 
@@ -154,7 +157,7 @@ def test_a_bad_request_is_refused_naming_the_field(engine, request_, param, mess
     assert refusal.value.param == param
 
 
-def test_loans_are_called_in_only_if_that_is_enough():
+def test_draft_pages_are_reclaimed_only_if_that_is_enough():
     pool = PagePool(4)
     own, older, younger = (
         PageTable(pool, 16),

@@ -6,18 +6,17 @@ from unittest.mock import Mock
 
 import pytest
 
-from specfleet_engine.core import engine as engine_module
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.speculation.sizing import _worths
+from specfleet_engine.speculation.sizing import token_values
+from tests.support.costs import fix_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, fixed, run, submit
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock():
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(engine_module, "time", clock)
     return clock
 
 
@@ -26,7 +25,7 @@ def charged(tiny, clock):
     """Gives an engine on the clock. With a `width`, its passes hold so many times the tokens in the same time."""
 
     def charge(runner, curve):
-        vars(runner.costs).update(vars(curve), observe=lambda *_: None)
+        fix_costs(runner, curve)
         logits = runner.logits
 
         def timed(plan):
@@ -36,10 +35,11 @@ def charged(tiny, clock):
         runner.logits = timed
 
     def charged(draft, width=1):
-        engine, clock.now = build(tiny.target, getattr(tiny, draft)), 0.0
+        engine = build(tiny.target, getattr(tiny, draft), clock=clock.perf_counter)
+        clock.now = 0.0
         charge(engine.target.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]))
-        charge(engine.speculator.model.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]))
-        engine.speculator.probe.clock = clock.perf_counter
+        charge(engine.speculator.draft.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]))
+        engine.speculator.draft.probe_timer.clock = clock.perf_counter
         return engine
 
     return charged
@@ -60,8 +60,8 @@ def simulate(charged, clock):
 
 
 def traffic(rounds, concurrency, prompt_tokens, **settings):
-    probability = random.Random(0)
-    prompts = iter(lambda: tuple(probability.choices(range(2, 258), k=prompt_tokens)), None)
+    rng = random.Random(0)
+    prompts = iter(lambda: tuple(rng.choices(range(2, 258), k=prompt_tokens)), None)
     return [[ask(next(prompts), 0.3, seed=seed, **settings) for seed in range(concurrency)] for _ in range(rounds)]
 
 
@@ -99,7 +99,7 @@ def test_a_request_that_gains_nothing_pays_little_for_its_neighbours_trees(besid
 
 def test_one_such_request_does_not_slow_a_large_batch(beside, monkeypatch):
     rate = beside(31, adaptive(), width=8, tokens=20)[1]
-    monkeypatch.setattr("specfleet_engine.speculation.sizing._MOST_WEIGHT", 1)
+    monkeypatch.setattr("specfleet_engine.speculation.sizing.MAX_LAG_WEIGHT", 1)
     assert rate / beside(31, adaptive(), width=8, tokens=20)[1] > 0.95
 
 
@@ -133,13 +133,13 @@ def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clo
     assert sequence.lag_tokens == pytest.approx(lag_tokens, abs=0.01)
 
 
-@pytest.mark.parametrize(("lag_tokens", "worth"), [(-5, 1), (3.5, 1), (4, 0.5), (100, 2 / 9)])
-def test_lag_past_the_slack_lowers_a_neighbours_worth_and_raises_none(lag_tokens, worth):
+@pytest.mark.parametrize(("lag_tokens", "value"), [(-5, 1), (3.5, 1), (4, 0.5), (100, 2 / 9)])
+def test_lag_past_the_slack_lowers_a_neighbours_token_value_and_raises_none(lag_tokens, value):
     behind, neighbour = (Mock(lag_tokens=lag, output_tokens=100) for lag in (lag_tokens, 0))
-    assert _worths([behind, neighbour]) == {behind: 1, neighbour: pytest.approx(worth)}
+    assert token_values([behind, neighbour]) == {behind: 1, neighbour: pytest.approx(value)}
 
 
-def test_an_engine_that_has_lost_its_draft_quotes_no_level_cost(charged):
+def test_an_engine_that_has_lost_its_draft_reports_no_level_cost(charged):
     engine = charged("target")
     assert engine.stats.level_cost > 0
     engine.set_draft(None)

@@ -1,5 +1,7 @@
 """Drafting by repeating earlier text."""
 
+from dataclasses import replace
+
 import pytest
 
 from specfleet_engine.speculation.proposers.ngram import STORE_TOKENS, OutputStore
@@ -32,13 +34,17 @@ def test_outputs_are_shared_only_under_one_salt(tiny):
 
 def test_a_request_drafts_from_its_own_prompt(tiny):
     engine = assume_costs(build(tiny.target))
-    prompt, scripted = tuple(range(10, 70)), engine.target.score
+    prompt = tuple(range(10, 70))
+    verify = engine.target.verify
 
     def copy_the_prompt(batch, trees):
-        scripted(batch, trees)
-        return [[prompt[sequence.output_tokens + depth] for depth in trees[0].depths] for sequence in batch.counts]
+        paths = {
+            sequence: tree.accept([prompt[sequence.output_tokens + depth] for depth in tree.depths])
+            for sequence, tree in trees.items()
+        }
+        return replace(verify(batch, trees), paths=paths)
 
-    engine.target.score = copy_the_prompt
+    engine.target.verify = copy_the_prompt
     assert steps(engine, ask(prompt, max_tokens=50)) < 10
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.speculation.calibration import Calibration, Rate, ShiftingRate
+from specfleet_engine.speculation.calibration import Calibration, MovingAverage, ShiftingRate
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, adaptive, ask, build, run, submit, watch_draft, watch_trees
 
@@ -22,16 +22,16 @@ def test_trees_shrink_as_the_batch_grows(tiny):
         engine = assume_costs(build(tiny.target, tiny.draft))
         trees = watch_trees(engine)
         run(engine, requests(count), DRAFT_ONLY)
-        sizes.append(sum(tree.drafts for tree in trees) / len(trees))
+        sizes.append(sum(tree.num_drafts for tree in trees) / len(trees))
     assert sizes[0] > 1.5 * sizes[1] > 1
     assert sizes[2] == 0
 
 
 def test_a_draft_that_cannot_pay_never_runs_and_holds_no_pages(tiny):
-    engine, loans = assume_costs(build(tiny.target, tiny.draft), draft_s=0.2), []
+    engine, tables = assume_costs(build(tiny.target, tiny.draft), draft_s=0.2), []
     passes = watch_draft(engine)
-    run(engine, [ask(LOOP)], DRAFT_ONLY, lambda: loans.extend(engine.pool.reclaimable_tables))
-    assert (passes, loans) == ([], [])
+    run(engine, [ask(LOOP)], DRAFT_ONLY, lambda: tables.extend(engine.pool.reclaimable_tables))
+    assert (passes, tables) == ([], [])
 
 
 def test_the_draft_catches_up_when_the_crowd_has_left(tiny):
@@ -82,9 +82,9 @@ def test_calibration_learns_how_often_a_candidate_is_right(hits_in_ten):
 
 @pytest.mark.parametrize(("before", "after"), [(0.9, 0.1), (0.05, 0.9), (0.7, 0.7)])
 def test_the_engines_rate_follows_a_shift_at_once_and_is_steady_without_one(before, after):
-    probability, rates = random.Random(0), (ShiftingRate(0.7, 200), Rate(0.7, 200))
+    rng, rates = random.Random(0), (ShiftingRate(0.7, 200), MovingAverage(0.7, 200))
     for share in [before] * 1000 + [after] * 80:
-        hit = probability.random() < share
+        hit = rng.random() < share
         for rate in rates:
             rate.add(hit)
     shifting, slow = (rate.value for rate in rates)
@@ -101,11 +101,11 @@ def test_a_cost_curve_follows_what_passes_really_take():
 
 
 @pytest.mark.parametrize(("probability", "drafts"), [(0.8, True), (0.99, False)])
-def test_only_a_nearly_certain_guess_of_another_proposer_spares_the_draft(tiny, probability, drafts):
+def test_only_a_nearly_certain_token_of_another_proposer_spares_the_draft(tiny, probability, drafts):
     engine = assume_costs(build(tiny.target, tiny.draft), draft_s=0.025)
     engine.set_policy(adaptive(1, lookup=False))
-    passes, lookup = watch_draft(engine), engine.speculator.lookup
-    lookup.propose = lambda sizer: [tree.add(0, 7, probability) for tree in sizer.trees.values() if not tree.drafts]
+    passes, lookup = watch_draft(engine), engine.speculator.proposers[0]
+    lookup.propose = lambda sizer: [tree.add(0, 7, probability) for tree in sizer.trees.values() if not tree.num_drafts]
     submit(engine, ask("a"), "a")
     engine.step(), engine.step()
     assert bool(passes) == drafts

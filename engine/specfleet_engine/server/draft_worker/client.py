@@ -1,52 +1,54 @@
-"""An engine's connections to its draft workers. Each has a thread, so that no step waits for the network."""
-
-from __future__ import annotations
+"""An engine's gRPC client for one draft worker."""
 
 import logging
 import threading
 import time
-from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
 import grpc
 
 from specfleet_api.proto.specfleet_pb2_grpc import DraftingStub
-from specfleet_engine.server.draft_worker.convert import KEEPALIVE, read_answer, read_greeting, write_ask
+from specfleet_engine.server.draft_worker.convert import KEEPALIVE, read_response, read_worker_info, write_request
 from specfleet_engine.speculation.remote.protocol import DraftRequest, DraftResponse, WorkerInfo
-
-if TYPE_CHECKING:
-    from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-FORGET_S = 30
-"""A pod's address goes to another pod in time, which must not be sent the token. The operator names it again."""
+_GIVE_UP_S = 30
+"""A pod's address is reused in time, and the new pod must not be sent the token. The operator names a worker again."""
 _RETRY_S = 0.5
-_OPTIONS = [*KEEPALIVE, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+_CHANNEL_OPTIONS = [*KEEPALIVE, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+_RequestQueue = SimpleQueue[DraftRequest | None]
+"""None ends the call."""
 
 
-class Stream:
-    """A `Link`."""
+class GrpcConnection:
+    """The `WorkerConnection` for one `Propose` call."""
 
-    def __init__(self, greeting: WorkerInfo, asks: SimpleQueue[DraftRequest | None]) -> None:
-        self.greeting, self._asks = greeting, asks
-        self.answers: SimpleQueue[tuple[DraftResponse, float] | None] = SimpleQueue()
+    def __init__(self, info: WorkerInfo, requests: _RequestQueue) -> None:
+        self.info = info
+        self.responses: SimpleQueue[tuple[DraftResponse, float] | None] = SimpleQueue()
+        self._requests = requests
 
-    def send(self, ask: DraftRequest) -> None:
-        self._asks.put(ask)
+    def send(self, request: DraftRequest) -> None:
+        self._requests.put(request)
 
 
 class DraftWorkerClient:
-    """Keeps one worker connected, until it is closed or gives up."""
+    """Keeps one worker connected, on a thread of its own, so that no step waits for the network."""
 
     def __init__(self, address: str, token: str, tokenizer: Tokenizer, lasting: bool) -> None:
-        self.stream: Stream | None = None
+        """Unless the address is `lasting`, the client closes itself when the worker has been away for long."""
+        self.connection: GrpcConnection | None = None
         self.closed = threading.Event()
-        self._address, self._token, self._tokenizer, self._lasting = address, token, tokenizer, lasting
+        self._address = address
+        self._token = token
+        self._tokenizer = tokenizer
+        self._lasting = lasting
         self._channel: grpc.Channel | None = None
         self._lock = threading.Lock()
-        threading.Thread(target=self._run, name="draft-link", daemon=True).start()
+        threading.Thread(target=self._run, name="draft-client", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
@@ -55,44 +57,46 @@ class DraftWorkerClient:
                 self._channel.close()
 
     def _run(self) -> None:
-        complaint, heard_at = "", time.monotonic()
+        logged_cause = ""
+        connected_at = time.monotonic()
         while not self.closed.is_set():
-            asks: SimpleQueue[DraftRequest | None] = SimpleQueue()
+            requests: _RequestQueue = SimpleQueue()
             try:
-                self._converse(asks)
+                self._call(requests)
                 cause = "it has stopped"
             except grpc.RpcError as error:
                 cause = error.code().name
             except ValueError as error:
                 cause = str(error)
-            asks.put(None)
-            stream, self.stream = self.stream, None
-            if stream:
-                stream.answers.put(None)
-                heard_at = time.monotonic()
-            if (stream or cause != complaint) and not self.closed.is_set():
-                log.warning("The draft worker at %s is of no use: %s.", self._address, complaint := cause)
-            if not self._lasting and time.monotonic() - heard_at > FORGET_S:
+            requests.put(None)
+            lost = self.connection
+            self.connection = None
+            if lost:
+                lost.responses.put(None)
+                connected_at = time.monotonic()
+            if (lost or cause != logged_cause) and not self.closed.is_set():
+                log.warning("The draft worker at %s is of no use: %s.", self._address, cause)
+                logged_cause = cause
+            if not self._lasting and time.monotonic() - connected_at > _GIVE_UP_S:
                 self.closed.set()
             self.closed.wait(_RETRY_S)
 
-    def _converse(self, asks: SimpleQueue[DraftRequest | None]) -> None:
+    def _call(self, requests: _RequestQueue) -> None:
+        """Makes one `Propose` call, and passes its responses on until it ends."""
         with self._lock:
             if self.closed.is_set():
                 return
-            channel = self._channel = grpc.insecure_channel(self._address, _OPTIONS)
+            channel = grpc.insecure_channel(self._address, _CHANNEL_OPTIONS)
+            self._channel = channel
         with channel:
             credentials = (("authorization", f"Bearer {self._token}"),)
-            for message in DraftingStub(channel).Propose(map(write_ask, _until_none(asks)), metadata=credentials):
-                if self.stream:
-                    self.stream.answers.put((read_answer(message, self._tokenizer.size), time.monotonic()))
-                elif (greeting := read_greeting(message.greeting)).vocabulary != self._tokenizer.digest:
+            messages = map(write_request, iter(requests.get, None))
+            for message in DraftingStub(channel).Propose(messages, metadata=credentials):
+                if self.connection:
+                    self.connection.responses.put((read_response(message, self._tokenizer.size), time.monotonic()))
+                    continue
+                info = read_worker_info(message.greeting)
+                if info.tokenizer_digest != self._tokenizer.digest:
                     raise ValueError("its draft has another tokenizer than the target")
-                else:
-                    self.stream = Stream(greeting, asks)
-                    log.info("Connected to the draft worker at %s.", self._address)
-
-
-def _until_none(asks: SimpleQueue[DraftRequest | None]) -> Iterator[DraftRequest]:
-    while (ask := asks.get()) is not None:
-        yield ask
+                self.connection = GrpcConnection(info, requests)
+                log.info("Connected to the draft worker at %s.", self._address)

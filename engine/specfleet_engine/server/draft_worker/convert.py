@@ -1,4 +1,4 @@
-"""Asks and answers to protobuf messages, and back. Reading raises `ValueError` for one that makes no sense."""
+"""Converts the drafting protocol's messages to protobuf and back. Reading raises `ValueError` for an invalid one."""
 
 import math
 
@@ -22,67 +22,87 @@ KEEPALIVE = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
-"""Each side notices in 20 s that the other's machine has gone."""
-_MOST_CHOICES = 16
+"""With these channel options, each side notices within 20 s that the other's machine has gone."""
+_MAX_TOP_K = 16
 
 
-def write_ask(ask: DraftRequest) -> pb.DraftRequest:
+def write_request(request: DraftRequest) -> pb.DraftRequest:
     message = pb.DraftRequest(
-        number=ask.number,
-        kind=pb.DraftRequest.Kind.ValueType(ask.kind),
-        forget=ask.forget,
-        floor=ask.floor,
-        price=ask.price,
+        number=request.id,
+        kind=pb.DraftRequest.Kind.ValueType(request.kind),
+        forget=request.forget,
+        floor=request.min_probability,
+        price=request.tokens_per_s,
     )
-    for sequence, tokens, opening, depth, rate in ask.questions:
-        question = message.questions.add(sequence=sequence, tokens=tokens, depth=depth, rate=rate)
-        if opening:
-            question.opening.sampling.CopyFrom(write_sampling(opening.sampling))
-            question.opening.prompt_tokens, question.opening.salt = opening.prompt_tokens, opening.salt or ""
+    for delta in request.sequences:
+        written = message.questions.add(
+            sequence=delta.sequence_id, tokens=delta.tokens, depth=delta.depth, rate=delta.acceptance
+        )
+        if delta.init:
+            written.opening.sampling.CopyFrom(write_sampling(delta.init.sampling))
+            written.opening.prompt_tokens = delta.init.prompt_tokens
+            written.opening.salt = delta.init.salt or ""
     return message
 
 
-def read_ask(message: pb.DraftRequest) -> DraftRequest:
-    questions = [SequenceDelta(q.sequence, list(q.tokens), _opening(q), q.depth, q.rate) for q in message.questions]
+def read_request(message: pb.DraftRequest) -> DraftRequest:
     return DraftRequest(
-        message.number, RequestKind(message.kind), questions, tuple(message.forget), message.floor, message.price
+        id=message.number,
+        kind=RequestKind(message.kind),
+        sequences=[_read_delta(delta) for delta in message.questions],
+        forget=tuple(message.forget),
+        min_probability=message.floor,
+        tokens_per_s=message.price,
     )
 
 
-def _opening(question: pb.SequenceDelta) -> SequenceInit | None:
-    if not question.HasField("opening"):
-        return None
-    given = question.opening
-    return SequenceInit(read_sampling(given.sampling), given.prompt_tokens, given.salt or None)
+def _read_delta(message: pb.SequenceDelta) -> SequenceDelta:
+    init = None
+    if message.HasField("opening"):
+        given = message.opening
+        init = SequenceInit(read_sampling(given.sampling), given.prompt_tokens, given.salt or None)
+    return SequenceDelta(message.sequence, list(message.tokens), init, depth=message.depth, acceptance=message.rate)
 
 
-def write_answer(answer: DraftResponse) -> pb.DraftResponse:
-    message = pb.DraftResponse(number=answer.number, seconds=answer.seconds, pace=answer.pace)
-    for rows in answer.trees:
+def write_response(response: DraftResponse) -> pb.DraftResponse:
+    message = pb.DraftResponse(number=response.id, seconds=response.seconds, pace=response.slowdown)
+    for nodes in response.trees:
         tree = message.trees.add()
-        for parent, token, choices in rows:
-            tree.rows.add(parent=parent, token=token, tokens=choices.tokens, probabilities=choices.probabilities)
+        for parent, token, top_k in nodes:
+            tree.rows.add(parent=parent, token=token, tokens=top_k.tokens, probabilities=top_k.probabilities)
     return message
 
 
-def read_answer(message: pb.DraftResponse, vocabulary: int) -> DraftResponse:
-    trees = [[_row(row, index, vocabulary) for index, row in enumerate(tree.rows)] for tree in message.trees]
-    return DraftResponse(message.number, trees, message.seconds if 0 <= message.seconds < math.inf else 0, message.pace)
+def read_response(message: pb.DraftResponse, vocabulary: int) -> DraftResponse:
+    trees = [[_read_node(node, index, vocabulary) for index, node in enumerate(tree.rows)] for tree in message.trees]
+    seconds = message.seconds if 0 <= message.seconds < math.inf else 0
+    return DraftResponse(message.number, trees, seconds, message.pace)
 
 
-def _row(row: pb.DraftNode, index: int, vocabulary: int) -> DraftNode:
-    tokens, probabilities = list(row.tokens), list(row.probabilities)
-    if not (0 < len(tokens) == len(probabilities) <= _MOST_CHOICES and row.parent < max(1, index) <= MAX_TREE_NODES):
+def _read_node(message: pb.DraftNode, index: int, vocabulary: int) -> DraftNode:
+    tokens = list(message.tokens)
+    probabilities = list(message.probabilities)
+    parent_comes_first = message.parent < max(1, index)
+    if not (0 < len(tokens) == len(probabilities) <= _MAX_TOP_K and parent_comes_first and index <= MAX_TREE_NODES):
         raise ValueError("a tree is malformed")
     if max(tokens) >= vocabulary or not all(0 <= probability <= 1.001 for probability in probabilities):
-        raise ValueError("a token or its chance is out of range")
-    return DraftNode(row.parent, row.token, TopK(tokens, probabilities))
+        raise ValueError("a token or its probability is out of range")
+    return DraftNode(message.parent, message.token, TopK(tokens, probabilities))
 
 
-def read_greeting(message: pb.WorkerInfo) -> WorkerInfo:
-    sizes, seconds = list(message.sizes), list(message.seconds)
+def write_worker_info(info: WorkerInfo) -> pb.DraftResponse:
+    """The first response of a call."""
+    written = pb.WorkerInfo(
+        vocabulary=info.tokenizer_digest, max_len=info.max_len, sizes=info.sizes, seconds=info.seconds
+    )
+    return pb.DraftResponse(greeting=written)
+
+
+def read_worker_info(message: pb.WorkerInfo) -> WorkerInfo:
+    sizes = list(message.sizes)
+    seconds = list(message.seconds)
     if not (2 <= len(sizes) == len(seconds) and sizes[0] == 1 and sizes == sorted(set(sizes))):
-        raise ValueError("the greeting has no cost curve")
+        raise ValueError("it has sent no cost curve")
     if not all(0 < each < math.inf for each in seconds):
-        raise ValueError("the greeting's costs are out of range")
+        raise ValueError("its costs are out of range")
     return WorkerInfo(message.vocabulary, message.max_len, sizes, seconds)

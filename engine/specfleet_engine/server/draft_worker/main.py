@@ -1,4 +1,4 @@
-"""The life of a draft worker's process. It has nothing to drain: a target that loses it only decodes more slowly."""
+"""The `specfleet draft` process. It has nothing to drain: an engine that loses it only decodes more slowly."""
 
 from __future__ import annotations
 
@@ -32,27 +32,29 @@ if TYPE_CHECKING:
 def load(
     settings: EngineSettings, quantization: DraftQuantization, target: str | None, revision: str | None
 ) -> DraftWorker:
-    """With a `target`, it first checks the draft against that model's tokenizer."""
+    """Loads the draft. With a `target`, it first checks that the two have the same tokenizer."""
+    # Importing torch takes seconds, so the ports open first.
     from specfleet_engine.checkpoint.hub import fetch
     from specfleet_engine.loader.source import check_same_tokens
-    from specfleet_engine.speculation.remote.worker import (
-        DraftWorker,  # importing torch takes seconds, so the ports open first
-    )
+    from specfleet_engine.speculation.remote.worker import DraftWorker
     from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
     tune_gc()
     if target:
-        wanted = [(target, revision), (settings.model, settings.revision)]
-        check_same_tokens(*(Tokenizer(fetch(*model, weights=False)) for model in wanted))
+        target_tokenizer = Tokenizer(fetch(target, revision, weights=False))
+        draft_tokenizer = Tokenizer(fetch(settings.model, settings.revision, weights=False))
+        check_same_tokens(target_tokenizer, draft_tokenizer)
     return DraftWorker.load(settings, quantization)
 
 
 async def serve(
     load: Callable[[], DraftWorker], host: str, port: int, grpc_port: int, stuck_s: float = STUCK_S
 ) -> NoReturn:
+    """Opens the ports, loads the worker, and serves until a signal or an error ends the process."""
     sys.setswitchinterval(GIL_SWITCH_S)
     logging.basicConfig(format="%(message)s")
-    service, listener = DraftingService(control_token("specfleet draft")), bind(host, port, "--port")
+    service = DraftingService(control_token("specfleet draft"))
+    listener = bind(host, port, "--port")
     server, grpc_address = grpc_server(listener.getsockname()[0], grpc_port, "--grpc-port", KEEPALIVE)
     add_DraftingServicer_to_server(service, server)
     runner = web.AppRunner(_application(service, stuck_s), access_log=None)
@@ -61,34 +63,45 @@ async def serve(
     addresses = f"http://{address(*listener.getsockname()[:2])} grpc={grpc_address}"
     print(f"listening on {addresses}; loading the draft", file=sys.stderr, flush=True)
     work = asyncio.ensure_future(
-        asyncio.to_thread(service.work, load, lambda: print("ready on", addresses, flush=True))
+        asyncio.to_thread(service.run_worker, load, lambda: print("ready on", addresses, flush=True))
     )
     await asyncio.wait([work, first_signal()], return_when=asyncio.FIRST_COMPLETED)
-    exit_now(report_failure(error) if work.done() and (error := work.exception()) else 0)
+    error = work.exception() if work.done() else None
+    exit_now(report_failure(error) if error else 0)
 
 
 def _application(service: DraftingService, stuck_s: float) -> web.Application:
+    """The HTTP routes for probes and metrics."""
     registry = CollectorRegistry()
-    registry.register(_Figures(service))
+    registry.register(_WorkerCollector(service))
 
-    async def answer(request: web.Request) -> web.Response:
-        if request.path == "/metrics":
-            return web.Response(body=generate_latest(registry), headers={"Content-Type": "text/plain; version=0.0.4"})
-        stuck = (began := service.step_began) is not None and time.monotonic() - began > stuck_s
-        return web.Response(status=200 if not stuck and (service.drafter or request.path == "/livez") else 503)
+    def stuck() -> bool:
+        began = service.step_began
+        return began is not None and time.monotonic() - began > stuck_s
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(status=200 if service.worker and not stuck() else 503)
+
+    async def livez(_: web.Request) -> web.Response:
+        return web.Response(status=503 if stuck() else 200)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": "text/plain; version=0.0.4"})
 
     app = web.Application()
-    app.add_routes(web.get(path, answer) for path in ("/health", "/livez", "/metrics"))
+    app.add_routes([web.get("/health", health), web.get("/livez", livez), web.get("/metrics", metrics)])
     return app
 
 
-class _Figures(Collector):
+class _WorkerCollector(Collector):
     def __init__(self, service: DraftingService) -> None:
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        if drafter := self._service.drafter:
-            yield GaugeMetricFamily(names.WORKER_TARGETS, "Engines that are connected.", self._service.targets)
-            yield GaugeMetricFamily(names.WORKER_SEQUENCES, "Sequences that it keeps.", len(drafter.sequences))
-            yield GaugeMetricFamily(names.WORKER_KV_USAGE, "The share of KV pages that they hold.", drafter.pool.usage)
-            yield CounterMetricFamily(names.WORKER_SECONDS, "Time spent in drafting and reading.", drafter.busy_seconds)
+        worker = self._service.worker
+        if worker is None:
+            return
+        yield GaugeMetricFamily(names.WORKER_TARGETS, "Engines that are connected.", self._service.connected_engines)
+        yield GaugeMetricFamily(names.WORKER_SEQUENCES, "Sequences that it keeps.", len(worker.sequences))
+        yield GaugeMetricFamily(names.WORKER_KV_USAGE, "The share of KV pages that they hold.", worker.pool.usage)
+        yield CounterMetricFamily(names.WORKER_SECONDS, "Time spent in drafting and prefill.", worker.busy_seconds)

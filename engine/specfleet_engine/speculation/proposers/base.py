@@ -1,92 +1,81 @@
-"""Puts a draft model's choices into trees, and learns from which were right, wherever the model runs."""
+"""What every draft shares, wherever its model runs: its depth, its acceptance rates and its calibration."""
 
-import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
+from specfleet_api.policy import K_LIMIT, Mode, Policy
 from specfleet_engine.kernels.forward_batch import TopK
+from specfleet_engine.scheduling.draft_tree import DraftTree
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.calibration import Calibration, Features, Rate, ShiftingRate
-from specfleet_engine.speculation.tree import Tree
+from specfleet_engine.speculation.calibration import Calibration, MovingAverage, ShiftingRate
+from specfleet_engine.speculation.proposer import DraftProposer
+from specfleet_engine.speculation.proposers.probe import ProbeTimer
+from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, INITIAL_WEIGHTS, GrowingTree, Prediction
 from specfleet_engine.util.stats import Stats
 
-WIDTH = 4
-"""The choices that the model gives at each node."""
-WEIGHTS = (0.5, 1.1, -1.1, 0.8)
-"""Where calibration starts: fitted to SmolLM2-135M drafting for the 1.7B."""
-OPTIMISM = 1.5
-"""A level also reveals siblings and opens the way to deeper ones, which its best children alone do not show."""
+_SEQUENCE_WINDOW_TRIALS = 24
 
 
-class Guess(NamedTuple):
-    tokens: list[int]
-    """The model's first choice comes first."""
-    features: list[Features]
+class BaseDraftProposer(DraftProposer):
+    """Compares a draft's predictions with the target's tokens, and learns from the result.
 
+    Each comparison is a trial, and it is a hit if the draft's first choice was right. The acceptance rate is hits over
+    trials. Unlike accepted over drafted tokens, it does not fall as K grows.
+    """
 
-@dataclass
-class State:
-    rate: Rate
-    tree: Tree | None = None
-    guesses: dict[int, Guess] = field(default_factory=dict)
-    """For each of this step's nodes that the model has seen."""
-    slots: dict[int, int] = field(default_factory=dict)
-    """For each of those but the root, its place after the known tokens."""
+    def __init__(self, stats: Stats, probe_timer: ProbeTimer) -> None:
+        self.k = 0
+        self.probe_timer = probe_timer
+        self._stats = stats
+        self._probes_in_fallback = False
+        self._calibration = Calibration(INITIAL_WEIGHTS)
+        self._overall_acceptance = ShiftingRate(prior=0.7, window=200)
+        self._acceptances: dict[Sequence, MovingAverage] = {}
+        self._growing: dict[Sequence, GrowingTree] = {}
+        """The trees of this step that it has looked at."""
 
-
-class Guesser:
-    def __init__(self, stats: Stats) -> None:
-        self.calibration, self.rate, self._stats = Calibration(WEIGHTS), ShiftingRate(0.7, 200), stats
-        self.depth = 0
-        self._states: dict[Sequence, State] = {}
+    def set_policy(self, policy: Policy) -> None:
+        self.k = 0 if policy.mode == Mode.DISABLED else policy.k
+        self._probes_in_fallback = policy.probe
 
     def accept(self, sequence: Sequence, tokens: list[int]) -> None:
-        state = self._states.get(sequence)
-        if not state or not state.tree:
+        growing = self._growing.pop(sequence, None)
+        if not (growing and growing.predictions):
             return
-        if state.guesses:
-            nodes = [node for node in state.tree.follow(tokens) if node in state.guesses]
-            for node, token in zip(nodes, tokens, strict=False):
-                self._count(state, state.guesses[node], token)
-            self._keep(sequence, nodes[1:])
-        state.tree, state.guesses, state.slots = None, {}, {}
+        expanded = [node for node in growing.tree.follow(tokens) if node in growing.predictions]
+        acceptance = self._acceptance(sequence)
+        for level, (node, token) in enumerate(zip(expanded, tokens, strict=False)):
+            self._count_trial(acceptance, growing.predictions[node], token)
+            if level < K_LIMIT:
+                self._stats.trials_per_position[level] += 1
+        self._keep_accepted(growing, expanded[1:])
 
-    def _keep(self, sequence: Sequence, nodes: list[int]) -> None:
-        """Told of the accepted nodes that the model has seen."""
+    def forget(self, sequence: Sequence) -> None:
+        self._acceptances.pop(sequence, None)
+        self._growing.pop(sequence, None)
 
-    def _state(self, sequence: Sequence) -> State:
-        if sequence not in self._states:
-            self._states[sequence] = State(Rate(self.rate, 24))
-        return self._states[sequence]
+    def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
+        """Keeps what the model has computed for these accepted draft nodes, and drops the rest of the tree."""
 
-    def _count(self, state: State, guess: Guess, token: int) -> None:
-        hit = guess.tokens[0] == token
+    def _acceptance(self, sequence: Sequence) -> MovingAverage:
+        """A sequence's own acceptance rate. A new one starts from the engine's."""
+        if sequence not in self._acceptances:
+            self._acceptances[sequence] = MovingAverage(self._overall_acceptance, _SEQUENCE_WINDOW_TRIALS)
+        return self._acceptances[sequence]
+
+    def _growing_tree(self, sequence: Sequence, tree: DraftTree) -> GrowingTree:
+        growing = self._growing.get(sequence)
+        if growing is None or growing.tree is not tree:
+            growing = GrowingTree(sequence, tree, self._calibration)
+            self._growing[sequence] = growing
+        return growing
+
+    def _count_probe(self, acceptance: MovingAverage, predicted: list[TopK], tokens: list[int]) -> None:
+        """Counts a trial for each token that a probe predicted."""
+        for top_k, token in zip(predicted, tokens, strict=False):
+            self._count_trial(acceptance, Prediction.of(top_k, {}), token)
+
+    def _count_trial(self, acceptance: MovingAverage, prediction: Prediction, token: int) -> None:
+        hit = prediction.tokens[0] == token
         self._stats.trials += 1
         self._stats.hits += hit
-        state.rate.add(hit)
-        if len(guess.tokens) >= WIDTH:
-            self.calibration.learn(guess.features, [token == guessed for guessed in guess.tokens])
-
-    def _branch(self, state: State, tree: Tree, node: int, choices: TopK) -> None:
-        others = {token: tree.step_probabilities[child] for token, child in tree.children[node].items()}
-        guess = state.guesses[node] = guess_of(choices, others)
-        for token, probability in zip(guess.tokens, self.calibration.probabilities(guess.features), strict=True):
-            tree.add(node, token, probability)
-
-
-def guess_of(choices: TopK, others: dict[int, float]) -> Guess:
-    """Weighs the model's choices together with what other proposers have put at the node, and their chances."""
-    rest = max(1 - sum(choices.probabilities), 1e-4)
-    probabilities = dict(zip(*choices, strict=True))
-    for token in others:
-        probabilities.setdefault(token, min(rest, choices.probabilities[-1]) / 4)
-    features: list[Features] = [
-        (
-            1.0,
-            math.log(max(probability, 1e-5)),
-            math.log(rest),
-            -math.log(1.001 - others.get(token, 0)),
-        )
-        for token, probability in probabilities.items()
-    ]
-    return Guess(list(probabilities), features)
+        acceptance.add(hit)
+        if len(prediction.tokens) >= BRANCHING:  # a chain's single token would skew the softmax
+            self._calibration.learn(prediction.features, [token == predicted for predicted in prediction.tokens])

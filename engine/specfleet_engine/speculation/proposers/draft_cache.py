@@ -1,124 +1,152 @@
-"""The draft model's KV for each sequence. Its pages are on loan: after a rest or a recall, it catches up."""
+"""The draft model's KV cache."""
 
 import time
 
 import numpy as np
 
 from specfleet_engine.executor.model_runner import ModelRunner
-from specfleet_engine.kernels.forward_batch import SequenceSlice
+from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice
 from specfleet_engine.kv import prefix
 from specfleet_engine.kv.pool import CachedPages, PagePool, PageTable
-from specfleet_engine.scheduling.compaction import SINKS, KvBudget, compact, positions
+from specfleet_engine.scheduling.compaction import SINK_TOKENS, KvBudget, compact, slot_positions
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.util.stats import Stats
 
 
 class DraftCache:
+    """The draft model's page table for each sequence.
+
+    It takes only free pages of the pool, and the scheduler may reclaim them at any time. After that, or after a
+    fallback, the draft catches up: it computes the tokens that it lacks, which are called its backlog.
+
+    Where a method takes `uncached`, that many of the last tokens are computed even if the prefix cache has them,
+    because their logits are needed.
+    """
+
     def __init__(self, runner: ModelRunner, pool: PagePool, stats: Stats | None = None) -> None:
-        self._runner, self._pool, self._stats = runner, pool, stats or Stats()
-        self._hits: dict[Sequence, int] = {}
-        """While a table is empty, what the prefix cache had for it when last asked. It only sets a price."""
         self.tables: dict[Sequence, PageTable] = {}
         self.kv_budget: KvBudget | None = None
-        """With one, the model sees a sliding window, whatever rule the target follows."""
+        """With a budget, the draft sees a sliding window, whichever eviction policy the target follows."""
+        self._runner = runner
+        self._pool = pool
+        self._stats = stats or Stats()
+        self._prefix_hits: dict[Sequence, int] = {}
+        """For each empty table, the tokens that the prefix cache had when last asked. It only feeds cost estimates."""
 
-    def backlog(self, sequence: Sequence, fresh: int = 1) -> int:
-        """Known tokens that the model has yet to compute. The last `fresh` are not taken from the prefix cache."""
-        known, table = len(sequence.tokens), self._table(sequence)
-        if not table.pages and (fresh > 1 or sequence not in self._hits):
-            self._hits[sequence] = self._found(sequence, fresh).computed
-        backlog = known - (table.num_computed_tokens if table.pages else self._hits[sequence])
-        return min(backlog, self.kv_budget.most(known)) if self.kv_budget else backlog
+    def backlog(self, sequence: Sequence, uncached: int = 1) -> int:
+        """How many known tokens the draft has yet to compute."""
+        table = self._table(sequence)
+        if table.pages:
+            computed = table.num_computed_tokens
+        else:
+            if uncached > 1 or sequence not in self._prefix_hits:
+                self._prefix_hits[sequence] = self._cached_prefix(sequence, uncached).computed
+            computed = self._prefix_hits[sequence]
+        length = len(sequence.tokens)
+        if self.kv_budget:
+            return min(length - computed, self.kv_budget.most(length))
+        return length - computed
 
-    def grow(self, sequence: Sequence, slots: int, headroom_pages: int, fresh: int = 1) -> bool:
-        """Makes room for the tokens before the position `slots`.
+    def reserve(self, sequence: Sequence, tokens: int, headroom_pages: int, uncached: int = 1) -> bool:
+        """Takes pages for this many tokens in all, or returns False.
 
-        A first loan needs headroom: one that is called in at once would waste a whole catch-up.
+        An empty table starts only if `headroom_pages` stay free, since a catch-up is wasted if its pages are reclaimed
+        at once.
         """
         table = self._table(sequence)
-        self._slide(sequence, table)
+        self._slide_window(sequence, table)
         if not table.pages:
-            found = self._found(sequence, fresh)
-            needed = table.pages_short(slots - table.dropped) - self._pool.in_use(found.keys)
-            if needed + headroom_pages > self._pool.free:
+            cached = self._cached_prefix(sequence, uncached)
+            needed_pages = table.pages_short(tokens - table.dropped) - self._pool.in_use(cached.keys)
+            if needed_pages + headroom_pages > self._pool.free:
                 return False
-            self._hits.pop(sequence, None)
-            if found.keys:
-                prefix.attach(table, found)
-        return table.grow(slots - table.dropped)
+            self._prefix_hits.pop(sequence, None)
+            if cached.keys:
+                prefix.attach(table, cached)
+        return table.grow(tokens - table.dropped)
 
-    def keep(self, sequence: Sequence, nodes: list[int]) -> None:
-        """Takes the accepted nodes, given by their places after the known tokens, and frees the others."""
+    def keep(self, sequence: Sequence, slots: list[int]) -> None:
+        """Keeps the accepted nodes in these slots, counted from the end of the known tokens, and frees the others."""
         table = self.tables[sequence]
-        self._runner.keep(table, [table.computed + node for node in nodes])
+        if not table.pages:
+            return  # they have been reclaimed since the tree was drafted
+        self._runner.keep(table, [table.computed + slot for slot in slots])
         table.truncate(len(sequence.tokens) - table.dropped)
         prefix.cache_pages(table, sequence.tokens)
 
     def release(self, sequence: Sequence) -> None:
-        self._hits.pop(sequence, None)
-        if table := self.tables.pop(sequence, None):
+        """Frees a sequence's pages. The full ones stay in the prefix cache."""
+        self._prefix_hits.pop(sequence, None)
+        table = self.tables.pop(sequence, None)
+        if table:
             prefix.cache_pages(table, sequence.tokens)
             table.truncate(0)
 
-    def release_all(self, but: Sequence | None = None) -> None:
-        for sequence in [other for other in self.tables if other is not but]:
-            self.release(sequence)
+    def release_all(self, except_for: Sequence | None = None) -> None:
+        for sequence in list(self.tables):
+            if sequence is not except_for:
+                self.release(sequence)
 
     def catch_up(self, ends: dict[Sequence, int]) -> None:
-        """Computes each sequence's tokens up to its end, in as few passes as they fit into."""
-        forward_batch: list[SequenceSlice] = []
+        """Computes each sequence's tokens up to the given position, in as few passes as they fit into."""
+        forward_batch: ForwardBatch = []
         room = self._runner.max_tokens
         for sequence, end in ends.items():
             table = self.tables[sequence]
             while table.num_computed_tokens < end:
-                forward_batch.append(
-                    self.advance(sequence, min(end, table.num_computed_tokens + room), sampling_metadata=0)
-                )
-                room -= len(forward_batch[-1].tokens)
+                chunk = self.advance(sequence, min(end, table.num_computed_tokens + room), sampled_rows=0)
+                forward_batch.append(chunk)
+                room -= len(chunk.tokens)
                 if not room:
                     self._runner.run(forward_batch)
-                    forward_batch, room = [], self._runner.max_tokens
+                    forward_batch = []
+                    room = self._runner.max_tokens
         if forward_batch:
             self._runner.run(forward_batch)
 
-    def advance(self, sequence: Sequence, end: int, sampling_metadata: int) -> SequenceSlice:
-        """The span for the known tokens up to `end`. They count as computed, so the caller must run it."""
+    def advance(self, sequence: Sequence, end: int, sampled_rows: int) -> SequenceSlice:
+        """The slice that computes the known tokens up to `end`. They count as computed, so the caller must run it."""
         table = self.tables[sequence]
-        start, first, table.computed = table.computed, table.num_computed_tokens, end - table.dropped
-        wanted = [sequence.sampling_metadata(position) for position in range(end - sampling_metadata, end)]
+        first_slot = table.computed
+        first_position = table.num_computed_tokens
+        table.computed = end - table.dropped
         return SequenceSlice(
-            table.pages, start, sequence.tokens[first:end], list(range(first, end)), table.computed, [], wanted
+            pages=table.pages,
+            start=first_slot,
+            tokens=sequence.tokens[first_position:end],
+            positions=list(range(first_position, end)),
+            context_len=table.computed,
+            masks=[],
+            sampling_metadata=[sequence.sampling_metadata(position) for position in range(end - sampled_rows, end)],
         )
 
     def _table(self, sequence: Sequence) -> PageTable:
         if sequence not in self.tables:
-            self.tables[sequence] = PageTable(
-                self._pool, self._runner.page_tokens, reclaimable=True, salt=sequence.kv.salt
-            )
+            page_tokens = self._runner.page_tokens
+            self.tables[sequence] = PageTable(self._pool, page_tokens, reclaimable=True, salt=sequence.kv.salt)
         return self.tables[sequence]
 
-    def _found(self, sequence: Sequence, fresh: int) -> CachedPages:
-        known = len(sequence.tokens)
-        if self.kv_budget and known > self.kv_budget.most(known):
+    def _cached_prefix(self, sequence: Sequence, uncached: int) -> CachedPages:
+        length = len(sequence.tokens)
+        if self.kv_budget and length > self.kv_budget.most(length):
             return CachedPages([], 0)
-        return prefix.find(self._table(sequence), sequence.tokens, fresh)
+        return prefix.find(self._table(sequence), sequence.tokens, uncached)
 
-    def _slide(self, sequence: Sequence, table: PageTable) -> None:
-        """Drops or skips what lies before the window. While there is a backlog, the table holds no tree."""
-        known = len(sequence.tokens)
+    def _slide_window(self, sequence: Sequence, table: PageTable) -> None:
+        """Evicts the tokens between the attention sinks and the window, or skips them if they are not computed yet."""
+        length = len(sequence.tokens)
         if not table.pages:
-            table.truncate(0)
-        if (
-            not self.kv_budget
-            or table.num_computed_tokens == known
-            or known - table.dropped <= self.kv_budget.most(known)
-        ):
+            table.truncate(0)  # resets the count of dropped tokens
+        if not self.kv_budget or length - table.dropped <= self.kv_budget.most(length):
             return
+        if table.num_computed_tokens == length:
+            return  # without a backlog, the table may hold a tree, which compaction would destroy
         started = time.perf_counter()
-        first, held = known - self.kv_budget.keep(known) + SINKS, positions(table, table.computed)
-        kept = np.union1d(np.argsort(held)[:SINKS], np.flatnonzero(held >= first))
+        window_start = length - self.kv_budget.tokens_to_keep(length) + SINK_TOKENS
+        positions = slot_positions(table, table.computed)
+        kept = np.union1d(np.argsort(positions)[:SINK_TOKENS], np.flatnonzero(positions >= window_start))
         if not compact(self._runner, table, kept):
             table.truncate(0)
             table.order = table.order[:0]
-        table.dropped = max(table.dropped, first - table.computed)
+        table.dropped = max(table.dropped, window_start - table.computed)
         self._stats.compaction_seconds += time.perf_counter() - started

@@ -1,173 +1,241 @@
-"""The proposer that runs a small model, one pass for each level that is expected to pay."""
+"""The proposer that runs a small draft model, one pass for each level of the trees."""
 
 from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
-from specfleet_engine.executor.cost_model import PassSize
+from specfleet_api.policy import Policy
+from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.executor.model_runner import LogitsHook, ModelRunner
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, SequenceSlice, TopK
 from specfleet_engine.kv.pool import PagePool
+from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_engine.scheduling.draft_tree import ROOT
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.calibration import Rate
-from specfleet_engine.speculation.proposers.base import OPTIMISM, WIDTH, Guesser, guess_of
+from specfleet_engine.speculation.calibration import MovingAverage
+from specfleet_engine.speculation.proposers.base import BaseDraftProposer
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
-from specfleet_engine.speculation.sizing import Node, Sizer
-from specfleet_engine.speculation.tree import Tree
+from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS, ProbeTimer
+from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, LOOKAHEAD_BONUS, GrowingTree
+from specfleet_engine.speculation.sizing import Candidate, Sizer
 from specfleet_engine.util.stats import Stats
 
-_HORIZON_STEPS = 40
-"""A catch-up must pay for itself within this many steps, or before the request is expected to end."""
-_STAKE_TOKENS, _PROOF = 2, 4
-"""A reply may end at any token. So a catch-up that costs more than the stake waits for this many times the excess."""
-_RIDING_TOKENS = 8
-"""A backlog this short goes into the first level's pass."""
-_DOUBT = 4
-"""Only a nearly certain child of another proposer spares the model. It would firm up a doubtful one, and all below."""
+_INLINE_BACKLOG_TOKENS = 8
+"""A backlog this short is computed in the pass of the first level. A longer one needs a catch-up of its own."""
+_PAYBACK_STEPS = 40
+"""A catch-up must pay for itself within this many steps, and before the reply is expected to end."""
+_FREE_CATCH_UP_TOKENS = 2
+"""A catch-up that takes no longer than this many plainly decoded tokens may start at once."""
+_OUTPUT_PER_CATCH_UP_TOKEN = 4
+"""A dearer one waits until output_tokens >= 4 * (cost_tokens - 2), since a short reply may never repay it."""
+_COVERAGE_EXPONENT = 4
+"""Expanding a node is worth 1 - coverage ** 4 as much if other proposers' children cover it with that probability.
+
+So only a nearly certain child spares the pass. The model would confirm a doubtful one, and all that is below it.
+"""
+_PROBE_TIME_SHARE = 0.01
+_MAX_PROBE_STEP_SHARE = 0.02
+"""Probes never take more of the time spent in steps. Under light traffic, every request would otherwise bear one."""
 
 Frontier = dict[Sequence, list[int]]
-"""Nodes that the model has not seen."""
+"""For each sequence, the nodes to expand next."""
 
 
-class DraftModelProposer(Guesser):
+class Outlook(NamedTuple):
+    """What drafting for a sequence is expected to bring."""
+
+    acceptance: float
+    """Its acceptance rate, less the cost of a catch-up in tokens for each step."""
+    max_depth: int
+
+
+class DraftModelProposer(BaseDraftProposer):
+    """Expands the likeliest nodes with a draft model, level by level, while another pass is expected to pay."""
+
     def __init__(self, runner: ModelRunner, pool: PagePool, stats: Stats) -> None:
-        super().__init__(stats)
-        self.runner, self.cache = runner, DraftCache(runner, pool, stats)
-        self._reply_tokens = Rate(_HORIZON_STEPS, 100)
+        super().__init__(stats, ProbeTimer(_PROBE_TIME_SHARE))
+        self.runner = runner
+        self.cache = DraftCache(runner, pool, stats)
+        self._reply_tokens = MovingAverage(prior=_PAYBACK_STEPS, window=100)
+        self._probe_debt_s = 0.0
+        """The time that must be spent in steps before the next probe."""
+
+    @property
+    def costs(self) -> CostCurve:
+        return self.runner.costs
 
     def propose(self, sizer: Sizer) -> bool:
-        frontier = self._frontier(sizer) if self.depth and sizer.floor < 1 else {}
-        frontier = self._next_pass(sizer, frontier)
+        if not (self.k and sizer.has_room):
+            return False
+        frontier = self._next_pass(sizer, self._choose_frontier(sizer))
         if not frontier:
             return False
-        for (sequence, nodes), rows in zip(frontier.items(), self._choose(sizer, frontier), strict=True):
-            for node, choices in zip(nodes, rows, strict=True):
-                self._branch(self._states[sequence], sizer.trees[sequence], node, choices)
+        for (sequence, nodes), rows in zip(frontier.items(), self._predict(sizer, frontier), strict=True):
+            for node, top_k in zip(nodes, rows, strict=True):
+                self._growing[sequence].expand(node, top_k)
         return True
 
     def forget(self, sequence: Sequence) -> None:
         if sequence.finish_reason:
-            self._reply_tokens.add(min(sequence.output_tokens, 2 * _HORIZON_STEPS))
-        self._states.pop(sequence, None)
+            self._reply_tokens.add(min(sequence.output_tokens, 2 * _PAYBACK_STEPS))
+        super().forget(sequence)
         self.cache.release(sequence)
 
-    def replay(self, sequence: Sequence, most: int) -> bool:
-        """Has the model guess the latest output, which the target has drawn already. Says whether it did.
+    def set_policy(self, policy: Policy) -> None:
+        super().set_policy(policy)
+        if not self.k:
+            self.cache.release_all()
 
-        The noise is keyed, so these are the guesses that it would have made as a draft, and they need no verifying.
-        """
+    def set_kv_budget(self, kv_budget: KvBudget | None) -> None:
+        self.cache.kv_budget = kv_budget
+
+    def close(self) -> None:
+        self.cache.release_all()
+
+    def end_step(self, step_s: float) -> None:
+        self._probe_debt_s = max(0, self._probe_debt_s - step_s)
+
+    def probe(self, sizer: Sizer, drafted: bool) -> None:
+        timer = self.probe_timer
+        if drafted:
+            timer.postpone()
+            return
+        wanted = self._probes_in_fallback or (self.k and not sizer.fixed)
+        if not wanted or sizer.prefilling or not timer.due or self._probe_debt_s:
+            return
+        started_at = timer.clock()
+        for sequence in sorted(sizer.trees, key=self.cache.backlog):
+            if self._probe_sequence(sequence):
+                # Outside fallback, this sequence may yet use the KV that has just been computed.
+                self.cache.release_all(except_for=sequence if self.k else None)
+                probe_s = timer.clock() - started_at
+                timer.record(started_at, probe_s)
+                self._probe_debt_s = probe_s / _MAX_PROBE_STEP_SHARE
+                return
+
+    def _probe_sequence(self, sequence: Sequence) -> bool:
+        """Has the model predict the sequence's latest output, if there is enough of it. Says whether it did."""
         end = len(sequence.tokens) - 1
-        most = min(most, self.runner.max_tokens)
-        count = min(most, sequence.output_tokens, self.cache.backlog(sequence, most + 1) - 1)
-        if count < self._least_replay(sequence, most):
+        max_count = min(PROBE_TOKENS, self.runner.max_tokens)
+        count = min(max_count, sequence.output_tokens, self.cache.backlog(sequence, uncached=max_count + 1) - 1)
+        if count < self._min_probe_tokens(sequence, max_count) or end > self.runner.max_len:
             return False
-        if end > self.runner.max_len or not self.cache.grow(sequence, end, 1, count + 1):
+        if not self.cache.reserve(sequence, end, headroom_pages=1, uncached=count + 1):
             return False
         self.cache.catch_up({sequence: end - count})
-        state, rows = self._state(sequence), self.runner.run([self.cache.advance(sequence, end, count)], WIDTH)[0]
-        for choices, token in zip(rows, sequence.tokens[-count:], strict=True):
-            self._count(state, guess_of(choices, {}), token)
+        (predicted,) = self.runner.run([self.cache.advance(sequence, end, sampled_rows=count)], BRANCHING)
+        self._count_probe(self._acceptance(sequence), predicted, sequence.tokens[-count:])
         return True
 
-    def _least_replay(self, sequence: Sequence, most: int) -> float:
-        """Reading the prompt is the dear part, so wait for as many tokens as the reply is likely to give."""
-        return max(1, min(most, self._reply_tokens.value / 2, sequence.max_depth))
+    def _min_probe_tokens(self, sequence: Sequence, max_count: int) -> float:
+        """The prompt's prefill is the dear part of a probe, so it waits for as many tokens as a reply usually gives."""
+        return max(1, min(max_count, self._reply_tokens.value / 2, sequence.max_depth))
+
+    def _choose_frontier(self, sizer: Sizer) -> Frontier:
+        """The nodes to expand next. It is empty if the children expected of them would not pay for the pass."""
+        expected = [child for sequence in sizer.trees for child in self._expected_children(sequence, sizer)]
+        if not expected:
+            return {}
+        existing = sizer.candidates()
+        selection = sizer.select(existing + expected)
+        wanted: dict[Sequence, set[int]] = {}
+        for _, sequence, node in selection.candidates:
+            if node < 0:  # the model needs the KV of the parent and its ancestors, whoever proposed them
+                wanted.setdefault(sequence, set()).update([ROOT, *sizer.trees[sequence].path_nodes(~node)])
+        frontier = {
+            sequence: sorted(nodes - self._growing[sequence].predictions.keys()) for sequence, nodes in wanted.items()
+        }
+        if sizer.fixed:
+            return frontier
+        gain = LOOKAHEAD_BONUS * (selection.gain - sizer.select(existing).gain)
+        return frontier if gain > sizer.tokens_per_s * self._draft_seconds(sizer, frontier) else {}
+
+    def _expected_children(self, sequence: Sequence, sizer: Sizer) -> list[Candidate]:
+        """For each node that could be expanded, a candidate that stands for its best child, numbered `~node`."""
+        acceptance, max_depth = self._outlook(sequence, sizer)
+        tree = sizer.trees[sequence]
+        expanded = self._growing[sequence].predictions
+        children = []
+        for node, probability in enumerate(tree.probabilities):
+            child_probability = probability * acceptance
+            if child_probability >= sizer.min_probability and node not in expanded and tree.depths[node] < max_depth:
+                coverage = sum(tree.edge_probabilities[child] for child in tree.children[node].values())
+                children.append(Candidate(child_probability * (1 - coverage**_COVERAGE_EXPONENT), sequence, ~node))
+        return children
+
+    def _outlook(self, sequence: Sequence, sizer: Sizer) -> Outlook:
+        """Starts to follow the sequence's tree, and says how well and how deep the model would draft for it."""
+        self._growing_tree(sequence, sizer.trees[sequence])
+        length = len(sequence.tokens)
+        max_depth = min(self.k, sequence.max_depth, self.runner.max_len - length + 1)
+        if length > self.runner.max_len:
+            self.cache.release(sequence)
+        if sizer.fixed:
+            return Outlook(1, max_depth)
+        acceptance = self._acceptance(sequence).value
+        backlog = self.cache.backlog(sequence)
+        if backlog <= _INLINE_BACKLOG_TOKENS or max_depth <= 0:
+            return Outlook(acceptance, max_depth)
+
+        if sizer.prefilling:  # the larger batch that is coming may have no use for the draft
+            return Outlook(0, 0)
+        catch_up_s = self.runner.costs.seconds(PassSize(backlog, 0, backlog * sequence.slots // 2))
+        cost_tokens = sizer.plain_tokens_per_s * catch_up_s
+        if sequence.output_tokens < _OUTPUT_PER_CATCH_UP_TOKEN * (cost_tokens - _FREE_CATCH_UP_TOKENS):
+            return Outlook(0, 0)
+        remaining_tokens = max(self._reply_tokens.value - sequence.output_tokens, sequence.output_tokens)
+        payback_steps = min(_PAYBACK_STEPS, sequence.max_depth, remaining_tokens)
+        return Outlook(acceptance - cost_tokens / payback_steps, max_depth)
+
+    def _draft_seconds(self, sizer: Sizer, frontier: Frontier) -> float:
+        """How long it would take to expand the frontier."""
+        size = PassSize(
+            tokens=sum(map(len, frontier.values())),
+            keys=sum(sequence.slots for sequence in frontier),
+            pairs=sum(sequence.slots * len(nodes) for sequence, nodes in frontier.items()),
+        )
+        return self.runner.costs.seconds(size)
 
     def _next_pass(self, sizer: Sizer, frontier: Frontier) -> Frontier:
-        return self._fit(frontier, len(sizer.trees))
+        """The part of the frontier that the next pass expands."""
+        return self._reserve(frontier, headroom_pages=len(sizer.trees))
 
-    def _choose(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
-        """Runs the model on the nodes."""
-        self._catch_up(frontier, sum(map(len, frontier.values())))
-        forward_batch = [self._span(sequence, sizer.trees[sequence], nodes) for sequence, nodes in frontier.items()]
-        return self.runner.run(forward_batch, 1 if sizer.fixed else WIDTH, self._edits(sizer, frontier))
-
-    def _edits(self, sizer: Sizer, frontier: Frontier) -> dict[int, LogitsHook]:
-        return {
-            place: partial(sequence.logits_processor.edit, [sizer.trees[sequence].path(node) for node in nodes])
-            for place, (sequence, nodes) in enumerate(frontier.items())
-            if sequence.logits_processor
-        }
-
-    def _keep(self, sequence: Sequence, nodes: list[int]) -> None:
-        self.cache.keep(sequence, [self._states[sequence].slots[node] for node in nodes])
-
-    def _catch_up(self, sequences: Collection[Sequence], nodes: int) -> None:
-        """Leaves each sequence the backlog that a pass of so many nodes has room for."""
-        riding = 1 + min(_RIDING_TOKENS, (self.runner.max_tokens - nodes) // len(sequences))
-        self.cache.catch_up({sequence: len(sequence.tokens) - riding for sequence in sequences})
-
-    def _frontier(self, sizer: Sizer) -> Frontier:
-        """The nodes to run the model on next: none, if the children hoped for would not pay for the pass."""
-        nodes, hopes = sizer.nodes(), [hope for sequence in sizer.trees for hope in self._hopes(sequence, sizer)]
-        if not hopes:
-            return {}
-        chosen, gain = sizer.best(nodes + hopes)
-        wanted: dict[Sequence, set[int]] = {}
-        for _, sequence, index in chosen:
-            if index < 0:  # the model must have seen a node's ancestors, whoever proposed them
-                wanted.setdefault(sequence, set()).update([0, *sizer.trees[sequence].lineage(~index)])
-        frontier = {
-            sequence: sorted(found - self._states[sequence].guesses.keys()) for sequence, found in wanted.items()
-        }
-        pays = sizer.fixed or OPTIMISM * (gain - sizer.best(nodes)[1]) > sizer.price * self._seconds(sizer, frontier)
-        return frontier if pays else {}
-
-    def _seconds(self, sizer: Sizer, frontier: Frontier) -> float:
-        load = PassSize(
-            sum(map(len, frontier.values())),
-            sum(sequence.slots for sequence in frontier),
-            sum(sequence.slots * len(found) for sequence, found in frontier.items()),
-        )
-        return self.runner.costs.seconds(load)
-
-    def _hopes(self, sequence: Sequence, sizer: Sizer) -> list[Node]:
-        """For each node that the model has not seen, a stand-in for its best child, with the index `~node`."""
-        rate, deepest = self._prospect(sequence, sizer)
-        state, tree, hopes = self._states[sequence], sizer.trees[sequence], []
-        for node, probability in enumerate(tree.probabilities):
-            if probability * rate >= sizer.floor and node not in state.guesses and tree.depths[node] < deepest:
-                covered = sum(tree.step_probabilities[child] for child in tree.children[node].values())
-                hopes.append(Node(probability * rate * (1 - covered**_DOUBT), sequence, ~node))
-        return hopes
-
-    def _prospect(self, sequence: Sequence, sizer: Sizer) -> tuple[float, int]:
-        """The chance of a hit, less what a catch-up would cost in each step, and how deep the model may draft."""
-        state = self._state(sequence)
-        state.tree = sizer.trees[sequence]
-        deepest = min(self.depth, sequence.max_depth, self.runner.max_len - len(sequence.tokens) + 1)
-        if len(sequence.tokens) > self.runner.max_len:
-            self.cache.release(sequence)
-        rate, backlog = 1 if sizer.fixed else state.rate.value, self.cache.backlog(sequence)
-        if backlog > _RIDING_TOKENS and deepest > 0 and not sizer.fixed:
-            if sizer.filling:  # the larger batch may have no use for the draft
-                return 0, 0
-            seconds = self.runner.costs.seconds(PassSize(backlog, 0, backlog * sequence.slots // 2))
-            cost_tokens = sizer.plain_price * seconds
-            if sequence.output_tokens < _PROOF * (cost_tokens - _STAKE_TOKENS):
-                return 0, 0
-            expected = max(self._reply_tokens.value - sequence.output_tokens, sequence.output_tokens)
-            rate -= cost_tokens / min(_HORIZON_STEPS, sequence.max_depth, expected)
-        return rate, deepest
-
-    def _fit(self, frontier: Frontier, headroom_pages: int) -> Frontier:
-        """What the pass, the masks and the pool have room for."""
-        fitted, room = {}, self.runner.max_tokens
+    def _reserve(self, frontier: Frontier, headroom_pages: int) -> Frontier:
+        """Takes KV slots for as much of the frontier as the pass, the masks and the pool have room for."""
+        reserved = {}
+        room = self.runner.max_tokens
         for sequence, wanted in frontier.items():
-            used = len(self._states[sequence].slots)
-            nodes = wanted[: min(room, MAX_TREE_NODES - used)]
-            if nodes and self.cache.grow(sequence, len(sequence.tokens) + used + len(nodes), headroom_pages):
-                fitted[sequence] = nodes
+            used_slots = len(self._growing[sequence].slots)
+            nodes = wanted[: min(room, MAX_TREE_NODES - used_slots)]
+            if nodes and self.cache.reserve(sequence, len(sequence.tokens) + used_slots + len(nodes), headroom_pages):
+                reserved[sequence] = nodes
                 room -= len(nodes)
-        return fitted
+        return reserved
 
-    def _span(self, sequence: Sequence, tree: Tree, nodes: list[int]) -> SequenceSlice:
-        slots, known = self._states[sequence].slots, len(sequence.tokens)
-        seq_slice = self.cache.advance(sequence, known, sampling_metadata=int(nodes[0] == 0))
-        seq_slice = seq_slice._replace(start=seq_slice.start + len(slots))
-        for node in filter(None, nodes):
-            slots[node] = len(slots)
-            seq_slice.tokens.append(tree.tokens[node])
-            seq_slice.positions.append(known - 1 + tree.depths[node])
-            seq_slice.masks.append(sum(1 << slots[step] for step in tree.lineage(node)))
-            seq_slice.sampling_metadata.append(sequence.sampling_metadata(seq_slice.positions[-1]))
-        return seq_slice
+    def _predict(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
+        """Runs the model on the frontier, and returns its best tokens at each node."""
+        self._catch_up(frontier, num_nodes=sum(map(len, frontier.values())))
+        forward_batch = [self._slice(self._growing[sequence], nodes) for sequence, nodes in frontier.items()]
+        return self.runner.run(forward_batch, 1 if sizer.fixed else BRANCHING, self._logits_hooks(sizer, frontier))
+
+    def _catch_up(self, sequences: Collection[Sequence], num_nodes: int) -> None:
+        """Computes each sequence's backlog, except for the end that fits into the pass of `num_nodes` nodes."""
+        inline_tokens = 1 + min(_INLINE_BACKLOG_TOKENS, (self.runner.max_tokens - num_nodes) // len(sequences))
+        self.cache.catch_up({sequence: len(sequence.tokens) - inline_tokens for sequence in sequences})
+
+    def _slice(self, growing: GrowingTree, nodes: list[int]) -> SequenceSlice:
+        sequence = growing.sequence
+        known = self.cache.advance(sequence, len(sequence.tokens), sampled_rows=int(nodes[0] == ROOT))
+        return growing.add_rows(known, nodes)
+
+    def _logits_hooks(self, sizer: Sizer, frontier: Frontier) -> dict[int, LogitsHook]:
+        """The draft's logits get the same penalties and grammar as the target's, so that it predicts the same token."""
+        hooks: dict[int, LogitsHook] = {}
+        for index, (sequence, nodes) in enumerate(frontier.items()):
+            if sequence.logits_processor:
+                paths = [sizer.trees[sequence].path_tokens(node) for node in nodes]
+                hooks[index] = partial(sequence.logits_processor.edit, paths)
+        return hooks
+
+    def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
+        self.cache.keep(growing.sequence, [growing.slots[node] for node in nodes])

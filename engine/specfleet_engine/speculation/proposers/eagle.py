@@ -3,83 +3,84 @@
 import torch
 
 from specfleet_engine.kernels.forward_batch import SequenceSlice, TopK
-from specfleet_engine.kernels.interface import KvCache, ModelBackend
 from specfleet_engine.kv.pool import CachedPages, PagePool, PageTable
-from specfleet_engine.models.eagle import Eagle
+from specfleet_engine.scheduling.draft_tree import ROOT
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
 from specfleet_engine.speculation.proposers.draft_model import Frontier
 from specfleet_engine.speculation.proposers.head import HeadProposer, HeadRunner
 from specfleet_engine.speculation.proposers.hidden_states import PagedStates
+from specfleet_engine.speculation.proposers.tree_growth import GrowingTree
 from specfleet_engine.speculation.sizing import Sizer
-from specfleet_engine.speculation.tree import Tree
 from specfleet_engine.util.stats import Stats
 
 
 class _EagleCache(DraftCache):
-    """A token goes with the target's state at the position before. The first has none, so it counts as dropped.
+    """The head's KV. It pairs each token with the target's hidden state at the position before.
 
-    A table that has dropped a token shares no pages. Reading a cached prefix again costs only the head's one layer.
+    The first token has no such state, so it counts as dropped. A table with a dropped token shares no pages, but
+    computing a cached prefix again costs only the head's one layer.
     """
 
-    def __init__(self, runner: HeadRunner, states: PagedStates, pool: PagePool, stats: Stats) -> None:
+    def __init__(self, runner: HeadRunner, target_states: PagedStates, pool: PagePool, stats: Stats) -> None:
         super().__init__(runner, pool, stats)
-        self._inputs, self._states = runner.states, states
+        self._input_states = runner.input_states
+        self._target_states = target_states
 
-    def advance(self, sequence: Sequence, end: int, sampling_metadata: int) -> SequenceSlice:
-        self._inputs += self._states.read(sequence.kv, self.tables[sequence].num_computed_tokens - 1, end - 1)
-        return super().advance(sequence, end, sampling_metadata)
+    def advance(self, sequence: Sequence, end: int, sampled_rows: int) -> SequenceSlice:
+        first = self.tables[sequence].num_computed_tokens
+        self._input_states += self._target_states.read(sequence.kv, first - 1, end - 1)
+        return super().advance(sequence, end, sampled_rows)
 
-    def _found(self, sequence: Sequence, fresh: int) -> CachedPages:
+    def _cached_prefix(self, sequence: Sequence, uncached: int) -> CachedPages:
         return CachedPages([], 1)
 
-    def _slide(self, sequence: Sequence, table: PageTable) -> None:
+    def _slide_window(self, sequence: Sequence, table: PageTable) -> None:
         table.dropped = 1
 
 
 class EagleProposer(HeadProposer):
+    """Feeds the head the target's hidden states for known tokens, and its own output for a draft node's parent."""
+
     def __init__(
-        self,
-        head: Eagle,
-        states: PagedStates,
-        kernels: ModelBackend,
-        cache: KvCache,
-        tokens: int,
-        pool: PagePool,
-        stats: Stats,
+        self, runner: HeadRunner, outputs: torch.Tensor, target_states: PagedStates, *, pool: PagePool, stats: Stats
     ) -> None:
-        runner = HeadRunner(head, kernels, cache, tokens)
+        """Each of the head's passes leaves its hidden states in `outputs`, as [sampled rows, hidden]."""
         super().__init__(runner, pool, stats)
-        self.cache = _EagleCache(runner, states, pool, stats)
-        self._inputs, self._fresh = runner.states, head.outputs
-        self._outputs: dict[Sequence, dict[int, torch.Tensor]] = {}
-        """For each of this step's nodes that the head has seen."""
+        self.cache = _EagleCache(runner, target_states, pool, stats)
+        self._input_states = runner.input_states
+        self._pass_outputs = outputs
+        self._node_outputs: dict[Sequence, dict[int, torch.Tensor]] = {}
+        """The head's hidden state at each node that it has expanded in this step."""
 
     def forget(self, sequence: Sequence) -> None:
-        self._outputs.pop(sequence, None)
+        self._node_outputs.pop(sequence, None)
         super().forget(sequence)
 
-    def _fit(self, frontier: Frontier, headroom_pages: int) -> Frontier:
+    def _reserve(self, frontier: Frontier, headroom_pages: int) -> Frontier:
+        """Leaves out the nodes whose parents have no output yet."""
         ready = {}
         for sequence, nodes in frontier.items():
-            state = self._states[sequence]
-            assert state.tree
-            ready[sequence] = [node for node in nodes if not node or state.tree.parents[node] in state.guesses]
-        return super()._fit(ready, headroom_pages)
+            growing = self._growing[sequence]
+            parents = growing.tree.parents
+            ready[sequence] = [node for node in nodes if node == ROOT or parents[node] in growing.predictions]
+        return super()._reserve(ready, headroom_pages)
 
-    def _choose(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
-        results = super()._choose(sizer, frontier)
-        outputs = iter(self._fresh[: sum(map(len, results))].clone().split(1))
+    def _predict(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
+        results = super()._predict(sizer, frontier)
+        outputs = iter(self._pass_outputs[: sum(map(len, results))].clone().split(1))
         for sequence, nodes in frontier.items():
-            self._outputs.setdefault(sequence, {}).update(zip(nodes, outputs, strict=False))
+            self._node_outputs.setdefault(sequence, {}).update(zip(nodes, outputs, strict=False))
         return results
 
-    def _span(self, sequence: Sequence, tree: Tree, nodes: list[int]) -> SequenceSlice:
-        seq_slice = super()._span(sequence, tree, nodes)
-        self._inputs += [self._outputs[sequence][tree.parents[node]] for node in nodes if node]
+    def _slice(self, growing: GrowingTree, nodes: list[int]) -> SequenceSlice:
+        seq_slice = super()._slice(growing, nodes)
+        for node in nodes:
+            if node != ROOT:
+                self._input_states.append(self._node_outputs[growing.sequence][growing.tree.parents[node]])
         return seq_slice
 
-    def _keep(self, sequence: Sequence, nodes: list[int]) -> None:
-        """None of them: the head reads the accepted tokens again, now with the target's states."""
-        del self._outputs[sequence]
-        self.cache.keep(sequence, [])
+    def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
+        """Keeps no draft node. The head computes the accepted tokens again, now from the target's hidden states."""
+        del self._node_outputs[growing.sequence]
+        self.cache.keep(growing.sequence, [])

@@ -1,4 +1,4 @@
-"""Makes the proposer for a draft model or a trained head."""
+"""Makes the proposer for a loaded draft model or trained head."""
 
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.interface import DeviceDrafter, Kernels
@@ -8,23 +8,28 @@ from specfleet_engine.models.eagle import Eagle
 from specfleet_engine.speculation.proposers.draft_model import DraftModelProposer
 from specfleet_engine.speculation.proposers.draft_model_gpu import GpuDraftProposer
 from specfleet_engine.speculation.proposers.eagle import EagleProposer
+from specfleet_engine.speculation.proposers.head import HeadRunner
 from specfleet_engine.speculation.proposers.hidden_states import HiddenStates, PagedStates, RecentStates
 from specfleet_engine.speculation.proposers.medusa import MedusaProposer
-from specfleet_engine.speculation.proposers.probe import BURST_TRIALS
+from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS
 from specfleet_engine.util.stats import Stats
 
 
 def draft_model(kernels: Kernels, runner: ModelRunner, pool: PagePool, stats: Stats) -> DraftModelProposer:
-    return (GpuDraftProposer if isinstance(kernels, DeviceDrafter) else DraftModelProposer)(runner, pool, stats)
+    """The proposer that suits the back end."""
+    if isinstance(kernels, DeviceDrafter):
+        return GpuDraftProposer(runner, pool, stats)
+    return DraftModelProposer(runner, pool, stats)
 
 
-def head_draft(loaded_rank: LoadedRank, pool: PagePool) -> tuple[DraftModelProposer, HiddenStates]:
-    """The proposer, and where the target must leave its hidden states."""
-    assert loaded_rank.head
-    (tap, parts), cache = loaded_rank.head
-    rest = loaded_rank.kernels, cache, loaded_rank.tokenizer.size, pool, loaded_rank.stats
-    if isinstance(parts[0], Eagle):
-        paged = PagedStates(tap.states, loaded_rank.models_and_caches[0][1])
-        return EagleProposer(parts[0], paged, *rest), paged
-    recent = RecentStates(tap.states, BURST_TRIALS + 1)
-    return MedusaProposer(parts, recent, *rest), recent
+def head_draft(rank: LoadedRank, pool: PagePool) -> tuple[DraftModelProposer, HiddenStates]:
+    """The proposer for the rank's trained head, and the store in which the target must save its hidden states."""
+    assert rank.head
+    (tap, heads), head_cache = rank.head
+    runners = [HeadRunner(head, rank.kernels, head_cache, rank.tokenizer.size) for head in heads]
+    if isinstance(heads[0], Eagle):
+        _, target_cache = rank.models_and_caches[0]
+        paged = PagedStates(tap.states, target_cache)
+        return EagleProposer(runners[0], heads[0].outputs, paged, pool=pool, stats=rank.stats), paged
+    recent = RecentStates(tap.states, max_states=PROBE_TOKENS + 1)
+    return MedusaProposer(runners, recent, pool, rank.stats), recent

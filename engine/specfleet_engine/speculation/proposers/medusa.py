@@ -1,86 +1,94 @@
 """The proposer that runs Medusa's heads."""
 
-from collections.abc import Sequence as Listed
+import math
 
 from specfleet_engine.kernels.forward_batch import SequenceSlice, TopK
-from specfleet_engine.kernels.interface import KvCache, ModelBackend
 from specfleet_engine.kv.pool import PagePool
-from specfleet_engine.models.medusa import MedusaHead
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.proposers.base import WIDTH, guess_of
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
-from specfleet_engine.speculation.proposers.draft_model import Frontier
+from specfleet_engine.speculation.proposers.draft_model import Frontier, Outlook
 from specfleet_engine.speculation.proposers.head import HeadProposer, HeadRunner
 from specfleet_engine.speculation.proposers.hidden_states import RecentStates
+from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS
+from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, GrowingTree
 from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.util.stats import Stats
 
 
 class _NoCache(DraftCache):
-    """The heads hold no KV, so they are never behind and never short of room."""
+    """Medusa's heads hold no KV, so they never have a backlog and are never short of pages."""
 
-    def backlog(self, sequence: Sequence, fresh: int = 1) -> int:
+    def backlog(self, sequence: Sequence, uncached: int = 1) -> int:
         return 0
 
-    def grow(self, sequence: Sequence, slots: int, headroom_pages: int, fresh: int = 1) -> bool:
+    def reserve(self, sequence: Sequence, tokens: int, headroom_pages: int, uncached: int = 1) -> bool:
         return True
 
 
 class MedusaProposer(HeadProposer):
-    def __init__(
-        self,
-        heads: Listed[MedusaHead],
-        states: RecentStates,
-        kernels: ModelBackend,
-        cache: KvCache,
-        tokens: int,
-        pool: PagePool,
-        stats: Stats,
-    ) -> None:
-        self._runners, self._recent = [HeadRunner(head, kernels, cache, tokens) for head in heads], states.of
-        super().__init__(self._runners[0], pool, stats)
+    """Expands the nodes at depth `i` with head `i`, always from the target's latest hidden state."""
+
+    def __init__(self, runners: list[HeadRunner], target_states: RecentStates, pool: PagePool, stats: Stats) -> None:
+        super().__init__(runners[0], pool, stats)
         self.cache = _NoCache(self.runner, pool)
-        for runner in self._runners:
-            runner.costs = self.runner.costs
+        self._runners = runners
+        self._target_states = target_states.by_sequence
+        for runner in runners:
+            runner.costs = self.runner.costs  # the heads have one shape, so all their passes correct one curve
 
     def forget(self, sequence: Sequence) -> None:
-        self._recent.pop(sequence, None)
+        self._target_states.pop(sequence, None)
         super().forget(sequence)
 
-    def replay(self, sequence: Sequence, most: int) -> bool:
-        """By the first head."""
-        states, end, most = self._recent[sequence], len(sequence.tokens) - 1, min(most, self.runner.max_tokens)
-        if (count := min(most, len(states) - 1)) < self._least_replay(sequence, most):
+    def _probe_sequence(self, sequence: Sequence) -> bool:
+        """Probes the first head."""
+        states = self._target_states[sequence]
+        max_count = min(PROBE_TOKENS, self.runner.max_tokens)
+        count = min(max_count, len(states) - 1)
+        if count < self._min_probe_tokens(sequence, max_count):
             return False
-        self._runners[0].states += list(states)[-count - 1 : -1]
-        (rows,) = self.runner.run([self._blank(sequence, range(end - count, end))], WIDTH)
-        for choices, token in zip(rows, sequence.tokens[-count:], strict=True):
-            self._count(self._state(sequence), guess_of(choices, {}), token)
-        self._keep(sequence, [])
+        end = len(sequence.tokens) - 1
+        self._runners[0].input_states += list(states)[-count - 1 : -1]
+        (predicted,) = self.runner.run([self._blank_slice(sequence, list(range(end - count, end)))], BRANCHING)
+        self._count_probe(self._acceptance(sequence), predicted, sequence.tokens[-count:])
+        self._drop_used_states(sequence)
         return True
 
-    def _prospect(self, sequence: Sequence, sizer: Sizer) -> tuple[float, int]:
-        """A request that resumes from the prefix cache has no state until its first token here."""
-        rate, deepest = super()._prospect(sequence, sizer)
-        return rate, min(deepest, len(self._runners)) if self._recent[sequence] else 0
+    def _outlook(self, sequence: Sequence, sizer: Sizer) -> Outlook:
+        acceptance, max_depth = super()._outlook(sequence, sizer)
+        if not self._target_states[sequence]:  # it has resumed from the prefix cache, and made no token here yet
+            return Outlook(acceptance, 0)
+        return Outlook(acceptance, min(max_depth, len(self._runners)))
 
-    def _choose(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
-        """Each node has a row, since a request's rules depend on its path."""
+    def _predict(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
+        """Gives each node a row of its own, since a request's logits processor depends on the node's path."""
         depth = next(sizer.trees[sequence].depths[nodes[0]] for sequence, nodes in frontier.items())
-        runner, forward_batch = self._runners[depth], []
+        runner = self._runners[depth]
+        forward_batch = []
         for sequence, nodes in frontier.items():
-            runner.states += [self._recent[sequence][-1]] * len(nodes)
-            forward_batch.append(self._blank(sequence, [len(sequence.tokens) - 1 + depth] * len(nodes)))
-        return runner.run(forward_batch, 1 if sizer.fixed else WIDTH, self._edits(sizer, frontier))
+            runner.input_states += [self._target_states[sequence][-1]] * len(nodes)
+            position = len(sequence.tokens) - 1 + depth
+            forward_batch.append(self._blank_slice(sequence, [position] * len(nodes)))
+        return runner.run(forward_batch, 1 if sizer.fixed else BRANCHING, self._logits_hooks(sizer, frontier))
 
-    def _keep(self, sequence: Sequence, nodes: list[int]) -> None:
-        """Only the last state, so that a probe does not count the same guesses again."""
-        while len(self._recent[sequence]) > 1:
-            self._recent[sequence].popleft()
+    def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
+        self._drop_used_states(growing.sequence)
 
-    def _blank(self, sequence: Sequence, positions: Listed[int]) -> SequenceSlice:
-        """A head reads neither its tokens nor its pages."""
-        zeros, pages = [0] * len(positions), [0] * -(-len(positions) // self.runner.page_tokens)
+    def _drop_used_states(self, sequence: Sequence) -> None:
+        """Keeps only the latest hidden state, so that a probe does not count the same trials again."""
+        states = self._target_states[sequence]
+        while len(states) > 1:
+            states.popleft()
+
+    def _blank_slice(self, sequence: Sequence, positions: list[int]) -> SequenceSlice:
+        """A slice that only says how to sample at these positions. A head reads neither its tokens nor its pages."""
+        zeros = [0] * len(positions)
         return SequenceSlice(
-            pages, 0, zeros, zeros, len(zeros), [], [sequence.sampling_metadata(position) for position in positions]
+            pages=[0] * math.ceil(len(positions) / self.runner.page_tokens),
+            start=0,
+            tokens=zeros,
+            positions=zeros,
+            context_len=len(positions),
+            masks=[],
+            sampling_metadata=[sequence.sampling_metadata(position) for position in positions],
         )

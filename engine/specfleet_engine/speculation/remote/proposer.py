@@ -1,238 +1,257 @@
-"""The proposer that asks draft workers: one round trip for a whole tree, and no wait beyond a deadline."""
+"""The proposer that gets its trees from a pool of draft workers."""
 
-import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from specfleet_api.policy import Policy
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.scheduling.scheduler import Batch
+from specfleet_engine.scheduling.draft_tree import ROOT
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.calibration import Rate
-from specfleet_engine.speculation.proposers.base import Guesser, State, guess_of
-from specfleet_engine.speculation.proposers.probe import BURST_TRIALS
+from specfleet_engine.speculation.calibration import MovingAverage
+from specfleet_engine.speculation.proposers.base import BaseDraftProposer
+from specfleet_engine.speculation.proposers.probe import MAX_PAUSE_S, MIN_PAUSE_S, PROBE_TOKENS, ProbeTimer
 from specfleet_engine.speculation.remote.protocol import DraftNode, RequestKind, WorkerConnection
-from specfleet_engine.speculation.remote.worker_handle import PendingRequest, WorkerHandle
-from specfleet_engine.speculation.sizing import Node, Sizer
+from specfleet_engine.speculation.remote.worker_handle import DraftSpec, PendingRequest, WorkerHandle
+from specfleet_engine.speculation.remote.worker_pool import WorkerPool
+from specfleet_engine.speculation.sizing import Candidate, Sizer
 from specfleet_engine.util.stats import Stats
 
-_ABANDON_S = 2
-"""Sequences leave a worker that has been overdue for this long."""
-_LAG, _LAG_S, _PARDON_S = 2, 0.005, 25
-"""A step waits for every worker that it asks. So one that takes this many times the fastest, plus the seconds, gets no
-sequences. It is tried again after the last figure.
-"""
-_NO_ROOM_TOKENS = 32
-"""How long a sequence does without, once a worker has had no room for it."""
-_STAGGER_GAIN = 1.05
-_USUAL_LEVELS = 4
-_PROBE_SHARE, _PROBE_PAUSES_S, _PROBE_TOKENS = 0.05, (1, 25), 8
-"""A probe costs the target nothing, and takes this share of a worker's time."""
+_NO_ROOM_BACKOFF_TOKENS = 32
+"""After a worker has had no room for a sequence, the sequence decodes this many tokens before it tries again."""
+_MIN_OVERLAP_SPEEDUP = 1.05
+"""The batch is split into halves only if that is expected to be this many times as fast."""
+_PROBE_TIME_SHARE = 0.05
+"""The share of a worker's time. A remote probe costs the engine nothing."""
+_MIN_PROBE_TOKENS = 8
 
 
 @dataclass
-class _Seat:
+class _Assignment:
+    """The worker that keeps a sequence's draft KV."""
+
     worker: WorkerHandle
-    order: PendingRequest | None = None
-    """The last one, until it has been used."""
+    request: PendingRequest | None = None
+    """The last request for the sequence, until its response has been used."""
+
+    @property
+    def idle(self) -> bool:
+        return not self.request and not self.worker.overdue
 
 
-class RemoteProposer(Guesser):
+class RemoteProposer(BaseDraftProposer):
+    """Gets each sequence's whole tree in one round trip, and never waits for a worker beyond a deadline."""
+
     def __init__(
-        self, links: Callable[[], Collection[WorkerConnection]], target_costs: CostCurve, stats: Stats
+        self, connections: Callable[[], Collection[WorkerConnection]], target_costs: CostCurve, stats: Stats
     ) -> None:
-        super().__init__(stats)
-        self._links, self._target = links, target_costs
-        self.workers: dict[WorkerConnection, WorkerHandle] = {}
-        self._laggards: dict[WorkerHandle, float] = {}
-        self._seats: dict[Sequence, _Seat] = {}
-        self._barred: dict[Sequence, int] = {}
-        self._resting: list[Sequence] = []
-        self._turn: Sizer | None = None
-        self._paying, self._levels, self._probe_at = False, Rate(4, 16), 0.0
+        super().__init__(stats, ProbeTimer(_PROBE_TIME_SHARE))
+        self.pool = WorkerPool(connections)
+        self._target_costs = target_costs
+        self._assignments: dict[Sequence, _Assignment] = {}
+        self._backoff_until: dict[Sequence, int] = {}
+        """The output length at which each sequence that found no room may try again."""
+        self._deferred: list[Sequence] = []
+        self._last_sizer: Sizer | None = None
+        self._drafting_pays = False
+        self._mean_levels = MovingAverage(prior=4, window=16)
 
     @property
     def costs(self) -> CostCurve | None:
-        return next((worker.costs for worker in self.workers.values()), None)
+        return next((worker.costs for worker in self.pool.workers.values()), None)
 
-    def set_depth(self, depth: int) -> None:
-        if not depth:
-            self._paying = False
-            for sequence in list(self._seats):
-                self._unseat(sequence)
-        self.depth = depth
+    def set_policy(self, policy: Policy) -> None:
+        super().set_policy(policy)
+        if not self.k:
+            self._drafting_pays = False
+            for sequence in list(self._assignments):
+                self._unassign(sequence)
 
-    def stagger(self, batch: Batch) -> None:
-        """Starts a step. Where that is faster, half the batch rests and is drafted for while the other is verified."""
-        self._tend()
-        rested = {sequence for sequence in self._resting if sequence in batch.counts}
-        others = [one for one in batch.counts if one.speculates and one not in rested and self._ready(one)]
-        resting = others if rested else others[: len(others) // 2]
-        count = len(rested) + len(others)
-        balanced = resting and count <= 3 * min(len(resting), count - len(resting)) + 1
-        faster = balanced and self._paying and self._faster_in_halves(count, self._seats[resting[0]].worker)
-        self._resting = batch.resting = resting if faster else []
-        for sequence in self._resting:
-            del batch.counts[sequence]
+    def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
+        """Defers half of the batch if that is faster: workers then draft for one half while the other is verified."""
+        self._poll_workers()
+        already_drafted = {sequence for sequence in self._deferred if sequence in scheduled}
+        ready = [sequence for sequence in scheduled if sequence not in already_drafted and self._is_ready(sequence)]
+        deferred = ready if already_drafted else ready[: len(ready) // 2]
+        total = len(already_drafted) + len(ready)
+        smaller_half = min(len(deferred), total - len(deferred))
+        balanced = bool(deferred) and total <= 3 * smaller_half + 1
+        if not (balanced and self._drafting_pays and self._faster_in_halves(total, self._assignments[deferred[0]])):
+            deferred = []
+        self._deferred = deferred
+        return deferred
 
     def propose(self, sizer: Sizer) -> bool:
-        """Has one turn in a step."""
-        if not self.depth or self._turn is sizer:
+        """Requests one draft tree for each sequence from the pool. It runs at most once a step."""
+        if not self.k or self._last_sizer is sizer:
             return False
-        self._turn = sizer
-        wishes = self._wishes(sizer.trees, sizer)
-        self._paying = self._pays(sizer, wishes)
-        if self._paying:
-            self._ask(wishes, sizer)
-            self._ask(self._wishes(self._resting, sizer), sizer)
+        self._last_sizer = sizer
+        specs = self._draft_specs(sizer.trees, sizer)
+        self._drafting_pays = self._round_trip_pays(sizer, specs)
+        if self._drafting_pays:
+            self._send(specs, sizer)
+            self._send(self._draft_specs(self._deferred, sizer), sizer)
         added = False
         for sequence in sizer.trees:
-            if rows := self._wait(sequence):
-                self._graft(sequence, rows, sizer)
+            nodes = self._wait_for_tree(sequence)
+            if nodes:
+                self._add_to_tree(sequence, nodes, sizer)
                 added = True
-        if added:
-            self._probe_at = time.monotonic() + _PROBE_PAUSES_S[0]
         return added
 
-    def probe(self, sequences: list[Sequence]) -> None:
-        """Has a worker guess tokens that the target has drawn already. Nothing waits for it."""
-        if time.monotonic() < self._probe_at:
+    def probe(self, sizer: Sizer, drafted: bool) -> None:
+        """Sends a probe to a worker. Nothing waits for its response."""
+        if drafted:
+            self.probe_timer.pause(MIN_PAUSE_S)
             return
-        for sequence in sorted(sequences, key=lambda one: len(one.tokens)):
-            seat = self._seats.get(sequence)
-            unread = min(sequence.output_tokens, len(sequence.tokens) - (seat.worker.sent[sequence] if seat else 0))
-            if unread >= _PROBE_TOKENS and (seat := self._seat(sequence)) and not (seat.order or seat.worker.overdue):
-                seat.order = seat.worker.ask(RequestKind.REPLAY, {sequence: (min(unread, BURST_TRIALS), 0)})
-                self._probe_at = time.monotonic() + _PROBE_PAUSES_S[1]
+        if not (self._probes_in_fallback or self.k) or not self.probe_timer.due:
+            return
+        for sequence in sorted(sizer.trees, key=lambda sequence: len(sequence.tokens)):
+            assignment = self._assignments.get(sequence)
+            sent_tokens = assignment.worker.sent_tokens[sequence] if assignment else 0
+            unseen_output = min(sequence.output_tokens, len(sequence.tokens) - sent_tokens)
+            if unseen_output < _MIN_PROBE_TOKENS:
+                continue
+            assignment = self._assign(sequence)
+            if assignment and assignment.idle:
+                spec = DraftSpec(depth=min(unseen_output, PROBE_TOKENS), acceptance=0)
+                assignment.request = assignment.worker.send(RequestKind.PROBE, {sequence: spec})
+                self.probe_timer.pause(MAX_PAUSE_S)  # until the response says how long it took
                 return
 
     def forget(self, sequence: Sequence) -> None:
-        self._unseat(sequence)
-        self._states.pop(sequence, None)
-        self._barred.pop(sequence, None)
+        super().forget(sequence)
+        self._unassign(sequence)
+        self._backoff_until.pop(sequence, None)
 
-    def _tend(self) -> None:
-        self.workers = {link: self.workers.get(link) or WorkerHandle(link) for link in self._links()}
-        for worker in self.workers.values():
-            for order in worker.answered():
-                self._learn(order)
-        now = time.monotonic()
-        healthy = {one for one in self.workers.values() if not one.overdue or now < one.overdue.deadline + _ABANDON_S}
-        self._find_laggards(now)
-        for sequence, seat in list(self._seats.items()):
-            if not (seat.worker.alive and seat.worker in healthy) or seat.worker in self._laggards:
-                self._unseat(sequence)
+    def _poll_workers(self) -> None:
+        """Takes in the responses that have arrived, and moves sequences off the workers that are no longer fit."""
+        for request in self.pool.poll():
+            if request.kind == RequestKind.DRAFT:
+                self._mean_levels.add(request.levels)
+            else:
+                self._finish_prefill_or_probe(request)
+        retained = self.pool.retained()
+        for sequence, assignment in list(self._assignments.items()):
+            if assignment.worker not in retained:
+                self._unassign(sequence)
 
-    def _find_laggards(self, now: float) -> None:
-        for worker, since in list(self._laggards.items()):
-            if now - since > _PARDON_S:
-                worker.presume_fast()
-                del self._laggards[worker]
-        times = {one: one.seconds(1, _USUAL_LEVELS) for one in self.workers.values() if one.alive and not one.overdue}
-        limit_s = _LAG * min(times.values(), default=0) + _LAG_S
-        self._laggards = {one: self._laggards.get(one, now) for one, seconds in times.items() if seconds > limit_s}
+    def _finish_prefill_or_probe(self, request: PendingRequest) -> None:
+        for sequence, nodes in (request.trees or {}).items():
+            # The reply may have ended meanwhile. Its trials then count only for the engine's rate.
+            acceptance = self._acceptances.get(sequence) or self._overall_acceptance
+            end = request.lengths[sequence]
+            self._count_probe(acceptance, [node.top_k for node in nodes], sequence.tokens[end - len(nodes) : end])
+            assignment = self._assignments.get(sequence)
+            if assignment and assignment.request is request:
+                assignment.request = None
+            if not self.k:
+                self._unassign(sequence)
+        if request.kind == RequestKind.PROBE:
+            self.probe_timer.record(request.sent_at, request.worker_s)
 
-    def _usable(self) -> list[WorkerHandle]:
-        return [one for one in self.workers.values() if one.alive and not one.overdue and one not in self._laggards]
+    def _is_ready(self, sequence: Sequence) -> bool:
+        """Whether a worker could draft for the sequence at once."""
+        assignment = self._assignments.get(sequence)
+        return bool(sequence.speculates and assignment and assignment.idle and assignment.worker.is_caught_up(sequence))
 
-    def _learn(self, order: PendingRequest) -> None:
-        if order.kind == RequestKind.DRAFT:
-            self._levels.add(order.levels)
-            return
-        for sequence, rows in (order.trees or {}).items():
-            known, seat = order.known[sequence], self._seats.get(sequence)
-            state = self._states.get(sequence) or State(Rate(self.rate, 1))  # the reply may have ended
-            for row, token in zip(rows, sequence.tokens[known - len(rows) : known], strict=False):
-                self._count(state, guess_of(row.choices, {}), token)
-            if seat and seat.order is order:
-                seat.order = None
-            if not self.depth:
-                self._unseat(sequence)
-        if order.kind == RequestKind.REPLAY:
-            self._probe_at = order.sent_at + sorted((*_PROBE_PAUSES_S, order.seconds / _PROBE_SHARE))[1]
+    def _assign(self, sequence: Sequence) -> _Assignment | None:
+        """The sequence's assignment. If it has none, it gets the least loaded worker, if any can take it."""
+        if sequence not in self._assignments and sequence.output_tokens >= self._backoff_until.get(sequence, 0):
+            worker = self.pool.least_loaded(sequence)
+            if worker:
+                self._assignments[sequence] = _Assignment(worker)
+                worker.assign(sequence)
+        return self._assignments.get(sequence)
 
-    def _ready(self, sequence: Sequence) -> bool:
-        seat = self._seats.get(sequence)
-        return bool(seat and not seat.order and not seat.worker.overdue and seat.worker.knows(sequence))
+    def _unassign(self, sequence: Sequence) -> None:
+        assignment = self._assignments.pop(sequence, None)
+        if assignment:
+            assignment.worker.forget(sequence)
 
-    def _seat(self, sequence: Sequence) -> _Seat | None:
-        if sequence not in self._seats and sequence.output_tokens >= self._barred.get(sequence, 0):
-            able = (one for one in self._usable() if len(sequence.tokens) < one.max_len)
-            if worker := min(able, key=_burden, default=None):
-                self._seats[sequence] = _Seat(worker)
-                worker.open(sequence)
-        return self._seats.get(sequence)
+    def _draft_specs(self, sequences: Iterable[Sequence], sizer: Sizer) -> dict[Sequence, DraftSpec]:
+        """How to draft for each sequence whose first draft token could pay."""
+        specs = {}
+        for sequence in sequences:
+            spec = DraftSpec(min(self.k, sequence.max_depth), self._acceptance(sequence).value)
+            if spec.depth > 0 and spec.acceptance >= sizer.min_probability:
+                specs[sequence] = spec
+        return specs
 
-    def _unseat(self, sequence: Sequence) -> None:
-        if seat := self._seats.pop(sequence, None):
-            seat.worker.forget(sequence)
+    def _round_trip_pays(self, sizer: Sizer, specs: dict[Sequence, DraftSpec]) -> bool:
+        """Whether chains of some depth are expected to gain more than the wait for them costs.
 
-    def _wishes(self, sequences: Iterable[Sequence], sizer: Sizer) -> dict[Sequence, tuple[int, float]]:
-        wishes = {one: (min(self.depth, one.max_depth), self._state(one).rate.value) for one in sequences}
-        return {one: wish for one, wish in wishes.items() if wish[0] > 0 and wish[1] >= sizer.floor}
-
-    def _pays(self, sizer: Sizer, wishes: dict[Sequence, tuple[int, float]]) -> bool:
-        """Whether chains of some depth are expected to earn more than the round trip costs."""
-        worker = max(self._usable(), key=lambda one: one.seconds(1, _USUAL_LEVELS), default=None)
-        if not (worker and wishes) or sizer.fixed:
-            return bool(worker and wishes)
-        nodes = sizer.nodes()
-        covered, without = sizer.covered(nodes), sizer.best(nodes)[1]
-        for level in range(1, self.depth + 1):
-            reach = {one: rate**level for one, (depth, rate) in wishes.items() if level <= depth}
-            if max(reach.values(), default=0) < sizer.floor:
+        A chain's token at depth d is taken to be accepted with probability acceptance ** d.
+        """
+        worker = self.pool.slowest()
+        if not (worker and specs):
+            return False
+        if sizer.fixed:
+            return True
+        candidates = sizer.candidates()
+        coverage = sizer.coverage(candidates)
+        gain_without = sizer.select(candidates).gain
+        for level in range(1, self.k + 1):
+            expected = {sequence: spec.acceptance**level for sequence, spec in specs.items() if level <= spec.depth}
+            if max(expected.values(), default=0) < sizer.min_probability:
                 break
-            nodes += [
-                Node(probability * (1 - covered.get((one, level), 0)), one, -level)
-                for one, probability in reach.items()
-            ]
-            if sizer.best(nodes)[1] - without > sizer.price * worker.seconds(len(wishes), level):
+            for sequence, probability in expected.items():
+                candidates.append(Candidate(probability * (1 - coverage.get((sequence, level), 0)), sequence, -level))
+            wait_tokens = sizer.tokens_per_s * worker.round_trip_s(len(specs), level)
+            if sizer.select(candidates).gain - gain_without > wait_tokens:
                 return True
         return False
 
-    def _faster_in_halves(self, count: int, worker: WorkerHandle) -> bool:
-        def verify_s(sequences: int) -> float:
-            return self._target.seconds(PassSize(round(sequences * (1 + self._levels.value)), 0, 0))
+    def _faster_in_halves(self, sequences: int, assignment: _Assignment) -> bool:
+        """Compares 2 * max(verify half, draft half) with (verify all + draft all)."""
+        levels = self._mean_levels.value
 
-        half = (count + 1) // 2
-        in_halves_s = 2 * max(verify_s(half), worker.seconds(half, self._levels.value))
-        return _STAGGER_GAIN * in_halves_s < verify_s(count) + worker.seconds(count, self._levels.value)
+        def verify_s(count: int) -> float:
+            return self._target_costs.seconds(PassSize(round(count * (1 + levels)), 0, 0))
 
-    def _ask(self, wishes: dict[Sequence, tuple[int, float]], sizer: Sizer) -> None:
-        groups: dict[tuple[WorkerHandle, RequestKind], dict[Sequence, tuple[int, float]]] = {}
-        for sequence, wish in wishes.items():
-            if (seat := self._seat(sequence)) and not (seat.order or seat.worker.overdue):
-                kind = RequestKind.DRAFT if seat.worker.knows(sequence) else RequestKind.READ
-                groups.setdefault((seat.worker, kind), {})[sequence] = wish
+        half = (sequences + 1) // 2
+        in_halves_s = 2 * max(verify_s(half), assignment.worker.round_trip_s(half, levels))
+        whole_s = verify_s(sequences) + assignment.worker.round_trip_s(sequences, levels)
+        return _MIN_OVERLAP_SPEEDUP * in_halves_s < whole_s
+
+    def _send(self, specs: dict[Sequence, DraftSpec], sizer: Sizer) -> None:
+        """Sends each worker one request to draft, and one to prefill the sequences on which it is far behind."""
+        groups: dict[tuple[WorkerHandle, RequestKind], dict[Sequence, DraftSpec]] = {}
+        for sequence, spec in specs.items():
+            assignment = self._assign(sequence)
+            if assignment and assignment.idle:
+                kind = RequestKind.DRAFT if assignment.worker.is_caught_up(sequence) else RequestKind.PREFILL
+                groups.setdefault((assignment.worker, kind), {})[sequence] = spec
         for (worker, kind), group in groups.items():
-            order = worker.ask(kind, group, sizer.floor, sizer.price)
+            request = worker.send(kind, group, sizer.min_probability, sizer.tokens_per_s)
             for sequence in group:
-                self._seats[sequence].order = order
+                self._assignments[sequence].request = request
 
-    def _wait(self, sequence: Sequence) -> list[DraftNode]:
-        seat = self._seats.get(sequence)
-        if not (seat and (order := seat.order) and order.kind == RequestKind.DRAFT):
+    def _wait_for_tree(self, sequence: Sequence) -> list[DraftNode]:
+        """The nodes that were requested for a sequence. There are none if they are late or out of date."""
+        assignment = self._assignments.get(sequence)
+        if not (assignment and assignment.request and assignment.request.kind == RequestKind.DRAFT):
             return []
-        seat.order = None
-        if seat.worker.overdue or order.known[sequence] != len(sequence.tokens):
+        request = assignment.request
+        assignment.request = None
+        if assignment.worker.overdue or request.lengths[sequence] != len(sequence.tokens):
             return []
-        if not seat.worker.wait(order):
+        if not assignment.worker.wait(request):
             self._stats.late_drafts += 1
             return []
-        if not (rows := (order.trees or {}).get(sequence, [])):
-            self._unseat(sequence)
-            self._barred[sequence] = sequence.output_tokens + _NO_ROOM_TOKENS
-        return rows
+        nodes = (request.trees or {}).get(sequence, [])
+        if not nodes:
+            self._unassign(sequence)
+            self._backoff_until[sequence] = sequence.output_tokens + _NO_ROOM_BACKOFF_TOKENS
+        return nodes
 
-    def _graft(self, sequence: Sequence, rows: list[DraftNode], sizer: Sizer) -> None:
-        state, tree, deepest = self._state(sequence), sizer.trees[sequence], min(self.depth, sequence.max_depth)
-        state.tree, nodes = tree, list[int | None]()
-        for row in rows:
-            parent = nodes[row.parent] if nodes else None
-            node = 0 if not nodes else None if parent is None else tree.children[parent].get(row.token)
-            nodes.append(node)
-            if node is not None and tree.depths[node] < deepest:
-                self._branch(state, tree, node, row.choices)
-
-
-def _burden(worker: WorkerHandle) -> float:
-    return (1 + len(worker.sent)) * worker.seconds(1, _USUAL_LEVELS)
+    def _add_to_tree(self, sequence: Sequence, remote_nodes: list[DraftNode], sizer: Sizer) -> None:
+        """Repeats the worker's expansions on the sequence's own tree. It skips any node that does not fit there."""
+        tree = sizer.trees[sequence]
+        growing = self._growing_tree(sequence, tree)
+        max_depth = min(self.k, sequence.max_depth)
+        local_nodes = {0: ROOT}  # by their indexes in the worker's list
+        for index, (parent, token, top_k) in enumerate(remote_nodes):
+            if index and parent in local_nodes and token in tree.children[local_nodes[parent]]:
+                local_nodes[index] = tree.children[local_nodes[parent]][token]
+            if index in local_nodes and tree.depths[local_nodes[index]] < max_depth:
+                growing.expand(local_nodes[index], top_k)

@@ -1,10 +1,9 @@
-"""A draft worker's work: it keeps the KV of several targets' sequences, and grows a tree for each that asks."""
+"""The draft worker: keeps the draft KV of several engines' sequences, and grows trees for them."""
 
 import time
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from specfleet_api.generation import Request
 from specfleet_api.policy import K_LIMIT
@@ -17,208 +16,270 @@ from specfleet_engine.kv.pool import PagePool, PageTable
 from specfleet_engine.loader.rank import load_rank
 from specfleet_engine.loader.source import memory_errors
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.scheduling.draft_tree import ROOT, DraftTree
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.calibration import Calibration
-from specfleet_engine.speculation.proposers.base import OPTIMISM, WEIGHTS, WIDTH, guess_of
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
+from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, INITIAL_WEIGHTS, LOOKAHEAD_BONUS, GrowingTree
 from specfleet_engine.speculation.remote.protocol import (
+    MAX_DRAFT_BACKLOG_TOKENS,
     DraftNode,
     DraftRequest,
     DraftResponse,
     RequestKind,
     SequenceDelta,
+    SequenceInit,
     WorkerInfo,
 )
-from specfleet_engine.speculation.remote.worker_handle import RIDING_TOKENS
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
-_FIRST_PASS_TOKENS = 8
-"""Of each sequence's backlog, those that go into the pass of its root."""
-_READS_IN_A_PREFILL = 6
-"""A stretch of reading holds up drafts, so it is this much shorter than an engine's."""
-_CALIBRATION = Calibration(WEIGHTS)
-"""Only to choose which nodes to follow. The target has its own, which learns."""
-
-
-class _Bud(NamedTuple):
-    """A node that the model may be run on."""
-
-    probability: float
-    parent: int
-    token: int
+_INLINE_BACKLOG_TOKENS = 8
+"""This much of each sequence's backlog is computed in the pass of its root."""
+_PREFILL_CHUNK_DIVISOR = 6
+"""A prefill chunk holds up drafts, so it is this many times shorter than an engine's."""
+_CALIBRATION = Calibration(INITIAL_WEIGHTS)
+"""It only chooses which nodes to expand. The engine has a calibration of its own, which learns."""
 
 
 @dataclass(eq=False)
-class _Tree:
+class _Task:
+    """The work on one sequence of a request."""
+
     sequence: Sequence
-    question: SequenceDelta
-    rows: list[DraftNode] = field(default_factory=list)
-    masks: list[int] = field(default_factory=lambda: [0])
-    buds: list[_Bud] = field(default_factory=lambda: [_Bud(1, 0, 0)])
+    delta: SequenceDelta
+    request: DraftRequest
+    result: list[DraftNode] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class _Job:
-    target: Hashable
-    ask: DraftRequest
-    trees: list[_Tree]
-    came_at: float
+    """The work on one request."""
+
+    engine: Hashable
+    request: DraftRequest
+    tasks: list[_Task]
+    arrived_at: float
+
+
+class _BeamSearch:
+    """Grows one task's tree. At each level it expands the few likeliest children of the level before."""
+
+    def __init__(self, task: _Task) -> None:
+        self.task = task
+        self.growing = GrowingTree(task.sequence, DraftTree(task.sequence.tokens[-1]), _CALIBRATION)
+        self.frontier = [ROOT]
+
+    def advance(self, predicted: list[TopK]) -> None:
+        """Adds the predictions at the frontier to the task's result, and chooses the next frontier."""
+        tree = self.growing.tree
+        request = self.task.request
+        width = BRANCHING if request.tokens_per_s else 1
+        children = []
+        for node, top_k in zip(self.frontier, predicted, strict=True):
+            children += self.growing.expand(node, top_k)[:width]
+            sent = TopK(top_k.tokens[:width], top_k.probabilities[:width])
+            if node == ROOT:
+                self.task.result.append(DraftNode(0, 0, sent))
+            else:
+                self.task.result.append(DraftNode(self._result_index(tree.parents[node]), tree.tokens[node], sent))
+        likely = [child for child in children if self._child_probability(child) >= request.min_probability]
+        likely.sort(key=tree.probabilities.__getitem__, reverse=True)
+        self.frontier = likely[: min(width, MAX_TREE_NODES + 1 - len(self.task.result))]
+
+    def expected_gain(self) -> float:
+        """The tokens that expanding the frontier would yield, beyond the cost of verifying the new nodes."""
+        return sum(self._child_probability(node) - self.task.request.min_probability for node in self.frontier)
+
+    def _child_probability(self, node: int) -> float:
+        """The probability that the node's best child would be accepted."""
+        return self.growing.tree.probabilities[node] * self.task.delta.acceptance
+
+    def _result_index(self, node: int) -> int:
+        return 0 if node == ROOT else 1 + self.growing.slots[node]
 
 
 class DraftWorker:
+    """Answers the requests of several engines with one draft model. One thread calls all its methods.
+
+    An `engine` argument is any value that identifies the sender's connection.
+    """
+
     def __init__(self, runner: ModelRunner, pool: PagePool, tokenizer: Tokenizer) -> None:
-        self.pool, self.tokenizer, self.busy_seconds = pool, tokenizer, 0.0
+        self.runner = runner
+        self.pool = pool
+        self.busy_seconds = 0.0
         self.sequences: dict[tuple[Hashable, int], Sequence] = {}
-        self._runner, self._cache = runner, DraftCache(runner, pool)
+        """By engine and sequence id."""
         sizes = runner.costs.sizes
-        self.greeting = WorkerInfo(tokenizer.digest, runner.max_len, sizes, [self._pass_s(size) for size in sizes])
-        self._drafts, self._reads = deque[_Job](), deque[_Job]()
-        self._reading = False
+        self.info = WorkerInfo(tokenizer.digest, runner.max_len, sizes, [self.pass_seconds(size) for size in sizes])
+        self._tokenizer = tokenizer
+        self._cache = DraftCache(runner, pool)
+        self._draft_jobs: list[_Job] = []
+        self._prefill_jobs: deque[_Job] = deque()
+        self._prefilled_last = False
 
     @classmethod
     def load(cls, settings: EngineSettings, quantization: DraftQuantization = DraftQuantization.AUTO) -> "DraftWorker":
         if settings.max_model_len:  # it is the target's, and may be more than the draft has
-            own = read_config(fetch(settings.model, settings.revision)).max_positions
-            settings = replace(settings, max_model_len=min(settings.max_model_len, own))
-        loaded_rank = load_rank(settings, quantization=quantization)
-        ((model, cache),) = loaded_rank.models_and_caches
+            draft_max_len = read_config(fetch(settings.model, settings.revision)).max_positions
+            settings = replace(settings, max_model_len=min(settings.max_model_len, draft_max_len))
+        rank = load_rank(settings, quantization=quantization)
+        model, cache = rank.models_and_caches[0]
         with memory_errors():
-            runner = ModelRunner(model, loaded_rank.kernels, cache, loaded_rank.max_tokens, loaded_rank.tokenizer.size)
-        return cls(runner, PagePool(loaded_rank.budget.pages), loaded_rank.tokenizer)
+            runner = ModelRunner(model, rank.kernels, cache, rank.max_tokens, rank.tokenizer.size)
+        return cls(runner, PagePool(rank.budget.pages), rank.tokenizer)
 
     @property
     def busy(self) -> bool:
-        return bool(self._drafts or self._reads)
+        return bool(self._draft_jobs or self._prefill_jobs)
 
-    def take(self, target: Hashable, ask: DraftRequest, came_at: float) -> None:
-        """Raises `ValueError` for what no target of ours would send."""
-        for name in ask.forget:
-            self._forget(target, name)
-        trees = [_Tree(self._follow(target, question), question) for question in ask.questions]
-        if trees:
-            (self._drafts if ask.kind == RequestKind.DRAFT else self._reads).append(_Job(target, ask, trees, came_at))
+    def pass_seconds(self, tokens: int) -> float:
+        return self.runner.costs.seconds(PassSize(tokens, 0, 0))
 
-    def drop(self, target: Hashable) -> None:
-        for key in [key for key in self.sequences if key[0] == target]:
-            self._forget(*key)
+    def add(self, engine: Hashable, request: DraftRequest, arrived_at: float) -> None:
+        """Queues a request. Raises `ValueError` for one that no engine of ours would send."""
+        for sequence_id in request.forget:
+            self._forget(engine, sequence_id)
+        tasks = [_Task(self._apply_delta(engine, delta), delta, request) for delta in request.sequences]
+        if tasks:
+            queue = self._draft_jobs if request.kind == RequestKind.DRAFT else self._prefill_jobs
+            queue.append(_Job(engine, request, tasks, arrived_at))
+
+    def disconnect(self, engine: Hashable) -> None:
+        """Frees all of an engine's sequences."""
+        for owner, sequence_id in list(self.sequences):
+            if owner == engine:
+                self._forget(engine, sequence_id)
 
     def step(self) -> list[tuple[Hashable, DraftResponse]]:
-        """Drafts for all who wait, in one batch, or reads one stretch. When both are due, they take turns."""
-        started, done = time.monotonic(), list[_Job]()
-        self._reading = bool(self._reads) and not (self._drafts and self._reading)
-        if not self._reading:
-            done, self._drafts = list(self._drafts), deque()
-            self._draft(done)
-        elif all(self._read(tree, self._reads[0].ask.kind) for tree in self._reads[0].trees):
-            done = [self._reads.popleft()]
-        now, pace = time.monotonic(), self._pass_s(1) / self.greeting.seconds[0]
+        """Drafts for all waiting requests in one batch, or prefills one chunk. If both are due, they take turns."""
+        started = time.monotonic()
+        drafts_turn = bool(self._draft_jobs) and self._prefilled_last
+        prefill = bool(self._prefill_jobs) and not drafts_turn
+        self._prefilled_last = prefill
+        finished = []
+        if not prefill:
+            finished = self._draft_jobs
+            self._draft_jobs = []
+            self._draft(finished)
+        elif all(self._prefill_chunk(task) for task in self._prefill_jobs[0].tasks):
+            finished = [self._prefill_jobs.popleft()]
+        now = time.monotonic()
         self.busy_seconds += now - started
-        return [
-            (job.target, DraftResponse(job.ask.number, [tree.rows for tree in job.trees], now - job.came_at, pace))
-            for job in done
-        ]
+        slowdown = self.pass_seconds(1) / self.info.seconds[0]
+        responses = []
+        for job in finished:
+            trees = [task.result for task in job.tasks]
+            responses.append((job.engine, DraftResponse(job.request.id, trees, now - job.arrived_at, slowdown)))
+        return responses
 
-    def _follow(self, target: Hashable, question: SequenceDelta) -> Sequence:
-        key, tokens = (target, question.sequence), self.tokenizer.checked(question.tokens, "tokens")
-        if opening := question.opening:
+    def _apply_delta(self, engine: Hashable, delta: SequenceDelta) -> Sequence:
+        """Appends the new tokens to the worker's copy of a sequence, which it first creates if need be."""
+        key = (engine, delta.sequence_id)
+        tokens = self._tokenizer.checked(delta.tokens, "tokens")
+        if delta.init:
             self._forget(*key)
-            table = PageTable(self.pool, self._runner.page_tokens, salt=opening.salt)
-            request, text = Request("", (), opening.sampling), IncrementalDetokenizer(self.tokenizer, [], ())
-            self.sequences[key] = Sequence(request, [], text, table, self._runner.max_len, frozenset())
-            self.sequences[key].prompt_tokens = opening.prompt_tokens
-        if key not in self.sequences or not (tokens or self.sequences[key].tokens):
-            raise ValueError(f"sequence {question.sequence} has no opening, or no tokens")
-        self.sequences[key].tokens += tokens
-        return self.sequences[key]
+            self.sequences[key] = self._new_sequence(delta.init)
+        sequence = self.sequences.get(key)
+        if sequence is None or not (tokens or sequence.tokens):
+            raise ValueError(f"sequence {delta.sequence_id} has no init, or no tokens")
+        sequence.tokens += tokens
+        return sequence
 
-    def _forget(self, target: Hashable, name: int) -> None:
-        if sequence := self.sequences.pop((target, name), None):
+    def _new_sequence(self, init: SequenceInit) -> Sequence:
+        sequence = Sequence(
+            request=Request("", (), init.sampling),
+            prompt=[],
+            detokenizer=IncrementalDetokenizer(self._tokenizer, [], ()),
+            kv=PageTable(self.pool, self.runner.page_tokens, salt=init.salt),
+            max_len=self.runner.max_len,
+            eos_token_ids=frozenset(),
+        )
+        sequence.prompt_tokens = init.prompt_tokens  # the sampling noise is keyed by the position in the output
+        return sequence
+
+    def _forget(self, engine: Hashable, sequence_id: int) -> None:
+        sequence = self.sequences.pop((engine, sequence_id), None)
+        if sequence:
             self._cache.release(sequence)
-            sequence.tokens = []  # jobs that still name it are answered with nothing
+            sequence.tokens = []  # the tasks that still name it get an empty result
 
-    def _fits(self, sequence: Sequence, fresh: int = 1) -> bool:
-        known = len(sequence.tokens)
-        return 0 < known <= self._runner.max_len and self._cache.grow(sequence, known, 0, fresh)
-
-    def _read(self, tree: _Tree, kind: RequestKind) -> bool:
-        """Whether it has finished with this sequence."""
-        sequence, guesses = tree.sequence, min(tree.question.depth, K_LIMIT) * (kind == RequestKind.REPLAY)
-        if not self._fits(sequence, guesses + 1):
-            return True
-        end, reached = len(sequence.tokens) - 1, self._cache.tables[sequence].num_computed_tokens
-        guesses = min(guesses, end - reached, self._runner.max_tokens)
-        if reached < end - max(0, guesses):
-            stretch = self._runner.prefill_tokens // _READS_IN_A_PREFILL
-            self._cache.catch_up({sequence: min(end - guesses, reached + stretch)})
+    def _reserve(self, sequence: Sequence, uncached: int = 1) -> bool:
+        length = len(sequence.tokens)
+        if not 0 < length <= self.runner.max_len:
             return False
-        if guesses > 0:
-            (rows,) = self._runner.run([self._cache.advance(sequence, end, guesses)], WIDTH)
-            tree.rows = [DraftNode(0, 0, choices) for choices in rows]
+        return self._cache.reserve(sequence, length, headroom_pages=0, uncached=uncached)
+
+    def _prefill_chunk(self, task: _Task) -> bool:
+        """Computes the next chunk of a prefill or a probe. Returns True if the task has finished."""
+        sequence = task.sequence
+        predictions = min(task.delta.depth, K_LIMIT) if task.request.kind == RequestKind.PROBE else 0
+        if not self._reserve(sequence, uncached=predictions + 1):
+            return True
+        end = len(sequence.tokens) - 1
+        computed = self._cache.tables[sequence].num_computed_tokens
+        predictions = max(0, min(predictions, end - computed, self.runner.max_tokens))
+        if computed < end - predictions:
+            chunk_tokens = self.runner.prefill_tokens // _PREFILL_CHUNK_DIVISOR
+            self._cache.catch_up({sequence: min(end - predictions, computed + chunk_tokens)})
+            return False
+        if predictions:
+            (rows,) = self.runner.run([self._cache.advance(sequence, end, sampled_rows=predictions)], BRANCHING)
+            task.result = [DraftNode(0, 0, top_k) for top_k in rows]
         return True
 
     def _draft(self, jobs: list[_Job]) -> None:
-        newest = {tree.sequence: (tree, job.ask) for job in jobs for tree in job.trees if tree.sequence.tokens}
-        near = [one for one in newest if self._cache.backlog(one) <= 2 * RIDING_TOKENS and self._fits(one)]
-        size = max(1, self._runner.max_tokens // _FIRST_PASS_TOKENS)
-        for first in range(0, len(near), size):
-            self._grow(dict(newest[sequence] for sequence in near[first : first + size]))
+        newest = {task.sequence: task for job in jobs for task in job.tasks if task.sequence.tokens}
+        ready = [
+            task
+            for sequence, task in newest.items()
+            if self._cache.backlog(sequence) <= 2 * MAX_DRAFT_BACKLOG_TOKENS and self._reserve(sequence)
+        ]
+        batch_size = max(1, self.runner.max_tokens // _INLINE_BACKLOG_TOKENS)
+        for first in range(0, len(ready), batch_size):
+            self._grow_trees(ready[first : first + batch_size])
 
-    def _grow(self, asks: dict[_Tree, DraftRequest]) -> None:
-        ends = {tree.sequence: len(tree.sequence.tokens) for tree in asks}
-        for sequence, end in ends.items():  # one that is asked twice at one length computes its root again
+    def _grow_trees(self, tasks: list[_Task]) -> None:
+        sequences = [task.sequence for task in tasks]
+        for sequence in sequences:  # one that is asked for twice at the same length computes its root again
             table = self._cache.tables[sequence]
-            table.computed = min(table.computed, end - 1)
-        self._cache.catch_up({sequence: end - _FIRST_PASS_TOKENS for sequence, end in ends.items()})
-        growing, forward_batch = (
-            list(asks),
-            [self._cache.advance(sequence, end, sampling_metadata=1) for sequence, end in ends.items()],
-        )
-        for level in range(1, K_LIMIT + 1):
-            for tree, rows in zip(growing, self._runner.run(forward_batch, WIDTH), strict=True):
-                self._branch(tree, rows, asks[tree], level)
-            growing = self._worthwhile([tree for tree in growing if tree.buds], asks)
-            if not (forward_batch := [self._span(tree, level) for tree in growing]):
-                break
-        for sequence in ends:
+            table.computed = min(table.computed, len(sequence.tokens) - 1)
+        self._cache.catch_up({sequence: len(sequence.tokens) - _INLINE_BACKLOG_TOKENS for sequence in sequences})
+        searches = [_BeamSearch(task) for task in tasks]
+        level = 0
+        while searches:
+            level += 1
+            results = self.runner.run([self._slice(search) for search in searches], BRANCHING)
+            for search, predicted in zip(searches, results, strict=True):
+                search.advance(predicted)
+            searches = self._worth_another_level([search for search in searches if self._can_deepen(search, level)])
+        for sequence in sequences:
             self._cache.keep(sequence, [])
 
-    def _branch(self, tree: _Tree, results: list[TopK], ask: DraftRequest, level: int) -> None:
-        buds, width = [], WIDTH if ask.price else 1
-        for bud, choices in zip(tree.buds, results, strict=True):
-            probabilities = _CALIBRATION.probabilities(guess_of(choices, {}).features)
-            choices = TopK(choices.tokens[:width], choices.probabilities[:width])
-            pairs = zip(choices.tokens, probabilities, strict=False)
-            buds += [_Bud(bud.probability * probability, len(tree.rows), token) for token, probability in pairs]
-            tree.rows.append(DraftNode(bud.parent, bud.token, choices))
-        likely = sorted((bud for bud in buds if bud.probability * tree.question.rate >= ask.floor), reverse=True)
-        tree.buds, known = likely[: min(width, MAX_TREE_NODES + 1 - len(tree.rows))], len(tree.sequence.tokens)
-        too_deep = level >= min(tree.question.depth, K_LIMIT) or known + level > self._runner.max_len
-        if too_deep or not self._cache.grow(tree.sequence, known + len(tree.rows) - 1 + len(tree.buds), 0):
-            tree.buds = []
+    def _slice(self, search: _BeamSearch) -> SequenceSlice:
+        sequence = search.task.sequence
+        known = self._cache.advance(sequence, len(sequence.tokens), sampled_rows=int(search.frontier == [ROOT]))
+        return search.growing.add_rows(known, search.frontier)
 
-    def _worthwhile(self, trees: list[_Tree], asks: dict[_Tree, DraftRequest]) -> list[_Tree]:
-        """Those of the asks that hope to earn more from another level than their wait for it costs."""
-        hopes: dict[int, float] = {}
-        for tree in trees:
-            ask = asks[tree]
-            hope = sum(bud.probability * tree.question.rate - ask.floor for bud in tree.buds)
-            hopes[id(ask)] = hopes.get(id(ask), 0) + hope
-        level_s = self._pass_s(max(1, sum(len(tree.buds) for tree in trees)))
-        return [tree for tree in trees if OPTIMISM * hopes[id(asks[tree])] >= asks[tree].price * level_s]
+    def _can_deepen(self, search: _BeamSearch, level: int) -> bool:
+        """Whether a search has a frontier within its limits. If so, this takes the KV slots for it."""
+        task = search.task
+        length = len(task.sequence.tokens)
+        if not search.frontier or level >= min(task.delta.depth, K_LIMIT) or length + level > self.runner.max_len:
+            return False
+        tokens = length + len(search.growing.slots) + len(search.frontier)
+        return self._cache.reserve(task.sequence, tokens, headroom_pages=0)
 
-    def _span(self, tree: _Tree, level: int) -> SequenceSlice:
-        table, first = self._cache.tables[tree.sequence], len(tree.rows) - 1
-        masks = [tree.masks[bud.parent] | 1 << slot for slot, bud in enumerate(tree.buds, first)]
-        tree.masks += masks
-        position, count = len(tree.sequence.tokens) - 1 + level, len(masks)
-        tokens, sampling_metadata = (
-            [bud.token for bud in tree.buds],
-            [tree.sequence.sampling_metadata(position)] * count,
-        )
-        return SequenceSlice(
-            table.pages, table.computed + first, tokens, [position] * count, table.computed, masks, sampling_metadata
-        )
-
-    def _pass_s(self, tokens: int) -> float:
-        return self._runner.costs.seconds(PassSize(tokens, 0, 0))
+    def _worth_another_level(self, searches: list[_BeamSearch]) -> list[_BeamSearch]:
+        """The searches of each request that expects more tokens from another level than its engine's wait costs."""
+        gains: dict[int, float] = {}
+        for search in searches:
+            key = id(search.task.request)
+            gains[key] = gains.get(key, 0) + search.expected_gain()
+        level_s = self.pass_seconds(max(1, sum(len(search.frontier) for search in searches)))
+        return [
+            search
+            for search in searches
+            if LOOKAHEAD_BONUS * gains[id(search.task.request)] >= search.task.request.tokens_per_s * level_s
+        ]

@@ -1,4 +1,4 @@
-"""A target's account of one draft worker: what it has been sent, what it owes, and how long it takes."""
+"""An engine's view of one draft worker."""
 
 import math
 import time
@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from queue import Empty
+from typing import NamedTuple
 
 from specfleet_api.generation import Sampling
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.remote.protocol import (
+    MAX_DRAFT_BACKLOG_TOKENS,
     DraftNode,
     DraftRequest,
     DraftResponse,
@@ -20,124 +22,162 @@ from specfleet_engine.speculation.remote.protocol import (
     WorkerConnection,
 )
 
-_ROWS = 2
-"""The usual nodes of a sequence in one level."""
-_PATIENCE, _GRACE_S, _LONGEST_WAIT_S = 2, 0.05, 1
-"""The deadline: this many times what the deepest draft should take, plus the grace."""
-_RISE, _FALL = 0.2, 0.5
-"""How fast the estimate of the overhead follows. An unused worker is measured only by probes, which are few."""
-_NEAR_S = 0.001
-RIDING_TOKENS = 48
-"""A worker that is further behind must read before it drafts."""
+_USUAL_NODES_PER_LEVEL = 2
+_DEADLINE_FACTOR = 2
+_DEADLINE_GRACE_S = 0.05
+_MAX_WAIT_S = 1
+"""deadline = min(2 * the expected time of the deepest draft + 0.05 s, 1 s)"""
+_INITIAL_OVERHEAD_S = 0.001
+_OVERHEAD_RISE_RATE = 0.2
+_OVERHEAD_FALL_RATE = 0.5
+"""The overhead's estimate falls faster than it rises, since only rare probes measure a worker that seems slow."""
+
+
+class DraftSpec(NamedTuple):
+    """How to draft for one sequence."""
+
+    depth: int
+    acceptance: float
 
 
 @dataclass(eq=False)
 class PendingRequest:
+    """A request that has been sent. The last three fields are set when its response arrives."""
+
     kind: RequestKind
-    known: dict[Sequence, int]
-    """Each sequence's length when it was asked."""
+    lengths: dict[Sequence, int]
+    """Each sequence's length when the request was sent."""
     sent_at: float
     deadline: float
     trees: dict[Sequence, list[DraftNode]] | None = None
-    seconds: float = 0
+    worker_s: float = 0
     levels: int = 0
 
 
 class WorkerHandle:
-    def __init__(self, link: WorkerConnection) -> None:
-        greeting = link.greeting
-        self.max_len, self.costs = greeting.max_len, CostCurve(greeting.sizes, list(greeting.seconds))
-        self.overhead_s = _NEAR_S
-        """What a round trip takes beyond the draft's passes: the network, and the worker's other targets."""
-        self.sent: dict[Sequence, int] = {}
-        """How many of each sequence's tokens it has."""
+    """Tracks what a worker has been sent, which responses are outstanding, and how long a round trip takes."""
+
+    def __init__(self, connection: WorkerConnection) -> None:
+        info = connection.info
+        self.max_len = info.max_len
+        self.costs = CostCurve(info.sizes, list(info.seconds))
+        self.sent_tokens: dict[Sequence, int] = {}
+        """How many tokens it has been sent, for each sequence that it keeps."""
         self.overdue: PendingRequest | None = None
-        """While it owes this, it is sent nothing, so a frozen worker costs one deadline."""
+        """A request that has missed its deadline. No other is sent meanwhile, so a frozen worker costs one deadline."""
         self.alive = True
-        self._link, self._numbers = link, count(1)
-        self._names: dict[Sequence, int] = {}
-        self._owed: dict[int, PendingRequest] = {}
-        self._done: list[PendingRequest] = []
+        self._overhead_s = _INITIAL_OVERHEAD_S
+        """What a round trip takes beyond the draft passes: the network, and the worker's other engines."""
+        self._connection = connection
+        self._ids = count(1)
+        self._sequence_ids: dict[Sequence, int] = {}
+        self._pending: dict[int, PendingRequest] = {}
+        self._completed: list[PendingRequest] = []
 
-    def seconds(self, sequences: int, levels: float) -> float:
-        return self.overhead_s + levels * self.costs.seconds(PassSize(_ROWS * sequences, 0, 0))
+    def round_trip_s(self, sequences: int, levels: float) -> float:
+        """The expected time of a request to draft so many levels for so many sequences."""
+        return self._overhead_s + levels * self.costs.seconds(PassSize(_USUAL_NODES_PER_LEVEL * sequences, 0, 0))
 
-    def presume_fast(self) -> None:
-        self.overhead_s, self.costs.pace = _NEAR_S, 1
+    def reset_estimates(self) -> None:
+        self._overhead_s = _INITIAL_OVERHEAD_S
+        self.costs.slowdown = 1
 
-    def knows(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) - self.sent[sequence] <= RIDING_TOKENS
+    def is_caught_up(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) - self.sent_tokens[sequence] <= MAX_DRAFT_BACKLOG_TOKENS
 
-    def open(self, sequence: Sequence) -> None:
-        self.sent[sequence], self._names[sequence] = 0, next(self._numbers)
-
-    def ask(
-        self, kind: RequestKind, wishes: Mapping[Sequence, tuple[int, float]], floor: float = 0, price: float = 0
-    ) -> PendingRequest:
-        """A wish is a depth and a rate."""
-        number, now = next(self._numbers), time.monotonic()
-        questions = [self._question(sequence, *wish) for sequence, wish in wishes.items()]
-        self._link.send(DraftRequest(number, kind, questions, floor=floor, price=price))
-        longest_s = self.seconds(len(wishes), max(depth for depth, _ in wishes.values()))
-        deadline = now + min(_PATIENCE * longest_s + _GRACE_S, _LONGEST_WAIT_S)
-        order = self._owed[number] = PendingRequest(kind, {one: len(one.tokens) for one in wishes}, now, deadline)
-        return order
+    def assign(self, sequence: Sequence) -> None:
+        self.sent_tokens[sequence] = 0
+        self._sequence_ids[sequence] = next(self._ids)
 
     def forget(self, sequence: Sequence) -> None:
-        del self.sent[sequence]
-        self._link.send(DraftRequest(0, RequestKind.DRAFT, [], (self._names.pop(sequence),)))
+        del self.sent_tokens[sequence]
+        self._connection.send(DraftRequest(0, RequestKind.DRAFT, [], forget=(self._sequence_ids.pop(sequence),)))
 
-    def wait(self, order: PendingRequest) -> bool:
-        """Whether the answer came by its deadline."""
-        while order.trees is None and self._take(order.deadline - time.monotonic()):
+    def send(
+        self,
+        kind: RequestKind,
+        specs: Mapping[Sequence, DraftSpec],
+        min_probability: float = 0,
+        tokens_per_s: float = 0,
+    ) -> PendingRequest:
+        request_id = next(self._ids)
+        now = time.monotonic()
+        deltas = [self._delta(sequence, spec) for sequence, spec in specs.items()]
+        request = DraftRequest(request_id, kind, deltas, min_probability=min_probability, tokens_per_s=tokens_per_s)
+        self._connection.send(request)
+        expected_s = self.round_trip_s(len(specs), max(spec.depth for spec in specs.values()))
+        deadline = now + min(_DEADLINE_FACTOR * expected_s + _DEADLINE_GRACE_S, _MAX_WAIT_S)
+        lengths = {sequence: len(sequence.tokens) for sequence in specs}
+        self._pending[request_id] = PendingRequest(kind, lengths, now, deadline)
+        return self._pending[request_id]
+
+    def wait(self, request: PendingRequest) -> bool:
+        """Waits for a response until its deadline, and says whether it came."""
+        while request.trees is None:
+            if not self._receive(timeout_s=request.deadline - time.monotonic()):
+                self.overdue = request
+                return False
+        return True
+
+    def poll(self) -> list[PendingRequest]:
+        """The requests that have been answered since the last call. It does not wait."""
+        while self._receive(timeout_s=0):
             pass
-        if order.trees is None:
-            self.overdue = order
-        return order.trees is not None
+        completed = self._completed
+        self._completed = []
+        return completed
 
-    def answered(self) -> list[PendingRequest]:
-        """Since the last call."""
-        while self._take(0):
-            pass
-        done, self._done = self._done, []
-        return done
+    def _delta(self, sequence: Sequence, spec: DraftSpec) -> SequenceDelta:
+        sent = self.sent_tokens[sequence]
+        self.sent_tokens[sequence] = len(sequence.tokens)
+        init = None
+        if not sent:
+            params = sequence.sampling
+            sampling = Sampling(params.temperature, params.top_p, params.top_k, sequence.seed, choice=params.choice)
+            init = SequenceInit(sampling, sequence.prompt_tokens, sequence.kv.salt)
+        return SequenceDelta(self._sequence_ids[sequence], sequence.tokens[sent:], init, spec.depth, spec.acceptance)
 
-    def _question(self, sequence: Sequence, depth: int, rate: float) -> SequenceDelta:
-        opening = None
-        if not self.sent[sequence]:
-            own = sequence.sampling
-            sampling = Sampling(own.temperature, own.top_p, own.top_k, sequence.seed, choice=own.choice)
-            opening = SequenceInit(sampling, sequence.prompt_tokens, sequence.kv.salt)
-        tokens, self.sent[sequence] = sequence.tokens[self.sent[sequence] :], len(sequence.tokens)
-        return SequenceDelta(self._names[sequence], tokens, opening, depth, rate)
-
-    def _take(self, wait_s: float) -> bool:
+    def _receive(self, timeout_s: float) -> bool:
+        """Takes one response. Returns False if none came in time, or if the connection has ended."""
+        if not self.alive:
+            return False
         try:
-            item = self._link.answers.get(wait_s > 0, max(wait_s, 0)) if self.alive else None
+            item = self._connection.responses.get(block=timeout_s > 0, timeout=max(timeout_s, 0))
         except Empty:
             return False
         if item is None:
             self.alive = False
-        elif order := self._owed.pop(item[0].number, None):
-            self._settle(order, *item)
-        return self.alive
+            return False
+        response, arrived_at = item
+        request = self._pending.pop(response.id, None)
+        if request:
+            self._complete(request, response, arrived_at)
+        return True
 
-    def _settle(self, order: PendingRequest, answer: DraftResponse, came_at: float) -> None:
-        order.trees, order.seconds = dict(zip(order.known, answer.trees, strict=False)), answer.seconds
-        order.levels = max(map(_levels, answer.trees), default=0)
-        self.costs.pace = answer.pace if 0 < answer.pace < math.inf else 1
-        own_s = self.seconds(len(order.known), order.levels) - self.overhead_s
-        error = (
-            came_at - order.sent_at - (own_s if order.kind == RequestKind.DRAFT else answer.seconds) - self.overhead_s
-        )
-        self.overhead_s = max(0, self.overhead_s + (_RISE if error > 0 else _FALL) * min(error, _LONGEST_WAIT_S))
-        self.overdue = None if order is self.overdue else self.overdue
-        self._done.append(order)
+    def _complete(self, request: PendingRequest, response: DraftResponse, arrived_at: float) -> None:
+        request.trees = dict(zip(request.lengths, response.trees, strict=False))
+        request.worker_s = response.seconds
+        request.levels = max(map(_count_levels, response.trees), default=0)
+        self.costs.slowdown = response.slowdown if 0 < response.slowdown < math.inf else 1
+        if request.kind == RequestKind.DRAFT:
+            expected_s = self.round_trip_s(len(request.lengths), request.levels)
+        else:
+            expected_s = self._overhead_s + response.seconds
+        error_s = min(arrived_at - request.sent_at - expected_s, _MAX_WAIT_S)
+        rate = _OVERHEAD_RISE_RATE if error_s > 0 else _OVERHEAD_FALL_RATE
+        self._overhead_s = max(0, self._overhead_s + rate * error_s)
+        if request is self.overdue:
+            self.overdue = None
+        self._completed.append(request)
 
 
-def _levels(rows: list[DraftNode]) -> int:
-    """Rows come level by level."""
-    levels, index = int(bool(rows)), len(rows) - 1
+def _count_levels(nodes: list[DraftNode]) -> int:
+    """How many draft passes made a tree. Nodes come level by level, so the last one is among the deepest."""
+    if not nodes:
+        return 0
+    levels = 1
+    index = len(nodes) - 1
     while index > 0:
-        levels, index = levels + 1, rows[index].parent
+        levels += 1
+        index = nodes[index].parent
     return levels

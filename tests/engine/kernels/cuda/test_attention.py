@@ -60,7 +60,7 @@ class Text:
         cache, size = paged.cache, len(self.positions)
         visible = torch.ones(size, size, dtype=torch.bool).tril()
         visible[self.context_len :, self.context_len :] = False
-        for node in range(1, self.tree.drafts + 1):
+        for node in range(1, self.tree.num_drafts + 1):
             visible[self.context_len - 1 + node, [self.context_len - 1 + step for step in self.tree.lineage(node)]] = (
                 True
             )

@@ -90,7 +90,7 @@ def test_a_chain_that_the_gpu_grows_is_the_chain_that_the_host_grows(engine, ref
     for one in (engine, reference):
         run(one, MIXED[::2], fixed(4))
     assert [tree.tokens for tree in ours] == [tree.tokens for tree in theirs]
-    assert max(tree.drafts for tree in ours) == 4
+    assert max(tree.num_drafts for tree in ours) == 4
 
 
 def test_the_target_as_its_own_draft_is_right_on_every_branch(tiny):

@@ -21,25 +21,25 @@ def unseen(count, length=PROMPT_TOKENS, **sampling):
     return [ask(tuple(prompt), **{"max_tokens": 20} | sampling) for prompt in prompts.tolist()]
 
 
-def watch_guesses(engine):
+def watch_predictions(engine):
     """A list that gains, for every node that the head is run on: the known tokens, the path, and the head's choices."""
-    seen, model = [], engine.speculator.model
-    choose = model._choose
+    seen, model = [], engine.speculator.draft
+    predict = model._predict
 
-    def observed_tokens(sizer, frontier):
-        results = choose(sizer, frontier)
+    def recording(sizer, frontier):
+        results = predict(sizer, frontier)
         for (sequence, nodes), rows in zip(frontier.items(), results, strict=True):
-            paths = map(sizer.trees[sequence].path, nodes)
+            paths = map(sizer.trees[sequence].path_tokens, nodes)
             seen.extend((tuple(sequence.tokens), path, choices) for path, choices in zip(paths, rows, strict=True))
         return results
 
-    model._choose = observed_tokens
+    model._predict = recording
     return seen
 
 
 @torch.no_grad()
-def check_guesses(teacher, head, seen):
-    """A sample of the greedy choices, and their chances, must be those of the head in plain PyTorch."""
+def check_predictions(teacher, head, seen):
+    """A sample of the greedy choices, and their probabilities, must be those of the head in plain PyTorch."""
     assert seen
     seen = random.Random(0).sample(seen, min(len(seen), _CHECKED))
     longest = max(len(known) + len(path) for known, path, _ in seen)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_engine.executor.cost_model import CostCurve
 from tests.engine.kernels.cuda.support import DEVICE
-from tests.engine.speculation.heads.support import check_guesses, serve, unseen, watch_guesses
+from tests.engine.speculation.heads.support import check_predictions, serve, unseen, watch_predictions
 from tests.support.engine import LOOP, adaptive, ask, fixed, forked, run, solo, watch_trees
 from tests.support.head_training import HIDDEN, LAYERS, Eagle, Medusa, Teacher
 from tests.support.kv import push_out
@@ -46,11 +46,11 @@ def test_an_untrained_head_changes_nothing_and_is_right_only_by_chance(trained, 
 def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_choices(trained, kind, backend):
     engine = serve(trained, trained.folders[kind], backend=backend, max_tokens=24)
     requests = [*unseen(2), ask("a", max_tokens=12), ask(LOOP[:50], max_tokens=12), *unseen(1)]
-    seen, trees = watch_guesses(engine), watch_trees(engine)
+    seen, trees = watch_predictions(engine), watch_trees(engine)
     for _ in range(2):  # the second time, lookup knows the replies
         assert run(engine, requests, adaptive(3)) == solo(trained.plain, requests)
     assert any(map(forked, trees)) and any(len(path) == 2 for _, path, _ in seen)
-    check_guesses(trained.teacher, trained.heads[kind], seen)
+    check_predictions(trained.teacher, trained.heads[kind], seen)
     assert engine.pool.free == engine.pool.pages
 
 
@@ -58,25 +58,25 @@ def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_cho
 def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatch):
     monkeypatch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
     engine = serve(trained, trained.folders[kind], backend="cuda", device=DEVICE.type, max_tokens=16)
-    seen, requests = watch_guesses(engine), unseen(1, max_tokens=5)
+    seen, requests = watch_predictions(engine), unseen(1, max_tokens=5)
     assert run(engine, requests, fixed(2)) == solo(trained.plain, requests)
     assert any(path for _, path, _ in seen)
-    check_guesses(trained.teacher, trained.heads[kind], seen)
+    check_predictions(trained.teacher, trained.heads[kind], seen)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefix_caching": False}, {"host_offload": "1Mi"}], ids=str)
 @pytest.mark.parametrize("policy", [fixed(2), adaptive(3)], ids=["chain", "tree"])
 def test_preempted_requests_get_the_heads_own_choices(trained, kind, settings, policy):
     engine = serve(trained, trained.folders[kind], kv_size="330Ki", max_model_len=64, **settings)
-    seen, requests = watch_guesses(engine), unseen(4, max_tokens=50)
+    seen, requests = watch_predictions(engine), unseen(4, max_tokens=50)
     assert run(engine, requests, policy) == run(trained.plain, requests)
     assert engine.stats.preemptions and engine.pool.free == engine.pool.pages
-    check_guesses(trained.teacher, trained.heads[kind], seen)
+    check_predictions(trained.teacher, trained.heads[kind], seen)
 
 
 def test_a_prefix_that_was_cached_in_fallback_and_offloaded_gets_the_heads_own_choices(trained, kind):
     engine = serve(trained, trained.folders[kind], kv_size="512Ki", max_model_len=128, host_offload="1Mi")
-    (request,), seen = unseen(1, length=40), watch_guesses(engine)
+    (request,), seen = unseen(1, length=40), watch_predictions(engine)
     (reply,) = run(engine, [request], adaptive(0))
     push_out(engine)
     run(engine, [ask(LOOP[:100])])
@@ -84,12 +84,12 @@ def test_a_prefix_that_was_cached_in_fallback_and_offloaded_gets_the_heads_own_c
     assert not seen
     assert run(engine, [resumed], fixed(3))[0].tokens == reply.tokens[9:]
     assert run(engine, [request]) == [reply] and engine.stats.swapped_in == 3
-    check_guesses(trained.teacher, trained.heads[kind], seen)
+    check_predictions(trained.teacher, trained.heads[kind], seen)
 
 
 def test_a_running_request_falls_back_and_recovers(trained, kind):
     engine, requests = serve(trained, trained.folders[kind]), unseen(2, max_tokens=50)
-    seen, policies, loans = watch_guesses(engine), iter([fixed(3)] * 3 + [fixed(0)] * 20), []
+    seen, policies, loans = watch_predictions(engine), iter([fixed(3)] * 3 + [fixed(0)] * 20), []
 
     def switch():
         engine.set_policy(next(policies, fixed(3)))
@@ -97,12 +97,12 @@ def test_a_running_request_falls_back_and_recovers(trained, kind):
 
     assert run(engine, requests, fixed(3), switch) == run(trained.plain, requests)
     assert not any(loans[3:23]) and max(len(known) for known, _, _ in seen) > 45
-    check_guesses(trained.teacher, trained.heads[kind], seen)
+    check_predictions(trained.teacher, trained.heads[kind], seen)
 
 
 def test_a_probe_counts_the_first_levels_hits_in_fallback(trained, kind):
     engine, (request,) = serve(trained, trained.folders[kind]), unseen(1, max_tokens=60)
-    engine.speculator.probe.clock = lambda: 0  # so the first probe is the only one
+    engine.speculator.draft.probe_timer.clock = lambda: 0  # so the first probe is the only one
     (reply,) = run(engine, [request], adaptive(0, probe=True, lookup=False))
     stats, ids = engine.stats, trained.known.new_tensor([[*request.prompt, *reply.tokens]])
     right = next(trained.heads[kind](trained.teacher.states(ids), ids))[0, :-2].argmax(1) == ids[0, 2:]
@@ -152,9 +152,9 @@ def test_other_targets_give_a_head_the_states_that_transformers_has(trained, kin
         target := save_model(tmp_path, **family | {"num_hidden_layers": LAYERS, "max_position_embeddings": 64})
     )
     head, engine = copy.copy(trained.heads[kind]), serve(SimpleNamespace(target=target), trained.folders[kind])
-    head.table, seen = teacher.table, watch_guesses(engine)
+    head.table, seen = teacher.table, watch_predictions(engine)
     run(engine, unseen(1, max_tokens=12), fixed(2))
-    check_guesses(teacher, head, seen)
+    check_predictions(teacher, head, seen)
 
 
 def test_medusa_drafts_under_eviction(trained):

@@ -15,7 +15,7 @@ from specfleet_api.settings import DraftChoice, EngineSettings, StartupError
 from specfleet_engine.loader.rank import load_rank
 from specfleet_engine.server.draft_control import DraftControl
 from specfleet_engine.speculation.remote.worker import DraftWorker
-from tests.engine.speculation.heads.support import check_guesses, serve, unseen, watch_guesses
+from tests.engine.speculation.heads.support import check_predictions, serve, unseen, watch_predictions
 from tests.support.engine import build, fixed, run
 from tests.support.head_training import EAGLE_LAYER, HIDDEN, Eagle, Medusa, save_head
 from tests.support.tiny_models import VOCAB
@@ -23,9 +23,9 @@ from tests.support.tiny_models import VOCAB
 
 def check(trained, head, folder):
     engine = serve(trained, folder)
-    seen = watch_guesses(engine)
+    seen = watch_predictions(engine)
     run(engine, unseen(2, max_tokens=8), fixed(3))
-    check_guesses(trained.teacher, head, seen)
+    check_predictions(trained.teacher, head, seen)
 
 
 @pytest.fixture(autouse=True)
