@@ -1,3 +1,5 @@
+"""The memory that `specfleet plan` predicts, against what an engine really loads."""
+
 import json
 import os
 import subprocess
@@ -41,7 +43,8 @@ def test_weights_and_pages_are_those_that_an_engine_loads(plan, tiny, tmp_path, 
     spec = on_cpu(tiny, **kv)
     spec["target"] |= {"model": save_model(tmp_path / "moe", **target)} if target is QWEN3_MOE else target
     spec["draft"] |= draft
-    memory, loaded = plan(spec)["engine"]["memory"], load_rank(settings_of(spec))
+    memory = plan(spec)["engine"]["memory"]
+    loaded = load_rank(settings_of(spec))
     assert memory["weight_bytes"] + memory["draft_bytes"] == loaded.weight_bytes
     assert memory["kv_bytes"] == loaded.models_and_caches[0][1].memory.numel()
     assert memory["token_bytes"] == [cache.offsets[-1] for _, cache in loaded.models_and_caches]
@@ -58,17 +61,17 @@ def test_a_worker_has_the_pages_of_a_real_one_and_the_engine_holds_no_draft(plan
 
 def test_an_engine_runs_as_many_sequences_as_predicted(plan, tiny):
     spec = on_cpu(tiny, size="1Mi")
-    room = plan(spec, "--context=200")["sequences"][0]
+    capacity = plan(spec, "--context=200")["sequences"][0]
     engine = load_engine(settings_of(spec | {"draft": None}))
-    for index in range(2 * room["plain"]):
+    for index in range(2 * capacity["plain"]):
         prompt = chr(65 + index) * 195
         engine.add(engine.prepare(Request(str(index), prompt, Sampling(max_tokens=5, ignore_eos=True))))
     most = 0
     while engine.busy:
         engine.step()
         most = max(most, len(engine.scheduler.running))
-    assert room["plain"] - 1 <= most <= room["plain"]  # admission leaves each running sequence a page
-    assert room["speculating"] == room["plain"] // 2
+    assert capacity["plain"] - 1 <= most <= capacity["plain"]  # admission leaves each running sequence a page
+    assert capacity["speculating"] == capacity["plain"] // 2
 
 
 @pytest.mark.parametrize("shape", ["8b", "8x7b"])
@@ -80,7 +83,7 @@ def test_weights_are_the_parameters_that_transformers_counts(plan, shape):
 
 
 def test_auto_quantises_a_draft_on_a_gpu_as_its_back_end_does(plan):
-    drafts = [{"model": "1b", "quantization": wish} for wish in ("auto", "int8" if CudaKernels.fast_int8 else "none")]
+    drafts = [{"model": "1b", "quantization": kind} for kind in ("auto", "int8" if CudaKernels.fast_int8 else "none")]
     auto, named = (plan(llama() | {"draft": draft}, "--gpu=H100")["engine"] for draft in drafts)
     assert auto == named
 
@@ -141,11 +144,11 @@ def test_the_memory_of_this_machine_does_not_count(plan):
     assert plan(llama("70b", device="cpu", kvCache={"hostOffload": {"size": "4Ti"}}), "--memory=5Ti")["fits"]
 
 
-def test_eviction_holds_more_long_sequences_and_its_tallies_take_memory(plan):
+def test_eviction_holds_more_long_sequences_and_its_attention_scores_take_memory(plan):
     kvs = [{}, *({"eviction": {"policy": policy, "budget": 2048}} for policy in ("SlidingWindow", "H2O"))]
-    whole, window, return_attention_scores = (plan(llama(kvCache=kv), "--gpu=H100") for kv in kvs)
-    assert window["sequences"][1]["plain"] // 4 == whole["sequences"][1]["plain"]
-    more = return_attention_scores["engine"]["memory"]["working_bytes"] - window["engine"]["memory"]["working_bytes"]
+    no_eviction, window, h2o = (plan(llama(kvCache=kv), "--gpu=H100") for kv in kvs)
+    assert window["sequences"][1]["plain"] // 4 == no_eviction["sequences"][1]["plain"]
+    more = h2o["engine"]["memory"]["working_bytes"] - window["engine"]["memory"]["working_bytes"]
     assert more == pytest.approx(64 << 20, rel=0.02)
 
 
@@ -167,8 +170,8 @@ def test_only_the_config_is_downloaded(tiny, tmp_path):
 def test_the_total_is_within_a_tenth_of_a_real_servers_resident_memory(tmp_path):
     spec = {"target": {"model": SMALL, "maxModelLen": 2048}, "draft": {"model": SMALL}, "kvCache": {"size": "192Mi"}}
     spec |= {"device": "cpu", "batching": {"maxTokens": 512}}
-    memory, loaded_rank = predicted_and_resident(Spec.model_validate(spec), tmp_path)
-    assert memory.total_bytes == pytest.approx(loaded_rank, rel=0.1)
+    memory, resident_bytes = predicted_and_resident(Spec.model_validate(spec), tmp_path)
+    assert memory.total_bytes == pytest.approx(resident_bytes, rel=0.1)
 
 
 def test_eviction_beyond_a_sliding_window_is_refused_as_the_engine_would(run, tmp_path):

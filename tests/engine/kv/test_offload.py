@@ -9,7 +9,8 @@ from specfleet_engine.kv.pool import PageKey, PageKind
 from tests.support.engine import LOOP, PLAIN, ask, build, fixed, run, solo, stream, submit
 from tests.support.kv import PAGE_BYTES, push_out, watch_target
 
-CROWD = [ask(f"prompt {index}", temperature=1, seed=index, max_tokens=120) for index in range(8)]
+REQUESTS = [ask(f"prompt {index}", temperature=1, seed=index, max_tokens=120) for index in range(8)]
+"""Together they need more pages than the pool has."""
 
 
 def tiered(tiny, host_pages, pages=16, **settings):
@@ -18,26 +19,26 @@ def tiered(tiny, host_pages, pages=16, **settings):
 
 
 @pytest.fixture(scope="module")
-def wanted(tiny):
-    return solo(build(tiny.target, prefix_caching=False), CROWD)
+def expected(tiny):
+    return solo(build(tiny.target, prefix_caching=False), REQUESTS)
 
 
 @pytest.mark.parametrize("policy", [PLAIN, fixed(4)])
 @pytest.mark.parametrize("prefix_caching", [True, False])
-def test_preempted_requests_come_back_without_recomputation(tiny, wanted, policy, prefix_caching):
+def test_preempted_requests_come_back_without_recomputation(tiny, expected, policy, prefix_caching):
     engine = tiered(tiny, 64, prefix_caching=prefix_caching)
     computed = watch_target(engine)
-    assert run(engine, CROWD, policy) == wanted
+    assert run(engine, REQUESTS, policy) == expected
     assert engine.stats.preemptions > 3 and engine.stats.swapped_in > 3
     assert len(computed) + engine.stats.accepted_tokens == 8 * (8 + 119)
     assert prefix_caching or (engine.stats.host_used, engine.pool.cached) == (0, 0)
 
 
 @pytest.mark.parametrize("host_pages", [1, 3])
-def test_what_a_full_tier_loses_is_computed_again(tiny, wanted, host_pages):
+def test_what_a_full_tier_loses_is_computed_again(tiny, expected, host_pages):
     engine = tiered(tiny, host_pages)
     computed = watch_target(engine)
-    assert run(engine, CROWD, PLAIN) == wanted
+    assert run(engine, REQUESTS, PLAIN) == expected
     assert len(computed) > 8 * (8 + 119)
 
 
@@ -56,14 +57,15 @@ def test_a_cold_prefix_comes_back(tiny, ahead):
 
 def test_a_full_tier_keeps_the_pages_that_are_being_fetched(tiny):
     engine = tiered(tiny, 12, mode="disabled")
-    pool, request = engine.pool, ask(LOOP + ".", max_tokens=1)
+    pool = engine.pool
+    request = ask(LOOP + ".", max_tokens=1)
     run(engine, [request])
     for page in [pool.take() for _ in range(pool.pages)]:
         pool.release(pool.cache_page(page, PageKey(PageKind.TARGET, bytes([page]))))
     assert stream(engine, [request])[0][-1].cached_tokens == 192
 
 
-def test_saving_ahead_comes_to_rest_with_a_small_tier(tiny):
+def test_saving_ahead_stops_with_a_small_tier(tiny):
     engine = tiered(tiny, 8, mode="disabled")
     run(engine, [ask(LOOP, max_tokens=60)])
     for _ in range(5):
@@ -74,7 +76,8 @@ def test_saving_ahead_comes_to_rest_with_a_small_tier(tiny):
 @pytest.mark.parametrize(("kind", "pages"), [("int8", 51), ("fp8", 51), ("fp4", 113)])
 def test_a_smaller_format_holds_more_and_rounds_each_page_once(tiny, kind, pages):
     engine = tiered(tiny, 16, host_offload_dtype=KvDtype(kind), mode="disabled")
-    runner, rounded = engine.target.runner, HeadFormat(KvDtype(kind), torch.float32, 16)
+    runner = engine.target.runner
+    rounded = HeadFormat(KvDtype(kind), torch.float32, 16)
 
     def first_page():
         sequence = submit(engine, ask(LOOP), "a")
@@ -84,7 +87,9 @@ def test_a_smaller_format_holds_more_and_rounds_each_page_once(tiny, kind, pages
         push_out(engine)
         return values
 
-    exact, once, twice = first_page(), first_page(), first_page()
+    exact = first_page()
+    once = first_page()
+    twice = first_page()
     assert torch.equal(once, rounded.unpack(rounded.pack(exact))) and not torch.equal(once, exact)
     assert torch.equal(twice, once)
     assert engine.stats.host_pages == pages
@@ -92,7 +97,7 @@ def test_a_smaller_format_holds_more_and_rounds_each_page_once(tiny, kind, pages
 
 def test_a_request_that_leaves_while_swapped_out_leaves_nothing(tiny):
     engine = tiered(tiny, 64, prefix_caching=False, mode="disabled")
-    sequences = [submit(engine, request, str(index)) for index, request in enumerate(CROWD)]
+    sequences = [submit(engine, request, str(index)) for index, request in enumerate(REQUESTS)]
     while not engine.stats.host_used:
         engine.step()
     for sequence in sequences:

@@ -33,7 +33,8 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_logits_match_transformers(model, backend):
     tokens = some_tokens(230)
-    expected, rig = oracle_logits(model, tokens), Rig(model, backend)
+    expected = oracle_logits(model, tokens)
+    rig = Rig(model, backend)
     assert (
         error(torch.cat([rig.logits(rig.line(tokens[:229])), rig.logits(rig.line(tokens[229:], 229))]), expected) < 1e-5
     )
@@ -44,13 +45,15 @@ def test_logits_match_transformers(model, backend):
 
 @pytest.mark.parametrize("variant", BUILDS)
 def test_cpu_logits_do_not_depend_on_the_batch_by_a_single_bit(model, variant):
-    rig, tokens = Rig(model, variant, torch.bfloat16), some_tokens(40)
+    rig = Rig(model, variant, torch.bfloat16)
+    tokens = some_tokens(40)
     together = rig.logits(rig.line(some_tokens(50, seed=1), pages=rig.other_pages), rig.line(tokens))[50:]
     assert torch.equal(together, torch.cat([rig.logits(rig.line([token], at)) for at, token in enumerate(tokens)]))
 
 
 def test_speculation_gives_the_tokens_of_transformers(model):
-    engine, request = assume_costs(build(model, model, kv_size="8Mi")), ask(LOOP[:40], max_tokens=30)
+    engine = assume_costs(build(model, model, kv_size="8Mi"))
+    request = ask(LOOP[:40], max_tokens=30)
     expected = oracle_greedy(model, engine.tokenizer.encode(request.prompt), 30)
     assert [solo(engine, [request], policy)[0].tokens for policy in (fixed(4), adaptive())] == [expected] * 2
     sampled = [ask("a", 0.8, seed=seed) for seed in range(3)]
@@ -59,7 +62,8 @@ def test_speculation_gives_the_tokens_of_transformers(model):
 
 
 def test_memory_counts_every_expert_and_a_token_only_the_chosen(model):
-    config, stored = read_config(Path(model)), sum(w.numel() for w in oracle(model).parameters() if w.dim() > 1)
+    config = read_config(Path(model))
+    stored = sum(w.numel() for w in oracle(model).parameters() if w.dim() > 1)
     table = config.vocabulary * config.hidden
     assert config.weight_bytes(torch.float32, False) == 4 * (stored + config.tied * table)
     experts = config.experts
@@ -73,8 +77,8 @@ def test_the_cost_curve_sees_that_more_tokens_read_more_experts(tmp_path, monkey
 
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
 
-    def read_experts(_, plan, width):
-        ids = torch.tensor([token for span in plan for token in span.tokens])
+    def read_experts(_, forward_batch, width):
+        ids = torch.tensor([token for seq_slice in forward_batch for token in seq_slice.tokens])
         (scores,) = oracle(folder)(ids[:, None], output_router_logits=True).router_logits
         clock.now += len(scores.topk(2).indices.unique())
 

@@ -27,7 +27,8 @@ def biased(tmp_path_factory):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_nodes_window_goes_by_its_position_and_not_its_slot(model, backend):
-    rig, prompt = Rig(model, backend), some_tokens(64)
+    rig = Rig(model, backend)
+    prompt = some_tokens(64)
     tree = random_tree(prompt[-1], MAX_TREE_NODES)
     rig.logits(rig.line(prompt[:-1]))
     logits = rig.logits(rig.fork(tree, 63))
@@ -39,7 +40,8 @@ def test_a_nodes_window_goes_by_its_position_and_not_its_slot(model, backend):
 @pytest.mark.parametrize("variant", BUILDS)
 @pytest.mark.parametrize("kind", KvDtype)
 def test_cpu_logits_do_not_depend_on_batch_chunking_or_tree_by_a_single_bit(model, variant, kind):
-    rig, prompt = Rig(model, variant, torch.bfloat16, kind=kind), some_tokens(75)
+    rig = Rig(model, variant, torch.bfloat16, kind=kind)
+    prompt = some_tokens(75)
     tree = random_tree(prompt[-1], 40)
     path = path_to(tree, 40)
     rig.logits(rig.line(prompt[:-1]))
@@ -51,7 +53,8 @@ def test_cpu_logits_do_not_depend_on_batch_chunking_or_tree_by_a_single_bit(mode
 
 @pytest.mark.parametrize("variant", BUILDS)
 def test_the_cpu_does_not_read_pages_behind_the_window(model, variant):
-    rig, tokens = Rig(model, variant), some_tokens(101)
+    rig = Rig(model, variant)
+    tokens = some_tokens(101)
     rig.logits(rig.line(tokens[:100]))
     rig.cache.memory[rig.pages[:2]] = 255
     assert error(rig.logits(rig.line(tokens[100:], 100)), oracle_logits(model, tokens)[100:]) < 1e-4
@@ -61,13 +64,15 @@ def test_the_cpu_does_not_read_pages_behind_the_window(model, variant):
 @pytest.mark.parametrize("kind", [KvDtype.FP8, KvDtype.INT8, KvDtype.FP4])
 def test_a_quantised_cache_gives_what_the_reference_gives(biased, variant, kind):
     """A value at a tie may round the other way, so the typical row is judged."""
-    rigs, tokens = [Rig(biased, backend, kind=kind) for backend in (variant, "reference")], some_tokens(120)
-    ours, theirs = (rig.logits(rig.line(tokens)) for rig in rigs)
-    assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1))[21:].median() < 1e-4
+    rigs = [Rig(biased, backend, kind=kind) for backend in (variant, "reference")]
+    tokens = some_tokens(120)
+    logits, expected = (rig.logits(rig.line(tokens)) for rig in rigs)
+    assert ((logits - expected).norm(dim=1) / expected.norm(dim=1))[21:].median() < 1e-4
 
 
 def test_a_draft_and_a_target_need_not_have_the_same_window(tiny, tmp_path):
-    sliding, prompt = save_model(tmp_path, **MISTRAL), some_tokens(24)
+    sliding = save_model(tmp_path, **MISTRAL)
+    prompt = some_tokens(24)
     for target, draft in ((tiny.target, sliding), (sliding, tiny.target)):
         engine = assume_costs(build(target, draft, **SMALL))
         assert run(engine, [ask(tuple(prompt))], adaptive())[0].tokens == oracle_greedy(target, prompt, 40)
@@ -78,19 +83,22 @@ def test_eviction_is_refused_unless_the_window_never_slides(tmp_path):
     model = save_model(tmp_path, **MISTRAL | {"sliding_window": 100})
     with pytest.raises(StartupError, match=r"window of 100 tokens; turn eviction off, or lower .* from 2048 to 100"):
         build(model, **EVICTING)
-    engine, request = build(model, max_model_len=100, **EVICTING), ask(LOOP[:50], max_tokens=45)
+    engine = build(model, max_model_len=100, **EVICTING)
+    request = ask(LOOP[:50], max_tokens=45)
     same_weights = build(save_model(tmp_path / "llama"), **EVICTING)
     assert solo(engine, [request]) == solo(same_weights, [request]) and engine.stats.evicted_tokens
 
 
 def test_under_eviction_a_mixtrals_length_defaults_to_its_window(tmp_path):
     model = save_model(tmp_path, **MIXTRAL, sliding_window=100)
-    evicting, plain = build(model, **EVICTING).info, build(model, **SMALL).info
+    evicting = build(model, **EVICTING).info
+    plain = build(model, **SMALL).info
     assert (evicting.max_model_len, plain.max_model_len, evicting.fingerprint) == (100, 2048, plain.fingerprint)
 
 
 def test_under_eviction_a_draft_stops_at_its_window(tiny, biased):
-    engine, request = build(tiny.target, biased, **EVICTING), ask("a", max_tokens=50)
+    engine = build(tiny.target, biased, **EVICTING)
+    request = ask("a", max_tokens=50)
     assert engine.speculator.draft.runner.max_len == 21
     assert engine.drafts.read(engine.drafts.open(DraftChoice(biased)))().runner.max_len == 21
     assert run(engine, [request], fixed(3)) == solo(engine, [request])
