@@ -1,4 +1,4 @@
-"""The prefix cache, the host tier and eviction on a real model, one section a run. docs/kv.md has the results."""
+"""The prefix cache, the host tier and eviction on a real model, one section a run. docs/benchmarks.md has the results."""
 
 import argparse
 import gc

@@ -27,10 +27,7 @@ def read_text(path: Path) -> str:
         raise _refusal(path, "", _not_text(encoding))
     if "\0" in text:
         raise _refusal(path, text[: text.index("\0")], _not_text(encoding))
-    if "\n\ufeff" in text:
-        before = text[: text.index("\n\ufeff") + 1]
-        raise _refusal(path, before, "it starts with a byte-order mark, as when files are joined; remove the mark")
-    return text.removesuffix(_DOS_END_OF_FILE)
+    return text.replace("\n\ufeff", "\n").removesuffix(_DOS_END_OF_FILE)  # joined files keep each part's mark
 
 
 def _not_text(encoding: str) -> str:

@@ -28,8 +28,7 @@ _Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)  
 
 def read_manifest(data: bytes) -> list[tuple[str, Spec]]:
     """Returns the name and spec of each SpeculativeDeployment. Objects of other kinds are ignored."""
-    if b"\n" + BOM_UTF8 in data:  # YAML would take it for an invisible part of a key
-        raise PlanError("a line starts with a byte-order mark, as when files are joined; remove the mark")
+    data = data.replace(b"\n" + BOM_UTF8, b"\n")  # joined files keep each part's mark, which would join a key
     try:
         nodes = count()
         for node in yaml.compose_all(data, _Loader):

@@ -37,6 +37,7 @@ SAVED = {
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "utf-32-be": lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
+    "joined": lambda text: b"\n".join(line.encode("utf-8-sig") for line in text.split("\n")),
     "ctrl-z": lambda text: text.encode() + b"\x1a",
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -72,7 +73,6 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form, saved):
         (b"7", "an object or a string"),
         (b'{"prompt": "caf\xe9"}', "save the file as UTF-8"),
         (b'{"prompt": "a\0"}', "save the file as UTF-8"),
-        (codecs.BOM_UTF8 + b'{"prompt": "a"}', "byte-order mark"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, problem):
@@ -90,7 +90,6 @@ def test_a_bad_line_is_named(tmp_path, line, problem):
         ("一二三".encode("utf-16-le"), "not UTF-8"),
         (codecs.BOM_UTF8 + b"a\nb\ncaf\xe9\n", "p.txt, line 3: this is not UTF-8"),
         ("a\r\nb".encode("utf-16")[:-1], "p.txt, line 2: this is not UTF-16"),
-        ("a\n".encode("utf-16") * 2, "p.txt, line 2: .* byte-order mark"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, data, problem):

@@ -27,7 +27,7 @@ SERVICE = "apiVersion: v1\nkind: Service\nmetadata: {name: other}\n"
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
-        f"{SERVICE}op: =\n---\n{TEXT}".encode(),
+        f"{SERVICE}op: =\n---\n\ufeff{TEXT}".encode(),
         f"# head\n---\n{SERVICE}---\n# nothing\n---\n{TEXT}...\n---\n".encode(),
         f"{TEXT}  draft:\n  speculation:\nstatus: {{replicas: 1}}\n".encode(),
         TEXT.replace("{size: 2Gi}", "{<<: {size: 1Gi}, size: 2Gi}").encode(),
@@ -77,7 +77,6 @@ def test_a_wrong_field_is_named(more, message):
     [
         ("", "holds no SpeculativeDeployment"),
         (SERVICE, "holds no SpeculativeDeployment, only Service"),
-        (f"{SERVICE}---\n\ufeff{TEXT}", "byte-order mark"),
         (TEXT.replace("apiVersion: ", "apiVersion:\xa0"), "line 1 has a no-break space"),
         ("some words", "must be a Kubernetes object"),
         (TEXT.replace("Deployment", "Deploymnt"), "kind must be SpeculativeDeployment, not 'SpeculativeDeploymnt'"),
