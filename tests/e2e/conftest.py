@@ -8,7 +8,7 @@ from specfleet_api.resource import GROUP, PLURAL, VERSION
 from tests.support.cluster import running_cluster
 from tests.support.waiting import eventually
 
-SERVING_GROUP = {"test_admission", "test_serving", "test_data_path", "test_groups", "test_images"}
+SERVING_GROUP = {"test_admission", "test_serving", "test_data_path", "test_images"}
 """The shared cluster's tests spend most of their time waiting, so they run as two groups: these files, and the rest."""
 
 
