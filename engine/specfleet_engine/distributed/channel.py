@@ -1,4 +1,7 @@
-"""The connection between the leader and one worker. Orders go down it, and pulses come up. It needs no torch."""
+"""The control connection between the leader and one worker. It does not import torch.
+
+The leader sends commands, and the worker sends heartbeats and replies. Tensors travel through `collectives` instead.
+"""
 
 import contextlib
 import io
@@ -14,15 +17,17 @@ from typing import Any, Protocol
 
 from specfleet_api.settings import EngineSettings, flag
 
-PULSE_S, SILENCE_S = 0.5, 30
-"""A rank whose process ends is missed at once. One that freezes, or whose machine vanishes, after the silence."""
-_OWN_SETTINGS = ("threads", "mode", "k", "max_k", "lookup", "max_queue")
-"""Ranks may differ in these."""
-BROKEN = (OSError, EOFError, pickle.UnpicklingError, AuthenticationError)
+HEARTBEAT_INTERVAL_S = 0.5
+HEARTBEAT_TIMEOUT_S = 30
+"""A rank that freezes, or whose machine vanishes, is given up after this. One that exits is noticed at once."""
+_PER_RANK_SETTINGS = ("threads", "mode", "k", "max_k", "lookup", "max_queue")
+"""The settings in which ranks may differ."""
+CHANNEL_ERRORS = (OSError, EOFError, pickle.UnpicklingError, AuthenticationError)
+"""What a channel raises when its other end is gone, or is not a rank of this replica."""
 
 
 class RankLost(Exception):
-    """The replica cannot go on, since every rank holds a part of every request."""
+    """A rank has failed. The replica cannot go on, since every rank holds a part of every request."""
 
 
 @dataclass(frozen=True)
@@ -35,28 +40,28 @@ class Rendezvous:
 
 
 class RankGroup(Protocol):
-    """One rank's view of the others."""
+    """One rank's view of the others while they start up. `Leader` and `RankWorker` implement it."""
 
     rank: int
     local_rank: int
-    """Its place on its machine, which is also its GPU."""
+    """Its index among the ranks of its machine, which is also the index of its GPU."""
 
     def assemble(self) -> str:
-        """Waits for all ranks. Gives an address of this machine that they can reach."""
+        """Waits for all ranks to join, and returns an address of this machine that they can reach."""
 
     def collect(self, value: Any) -> list[Any]:
-        """Every rank's plain value. It waits for as long as the slowest takes."""
+        """All-gathers a plain Python value, in the order of the ranks. It has no time limit."""
 
 
-def terms(settings: EngineSettings) -> dict[str, str]:
-    """What all ranks must have in common."""
-    shared = (each.name for each in fields(settings) if each.name not in _OWN_SETTINGS)
+def shared_settings(settings: EngineSettings) -> dict[str, str]:
+    """The version and the settings that all ranks must agree on, under the names that an error shows."""
+    shared = (each.name for each in fields(settings) if each.name not in _PER_RANK_SETTINGS)
     version = next((found.version for found in metadata.distributions(name="specfleet")), "unknown")
     return {"the version": version} | {flag(name): str(getattr(settings, name)) for name in shared}
 
 
-class _PlainData(pickle.Unpickler):
-    """Builds no object but a plan's tuples, so that no message can run code."""
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Builds no object but the tuples of a `ForwardBatch`, so that no message can run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module != "specfleet_engine.kernels.forward_batch" or name not in ("SequenceSlice", "SamplingMetadata"):
@@ -69,36 +74,39 @@ def encode(*message: object) -> bytes:
 
 
 class RankChannel:
-    def __init__(self, sock: socket.socket) -> None:
+    """One end of the connection. Several threads may send, and one may receive."""
+
+    def __init__(self, sock: socket.socket, timeout_s: int = HEARTBEAT_TIMEOUT_S) -> None:
         sock.settimeout(None)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENCE_S)
-        self.own_host: str = sock.getsockname()[0]
-        self.other_host: str = sock.getpeername()[0]
-        self._socket, self._lock = sock, threading.Lock()
-        self._frames = connection.Connection(sock.dup().detach())
-        self.set_patience(SILENCE_S)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * timeout_s)
+        self.local_host: str = sock.getsockname()[0]
+        self.remote_host: str = sock.getpeername()[0]
+        self._socket = sock
+        self._lock = threading.Lock()
+        self._connection = connection.Connection(sock.dup().detach())
+        self.set_receive_timeout(timeout_s)
 
-    def set_patience(self, seconds: int) -> None:
-        """How long `receive` waits before it raises `BlockingIOError`. 0 is for ever."""
+    def set_receive_timeout(self, seconds: int) -> None:
+        """Sets how long `receive` waits before it raises `BlockingIOError`. With 0 it waits for ever."""
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
-    def authenticate(self, key: bytes, leading: bool) -> None:
-        """Each side proves that it knows the key, the worker first."""
+    def authenticate(self, key: bytes, is_leader: bool) -> None:
+        """Has each side prove that it knows the key, the worker first."""
         steps = connection.deliver_challenge, connection.answer_challenge
-        for step in steps if leading else reversed(steps):
-            step(self._frames, key)
+        for step in steps if is_leader else reversed(steps):
+            step(self._connection, key)
 
     def send(self, message: bytes) -> None:
         with self._lock:
-            self._frames.send_bytes(message)
+            self._connection.send_bytes(message)
 
     def receive(self) -> tuple[Any, ...]:
-        return tuple(_PlainData(io.BytesIO(self._frames.recv_bytes())).load())
+        return tuple(_RestrictedUnpickler(io.BytesIO(self._connection.recv_bytes())).load())
 
     def close(self) -> None:
-        """Wakes any thread that waits on it."""
+        """Closes the connection, and wakes any thread that waits on it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()

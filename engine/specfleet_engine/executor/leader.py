@@ -1,4 +1,4 @@
-"""Rank 0's side of the links: it admits the workers, sends them orders, and notices when one is gone."""
+"""Rank 0's side of tensor parallelism: it admits the workers, sends them commands, and notices when one is lost."""
 
 import contextlib
 import logging
@@ -10,38 +10,61 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from specfleet_api.settings import EngineSettings, StartupError
-from specfleet_engine.distributed.channel import BROKEN, SILENCE_S, RankChannel, RankLost, Rendezvous, encode, terms
+from specfleet_engine.distributed.channel import (
+    CHANNEL_ERRORS,
+    HEARTBEAT_TIMEOUT_S,
+    RankChannel,
+    RankLost,
+    Rendezvous,
+    encode,
+    shared_settings,
+)
 from specfleet_engine.executor.spawn import spawn_ranks
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_S = 1
-"""A worker that fails says why on its link, which may be read after its end is seen elsewhere."""
+_FAILURE_REPORT_WAIT_S = 1
+"""How long to wait for a failed worker's own report of the cause, which may arrive after its exit is noticed."""
 
 
-class _Worker(NamedTuple):
-    link: RankChannel
-    beside_leader: bool
+class _WorkerHandle(NamedTuple):
+    """The leader's record of a worker that has joined."""
+
+    channel: RankChannel
+    on_leader_node: bool
     replies: SimpleQueue[Any]
-    listener: threading.Thread
+    receiver: threading.Thread
 
 
 class Leader:
-    """Listens, and starts this machine's other ranks, as soon as it is made."""
+    """Implements `RankGroup` on rank 0, and broadcasts its commands.
 
-    rank = local_rank = 0
+    The constructor starts listening, and starts this machine's other ranks.
+    """
 
-    def __init__(self, settings: EngineSettings, rendezvous: Rendezvous | None = None) -> None:
+    rank = 0
+    local_rank = 0
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        rendezvous: Rendezvous | None = None,
+        heartbeat_timeout_s: int = HEARTBEAT_TIMEOUT_S,
+    ) -> None:
         if rendezvous is None and settings.nodes > 1:
-            raise StartupError("ranks on several nodes need a Meeting: an address and a key")
+            raise StartupError("ranks on several nodes need a Rendezvous: an address and a key")
         rendezvous = rendezvous or Rendezvous()
         self.lost: Future[Exception] = Future()
         """Set to the first failure of a worker."""
         self.leaving: Future[None] = Future()
         """Set when a worker has been told to stop. It serves until the leader closes."""
-        self._settings, self._key, self._closing = settings, rendezvous.key, False
-        self._workers: list[_Worker] = []
-        self._door, self._complete = threading.Lock(), Future[None]()
+        self._settings = settings
+        self._key = rendezvous.key
+        self._closing = False
+        self._heartbeat_timeout_s = heartbeat_timeout_s
+        self._workers: list[_WorkerHandle] = []
+        self._admission_lock = threading.Lock()
+        self._all_joined = Future[None]()
         try:
             family = socket.getaddrinfo(rendezvous.host, rendezvous.port, type=socket.SOCK_STREAM)[0][0]
             self._server = socket.create_server((rendezvous.host, rendezvous.port), family=family)
@@ -50,16 +73,17 @@ class Leader:
             raise StartupError(f"{cause}; choose another --rank-port or --host") from error
         host, self.port = self._server.getsockname()[:2]
         threading.Thread(target=self._accept, daemon=True).start()
-        nearby = Rendezvous({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), self.port, rendezvous.key)
-        self.children = spawn_ranks(settings, nearby, True, self._on_child_exit)
+        local_rendezvous = Rendezvous({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), self.port, rendezvous.key)
+        self.children = spawn_ranks(settings, local_rendezvous, on_leader_node=True, on_exit=self._on_child_exit)
 
     def assemble(self) -> str:
-        if self._settings.nodes > 1 and not self._complete.done():
+        if self._settings.nodes > 1 and not self._all_joined.done():
             log.info("Waiting for the other nodes to join on port %d.", self.port)
-        endings: list[Future[Any]] = [self._complete, self.lost]
-        wait(endings, return_when=FIRST_COMPLETED)
+        outcomes: list[Future[Any]] = [self._all_joined, self.lost]
+        wait(outcomes, return_when=FIRST_COMPLETED)
         self.check()
-        host = min(self._workers, key=lambda worker: worker.beside_leader).link.own_host
+        # Prefer the address by which a worker on another node reached this one.
+        host = min(self._workers, key=lambda worker: worker.on_leader_node).channel.local_host
         self.send(host)
         return host
 
@@ -68,35 +92,37 @@ class Leader:
         self.send(values)
         return values
 
-    def send(self, *order: object) -> None:
+    def send(self, *command: object) -> None:
+        """Broadcasts a command to every worker."""
         self.check()
-        message = encode(*order)
+        message = encode(*command)
         try:
             for worker in self._workers:
-                worker.link.send(message)
+                worker.channel.send(message)
         except OSError as error:
             raise self.explain(error) from error
 
     def check(self) -> None:
+        """Raises the first failure of a worker, if there has been one."""
         if self.lost.done():
             raise self.lost.result()
 
     def explain(self, error: BaseException) -> BaseException:
-        """The loss of a worker, if that is what lies behind the error."""
-        return self.lost.result() if wait([self.lost], _LAST_WORDS_S).done else error
+        """Returns the failure of a worker if there is one, as the likely cause of `error`; or else `error` itself."""
+        return self.lost.result() if wait([self.lost], _FAILURE_REPORT_WAIT_S).done else error
 
     def close(self) -> None:
-        """Ends every worker."""
+        """Stops every worker."""
         self._closing = True
-        self._shut_door()
+        self._stop_listening()
         for worker in self._workers:
             with contextlib.suppress(OSError):
-                worker.link.send(encode("stop"))
-        deadline = time.monotonic() + _LAST_WORDS_S
+                worker.channel.send(encode("stop"))
+        deadline = time.monotonic() + _FAILURE_REPORT_WAIT_S
         for worker in self._workers:
-            if worker.listener is not threading.current_thread():  # the collector may run this on any thread
-                worker.listener.join(max(0, deadline - time.monotonic()))
-            worker.link.close()
+            if worker.receiver is not threading.current_thread():  # a finaliser may call this on any thread
+                worker.receiver.join(max(0, deadline - time.monotonic()))
+            worker.channel.close()
         for child in self.children:
             child.kill()
             child.communicate()
@@ -107,69 +133,74 @@ class Leader:
                 threading.Thread(target=self._admit, args=(self._server.accept()[0],), daemon=True).start()
 
     def _admit(self, sock: socket.socket) -> None:
-        """A stranger, such as a port scan, is turned away and harms nothing."""
+        """Authenticates a connection and gives it a rank. A stranger, such as a port scan, is dropped harmlessly."""
         try:
-            link = RankChannel(sock)
-            link.authenticate(self._key, leading=True)
-            theirs, beside_leader = link.receive()
-            with self._door:
-                refusal = self._refusal(theirs, beside_leader)
-                link.send(encode(rank := len(self._workers) + 1, refusal))
+            channel = RankChannel(sock, self._heartbeat_timeout_s)
+            channel.authenticate(self._key, is_leader=True)
+            worker_settings, on_leader_node = channel.receive()
+            with self._admission_lock:
+                refusal = self._refusal(worker_settings, on_leader_node)
+                rank = len(self._workers) + 1
+                channel.send(encode(rank, refusal))
                 if refusal:
-                    log.warning("Refused a worker from %s: %s.", link.other_host, refusal)
-                    link.close()
+                    log.warning("Refused a worker from %s: %s.", channel.remote_host, refusal)
+                    channel.close()
                     return
                 replies = SimpleQueue[Any]()
-                listener = threading.Thread(target=self._listen, args=(rank, link, replies), daemon=True)
-                self._workers.append(_Worker(link, beside_leader, replies, listener))
-                listener.start()
+                receiver = threading.Thread(target=self._receive_from, args=(rank, channel, replies), daemon=True)
+                self._workers.append(_WorkerHandle(channel, on_leader_node, replies, receiver))
+                receiver.start()
                 if len(self._workers) == self._settings.tensor_parallel - 1:
-                    self._shut_door()
-                    self._complete.set_result(None)
-        except BROKEN:
+                    self._stop_listening()
+                    self._all_joined.set_result(None)
+        except CHANNEL_ERRORS:
             sock.close()
 
-    def _refusal(self, theirs: dict[str, str], beside_leader: bool) -> str:
-        for name, value in terms(self._settings).items():
-            if theirs.get(name) != value:
-                return f"{name} is {theirs.get(name)} on the worker and {value} on the leader"
-        places = self._settings.tensor_parallel - self._settings.local_ranks
-        if not beside_leader and sum(not worker.beside_leader for worker in self._workers) == places:
+    def _refusal(self, worker_settings: dict[str, str], on_leader_node: bool) -> str:
+        """Why a worker may not join, or an empty string if it may."""
+        for name, value in shared_settings(self._settings).items():
+            if worker_settings.get(name) != value:
+                return f"{name} is {worker_settings.get(name)} on the worker and {value} on the leader"
+        remote_ranks = self._settings.tensor_parallel - self._settings.local_ranks
+        if not on_leader_node and sum(not worker.on_leader_node for worker in self._workers) == remote_ranks:
             return f"the leader has all its {self._settings.nodes} nodes"
         return ""
 
-    def _shut_door(self) -> None:
+    def _stop_listening(self) -> None:
         with contextlib.suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)
         self._server.close()
 
-    def _listen(self, rank: int, link: RankChannel, replies: SimpleQueue[Any]) -> None:
-        who = f"rank {rank} on {link.other_host}"
+    def _receive_from(self, rank: int, channel: RankChannel, replies: SimpleQueue[Any]) -> None:
+        """Handles one worker's messages until it fails. A heartbeat needs no handling: it restarts the timeout."""
+        who = f"rank {rank} on {channel.remote_host}"
         try:
-            while (message := link.receive())[0] != "failed":
-                if message[0] == "reply":
-                    replies.put(message[1])
-                elif message[0] == "leaving":
-                    with contextlib.suppress(InvalidStateError):
-                        self.leaving.set_result(None)
-            _, at_start, cause = message
-            self._lose(StartupError(f"{cause} ({who})") if at_start else RankLost(f"{who} failed: {cause}"))
+            while True:
+                match channel.receive():
+                    case "reply", value:
+                        replies.put(value)
+                    case ("leaving",):
+                        with contextlib.suppress(InvalidStateError):
+                            self.leaving.set_result(None)
+                    case "failed", at_start, cause:
+                        self._fail(StartupError(f"{cause} ({who})") if at_start else RankLost(f"{who} failed: {cause}"))
+                        return
         except BlockingIOError:
-            self._lose(RankLost(f"{who} has been silent for {SILENCE_S} s"))
-        except BROKEN:
-            self._lose(RankLost(f"{who} has gone"))
+            self._fail(RankLost(f"{who} has been silent for {self._heartbeat_timeout_s} s"))
+        except CHANNEL_ERRORS:
+            self._fail(RankLost(f"{who} has gone"))
 
     def _on_child_exit(self, local_rank: int, status: int) -> None:
-        time.sleep(_LAST_WORDS_S)
-        self._lose(RankLost(f"local rank {local_rank} exited with {status}"))
+        time.sleep(_FAILURE_REPORT_WAIT_S)
+        self._fail(RankLost(f"local rank {local_rank} exited with {status}"))
 
-    def _lose(self, error: Exception) -> None:
-        """Closing every link ends the other workers, and wakes whatever waits for one."""
+    def _fail(self, error: Exception) -> None:
+        """Records the first failure and closes every channel, which ends the other workers and wakes all waiters."""
         if self._closing:
             return
         with contextlib.suppress(InvalidStateError):
             self.lost.set_result(error)
-        self._shut_door()
+        self._stop_listening()
         for worker in self._workers:
             worker.replies.put(None)
-            worker.link.close()
+            worker.channel.close()

@@ -1,4 +1,4 @@
-"""Starts the other ranks of this machine."""
+"""Starts the worker processes of this machine."""
 
 import os
 import pickle
@@ -12,9 +12,16 @@ from specfleet_engine.distributed.channel import Rendezvous
 
 
 def spawn_ranks(
-    settings: EngineSettings, rendezvous: Rendezvous, beside_leader: bool, on_exit: Callable[[int, int], object]
+    settings: EngineSettings, rendezvous: Rendezvous, on_leader_node: bool, on_exit: Callable[[int, int], object]
 ) -> list["subprocess.Popen[bytes]"]:
-    """Each ends when its input closes, so none outlives this process. `on_exit` gets a local rank and its status."""
+    """Starts every local rank but the first. `on_exit` is called with a child's local rank and exit status.
+
+    A child exits when its standard input closes, so none outlives this process.
+    """
+
+    def report_exit(local_rank: int, child: "subprocess.Popen[bytes]") -> None:
+        on_exit(local_rank, child.wait())
+
     children = []
     for local_rank in range(1, settings.local_ranks):
         child = subprocess.Popen(
@@ -24,8 +31,8 @@ def spawn_ranks(
             start_new_session=True,  # Ctrl-C must leave it running while the leader drains
         )
         assert child.stdin
-        pickle.dump((settings, rendezvous, local_rank, beside_leader), child.stdin)
+        pickle.dump((settings, rendezvous, local_rank, on_leader_node), child.stdin)
         child.stdin.flush()
-        threading.Thread(target=lambda n, c: on_exit(n, c.wait()), args=(local_rank, child), daemon=True).start()
+        threading.Thread(target=report_exit, args=(local_rank, child), daemon=True).start()
         children.append(child)
     return children

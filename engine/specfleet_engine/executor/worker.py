@@ -1,4 +1,4 @@
-"""The life of every rank but the leader: join, load a shard, follow orders, exit."""
+"""The main program of every rank but the leader: it joins, loads its shard, and runs the leader's commands."""
 
 import contextlib
 import logging
@@ -14,58 +14,73 @@ from multiprocessing import AuthenticationError
 from typing import Any, NoReturn
 
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EXIT_CANNOT_START, EngineSettings, StartupError
-from specfleet_engine.distributed.channel import BROKEN, PULSE_S, RankChannel, Rendezvous, encode, terms
+from specfleet_engine.distributed.channel import (
+    CHANNEL_ERRORS,
+    HEARTBEAT_INTERVAL_S,
+    RankChannel,
+    Rendezvous,
+    encode,
+    shared_settings,
+)
 from specfleet_engine.executor.spawn import spawn_ranks
 
-_RETRY_S, _CONNECT_S = 0.5, 5
+_RETRY_INTERVAL_S = 0.5
+_CONNECT_TIMEOUT_S = 5
 
 
 class RankWorker:
-    """Has joined once it is made. It waits for the leader as long as that takes."""
+    """Implements `RankGroup` on a worker. The constructor joins the leader, and waits for it without a time limit."""
 
-    def __init__(self, settings: EngineSettings, rendezvous: Rendezvous, local_rank: int, beside_leader: bool) -> None:
-        self.local_rank, self._beside_leader, self.leaving = local_rank, beside_leader, False
+    def __init__(self, settings: EngineSettings, rendezvous: Rendezvous, local_rank: int, on_leader_node: bool) -> None:
+        self.local_rank = local_rank
+        self._on_leader_node = on_leader_node
+        self.leaving = False
         while True:
             try:
-                self._link = RankChannel(socket.create_connection((rendezvous.host, rendezvous.port), _CONNECT_S))
-                self._link.authenticate(rendezvous.key, leading=False)
-                self._link.send(encode(terms(settings), beside_leader))
-                self.rank, refusal = self._link.receive()
+                self._channel = RankChannel(
+                    socket.create_connection((rendezvous.host, rendezvous.port), _CONNECT_TIMEOUT_S)
+                )
+                self._channel.authenticate(rendezvous.key, is_leader=False)
+                self._channel.send(encode(shared_settings(settings), on_leader_node))
+                self.rank, refusal = self._channel.receive()
                 break
             except AuthenticationError as error:
                 raise StartupError(f"the leader at {rendezvous.host} has another {CONTROL_TOKEN_ENV}") from error
-            except BROKEN:
-                time.sleep(_RETRY_S)
+            except CHANNEL_ERRORS:
+                time.sleep(_RETRY_INTERVAL_S)
         if refusal:
             raise StartupError(f"the leader refuses this worker: {refusal}")
-        self._link.set_patience(0)
-        threading.Thread(target=self._pulse, daemon=True).start()
+        self._channel.set_receive_timeout(0)
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def assemble(self) -> str:
-        (leader,) = self.order()
-        return str(leader) if self._beside_leader else self._link.own_host
+        (leader,) = self.next_command()
+        return str(leader) if self._on_leader_node else self._channel.local_host
 
     def collect(self, value: Any) -> list[Any]:
-        self.say("reply", value)
-        return list(self.order()[0])
+        self.send("reply", value)
+        return list(self.next_command()[0])
 
-    def order(self) -> tuple[Any, ...]:
+    def next_command(self) -> tuple[Any, ...]:
+        """Waits for the leader's next message. Exits the process if that is "stop", or if the leader has gone."""
         try:
-            order = self._link.receive()
-        except BROKEN:
+            command = self._channel.receive()
+        except CHANNEL_ERRORS:
             _exit(1, "error: the leader has gone")
-        return _exit(0) if order == ("stop",) else order
+        if command == ("stop",):
+            _exit(0)
+        return command
 
-    def say(self, *message: object) -> None:
+    def send(self, *message: object) -> None:
         with contextlib.suppress(OSError):
-            self._link.send(encode(*message))
+            self._channel.send(encode(*message))
 
-    def _pulse(self) -> None:
-        """It also ends a process that is stuck in an exchange with a leader that has gone."""
+    def _send_heartbeats(self) -> None:
+        """Sends heartbeats, and exits the process if the leader has gone, even when it is stuck in a collective."""
         with contextlib.suppress(OSError):
             while True:
-                self._link.send(encode("leaving" if self.leaving else "pulse"))
-                time.sleep(PULSE_S)
+                self._channel.send(encode("leaving" if self.leaving else "heartbeat"))
+                time.sleep(HEARTBEAT_INTERVAL_S)
         _exit(1, "error: the leader has gone")
 
 
@@ -77,49 +92,59 @@ def serve_node(settings: EngineSettings, rendezvous: Rendezvous) -> NoReturn:
         if status:
             _exit(1, f"error: local rank {local_rank} exited with {status}")
 
-    children = spawn_ranks(settings, rendezvous, False, on_exit)  # noqa: F841  (they end if their pipes are dropped)
-    _work(settings, rendezvous, 0, False)
+    # The children exit if their pipes are garbage-collected, so the reference must stay.
+    _children = spawn_ranks(settings, rendezvous, on_leader_node=False, on_exit=on_exit)
+    _run_rank(settings, rendezvous, local_rank=0, on_leader_node=False)
 
 
-def _work(settings: EngineSettings, rendezvous: Rendezvous, local_rank: int, beside_leader: bool) -> NoReturn:
+def _run_rank(settings: EngineSettings, rendezvous: Rendezvous, local_rank: int, on_leader_node: bool) -> NoReturn:
     worker = None
 
     def on_signal(number: int, _: object) -> None:
-        """The leader drains first, since its requests need this rank."""
-        if worker is None or worker.leaving:
-            _exit(0 if worker is None else 128 + number)
+        """On the first signal, asks the leader to drain, since its requests need this rank. On the second, exits."""
+        if worker is None:
+            _exit(0)
+        if worker.leaving:
+            _exit(128 + number)
         worker.leaving = True
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
     logging.basicConfig(format="%(message)s")
     try:
-        from specfleet_engine.executor.mirror import follow  # slow, and holds the GIL, so it comes before the pulses
+        # Importing torch is slow and holds the GIL, so it must be over before the heartbeats start.
+        from specfleet_engine.executor.mirror import run_commands
         from specfleet_engine.loader.rank import load_rank
 
-        worker = RankWorker(settings, rendezvous, local_rank, beside_leader)
+        worker = RankWorker(settings, rendezvous, local_rank, on_leader_node)
         loaded_rank = load_rank(settings, rank_group=worker)
         if not local_rank:
             print(f"serving as rank {worker.rank}", flush=True)
-        follow(loaded_rank, worker.order)
+        run_commands(loaded_rank, worker.next_command)
     except Exception as error:
         at_start = isinstance(error, StartupError)
         cause = " ".join((str(error) if at_start else repr(error)).split())
         if not at_start:
             traceback.print_exc()
         if worker:
-            worker.say("failed", at_start, cause)
-        _exit(EXIT_CANNOT_START if at_start else 1, "" if worker and beside_leader else f"error: {cause}")
+            worker.send("failed", at_start, cause)
+        leader_prints_it = worker is not None and on_leader_node
+        _exit(EXIT_CANNOT_START if at_start else 1, "" if leader_prints_it else f"error: {cause}")
 
 
 def _exit(status: int, line: str = "") -> NoReturn:
-    """At once: a normal exit would wait for exchanges that can never end."""
+    """Prints `line` and exits at once. A normal exit would wait for collectives that can never finish."""
     if line:
         print(line, file=sys.stderr, flush=True)
     os._exit(status)
 
 
+def _exit_with_parent() -> NoReturn:
+    sys.stdin.buffer.read()
+    _exit(1)
+
+
 if __name__ == "__main__":
     arguments = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=lambda: (sys.stdin.buffer.read(), _exit(1)), daemon=True).start()
-    _work(*arguments)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _run_rank(*arguments)

@@ -1,1 +1,1 @@
-"""The kernel interface and its back ends."""
+"""The kernel interface and its three back ends: `cpu` (C), `cuda` (Triton) and `reference` (plain PyTorch)."""

@@ -1,57 +1,71 @@
-"""A pass as plain data: all that a back end, or another rank, needs to run it."""
+"""The input and output of a forward pass as plain data, which is all that a back end or another rank needs.
+
+A slot is a token's index in its sequence's KV cache. It differs from the token's position, which RoPE uses, for the
+nodes of a draft tree and after eviction.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_TREE_NODES = 63
-"""A node's ancestors are the bits of one signed 64-bit integer."""
+"""The most draft tokens in a tree: a node's attention mask must fit one signed 64-bit integer."""
+
+_DUMMY_SEQUENCE_TOKENS = 8
+_DUMMY_TOKEN_STRIDE = 7919
+"""A prime, so that its multiples spread over any vocabulary."""
 
 
 class SamplingMetadata(NamedTuple):
-    """How to pick a token from one row of logits."""
+    """How to sample a token from one row of logits."""
 
     temperature: float
     top_p: float
     top_k: int
     key: int
-    """The 64 bits that the noise is made from."""
+    """The 64 bits that seed the Gumbel noise; see `sampling.noise_key`."""
 
 
 GREEDY = SamplingMetadata(0, 1, 0, 0)
 EVERY_STAGE = SamplingMetadata(1, 0.5, 2, 0)
-"""Drawn once at start, so that no request waits for a kernel to be compiled."""
+"""Uses temperature, top_p and top_k. It is sampled once at start, so that no request waits for a kernel to compile."""
 
 
 class SequenceSlice(NamedTuple):
-    """One sequence's tokens in a pass. They take consecutive slots from `start`."""
+    """One sequence's tokens in a forward pass. They take consecutive slots from `start`."""
 
     pages: list[int]
+    """The sequence's page table."""
     start: int
     tokens: list[int]
     positions: list[int]
     context_len: int
-    """A token in a slot below this sees every slot up to its own. Later slots hold tree nodes."""
+    """The slots below this are the context, where attention is causal. Later slots hold the nodes of a draft tree."""
     masks: list[int]
-    """For each tree node in the span: it sees the trunk, and slot `context_len + i` for each bit i."""
+    """One for each tree node in the slice. The node attends to the context, and to slot `context_len + i` if bit i is
+    set."""
     sampling_metadata: list[SamplingMetadata]
-    """For the span's last tokens, which are the only ones that get logits."""
+    """One for each of the slice's last tokens. Only these tokens get logits."""
     observed_tokens: int = 0
-    """How many of its last tokens have their attention tallied: none, or all its tree nodes and some of the trunk."""
+    """The observation window: how many of the slice's last tokens return their attention scores. It is 0, or else
+    covers every tree node and at least one context token."""
 
     @property
-    def tally_shape(self) -> tuple[int, int]:
-        """A row for the trunk and one for each tree node, and a column for each slot."""
+    def attention_scores_shape(self) -> tuple[int, int]:
+        """[1 + tree nodes, slots]: one row for the context tokens, and one for each tree node."""
         end = self.start + len(self.tokens)
         return 1 + max(0, end - max(self.context_len, self.start)), end
 
-    def tally_rows(self) -> list[int]:
-        """For each watched token, the row of the tally that it adds to."""
-        rows = self.tally_shape[0]
+    def attention_scores_rows(self) -> list[int]:
+        """For each observed token, the row of the attention scores that it adds to."""
+        rows = self.attention_scores_shape[0]
         assert rows <= self.observed_tokens <= len(self.tokens)
         return [0] * (self.observed_tokens - rows) + list(range(rows))
 
     def rows(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """For each token: itself, its position, its slot, how many leading slots it sees, and its mask."""
+        """Yields (token, position, slot, visible_len, mask) for each token.
+
+        A token attends to the first `visible_len` slots, and to slot `visible_len + i` for each bit i of `mask`.
+        """
         masks = iter(self.masks)
         for slot, (token, position) in enumerate(zip(self.tokens, self.positions, strict=True), self.start):
             if slot < self.context_len:
@@ -61,38 +75,51 @@ class SequenceSlice(NamedTuple):
 
 
 ForwardBatch = list[SequenceSlice]
+"""The input of one forward pass."""
 
 
 class TopK(NamedTuple):
-    """A row's best tokens after noise, best first. The first is the draw."""
+    """The best tokens of one row of logits after noise is added, best first. The first is the sampled token."""
 
     tokens: list[int]
     probabilities: list[float]
-    """The softmax of the noisy scores: a draft's confidence that the target will draw the same token."""
+    """The softmax of the noisy scores: a draft's confidence that the target will sample the same token."""
 
 
 class Branch(NamedTuple):
-    """A row of a tree that the back end grew by itself. The first two fields mean nothing at a root."""
+    """A draft node that a `DeviceDrafter` expanded. `parent` and `rank` mean nothing at a root."""
 
     parent: int
-    """Its parent's place among the sequence's rows in the level before."""
+    """The index of its parent among the sequence's rows in the previous level."""
     rank: int
-    """Which of its parent's choices it is."""
+    """The index of its token in its parent's `choices`."""
     choices: TopK
 
 
 def dummy_batch(tokens: int, vocabulary: int = 1, page: int = 0) -> ForwardBatch:
-    """A pass to time or measure: short sequences that all write on one page, which nobody else may hold.
+    """Builds a batch for profiling: short sequences that all write to `page`, which no request may hold.
 
-    Its tokens are spread over the vocabulary, since equal ones would all take the same experts.
+    Its tokens are spread over the vocabulary, since equal tokens would all be routed to the same experts.
     """
-    ids = [index * 7919 % vocabulary for index in range(tokens)]
-    parts = [ids[start : start + 8] for start in range(0, tokens, 8)]
-    return [SequenceSlice([page], 0, part, [0] * len(part), len(part), [], [GREEDY] * len(part)) for part in parts]
+    ids = [index * _DUMMY_TOKEN_STRIDE % vocabulary for index in range(tokens)]
+    size = _DUMMY_SEQUENCE_TOKENS
+    sequences = [ids[start : start + size] for start in range(0, tokens, size)]
+    return [
+        SequenceSlice(
+            pages=[page],
+            start=0,
+            tokens=sequence,
+            positions=[0] * len(sequence),
+            context_len=len(sequence),
+            masks=[],
+            sampling_metadata=[GREEDY] * len(sequence),
+        )
+        for sequence in sequences
+    ]
 
 
 def scored_rows(forward_batch: ForwardBatch) -> list[int]:
-    """Which of the pass's tokens get logits."""
+    """The indices, among all the batch's tokens, of those that get logits."""
     rows: list[int] = []
     end = 0
     for seq_slice in forward_batch:

@@ -1,4 +1,4 @@
-"""What a back end implements. A model is written once, against `Ops`."""
+"""The protocols that a back end implements. A model is written once, against `Ops`, and runs on every back end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,15 +23,15 @@ Rows = TypeVar("Rows")
 Matrix = Any
 """A back end's packed weights."""
 AttentionScores = NDArray[np.float32]
-"""[1 + tree nodes, slots]: the softmax weight on each of a span's slots, averaged over layers and query heads.
+"""[1 + tree nodes, slots]: the softmax weight on each slot of a sequence, averaged over layers and query heads.
 
-Row 0 is the sum over the watched trunk tokens, and each tree node has its own row. So each token adds 1 in all.
+Row 0 is the sum over the observed context tokens, and each tree node has a row of its own. Each token adds 1 in all.
 """
 
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """One model's view of the pool. How a page is laid out inside is the back end's business."""
+    """One model's view of the KV pool. Each back end chooses the layout inside a page."""
 
     memory: torch.Tensor  # [pages, page_bytes] of uint8
     rope: torch.Tensor  # [positions, 2, head_dim / 2] of float32: cosines, sines
@@ -43,49 +43,53 @@ class KvCache:
     head_dim: int
     kv_dtype: KvDtype = KvDtype.AUTO
     full_layers: frozenset[int] = frozenset()
-    """These keep `dtype`, whatever `kv_dtype` is."""
+    """The layers that stay in `dtype`, whatever `kv_dtype` is."""
     return_attention_scores: bool = False
-    """Whether a span may be watched."""
+    """Whether a `SequenceSlice` may have `observed_tokens`."""
     window: int | None = None
-    """A token sees only so many positions, its own included. Each trunk token must then be in its position's slot."""
+    """The sliding window: how many positions a token attends to, its own included. With a window, each context
+    token's slot must equal its position."""
 
     def __post_init__(self) -> None:
         assert not (self.window and self.return_attention_scores), (
-            "tallies serve eviction, which moves tokens to other slots"
+            "attention scores serve eviction, which moves tokens to other slots"
         )
 
     @property
     def page_shape(self) -> tuple[int, int, int, int, int]:
-        """Of a page's values: keys come before values in the third dimension."""
+        """The shape of a page's contents. In the third dimension, keys come before values."""
         return self.page_tokens, self.layers, 2, self.kv_heads, self.head_dim
 
     @cached_property
     def head(self) -> HeadFormat:
+        """The format of a head in the layers that are not `full_layers`."""
         return HeadFormat(self.kv_dtype, self.dtype, self.head_dim)
 
     @cached_property
     def formats(self) -> list[HeadFormat]:
-        """For each layer."""
+        """The format of a head in each layer."""
         return self.head.by_layer(self.layers, self.full_layers)
 
     @cached_property
     def offsets(self) -> list[int]:
-        """Of one token's bytes, how many come before each layer, and then how many there are."""
+        """Where each layer starts among one token's bytes. A last entry gives their total."""
         return [0, *accumulate(2 * self.kv_heads * head.size_bytes for head in self.formats)]
 
 
 class Mixture(NamedTuple):
-    """A layer's experts. The matrices come from `Kernels.stack`."""
+    """The experts of one mixture-of-experts layer. The matrices come from `Kernels.stack`."""
 
     gate_up: Matrix
     down: Matrix
     experts: int
     chosen: int
+    """How many experts each token is routed to."""
     normalised: bool
+    """Whether the chosen experts' weights are rescaled to sum to 1."""
 
 
 class ProcessGroup(Protocol):
-    """The ranks that share a model. Each must make the same calls in the same order."""
+    """The tensor-parallel ranks that share a model. Each must make the same calls in the same order."""
 
     rank: int
     size: int
@@ -94,110 +98,123 @@ class ProcessGroup(Protocol):
         """Replaces `x` with its sum over the ranks."""
 
     def gather(self, x: torch.Tensor, into: torch.Tensor) -> None:
-        """Lays the ranks' `x` end to end along the first dimension."""
+        """All-gather: fills `into` with every rank's `x`, concatenated along the first dimension."""
 
 
 class Ops(Protocol[Rows]):
-    """The operations of one pass, which know its plan and its cache."""
+    """The operations of one forward pass. An instance is bound to its batch and its KV cache."""
 
-    def embed(self, table: torch.Tensor) -> Rows: ...
+    def embed(self, table: torch.Tensor) -> Rows:
+        """Looks up each token of the batch in `table`, which is [vocabulary, hidden]."""
 
     def norm(self, x: Rows, weight: torch.Tensor, epsilon: float) -> Rows:
         """RMSNorm, with a float32 weight."""
 
     def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        """`add_to` is a residual, and may be overwritten."""
+        """`x @ matrix.T`, plus the residual `add_to`, which may be overwritten."""
 
     def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
         """`silu(gate(x)) * up(x)`, for a matrix that was packed as gated."""
 
     def attend(self, qkv: Rows, layer: int, bias: torch.Tensor | None = None) -> Rows:
-        """Rotates queries and keys, writes keys and values to their slots, and attends under the plan's masks.
+        """Applies RoPE, writes keys and values to their slots, and attends under the batch's masks.
 
-        A float32 `bias` is first added to each row of `qkv`, which may be overwritten.
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten. A float32 `bias` is added to it
+        first.
         """
 
     def select_logit_rows(self, x: Rows) -> Rows:
-        """The rows that get logits."""
+        """Keeps only the rows that get logits."""
 
     def norm_heads(self, qkv: Rows, weights: torch.Tensor, epsilon: float) -> Rows:
         """RMSNorm on each query and key head, with float32 weights of [heads + kv_heads, head_dim]."""
 
     def fused_moe(self, x: Rows, scores: Rows, mixture: Mixture, add_to: Rows | None = None) -> Rows:
-        """Each row through its best-scored experts, weighted by the scores' softmax. An expert is read once for all."""
+        """Runs each row through its best-scored experts, and weights their outputs by the softmax of `scores`.
+
+        An expert's weights are read once for all the rows that chose it.
+        """
 
     def all_reduce(self, x: Rows, process_group: ProcessGroup, add_to: Rows) -> Rows:
-        """The sum of every rank's `x`, and the residual."""
+        """The sum of every rank's `x`, plus the residual `add_to`."""
 
     def all_gather(self, x: Rows, process_group: ProcessGroup) -> Rows:
-        """Every rank's logits, side by side."""
+        """Every rank's logits, concatenated along the vocabulary."""
 
     def load(self, source: torch.Tensor) -> Rows:
-        """A row for each token, from what the top of `source` holds when the pass gets here."""
+        """Reads one row for each token from the first rows of `source`, as they are when the pass gets here."""
 
     def save(self, x: Rows, into: torch.Tensor) -> None:
-        """Copies the rows to the top of `into`. A residual must have been through `norm` since it was added to."""
+        """Copies `x` to the first rows of `into`. A residual must have passed `norm` since it was last added to."""
 
     def add_activated(self, x: Rows, bias: torch.Tensor, add_to: Rows) -> Rows:
         """`add_to + silu(x + bias)`, for a product and a float32 bias. `add_to` may be overwritten."""
 
 
 class Forward(Protocol):
+    """A model's forward pass, which returns its logits."""
+
     def __call__(self, ops: Ops[Rows]) -> Rows: ...
 
 
 class Compiled(Protocol):
-    """A model over its cache. What a call gives lasts until the next."""
+    """A model bound to its KV cache and ready to run. A call's results are valid until the next call."""
 
     @property
     def attention_scores(self) -> list[AttentionScores]:
-        """For each watched span of the last plan."""
+        """One entry for each slice of the last batch that had `observed_tokens`."""
 
     def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
-        """The logits, [scored, vocabulary or more]."""
+        """Runs a forward pass, and returns the logits: [scored rows, vocabulary or more]."""
 
 
 class ModelBackend(Protocol):
-    """The part of a back end that a loaded model needs."""
+    """The part of a back end that runs a loaded model."""
 
     prefill_tokens: int
-    """A longer stretch of prompt in one pass would run no faster, and would hold up the running requests."""
+    """The best size of a prefill chunk. A longer one would run no faster, and would delay the running requests."""
 
-    def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> Compiled: ...
+    def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> Compiled:
+        """Prepares a model for batches of up to `max_tokens` tokens."""
 
     def sample(
         self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
     ) -> list[TopK]:
-        """The best `width` tokens below `vocabulary` in each row. May overwrite the logits."""
+        """Returns each row's best `width` tokens below `vocabulary`, after noise. May overwrite the logits."""
 
     def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
-        """Copies each (from, to) slot, in order. A page may be listed twice, but no move may read what another wrote.
+        """Copies the KV of each (source, destination) slot of the page table `pages`, in order.
 
-        It may be put off until the next pass or `flush`. Calls take effect in their order.
+        A page may be listed twice, but no move may read what another move of the call wrote. The copies may be deferred
+        until the next pass or `flush`. Calls take effect in their order.
         """
 
     def flush(self) -> None:
-        """Does the moves that were put off, so that a cache's memory can be copied."""
+        """Carries out the deferred moves, so that a cache's memory can be copied."""
 
 
 class Kernels(ModelBackend, Protocol):
+    """A whole back end: it also allocates memory, packs weights and copies pages."""
+
     name: str
     device: torch.device
     fast_int8: bool
+    """Whether int8 weights are multiplied faster than 16-bit ones."""
 
     def allocate(self, size_bytes: int) -> torch.Tensor: ...
 
     def pack(self, weight: Weight, *, int8: bool, gated: bool = False) -> Matrix:
-        """`weight` is [outputs, inputs]. A gated one has the gate's outputs, then the up projection's.
+        """Converts a weight of [outputs, inputs] to the back end's layout.
 
-        With `int8`, one that is not quantised yet becomes so.
+        A gated weight has the gate's outputs first, then the up projection's. With `int8`, a weight that is not yet
+        quantised is rounded to int8.
         """
 
     def stack(self, matrices: list[Matrix]) -> Matrix:
-        """Packed matrices of one shape, one for each expert."""
+        """Combines packed matrices of one shape, one for each expert, for `Ops.fused_moe`."""
 
     def read_page(self, cache: KvCache, page: int) -> torch.Tensor:
-        """A copy as [page_tokens, layers, 2, kv_heads, head_dim] of `cache.dtype`. Unwritten slots give anything."""
+        """Returns a copy of a page, as `cache.page_shape` of `cache.dtype`. Unwritten slots hold anything."""
 
     def write_page(self, cache: KvCache, page: int, values: torch.Tensor) -> None:
         """The inverse of `read_page`. A quantised layer is quantised anew."""
@@ -205,14 +222,14 @@ class Kernels(ModelBackend, Protocol):
 
 @runtime_checkable
 class DeviceDrafter(Protocol):
-    """A back end that the host should seldom wait for. It drafts level after level by itself."""
+    """A back end that drafts a whole tree on its device, so that the host waits once and not at every level."""
 
     def grow(
         self, logits: Callable[[ForwardBatch], torch.Tensor], levels: list[ForwardBatch], vocabulary: int, width: int
     ) -> list[Branch]:
-        """Runs the levels on what `compile` gave, and returns every drawn row, in order.
+        """Runs one pass of the compiled model `logits` for each level, and returns every sampled row in order.
 
-        The first level draws once for each sequence. Each later one holds the first few of those sequences, with the
-        same number of rows for each, at most `width`. Their tokens and masks are left to the back end, which takes the
-        children of the level before whose paths are likeliest.
+        The first level samples once for each sequence. Each later level holds a prefix of those sequences, with the
+        same number of rows for each, at most `width`. The back end fills in those rows' tokens and masks as a beam
+        search: it takes the children of the previous level whose paths are likeliest.
         """

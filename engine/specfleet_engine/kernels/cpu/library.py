@@ -1,9 +1,7 @@
-"""Loads the C library and mirrors the structures of csrc/ops.h."""
+"""Loads the C library, and mirrors the constants and structures of its headers."""
 
-import contextlib
 import ctypes
 import functools
-import mmap
 import platform
 from ctypes import c_double, c_int64, c_uint64, c_void_p
 from enum import IntEnum
@@ -18,58 +16,109 @@ VARIANTS = (
     if platform.machine() == "aarch64"
     else ("portable", "avx2", "avx512", "avx512_bf16", "amx")
 )
-"""Each needs all that the one before it needs. setup.py has their flags."""
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.int16: 4}
-KV_FORMATS = {KvDtype.INT8: 3, KvDtype.FP8: 5, KvDtype.FP4: 6}
-FP8, G8, G4, T4 = 5, 7, 8, 9
-_HUGE_PAGE_BYTES = 2 << 20
-
-Kind = IntEnum(
-    "Kind",
-    "EMBED NORM SELECT STAGE LINEAR LINEAR_ADD LINEAR_GATE STORE_KV ATTEND DRAW NORM_HEADS CLEAR ROUTE STAGE_SHARE"
-    " ADD_BIAS",
-    start=0,
-)
-MEMBER_BYTES = 16
+"""The builds of the library. Each needs every instruction that the previous one needs. setup.py has their flags."""
+EXPERT_ROW_BYTES = 16
+"""The size of an `ExpertRow` of csrc/ops.h."""
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+class Format(IntEnum):
+    """The number formats of csrc/vector.h."""
+
+    F32 = 0
+    BF16 = 1
+    F16 = 2
+    I8 = 3
+    I16 = 4
+    FP8 = 5
+    FP4 = 6
+    G8 = 7  # 8-bit codes in groups
+    G4 = 8  # 4-bit codes in groups
+    T4 = 9  # 4-bit indices into a table, in groups
+
+
+FORMATS = {
+    torch.float32: Format.F32,
+    torch.bfloat16: Format.BF16,
+    torch.float16: Format.F16,
+    torch.int8: Format.I8,
+    torch.int16: Format.I16,
+}
+KV_FORMATS = {KvDtype.INT8: Format.I8, KvDtype.FP8: Format.FP8, KvDtype.FP4: Format.FP4}
+
+
+class OpKind(IntEnum):
+    """The operations of csrc/ops.h."""
+
+    EMBED = 0
+    NORM = 1
+    SELECT = 2
+    STAGE = 3
+    LINEAR = 4
+    LINEAR_ADD = 5
+    LINEAR_GATE = 6
+    STORE_KV = 7
+    ATTEND = 8
+    SAMPLE = 9
+    NORM_HEADS = 10
+    CLEAR = 11
+    ROUTE = 12
+    STAGE_EXPERT = 13
+    ADD_BIAS = 14
+
+
+def _typed(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Pass(ctypes.Structure):
-    _fields_ = _fields(c_int64, "row_count scored_count tile_count") + _fields(
-        c_void_p, "rows scored pages tiles targets"
+class Batch(ctypes.Structure):
+    """The C form of a `ForwardBatch`."""
+
+    _fields_ = (
+        *_typed(c_int64, "row_count scored_count tile_count"),
+        *_typed(c_void_p, "rows scored pages tiles score_targets"),
     )
 
 
-class Cache(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "memory rope") + _fields(
-        c_int64, "page_bytes page_tokens heads kv_heads head_dim head_bytes format window"
+class LayerCache(ctypes.Structure):
+    """One layer's part of a `KvCache`."""
+
+    _fields_ = (
+        *_typed(c_void_p, "memory rope"),
+        *_typed(c_int64, "page_bytes page_tokens heads kv_heads head_dim head_bytes format window"),
     )
 
 
-class Draw(ctypes.Structure):
-    _fields_ = _fields(c_double, "temperature top_p") + _fields(c_int64, "top_k") + _fields(c_uint64, "key")
+class SamplingParams(ctypes.Structure):
+    """The C form of a `SamplingMetadata`."""
+
+    _fields_ = _typed(c_double, "temperature top_p") + _typed(c_int64, "top_k") + _typed(c_uint64, "key")
 
 
-class Choices(ctypes.Structure):
-    _fields_ = _fields(c_int64, "vocabulary width") + _fields(c_void_p, "tokens chances")
+class SampleOutput(ctypes.Structure):
+    """Where the sampler writes the best `width` tokens of each row."""
+
+    _fields_ = _typed(c_int64, "vocabulary width") + _typed(c_void_p, "tokens probabilities")
 
 
-class Share(ctypes.Structure):
-    _fields_ = _fields(c_int64, "count") + _fields(c_void_p, "members")
+class ExpertRows(ctypes.Structure):
+    """The rows that were routed to one expert."""
+
+    _fields_ = _typed(c_int64, "count") + _typed(c_void_p, "rows")
 
 
 class Groups(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "scales factors table") + _fields(c_int64, "group has_zeros")
+    """Everything but the codes of a matrix that is quantised in groups."""
+
+    _fields_ = _typed(c_void_p, "scales factors table") + _typed(c_int64, "group has_zeros")
 
 
 class Op(ctypes.Structure):
+    """One recorded operation. Its kind decides what each pointer means."""
+
     _fields_ = (
-        _fields(c_int64, "kind format scored x_width y_width")
-        + _fields(c_double, "epsilon")
-        + _fields(c_void_p, "x y weight extra share")
+        _typed(c_int64, "kind format scored x_width y_width")
+        + _typed(c_double, "epsilon")
+        + _typed(c_void_p, "x y weight extra expert_rows")
     )
 
 
@@ -79,6 +128,7 @@ def _path(variant: str) -> Path:
 
 @functools.cache
 def load(variant: str) -> ctypes.CDLL:
+    """Opens a build of the library, and declares the types of its functions."""
     library = ctypes.CDLL(str(_path(variant)))
     for name, result, arguments in (
         ("cpu_level", c_int64, []),
@@ -93,7 +143,8 @@ def load(variant: str) -> ctypes.CDLL:
         ("copy_page", None, [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64]),
     ):
         function = getattr(library, f"specfleet_{name}")
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 
@@ -102,28 +153,3 @@ def usable_variants() -> list[str]:
     if not _path("portable").exists():
         return []
     return [name for name in VARIANTS[: load("portable").specfleet_cpu_level() + 1] if _path(name).exists()]
-
-
-def allocate(size_bytes: int) -> torch.Tensor:
-    """Zeroed bytes that take up memory only once touched. Huge pages save address lookups on long reads."""
-    memory = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    whole = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE_BYTES
-    with contextlib.suppress(AttributeError, OSError):  # a system without them
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size_bytes)
-    return whole[start : start + size_bytes]
-
-
-class Arena:
-    """Lays many weights end to end, so that small ones share huge pages."""
-
-    SLAB_BYTES = 256 << 20
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, size_bytes: int) -> torch.Tensor:
-        if size_bytes > len(self._free):
-            self._free = allocate(max(size_bytes, self.SLAB_BYTES))
-        taken, self._free = self._free[:size_bytes], self._free[size_bytes:]
-        return taken

@@ -1,4 +1,8 @@
-"""Lays weights out as csrc/linear.c and csrc/groups.h read them."""
+"""Packs weights in the layouts that csrc/linear.c and csrc/groups.h read.
+
+A word is 32 bits of one output's weights. A panel holds the weights of two SIMD vectors of outputs, as
+[word, 2, lanes], so that a thread reads them as one stream.
+"""
 
 import ctypes
 from typing import NamedTuple
@@ -9,89 +13,121 @@ from torch.nn import functional
 from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.cpu import library
 from specfleet_engine.kernels.cpu.fixed_point import to_fixed_point
-from specfleet_engine.kernels.quantised import GROUP, Quantised, Weight, halve, to_int8
+from specfleet_engine.kernels.cpu.library import FORMATS, Format
+from specfleet_engine.kernels.cpu.memory import Arena
+from specfleet_engine.kernels.quantised import GROUP, Quantised, Weight, split_scales, to_int8
 
 
 class Packed(NamedTuple):
-    words: torch.Tensor
-    scales: torch.Tensor | None
-    format: int
+    """A matrix as the cpu back end holds it."""
+
+    words: torch.Tensor  # [streams, panels, words / streams, 2 * lanes] of int32
+    scales: torch.Tensor | None  # [outputs] of float32, for every format but plain floats
+    format: Format
     inputs: int
     outputs: int
+    """Padded to whole panels."""
     order: torch.Tensor | None = None
+    """See `Quantised.order`."""
     groups: library.Groups | None = None
     pointed_at: tuple[torch.Tensor, ...] = ()
+    """Keeps alive the tensors that `groups` points to."""
 
     @property
     def extra(self) -> int:
+        """The address that a matrix product takes as `Op.extra`."""
         if self.groups:
             return ctypes.addressof(self.groups)
         return 0 if self.scales is None else self.scales.data_ptr()
 
 
 class Packer:
+    """Packs weights for one build of the library, whose vector width decides the layout."""
+
     def __init__(self, build: ctypes.CDLL) -> None:
         self._lanes: int = build.specfleet_lanes()
         self._streams: int = build.specfleet_streams()
         self._has_i16 = bool(build.specfleet_has_i16())
-        self._arena = library.Arena()
+        self._arena = Arena()
 
     def pack(self, weight: Weight, int8: bool, gated: bool) -> Packed:
         if isinstance(weight, torch.Tensor) and not int8:
-            return self._plain(self._in_panels(weight, gated))
-        coded = to_int8(weight) if isinstance(weight, torch.Tensor) else weight
-        coded = coded.rows(self._outputs(len(coded.codes), gated))
-        if not coded.by_rows:
-            return self._grouped(coded)
-        words, (outputs, inputs) = self._words(coded.codes ^ -128, self._streams), coded.codes.shape
-        scales = coded.scales.flatten()
-        return Packed(words, scales, library.FORMATS[torch.int8], inputs, outputs, coded.order)
+            return self._pack_floats(self._pad_and_interleave(weight, gated))
+        quantised = to_int8(weight) if isinstance(weight, torch.Tensor) else weight
+        quantised = quantised.rows(self._output_order(len(quantised.codes), gated))
+        if not quantised.is_per_channel_int8:
+            return self._pack_groups(quantised)
+        outputs, inputs = quantised.codes.shape
+        words = self._to_panels(quantised.codes ^ -128, self._streams)  # the library reads code + 128, unsigned
+        scales = quantised.scales.flatten()
+        return Packed(words, scales, Format.I8, inputs=inputs, outputs=outputs, order=quantised.order)
 
-    def _outputs(self, count: int, gated: bool) -> torch.Tensor:
-        """The outputs of whole panels. A gated panel has a vector of gates and then their up projections."""
+    def _output_order(self, count: int, gated: bool) -> torch.Tensor:
+        """The outputs in packed order, padded to whole panels.
+
+        A gated panel has one vector of gate outputs, and then the matching vector of up outputs.
+        """
         outputs = torch.arange(count + -count % (2 * self._lanes))
         return outputs.view(2, -1, self._lanes).transpose(0, 1).flatten() if gated else outputs
 
-    def _in_panels(self, weight: torch.Tensor, gated: bool) -> torch.Tensor:
-        outputs = self._outputs(len(weight), gated)
-        if missing := len(outputs) - len(weight):
+    def _pad_and_interleave(self, weight: torch.Tensor, gated: bool) -> torch.Tensor:
+        outputs = self._output_order(len(weight), gated)
+        missing = len(outputs) - len(weight)
+        if missing:
             return functional.pad(weight, (0, 0, 0, missing))
         return weight[outputs] if gated else weight
 
-    def _plain(self, weight: torch.Tensor) -> Packed:
+    def _pack_floats(self, weight: torch.Tensor) -> Packed:
         scales = None
         if weight.dtype == torch.bfloat16 and self._has_i16:
             weight, scales = to_fixed_point(weight)
-        words = self._words(weight, self._streams)
-        return Packed(words, scales, library.FORMATS[weight.dtype], weight.shape[1], len(weight))
+        words = self._to_panels(weight, self._streams)
+        return Packed(words, scales, FORMATS[weight.dtype], inputs=weight.shape[1], outputs=len(weight))
 
-    def _grouped(self, weight: Quantised) -> Packed:
+    def _pack_groups(self, weight: Quantised) -> Packed:
         if weight.group % GROUP:
             raise StartupError(
                 f"the cpu back end needs groups of a multiple of {GROUP} weights, not {weight.group};"
                 " use --backend reference"
             )
-        (outputs, inputs), (scales, factors) = weight.codes.shape, halve(weight.scales)
+        (outputs, inputs) = weight.codes.shape
+        (scales, factors) = split_scales(weight.scales)
         table = torch.zeros(16, dtype=torch.int8)
         if weight.codes.dtype != torch.int8:
-            form, codes = library.FP8, weight.codes
+            code_format = Format.FP8
+            codes = weight.codes
         elif weight.bits == 8:
-            form, codes = library.G8, weight.codes ^ -128
+            code_format = Format.G8
+            codes = weight.codes ^ -128
         else:
             low, high = (weight.codes + 8).view(torch.uint8).view(outputs, -1, 2, GROUP // 2).unbind(2)
-            form, codes = library.G4, (low | high << 4).flatten(1)
+            code_format = Format.G4
+            codes = (low | high << 4).flatten(1)
         if weight.levels is not None:
-            form, table, scales = library.T4, (weight.levels * 127).round().to(torch.int8) ^ -128, scales / 127
-        about = torch.stack([factors] if weight.zeros is None else [factors, weight.zeros.half()], dim=2)
-        about = self._keep(about.unflatten(0, (-1, 2 * self._lanes)).movedim(1, -1))
-        pointers = (tensor.data_ptr() for tensor in (scales, about, table))
+            code_format = Format.T4
+            table = (weight.levels * 127).round().to(torch.int8) ^ -128
+            scales = scales / 127
+        # [outputs, groups, 1 or 2] becomes [panels, groups, 1 or 2, 2 * lanes].
+        group_table = torch.stack([factors] if weight.zeros is None else [factors, weight.zeros.half()], dim=2)
+        group_table = self._copy_to_arena(group_table.unflatten(0, (-1, 2 * self._lanes)).movedim(1, -1))
+        pointers = (tensor.data_ptr() for tensor in (scales, group_table, table))
         groups = library.Groups(*pointers, weight.group, weight.zeros is not None)
-        return Packed(self._words(codes, 1), scales, form, inputs, outputs, weight.order, groups, (about, table))
+        return Packed(
+            self._to_panels(codes, 1),
+            scales,
+            code_format,
+            inputs=inputs,
+            outputs=outputs,
+            order=weight.order,
+            groups=groups,
+            pointed_at=(group_table, table),
+        )
 
-    def _words(self, weight: torch.Tensor, streams: int) -> torch.Tensor:
+    def _to_panels(self, weight: torch.Tensor, streams: int) -> torch.Tensor:
+        """Lays [outputs, inputs] out as `Packed.words`. Each stream is contiguous in memory."""
         panels = weight.contiguous().view(torch.int32).unflatten(0, (-1, 2 * self._lanes)).transpose(1, 2)
-        return self._keep(panels.unflatten(2, (streams, -1)).movedim(2, 0))  # each stream is a stretch
+        return self._copy_to_arena(panels.unflatten(2, (streams, -1)).movedim(2, 0))
 
-    def _keep(self, source: torch.Tensor) -> torch.Tensor:
-        room = self._arena.take(source.nbytes + -source.nbytes % 64)[: source.nbytes]
-        return room.view(source.dtype).view(source.shape).copy_(source)
+    def _copy_to_arena(self, source: torch.Tensor) -> torch.Tensor:
+        memory = self._arena.take(source.nbytes + -source.nbytes % 64)[: source.nbytes]  # whole cache lines
+        return memory.view(source.dtype).view(source.shape).copy_(source)

@@ -1,4 +1,4 @@
-"""The GPU that kernels are shaped for and launched on."""
+"""Describes the GPU that kernels are tuned for, and launches them on it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +11,21 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """The properties of a GPU that decide tile sizes and instructions. Every kernel is launched through it."""
+
     device: torch.device
     capability: int
-    """90 for sm_90."""
+    """The compute capability: 90 for sm_90."""
     processors: int
+    """The number of streaming multiprocessors."""
     shared_bytes: int
-    """The most that one block may use."""
+    """The most shared memory that one block may use."""
 
     @classmethod
     def of(cls, device: torch.device) -> "DeviceInfo":
-        """A CPU stands for Triton's interpreter, which gets the plainest code and few blocks."""
+        """Reads a GPU's properties. A CPU stands for Triton's interpreter, which gets plain code and few blocks."""
         if device.type != "cuda":
-            return cls(device, 80, 4, 99 << 10)
+            return cls(device, capability=80, processors=4, shared_bytes=99 << 10)
         gpu = torch.cuda.get_device_properties(device)
         limits = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
         return cls(device, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, limits["max_shared_mem"])
@@ -31,31 +34,38 @@ class DeviceInfo:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:
-        """A kernel that takes `OVERLAP` may start before the last has ended, so it must `wait` before it uses data."""
+        """Launches a kernel. One that takes `OVERLAP` uses programmatic dependent launch from sm_90 on.
+
+        Such a kernel may start before the previous one ends, so it must call `wait_for_previous` before it uses data.
+        """
         if "OVERLAP" in kernel.arg_names:
-            constants["OVERLAP"] = constants["launch_pdl"] = self.capability >= 90
+            overlap = self.capability >= 90
+            constants["OVERLAP"] = overlap
+            constants["launch_pdl"] = overlap
         self.run(kernel, grid, args, constants)
 
     def run(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], constants: dict[str, object]) -> None:
+        """Hands a launch to Triton. A subclass may record it instead."""
         kernel[grid](*args, **constants)
 
 
 @triton.jit
-def start_next(OVERLAP: tl.constexpr) -> None:
+def launch_dependents(OVERLAP: tl.constexpr) -> None:
+    """Lets the next kernel start early."""
     if OVERLAP:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait(OVERLAP: tl.constexpr) -> None:
-    """Until this returns, a kernel may read only weights and the plan, and may write nothing."""
+def wait_for_previous(OVERLAP: tl.constexpr) -> None:
+    """Waits for the previous kernel. Before this, a kernel may read only weights and metadata, and write nothing."""
     if OVERLAP:
         gdc_wait()
 
 
 @triton.jit
-def summed(parts: tl.tensor, live: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """A product comes in parts, each over a stretch of its inputs. Whoever reads it adds them up."""
+def load_sum(parts: tl.tensor, live: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """Loads the result of a split-K matrix product, by adding up its partial sums in float32."""
     total = tl.load(parts, live, 0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
         total += tl.load(parts + part * stride, live, 0.0)

@@ -1,6 +1,6 @@
-"""`formats.py` inside a kernel.
+"""The formats of kernels/kv_formats.py, as Triton functions.
 
-A small float's bits, shifted into a float16, give the same number over a power of two. So no GPU needs FP8
+A small float's bits, shifted into a float16, give the same number divided by a power of two. So no GPU needs FP8
 instructions.
 """
 
@@ -10,7 +10,10 @@ import triton.language as tl
 
 @triton.jit
 def _to_code(x: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
-    """Adding a power of two whose last bit is worth one level rounds to the nearest level, ties to even."""
+    """Encodes float32 as a float of `BITS` bits.
+
+    Adding a power of two whose last bit is worth one level rounds to the nearest level, with ties to even.
+    """
     size = tl.abs(x)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 128 - BIAS)
     carry = ((exponent + 23 - MANTISSA) << 23).to(tl.float32, bitcast=True)
@@ -20,6 +23,7 @@ def _to_code(x: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.
 
 @triton.jit
 def _from_code(code: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
+    """Decodes a float of `BITS` bits to float16."""
     wide = code.to(tl.uint16)
     bits = (wide & ((1 << (BITS - 1)) - 1)) << (10 - MANTISSA) | (wide >> (BITS - 1)) << 15
     return bits.to(tl.float16, bitcast=True) * tl.full((), 1 << (15 - BIAS), tl.float16)
@@ -32,23 +36,23 @@ def from_e4m3(code: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def write_head(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr, TOP: tl.constexpr
+    x: tl.tensor, data: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr, MAX_VALUE: tl.constexpr
 ) -> None:
-    """`x` is [head_dim] of float32."""
+    """Quantises and stores one head. `x` is [head_dim] of float32."""
     DIM: tl.constexpr = x.shape[0]
     if KIND == "auto":
         tl.store(data + tl.arange(0, DIM), x)
     else:
         grouped = tl.reshape(x, (GROUPS, DIM // GROUPS))
-        wanted = tl.div_rn(tl.max(tl.abs(grouped), 1), TOP)
+        exact_scale = tl.div_rn(tl.max(tl.abs(grouped), 1), MAX_VALUE)
         if KIND == "fp4":
-            stored = _to_code(tl.clamp(wanted, 2.0**-9, 448.0), 8, 3, 7)
+            stored = _to_code(tl.clamp(exact_scale, 2.0**-9, 448.0), 8, 3, 7)
             scale = _from_code(stored, 8, 3, 7).to(tl.float32)
         else:
-            stored = tl.clamp(wanted, 2.0**-24, 2.0**15 / TOP).to(tl.float16).to(tl.float32)
+            stored = tl.clamp(exact_scale, 2.0**-24, 2.0**15 / MAX_VALUE).to(tl.float16).to(tl.float32)
             scale = stored
         tl.store(scales + tl.arange(0, GROUPS), stored)
-        scaled = tl.reshape(tl.clamp(tl.div_rn(grouped, scale[:, None]), -TOP, TOP), (DIM,))
+        scaled = tl.reshape(tl.clamp(tl.div_rn(grouped, scale[:, None]), -MAX_VALUE, MAX_VALUE), (DIM,))
         if KIND == "fp4":
             low, high = tl.split(tl.reshape(_to_code(scaled, 4, 1, 1), (DIM // 2, 2)))
             tl.store(data + tl.arange(0, DIM // 2), low | high << 4)
@@ -69,27 +73,25 @@ def read_heads(
     HAS_FP8: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """From a pointer for each key to [keys, head_dim]. A key that is not live reads as zeros."""
+    """Loads and dequantises [keys, head_dim], given pointers for each key. A key that is not live reads as zeros."""
     KEYS: tl.constexpr = live.shape[0]
     x = tl.load(data[:, None] + tl.arange(0, DIM // 2 if KIND == "fp4" else DIM), live[:, None], 0)
     if KIND != "auto":
         scale = tl.load(scales[:, None] + tl.arange(0, GROUPS), live[:, None], 0)
         if KIND == "fp4":
-            x, scale = (
-                tl.interleave(_from_code(x & 15, 4, 1, 1), _from_code(x >> 4, 4, 1, 1)),
-                from_e4m3(scale, HAS_FP8),
-            )
+            x = tl.interleave(_from_code(x & 15, 4, 1, 1), _from_code(x >> 4, 4, 1, 1))
+            scale = from_e4m3(scale, HAS_FP8)
         elif KIND == "fp8":
             x = from_e4m3(x, HAS_FP8)
         else:
-            x = widened(x)
+            x = _int8_to_float16(x)
         scale = tl.broadcast_to(scale.to(DTYPE)[:, :, None], (KEYS, GROUPS, DIM // GROUPS))
         x = x.to(DTYPE) * tl.reshape(scale, (KEYS, DIM))
     return x
 
 
 @triton.jit
-def widened(x: tl.tensor) -> tl.tensor:
-    """int8 to float16 without a conversion instruction, which is too slow to keep up with memory."""
+def _int8_to_float16(x: tl.tensor) -> tl.tensor:
+    """Converts with bit operations, since the conversion instruction is too slow to keep up with memory."""
     biased = x.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480  # 1024 + 128 + x
     return biased.to(tl.float16, bitcast=True) - tl.full((), 1152, tl.float16)

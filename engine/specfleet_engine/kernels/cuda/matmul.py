@@ -1,4 +1,4 @@
-"""Matrix products: cuBLAS, and our own kernel for quantised weights, which cuBLAS cannot multiply by 16-bit rows."""
+"""Matrix products: cuBLAS for float weights, and a Triton kernel for quantised ones, which cuBLAS cannot take."""
 
 import math
 
@@ -6,29 +6,49 @@ import torch
 import triton
 import triton.language as tl
 
-from specfleet_engine.kernels.cuda.device_info import DeviceInfo, start_next, wait
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
 from specfleet_engine.kernels.cuda.kv_formats import from_e4m3
 from specfleet_engine.kernels.cuda.rowwise import activate
 from specfleet_engine.kernels.quantised import Compact
 
-_TILE_OUTPUTS, _TILE_INPUTS, _STAGES = 64, 128, 4
-_BLOCKS_EACH, _MOST_PARTS = 1.8, 8
-"""A product is split into parts until it has this many blocks for each processor."""
+_TILE_OUTPUTS = 64
+_TILE_INPUTS = 128
+"""The most inputs in a tile. It is halved until the tile fits shared memory."""
+_STAGES = 4
+"""The depth of Triton's software pipeline."""
+_BLOCKS_PER_PROCESSOR = 1.8
+"""A product is split along its inputs (split-K) until it has this many blocks for each multiprocessor."""
+_MAX_PARTS = 8
+"""The most parts of such a split."""
 
-Matrix = Compact
 
-
-def arguments(device_info: DeviceInfo, matrix: Matrix, tile_inputs: int) -> tuple[object, ...]:
-    """What a kernel hands on to `tile`. FP8 goes as bytes, since Triton refuses the type on a GPU without it."""
-    weight, kind = matrix.weight, "int4" if matrix.weight.dtype == torch.uint8 else "plain"
+def matrix_arguments(device_info: DeviceInfo, matrix: Compact, tile_inputs: int) -> dict[str, object]:
+    """The keyword arguments that describe a matrix to a kernel, which hands them on to `matmul_tile`."""
+    weight = matrix.weight
+    kind = "int4" if weight.dtype == torch.uint8 else "plain"
     if weight.dtype == torch.float8_e4m3fn:
-        weight, kind = weight.view(torch.uint8), "fp8" if device_info.capability >= 89 else "fp8 by bits"
+        weight = weight.view(torch.uint8)  # Triton refuses the FP8 type on a GPU without FP8 instructions
+        kind = "fp8" if device_info.capability >= 89 else "fp8 by bits"
     group = matrix.inputs // (1 if matrix.factors is None else matrix.factors.shape[-1])
-    return weight, *matrix[1:5], kind, group, math.gcd(group, tile_inputs)
+    return {
+        "weight": weight,
+        "scales": matrix.scales,
+        "factors": matrix.factors,
+        "zeros": matrix.zeros,
+        "levels": matrix.levels,
+        "KIND": kind,
+        "GROUP": group,
+        "RUN": math.gcd(group, tile_inputs),
+    }
 
 
-def multiply(device_info: DeviceInfo, x: torch.Tensor, matrix: Matrix, out: torch.Tensor | None = None) -> torch.Tensor:
-    """[parts, rows, outputs] of float32, whose sum is the product. `out` takes it in one part."""
+def multiply(
+    device_info: DeviceInfo, x: torch.Tensor, matrix: Compact, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Returns `x @ matrix.T` as [parts, rows, outputs] of float32, whose sum over the parts is the product.
+
+    If `out` is given, the product is written to it in one part.
+    """
     if matrix.scales is not None:
         return _launch(device_info, x, matrix, out, gated=False)
     out = device_info.empty(1, len(x), len(matrix.weight)) if out is None else out
@@ -39,37 +59,51 @@ def multiply(device_info: DeviceInfo, x: torch.Tensor, matrix: Matrix, out: torc
     return out
 
 
-def swiglu(device_info: DeviceInfo, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+def swiglu(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> torch.Tensor:
+    """Returns `silu(gate(x)) * up(x)`, as [rows, outputs / 2] in the dtype of `x`."""
     if matrix.scales is not None:
         return _launch(device_info, x, matrix, None, gated=True)[0]
     return activate(device_info, x @ matrix.weight.T)
 
 
 def _launch(
-    device_info: DeviceInfo, x: torch.Tensor, matrix: Matrix, out: torch.Tensor | None, gated: bool
+    device_info: DeviceInfo, x: torch.Tensor, matrix: Compact, out: torch.Tensor | None, gated: bool
 ) -> torch.Tensor:
+    """Chooses the tile sizes and the number of parts for a quantised matrix, and launches the product."""
     x = x if matrix.order is None else x.index_select(1, matrix.order)
-    (rows, inputs), outputs, exact = x.shape, len(matrix.weight) // (1 + gated), x.dtype == torch.float32
-    tile_rows, tile_inputs = (16, 32) if exact else (min(max(16, triton.next_power_of_2(rows)), 128), _TILE_INPUTS)
-    column_bytes = _STAGES * (_TILE_OUTPUTS * (1 + gated) + tile_rows * x.itemsize)
+    rows, inputs = x.shape
+    projections = 2 if gated else 1
+    outputs = len(matrix.weight) // projections
+    is_float32 = x.dtype == torch.float32
+    tile_rows = 16 if is_float32 else min(max(16, triton.next_power_of_2(rows)), 128)
+    tile_inputs = 32 if is_float32 else _TILE_INPUTS
+    column_bytes = _STAGES * (_TILE_OUTPUTS * projections + tile_rows * x.itemsize)
     while tile_inputs > 32 and (tile_inputs > inputs or tile_inputs * column_bytes > device_info.shared_bytes / 2):
         tile_inputs //= 2
     grid = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, _TILE_OUTPUTS))
-    steps, parts = triton.cdiv(inputs, tile_inputs), 1
+    steps = triton.cdiv(inputs, tile_inputs)
+    parts = 1
     if out is None:
-        wanted = 1 if gated else min(_MOST_PARTS, _BLOCKS_EACH * device_info.processors / (grid[0] * grid[1]))
-        while parts < wanted and steps % (2 * parts) == 0:
+        wanted_parts = (
+            1 if gated else min(_MAX_PARTS, _BLOCKS_PER_PROCESSOR * device_info.processors / (grid[0] * grid[1]))
+        )
+        while parts < wanted_parts and steps % (2 * parts) == 0:
             parts *= 2
         out = device_info.empty(parts, rows, outputs, dtype=x.dtype if gated else torch.float32)
-    sizes = (outputs, inputs, steps // parts * tile_inputs, tile_rows, _TILE_OUTPUTS, tile_inputs, gated)
     device_info.launch(
         _multiply,
         (*grid, parts),
         x,
-        *arguments(device_info, matrix, tile_inputs),
-        out,
-        rows,
-        *sizes,
+        **matrix_arguments(device_info, matrix, tile_inputs),
+        y=out,
+        rows=rows,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        PART_INPUTS=steps // parts * tile_inputs,
+        TILE_ROWS=tile_rows,
+        TILE_OUTPUTS=_TILE_OUTPUTS,
+        TILE_INPUTS=tile_inputs,
+        GATED=gated,
         num_stages=_STAGES,
     )
     return out
@@ -90,77 +124,85 @@ def _multiply(
     rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    STRETCH: tl.constexpr,
+    PART_INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     GATED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """The grid is (tile of rows, tile of outputs, part)."""
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    wait(OVERLAP)
-    start = tl.program_id(2) * STRETCH
-    line = (output % OUTPUTS).to(tl.int64)
-    total = tile(
-        x, row, row < rows, weight, scales, factors, zeros, levels, line, start,
-        KIND, GROUP, RUN, OUTPUTS, INPUTS, STRETCH, TILE_INPUTS, GATED,
+    wait_for_previous(OVERLAP)
+    start = tl.program_id(2) * PART_INPUTS
+    channel = (output % OUTPUTS).to(tl.int64)
+    total = matmul_tile(
+        x, row, row < rows, weight, scales, factors, zeros, levels, channel, start,
+        KIND, GROUP, RUN, OUTPUTS, INPUTS, PART_INPUTS, TILE_INPUTS, GATED,
     )  # fmt: skip
-    start_next(OVERLAP)
+    launch_dependents(OVERLAP)
     at = (tl.program_id(2) * rows + row[None, :]) * OUTPUTS + output[:, None]
     tl.store(y + at, total, (row[None, :] < rows) & (output[:, None] < OUTPUTS))
 
 
 @triton.jit
-def tile(
+def matmul_tile(
     x: tl.tensor,
     row: tl.tensor,
-    real: tl.tensor,
+    row_live: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor,
     zeros: tl.tensor,
     levels: tl.tensor,
-    line: tl.tensor,
+    channel: tl.tensor,
     start: tl.tensor,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    STRETCH: tl.constexpr,
+    PART_INPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tensor:
-    """[lines, rows]. Weights are the left operand, whose tiles must be tall, so a pass of few rows wastes little."""
-    total = tl.zeros((line.shape[0], row.shape[0]), tl.float32)
+    """Multiplies `PART_INPUTS` inputs from `start`, and returns [channels, rows] of float32.
+
+    The weights are the left operand, whose tiles must be tall, so a pass of few rows wastes little.
+    """
+    total = tl.zeros((channel.shape[0], row.shape[0]), tl.float32)
     up = tl.zeros_like(total)
-    for step in range(0, STRETCH, TILE_INPUTS):
+    for step in range(0, PART_INPUTS, TILE_INPUTS):
         first = start + step
         column = (first + tl.arange(0, TILE_INPUTS))[None, :]
         live = (column < INPUTS) | (INPUTS % TILE_INPUTS == 0)
-        xs = tl.trans(tl.load(x + row[:, None] * INPUTS + column, live & real[:, None], 0.0))
-        ws = _weights(weight, factors, zeros, levels, line, first, KIND, GROUP, RUN, INPUTS, TILE_INPUTS)
-        total = tl.dot(ws.to(xs.dtype), xs, total, input_precision="ieee")
+        x_tile = tl.trans(tl.load(x + row[:, None] * INPUTS + column, live & row_live[:, None], 0.0))
+        weight_tile = _load_weights(
+            weight, factors, zeros, levels, channel, first, KIND, GROUP, RUN, INPUTS, TILE_INPUTS
+        )
+        total = tl.dot(weight_tile.to(x_tile.dtype), x_tile, total, input_precision="ieee")
         if GATED:
-            ws = _weights(weight, factors, zeros, levels, line + OUTPUTS, first, KIND, GROUP, RUN, INPUTS, TILE_INPUTS)
-            up = tl.dot(ws.to(xs.dtype), xs, up, input_precision="ieee")
+            weight_tile = _load_weights(
+                weight, factors, zeros, levels, channel + OUTPUTS, first, KIND, GROUP, RUN, INPUTS, TILE_INPUTS
+            )
+            up = tl.dot(weight_tile.to(x_tile.dtype), x_tile, up, input_precision="ieee")
     if scales is not None:
-        total *= tl.load(scales + line)[:, None]
+        total *= tl.load(scales + channel)[:, None]
         if GATED:
-            up *= tl.load(scales + OUTPUTS + line)[:, None]
+            up *= tl.load(scales + OUTPUTS + channel)[:, None]
     if GATED:
         total *= tl.sigmoid(total) * up
     return total
 
 
 @triton.jit
-def _weights(
+def _load_weights(
     weight: tl.tensor,
     factors: tl.tensor,
     zeros: tl.tensor,
     levels: tl.tensor,
-    line: tl.tensor,
+    channel: tl.tensor,
     first: tl.tensor,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
@@ -168,14 +210,17 @@ def _weights(
     INPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """[lines, TILE_INPUTS], without each line's own scale. The tile falls into runs of inputs that share a factor."""
-    EACH: tl.constexpr = 2 if KIND == "int4" else 1
-    column = (first // EACH + tl.arange(0, TILE_INPUTS // EACH))[None, :]
-    live = (column < INPUTS // EACH) | (INPUTS % TILE_INPUTS == 0)
-    values = tl.load(weight + line[:, None] * (INPUTS // EACH) + column, live, 0)
+    """Dequantises [channels, TILE_INPUTS], except for each channel's own scale.
+
+    The tile falls into runs of `RUN` inputs that share a factor.
+    """
+    PER_BYTE: tl.constexpr = 2 if KIND == "int4" else 1
+    column = (first // PER_BYTE + tl.arange(0, TILE_INPUTS // PER_BYTE))[None, :]
+    live = (column < INPUTS // PER_BYTE) | (INPUTS % TILE_INPUTS == 0)
+    values = tl.load(weight + channel[:, None] * (INPUTS // PER_BYTE) + column, live, 0)
     if KIND == "int4":
         nibbles = tl.interleave(values & 15, values >> 4)
-        if levels is None:
+        if levels is None:  # the bits 0x6400 | n are the float16 1024 + n, and the code is n - 8
             values = (nibbles.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - tl.full((), 1032, tl.float16)
         else:
             values = tl.load(levels + nibbles.to(tl.int32))
@@ -183,9 +228,9 @@ def _weights(
         values = from_e4m3(values, KIND == "fp8")
     if factors is not None:
         group = tl.minimum(first + RUN * tl.arange(0, TILE_INPUTS // RUN), INPUTS - 1) // GROUP
-        at = line[:, None] * (INPUTS // GROUP) + group[None, :]
-        runs = tl.reshape(values.to(tl.float32), (line.shape[0], TILE_INPUTS // RUN, RUN))
+        at = channel[:, None] * (INPUTS // GROUP) + group[None, :]
+        runs = tl.reshape(values.to(tl.float32), (channel.shape[0], TILE_INPUTS // RUN, RUN))
         if zeros is not None:
             runs -= tl.load(zeros + at).to(tl.float32)[:, :, None]
-        values = tl.reshape(runs * tl.load(factors + at).to(tl.float32)[:, :, None], (line.shape[0], TILE_INPUTS))
+        values = tl.reshape(runs * tl.load(factors + at).to(tl.float32)[:, :, None], (channel.shape[0], TILE_INPUTS))
     return values

@@ -1,50 +1,92 @@
-"""A mixture of experts in four launches of fixed shape, so that a graph can hold it.
+"""A mixture of experts in four launches of fixed shape, so that a CUDA graph can hold it.
 
-A pick is one of a row's choices, numbered `row * chosen + place`. Each expert gets a list of its picks, and its blocks
-loop over that list. So an expert that no row has chosen is not read.
+A pick is one of a row's chosen experts, numbered `row * chosen + rank`. Each expert gets a list of its picks, and its
+blocks loop over that list. So the weights of an expert that no row chose are not read.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from specfleet_engine.kernels.cuda.device_info import DeviceInfo, start_next, wait
-from specfleet_engine.kernels.cuda.layout import CELL, ROW
-from specfleet_engine.kernels.cuda.matmul import Matrix, arguments, tile
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
+from specfleet_engine.kernels.cuda.layout import POOL_SLOT, ROW
+from specfleet_engine.kernels.cuda.matmul import matmul_tile, matrix_arguments
 from specfleet_engine.kernels.interface import Mixture
+from specfleet_engine.kernels.quantised import Compact
 
-_TILE_OUTPUTS, _STAGES, _PICKS = 64, 3, 512
+_TILE_OUTPUTS = 64
+_STAGES = 3
+"""The depth of Triton's software pipeline."""
+_GROUPING_BLOCK = 512
+"""The picks that `_group` scans at a time."""
 
 
 def fused_moe(
-    device_info: DeviceInfo, forward_batch: torch.Tensor, x: torch.Tensor, scores: torch.Tensor, mixture: Mixture
+    device_info: DeviceInfo, metadata: torch.Tensor, x: torch.Tensor, scores: torch.Tensor, mixture: Mixture
 ) -> torch.Tensor:
-    """[chosen, rows, hidden] of float32, whose sum is the output. Padding rows choose nothing, and hold anything."""
-    rows, experts, chosen = len(x), mixture.experts, mixture.chosen
-    picks, weights = device_info.empty(rows * chosen, dtype=torch.int32), device_info.empty(rows * chosen)
-    lists, counts = device_info.empty(experts, rows, dtype=torch.int32), device_info.empty(experts, dtype=torch.int32)
+    """Returns [chosen, rows, hidden] of float32, whose sum over the first axis is the output.
+
+    Padding rows are routed nowhere, and their outputs hold anything.
+    """
+    rows = len(x)
+    experts = mixture.experts
+    chosen = mixture.chosen
+    picks = device_info.empty(rows * chosen, dtype=torch.int32)
+    weights = device_info.empty(rows * chosen)
+    pick_lists = device_info.empty(experts, rows, dtype=torch.int32)
+    counts = device_info.empty(experts, dtype=torch.int32)
     block = triton.next_power_of_2(experts)
     device_info.launch(
-        _route, (rows,), forward_batch, scores, picks, weights, experts, chosen, mixture.normalised, block, num_warps=1
+        _route,
+        (rows,),
+        metadata,
+        scores,
+        picks,
+        weights,
+        EXPERTS=experts,
+        CHOSEN=chosen,
+        NORMALISED=mixture.normalised,
+        BLOCK=block,
+        num_warps=1,
     )
-    device_info.launch(_group, (experts,), picks, lists, counts, rows, chosen, _PICKS)
+    device_info.launch(_group, (experts,), picks, pick_lists, counts, rows, CHOSEN=chosen, BLOCK=_GROUPING_BLOCK)
 
-    def multiply(x: torch.Tensor, matrix: Matrix, y: torch.Tensor, gated: bool) -> torch.Tensor:
-        usual = triton.next_power_of_2(triton.cdiv(2 * rows * chosen, experts))  # twice an even share
-        tile_rows, tile_inputs = (16, 32) if x.dtype == torch.float32 else (min(max(16, usual), 64), 64)
-        sizes = (y.shape[-1], x.shape[1], chosen, tile_rows, _TILE_OUTPUTS, tile_inputs, gated)
+    def multiply(x: torch.Tensor, matrix: Compact, y: torch.Tensor, gated: bool) -> torch.Tensor:
+        expected_rows = triton.next_power_of_2(triton.cdiv(2 * rows * chosen, experts))  # twice an even share
+        is_float32 = x.dtype == torch.float32
+        tile_rows = 16 if is_float32 else min(max(16, expected_rows), 64)
+        tile_inputs = 32 if is_float32 else 64
         grid = (triton.cdiv(y.shape[-1], _TILE_OUTPUTS), experts)
-        held = arguments(device_info, matrix, tile_inputs)
-        device_info.launch(_expert, grid, x, *held, lists, counts, weights, y, rows, *sizes, num_stages=_STAGES)
+        device_info.launch(
+            _expert,
+            grid,
+            x,
+            **matrix_arguments(device_info, matrix, tile_inputs),
+            pick_lists=pick_lists,
+            counts=counts,
+            weights=weights,
+            y=y,
+            rows=rows,
+            OUTPUTS=y.shape[-1],
+            INPUTS=x.shape[1],
+            CHOSEN=chosen,
+            TILE_ROWS=tile_rows,
+            TILE_OUTPUTS=_TILE_OUTPUTS,
+            TILE_INPUTS=tile_inputs,
+            GATED=gated,
+            num_stages=_STAGES,
+        )
         return y
 
-    inner = multiply(x, mixture.gate_up, device_info.empty(rows * chosen, mixture.down.inputs, dtype=x.dtype), True)
-    return multiply(inner, mixture.down, device_info.empty(chosen, *x.shape), False)
+    inner = multiply(
+        x, mixture.gate_up, device_info.empty(rows * chosen, mixture.down.inputs, dtype=x.dtype), gated=True
+    )
+    return multiply(inner, mixture.down, device_info.empty(chosen, *x.shape), gated=False)
 
 
 @triton.jit
 def _route(
-    forward_batch: tl.tensor,
+    metadata: tl.tensor,
     scores: tl.tensor,
     picks: tl.tensor,
     weights: tl.tensor,
@@ -54,40 +96,46 @@ def _route(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    start_next(OVERLAP)
-    row, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    wait(OVERLAP)
-    real = tl.load(forward_batch + row * ROW + CELL) >= 0
-    left = tl.load(scores + row * EXPERTS + expert, expert < tl.where(real, EXPERTS, 0), 0.0)
-    left = tl.where(expert < EXPERTS, left, float("-inf"))
-    probabilities, place = tl.exp(left - tl.max(left, 0)), tl.full((BLOCK,), -1, tl.int32)
+    """Writes each row's top `CHOSEN` experts to `picks`, and their softmax weights to `weights`."""
+    launch_dependents(OVERLAP)
+    row = tl.program_id(0)
+    expert = tl.arange(0, BLOCK)
+    wait_for_previous(OVERLAP)
+    real = tl.load(metadata + row * ROW + POOL_SLOT) >= 0
+    remaining = tl.load(scores + row * EXPERTS + expert, expert < tl.where(real, EXPERTS, 0), 0.0)
+    remaining = tl.where(expert < EXPERTS, remaining, float("-inf"))
+    probabilities = tl.exp(remaining - tl.max(remaining, 0))
+    chosen_rank = tl.full((BLOCK,), -1, tl.int32)
     for rank in tl.static_range(CHOSEN):
-        best = expert == tl.argmax(left, 0)
-        place, left = tl.where(best, rank, place), tl.where(best, float("-inf"), left)
-    total = tl.sum(tl.where(place >= 0, probabilities, 0.0) if NORMALISED else probabilities, 0)
-    tl.store(picks + row * CHOSEN + place, tl.where(real, expert, -1), place >= 0)
-    tl.store(weights + row * CHOSEN + place, probabilities / total, place >= 0)
+        best = expert == tl.argmax(remaining, 0)
+        chosen_rank = tl.where(best, rank, chosen_rank)
+        remaining = tl.where(best, float("-inf"), remaining)
+    total = tl.sum(tl.where(chosen_rank >= 0, probabilities, 0.0) if NORMALISED else probabilities, 0)
+    tl.store(picks + row * CHOSEN + chosen_rank, tl.where(real, expert, -1), chosen_rank >= 0)
+    tl.store(weights + row * CHOSEN + chosen_rank, probabilities / total, chosen_rank >= 0)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _group(
     picks: tl.tensor,
-    lists: tl.tensor,
+    pick_lists: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    start_next(OVERLAP)
-    expert, count = tl.program_id(0), 0
-    wait(OVERLAP)
+    """Lists the picks of each expert."""
+    launch_dependents(OVERLAP)
+    expert = tl.program_id(0)
+    count = 0
+    wait_for_previous(OVERLAP)
     for first in range(0, rows * CHOSEN, BLOCK):
         pick = first + tl.arange(0, BLOCK)
-        ours = tl.load(picks + pick, pick < rows * CHOSEN, -1) == expert
-        at = count + tl.cumsum(ours.to(tl.int32), 0) - 1
-        tl.store(lists + expert * rows + at, pick, ours & (at < rows))  # scores of NaN could overfill it
-        count += tl.sum(ours.to(tl.int32), 0)
+        is_ours = tl.load(picks + pick, pick < rows * CHOSEN, -1) == expert
+        at = count + tl.cumsum(is_ours.to(tl.int32), 0) - 1
+        tl.store(pick_lists + expert * rows + at, pick, is_ours & (at < rows))  # scores of NaN could overfill it
+        count += tl.sum(is_ours.to(tl.int32), 0)
     tl.store(counts + expert, tl.minimum(count, rows))
 
 
@@ -102,7 +150,7 @@ def _expert(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
-    lists: tl.tensor,
+    pick_lists: tl.tensor,
     counts: tl.tensor,
     weights: tl.tensor,
     y: tl.tensor,
@@ -116,22 +164,27 @@ def _expert(
     GATED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The gated product takes rows and gives picks. The other takes picks, and gives them weighted, as parts."""
-    expert, output = tl.program_id(1), tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    line = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + output % OUTPUTS
-    wait(OVERLAP)
+    """One projection of every expert. The grid is (tile of outputs, expert).
+
+    The gated projection reads rows and writes picks. The down projection reads picks, and writes each one, weighted, to
+    the part that its rank names.
+    """
+    expert = tl.program_id(1)
+    output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    channel = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + output % OUTPUTS
+    wait_for_previous(OVERLAP)
     count = tl.load(counts + expert)
     for first in range(0, count, TILE_ROWS):
         member = first + tl.arange(0, TILE_ROWS)
         real = member < count
-        pick = tl.load(lists + expert * rows + member, real, 0)
+        pick = tl.load(pick_lists + expert * rows + member, real, 0)
         row = pick // CHOSEN if GATED else pick
-        total = tile(
-            x, row, real, weight, scales, factors, zeros, levels, line, 0,
+        total = matmul_tile(
+            x, row, real, weight, scales, factors, zeros, levels, channel, 0,
             KIND, GROUP, RUN, OUTPUTS, INPUTS, INPUTS, TILE_INPUTS, GATED,
         )  # fmt: skip
         if not GATED:
             total *= tl.load(weights + pick, real, 0.0)[None, :]
             pick = pick % CHOSEN * rows + pick // CHOSEN
         tl.store(y + pick[None, :] * OUTPUTS + output[:, None], total, real[None, :] & (output[:, None] < OUTPUTS))
-    start_next(OVERLAP)
+    launch_dependents(OVERLAP)

@@ -1,44 +1,52 @@
-"""Moves of slots, put off so that one launch serves a whole batch."""
+"""Defers copies of KV slots, so that one launch serves a whole batch."""
 
 from array import array
 from itertools import accumulate, chain
 
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.cuda.pages import Pages, compact
-from specfleet_engine.kernels.cuda.transfer import Upload
+from specfleet_engine.kernels.cuda.pages import PageViews, move_slots
+from specfleet_engine.kernels.cuda.transfer import UploadBuffer
 from specfleet_engine.kernels.interface import KvCache
 
-_LAUNCH_MOVES = 1 << 14
+MAX_LAUNCH_MOVES = 1 << 14
+"""The most moves in one launch, which sizes their upload buffer."""
 
 
-class Moves:
-    """The calls in one launch run side by side, so one that shares a page with another waits for the next launch."""
+class MoveQueue:
+    """The moves that `ModelBackend.move` has accepted and not yet launched.
 
-    def __init__(self, device_info: DeviceInfo) -> None:
-        self._chip, self._upload = device_info, Upload(device_info, 3 * _LAUNCH_MOVES + 1)
-        self._waiting: dict[KvCache, tuple[Pages, list[list[int]]]] = {}
-        self._touched: set[int] = set()
+    The calls in one launch run in parallel. So a call that shares a page with a pending one first flushes the queue.
+    """
+
+    def __init__(self, device_info: DeviceInfo, max_launch_moves: int) -> None:
+        self._max_launch_moves = max_launch_moves
+        self._device_info = device_info
+        self._upload = UploadBuffer(device_info, 3 * self._max_launch_moves + 1)
+        self._pending: dict[KvCache, tuple[PageViews, list[list[int]]]] = {}
+        self._touched_pages: set[int] = set()
         self._count = 0
 
     def add(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
-        size = cache.page_tokens
-        if cache not in self._waiting:
-            self._waiting[cache] = Pages.of(cache), []
-        for first in range(0, len(moves), _LAUNCH_MOVES):
-            some = moves[first : first + _LAUNCH_MOVES]
-            cells = [pages[slot // size] * size + slot % size for slot in chain.from_iterable(some)]
-            touched = {cell // size for cell in cells}
-            if touched & self._touched or self._count + len(some) > _LAUNCH_MOVES:
+        page_tokens = cache.page_tokens
+        if cache not in self._pending:
+            self._pending[cache] = PageViews.of(cache), []
+        for first in range(0, len(moves), self._max_launch_moves):
+            chunk = moves[first : first + self._max_launch_moves]
+            pool_slots = [
+                pages[slot // page_tokens] * page_tokens + slot % page_tokens for slot in chain.from_iterable(chunk)
+            ]
+            touched = {pool_slot // page_tokens for pool_slot in pool_slots}
+            if touched & self._touched_pages or self._count + len(chunk) > self._max_launch_moves:
                 self.flush()
-            self._waiting[cache][1].append(cells)
-            self._touched |= touched
-            self._count += len(some)
+            self._pending[cache][1].append(pool_slots)
+            self._touched_pages |= touched
+            self._count += len(chunk)
 
     def flush(self) -> None:
-        for pages, calls in self._waiting.values():
+        for pages, calls in self._pending.values():
             if calls:
                 starts = accumulate(map(len, calls), initial=len(calls) + 1)
-                compact(self._chip, pages, self._upload(array("q", chain(starts, *calls))), len(calls))
+                move_slots(self._device_info, pages, self._upload(array("q", chain(starts, *calls))), len(calls))
                 calls.clear()
-        self._touched.clear()
+        self._touched_pages.clear()
         self._count = 0

@@ -1,4 +1,7 @@
-"""`Ops` as kernel launches. Nothing here reads the GPU or depends on more of the plan than its shape."""
+"""Implements `Ops` as kernel launches.
+
+Nothing here reads from the GPU, or depends on more of the batch than its shape, so a CUDA graph can capture it all.
+"""
 
 from dataclasses import dataclass
 
@@ -6,103 +9,139 @@ import torch
 from torch.nn import functional
 
 from specfleet_engine.kernels.cuda import attention, matmul, moe, pages, rowwise
-from specfleet_engine.kernels.cuda.attention_scores import Tallies
+from specfleet_engine.kernels.cuda.attention_scores import CudaScoreBuffers
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.cuda.layout import SELECTED, TOKEN, Shape
-from specfleet_engine.kernels.cuda.matmul import Matrix
+from specfleet_engine.kernels.cuda.layout import SELECTED, TOKEN, GraphShape
 from specfleet_engine.kernels.interface import Mixture, ProcessGroup
+from specfleet_engine.kernels.quantised import Compact
 
-_EXACT_ROWS = 64
-"""Up to here an exchange is bound by latency. A larger one is sent in the model's dtype, to halve its bytes."""
+_MAX_FLOAT32_REDUCE_ROWS = 64
+"""An all-reduce of up to this many rows is bound by latency. A larger one halves its bytes, in the model's dtype."""
 
 
 @dataclass
-class Rows:
-    """`values`, plus `x @ matrix.T` or the sum of `parts`. A product waits until a kernel needs it."""
+class LazyRows:
+    """Activations that equal `values` plus a pending term, which is `x @ matrix.T` or the sum of `parts`.
+
+    The pending term is left to the kernel that consumes it, which fuses the addition. Empty `values` stand for zero.
+    """
 
     values: torch.Tensor
     x: torch.Tensor | None = None
-    matrix: Matrix | None = None
+    matrix: Compact | None = None
     parts: torch.Tensor | None = None
     process_group: ProcessGroup | None = None
-    """Those that hold the other columns."""
+    """Set if the columns are sharded: the ranks that hold the others."""
 
 
 @dataclass
-class Pass:
+class CudaOps:
+    """The operations of one pass over the batch that `metadata` describes."""
+
     device_info: DeviceInfo
-    pages: pages.Pages
-    forward_batch: torch.Tensor
-    shape: Shape
-    attention_scores: Tallies
+    pages: pages.PageViews
+    metadata: torch.Tensor
+    shape: GraphShape
+    attention_scores: CudaScoreBuffers
 
-    def embed(self, table: torch.Tensor) -> Rows:
-        return Rows(rowwise.gather(self.device_info, self.forward_batch, TOKEN.value, table, self.shape.rows))
-
-    def norm(self, x: Rows, weight: torch.Tensor, epsilon: float) -> Rows:
-        return Rows(rowwise.add_norm(self.device_info, x.values, self._product(x), weight, epsilon))
-
-    def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        return Rows(_settled(add_to) if add_to else x.values[:0], _settled(x), matrix)
-
-    def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
-        return Rows(matmul.swiglu(self.device_info, _settled(x), matrix))
-
-    def attend(self, qkv: Rows, layer: int, bias: torch.Tensor | None = None) -> Rows:
-        parts = self._product(qkv)
-        parts = qkv.values[None] if parts is None else parts
-        queries = pages.store(self.device_info, self.forward_batch, self.pages, layer, parts, bias)
-        logs = self.device_info.empty(len(queries), self.pages.cache.heads) if self.shape.observed_tokens else None
-        mixed = attention.attend(
-            self.device_info, self.forward_batch, self.pages, layer, queries, self.shape.tiling, logs
+    def embed(self, table: torch.Tensor) -> LazyRows:
+        return LazyRows(
+            rowwise.gather(self.device_info, self.metadata, field=TOKEN.value, source=table, rows=self.shape.rows)
         )
-        if logs is not None:
-            self.attention_scores.add(self.forward_batch, self.pages, layer, queries, logs, self.shape)
-        return Rows(mixed)
 
-    def select_logit_rows(self, x: Rows) -> Rows:
-        """The scored rows come first, and the shape's other rows pad them."""
-        return Rows(rowwise.gather(self.device_info, self.forward_batch, SELECTED.value, _settled(x), self.shape.rows))
+    def norm(self, x: LazyRows, weight: torch.Tensor, epsilon: float) -> LazyRows:
+        return LazyRows(rowwise.add_norm(self.device_info, x.values, self._take_pending(x), weight, epsilon=epsilon))
 
-    def norm_heads(self, qkv: Rows, weights: torch.Tensor, epsilon: float) -> Rows:
-        return Rows(qkv.values, parts=rowwise.norm_heads(self.device_info, self._parts(qkv), weights, epsilon)[None])
+    def linear(self, x: LazyRows, matrix: Compact, add_to: LazyRows | None = None) -> LazyRows:
+        return LazyRows(_materialised(add_to) if add_to else x.values[:0], _materialised(x), matrix)
 
-    def fused_moe(self, x: Rows, scores: Rows, mixture: Mixture, add_to: Rows | None = None) -> Rows:
-        (routed,) = self._parts(scores)
-        parts = moe.fused_moe(self.device_info, self.forward_batch, _settled(x), routed, mixture)
-        return Rows(_settled(add_to) if add_to else x.values[:0], parts=parts)
+    def swiglu(self, x: LazyRows, matrix: Compact) -> LazyRows:
+        return LazyRows(matmul.swiglu(self.device_info, _materialised(x), matrix))
 
-    def all_reduce(self, x: Rows, process_group: ProcessGroup, add_to: Rows) -> Rows:
-        parts, residual = self._parts(x), _settled(add_to)
+    def attend(self, qkv: LazyRows, layer: int, bias: torch.Tensor | None = None) -> LazyRows:
+        parts = self._take_pending(qkv)
+        parts = qkv.values[None] if parts is None else parts
+        queries = pages.store(self.device_info, self.metadata, self.pages, layer, qkv=parts, bias=bias)
+        log_sums = (
+            self.device_info.empty(len(queries), self.pages.cache.heads) if self.shape.return_attention_scores else None
+        )
+        output = attention.attend(
+            self.device_info,
+            self.metadata,
+            self.pages,
+            layer,
+            queries=queries,
+            tiling=self.shape.tiling,
+            log_sums=log_sums,
+        )
+        if log_sums is not None:
+            self.attention_scores.add(
+                self.metadata, self.pages, layer, queries=queries, log_sums=log_sums, shape=self.shape
+            )
+        return LazyRows(output)
+
+    def select_logit_rows(self, x: LazyRows) -> LazyRows:
+        """Puts the scored rows first, and pads them to the graph's rows."""
+        return LazyRows(
+            rowwise.gather(
+                self.device_info,
+                self.metadata,
+                field=SELECTED.value,
+                source=_materialised(x),
+                rows=self.shape.rows,
+            )
+        )
+
+    def norm_heads(self, qkv: LazyRows, weights: torch.Tensor, epsilon: float) -> LazyRows:
+        return LazyRows(
+            qkv.values, parts=rowwise.norm_heads(self.device_info, self._take_product(qkv), weights, epsilon)[None]
+        )
+
+    def fused_moe(self, x: LazyRows, scores: LazyRows, mixture: Mixture, add_to: LazyRows | None = None) -> LazyRows:
+        (router_logits,) = self._take_product(scores)
+        parts = moe.fused_moe(self.device_info, self.metadata, _materialised(x), router_logits, mixture=mixture)
+        return LazyRows(_materialised(add_to) if add_to else x.values[:0], parts=parts)
+
+    def all_reduce(self, x: LazyRows, process_group: ProcessGroup, add_to: LazyRows) -> LazyRows:
+        parts = self._take_product(x)
+        residual = _materialised(add_to)
         total = parts if len(parts) == 1 else parts.sum(0, keepdim=True)
-        total = total.to(residual.dtype) if len(residual) > _EXACT_ROWS else total
+        total = total.to(residual.dtype) if len(residual) > _MAX_FLOAT32_REDUCE_ROWS else total
         process_group.all_reduce(total)
-        return Rows(residual, parts=total)
+        return LazyRows(residual, parts=total)
 
-    def all_gather(self, x: Rows, process_group: ProcessGroup) -> Rows:
-        """`Program` does it, outside the graph."""
-        return Rows(x.values, x.x, x.matrix, process_group=process_group)
+    def all_gather(self, x: LazyRows, process_group: ProcessGroup) -> LazyRows:
+        """Only marks the rows as sharded. `CudaProgram` gathers them, outside the graph."""
+        return LazyRows(x.values, x.x, x.matrix, process_group=process_group)
 
-    def load(self, source: torch.Tensor) -> Rows:
-        return Rows(source[: self.shape.rows].clone())
+    def load(self, source: torch.Tensor) -> LazyRows:
+        return LazyRows(source[: self.shape.rows].clone())
 
-    def save(self, x: Rows, into: torch.Tensor) -> None:
-        into[: self.shape.rows] = _settled(x) if len(x.values) else self._parts(x).sum(0)
+    def save(self, x: LazyRows, into: torch.Tensor) -> None:
+        into[: self.shape.rows] = _materialised(x) if len(x.values) else self._take_product(x).sum(0)
 
-    def add_activated(self, x: Rows, bias: torch.Tensor, add_to: Rows) -> Rows:
-        return Rows(_settled(add_to).add_(functional.silu(self._parts(x).sum(0) + bias)))
+    def add_activated(self, x: LazyRows, bias: torch.Tensor, add_to: LazyRows) -> LazyRows:
+        return LazyRows(_materialised(add_to).add_(functional.silu(self._take_product(x).sum(0) + bias)))
 
-    def _product(self, rows: Rows) -> torch.Tensor | None:
-        x, matrix, parts = rows.x, rows.matrix, rows.parts
-        rows.x = rows.matrix = rows.parts = None
-        return parts if x is None or matrix is None else matmul.multiply(self.device_info, x, matrix)
+    def _take_pending(self, rows: LazyRows) -> torch.Tensor | None:
+        """Computes the pending term, if any, as [parts, rows, width], and removes it from `rows`."""
+        x = rows.x
+        matrix = rows.matrix
+        parts = rows.parts
+        rows.x = None
+        rows.matrix = None
+        rows.parts = None
+        if x is None or matrix is None:
+            return parts
+        return matmul.multiply(self.device_info, x, matrix)
 
-    def _parts(self, rows: Rows) -> torch.Tensor:
-        parts = self._product(rows)
+    def _take_product(self, rows: LazyRows) -> torch.Tensor:
+        parts = self._take_pending(rows)
         assert parts is not None and not len(rows.values), "it must be a product and nothing more"
         return parts
 
 
-def _settled(rows: Rows) -> torch.Tensor:
+def _materialised(rows: LazyRows) -> torch.Tensor:
+    """The values of rows that have no pending term."""
     assert rows.matrix is None and rows.parts is None, "only norm and attend can add up a product"
     return rows.values

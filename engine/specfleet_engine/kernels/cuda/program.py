@@ -1,4 +1,4 @@
-"""One model's pass as CUDA graphs, one for each padded shape. All are captured at start."""
+"""Runs a model's forward pass as CUDA graphs, one for each padded shape. All are captured at start."""
 
 import weakref
 from bisect import bisect_left
@@ -8,22 +8,26 @@ from functools import partial
 import torch
 
 from specfleet_engine.kernels.cuda import attention, matmul
-from specfleet_engine.kernels.cuda.attention_scores import Tallies
+from specfleet_engine.kernels.cuda.attention_scores import CudaScoreBuffers
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.cuda.layout import Shape, capacity, lay_out
-from specfleet_engine.kernels.cuda.ops import Pass
-from specfleet_engine.kernels.cuda.pages import Pages
-from specfleet_engine.kernels.cuda.transfer import Upload
+from specfleet_engine.kernels.cuda.layout import GraphShape, encode_batch, max_metadata_length
+from specfleet_engine.kernels.cuda.ops import CudaOps
+from specfleet_engine.kernels.cuda.pages import PageViews
+from specfleet_engine.kernels.cuda.transfer import UploadBuffer
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch
 from specfleet_engine.kernels.interface import AttentionScores, Forward, KvCache
 
-_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, *range(96, 256, 32), *range(256, 1024, 64), *range(1024, 1 << 16, 128))
-_NARROW_ROWS = 512
+_GRAPH_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, *range(96, 256, 32), *range(256, 1024, 64), *range(1024, 1 << 16, 128))
+"""The row counts that get a graph. A batch is padded to the next one."""
+_MAX_NARROW_TILING_ROWS = 512
 """Larger passes are mostly prompts, so they get only the widest tiling."""
 
 
-class Program:
-    """The last product, which gives the logits, stays out of the graphs: it takes only the rows that are scored."""
+class CudaProgram:
+    """Implements `Compiled` by replaying CUDA graphs.
+
+    The LM head stays out of the graphs, since it takes only the rows that get logits.
+    """
 
     def __init__(
         self,
@@ -31,105 +35,134 @@ class Program:
         forward: Forward,
         cache: KvCache,
         max_tokens: int,
-        before: Callable[[], None] = lambda: None,
+        before_pass: Callable[[], None] = lambda: None,
         max_sequences: int | None = None,
     ) -> None:
-        self._chip, self._forward, self._pages, self._before = device_info, forward, Pages.of(cache), before
-        self._rows = [*_ROWS[: bisect_left(_ROWS, max_tokens)], max_tokens]
+        self._device_info = device_info
+        self._forward = forward
+        self._pages = PageViews.of(cache)
+        self._before_pass = before_pass
+        self._graph_rows = [*_GRAPH_ROWS[: bisect_left(_GRAPH_ROWS, max_tokens)], max_tokens]
         self._tilings = attention.tilings(device_info, cache)
-        table = -(-(len(cache.rope) + MAX_TREE_NODES) // cache.page_tokens)
-        tables = min(max_tokens, max_sequences or max_tokens) * table + max_tokens  # a shared page is in many tables
-        self._upload = Upload(device_info, capacity(max_tokens, tables, max(tiling.items for tiling in self._tilings)))
-        self._tallies = Tallies(device_info, cache, max_tokens)
-        self._shape, self._scored = self._fit(1, 1), 0
+        table_pages = -(-(len(cache.rope) + MAX_TREE_NODES) // cache.page_tokens)
+        # A shared page is in many page tables, so the size of the pool does not bound this.
+        all_table_pages = min(max_tokens, max_sequences or max_tokens) * table_pages + max_tokens
+        max_items = max(tiling.items for tiling in self._tilings)
+        self._upload = UploadBuffer(device_info, max_metadata_length(max_tokens, all_table_pages, max_items))
+        self._score_buffers = CudaScoreBuffers(device_info, cache, max_tokens)
+        self._shape = self._shape_for(1, 1)
+        self._scored_rows = 0
         self.stage([])
-        last = forward(Pass(device_info, self._pages, self._upload.words, self._shape, self._tallies))
-        assert last.x is not None and last.matrix and not len(last.values), "a model must end in a product"
-        self._head, self._hidden = last.matrix, last.x.new_zeros(max_tokens, last.x.shape[1])
-        self._logits = self._joined = device_info.empty(1, max_tokens, len(self._head.weight))
-        self._peers = last.process_group
-        if last.process_group:
-            self._gathered = device_info.empty(last.process_group.size * max_tokens, len(self._head.weight))
-            self._joined = torch.empty_like(self._gathered).view(1, max_tokens, -1)
-        self.shapes = sorted({self._fit(rows, tiling.rows) for rows in self._rows for tiling in self._tilings})
-        if cache.return_attention_scores:  # graphs of their own, so that other passes pay nothing
-            self.shapes = sorted([*self.shapes, *(shape._replace(observed_tokens=True) for shape in self.shapes)])
-        self._replays = {shape: partial(self.region, shape) for shape in self.shapes}
+        output = forward(self._ops(self._shape))
+        assert output.x is not None and output.matrix and not len(output.values), "a model must end in a product"
+        self._head = output.matrix
+        self._hidden = output.x.new_zeros(max_tokens, output.x.shape[1])
+        self._logits = device_info.empty(1, max_tokens, len(self._head.weight))  # this rank's shard of the vocabulary
+        self._full_logits = self._logits
+        self._process_group = output.process_group
+        if output.process_group:
+            self._gathered = device_info.empty(output.process_group.size * max_tokens, len(self._head.weight))
+            self._full_logits = torch.empty_like(self._gathered).view(1, max_tokens, -1)
+        self.shapes = sorted(
+            {self._shape_for(rows, tiling.rows) for rows in self._graph_rows for tiling in self._tilings}
+        )
+        if cache.return_attention_scores:  # separate graphs, so that passes without scores pay nothing
+            self.shapes = sorted(
+                [*self.shapes, *(shape._replace(return_attention_scores=True) for shape in self.shapes)]
+            )
+        self._replays = {shape: partial(self.run_graph_body, shape) for shape in self.shapes}
         if device_info.device.type == "cuda":
             self._capture()
 
     def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
         self.stage(forward_batch)
         logits = self.run()
-        if not len(logits) and logits.is_cuda:  # no draw will wait for this pass, and the next would be timed with it
+        if not len(logits) and logits.is_cuda:
+            # No sampling will wait for this pass, so its time would otherwise be counted in the next one's.
             torch.cuda.current_stream().synchronize()
         return logits
 
     @property
     def attention_scores(self) -> list[AttentionScores]:
-        return self._tallies.read()
+        return self._score_buffers.read()
 
     def stage(self, forward_batch: ForwardBatch) -> torch.Tensor:
-        """Sends the plan, and gives its words on the GPU."""
+        """Picks the graph for a batch and uploads its metadata. Returns the metadata on the GPU."""
         sizes = [len(seq_slice.tokens) for seq_slice in forward_batch]
-        self._shape = self._fit(sum(sizes), max(sizes, default=0), self._tallies.start(forward_batch))
-        self._scored = sum(len(seq_slice.sampling_metadata) for seq_slice in forward_batch)
+        self._shape = self._shape_for(sum(sizes), max(sizes, default=0), self._score_buffers.start(forward_batch))
+        self._scored_rows = sum(len(seq_slice.sampling_metadata) for seq_slice in forward_batch)
         return self._upload(
-            lay_out(forward_batch, self._shape, self._pages.cache.page_tokens, self._pages.cache.window)
+            encode_batch(forward_batch, self._shape, self._pages.cache.page_tokens, self._pages.cache.window)
         )
 
     def run(self) -> torch.Tensor:
-        self._before()
+        """Runs the staged batch and returns its logits, without waiting for the GPU."""
+        self._before_pass()
         self._replays[self._shape]()
-        if self._scored:
-            self.score(self._rows[bisect_left(self._rows, self._scored)])
-        return self._joined[0, : self._scored]
+        if self._scored_rows:
+            self.compute_logits(self._graph_rows[bisect_left(self._graph_rows, self._scored_rows)])
+        return self._full_logits[0, : self._scored_rows]
 
-    def region(self, shape: Shape) -> None:
-        """What a graph holds."""
-        hidden = self._forward(Pass(self._chip, self._pages, self._upload.words, shape, self._tallies)).x
+    def run_graph_body(self, shape: GraphShape) -> None:
+        """Launches what a graph captures: the whole model but its LM head."""
+        hidden = self._forward(self._ops(shape)).x
         assert hidden is not None
         self._hidden[: shape.rows] = hidden
 
-    def score(self, rows: int) -> None:
-        matmul.multiply(self._chip, self._hidden[:rows], self._head, self._logits[:, :rows])
-        if process_group := self._peers:
+    def compute_logits(self, rows: int) -> None:
+        """Applies the LM head to the first `rows` hidden states, and gathers the other ranks' logits."""
+        matmul.multiply(self._device_info, self._hidden[:rows], self._head, self._logits[:, :rows])
+        process_group = self._process_group
+        if process_group:
             parts = self._gathered[: process_group.size * rows]
             process_group.gather(self._logits[0, :rows], parts)
-            self._joined[0, :rows].view(rows, process_group.size, -1).copy_(
+            self._full_logits[0, :rows].view(rows, process_group.size, -1).copy_(
                 parts.view(process_group.size, rows, -1).transpose(0, 1)
             )
 
-    def _fit(self, tokens: int, longest: int, observed_tokens: bool = False) -> Shape:
-        rows = self._rows[bisect_left(self._rows, tokens)]
-        tiling = attention.fitting(self._tilings, rows if rows > _NARROW_ROWS else min(longest, rows))
-        return Shape(rows, tiling, observed_tokens)
+    def _ops(self, shape: GraphShape) -> CudaOps:
+        return CudaOps(self._device_info, self._pages, self._upload.buffer, shape, attention_scores=self._score_buffers)
+
+    def _shape_for(self, tokens: int, longest_slice: int, return_attention_scores: bool = False) -> GraphShape:
+        rows = self._graph_rows[bisect_left(self._graph_rows, tokens)]
+        tiling = attention.choose_tiling(
+            self._tilings, rows if rows > _MAX_NARROW_TILING_ROWS else min(longest_slice, rows)
+        )
+        return GraphShape(rows, tiling, return_attention_scores)
 
     def _capture(self) -> None:
-        """Largest first, so that smaller graphs use the same memory. A first run compiles the kernels."""
-        stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        """Captures every graph, largest first, so that the smaller ones reuse its memory.
+
+        Each shape is run once before its capture, which compiles its kernels.
+        """
+        stream = torch.cuda.Stream()
+        memory = torch.cuda.graph_pool_handle()
         graphs: list[torch.cuda.CUDAGraph] = []
-        if self._peers:
-            weakref.finalize(self, _release, graphs, self._peers)
+        if self._process_group:
+            weakref.finalize(self, _reset_graphs, graphs, self._process_group)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for shape in reversed(self.shapes):
-                self._upload(lay_out([], shape, 1))
-                self.region(shape)
-                graphs.append(graph := torch.cuda.CUDAGraph())
+                self._upload(encode_batch([], shape, 1))
+                self.run_graph_body(shape)
+                graph = torch.cuda.CUDAGraph()
+                graphs.append(graph)
                 graph.capture_begin(memory, capture_error_mode="thread_local")
                 try:
-                    self.region(shape)
+                    self.run_graph_body(shape)
                 finally:
                     graph.capture_end()
                 self._replays[shape] = partial(graph.replay)
         torch.cuda.current_stream().wait_stream(stream)
-        for rows in self._rows:
-            self.score(rows)
+        for rows in self._graph_rows:
+            self.compute_logits(rows)
         torch.cuda.empty_cache()
 
 
-def _release(graphs: list[torch.cuda.CUDAGraph], _peers: object) -> None:
-    """The peers outlive this call. NCCL hangs if its group is destroyed while a graph holds one of its exchanges."""
+def _reset_graphs(graphs: list[torch.cuda.CUDAGraph], _process_group: object) -> None:
+    """Frees the graphs while the argument keeps their process group alive.
+
+    NCCL hangs if its group is destroyed while a graph holds one of its collectives.
+    """
     for graph in graphs:
         graph.reset()

@@ -1,28 +1,31 @@
-"""The kernels that treat each row alone."""
+"""The kernels that work on each row alone: gather, RMSNorm and SwiGLU."""
 
 import torch
 import triton
 import triton.language as tl
 
-from specfleet_engine.kernels.cuda.device_info import DeviceInfo, start_next, summed, wait
+from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, load_sum, wait_for_previous
 from specfleet_engine.kernels.cuda.layout import ROW
 
 _BLOCK = 1024
+"""The columns that one block of an elementwise kernel takes."""
 
 
 def gather(
-    device_info: DeviceInfo, forward_batch: torch.Tensor, field: int, source: torch.Tensor, rows: int
+    device_info: DeviceInfo, metadata: torch.Tensor, field: int, source: torch.Tensor, rows: int
 ) -> torch.Tensor:
-    """The rows of `source` that a field of the plan names."""
+    """Returns [rows, width]: for each row of the batch, the row of `source` that its `field` of the metadata names."""
     width = source.shape[1]
     y = device_info.empty(rows, width, dtype=source.dtype)
-    device_info.launch(_gather, (rows, triton.cdiv(width, _BLOCK)), forward_batch, source, y, field, width, _BLOCK)
+    device_info.launch(
+        _gather, (rows, triton.cdiv(width, _BLOCK)), metadata, source, y, FIELD=field, WIDTH=width, BLOCK=_BLOCK
+    )
     return y
 
 
 @triton.jit
 def _gather(
-    forward_batch: tl.tensor,
+    metadata: tl.tensor,
     source: tl.tensor,
     y: tl.tensor,
     FIELD: tl.constexpr,
@@ -30,22 +33,37 @@ def _gather(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    wait(OVERLAP)
-    start_next(OVERLAP)  # only now: a pass starts here, and the kernel before it may have written the plan
-    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(source + tl.load(forward_batch + row * ROW + FIELD) * WIDTH + column, column < WIDTH)
+    wait_for_previous(OVERLAP)
+    # Only after the wait: a pass starts here, and the previous kernel may have written the metadata.
+    launch_dependents(OVERLAP)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(source + tl.load(metadata + row * ROW + FIELD) * WIDTH + column, column < WIDTH)
     tl.store(y + row * WIDTH + column, x, column < WIDTH)
 
 
 def add_norm(
     device_info: DeviceInfo, residual: torch.Tensor, added: torch.Tensor | None, weight: torch.Tensor, epsilon: float
 ) -> torch.Tensor:
-    """Adds a product, [parts, rows, width], to the residual in place. Gives the sum's RMSNorm."""
-    (rows, width), y = residual.shape, torch.empty_like(residual)
-    parts, block = 0 if added is None else len(added), triton.next_power_of_2(width)
+    """Adds the partial sums `added`, of [parts, rows, width], to the residual in place. Returns the sum's RMSNorm."""
+    (rows, width) = residual.shape
+    y = torch.empty_like(residual)
+    parts = 0 if added is None else len(added)
+    block = triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
     device_info.launch(
-        _add_norm, (rows,), residual, added, rows * width, weight, y, epsilon, width, parts, block, num_warps=warps
+        _add_norm,
+        (rows,),
+        residual,
+        added,
+        rows * width,
+        weight,
+        y,
+        EPSILON=epsilon,
+        WIDTH=width,
+        PARTS=parts,
+        BLOCK=block,
+        num_warps=warps,
     )
     return y
 
@@ -63,23 +81,38 @@ def _add_norm(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    start_next(OVERLAP)
+    launch_dependents(OVERLAP)
     column = tl.arange(0, BLOCK)
-    at, live = tl.program_id(0) * WIDTH + column, column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    live = column < WIDTH
     gain = tl.load(weight + column, live)
-    wait(OVERLAP)
+    wait_for_previous(OVERLAP)
     x = tl.load(residual + at, live, 0.0).to(tl.float32)
     if PARTS > 0:
-        x += summed(added + at, live, part_stride, PARTS)
+        x += load_sum(added + at, live, part_stride, PARTS)
         tl.store(residual + at, x, live)
     tl.store(y + at, x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + EPSILON) * gain, live)
 
 
 def norm_heads(device_info: DeviceInfo, parts: torch.Tensor, weights: torch.Tensor, epsilon: float) -> torch.Tensor:
-    """Adds up a product, [parts, rows, width]. Gives it with the RMSNorm of each head that has weights."""
-    (count, rows, width), (normed, dim), y = parts.shape, weights.shape, torch.empty_like(parts[0])
-    sizes = (width, count, normed, dim)
-    device_info.launch(_norm_heads, (rows, width // dim), parts, rows * width, weights, y, epsilon, *sizes, num_warps=1)
+    """Adds up partial sums of [parts, rows, width], and applies RMSNorm to each head that has a row of `weights`."""
+    (count, rows, width) = parts.shape
+    (normed, dim) = weights.shape
+    y = torch.empty_like(parts[0])
+    device_info.launch(
+        _norm_heads,
+        (rows, width // dim),
+        parts,
+        rows * width,
+        weights,
+        y,
+        EPSILON=epsilon,
+        WIDTH=width,
+        PARTS=count,
+        NORMED=normed,
+        DIM=dim,
+        num_warps=1,
+    )
     return y
 
 
@@ -96,19 +129,22 @@ def _norm_heads(
     DIM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    start_next(OVERLAP)
+    launch_dependents(OVERLAP)
     column = tl.program_id(1) * DIM + tl.arange(0, DIM)
-    at, normed = tl.program_id(0) * WIDTH + column, column < NORMED * DIM
+    at = tl.program_id(0) * WIDTH + column
+    normed = column < NORMED * DIM
     gain = tl.load(weights + column, normed, 1.0)
-    wait(OVERLAP)
-    x = summed(parts + at, column < WIDTH, part_stride, PARTS)
+    wait_for_previous(OVERLAP)
+    x = load_sum(parts + at, column < WIDTH, part_stride, PARTS)
     tl.store(y + at, tl.where(normed, x * tl.rsqrt(tl.sum(x * x, 0) / DIM + EPSILON) * gain, x))
 
 
 def activate(device_info: DeviceInfo, gate_up: torch.Tensor) -> torch.Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    """Returns `silu(gate) * up` as [rows, width], given [rows, 2 * width]."""
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     y = device_info.empty(rows, width, dtype=gate_up.dtype)
-    device_info.launch(_activate, (rows, triton.cdiv(width, _BLOCK)), gate_up, y, width, _BLOCK)
+    device_info.launch(_activate, (rows, triton.cdiv(width, _BLOCK)), gate_up, y, WIDTH=width, BLOCK=_BLOCK)
     return y
 
 
@@ -116,9 +152,10 @@ def activate(device_info: DeviceInfo, gate_up: torch.Tensor) -> torch.Tensor:
 def _activate(
     gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
-    start_next(OVERLAP)
-    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    wait(OVERLAP)
+    launch_dependents(OVERLAP)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    wait_for_previous(OVERLAP)
     gate = tl.load(gate_up + 2 * row * WIDTH + column, column < WIDTH).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, column < WIDTH).to(tl.float32)
     tl.store(y + row * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)

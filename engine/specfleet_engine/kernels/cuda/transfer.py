@@ -1,4 +1,4 @@
-"""Words to and from the GPU, through pinned memory that is allocated once."""
+"""Copies int64 arrays to and from the GPU, through pinned memory that is allocated once."""
 
 from array import array
 from itertools import cycle
@@ -10,37 +10,46 @@ from numpy.typing import NDArray
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 
 _IN_FLIGHT = 4
+"""How many uploads may be queued before the host waits for the oldest."""
 
 
-def _pinned(device_info: DeviceInfo, words: int) -> torch.Tensor:
-    return torch.empty(words, dtype=torch.int64, pin_memory=device_info.device.type == "cuda")
+def _pinned(device_info: DeviceInfo, length: int) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.int64, pin_memory=device_info.device.type == "cuda")
 
 
-class Upload:
-    """`words` takes each upload in its turn among the kernels, so the host can run several passes ahead."""
+class UploadBuffer:
+    """A GPU buffer that receives each upload in stream order, so that the host can run several passes ahead."""
 
     def __init__(self, device_info: DeviceInfo, capacity: int) -> None:
-        self.words = device_info.empty(capacity, dtype=torch.int64).zero_()
-        stages = [_pinned(device_info, capacity) for _ in range(_IN_FLIGHT)]
-        self._stages = cycle([(s, s.numpy(), torch.cuda.Event() if self.words.is_cuda else None) for s in stages])
+        self.buffer = device_info.empty(capacity, dtype=torch.int64).zero_()
+        staging = []
+        for _ in range(_IN_FLIGHT):
+            pinned = _pinned(device_info, capacity)
+            copied = torch.cuda.Event() if self.buffer.is_cuda else None
+            staging.append((pinned, pinned.numpy(), copied))
+        self._staging = cycle(staging)
 
-    def __call__(self, words: "array[int]") -> torch.Tensor:
-        stage, view, copied = next(self._stages)
+    def __call__(self, values: "array[int]") -> torch.Tensor:
+        """Queues a copy of `values` to the start of the buffer, and returns the buffer."""
+        pinned, view, copied = next(self._staging)
         if copied:
             copied.synchronize()
-        view[: len(words)] = words
-        self.words[: len(words)].copy_(stage[: len(words)], non_blocking=True)
+        view[: len(values)] = values
+        self.buffer[: len(values)].copy_(pinned[: len(values)], non_blocking=True)
         if copied:
             copied.record()
-        return self.words
+        return self.buffer
 
 
-class Download:
+class DownloadBuffer:
+    """A GPU buffer that kernels write and the host reads."""
+
     def __init__(self, device_info: DeviceInfo, capacity: int) -> None:
-        self.words, self._stage = device_info.empty(capacity, dtype=torch.int64).zero_(), _pinned(device_info, capacity)
-        self._view = self._stage.numpy()
+        self.buffer = device_info.empty(capacity, dtype=torch.int64).zero_()
+        self._pinned_buffer = _pinned(device_info, capacity)
+        self._view = self._pinned_buffer.numpy()
 
     def __call__(self, count: int) -> NDArray[np.int64]:
-        """Waits for all that the GPU has been given."""
-        self._stage[:count].copy_(self.words[:count])
+        """Waits for all queued GPU work, and returns the buffer's first `count` values."""
+        self._pinned_buffer[:count].copy_(self.buffer[:count])
         return self._view[:count]

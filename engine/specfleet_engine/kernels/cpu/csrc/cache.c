@@ -7,7 +7,7 @@ typedef struct {
     int64_t size, step, count;
 } Strip;
 
-INLINE Strip strip_of(const Cache *cache, char *block, int64_t slot, int is_value) {
+INLINE Strip strip_of(const LayerCache *cache, char *block, int64_t slot, int is_value) {
     int64_t size = format_bytes(cache->format), pair = pair_of(cache->format), place = slot % BLOCK;
     int64_t units = code_bytes(cache->head_dim, cache->format);
     if (!is_value) return (Strip){block + place * pair * size, pair * size, BLOCK, units / pair};
@@ -15,7 +15,7 @@ INLINE Strip strip_of(const Cache *cache, char *block, int64_t slot, int is_valu
     return (Strip){block + half_block_bytes(cache) + first * size, size, pair, units};
 }
 
-INLINE Strip scales_of(const Cache *cache, char *block, int64_t slot, int is_value) {
+INLINE Strip scales_of(const LayerCache *cache, char *block, int64_t slot, int is_value) {
     int64_t size = scale_bytes(cache->format), dim = cache->head_dim;
     char *scales = block + is_value * half_block_bytes(cache) + BLOCK * code_bytes(dim, cache->format);
     return (Strip){scales + slot % BLOCK * size, size, BLOCK, dim / group_size(dim, cache->format)};
@@ -36,7 +36,7 @@ INLINE void convert(void *to, Format to_format, const void *from, Format from_fo
     for (int64_t i = 0; i < count; i += LANES) store(to, i, load(from, i, from_format), to_format);
 }
 
-static void write_head(const Cache *cache, char *block, int64_t slot, int is_value, const float *values) {
+static void write_head(const LayerCache *cache, char *block, int64_t slot, int is_value, const float *values) {
     int64_t dim = cache->head_dim, format = cache->format, group = group_size(dim, format);
     char data[4 * dim], scales[dim];
     if (is_quantised(format)) {
@@ -49,7 +49,7 @@ static void write_head(const Cache *cache, char *block, int64_t slot, int is_val
     copy_strip(to, in_a_row(data, to));
 }
 
-static void read_head(const Cache *cache, char *block, int64_t slot, int is_value, float *values) {
+static void read_head(const LayerCache *cache, char *block, int64_t slot, int is_value, float *values) {
     int64_t dim = cache->head_dim, format = cache->format, group = group_size(dim, format);
     char data[4 * dim];
     Strip from = strip_of(cache, block, slot, is_value);
@@ -66,16 +66,16 @@ static void read_head(const Cache *cache, char *block, int64_t slot, int is_valu
     }
 }
 
-/* An item is one tile of rows and one KV head; `x` is the fused QKV and `extra` the Cache. */
-void store_kv(const Op *op, const Pass *pass, int64_t item) {
-    const Cache *cache = op->extra;
-    Tile tile = pass->tiles[item % pass->tile_count];
-    int64_t head = item / pass->tile_count, dim = cache->head_dim;
+/* An item is one tile of rows and one KV head; `x` is the fused QKV and `extra` the LayerCache. */
+void store_kv(const Op *op, const Batch *batch, int64_t item) {
+    const LayerCache *cache = op->extra;
+    Tile tile = batch->tiles[item % batch->tile_count];
+    int64_t head = item / batch->tile_count, dim = cache->head_dim;
     float key[dim];
     for (int64_t r = tile.first; r < tile.first + tile.count; r++) {
-        const Row *row = &pass->rows[r];
+        const Row *row = &batch->rows[r];
         const float *k = (const float *)op->x + r * op->x_width + (cache->heads + head) * dim;
-        char *block = block_at(cache, pass->pages + row->table, head, row->slot / BLOCK);
+        char *block = block_at(cache, batch->pages + row->table, head, row->slot / BLOCK);
         rotate(key, k, cache, row->position, 1);
         write_head(cache, block, row->slot, 0, key);
         write_head(cache, block, row->slot, 1, k + cache->kv_heads * dim);
@@ -83,8 +83,8 @@ void store_kv(const Op *op, const Pass *pass, int64_t item) {
 }
 
 /* Copies slot `moves[2i]` to slot `moves[2i + 1]`, in order, in every layer. */
-EXPORT void specfleet_move(const Cache *caches, int64_t layers, const int64_t *pages, const int64_t *moves, int64_t count) {
-    for (const Cache *cache = caches; cache < caches + layers; cache++)
+EXPORT void specfleet_move(const LayerCache *caches, int64_t layers, const int64_t *pages, const int64_t *moves, int64_t count) {
+    for (const LayerCache *cache = caches; cache < caches + layers; cache++)
         for (int64_t head = 0; head < cache->kv_heads; head++)
             for (int64_t i = 0; i < count; i++) {
                 int64_t old = moves[2 * i], new = moves[2 * i + 1];
@@ -98,7 +98,7 @@ EXPORT void specfleet_move(const Cache *caches, int64_t layers, const int64_t *p
 }
 
 /* `values` is [page_tokens][layers][2][kv_heads][head_dim] in `format`. */
-EXPORT void specfleet_copy_page(const Cache *caches, int64_t layers, int64_t page, char *values, int64_t format, int64_t write) {
+EXPORT void specfleet_copy_page(const LayerCache *caches, int64_t layers, int64_t page, char *values, int64_t format, int64_t write) {
     int64_t dim = caches->head_dim, heads = caches->kv_heads;
     float floats[dim];
     for (int64_t layer = 0; layer < layers; layer++)

@@ -1,4 +1,4 @@
-/* Where keys and values lie. A page is [layer][kv_head][block], and a block is the keys, then the values, of BLOCK tokens.
+/* The layout of the KV cache. A page is [layer][kv_head][block], and a block is the keys, then the values, of BLOCK tokens.
  *
  * Keys are [head_dim / pair][BLOCK][pair] and values [BLOCK / pair][head_dim][pair], where `pair` is 2 if the format has
  * a product of pairs. That product adds the high half first, so the earlier token's value goes there: a sum over tokens
@@ -21,15 +21,15 @@ INLINE int pair_of(Format format) {
     return 1;
 }
 
-INLINE int64_t half_block_bytes(const Cache *cache) { return BLOCK * cache->head_bytes; }
+INLINE int64_t half_block_bytes(const LayerCache *cache) { return BLOCK * cache->head_bytes; }
 
-INLINE char *block_at(const Cache *cache, const int64_t *pages, int64_t head, uint32_t block) {
+INLINE char *block_at(const LayerCache *cache, const int64_t *pages, int64_t head, uint32_t block) {
     uint32_t per_page = cache->page_tokens / BLOCK;
     int64_t index = head * per_page + block % per_page;
     return cache->memory + pages[block / per_page] * cache->page_bytes + index * 2 * half_block_bytes(cache);
 }
 
-/* HeadFormat.spread */
+/* Implements HeadFormat.hadamard of kernels/kv_formats.py. */
 static inline void hadamard(float *head, int64_t dim) {
     int64_t size = dim & -dim;
     float next[dim], scale = 1 / __builtin_sqrtf(size);
@@ -44,7 +44,7 @@ static inline void hadamard(float *head, int64_t dim) {
     for (int64_t i = 0; i < dim; i++) head[i] *= scale;
 }
 
-INLINE void rotate(float *restrict to, const float *restrict from, const Cache *cache, int64_t position, float scale) {
+INLINE void rotate(float *restrict to, const float *restrict from, const LayerCache *cache, int64_t position, float scale) {
     int64_t half = cache->head_dim / 2;
     const float *cos = cache->rope + position * 2 * half, *sin = cos + half;
     for (int64_t i = 0; i < half; i++) {

@@ -1,4 +1,4 @@
-/* formats.py in C: the codes and scales of a quantised head.
+/* Implements kernels/kv_formats.py: the codes and scales of a quantised head.
  *
  * A small float's bits, shifted into an F16, give the same number over a power of two, which the scale makes up for.
  * In FP4, the 16 values of a group share 8 bytes: the first eight are the low halves, and the others the high.

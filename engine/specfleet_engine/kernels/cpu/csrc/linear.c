@@ -91,11 +91,11 @@ INLINE void stage_shorts(const vf *x, int vectors, Word *staged, Word *about) {
     for (int i = 0; i < vectors; i++) ((vh *)staged)[i] = __builtin_convertvector(nearest(x[i] * (1 / scale)), vh);
 }
 
-/* A `weight` lists the inputs in the order that the matrix has them. */
-void stage_row(const Op *op, const Pass *pass, int64_t row) {
+/* Converts one row to the staged form. `weight`, if set, lists the inputs in the order that the matrix has them. */
+void stage_row(const Op *op, const Batch *batch, int64_t row) {
     Format format = op->format;
-    int64_t step = CHUNK * per_word(format), rows = rows_of(op, pass);
-    int64_t source = op->kind == STAGE_SHARE ? op->share->members[row].row : row;
+    int64_t step = CHUNK * per_word(format), rows = rows_of(op, batch);
+    int64_t source = op->kind == STAGE_EXPERT ? op->expert_rows->rows[row].row : row;
     for (int64_t start = 0; start < op->x_width; start += step) {
         const float *all = (const float *)op->x + source * op->x_width, *x = all + start;
         Word *staged = (Word *)op->y + (start / step * rows + row) * staged_words(format);
@@ -236,11 +236,11 @@ INLINE void multiply_groups(vf sums[][2], const Op *op, int64_t panel, const Wor
 /* A gated panel holds LANES gate outputs and their LANES up outputs, and gives one vector. */
 INLINE int64_t panels_of(const Op *op) { return op->y_width / (op->kind == LINEAR_GATE ? LANES : 2 * LANES); }
 
-int64_t panel_items(const Op *op, const Pass *pass) { return panels_of(op) * CEIL_DIV(rows_of(op, pass), BLOCK_ROWS); }
+int64_t panel_items(const Op *op, const Batch *batch) { return panels_of(op) * CEIL_DIV(rows_of(op, batch), BLOCK_ROWS); }
 
 /* `x` is staged. `extra` is the `Groups`, or for other integers each output's scale. */
-void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
-    int64_t all_rows = rows_of(op, pass), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
+void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
+    int64_t all_rows = rows_of(op, batch), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
     int64_t first = all_rows * block / blocks, rows = all_rows * (block + 1) / blocks - first;
     int64_t panel = item % panels_of(op), words = op->x_width / per_word(op->format);
     const vu *weights = (const vu *)op->weight + WORD_VECTORS * words * panel;
@@ -269,8 +269,8 @@ void multiply_panel(const Op *op, const Pass *pass, int64_t item) {
     for (int64_t r = 0; r < rows; r++) {
         vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
         if (scales) a *= scales[2 * panel], b *= scales[2 * panel + 1];
-        if (op->share && op->kind == LINEAR_ADD) { /* an expert's output goes back to the row that chose it */
-            Member member = op->share->members[first + r];
+        if (op->expert_rows && op->kind == LINEAR_ADD) { /* an expert's output goes back to the row that chose it */
+            ExpertRow member = op->expert_rows->rows[first + r];
             a *= (float)member.weight, b *= (float)member.weight, y = (vf *)((float *)op->y + member.row * op->y_width);
         }
         if (op->kind == LINEAR_GATE) y[panel] = a / (1 + exponential(-a)) * b;

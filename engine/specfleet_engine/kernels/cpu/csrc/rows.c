@@ -3,8 +3,8 @@
 
 #include "ops.h"
 
-void embed_row(const Op *op, const Pass *pass, int64_t row) {
-    int64_t width = op->y_width, start = pass->rows[row].token * width;
+void embed_row(const Op *op, const Batch *batch, int64_t row) {
+    int64_t width = op->y_width, start = batch->rows[row].token * width;
     for (int64_t i = 0; i < width; i += LANES) store(op->y, row * width + i, load(op->weight, start + i, op->format), F32);
 }
 
@@ -16,14 +16,14 @@ INLINE void normalise(const vf *x, vf *y, const vf *weight, int64_t width, float
     for (int64_t i = 0; i < count; i++) y[i] = x[i] * scale * weight[i];
 }
 
-void norm_row(const Op *op, const Pass *pass, int64_t row) {
+void norm_row(const Op *op, const Batch *batch, int64_t row) {
     int64_t start = row * op->x_width / LANES;
     normalise((const vf *)op->x + start, (vf *)op->y + start, op->weight, op->x_width, op->epsilon);
 }
 
-/* In place. `extra` is a `Cache`, for its sizes. */
-void norm_heads(const Op *op, const Pass *pass, int64_t row) {
-    const Cache *cache = op->extra;
+/* In place. `extra` is a `LayerCache`, for its sizes. */
+void norm_heads(const Op *op, const Batch *batch, int64_t row) {
+    const LayerCache *cache = op->extra;
     vf *x = (vf *)op->x + row * op->x_width / LANES;
     for (int64_t head = 0; head < cache->heads + cache->kv_heads; head++) {
         int64_t start = head * cache->head_dim / LANES;
@@ -32,16 +32,16 @@ void norm_heads(const Op *op, const Pass *pass, int64_t row) {
 }
 
 /* In place. */
-void add_bias(const Op *op, const Pass *pass, int64_t row) {
+void add_bias(const Op *op, const Batch *batch, int64_t row) {
     vf *x = (vf *)op->x + row * op->x_width / LANES;
     for (int64_t i = 0; i < op->y_width / LANES; i++) x[i] += load(op->weight, i * LANES, F32);
 }
 
-void clear_row(const Op *op, const Pass *pass, int64_t row) {
+void clear_row(const Op *op, const Batch *batch, int64_t row) {
     memset((float *)op->y + row * op->y_width, 0, op->y_width * sizeof(float));
 }
 
-void select_row(const Op *op, const Pass *pass, int64_t row) {
+void select_row(const Op *op, const Batch *batch, int64_t row) {
     int64_t width = op->x_width;
-    memcpy((float *)op->y + row * width, (const float *)op->x + pass->scored[row] * width, width * sizeof(float));
+    memcpy((float *)op->y + row * width, (const float *)op->x + batch->scored[row] * width, width * sizeof(float));
 }

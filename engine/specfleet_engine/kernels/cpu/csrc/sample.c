@@ -4,8 +4,8 @@
 typedef struct {
     int64_t vocabulary, width;
     int64_t *tokens; /* [row][width], best first */
-    double *chances; /* [row][width] */
-} Choices;
+    double *probabilities; /* [row][width] */
+} SampleOutput;
 
 INLINE vu mix(vu x) {
     x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -50,24 +50,24 @@ static void keep_best(vf *scores, const vf *weights, int64_t count, float wanted
     for (int64_t i = 0; i < count; i++) scores[i] = choose(scores[i] < ranked(rank), splat(NEVER), scores[i]);
 }
 
-/* `x` holds logits and is overwritten; `y` is a spare row for each; `weight` holds the Draws, `extra` the Choices. */
-void draw_row(const Op *op, const Pass *pass, int64_t row) {
-    const Choices *out = op->extra;
-    Draw draw = ((const Draw *)op->weight)[row];
+/* `x` holds logits and is overwritten; `y` is a spare row for each; `weight` holds the SamplingParams, `extra` the SampleOutput. */
+void sample_row(const Op *op, const Batch *batch, int64_t row) {
+    const SampleOutput *out = op->extra;
+    SamplingParams params = ((const SamplingParams *)op->weight)[row];
     int64_t count = CEIL_DIV(out->vocabulary, LANES), width = out->width;
-    float *flat = (float *)op->x + row * op->x_width, temperature = draw.temperature;
+    float *flat = (float *)op->x + row * op->x_width, temperature = params.temperature;
     vf *scores = (vf *)flat, *weights = (vf *)((float *)op->y + row * op->x_width);
     for (int64_t i = out->vocabulary; i < count * LANES; i++) flat[i] = NEVER;
 
     if (temperature > 0) {
-        if (draw.top_k > 0 && draw.top_k < out->vocabulary) keep_best(scores, NULL, count, draw.top_k);
-        if (draw.top_p < 1) {
+        if (params.top_k > 0 && params.top_k < out->vocabulary) keep_best(scores, NULL, count, params.top_k);
+        if (params.top_p < 1) {
             float top = highest(scores, count);
             for (int64_t i = 0; i < count; i++) weights[i] = exponential((scores[i] - top) / temperature);
-            keep_best(scores, weights, count, MAX(draw.top_p * weight_from(scores, weights, count, NEVER), 1));
+            keep_best(scores, weights, count, MAX(params.top_p * weight_from(scores, weights, count, NEVER), 1));
         }
         for (int64_t i = 0; i < count; i++)
-            scores[i] += temperature * gumbel((vu)lane_numbers() + (uint32_t)(i * LANES), draw.key);
+            scores[i] += temperature * gumbel((vu)lane_numbers() + (uint32_t)(i * LANES), params.key);
     }
 
     int64_t *tokens = out->tokens + row * width;
@@ -85,5 +85,5 @@ void draw_row(const Op *op, const Pass *pass, int64_t row) {
     vf sum = {0};
     for (int64_t i = 0; i < count; i++) sum += exponential(scores[i] - best[0]);
     for (int64_t i = 0; i < width; i++)
-        out->chances[row * width + i] = exponential(splat(best[i] - best[0]))[0] / MAX(sum_lanes(sum), 1);
+        out->probabilities[row * width + i] = exponential(splat(best[i] - best[0]))[0] / MAX(sum_lanes(sum), 1);
 }
