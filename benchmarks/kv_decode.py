@@ -20,7 +20,7 @@ from benchmarks.shapes import RandomWeights, save_shape
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
@@ -31,19 +31,20 @@ _SMOLLM2 = {"vocab_size": 49152, "num_hidden_layers": 24, "num_key_value_heads":
 
 
 class RepeatedWeights(RandomWeights):
-    """Draws each shape once, which is quicker. Packing still gives every matrix its own memory."""
+    """Generates each shape once, which is quicker. Packing still gives every matrix its own memory."""
 
     def __init__(self) -> None:
         super().__init__(torch.bfloat16, torch.device("cpu"))
-        self._drawn = functools.cache(functools.partial(super().read, ""))
+        self._generated = functools.cache(functools.partial(super().read, ""))
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        return self._drawn(*shape)
+        return self._generated(*shape)
 
 
-def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, span: SequenceSlice) -> Callable[[], float]:
+def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, seq_slice: SequenceSlice) -> Callable[[], float]:
     """Fills a cache, and gives a function that times one pass over it."""
-    config, pages = model.config, len(span.pages)
+    config = model.config
+    pages = len(seq_slice.pages)
     memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(torch.bfloat16, kind)).view(pages, -1)
     cache = config.cache(
         memory,
@@ -51,15 +52,15 @@ def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, span: SequenceSlice)
         BLOCK_TOKENS,
         pages * BLOCK_TOKENS,
         kind,
-        return_attention_scores=bool(span.observed_tokens),
+        return_attention_scores=bool(seq_slice.observed_tokens),
     )
     kernels.write_page(cache, 0, torch.randn(cache.page_shape).bfloat16())
     memory[1:] = memory[0]
-    run = kernels.compile(model, cache, len(span.tokens))
+    run = kernels.compile(model, cache, len(seq_slice.tokens))
 
     def seconds() -> float:
         started = time.perf_counter()
-        run([span])
+        run([seq_slice])
         return time.perf_counter() - started
 
     seconds()
@@ -71,26 +72,28 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=4000, help="cached tokens")
     parser.add_argument("--tokens", type=int, default=1, help="tokens in the pass; more than one stands for a draft")
     parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--watched", action="store_true", help="tally attention, as eviction does")
+    parser.add_argument("--watched", action="store_true", help="return attention scores, as eviction needs")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
     kernels = CpuKernels(usable_variants()[-1], host.cores())
     with TemporaryDirectory() as folder:
         model = Llama(read_config(save_shape(Path(folder), "1B", **_SMOLLM2)), RepeatedWeights(), kernels)
-    start, size = options.context, options.tokens
-    pages, positions = list(range(-(-(start + size) // BLOCK_TOKENS))), list(range(start, start + size))
-    span = SequenceSlice(
+    start = options.context
+    size = options.tokens
+    pages = list(range(-(-(start + size) // BLOCK_TOKENS)))
+    positions = list(range(start, start + size))
+    seq_slice = SequenceSlice(
         pages,
         start,
-        [0] * size,
-        positions,
-        start + size,
-        [],
-        [SamplingMetadata(0, 1, 0, 0)] * size,
-        options.observed_tokens * size,
+        tokens=[0] * size,
+        positions=positions,
+        context_len=start + size,
+        masks=[],
+        sampling_metadata=[GREEDY] * size,
+        observed_tokens=size if options.watched else 0,
     )
-    timers = {kind: timer(kernels, model, kind, span) for kind in KvDtype}
+    timers = {kind: timer(kernels, model, kind, seq_slice) for kind in KvDtype}
     times: dict[KvDtype, list[float]] = {kind: [] for kind in KvDtype}
     for turn in range(options.rounds):
         for kind in list(KvDtype)[:: -1 if turn % 2 else 1]:

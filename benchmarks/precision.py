@@ -13,7 +13,7 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.util import host
@@ -21,19 +21,30 @@ from specfleet_engine.util import host
 TOKENS = 256
 
 
-def theirs(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
+def transformers_logits(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     with torch.no_grad():
         return torch.Tensor.float(model(torch.tensor([tokens])).logits[0])
 
 
-def ours(folder: Path, tokens: list[int], build: str) -> torch.Tensor:
-    config, kernels, dtype, count = read_config(folder), CpuKernels(build, host.cores()), torch.bfloat16, len(tokens)
+def specfleet_logits(folder: Path, tokens: list[int], build: str) -> torch.Tensor:
+    config = read_config(folder)
+    kernels = CpuKernels(build, host.cores())
+    dtype = torch.bfloat16
+    count = len(tokens)
     page = kernels.allocate(TOKENS * config.token_bytes(dtype)).view(1, -1)
     cache = config.cache(page, dtype, page_tokens=TOKENS, positions=TOKENS)
     run = kernels.compile(Llama(config, Weights(folder, dtype), kernels), cache, TOKENS)
-    span = SequenceSlice([0], 0, tokens, [*range(count)], count, [], [SamplingMetadata(0, 1, 0, 0)] * count)
-    return run([span])[:, : config.vocabulary].clone()
+    seq_slice = SequenceSlice(
+        [0],
+        0,
+        tokens=tokens,
+        positions=[*range(count)],
+        context_len=count,
+        masks=[],
+        sampling_metadata=[GREEDY] * count,
+    )
+    return run([seq_slice])[:, : config.vocabulary].clone()
 
 
 def main() -> None:
@@ -41,12 +52,17 @@ def main() -> None:
     parser.add_argument("text", type=Path, help=f"its first {TOKENS} tokens are used")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     args = parser.parse_args()
-    folder, text = fetch(args.model), args.text.read_text(encoding="utf-8-sig")
+    folder = fetch(args.model)
+    text = args.text.read_text(encoding="utf-8-sig")
     tokens = AutoTokenizer.from_pretrained(folder)(text, truncation=True, max_length=TOKENS)["input_ids"]
-    exact = theirs(folder, tokens, torch.float32)
+    exact = transformers_logits(folder, tokens, torch.float32)
     print("| In bfloat16 | Relative error of the logits | Same best token |\n|---|---|---|")
     for name in (*usable_variants(), "transformers"):
-        logits = theirs(folder, tokens, torch.bfloat16) if name == "transformers" else ours(folder, tokens, name)
+        logits = (
+            transformers_logits(folder, tokens, torch.bfloat16)
+            if name == "transformers"
+            else specfleet_logits(folder, tokens, name)
+        )
         same = (logits.argmax(1) == exact.argmax(1)).sum()
         print(f"| {name} | {(logits - exact).norm() / exact.norm():.2%} | {same} of {len(tokens)} |", flush=True)
 

@@ -1,3 +1,5 @@
+"""Fixtures and settings for every test. `make gpu-check` loads this too, so it imports only pytest at the top."""
+
 import os
 import shutil
 
@@ -23,6 +25,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    """A tiny target model, a good draft and a useless one."""
     from tests.support.tiny_models import make_models  # imports torch, which most operator tests never need
 
     return make_models(tmp_path_factory.mktemp("tiny"))
@@ -30,6 +33,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, tiny):
+    """One `specfleet serve` process that tests share."""
     from tests.support.server import Server  # imports the clients, which a GPU host need not have
 
     flags = [f"--draft={tiny.draft}", "--mode=Fixed", "--k=3", "--max-k=8", "--max-sequences=4", "--max-queue=2"]

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/gpu.md. `--dry-run` runs the same code on tiny shapes, under Triton's interpreter."""
+"""Prints the GPU benchmarks' tables. `--dry-run` runs the same code on tiny shapes, under Triton's interpreter."""
 
 import argparse
 import os
@@ -21,6 +21,7 @@ def main() -> None:
 
 
 def run(folder: Path, dry: bool, sections: list[str]) -> None:
+    """Imports Triton only here, after `main` has set its environment."""
     import torch
     import triton
 
@@ -37,19 +38,33 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
     print(f"{name}; torch {torch.__version__}, triton {triton.__version__}; {bench.bytes_per_s / 1e9:,.0f} GB/s")
     names = ["tiny"] if dry else ["8B", "1B"]
     configs = {name: read_config(save_shape(folder / name, name)) for name in names}
-    target, draft, config = folder / names[0], folder / names[-1], configs[names[0]]
-    short, long, prompt, batch = (20, 40, 16, 2) if dry else (1000, 8000, 2048, 32)
-    tree = 4 if dry else 17
+    target = folder / names[0]
+    draft = folder / names[-1]
+    config = configs[names[0]]
+    short_context = 20 if dry else 1000
+    long_context = 40 if dry else 8000
+    prompt_tokens = 16 if dry else 2048
+    batch = 2 if dry else 32
+    tree_rows = 4 if dry else 17
     if "attention" in sections:
-        cases = [Case(count, long, rows) for rows in (1, tree) for count in sorted({1, max(1, batch // 4), batch})]
-        attention.report(bench, config, [*cases, Case(1, prompt, prompt)])
+        cases = [
+            Case(count, long_context, rows)
+            for rows in (1, tree_rows)
+            for count in sorted({1, max(1, batch // 4), batch})
+        ]
+        attention.report(bench, config, [*cases, Case(1, prompt_tokens, prompt_tokens)])
     if "passes" in sections:
-        cases = [Case(1, short), Case(1, short, tree), Case(batch, short), Case(1, prompt, prompt)]
+        cases = [
+            Case(1, short_context),
+            Case(1, short_context, tree_rows),
+            Case(batch, short_context),
+            Case(1, prompt_tokens, prompt_tokens),
+        ]
         steps.passes(bench, configs, cases)
     if "engine" in sections:
         engine = steps.load(bench, target, draft)
-        steps.plain_steps(bench, engine, config, [short, long])
-        steps.speculation(bench, engine, *(([1], 3) if dry else ([1, 4, 16, 64], 128)))
+        steps.plain_steps(bench, engine, config, [short_context, long_context])
+        steps.speculation(bench, engine, loads=[1] if dry else [1, 4, 16, 64], tokens=3 if dry else 128)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Paged attention against the memory's bandwidth, and against PyTorch's on keys that lie in one piece."""
+"""Times paged attention against the memory's bandwidth, and against PyTorch's attention on contiguous keys."""
 
 import random
 import warnings
@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu.timing import Bench, heading, replayed, show
+from benchmarks.gpu.timing import Bench, graph_replay_s, heading, show
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import attention
-from specfleet_engine.kernels.cuda.layout import Shape, Tiling, lay_out
-from specfleet_engine.kernels.cuda.pages import Pages
+from specfleet_engine.kernels.cuda.layout import GraphShape, Tiling, encode_batch
+from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.forward_batch import SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.config import ModelConfig
@@ -23,27 +23,42 @@ _DENSE_LAYERS = 8
 
 
 class Case(NamedTuple):
+    """A batch to time: `sequences` sequences of `keys` tokens each."""
+
     sequences: int
     keys: int
     rows: int = 1
-    """Of each sequence's keys, those that are queries too: a root with its tree, or a whole prompt."""
+    """How many of each sequence's tokens are queries: a root with its draft tree, or the whole prompt."""
 
     def __str__(self) -> str:
-        work = "prompt" if self.rows == self.keys else f"{self.rows - 1} nodes" if self.rows > 1 else "decoding"
+        if self.rows == self.keys:
+            work = "prompt"
+        elif self.rows > 1:
+            work = f"{self.rows - 1} nodes"
+        else:
+            work = "decoding"
         return f"{self.sequences} x {self.keys:,}, {work}"
 
-    def span(self, pages: list[int]) -> SequenceSlice:
+    def slice(self, pages: list[int]) -> SequenceSlice:
         start = self.keys - self.rows
         context_len = self.keys if self.rows == self.keys else start + 1
         masks = [1 << node | 1 for node in range(self.keys - context_len)]
-        return SequenceSlice(pages, start, [0] * self.rows, [0] * self.rows, context_len, masks, [])
+        return SequenceSlice(
+            pages,
+            start,
+            tokens=[0] * self.rows,
+            positions=[0] * self.rows,
+            context_len=context_len,
+            masks=masks,
+            sampling_metadata=[],
+        )
 
 
-def fill(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) -> Pages:
+def random_cache(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) -> PageViews:
     memory = bench.device_info.empty(
         -(-tokens // BLOCK_TOKENS), BLOCK_TOKENS * config.token_bytes(bench.dtype, kind), dtype=torch.uint8
     )
-    pages = Pages.of(config.cache(memory, bench.dtype, BLOCK_TOKENS, 1, kind))
+    pages = PageViews.of(config.cache(memory, bench.dtype, BLOCK_TOKENS, 1, kind))
     head = pages.cache.head
     packed = head.pack(torch.randn(*pages.data.shape[1:-1], config.head_dim, device=bench.device_info.device))
     pages.data.view(torch.uint8).copy_(packed[..., : head.data_bytes])
@@ -52,27 +67,33 @@ def fill(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) -> Pages
     return pages
 
 
-def ours(bench: Bench, pages: Pages, case: Case, tiling: Tiling | None = None) -> float:
-    """Seconds for a layer, with the merge, over a pass through all layers and shuffled pages."""
-    device_info, cache, each = bench.device_info, pages.cache, -(-case.keys // BLOCK_TOKENS)
-    order = random.Random(0).sample(range(case.sequences * each), case.sequences * each)
-    plan = [case.span(order[first : first + each]) for first in range(0, len(order), each)]
-    shape = Shape(
-        case.sequences * case.rows, tiling or attention.fitting(attention.tilings(device_info, cache), case.rows)
+def time_paged_attention(bench: Bench, pages: PageViews, case: Case, tiling: Tiling | None = None) -> float:
+    """Seconds for one layer, the merge included, averaged over a pass through all layers on shuffled pages."""
+    device_info = bench.device_info
+    cache = pages.cache
+    pages_per_sequence = -(-case.keys // BLOCK_TOKENS)
+    order = random.Random(0).sample(range(case.sequences * pages_per_sequence), case.sequences * pages_per_sequence)
+    batch = [
+        case.slice(order[first : first + pages_per_sequence]) for first in range(0, len(order), pages_per_sequence)
+    ]
+    shape = GraphShape(
+        case.sequences * case.rows, tiling or attention.choose_tiling(attention.tilings(device_info, cache), case.rows)
     )
-    words = torch.tensor(lay_out(plan, shape, BLOCK_TOKENS), device=device_info.device)
+    metadata = torch.tensor(encode_batch(batch, shape, BLOCK_TOKENS), device=device_info.device)
     queries = device_info.empty(shape.rows, cache.heads * cache.head_dim, dtype=cache.dtype).normal_()
 
     def work() -> None:
         for layer in range(cache.layers):
-            attention.attend(device_info, words, pages, layer, queries, shape.tiling)
+            attention.attend(device_info, metadata, pages, layer, queries=queries, tiling=shape.tiling)
 
-    return replayed(work, device_info.device) / cache.layers
+    return graph_replay_s(work, device_info.device) / cache.layers
 
 
-def pytorch(bench: Bench, config: ModelConfig, case: Case) -> float:
-    """The fastest of its fused kernels that takes the case. A tree is timed without its mask, which favours PyTorch."""
-    device_info, prompt, group = bench.device_info, case.rows == case.keys, config.heads // config.kv_heads
+def time_pytorch_attention(bench: Bench, config: ModelConfig, case: Case) -> float:
+    """Seconds for one layer in PyTorch's fastest fused kernel. A tree is timed with no mask, which favours PyTorch."""
+    device_info = bench.device_info
+    prompt = case.rows == case.keys
+    group = config.heads // config.kv_heads
     shape = (config.heads, case.rows) if prompt else (config.kv_heads, group * case.rows)
     queries = device_info.empty(case.sequences, *shape, config.head_dim, dtype=bench.dtype).normal_()
     layers = device_info.empty(
@@ -87,22 +108,23 @@ def pytorch(bench: Bench, config: ModelConfig, case: Case) -> float:
     times = []
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         with suppress(RuntimeError), sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-            times.append(replayed(work, device_info.device) / _DENSE_LAYERS)
+            times.append(graph_replay_s(work, device_info.device) / _DENSE_LAYERS)
     return min(times)
 
 
 def report(bench: Bench, config: ModelConfig, cases: list[Case]) -> None:
     columns = [f"{'16 bits' if kind == KvDtype.AUTO else kind}" for kind in KvDtype]
     heading("Attention: microseconds for a layer, and the share of bandwidth", "Sequences x keys", "PyTorch", *columns)
-    room = 1 << 30 if bench.dry else torch.cuda.mem_get_info()[0] * 3 // 4
-    cases = [case for case in cases if case.sequences * case.keys * config.token_bytes(bench.dtype) < room]
-    rows = [[str(case), f"{1e6 * pytorch(bench, config, case):.1f}"] for case in cases]
+    room_bytes = 1 << 30 if bench.dry else torch.cuda.mem_get_info()[0] * 3 // 4
+    cases = [case for case in cases if case.sequences * case.keys * config.token_bytes(bench.dtype) < room_bytes]
+    rows = [[str(case), f"{1e6 * time_pytorch_attention(bench, config, case):.1f}"] for case in cases]
     for kind in KvDtype:
-        pages = fill(bench, config, kind, max(case.sequences * (case.keys + BLOCK_TOKENS) for case in cases))
+        pages = random_cache(bench, config, kind, max(case.sequences * (case.keys + BLOCK_TOKENS) for case in cases))
         for case, row in zip(cases, rows, strict=True):
-            seconds = ours(bench, pages, case)
+            seconds = time_paged_attention(bench, pages, case)
             size_bytes = case.sequences * case.keys * config.token_bytes(bench.dtype, kind) // config.layers
-            row.append(f"{1e6 * seconds:.1f}" + (f" ({bench.share(size_bytes, seconds)})" * (case.rows < case.keys)))
+            share = f" ({bench.bandwidth_share(size_bytes, seconds)})" if case.rows < case.keys else ""
+            row.append(f"{1e6 * seconds:.1f}{share}")
         del pages
     for row in rows:
         show(*row)

@@ -1,4 +1,4 @@
-"""Clocks for work on a GPU. On a CPU they time Triton's interpreter, which only shows that the benchmark runs."""
+"""Timers for work on a GPU. On a CPU they time Triton's interpreter, which only shows that the benchmark runs."""
 
 import statistics
 import time
@@ -13,6 +13,8 @@ from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 
 @dataclass(frozen=True)
 class Bench:
+    """The device under test, and its memory bandwidth."""
+
     device_info: DeviceInfo
     bytes_per_s: float
     """The best rate at which a large torch sum reads memory."""
@@ -22,22 +24,24 @@ class Bench:
     def on(cls, device: torch.device) -> "Bench":
         dry = device.type == "cpu"
         x = torch.rand(1 << (10 if dry else 30), device=device)
-        return cls(DeviceInfo.of(device), x.nbytes / min(replayed(x.sum, device) for _ in range(3)), dry)
+        return cls(DeviceInfo.of(device), x.nbytes / min(graph_replay_s(x.sum, device) for _ in range(3)), dry)
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.float16 if self.dry else torch.bfloat16
 
-    def share(self, size_bytes: int, seconds: float) -> str:
+    def bandwidth_share(self, size_bytes: int, seconds: float) -> str:
+        """The rate of reading `size_bytes` in `seconds`, as a percentage of the bandwidth."""
         return f"{size_bytes / self.bytes_per_s / seconds:.0%}"
 
 
-def replayed(work: Callable[[], object], device: torch.device) -> float:
-    """The median seconds of the GPU alone, over replays of a graph."""
+def graph_replay_s(work: Callable[[], object], device: torch.device) -> float:
+    """Captures `work` as a CUDA graph, and returns the median seconds of a replay on the GPU."""
     if device.type == "cpu":
         return wall_s(work, 1)
     work()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         graph.capture_begin()
@@ -45,12 +49,12 @@ def replayed(work: Callable[[], object], device: torch.device) -> float:
             work()
         finally:
             graph.capture_end()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for event in events:
         graph.replay()
-        mark.record()
+        event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks[1:])) / 1000
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events[1:])) / 1000
 
 
 def wall_s(work: Callable[[], object], rounds: int) -> float:
@@ -64,6 +68,7 @@ def wall_s(work: Callable[[], object], rounds: int) -> float:
 
 
 def show(*cells: object) -> None:
+    """Prints one row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

@@ -1,7 +1,9 @@
 """Runs a model on one back end, to compare its logits with those of transformers."""
 
 import random
+from dataclasses import dataclass
 
+import pytest
 import torch
 
 from specfleet_api.settings import KvDtype
@@ -9,7 +11,7 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
@@ -18,7 +20,6 @@ from tests.support.tiny_models import VOCAB
 
 BUILDS = usable_variants()
 BACKENDS = ["reference", *BUILDS]
-GREEDY = SamplingMetadata(0, 1, 0, 0)
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
 SHAPES = {
     "small heads": {},
@@ -28,36 +29,73 @@ SHAPES = {
 }
 
 
+def full_only(*values):
+    """A parameter set that `make test` leaves to `make test-full`."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def kernels_for(backend):
     return ReferenceKernels(torch.device("cpu")) if backend == "reference" else CpuKernels(backend, threads=3)
+
+
+@dataclass
+class MetaProcessGroup:
+    """A `ProcessGroup` for tensors on the meta device. It checks their shapes, and counts the all-reduces."""
+
+    size: int
+    rank: int = 0
+    all_reduces: int = 0
+
+    def all_reduce(self, x):
+        assert x.is_meta and x.is_contiguous()
+        self.all_reduces += 1
+
+    def gather(self, x, into):
+        assert x.is_contiguous() and into.is_contiguous() and into.shape == (self.size * len(x), x.shape[1])
 
 
 class Rig:
     """A model over shuffled pages that start out full of NaN."""
 
     def __init__(self, model, backend, dtype=torch.float32, int8=False, page_tokens=32, kind=KvDtype.AUTO):
-        folder, self.kernels = fetch(model), kernels_for(backend)
+        folder = fetch(model)
+        self.kernels = kernels_for(backend)
         config = read_config(folder)
         memory = self.kernels.allocate(32 * page_tokens * config.token_bytes(dtype, kind)).view(32, -1).fill_(255)
         self.cache = config.cache(memory, dtype, page_tokens, 512, kind)
         self._logits = self.kernels.compile(Llama(config, Weights(folder, dtype), self.kernels, int8), self.cache, 512)
         self.vocabulary = config.vocabulary
         pages = random.Random(0).sample(range(32), 32)
-        self.pages, self.other_pages = pages[:16], pages[16:]
+        self.pages = pages[:16]
+        self.other_pages = pages[16:]
 
-    def logits(self, *plan):
-        return self._logits(list(plan))[:, : self.vocabulary].float().clone()
+    def logits(self, *slices):
+        return self._logits(list(slices))[:, : self.vocabulary].float().clone()
 
     def line(self, tokens, start=0, pages=None):
+        """A slice of plain context tokens, each of which gets logits."""
         end = start + len(tokens)
         return SequenceSlice(
-            pages or self.pages, start, tokens, list(range(start, end)), end, [], [GREEDY] * len(tokens)
+            pages or self.pages,
+            start,
+            tokens=tokens,
+            positions=list(range(start, end)),
+            context_len=end,
+            masks=[],
+            sampling_metadata=[GREEDY] * len(tokens),
         )
 
     def fork(self, tree, start):
+        """A slice that holds a draft tree, whose root is at slot `start`."""
         positions = [start + depth for depth in tree.depths]
         return SequenceSlice(
-            self.pages, start, tree.tokens, positions, start + 1, tree.masks(), [GREEDY] * len(positions)
+            self.pages,
+            start,
+            tokens=tree.tokens,
+            positions=positions,
+            context_len=start + 1,
+            masks=tree.masks(),
+            sampling_metadata=[GREEDY] * len(positions),
         )
 
 
@@ -66,17 +104,18 @@ def some_tokens(count, seed=0):
 
 
 def random_tree(root, nodes):
-    tree, probability = Tree(root), random.Random(nodes)
+    tree = Tree(root)
+    rng = random.Random(nodes)
     while tree.num_drafts < nodes:
-        tree.add(
-            probability.randrange(max(0, tree.num_drafts - 5), tree.num_drafts + 1), probability.randrange(VOCAB), 0.5
-        )
+        tree.add(rng.randrange(max(0, tree.num_drafts - 5), tree.num_drafts + 1), rng.randrange(VOCAB), 0.5)
     return tree
 
 
 def path_to(tree, node):
+    """The nodes from the root to `node`, both included."""
     return [*path_to(tree, tree.parents[node]), node] if node else [0]
 
 
 def error(logits, expected):
+    """The relative error, in the Euclidean norm."""
     return ((logits - expected).norm() / expected.norm()).item()

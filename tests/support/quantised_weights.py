@@ -1,4 +1,4 @@
-"""Random weights in every form of `Quantised`, with their values worked out apart from it."""
+"""Random weights in every form of `Quantised`, with their values computed independently of it."""
 
 import torch
 
@@ -17,22 +17,24 @@ FORMS = {
 }
 
 
-def coded(outputs, inputs, bits, group, zeros=False, order=False, levels=False, fp8=False, seed=0):
-    """The weight, and its values in float64, which are near 1 / sqrt(inputs)."""
-    probability, group, top = torch.Generator().manual_seed(seed), group or inputs, 2 ** (bits - 1)
-    codes = torch.randint(-top, top, (outputs, inputs), generator=probability, dtype=torch.int8)
+def random_quantised(outputs, inputs, bits, group, zeros=False, order=False, levels=False, fp8=False, seed=0):
+    """Returns a `Quantised`, and its values in float64, which are near 1 / sqrt(inputs)."""
+    generator = torch.Generator().manual_seed(seed)
+    group = group or inputs
+    code_limit = 2 ** (bits - 1)
+    codes = torch.randint(-code_limit, code_limit, (outputs, inputs), generator=generator, dtype=torch.int8)
     if fp8:
-        codes = (torch.randn(outputs, inputs, generator=probability) ** 3 * 20).clamp(-448, 448).to(torch.float8_e4m3fn)
-    scales = torch.randn(outputs, inputs // group, generator=probability) / inputs**0.5 / (1 if levels else top)
+        codes = (torch.randn(outputs, inputs, generator=generator) ** 3 * 20).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.randn(outputs, inputs // group, generator=generator) / inputs**0.5 / (1 if levels else code_limit)
     scales = scales.bfloat16().float()
-    shifts = torch.randint(-top, top, scales.shape, generator=probability).float() if zeros else None
+    zero_points = torch.randint(-code_limit, code_limit, scales.shape, generator=generator).float() if zeros else None
     table = torch.linspace(-1, 1, 16) ** 3 if levels else None
-    places = torch.randperm(inputs, generator=probability) if order else None
+    input_order = torch.randperm(inputs, generator=generator) if order else None
 
     values = table[codes.long() + 8].double() if levels else codes.double()
     if zeros:
-        values -= shifts.repeat_interleave(group, 1)
+        values -= zero_points.repeat_interleave(group, 1)
     values *= scales.repeat_interleave(group, 1)
     if order:
-        values = torch.empty_like(values).index_copy_(1, places, values)
-    return Quantised(codes, scales, bits, shifts, table, places), values
+        values = torch.empty_like(values).index_copy_(1, input_order, values)
+    return Quantised(codes, scales, bits, zeros=zero_points, levels=table, order=input_order), values

@@ -13,7 +13,9 @@ RANKS = 3
 
 
 @dataclass
-class Team:
+class ThreadRankGroup:
+    """A `RankGroup` whose ranks are threads."""
+
     rank: int
     values: list
     barrier: threading.Barrier
@@ -33,9 +35,10 @@ def test_a_row_has_the_same_sum_wherever_it_lies_in_the_batch():
 
     def total(rank):
         process_group = Collectives(
-            EngineSettings("model", tensor_parallel=RANKS), Team(rank, *shared), torch.device("cpu")
+            EngineSettings("model", tensor_parallel=RANKS), ThreadRankGroup(rank, *shared), torch.device("cpu")
         )
-        process_group.all_reduce(rows := parts[rank].repeat(12, 1))
+        rows = parts[rank].repeat(12, 1)
+        process_group.all_reduce(rows)
         return rows
 
     with ThreadPoolExecutor(RANKS) as pool:

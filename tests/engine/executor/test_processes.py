@@ -1,4 +1,4 @@
-"""`specfleet serve` on several ranks: how they meet, fail and stop."""
+"""`specfleet serve` on several ranks: how they join, fail and stop."""
 
 import asyncio
 import pickle
@@ -121,7 +121,8 @@ def test_what_stops_a_worker_from_loading_is_the_leaders_last_line(tmp_path, tin
 
 
 async def test_a_step_that_never_ends_fails_its_requests(tiny):
-    settings, never = EngineSettings(tiny.target), threading.Event()
+    settings = EngineSettings(tiny.target)
+    never = threading.Event()
     engine = build(tiny.target, kv_size="8Mi")
     engine.step = lambda: never.wait() and []
     generator = EngineGenerator(settings, lambda: engine, RequestMetrics(CollectorRegistry(), "model"))
@@ -152,7 +153,8 @@ def test_flags_that_cannot_work_are_named(tiny, flags, token, message):
 
 def test_a_message_cannot_name_a_function():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        sender, receiver = RankChannel(socket.create_connection(server.getsockname())), RankChannel(server.accept()[0])
+        sender = RankChannel(socket.create_connection(server.getsockname()))
+        receiver = RankChannel(server.accept()[0])
     sender.send(encode(print))
     with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
         receiver.receive()

@@ -23,7 +23,8 @@ def test_a_checkpoint_is_split_through_its_groups(tmp_path_factory):
 
 def test_a_target_rounded_at_load_with_a_sharded_gguf_draft(tiny, tmp_path):
     draft, _ = convert(tiny.target, tmp_path / "draft.gguf", "Q4_0", {"token_embd": "F32", "output": "F32"})
-    requests, options = [ask(PROMPT, max_tokens=24)], SMALL | {"quantization": "int4", "backend": "cpu"}
+    requests = [ask(PROMPT, max_tokens=24)]
+    options = SMALL | {"quantization": "int4", "backend": "cpu"}
     expected = run(build(tiny.target, **options), requests, PLAIN)
     engine = assume_costs(build(tiny.target, draft, tensor_parallel=2, **options))
     assert run(engine, requests, fixed(3)) == expected

@@ -7,6 +7,7 @@ of the GPU tests imports while it runs.
 import pytest
 
 from tests.engine.kernels.cuda.bare_host import BareHost, allowed_distributions, recorded_imports
+from tests.support.kernels import full_only
 
 pytestmark = pytest.mark.slow
 
@@ -50,8 +51,16 @@ def test_every_gpu_test_is_collected_and_an_engine_runs(host):
     assert "1 passed" in output_of(done)
 
 
-def test_the_benchmark_has_a_dry_run(host):
-    output = output_of(host.python("-m", "benchmarks.gpu", "--dry-run"))
+@pytest.mark.parametrize(
+    ("sections", "rows"),
+    [
+        (["attention"], ["| 2 x 40, 3 nodes |"]),
+        full_only(["passes", "engine"], ["| tiny, int8 |", "| 20 | top_p 0.9 |", "| useless |"]),
+    ],
+    ids=["attention", "passes and engine"],
+)
+def test_the_benchmark_has_a_dry_run(host, sections, rows):
+    output = output_of(host.python("-m", "benchmarks.gpu", "--dry-run", "--only", *sections))
     assert output.startswith("A dry run")
-    for row in ("| 2 x 40, 3 nodes |", "| tiny, int8 |", "| 20 | top_p 0.9 |", "| useless |"):
+    for row in rows:
         assert row in output

@@ -9,7 +9,18 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, SamplingMetadata
 from specfleet_engine.kernels.sampling import noise_key
 from tests.support.engine import oracle_logits
-from tests.support.kernels import BACKENDS, BUILDS, SHAPES, Rig, error, kernels_for, path_to, random_tree, some_tokens
+from tests.support.kernels import (
+    BACKENDS,
+    BUILDS,
+    SHAPES,
+    Rig,
+    error,
+    full_only,
+    kernels_for,
+    path_to,
+    random_tree,
+    some_tokens,
+)
 from tests.support.tiny_models import save_model
 
 CHAT = [1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198] * 4
@@ -36,7 +47,9 @@ def test_the_c_library_is_built():
     ],
 )
 def test_logits_match_transformers_in_ragged_chunks(shaped, backend, dtype, int8, tolerance):
-    rig, first, second = Rig(shaped, backend, dtype, int8), some_tokens(150), some_tokens(21, seed=1)
+    rig = Rig(shaped, backend, dtype, int8)
+    first = some_tokens(150)
+    second = some_tokens(21, seed=1)
     early = rig.logits(rig.line(first[:113]), rig.line(second[:20], pages=rig.other_pages))
     late = rig.logits(rig.line(second[20:], 20, rig.other_pages), rig.line(first[113:], 113))
     assert error(torch.cat([early[:113], late[1:]]), oracle_logits(shaped, first)) < tolerance
@@ -46,7 +59,8 @@ def test_logits_match_transformers_in_ragged_chunks(shaped, backend, dtype, int8
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("nodes", [7, MAX_TREE_NODES])
 def test_a_tree_node_sees_only_its_own_path_and_can_be_kept(tiny, backend, nodes):
-    rig, prompt = Rig(tiny.target, backend), some_tokens(30)
+    rig = Rig(tiny.target, backend)
+    prompt = some_tokens(30)
     tree = random_tree(prompt[-1], nodes)
     rig.logits(rig.line(prompt[:-1]))
     logits = rig.logits(rig.fork(tree, 29))
@@ -65,7 +79,8 @@ def test_a_tree_node_sees_only_its_own_path_and_can_be_kept(tiny, backend, nodes
     [(torch.float32, KvDtype.AUTO), (torch.float16, KvDtype.AUTO), *((torch.bfloat16, kind) for kind in KvDtype)],
 )
 def test_cpu_logits_do_not_depend_on_batch_chunking_or_tree_by_a_single_bit(shaped, build, dtype, kind):
-    rig, prompt = Rig(shaped, build, dtype, kind=kind), some_tokens(45)
+    rig = Rig(shaped, build, dtype, kind=kind)
+    prompt = some_tokens(45)
     tree = random_tree(prompt[-1], 30)
     path = path_to(tree, 30)
     rig.logits(rig.line(prompt[:-1]))
@@ -80,20 +95,24 @@ def test_cpu_logits_do_not_depend_on_batch_chunking_or_tree_by_a_single_bit(shap
 def test_bfloat16_products_hold_for_the_largest_sums_and_for_outliers(tiny, build, width):
     """Each row meets itself and its negative, which fills an integer sum to the brim."""
     rows = torch.randn(16, width, generator=torch.Generator().manual_seed(0))
-    rows[0], rows[1], rows[2], rows[3] = 1, 1.99, 0, 1.41
+    rows[0] = 1
+    rows[1] = 1.99
+    rows[2] = 0
+    rows[3] = 1.41
     rows[4:8, 5] *= 1000
     rows[8:12] *= torch.tensor([1e-6, 1e-3, 1e3, 1e6])[:, None]
     table = torch.cat([rows, -rows]).bfloat16()
     rig = Rig(tiny.target, build)
     matrix = rig.kernels.pack(table, int8=False)
     run = rig.kernels.compile(lambda ops: ops.linear(ops.select_logit_rows(ops.embed(table)), matrix), rig.cache, 32)
-    exact, lengths = table.double() @ table.double().T, table.double().norm(dim=1)
+    exact = table.double() @ table.double().T
+    lengths = table.double().norm(dim=1)
     assert ((run([rig.line([*range(32)])]) - exact).abs() <= 2e-4 * lengths.outer(lengths)).all()
 
 
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("vocabulary", [250, 5003])
-def test_cpu_draws_equal_the_reference_and_never_a_padding_id(build, vocabulary):
+def test_cpu_samples_equal_the_reference_and_never_a_padding_id(build, vocabulary):
     settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 5), (1.3, 0.5, 40), (1, 1e-9, 0), (0.01, 1, -1), (1, 1, 1)]
     sampling_metadata = [SamplingMetadata(*setting, noise_key(seed, 3)) for setting in settings for seed in range(25)]
     logits = 3 * torch.randn(len(sampling_metadata), 5024, generator=torch.Generator().manual_seed(0))
@@ -111,7 +130,7 @@ def test_cpu_draws_equal_the_reference_and_never_a_padding_id(build, vocabulary)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", BUILDS[-1]])
-@pytest.mark.parametrize("size", ["135M", "360M"])
+@pytest.mark.parametrize("size", ["135M", full_only("360M")])
 def test_logits_match_transformers_on_smollm2(size, backend):
     model = str(fetch(f"HuggingFaceTB/SmolLM2-{size}-Instruct"))
     rig = Rig(model, backend, page_tokens=16)
@@ -119,10 +138,11 @@ def test_logits_match_transformers_on_smollm2(size, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", [*map(full_only, BUILDS[:-1]), BUILDS[-1]])
 def test_bfloat16_logits_are_nearer_to_float32_than_those_of_transformers(build):
     model = str(fetch("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    rig, exact = Rig(model, build, torch.bfloat16), oracle_logits(model, CHAT)
+    rig = Rig(model, build, torch.bfloat16)
+    exact = oracle_logits(model, CHAT)
     with torch.no_grad():
         usual = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)(torch.tensor([CHAT])).logits[0]
     assert error(rig.logits(rig.line(CHAT)), exact) < error(usual.float(), exact)

@@ -10,7 +10,7 @@ from specfleet_engine.loader.rank import load_rank
 from tests.support.costs import assume_costs
 from tests.support.engine import MIXED, adaptive, build, fixed, run, solo
 from tests.support.kernels import BACKENDS, Rig, error
-from tests.support.quantised_weights import FORMS, coded
+from tests.support.quantised_weights import FORMS, random_quantised
 
 
 def products(rig, x, weight, gated):
@@ -26,15 +26,17 @@ def products(rig, x, weight, gated):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("form", FORMS)
 def test_products_are_right_and_the_same_in_every_batch(tiny, backend, form):
-    rig, x = Rig(tiny.target, backend), torch.randn(110, 1152, generator=torch.Generator().manual_seed(1))
-    weight, values = coded(70, 1152, **FORMS[form])
+    rig = Rig(tiny.target, backend)
+    x = torch.randn(110, 1152, generator=torch.Generator().manual_seed(1))
+    weight, values = random_quantised(70, 1152, **FORMS[form])
     multiply = products(rig, x, weight, gated=False)
-    whole, tolerance = multiply(list(range(110))), 1e-5 if backend == "reference" or "fp8" in form else 0.012
+    whole = multiply(list(range(110)))
+    tolerance = 1e-5 if backend == "reference" or "fp8" in form else 0.012
     assert error(whole[:, :70].double(), x.double() @ values.T) < tolerance
     for count in range(1, 10) if backend != "reference" else ():
         assert torch.equal(multiply(list(range(5, 5 + count))), whole[5 : 5 + count])
 
-    weight, values = coded(128, 1152, **FORMS[form])
+    weight, values = random_quantised(128, 1152, **FORMS[form])
     gate, up = (x.double() @ values.T).chunk(2, dim=1)
     gated = products(rig, x, weight, gated=True)(list(range(110)))
     assert error(gated.double(), functional.silu(gate) * up) < 2 * tolerance
@@ -42,13 +44,14 @@ def test_products_are_right_and_the_same_in_every_batch(tiny, backend, form):
 
 def test_the_cpu_back_end_names_a_group_that_it_cannot_take(tiny):
     with pytest.raises(StartupError, match="multiple of 32 weights, not 16"):
-        Rig(tiny.target, "portable").kernels.pack(coded(32, 64, 4, 16)[0], int8=False)
+        Rig(tiny.target, "portable").kernels.pack(random_quantised(32, 64, 4, 16)[0], int8=False)
 
 
 @pytest.mark.parametrize(("round_", "most"), [(to_int8, 0.01), (to_fp8, 0.03), (to_int4, 0.09)])
 def test_rounding_keeps_weights_close_and_zeros_zero(round_, most):
     weight = torch.randn(200, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-    weight[3], weight[4, :32] = 0, 0
+    weight[3] = 0
+    weight[4, :32] = 0
     values = round_(weight).values()
     assert error(values, weight.float()) < most
     assert not values[3].any() and not values[4, :32].any()
@@ -57,7 +60,7 @@ def test_rounding_keeps_weights_close_and_zeros_zero(round_, most):
 @pytest.mark.parametrize("form", [form for form in FORMS if "order" not in form])
 @pytest.mark.parametrize(("axis", "start", "size"), [(0, 32, 64), (1, 96, 96), (1, 352, 64)])
 def test_a_ranks_part_has_the_same_values_and_zeros_past_the_end(form, axis, start, size):
-    weight, values = coded(70, 384, **FORMS[form])
+    weight, values = random_quantised(70, 384, **FORMS[form])
     expected = functional.pad(values, (0, 64, 0, 64)).narrow(axis, start, size).narrow(1 - axis, 0, (384, 70)[axis])
     assert error(weight.part(axis, start, size).values().double(), expected) < 1e-6
 
@@ -72,7 +75,8 @@ def test_a_rounded_target_gives_its_own_plain_answer_with_a_rounded_draft(tiny, 
 
 
 def test_rounding_shrinks_the_weights_and_changes_the_fingerprint(tiny):
-    usual, kinds = {"device": "cpu", "dtype": "float32", "kv_size": "1Mi"}, ("none", "fp8", "int8", "int4")
+    usual = {"device": "cpu", "dtype": "float32", "kv_size": "1Mi"}
+    kinds = ("none", "fp8", "int8", "int4")
     loaded = [load_rank(EngineSettings(tiny.target, quantization=kind, **usual)) for kind in kinds]
     assert len({loaded_rank.info.fingerprint for loaded_rank in loaded}) == 4
     held = [loaded_rank.models_and_caches[0][0].layers[0].down.words.nbytes for loaded_rank in loaded]

@@ -19,40 +19,29 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import matmul, sampling
 from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.quantised import compact
+from specfleet_engine.kernels.quantised import to_compact
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from tests.support.quantised_weights import FORMS, coded
+from tests.support.kernels import MetaProcessGroup
+from tests.support.quantised_weights import FORMS, random_quantised
 
 META = torch.device("meta")
 GPUS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
-"""Processors and a block's shared memory: A100, L40S, H100 and B200."""
+"""Maps a compute capability to its multiprocessors and a block's shared memory: A100, L40S, H100 and B200."""
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int8": "i8", "uint8": "u8"}
 _TYPES |= {"int32": "i32", "int64": "i64"}
 
 
 @dataclass(frozen=True)
-class Recorder(DeviceInfo):
+class LaunchRecorder(DeviceInfo):
+    """Records each launch and its arguments, and runs nothing."""
+
     launches: list = field(default_factory=list)
 
     def run(self, kernel, grid, args, constants):
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | constants
         assert all(value.is_meta for value in arguments.values() if isinstance(value, torch.Tensor))
         self.launches.append((kernel, arguments))
-
-
-@dataclass
-class MetaPeers:
-    size: int
-    rank: int = 0
-    sums: int = 0
-
-    def all_reduce(self, x):
-        assert x.is_meta and x.is_contiguous()
-        self.sums += 1
-
-    def gather(self, x, into):
-        assert x.is_contiguous() and into.is_contiguous() and into.shape == (self.size * len(x), x.shape[1])
 
 
 def record(
@@ -65,7 +54,8 @@ def record(
     return_attention_scores=False,
     process_group=None,
 ):
-    device_info = Recorder(META, capability, *GPUS[capability])
+    """Returns the launches of every graph shape of a model, and of the sampler."""
+    device_info = LaunchRecorder(META, capability, *GPUS[capability])
     kernels = CudaKernels(device_info, max_tokens, config.vocabulary)
     model = Llama(config, RandomWeights(dtype, META), kernels, int8, process_group)
     memory = kernels.allocate(16 * model.config.token_bytes(dtype, kind))[None]
@@ -75,30 +65,38 @@ def record(
         max_tokens,
     )
     for shape in program.shapes:
-        program.region(shape)
-        program.score(shape.rows)
-    words, sampler = device_info.empty(64, dtype=torch.int64), sampling.Sampler(device_info, 1, config.vocabulary)
+        program.run_graph_body(shape)
+        program.compute_logits(shape.rows)
+    metadata = device_info.empty(64, dtype=torch.int64)
+    sampler = sampling.Sampler(device_info, 1, config.vocabulary)
     for width in (1, 4):
-        sampler(device_info.empty(1, config.vocabulary), words, config.vocabulary, width, True, words)
+        sampler(
+            device_info.empty(1, config.vocabulary), metadata, config.vocabulary, width, truncate=True, records=metadata
+        )
     return device_info.launches
 
 
 def record_products(capability):
-    device_info = Recorder(META, capability, *GPUS[capability])
+    """Returns the launches of matrix products on weights that are quantised in groups."""
+    device_info = LaunchRecorder(META, capability, *GPUS[capability])
     for form in ("int4", "int4 with zeros, in order", "levels", "fp8 in groups"):
-        matrix = compact(coded(128, 768, **FORMS[form])[0], META)
+        matrix = to_compact(random_quantised(128, 768, **FORMS[form])[0], META)
         for rows in (1, 128):
             matmul.swiglu(device_info, device_info.empty(rows, 768, dtype=torch.bfloat16), matrix)
     return device_info.launches
 
 
 def source(kernel, arguments):
-    """Specialised as a launch would be: a pointer or a number that 16 divides is marked so."""
-    signature, constants, marks = {}, {}, {}
+    """A kernel's source, specialised as a launch would: a pointer or a number that 16 divides is marked so."""
+    signature = {}
+    constants = {}
+    attributes = {}
     for index, parameter in enumerate(kernel.params):
-        name, value = parameter.name, arguments[parameter.name]
+        name = parameter.name
+        value = arguments[parameter.name]
         if parameter.is_constexpr or value is None:
-            signature[name], constants[name] = "constexpr", value
+            signature[name] = "constexpr"
+            constants[name] = value
             continue
         is_tensor = isinstance(value, torch.Tensor)
         signature[name] = "*" + _TYPES[str(value.dtype).removeprefix("torch.")] if is_tensor else "i32"
@@ -106,8 +104,8 @@ def source(kernel, arguments):
             not parameter.do_not_specialize
             and (value.storage_offset() * value.itemsize if is_tensor else value) % 16 == 0
         ):
-            marks[index,] = [["tt.divisibility", 16]]
-    return ASTSource(kernel, signature, constants, marks)
+            attributes[index,] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, constants, attributes)
 
 
 def compile_all(capability, launches):
@@ -132,7 +130,7 @@ def main(capability):
     launches += record(capability, large, torch.float32, max_tokens=64)
     launches += record(capability, replace(large, head_dim=256, heads=16), max_tokens=64)
     launches += record(capability, replace(large, family="qwen2", window=48), max_tokens=1)
-    launches += record(capability, huge, process_group=MetaPeers(8))
+    launches += record(capability, huge, process_group=MetaProcessGroup(8))
     launches += record(capability, mixtral, max_tokens=128)
     launches += record(capability, mixtral, torch.float32, max_tokens=1)
     launches += record(capability, qwen, int8=True, max_tokens=1)

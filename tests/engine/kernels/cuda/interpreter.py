@@ -12,7 +12,9 @@ def speed_up_interpreter():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
     # Every call of a helper patches the language anew. Once for each module in a launch is enough.
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    patch = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched = set()
 
     def patch_once(function):
         if function.__module__ in patched:
@@ -25,4 +27,5 @@ def speed_up_interpreter():
         patched.clear()
         return launch(*args, **options)
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh

@@ -8,15 +8,13 @@ import torch
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.forward_batch import SamplingMetadata
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_formats import HeadFormat
 from specfleet_engine.speculation.tree import Tree
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-CHIP = DeviceInfo.of(DEVICE)
-GREEDY = SamplingMetadata(0, 1, 0, 0)
+DEVICE_INFO = DeviceInfo.of(DEVICE)
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 """The interpreter has no bfloat16 arithmetic."""
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -27,13 +25,14 @@ def normal(*shape, dtype=torch.float32, seed=0):
 
 
 def error(got, expected):
-    """The worst row's, against its length."""
-    got, expected = got.double().cpu(), expected.double().cpu()
+    """The greatest relative error of any row."""
+    got = got.double().cpu()
+    expected = expected.double().cpu()
     return ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(torch.inf).max().item()
 
 
 def dirty_cache(pages, page_tokens, heads, kv_heads, dim, dtype, kind=KvDtype.AUTO, layers=2, positions=512):
-    """Every byte reads as NaN, and a page is larger than the model needs, as a draft's is."""
+    """A cache in which every byte reads as NaN. Its pages are larger than the model needs, as a draft's are."""
     size = page_tokens * layers * 2 * kv_heads * HeadFormat(kind, dtype, dim).size_bytes
     memory = torch.full((pages, size + 256), 255, dtype=torch.uint8, device=DEVICE)
     angles = torch.outer(torch.arange(positions).float(), 1e4 ** -(torch.arange(0, dim, 2) / dim))
@@ -42,7 +41,8 @@ def dirty_cache(pages, page_tokens, heads, kv_heads, dim, dtype, kind=KvDtype.AU
 
 
 def random_tree(nodes, seed=0):
-    tree, probability = Tree(0), random.Random(seed)
+    tree = Tree(0)
+    rng = random.Random(seed)
     for token in range(nodes):
-        tree.add(probability.randrange(max(0, token - 5), token + 1), token, 0.5)
+        tree.add(rng.randrange(max(0, token - 5), token + 1), token, 0.5)
     return tree

@@ -8,11 +8,11 @@ import torch
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import attention, pages
-from specfleet_engine.kernels.cuda.layout import Shape, lay_out
+from specfleet_engine.kernels.cuda.layout import GraphShape, encode_batch
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, SequenceSlice
 from tests.engine.kernels.cuda.support import (
-    CHIP,
     DEVICE,
+    DEVICE_INFO,
     DTYPES,
     ON_GPU,
     TOLERANCE,
@@ -21,33 +21,42 @@ from tests.engine.kernels.cuda.support import (
     normal,
     random_tree,
 )
+from tests.support.kernels import full_only
 
 pytestmark = pytest.mark.slow
 
 LAYER = 1
 
 
-class Text:
+class TreeSequence:
     """A sequence with a cached prefix, new tokens, and a tree under the last of them."""
 
-    def __init__(self, cache, free_pages, cached, fresh, nodes):
-        self.cached, self.context_len, self.tree = cached, cached + fresh, random_tree(nodes, seed=cached)
+    def __init__(self, cache, free_pages, cached, new_tokens, nodes):
+        self.cached = cached
+        self.context_len = cached + new_tokens
+        self.tree = random_tree(nodes, seed=cached)
         self.positions = [*range(self.context_len), *(self.context_len - 1 + depth for depth in self.tree.depths[1:])]
         self.pages = [free_pages.pop() for _ in range(0, len(self.positions), cache.page_tokens)]
         self.qkv = normal(len(self.positions), cache.heads + 2 * cache.kv_heads, cache.head_dim, seed=cached)
         self.qkv[:, cache.heads :, 3] *= 5
 
-    def span(self, start, end):
+    def slice(self, start, end):
         masks = self.tree.masks() if end > self.context_len else []
         return SequenceSlice(
-            self.pages, start, [0] * (end - start), self.positions[start:end], min(end, self.context_len), masks, []
+            self.pages,
+            start,
+            tokens=[0] * (end - start),
+            positions=self.positions[start:end],
+            context_len=min(end, self.context_len),
+            masks=masks,
+            sampling_metadata=[],
         )
 
     def rotated(self, cache):
         q, k, v = self.qkv.double().split([cache.heads, cache.kv_heads, cache.kv_heads], dim=1)
-        turn = torch.complex(*cache.rope[self.positions, :, None].double().unbind(1))
-        q, k = (torch.complex(*x.chunk(2, dim=2)) * turn for x in (q, k))
-        return *(cache.head.spread(torch.cat([x.real, x.imag], 2)) for x in (q, k)), v
+        rotation = torch.complex(*cache.rope[self.positions, :, None].double().unbind(1))
+        q, k = (torch.complex(*x.chunk(2, dim=2)) * rotation for x in (q, k))
+        return *(cache.head.hadamard(torch.cat([x.real, x.imag], 2)) for x in (q, k)), v
 
     def stored(self, paged):
         """[2, slots, kv_heads, head_dim], decoded from the pool's own bytes."""
@@ -57,7 +66,8 @@ class Text:
         return heads.unpack(packed.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : len(self.positions)]).double()
 
     def expected(self, paged):
-        cache, size = paged.cache, len(self.positions)
+        cache = paged.cache
+        size = len(self.positions)
         visible = torch.ones(size, size, dtype=torch.bool).tril()
         visible[self.context_len :, self.context_len :] = False
         for node in range(1, self.tree.num_drafts + 1):
@@ -74,49 +84,70 @@ class Text:
 
 
 class Batch:
-    def __init__(self, cache, sizes, device_info=CHIP):
-        self.device_info, self.paged, self.tilings = (
-            device_info,
-            pages.Pages.of(cache),
-            attention.tilings(device_info, cache),
-        )
+    """Sequences whose prefixes are in the cache. A size is (cached tokens, new tokens, tree nodes)."""
+
+    def __init__(self, cache, sizes, device_info=DEVICE_INFO):
+        self.device_info = device_info
+        self.paged = pages.PageViews.of(cache)
+        self.tilings = attention.tilings(device_info, cache)
         free = random.Random(0).sample(range(len(cache.memory)), len(cache.memory))
-        self.texts = [Text(cache, free, *size) for size in sizes]
-        self.write([(text, text.span(0, text.cached)) for text in self.texts if text.cached], self.tilings[0])
-
-    def write(self, spans, tiling):
-        qkv = torch.cat([text.qkv[span.start :][: len(span.tokens)] for text, span in spans]).flatten(1)
-        qkv = torch.cat([qkv, torch.full_like(qkv[:3], torch.nan)])  # padding
-        words = lay_out([span for _, span in spans], Shape(len(qkv), tiling), self.paged.cache.page_tokens)
-        plan = torch.tensor(words, device=DEVICE)
-        return plan, pages.store(self.device_info, plan, self.paged, LAYER, torch.stack([qkv / 2, qkv / 2]))
-
-    def error(self, tiling, spoil=lambda span: span):
-        spans = [(text, text.span(text.cached, len(text.positions))) for text in self.texts]
-        plan, queries = self.write(spans, tiling)
-        expected = torch.cat([text.expected(self.paged) for text in self.texts])
-        cache, shape = self.paged.cache, Shape(len(queries), tiling)
-        plan = lay_out([spoil(span) for _, span in spans], shape, cache.page_tokens, cache.window)
-        mixed = attention.attend(
-            self.device_info, torch.tensor(plan, device=DEVICE), self.paged, LAYER, queries, tiling
+        self.sequences = [TreeSequence(cache, free, *size) for size in sizes]
+        self.write(
+            [(sequence, sequence.slice(0, sequence.cached)) for sequence in self.sequences if sequence.cached],
+            self.tilings[0],
         )
-        return error(mixed[:-3], expected)
+
+    def write(self, slices, tiling):
+        qkv = torch.cat(
+            [sequence.qkv[seq_slice.start :][: len(seq_slice.tokens)] for sequence, seq_slice in slices]
+        ).flatten(1)
+        qkv = torch.cat([qkv, torch.full_like(qkv[:3], torch.nan)])  # padding
+        values = encode_batch(
+            [seq_slice for _, seq_slice in slices], GraphShape(len(qkv), tiling), self.paged.cache.page_tokens
+        )
+        metadata = torch.tensor(values, device=DEVICE)
+        return metadata, pages.store(self.device_info, metadata, self.paged, LAYER, torch.stack([qkv / 2, qkv / 2]))
+
+    def error(self, tiling, corrupt=lambda seq_slice: seq_slice):
+        """Attends for the new tokens and returns the worst error. `corrupt` alters each slice once it is written."""
+        slices = [(sequence, sequence.slice(sequence.cached, len(sequence.positions))) for sequence in self.sequences]
+        metadata, queries = self.write(slices, tiling)
+        expected = torch.cat([sequence.expected(self.paged) for sequence in self.sequences])
+        cache = self.paged.cache
+        shape = GraphShape(len(queries), tiling)
+        metadata = encode_batch([corrupt(seq_slice) for _, seq_slice in slices], shape, cache.page_tokens, cache.window)
+        output = attention.attend(
+            self.device_info, torch.tensor(metadata, device=DEVICE), self.paged, LAYER, queries, tiling
+        )
+        return error(output[:-3], expected)
 
 
 RAGGED = [(150, 1, 9), (0, 19, 0), (31, 1, 0), (15, 2, 3)]
 """For each sequence: cached tokens, new tokens and tree nodes."""
 
 
-@pytest.mark.parametrize("kind", KvDtype)
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "page_tokens"), [(6, 2, 64, 48), (4, 1, 128, 16)])
+@pytest.mark.parametrize(
+    ("kind", "heads", "kv_heads", "dim", "page_tokens"),
+    [
+        (KvDtype.AUTO, 6, 2, 64, 48),
+        full_only(KvDtype.FP8, 6, 2, 64, 48),
+        full_only(KvDtype.INT8, 6, 2, 64, 48),
+        full_only(KvDtype.FP4, 6, 2, 64, 48),
+        full_only(KvDtype.AUTO, 4, 1, 128, 16),
+        full_only(KvDtype.FP8, 4, 1, 128, 16),
+        (KvDtype.INT8, 4, 1, 128, 16),
+        (KvDtype.FP4, 4, 1, 128, 16),
+    ],
+)
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_ragged_trees_over_shuffled_pages_match_dense_attention(kind, heads, kv_heads, dim, page_tokens, dtype):
     batch = Batch(dirty_cache(24, page_tokens, heads, kv_heads, dim, dtype, kind), RAGGED)
     for tiling in batch.tilings:
         assert batch.error(tiling._replace(items=12)) < 2 * TOLERANCE[dtype]
-    for text in batch.texts:
-        head, stored = batch.paged.cache.head, text.stored(batch.paged)
-        defined = head.unpack(head.pack(torch.stack(text.rotated(batch.paged.cache)[1:])))
+    for sequence in batch.sequences:
+        head = batch.paged.cache.head
+        stored = sequence.stored(batch.paged)
+        defined = head.unpack(head.pack(torch.stack(sequence.rotated(batch.paged.cache)[1:])))
         assert ((stored - defined).abs() > TOLERANCE[dtype] * stored.abs() + 1e-4).float().mean() < 0.002
 
 
@@ -131,11 +162,11 @@ def test_a_window_goes_by_position_and_pages_behind_it_are_not_read(window, kind
     cache = replace(dirty_cache(24, 16, 2, 1, 32, torch.float32, kind), window=window)
     batch = Batch(cache, [(95, 1, 20), (0, 11, 0), (15, 2, 3)])
 
-    def unmap(span):
-        behind = max(0, span.start + 1 - window) // 16
-        return span._replace(pages=[unused] * behind + span.pages[behind:])
+    def unmap(seq_slice):
+        behind = max(0, seq_slice.start + 1 - window) // 16
+        return seq_slice._replace(pages=[unused] * behind + seq_slice.pages[behind:])
 
-    unused = min(set(range(24)).difference(*(text.pages for text in batch.texts)))  # it reads as NaN
+    unused = min(set(range(24)).difference(*(sequence.pages for sequence in batch.sequences)))  # it reads as NaN
     for items in (1, 24):
         assert batch.error(batch.tilings[0]._replace(items=items, keys=16), unmap) < TOLERANCE[torch.float32]
 
@@ -146,18 +177,21 @@ def test_the_comparison_notices_an_ignored_mask_or_page_table(items):
     tiling = batch.tilings[0]._replace(items=items)
     batch.paged.data.nan_to_num_(0)
     assert batch.error(tiling) < 0.004
-    assert batch.error(tiling, lambda span: span._replace(context_len=span.start + len(span.tokens))) > 0.1
-    assert batch.error(tiling, lambda span: span._replace(pages=sorted(span.pages))) > 0.1
+    assert (
+        batch.error(tiling, lambda seq_slice: seq_slice._replace(context_len=seq_slice.start + len(seq_slice.tokens)))
+        > 0.1
+    )
+    assert batch.error(tiling, lambda seq_slice: seq_slice._replace(pages=sorted(seq_slice.pages))) > 0.1
 
 
 @pytest.mark.parametrize("kind", [KvDtype.FP8, KvDtype.FP4])
 def test_fp8_reads_the_same_by_hand_and_by_instruction(kind):
-    class Other(type(CHIP)):
+    class Other(type(DEVICE_INFO)):
         def run(self, kernel, grid, args, constants):
             flipped = {"HAS_FP8": not constants["HAS_FP8"]} if "HAS_FP8" in constants else {}
             super().run(kernel, grid, args, constants | flipped)
 
-    device_info = CHIP if ON_GPU and CHIP.capability < 89 else Other(**vars(CHIP))
+    device_info = DEVICE_INFO if ON_GPU and DEVICE_INFO.capability < 89 else Other(**vars(DEVICE_INFO))
     batch = Batch(dirty_cache(24, 16, 2, 1, 64, torch.float16, kind), RAGGED[2:], device_info)
     assert batch.error(batch.tilings[0]) < 0.004
 
@@ -175,13 +209,13 @@ def test_long_contexts_in_a_pool_past_four_gibibytes(kind):
 def test_compaction_moves_slots_in_order_and_nothing_else(kind):
     cache = dirty_cache(4, 16, 6, 3, 64, torch.float16, kind, layers=3)
     cache.memory.random_(generator=torch.Generator(DEVICE).manual_seed(0))
-    expected = pages.Pages.of(replace(cache, memory=cache.memory.clone()))
+    expected = pages.PageViews.of(replace(cache, memory=cache.memory.clone()))
     moves = [[(50, 47), (3, 50), (7, 3)], [(20, 17)]]
     for old, new in moves[0] + moves[1]:
         for stored in (expected.data, expected.scales)[: 1 + bool(cache.head.groups)]:
             stored.view(torch.uint8)[new // 16, ..., new % 16, :] = stored.view(torch.uint8)[
                 old // 16, ..., old % 16, :
             ]
-    words = [3, 9, 11, *(cell for sequence in moves for move in sequence for cell in move)]
-    pages.compact(CHIP, pages.Pages.of(cache), torch.tensor(words, device=DEVICE), 2)
+    values = [3, 9, 11, *(cell for sequence in moves for move in sequence for cell in move)]
+    pages.move_slots(DEVICE_INFO, pages.PageViews.of(cache), torch.tensor(values, device=DEVICE), 2)
     assert torch.equal(cache.memory, expected.cache.memory)

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from specfleet_api.settings import KvDtype
-from specfleet_engine.kernels.cuda import moves
 from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.forward_batch import SequenceSlice
-from tests.engine.kernels.cuda.support import CHIP, DEVICE
+from tests.engine.kernels.cuda.support import DEVICE, DEVICE_INFO
 from tests.support.engine import build
-from tests.support.kv_checks import Bench, KvChecks
+from tests.support.kv_checks import AttentionModel, KvChecks
 
 pytestmark = pytest.mark.slow
 
@@ -18,10 +17,10 @@ pytestmark = pytest.mark.slow
 class TestCuda(KvChecks):
     @pytest.fixture
     def kernels(self):
-        return CudaKernels(CHIP, 128, 256)
+        return CudaKernels(DEVICE_INFO, 128, 256)
 
 
-def test_moves_share_a_launch_unless_they_share_a_page_or_are_too_many(monkeypatch):
+def test_moves_share_a_launch_unless_they_share_a_page_or_are_too_many():
     """The interpreter runs blocks one after another, so only the launches can show a race."""
     launches = []
 
@@ -30,21 +29,25 @@ def test_moves_share_a_launch_unless_they_share_a_page_or_are_too_many(monkeypat
             launches.append(grid[0])
             super().run(kernel, grid, args, constants)
 
-    monkeypatch.setattr(moves, "_LAUNCH_MOVES", 8)
-    kernels = CudaKernels(Counting(**vars(CHIP)), 128, 256)
-    bench = Bench(kernels, KvDtype.AUTO)
-    kernels.write_page(bench.cache, 3, before := torch.randn(bench.cache.page_shape))
+    kernels = CudaKernels(Counting(**vars(DEVICE_INFO)), 128, 256, max_launch_moves=8)
+    model = AttentionModel(kernels, KvDtype.AUTO)
+    before = torch.randn(model.cache.page_shape)
+    kernels.write_page(model.cache, 3, before)
     launches.clear()
     for page in (0, 1, 2, 1):
-        kernels.move(bench.cache, [page], [(5, 4)])
+        kernels.move(model.cache, [page], [(5, 4)])
     kernels.flush()
     assert launches == [3, 1]
-    kernels.move(bench.cache, [3], [(slot + 2, slot) for slot in range(30)])
-    assert torch.equal(bench.read([3])[:30], before[2:])
+    kernels.move(model.cache, [3], [(slot + 2, slot) for slot in range(30)])
+    assert torch.equal(model.read([3])[:30], before[2:])
 
 
-def test_a_plan_has_room_for_many_sequences_that_share_their_pages(tiny):
+def test_the_metadata_has_room_for_many_sequences_that_share_their_pages(tiny):
     sizes = {"max_tokens": 16, "max_sequences": 12, "kv_size": "1Mi", "max_model_len": 2048}
     runner = build(tiny.target, backend="cuda", device=DEVICE.type, **sizes).target.runner
-    plan = [SequenceSlice(list(range(128)), 2047, [0], [2047], 2048, [], [])] * 12
-    assert len(runner.logits.stage(plan)) > 12 * 128
+    batch = [
+        SequenceSlice(
+            list(range(128)), 2047, tokens=[0], positions=[2047], context_len=2048, masks=[], sampling_metadata=[]
+        )
+    ] * 12
+    assert len(runner.logits.stage(batch)) > 12 * 128

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,11 +16,25 @@ from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from tests.engine.kernels.cuda.compiling import GPUS, META, MetaPeers, Recorder
+from tests.engine.kernels.cuda.compiling import GPUS, META, LaunchRecorder
 from tests.support.engine import build
+from tests.support.kernels import MetaProcessGroup, full_only
 
-KERNELS = {"_attend", "_merge", "_tally", "_store", "_compact", "_gather", "_add_norm", "_activate", "_multiply"}
-KERNELS |= {"_cut", "_shortlist", "_choose", "_branch", "_norm_heads", "_route", "_group", "_expert"}
+KERNELS = {
+    "_attend",
+    "_merge",
+    "_accumulate_scores",
+    "_store",
+    "_move_slots",
+    "_gather",
+    "_add_norm",
+    "_activate",
+    "_multiply",
+}
+KERNELS |= {"_find_cutoff", "_chunk_top_k", "_merge_top_k", "_branch", "_norm_heads", "_route", "_group", "_expert"}
+
+
+MATRIX_KERNELS = {"_attend", "_accumulate_scores", "_multiply", "_expert"}
 
 
 def python(*args):
@@ -32,19 +45,15 @@ def python(*args):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_every_launch_compiles_for_each_gpu_and_fits_its_shared_memory():
-    with ThreadPoolExecutor(2) as pool:
-        outputs = list(pool.map(lambda capability: python("tests.engine.kernels.cuda.compiling", capability), GPUS))
-    for (capability, (_, shared_bytes)), output in zip(GPUS.items(), outputs, strict=True):
-        kernels = list(map(json.loads, output.splitlines()))
-        assert {kernel["name"] for kernel in kernels} == KERNELS
-        for kernel in kernels:
-            assert kernel["cubin"] and kernel["shared"] <= shared_bytes, (capability, kernel)
-            if kernel["name"] in ("_attend", "_tally", "_multiply", "_expert") and {"*bf16", "*fp16"} & {
-                *kernel["types"]
-            }:
-                assert kernel["tensor_cores"], (capability, kernel)
+@pytest.mark.parametrize("capability", [gpu if gpu == 90 else full_only(gpu) for gpu in GPUS])
+def test_every_launch_compiles_and_fits_the_gpus_shared_memory(capability):
+    _, shared_bytes = GPUS[capability]
+    kernels = list(map(json.loads, python("tests.engine.kernels.cuda.compiling", capability).splitlines()))
+    assert {kernel["name"] for kernel in kernels} == KERNELS
+    for kernel in kernels:
+        assert kernel["cubin"] and kernel["shared"] <= shared_bytes, kernel
+        if kernel["name"] in MATRIX_KERNELS and {"*bf16", "*fp16"} & {*kernel["types"]}:
+            assert kernel["tensor_cores"], kernel
 
 
 class OnlyMeta(TorchDispatchMode):
@@ -62,9 +71,9 @@ def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
     tmp_path, name, int8, return_attention_scores, ranks
 ):
     config = read_config(save_shape(tmp_path, name, num_hidden_layers=2))
-    device_info = Recorder(META, 90, *GPUS[90])
+    device_info = LaunchRecorder(META, 90, *GPUS[90])
     kernels = CudaKernels(device_info, 2048, config.vocabulary)
-    process_group = MetaPeers(ranks) if ranks > 1 else None
+    process_group = MetaProcessGroup(ranks) if ranks > 1 else None
     model = Llama(config, RandomWeights(torch.bfloat16, META), kernels, int8, process_group)
     memory = kernels.allocate(16 * model.config.token_bytes(torch.bfloat16))[None]
     program = kernels.compile(
@@ -73,12 +82,11 @@ def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
     device_info.launches.clear()
     with OnlyMeta():
         for shape in program.shapes:
-            program.region(shape)
-    assert sum(kernel.__name__ == "_attend" for kernel, _ in device_info.launches) == 2 * len(program.shapes) > 100
-    assert sum(kernel.__name__ == "_tally" for kernel, _ in device_info.launches) == return_attention_scores * len(
-        program.shapes
-    )
-    assert process_group is None or process_group.sums == 4 * (1 + len(program.shapes))
+            program.run_graph_body(shape)
+    launched = [kernel.__name__ for kernel, _ in device_info.launches]
+    assert launched.count("_attend") == 2 * len(program.shapes) > 100
+    assert launched.count("_accumulate_scores") == return_attention_scores * len(program.shapes)
+    assert process_group is None or process_group.all_reduces == 4 * (1 + len(program.shapes))
 
 
 def test_a_triton_that_cannot_build_its_driver_is_named(tiny, monkeypatch):
