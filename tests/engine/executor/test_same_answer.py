@@ -1,4 +1,4 @@
-"""Several ranks over gloo give one rank's tokens. Each engine starts processes, so each test tells a long story."""
+"""Several ranks over gloo give the tokens of one rank. Starting ranks is slow, so each test checks many things."""
 
 import gc
 import os
@@ -19,9 +19,9 @@ from specfleet_engine.executor.leader import Leader
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from tests.engine.kernels.cuda.compiling import MetaPeers
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, fixed, forked, oracle_greedy, run, solo, watch_trees
+from tests.support.kernels import MetaProcessGroup, full_only
 from tests.support.kv import push_out
 from tests.support.tiny_models import MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
 
@@ -32,11 +32,12 @@ MIXED = [ask("Once upon a time"), ask(LOOP, 0.7, top_p=0.9, seed=-2), ask("a", 1
 
 @pytest.mark.parametrize(
     ("family", "ranks", "backend"),
-    [(MIXTRAL, 2, "cpu"), (QWEN3_MOE, 2, "reference"), (QWEN3_MOE | {"tie_word_embeddings": True}, 4, "cpu")],
+    [(MIXTRAL, 2, "cpu"), (QWEN3_MOE, 2, "reference"), full_only(QWEN3_MOE | {"tie_word_embeddings": True}, 4, "cpu")],
     ids=["mixtral", "qwen3_moe", "more ranks than KV heads"],
 )
 def test_a_sharded_mixture_with_a_sharded_draft(tmp_path, family, ranks, backend):
-    target, draft = save_model(tmp_path / "target", **family), save_model(tmp_path / "draft", noise=0.003, **family)
+    target = save_model(tmp_path / "target", **family)
+    draft = save_model(tmp_path / "draft", noise=0.003, **family)
     expected = solo(build(target, kv_size="8Mi"), MIXED)
     engine = assume_costs(build(target, draft, kv_size="8Mi", tensor_parallel=ranks, backend=backend, max_tokens=128))
     trees = watch_trees(engine)
@@ -48,14 +49,17 @@ def test_a_sharded_mixture_with_a_sharded_draft(tmp_path, family, ranks, backend
 
 def test_biases_are_sharded_and_a_window_slides_on_every_rank(tmp_path):
     """Two ranks hold each KV head."""
-    model, prompt = save_model(tmp_path, **QWEN2 | window(9), head_dim=32), list(range(40, 70))
+    model = save_model(tmp_path, **QWEN2 | window(9), head_dim=32)
+    prompt = list(range(40, 70))
     engine = assume_costs(build(model, model, kv_size="8Mi", tensor_parallel=4, backend="cpu", max_tokens=32))
     assert run(engine, [ask(tuple(prompt), max_tokens=20)], adaptive())[0].tokens == oracle_greedy(model, prompt, 20)
     assert engine.stats.accepted_tokens > 10
 
 
+@pytest.mark.full
 def test_smollm2_with_a_draft_whose_heads_do_not_divide():
-    model, draft = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    draft = "HuggingFaceTB/SmolLM2-135M-Instruct"
     chat = Chat((Message("user", "Write a Python function that reverses a list."),))
     requests = [ask(chat, max_tokens=24), ask(chat, temperature=0.8, seed=7, max_tokens=24)]
     expected = run(build(model, max_model_len=128, max_tokens=64), requests, PLAIN)
@@ -68,10 +72,11 @@ def test_smollm2_with_a_draft_whose_heads_do_not_divide():
 
 def test_the_host_tier_eviction_preemption_and_a_quantised_cache(tiny):
     options = {"eviction": "H2O", "kv_budget": 64, "host_offload": "1Mi", "max_model_len": 192, "kv_dtype": "int8"}
-    requests, results = [ask(f"{start} " * 15, max_tokens=80) for start in range(4)], []
+    requests = [ask(f"{start} " * 15, max_tokens=80) for start in range(4)]
+    results = []
     for ranks in (1, 2):
         size = f"{36 // ranks}Ki"  # the same number of pages
-        # An int8 shard has its own scales. Other guesses would move the steps at which tokens are evicted.
+        # An int8 shard has its own scales. Other draft tokens would move the steps at which tokens are evicted.
         engine = build(
             tiny.target, tiny.draft, tensor_parallel=ranks, kv_size=size, draft_quantization="none", **options
         )
@@ -91,10 +96,9 @@ def test_workers_end_with_their_engine(tiny):
     assert not worker.is_running()
 
 
-def test_a_frozen_worker_is_given_up(tiny, monkeypatch):
-    monkeypatch.setattr("specfleet_engine.distributed.channel.SILENCE_S", 5)
+def test_a_frozen_worker_is_given_up(tiny):
     settings = EngineSettings(tiny.target, device="cpu", tensor_parallel=2, kv_size="8Mi")
-    leader = Leader(settings)
+    leader = Leader(settings, heartbeat_timeout_s=5)
     try:
         engine = load_engine(settings, leader=leader)
         os.kill(leader.children[0].pid, signal.SIGSTOP)
@@ -107,16 +111,18 @@ def test_a_frozen_worker_is_given_up(tiny, monkeypatch):
 
 def test_a_rank_reads_only_its_shard(tmp_path):
     folder = Path(save_model(tmp_path, vocab_size=320, **MIXTRAL | {"intermediate_size": 128}))
-    config, sizes = read_config(folder), {1: {}, 2: {}}
+    config = read_config(folder)
+    sizes = {1: {}, 2: {}}
 
     for ranks, read in sizes.items():
 
         class Counted(Weights):
             def _read(self, name, shape, where, read=read):
-                read[name] = (tensor := super()._read(name, shape, where)).numel()
+                tensor = super()._read(name, shape, where)
+                read[name] = tensor.numel()
                 return tensor
 
-        process_group = MetaPeers(2, rank=1) if ranks > 1 else None
+        process_group = MetaProcessGroup(2, rank=1) if ranks > 1 else None
         Llama(
             config, Counted(folder, torch.float32), ReferenceKernels(torch.device("cpu")), process_group=process_group
         )

@@ -129,7 +129,7 @@ def main(capability):
     launches += record(capability, small, torch.float16, int8=True)
     launches += record(capability, large, torch.float32, max_tokens=64)
     launches += record(capability, replace(large, head_dim=256, heads=16), max_tokens=64)
-    launches += record(capability, replace(large, family="qwen2", window=48), max_tokens=1)
+    launches += record(capability, replace(large, qkv_bias=True, window=48), max_tokens=1)
     launches += record(capability, huge, process_group=MetaProcessGroup(8))
     launches += record(capability, mixtral, max_tokens=128)
     launches += record(capability, mixtral, torch.float32, max_tokens=1)

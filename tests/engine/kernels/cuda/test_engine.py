@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from specfleet_api.settings import DraftChoice, KvDtype, StartupError
-from specfleet_engine.executor.cost_model import CostCurve
-from specfleet_engine.kernels.cuda.transfer import Download
+from specfleet_engine.kernels.cuda.transfer import DownloadBuffer
 from tests.engine.kernels.cuda.support import DEVICE, ON_GPU
 from tests.support.costs import assume_costs
 from tests.support.engine import (
@@ -27,10 +26,11 @@ from tests.support.engine import (
     submit,
     watch_trees,
 )
+from tests.support.kernels import full_only
 from tests.support.kv import push_out
 from tests.support.tiny_models import MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("untimed")]
 
 LENGTH = 60 if ON_GPU else 9
 MIXED = [
@@ -38,15 +38,6 @@ MIXED = [
     ask(LOOP[: 3 * LENGTH], temperature=0.7, top_p=0.9, seed=-2, max_tokens=LENGTH),
     ask("a", temperature=1.5, top_k=10, seed=3, max_tokens=LENGTH - 3),
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def untimed():
-    """Timing the interpreter would take long, and say nothing."""
-    with pytest.MonkeyPatch.context() as patch:
-        if not ON_GPU:
-            patch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
-        yield
 
 
 def on_cuda(model, draft=None, **settings):
@@ -76,9 +67,11 @@ def test_a_prefix_from_the_host_tier_and_eviction_give_what_the_reference_gives(
     options = {"eviction": "H2O", "kv_budget": 64, "kv_size": "128Ki", "host_offload": "1Mi", "max_model_len": 192}
     ours = on_cuda(tiny.target, tiny.draft, **options)
     theirs = build(tiny.target, tiny.draft, backend="reference", draft_quantization="none", max_tokens=64, **options)
-    request, results = ask("".join(map(str, range(40))), max_tokens=LENGTH), []
+    request = ask("".join(map(str, range(40))), max_tokens=LENGTH)
+    results = []
     for one in (ours, theirs):
-        trees, replies = watch_trees(one), run(one, [request], fixed(2))
+        trees = watch_trees(one)
+        replies = run(one, [request], fixed(2))
         push_out(one)
         results.append((replies + run(one, [request]), [tree.tokens for tree in trees]))
         assert one.stats.swapped_in == 4 and one.stats.evicted_tokens > 40
@@ -86,7 +79,8 @@ def test_a_prefix_from_the_host_tier_and_eviction_give_what_the_reference_gives(
 
 
 def test_a_chain_that_the_gpu_grows_is_the_chain_that_the_host_grows(engine, reference):
-    ours, theirs = watch_trees(engine), watch_trees(reference)
+    ours = watch_trees(engine)
+    theirs = watch_trees(reference)
     for one in (engine, reference):
         run(one, MIXED[::2], fixed(4))
     assert [tree.tokens for tree in ours] == [tree.tokens for tree in theirs]
@@ -103,8 +97,9 @@ def test_the_target_as_its_own_draft_is_right_on_every_branch(tiny):
 
 
 def test_a_step_reads_the_gpu_twice_at_any_depth(engine, monkeypatch):
-    reads, read = [], Download.__call__
-    monkeypatch.setattr(Download, "__call__", lambda *args: reads.append(1) or read(*args))
+    reads = []
+    read = DownloadBuffer.__call__
+    monkeypatch.setattr(DownloadBuffer, "__call__", lambda *args: reads.append(1) or read(*args))
     submit(engine, ask("a", max_tokens=100), "0")
     engine.step()
     for policy, expected in ((PLAIN, 1), (fixed(5), 2), (adaptive(3), 2)):
@@ -115,9 +110,10 @@ def test_a_step_reads_the_gpu_twice_at_any_depth(engine, monkeypatch):
     engine.abort("0")
 
 
-@pytest.mark.parametrize("kind", [KvDtype.FP8, KvDtype.INT8, KvDtype.FP4])
+@pytest.mark.parametrize("kind", [KvDtype.FP8, full_only(KvDtype.INT8), full_only(KvDtype.FP4)])
 def test_speculation_on_a_quantised_cache_with_an_int8_draft_equals_the_plain_reference(tiny, kind):
-    engine, requests = on_cuda(tiny.target, tiny.draft, kv_dtype=kind, draft_quantization="int8"), [ask("a", 0, 8)]
+    engine = on_cuda(tiny.target, tiny.draft, kv_dtype=kind, draft_quantization="int8")
+    requests = [ask("a", 0, 8)]
     expected = solo(build(tiny.target, backend="reference", kv_dtype=kind, kv_size="8Mi"), requests)
     assert run(engine, requests, adaptive(3)) == expected
     assert engine.stats.accepted_tokens
@@ -130,21 +126,24 @@ def test_a_request_that_outgrows_the_drafts_context_finishes_without_it(tiny, re
     assert engine.stats.accepted_tokens
 
 
-@pytest.mark.parametrize("family", [MIXTRAL, QWEN3_MOE], ids=lambda family: family["model_type"])
+@pytest.mark.parametrize("family", [full_only(MIXTRAL), QWEN3_MOE], ids=lambda family: family["model_type"])
 def test_a_mixture_of_experts_gives_the_references_tokens(tmp_path, family):
-    model, requests = save_model(tmp_path, **family), [ask("Once", max_tokens=LENGTH - 3), MIXED[2]]
+    model = save_model(tmp_path, **family)
+    requests = [ask("Once", max_tokens=LENGTH - 3), MIXED[2]]
     engine = on_cuda(model, model, draft_quantization="int8")
     assert run(engine, requests, fixed(2)) == solo(build(model, backend="reference", kv_size="8Mi"), requests)
     assert engine.stats.accepted_tokens > LENGTH / 2
 
 
-@pytest.mark.parametrize("family", [{}, QWEN3_MOE], ids=["dense", "experts"])
+@pytest.mark.parametrize("family", [{}, full_only(QWEN3_MOE)], ids=["dense", "experts"])
 def test_two_ranks_give_the_references_tokens(tmp_path, family):
     """On GPUs over NCCL, and under the interpreter over gloo."""
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    model, requests = save_model(tmp_path, **family), [ask("Once", max_tokens=LENGTH + 1)]
-    requests += [] if family else [ask("a", 0.7, top_p=0.9, seed=5, max_tokens=LENGTH)]
+    model = save_model(tmp_path, **family)
+    requests = [ask("Once", max_tokens=LENGTH + 1)]
+    if not family:
+        requests.append(ask("a", 0.7, top_p=0.9, seed=5, max_tokens=LENGTH))
     engine = on_cuda(model, model, tensor_parallel=2)
     trees = watch_trees(engine)
     assert run(engine, requests, adaptive(3)) == solo(build(model, backend="reference", kv_size="8Mi"), requests)
@@ -152,13 +151,16 @@ def test_two_ranks_give_the_references_tokens(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks"), [(MISTRAL | {"sliding_window": 2}, 1), (QWEN2 | window(5), 2)], ids=["mistral", "qwen2"]
+    ("family", "ranks"),
+    [(MISTRAL | {"sliding_window": 2}, 1), full_only(QWEN2 | window(5), 2)],
+    ids=["mistral", "qwen2"],
 )
 def test_windows_and_biases_give_the_tokens_of_transformers(tmp_path, family, ranks):
     """The model drafts for itself, so a draft whose masks slid wrongly would show as a miss."""
     if ON_GPU and torch.cuda.device_count() < ranks:
         pytest.skip("needs two GPUs")
-    model, prompt = save_model(tmp_path, **family), list(range(40, 47))
+    model = save_model(tmp_path, **family)
+    prompt = list(range(40, 47))
     engine = on_cuda(model, model, tensor_parallel=ranks)
     (reply,) = run(engine, [ask(tuple(prompt), max_tokens=LENGTH - 3)], fixed(4))
     assert reply.tokens == oracle_greedy(model, prompt, LENGTH - 3)
@@ -173,13 +175,13 @@ def test_a_head_size_that_the_kernels_lack_is_refused(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_on_a_cramped_engine_equals_solo_runs(tiny, reference, seed):
-    probability, policies = random.Random(seed), [PLAIN, fixed(1), fixed(16), adaptive(), adaptive(0, probe=True)]
+    rng = random.Random(seed)
+    policies = [PLAIN, fixed(1), fixed(16), adaptive(), adaptive(0, probe=True)]
     cramped = on_cuda(tiny.target, tiny.draft, max_model_len=160, kv_size="96Ki", max_tokens=(16, 40, 700)[seed])
     requests = [
-        ask(LOOP[: probability.randint(1, 100)], probability.choice([0, 1]), probability.randint(1, 60), seed=index)
-        for index in range(40)
+        ask(LOOP[: rng.randint(1, 100)], rng.choice([0, 1]), rng.randint(1, 60), seed=index) for index in range(40)
     ]
-    replies = run(cramped, requests, between_steps=lambda: cramped.set_policy(probability.choice(policies)))
+    replies = run(cramped, requests, between_steps=lambda: cramped.set_policy(rng.choice(policies)))
     assert replies == solo(reference, requests)
     assert cramped.stats.preemptions and cramped.pool.free == cramped.pool.pages
 
@@ -203,7 +205,8 @@ def test_a_gpu_gets_the_cuda_back_end_and_a_pool_that_leaves_room_for_passes(tmp
     model = save_model(tmp_path, vocab_size=100_000, head_dim=128, num_hidden_layers=8)
     gc.collect()
     torch.cuda.empty_cache()
-    before, allowed = torch.cuda.memory_reserved(), 3 << 30
+    before = torch.cuda.memory_reserved()
+    allowed = 3 << 30
     engine = build(model, device="auto", memory_fraction=allowed / torch.cuda.mem_get_info()[1])
     assert "on the cuda (" in caplog.text
     run(engine, [ask("x" * 1900)] * 3)
@@ -211,7 +214,8 @@ def test_a_gpu_gets_the_cuda_back_end_and_a_pool_that_leaves_room_for_passes(tmp
 
 
 def test_a_draft_that_is_loaded_in_mid_reply_drafts_and_disturbs_no_page(tiny, reference):
-    engine, steps = on_cuda(tiny.target, tiny.useless_draft), iter(range(1000))
+    engine = on_cuda(tiny.target, tiny.useless_draft)
+    steps = iter(range(1000))
     start = engine.drafts.read(engine.drafts.open(DraftChoice(tiny.target, quantization="none")))
 
     def swap():
@@ -222,11 +226,22 @@ def test_a_draft_that_is_loaded_in_mid_reply_drafts_and_disturbs_no_page(tiny, r
     assert engine.stats.accepted_tokens > LENGTH
 
 
-def test_edited_logits_and_logprobs_are_the_references(engine, reference):
-    held = {"schema": '{"enum": ["one", "other"]}', "top_p": 0.9, "seed": 1}
+def test_a_schema_penalties_and_logprobs_give_what_the_reference_gives(engine, reference, llguidance):
+    compare_logits_processing(engine, reference, schema='{"enum": ["one", "other"]}')
+
+
+@pytest.mark.gpu
+def test_penalties_and_logprobs_give_what_the_reference_gives(engine, reference):
+    """The same without the schema, for a GPU host that has no llguidance."""
+    compare_logits_processing(engine, reference)
+
+
+def compare_logits_processing(engine, reference, **constraints):
+    constrained = {"top_p": 0.9, "seed": 1, **constraints}
     scored = {"frequency_penalty": 2, "logprobs": 1, "prompt_logprobs": True}
-    requests = [ask("a", 1, LENGTH, **held), ask("Once", max_tokens=LENGTH, **scored)]
-    ours, theirs = stream(engine, requests, adaptive(3)), stream(reference, requests, PLAIN)
+    requests = [ask("a", 1, LENGTH, **constrained), ask("Once", max_tokens=LENGTH, **scored)]
+    ours = stream(engine, requests, adaptive(3))
+    theirs = stream(reference, requests, PLAIN)
     assert list(map(join, ours)) == list(map(join, theirs))
     values = [
         [one.value for each in side[1] for one in each.prompt_logprobs + each.logprobs] for side in (ours, theirs)

@@ -42,7 +42,7 @@ def test_moves_share_a_launch_unless_they_share_a_page_or_are_too_many():
     assert torch.equal(model.read([3])[:30], before[2:])
 
 
-def test_the_metadata_has_room_for_many_sequences_that_share_their_pages(tiny):
+def test_the_metadata_has_room_for_many_sequences_that_share_their_pages(tiny, untimed):
     sizes = {"max_tokens": 16, "max_sequences": 12, "kv_size": "1Mi", "max_model_len": 2048}
     runner = build(tiny.target, backend="cuda", device=DEVICE.type, **sizes).target.runner
     batch = [
