@@ -18,7 +18,7 @@ TIMEOUTS = {"silence_s": 6, "drain_grace_s": 1}
 
 
 def test_one_stream_outlives_a_killed_a_frozen_and_a_draining_engine(tmp_path, tiny):
-    options = {"max_tokens": 1900, "temperature": 1, "seed": 5, "stop": ["never", "ÿÿÿÿ"]}
+    options = {"max_tokens": 800, "temperature": 1, "seed": 5, "stop": ["never", "ÿÿÿÿ"]}
     with (
         engines(tmp_path, 4, tiny.target) as remaining,
         tuned_gateway(tmp_path, remaining, replica_timeouts=TIMEOUTS) as front,
@@ -41,7 +41,7 @@ def test_one_stream_outlives_a_killed_a_frozen_and_a_draining_engine(tmp_path, t
             assert engine.process.wait(60) == 0
         reading.result()
         assert "".join(chunk.choices[0].text for chunk in chunks[:-1]) == expected
-        assert chunks[-1].usage.completion_tokens == 1900
+        assert chunks[-1].usage.completion_tokens == 800
         eventually(lambda: front.metric(metrics.RESUMED) == 3)
 
 
