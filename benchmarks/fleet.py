@@ -47,6 +47,8 @@ _SPEC = {
 
 @dataclass(frozen=True)
 class Counts:
+    """The operator's and the API server's counters at one time."""
+
     operator: Counter[tuple[str, ...]]
     """By metric and label values."""
     child_writes: float
@@ -65,7 +67,8 @@ def _count(cluster: LocalCluster, ip: str) -> Counts:
         for sample in _samples("".join(served))
         if sample.labels["resource"] in _CHILDREN and sample.labels["verb"] in _WRITES
     )
-    page, at = httpx.get(f"http://{ip}:8080/metrics", timeout=60, trust_env=False).text, time.monotonic()
+    page = httpx.get(f"http://{ip}:8080/metrics", timeout=60, trust_env=False).text
+    at = time.monotonic()
     return Counts(Counter({(s.name, *s.labels.values()): s.value for s in _samples(page)}), writes, at)
 
 
@@ -80,13 +83,16 @@ async def _until_settled(api: Api, stand_ins: StandIns, count: int) -> None:
 
 
 async def measure(cluster: LocalCluster, count: int, window_s: float) -> dict[str, float]:
+    """Creates `count` resources, waits until they are ready, and watches the operator for `window_s`."""
     [pod] = cluster.get("pods", f"--namespace={NAMESPACE}")["items"]
-    ip, pid = pod["status"]["podIP"], pod["metadata"]["annotations"]["specfleet.dev/pid"]
+    ip = pod["status"]["podIP"]
+    pid = pod["metadata"]["annotations"]["specfleet.dev/pid"]
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=admin_tls(cluster.layout)))
     api = Api(server_url(cluster.layout), session)
     stand_ins = StandIns(api, gpus=count)
     async with session, asyncio.TaskGroup() as tasks:
-        node, began = tasks.create_task(stand_ins.run()), time.monotonic()
+        node = tasks.create_task(stand_ins.run())
+        began = time.monotonic()
         for number in range(count):
             resource = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": f"model-{number}"}}
             await api.call("POST", _RESOURCES, resource | {"spec": _SPEC})
@@ -100,7 +106,8 @@ async def measure(cluster: LocalCluster, count: int, window_s: float) -> dict[st
         peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
         node.cancel()
     assert peak
-    grown, span_s = after.operator - before.operator, after.at - before.at
+    grown = after.operator - before.operator
+    span_s = after.at - before.at
     # With the window's ends, so that a resource which has no pass at all shows.
     scrapes = [
         [before.at, *(t for t in ts if before.at < t < after.at), after.at] for ts in stand_ins.scraped_at.values()

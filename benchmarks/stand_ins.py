@@ -25,11 +25,18 @@ _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 
 
 def _one_second() -> list[tuple[str, float | None]]:
-    """An engine's own page after a second of steady traffic, as lines. A counter's value is kept apart."""
+    """An engine's own `/metrics` after a second of steady traffic, as (text, rate) for each line.
+
+    A counter's value is split off as its rate. Any other line is whole, with the rate None.
+    """
     reached = [int(100 * 0.8**depth) if depth < Policy.k else 0 for depth in range(K_LIMIT)]
     stats = Stats(1000, 16, running=8, kv_usage=0.5, k=Policy.k, level_cost=0.05, generation_tokens=340)
-    stats.trials, stats.hits, stats.decode_seconds, stats.plain_seconds = sum(reached), int(0.8 * sum(reached)), 0.9, 2
-    stats.trials_per_position, stats.accepted_per_position = reached, [int(0.8 * count) for count in reached]
+    stats.trials = sum(reached)
+    stats.hits = int(0.8 * sum(reached))
+    stats.decode_seconds = 0.9
+    stats.plain_seconds = 2
+    stats.trials_per_position = reached
+    stats.accepted_per_position = [int(0.8 * count) for count in reached]
     engine: Any = SimpleNamespace(stats=stats, policy=Policy())
     registry = CollectorRegistry()
     registry.register(EngineCollector(EngineSettings(model=MODEL), lambda: engine))

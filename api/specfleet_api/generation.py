@@ -14,7 +14,7 @@ MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1_000_000
-"""Of a prompt, or of a reply that is not streamed. Each of a token's likeliest counts too."""
+"""The most log probabilities in a prompt, or in a reply that is not streamed. Each top alternative counts too."""
 MAX_SCHEMA_CHARS = 65_536
 MAX_JSON_DEPTH = 64
 _SALT_CHARS = 256
@@ -49,24 +49,26 @@ class FinishReason(StrEnum):
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's sampling parameters. A value out of range raises `InvalidRequest`."""
+
     temperature: float = 1.0
     """0 is greedy."""
     top_p: float = 1.0
     top_k: int = 0
     """0 or -1 keeps every token."""
     seed: int | None = None
-    """Without one, the engine draws one."""
+    """Without one, the engine picks one at random."""
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
     """Without it, the output may fill the context. The context's end also cuts a larger value short."""
     ignore_eos: bool = False
     min_p: float = 0.0
-    """Drops the tokens with less than this share of the likeliest one's chance."""
+    """Drops the tokens with less than this share of the likeliest one's probability."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    """These two count the output."""
+    """This and `presence_penalty` apply to the tokens of the output."""
     repetition_penalty: float = 1.0
-    """This one counts the prompt too."""
+    """Applies to the tokens of the prompt too."""
     min_tokens: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: tuple[int, ...] = ()
@@ -77,7 +79,7 @@ class Sampling:
     prompt_logprobs: bool = False
     """The same for the prompt's tokens."""
     choice: int = 0
-    """Requests that differ only in this draw independently from one seed."""
+    """The index among a request's `n` choices. Requests that differ only in this sample independently from one seed."""
     unset: frozenset[str] = frozenset()
     """Those of `MODEL_DEFAULTS` that the model's own defaults replace."""
     call_schemas: str = ""
@@ -112,6 +114,7 @@ class Sampling:
 
     @property
     def has_grammar(self) -> bool:
+        """Whether any of the output is constrained by a schema."""
         return bool(self.schema or self.call_schemas)
 
 
@@ -124,6 +127,8 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation."""
+
     role: str
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
@@ -133,6 +138,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, for the model's chat template to turn into a prompt."""
+
     messages: tuple[Message, ...]
     tools: str = ""
     """OpenAI's list of tools, as JSON."""
@@ -164,6 +171,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to continue, and how to sample its continuation."""
+
     id: str
     """Unique among the requests that one engine holds."""
     prompt: Prompt
@@ -180,12 +189,12 @@ class Request:
 
 
 def short_salt(salt: str) -> str:
-    """A long salt becomes its digest, since each of a request's choices carries a copy."""
+    """Replaces a long cache salt with its digest, since each of a request's choices carries a copy."""
     return salt if len(salt) <= _SALT_CHARS else hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
 
 class Logprob(NamedTuple):
-    """From the target's own logits, before temperature, penalties and masks."""
+    """A token's log probability, from the target's own logits before temperature, penalties and masks."""
 
     token: int
     data: bytes
@@ -219,6 +228,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a server says of the model that it serves."""
+
     name: str
     max_model_len: int
     """0 on a gateway that has yet to see a replica."""

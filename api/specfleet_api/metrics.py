@@ -17,7 +17,7 @@ POLICY = "specfleet_policy_info"
 DRAFT = "specfleet_draft_info"
 """Always 1. Its labels `model`, `revision` and `quantization` name the draft in force. Absent without one."""
 DRAFT_SWAP = "specfleet_draft_swap_info"
-"""The same for a draft that is loading, or that has failed to and has the label `error`."""
+"""Like `DRAFT`, for a draft that is loading. One that has failed to load has the label `error`."""
 DRAFT_POOL = "specfleet_draft_pool_info"
 """Always 1. Its label `workers` lists the draft workers that the engine has been given."""
 DRAFT_WORKERS = "specfleet_draft_workers_connected"
@@ -40,7 +40,7 @@ DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED_TOKENS = "vllm:spec_decode_num_accepted_tokens_total"
 ACCEPTED_PER_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
 TRIALS = "specfleet_speculation_trials_total"
-"""Positions that verification reached and for which the draft model made a guess."""
+"""Positions that verification reached and for which the draft model had proposed a token."""
 TRIALS_PER_POSITION = "specfleet_speculation_trials_per_pos_total"
 """Those trials by their `position` in the draft, from 0. A probe's are left out."""
 HITS = "specfleet_speculation_hits_total"
@@ -48,17 +48,20 @@ HITS = "specfleet_speculation_hits_total"
 DECODE_SECONDS = "specfleet_decode_seconds_total"
 """Time spent in steps that only decode."""
 PLAIN_SECONDS = "specfleet_decode_plain_seconds_total"
-"""What plain decoding would have taken for those steps' tokens, by the cost curve. Over the above, the speed-up."""
+"""What plain decoding would have taken for those steps' tokens, by the cost model.
+
+The speed-up is PLAIN_SECONDS / DECODE_SECONDS.
+"""
 LATE_DRAFTS = "specfleet_draft_deadlines_missed_total"
 
-# The gateway's
+# The gateway's metrics
 HELD = "specfleet_gateway_held_requests"
 OPEN = "specfleet_gateway_open_requests"
 REPLICAS = "specfleet_gateway_replicas"
 ENDED = "specfleet_gateway_requests_total"
 RESUMED = "specfleet_gateway_resumed_total"
 
-# A draft worker's
+# A draft worker's metrics
 WORKER_TARGETS = "specfleet_draft_worker_targets"
 WORKER_SEQUENCES = "specfleet_draft_worker_sequences"
 WORKER_KV_USAGE = "specfleet_draft_worker_kv_usage_ratio"

@@ -12,6 +12,8 @@ POLICY_ENV = "SPECFLEET_POLICY"
 
 
 class Mode(StrEnum):
+    """How an engine drafts: trees where they pay, always a chain of K, or not at all."""
+
     ADAPTIVE = "adaptive"
     FIXED = "fixed"
     DISABLED = "disabled"
@@ -19,14 +21,14 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Policy:
-    """How an engine speculates. `k == 0` is fallback: the draft model rests and holds no KV."""
+    """How an engine speculates. `k == 0` is fallback: the draft model does not run and holds no KV."""
 
     mode: Mode = Mode.ADAPTIVE
     k: int = 4
     probe: bool = False
     """In fallback, try the draft now and then, so that its acceptance is still measured."""
     lookup: bool = True
-    """In adaptive mode, also draft by repeating earlier text. It goes on in fallback."""
+    """In adaptive mode, also draft by n-gram lookup in earlier text. It goes on in fallback."""
 
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, int) or not 0 <= self.k <= K_LIMIT:

@@ -1,4 +1,7 @@
-"""The SpeculativeDeployment resource. The CRD and the reference page are generated from these models."""
+"""The SpeculativeDeployment resource. The CRD and the reference page are generated from these models.
+
+A model's docstring would become a description in the CRD, so each is described by the field that holds it.
+"""
 
 import re
 from dataclasses import fields
@@ -29,8 +32,10 @@ PLURAL = "speculativedeployments"
 
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 COMPONENT_LABEL = "app.kubernetes.io/component"
-ROLE_LABEL, LEADER, WORKER = f"{GROUP}/role", "leader", "worker"
-"""Only on the pods of a replica that has several."""
+ROLE_LABEL = f"{GROUP}/role"
+"""`LEADER` or `WORKER`. Only the pods of a replica that has several carry it."""
+LEADER = "leader"
+WORKER = "worker"
 GPU = "nvidia.com/gpu"
 HUB_TOKEN_KEY = "HF_TOKEN"
 """The one key that `hubTokenSecret` reads, so that the field cannot draw on a Secret made for something else."""
@@ -58,17 +63,19 @@ def latency_s(latency: str) -> float:
     return float(latency[:-2]) / 1000 if latency.endswith("ms") else float(latency[:-1])
 
 
-def _engine(name: str, description: str | None = None, settings: Any = EngineSettings) -> Any:
+def _from_setting(name: str, description: str | None = None, settings: Any = EngineSettings) -> Any:
     """A field with the default, bounds and description of the engine's setting."""
     setting = next(s for s in fields(settings) if s.name == name)
     text = description or setting.metadata["help"].replace("--memory-fraction", "memoryFraction")
     return Field(default=setting.default, ge=setting.metadata["min"], le=setting.metadata["max"], description=text)
 
 
-def _rule(rule: str, message: str) -> ConfigDict:
+def _cel_rule(rule: str, message: str) -> ConfigDict:
+    """A model's configuration with a rule in CEL, which the API server checks at apply."""
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": [{"rule": rule, "message": message}]})
 
 
+# The base of every part of a resource: immutable, and in camel case in JSON.
 class Model(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True, allow_inf_nan=False)
 
@@ -89,22 +96,22 @@ class Control(StrEnum):
 
 
 class Target(Model):
-    model_config = _rule("self.tensorParallel % self.nodes == 0", "tensorParallel must be a multiple of nodes")
+    model_config = _cel_rule("self.tensorParallel % self.nodes == 0", "tensorParallel must be a multiple of nodes")
 
     model: Name = Field(description="The target model: a hub id or a folder.")
-    revision: Name | None = _engine("revision")
-    max_model_len: int | None = _engine("max_model_len")
-    dtype: Dtype = _engine("dtype")
-    quantization: Quantization = _engine("quantization")
-    tensor_parallel: int = _engine(
+    revision: Name | None = _from_setting("revision")
+    max_model_len: int | None = _from_setting("max_model_len")
+    dtype: Dtype = _from_setting("dtype")
+    quantization: Quantization = _from_setting("quantization")
+    tensor_parallel: int = _from_setting(
         "tensor_parallel", "The GPUs of one replica, or with device cpu its processes. It must divide the heads."
     )
-    nodes: int = _engine("nodes", "The pods that those are spread over, evenly.")
+    nodes: int = _from_setting("nodes", "The pods that those are spread over, evenly.")
 
 
 class Resources(Model):
     # A device plugin's resource would grant a host device.
-    model_config = _rule(
+    model_config = _cel_rule(
         " && ".join(
             f"(!has(self.{side}) || self.{side}.all(name, name in ['cpu', 'memory', 'ephemeral-storage']))"
             for side in ("requests", "limits")
@@ -123,7 +130,7 @@ class Resources(Model):
 class DraftPool(Model):
     replicas: int = Field(default=1, ge=0, le=REPLICA_LIMIT, description="The draft workers. All engines share them.")
     device: Literal["cuda", "cpu"] | None = Field(default=None, description="Where they run. By default, spec.device.")
-    kv_size: Size | None = _engine("kv_size", "The KV pool of each. The default is as for an engine.")
+    kv_size: Size | None = _from_setting("kv_size", "The KV pool of each. The default is as for an engine.")
     resources: Resources | None = Field(default=None, description="Each worker's CPU and memory.")
     pod_template: dict[str, Any] | None = Field(
         default=None, description="For the workers, in place of spec.podTemplate, and under the same rules."
@@ -132,8 +139,8 @@ class DraftPool(Model):
 
 class Draft(Model):
     model: Name = Field(description="A model with the target's tokenizer, or a trained head: a hub id or folder.")
-    revision: Name | None = _engine("draft_revision")
-    quantization: DraftQuantization = _engine("draft_quantization")
+    revision: Name | None = _from_setting("draft_revision")
+    quantization: DraftQuantization = _from_setting("draft_quantization")
     pool: DraftPool | None = Field(default=None, description="Runs the draft in pods of its own.")
 
     @property
@@ -142,7 +149,7 @@ class Draft(Model):
 
 
 class Speculation(Model):
-    model_config = _rule("self.k <= self.maxK", "k must not be above maxK; lower k (4 unless set) or raise maxK")
+    model_config = _cel_rule("self.k <= self.maxK", "k must not be above maxK; lower k (4 unless set) or raise maxK")
 
     mode: SpeculationMode = Field(
         default=SpeculationMode.ADAPTIVE,
@@ -154,8 +161,10 @@ class Speculation(Model):
         le=K_LIMIT,
         description="The draft model's depth, in tokens. Adaptive starts here, and starts again when this changes.",
     )
-    max_k: int = _engine("max_k", "The largest K that the operator may choose.")
-    lookup: bool = _engine("lookup", "Whether Adaptive also drafts by repeating earlier text. It goes on in fallback.")
+    max_k: int = _from_setting("max_k", "The largest K that the operator may choose.")
+    lookup: bool = _from_setting(
+        "lookup", "Whether Adaptive also drafts by repeating earlier text. It goes on in fallback."
+    )
     fallback_below: float = Field(
         default=0.25,
         ge=0,
@@ -167,39 +176,39 @@ class Speculation(Model):
 
 class HostOffload(Model):
     size: Size = Field(description="Host memory for the KV of preempted requests and cold prefixes, such as 8Gi.")
-    dtype: KvDtype = _engine("host_offload_dtype")
+    dtype: KvDtype = _from_setting("host_offload_dtype")
 
 
 class KvEviction(Model):
-    model_config = _rule("has(self.budget) != has(self.ratio)", "eviction needs either budget or ratio")
+    model_config = _cel_rule("has(self.budget) != has(self.ratio)", "eviction needs either budget or ratio")
 
     policy: Eviction = Field(description="The rule by which a request drops tokens.")
-    budget: int | None = _engine("kv_budget", "The most tokens that a request keeps.")
-    ratio: float | None = _engine("kv_ratio", "The share of its tokens that a request drops.")
+    budget: int | None = _from_setting("kv_budget", "The most tokens that a request keeps.")
+    ratio: float | None = _from_setting("kv_ratio", "The share of its tokens that a request drops.")
 
 
 class KvCache(Model):
-    model_config = _rule(
+    model_config = _cel_rule(
         "!has(self.fullPrecisionLayers) || size(self.fullPrecisionLayers) == 0 || self.dtype != 'auto'",
         "fullPrecisionLayers needs a quantised dtype",
     )
 
-    size: Size | None = _engine("kv_size")
-    memory_fraction: float = _engine("memory_fraction")
-    dtype: KvDtype = _engine("kv_dtype")
+    size: Size | None = _from_setting("kv_size")
+    memory_fraction: float = _from_setting("memory_fraction")
+    dtype: KvDtype = _from_setting("kv_dtype")
     full_precision_layers: list[Annotated[int, Field(ge=-1024, le=1024)]] | None = Field(
         default=None,
         max_length=1024,
         description="The target's layers that keep its dtype in a quantised cache. -1 is the last.",
     )
-    prefix_caching: bool = _engine("prefix_caching")
+    prefix_caching: bool = _from_setting("prefix_caching")
     host_offload: HostOffload | None = Field(default=None, description="A second tier. It counts as the pod's memory.")
     eviction: KvEviction | None = Field(default=None, description="Drops tokens of long requests, and so information.")
 
 
 class Batching(Model):
-    max_sequences: int = _engine("max_sequences")
-    max_tokens: int = _engine("max_tokens")
+    max_sequences: int = _from_setting("max_sequences")
+    max_tokens: int = _from_setting("max_tokens")
 
 
 class Slo(Model):
@@ -208,7 +217,7 @@ class Slo(Model):
 
 
 class Autoscaling(Model):
-    model_config = _rule(
+    model_config = _cel_rule(
         "self.minReplicas <= self.maxReplicas", "minReplicas must not be above maxReplicas (8 unless set)"
     )
 
@@ -223,7 +232,9 @@ class Autoscaling(Model):
 
 
 class Rollout(Model):
-    model_config = _rule("self.maxSurge + self.maxUnavailable > 0", "maxSurge and maxUnavailable must not both be 0")
+    model_config = _cel_rule(
+        "self.maxSurge + self.maxUnavailable > 0", "maxSurge and maxUnavailable must not both be 0"
+    )
 
     max_surge: int = Field(default=1, ge=0, le=REPLICA_LIMIT, description="Extra replicas during a rollout.")
     max_unavailable: int = Field(
@@ -236,7 +247,7 @@ class Rollout(Model):
 
 
 class ModelCache(Model):
-    model_config = _rule("has(self.claimName) != has(self.hostPath)", "set exactly one of claimName and hostPath")
+    model_config = _cel_rule("has(self.claimName) != has(self.hostPath)", "set exactly one of claimName and hostPath")
 
     claim_name: ObjectName | None = Field(
         default=None, description="A PersistentVolumeClaim in this namespace, ReadWriteMany if pods span nodes."
@@ -251,8 +262,8 @@ class Gateway(Model):
     routing: Literal["Prefix", "RoundRobin"] = Field(
         default="Prefix", description="Prefix follows the engines' caches and load."
     )
-    max_streams: int = _engine("max_streams", settings=GatewaySettings)
-    max_held: int = _engine("max_held", settings=GatewaySettings)
+    max_streams: int = _from_setting("max_streams", settings=GatewaySettings)
+    max_held: int = _from_setting("max_held", settings=GatewaySettings)
     hold_timeout: Duration = Field(
         default="5m", description="How long a request waits for a replica, before it gets 503."
     )
@@ -271,7 +282,7 @@ class Tracing(Model):
 
 
 class Spec(Model):
-    model_config = _rule(
+    model_config = _cel_rule(
         "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)",
         "minReplicas 0 needs spec.gateway, which holds requests while a replica starts",
     )
@@ -371,6 +382,7 @@ class Alert(Model):
     resolved: bool = Field(default=False, description="It has ended, and is kept so that a late copy has no effect.")
 
     def firing(self, now: float) -> bool:
+        """Whether it has neither resolved nor expired. `now` is in seconds since the epoch."""
         return not self.resolved and now < self.expires_at.timestamp()
 
 

@@ -22,14 +22,21 @@ API_KEY_ENV = "SPECFLEET_API_KEY"
 """The API key, unless `--api-key` gives one. It is also the one key that `apiKeySecret` reads."""
 
 LOG_REQUESTS_ENV = "SPECFLEET_LOG_REQUESTS"
+"""Switches the request log on."""
 STUCK_ENV = "SPECFLEET_STUCK_AFTER"
+"""Overrides `STUCK_S`."""
 TRACES_ENV = "OTEL_EXPORTER_OTLP_ENDPOINT"
+"""The collector that spans are sent to."""
 
 LEAST_KV_BUDGET = 64
+"""The fewest tokens that eviction may leave a request."""
 STUCK_S = 120
 """A step that takes this long is taken to be wedged."""
 RETIRE_S = 9
-"""Between failing /health and refusing requests, when a worker must stop: three probes, and time to tell the nodes."""
+"""When a worker must stop, its leader fails /health this long before it refuses requests.
+
+That is three readiness probes, and time to tell the nodes.
+"""
 
 EXIT_CANNOT_START = 78
 """The exit status after a `StartupError`. The last line of the log is then `error: <cause>`."""
@@ -89,12 +96,15 @@ class Backend(StrEnum):
 
 
 def _setting(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:
+    """Declares a setting with its help text and bounds. The flags and the CRD's fields derive from these."""
     return field(default=default, metadata={"help": text, "min": low, "max": high})
 
 
 def _check_bounds(settings: Any) -> None:
     for setting in fields(settings):
-        value, low, high = getattr(settings, setting.name), setting.metadata["min"], setting.metadata["max"]
+        value = getattr(settings, setting.name)
+        low = setting.metadata["min"]
+        high = setting.metadata["max"]
         if value is not None and low is not None and not low <= value <= (high or value):
             allowed = f"from {low} to {high}" if high else f"at least {low}"
             raise StartupError(f"{flag(setting.name)} must be {allowed}, not {value}")
@@ -114,6 +124,8 @@ class DraftChoice:
 
 @dataclass(frozen=True)
 class GatewaySettings:
+    """The gateway's limits."""
+
     max_streams: int = _setting(4096, "The most open requests. Further ones get 429.", 1, 1_000_000)
     max_held: int = _setting(256, "The most requests that wait for a replica to start. Further ones get 429.", 0, 65536)
     hold_timeout: int = _setting(300, "The seconds that a request waits for a replica, before it gets 503.", 0)
@@ -124,6 +136,8 @@ class GatewaySettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """What an engine starts with. Settings that do not fit together raise `StartupError`."""
+
     model: str = _setting(MISSING, "The target model: a hub id or a folder.")
     revision: str | None = _setting(None, "The target's branch, tag or commit on the hub.")
     dtype: Dtype = _setting(Dtype.AUTO, "The type of weights and activations. auto is the checkpoint's own.")
@@ -228,13 +242,16 @@ class EngineSettings:
 
     @property
     def full_layers(self) -> list[int]:
+        """`full_precision_layers` as numbers."""
         words = (self.full_precision_layers or "").replace(",", " ").split()
-        if wrong := [word for word in words if not re.fullmatch(r"-?[0-9]{1,6}", word)]:
+        wrong = [word for word in words if not re.fullmatch(r"-?[0-9]{1,6}", word)]
+        if wrong:
             raise ValueError(f"{wrong[0]!r:.40} is not a layer's number; write a list such as 0,1,-1")
         return list(map(int, words))
 
     @property
     def policy(self) -> Policy:
+        """The policy that the engine starts with."""
         usual = self.max_k if self.mode == Mode.ADAPTIVE else min(Policy.k, self.max_k)
         return Policy(self.mode, usual if self.k is None else self.k, lookup=self.lookup)
 
@@ -245,6 +262,7 @@ class EngineSettings:
 
 
 def flag(name: str) -> str:
+    """A setting's flag: `max_k` gives `--max-k`."""
     return "--" + name.replace("_", "-")
 
 
@@ -260,11 +278,12 @@ def describe(name: str) -> str:
 
 
 def address(host: str, port: int) -> str:
+    """HOST:PORT, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def checked_addresses(addresses: Iterable[str], name: str) -> tuple[str, ...]:
-    """Sorted, and each once."""
+    """Returns the addresses sorted, and each once. A malformed one raises an error that names `name`."""
     found = tuple(sorted(set(addresses)))
     for each in found:
         match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})", each)

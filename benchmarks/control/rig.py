@@ -21,11 +21,12 @@ import aiohttp
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EngineSettings
+from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import Change, Decision, PolicyState
-from specfleet_operator.runtimes.control_client import Engines
+from specfleet_operator.runtimes.specfleet import ControlClient
 
 INTERVAL_S = 5
 _POD_TIMEOUT_S = 2
@@ -87,7 +88,7 @@ class Rig:
 
     async def set_policy(self, policy: Policy) -> None:
         decision = Decision(PolicyState(), policy, len(self.pods), 0)
-        if problems := await Engines(60, self._control_port).converge(self._seen(self.pods), decision):
+        if problems := await configure_engines(ControlClient(60, self._control_port), self._seen(self.pods), decision):
             raise SystemExit(problems[0])
 
     async def depths(self) -> list[int | None]:
@@ -102,16 +103,14 @@ class Rig:
         """Runs until cancelled, on the spec's defaults."""
         models = {"target": {"model": self.settings.model}, "draft": {"model": self.settings.draft}}
         spec = Spec.model_validate(models | {"speculation": {"k": k}, "replicas": len(self.pods)})
-        scraper, engines = (
-            Scraper(self._session, _POD_TIMEOUT_S, self._port),
-            Engines(_POD_TIMEOUT_S, self._control_port),
-        )
+        scraper = Scraper(self._session, _POD_TIMEOUT_S, self._port)
+        control = ControlClient(_POD_TIMEOUT_S, self._control_port)
         self.state, started, self.decisions = state or PolicyState(), time.monotonic(), []
         while True:
             due = time.monotonic() + INTERVAL_S
             seen = self._seen(await scraper.scrape(self.pods))
             decision = decide(spec, seen, self.state, time.time())
-            await engines.converge(seen, decision)
+            await configure_engines(control, seen, decision)
             self.state, self.policy = decision.state, decision.policy
             for change in decision.changes:
                 self.decisions.append((time.monotonic() - started, change))

@@ -1,1 +1,5 @@
-"""The operator: observe, decide, render, apply."""
+"""The Kubernetes operator.
+
+Each pass over a resource (`controller/reconcile.py`) goes through the folders in this order: `observe`, `policy`,
+`validation`, `render`, `apply` and `status`.
+"""

@@ -93,7 +93,8 @@ def test_no_alert_is_lost_to_the_loop_or_to_another_request(chat, post):
 
 
 def test_a_bad_request_is_refused_with_the_cause_and_spoils_no_good_alert(cluster, chat, post):
-    good, pod = alert(chat.namespace), leader(cluster)
+    good = alert(chat.namespace)
+    pod = leader(cluster)
     for token in (None, "wrong", alert_token(cluster)[:-1]):
         assert post_alerts(pod, token, good).status_code == 401
     refused = [
@@ -127,7 +128,8 @@ def test_a_body_of_nothing_but_faults_takes_little_memory(cluster, post):
         return int((process / "status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
 
     (process / "clear_refs").write_text("5")  # the peak starts again from the present size
-    before, labels = peak_mib(), dict.fromkeys(map("{:x}".format, range(100_000)), 1)
+    before = peak_mib()
+    labels = dict.fromkeys(map("{:x}".format, range(100_000)), 1)
     for alerts, cause in (
         ([{}] * 340_000, "alerts.0.status"),
         ([alert("a") | {"labels": labels}], "alerts.0.labels.0"),
@@ -138,7 +140,8 @@ def test_a_body_of_nothing_but_faults_takes_little_memory(cluster, post):
 
 
 def test_stalled_bodies_hold_up_only_their_own_token_and_are_given_up(cluster, chat, post):
-    pod, key = leader(cluster), f"namespace.{chat.namespace}"
+    pod = leader(cluster)
+    key = f"namespace.{chat.namespace}"
     cluster.kubectl(
         "-n", SYSTEM, "patch", "secret", "specfleet-alerts", "-p", json.dumps({"stringData": {key: "slow"}})
     )
@@ -161,7 +164,8 @@ def test_a_token_can_be_limited_to_one_namespace_and_withdrawn(cluster, chat):
     def set_token(data):
         cluster.kubectl("-n", SYSTEM, "patch", "secret", "specfleet-alerts", "-p", json.dumps(data))
 
-    key, post = f"namespace.{chat.namespace}", partial(post_alerts, leader(cluster), "of-one-team")
+    key = f"namespace.{chat.namespace}"
+    post = partial(post_alerts, leader(cluster), "of-one-team")
     set_token({"stringData": {key: "\ufeffof-one-team\r\n"}})
     eventually(lambda: post(alert(chat.namespace)).status_code == 200)
     assert stored(chat) == [("f1", False)]
@@ -172,7 +176,8 @@ def test_a_token_can_be_limited_to_one_namespace_and_withdrawn(cluster, chat):
 
 def test_the_metrics_follow_a_resource_and_end_with_it(cluster, namespace):
     spec = {"replicas": 2, "draft": {"model": "org/draft"}, "slo": {"timeToFirstToken": "150ms"}}
-    chat, pod = Resource(cluster, namespace, NO_PODS | spec), leader(cluster)
+    chat = Resource(cluster, namespace, NO_PODS | spec)
+    pod = leader(cluster)
     chat.until(lambda status: True)
     chat.patch(replicas=3)
     chat.until(lambda status: status["replicas"] == 3)

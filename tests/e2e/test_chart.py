@@ -3,9 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
-import tarfile
-from pathlib import Path
 
 import pytest
 import yaml
@@ -14,7 +11,7 @@ from typer.testing import CliRunner
 from specfleet_cli.cluster.lifecycle import LocalCluster
 from specfleet_cli.main import app
 from specfleet_operator.main import Options
-from specfleet_operator.validation.allowlist import Allowed
+from specfleet_operator.validation.allowlist import Allowlist
 from tests.support.cluster import Cluster
 from tests.support.deployment import (
     NO_PODS,
@@ -32,8 +29,7 @@ from tests.support.paths import ROOT
 pytestmark = pytest.mark.slow
 
 CHART = ROOT / "charts/specfleet"
-RELEASED = Path(__file__).with_name("release-0.1.0.tar.gz")
-"""git archive --format=tar.gz affb741 api operator charts cli/specfleet_cli/commands/operator.py"""
+
 CRD = "crd/speculativedeployments.specfleet.dev"
 
 
@@ -74,32 +70,27 @@ def rendered(cluster, *values, flags=()):
 
 
 @pytest.fixture
-def with_released_image(tmp_path):
-    """The released chart and the present one. The local cluster ignores images, so their command is replaced."""
-    with tarfile.open(RELEASED) as archive:
-        archive.extractall(tmp_path, filter="data")
-    paths, main = (
-        [str(tmp_path / "api"), str(tmp_path / "operator")],
-        tmp_path / "cli/specfleet_cli/commands/operator.py",
-    )
-    code = f"import runpy, sys, typer; sys.path[:0] = {paths}; typer.run(runpy.run_path({str(main)!r})['command'])"
-    charts = tmp_path / "charts/specfleet", shutil.copytree(CHART, tmp_path / "present")
-    for template in (chart / "templates/deployment.yaml" for chart in charts):
-        command = json.dumps([sys.executable, "-c", code])
-        template.write_text(template.read_text().replace("[specfleet, operator]", command))
-    return charts
+def older_chart(tmp_path):
+    """The chart with another engine image, and a CRD that lacks a field."""
+    chart = shutil.copytree(CHART, tmp_path / "older")
+    for name, present, older in (
+        ("values.yaml", "specfleet-engine:", "older-engine:"),
+        ("templates/crd.yaml", "timeToFirstToken", "olderField"),
+    ):
+        (chart / name).write_text((chart / name).read_text().replace(present, older))
+    return chart
 
 
-def test_an_upgrade_from_the_release_and_an_uninstall_disturb_no_engine(cluster, namespace, tiny, with_released_image):
-    released_chart, present_chart = with_released_image
-    deploy(cluster, chart=released_chart)
+@pytest.mark.full
+def test_an_upgrade_and_an_uninstall_disturb_no_engine(cluster, namespace, tiny, older_chart):
+    deploy(cluster, chart=older_chart)
     spec = on_cpu(tiny.target, tiny.draft, speculation={"k": 32, "maxK": 32})
     chat = Resource(cluster, namespace, spec)
     chat.condition("Ready")
     with chat.traffic(chat.ips()):
         chat.decided("LowerK")
-    eventually(lambda: chat.policies() == [("adaptive", chat.status["speculation"]["k"], False)])
-    chat.patch(control="Advisory")  # K holds, whatever either release makes of the measurements
+    chat.patch(control="Advisory")  # K holds, whatever the operator makes of the measurements
+    chat.until(lambda status: chat.policies() == [("adaptive", status["speculation"]["k"], False)])
     assert "timeToFirstToken" not in json.dumps(cluster.get(CRD))
 
     def engines():
@@ -107,13 +98,14 @@ def test_an_upgrade_from_the_release_and_an_uninstall_disturb_no_engine(cluster,
         return chat.processes(), chat.policies(), status["speculation"]["k"], len(chat.items("replicasets"))
 
     before = engines()
-    deploy(cluster, chart=present_chart, verb="upgrade --reuse-values")
+    deploy(cluster, verb="upgrade --reuse-values")
     assert "timeToFirstToken" in json.dumps(cluster.get(CRD))
-    chat.patch(rollout={"maxSurge": 2})  # the released operator must be at work to observe it
+    assert "--engine-image=older-engine:" in json.dumps(leader(cluster))
+    chat.patch(rollout={"maxSurge": 2})  # the operator must be at work to observe it
     assert engines() == before
 
     deploy(cluster, verb="upgrade --reset-then-reuse-values")
-    assert "--engine-image=specfleet-engine:0.1.0" not in json.dumps(leader(cluster))
+    assert "--engine-image=older-engine:" not in json.dumps(leader(cluster))
     chat.patch(slo={"timeToFirstToken": "2s"})
     assert chat.get("specdep/chat")["spec"]["slo"] == {"timeToFirstToken": "2s"}
     assert engines() == before
@@ -139,10 +131,12 @@ def test_an_upgrade_from_the_release_and_an_uninstall_disturb_no_engine(cluster,
 def test_releases_for_one_namespace_each_have_no_rights_elsewhere(cluster, namespace):
     cluster.kubectl("delete", CRD, "--ignore-not-found")
     deploy(cluster, f"operator.watchNamespace={namespace}", release="team")
-    ours, theirs = Resource(cluster, namespace, NO_PODS), Resource(cluster, "default", NO_PODS)
+    ours = Resource(cluster, namespace, NO_PODS)
+    theirs = Resource(cluster, "default", NO_PODS)
     ours.condition("Ready")
     assert theirs.status == {"observedGeneration": -1}
-    pod, token = leader(cluster, release="team"), alert_token(cluster, release="team")
+    pod = leader(cluster, release="team")
+    token = alert_token(cluster, release="team")
     assert post_alerts(pod, token, alert(namespace)).status_code == 200
     assert "does not watch" in post_alerts(pod, token, alert("default")).json()["error"]
     assert not cluster.get("clusterroles,clusterrolebindings", "-l", "app.kubernetes.io/instance=team")["items"]
@@ -178,25 +172,26 @@ def test_a_bad_value_is_refused_by_name(cluster, value, complaint):
 
 
 def test_values_reach_the_operator(cluster, monkeypatch):
-    lists = {name: (f"{name}-*", "x") for name in vars(Allowed())}
+    lists = {name: (f"{name}-*", "x") for name in vars(Allowlist())}
     values = [f"engine.allowed{name.title().replace('_', '')}={{{','.join(both)}}}" for name, both in lists.items()]
     values += ["engine.allowedImages={x-*}", "operator.interval=0.5", "alerts.tokenSecret=mine", "alerts.expiry=2m"]
     made = rendered(
         cluster, *values, "operator.leaseDuration=9", "operator.watchNamespace=team", "operator.nodeSelector.a=b"
     )
     pod = made["Deployment"]["spec"]["template"]["spec"]
-    [container], calls = pod["containers"], []
+    [container] = pod["containers"]
+    calls = []
 
-    async def run(*arguments):
-        calls.append(arguments)
+    async def run(kubeconfig, images, *, interval_s, host, port, options):
+        calls.append((images, interval_s, options))
 
     monkeypatch.setattr("specfleet_operator.main.run", run)
     env = {variable["name"]: variable.get("value", "pod") for variable in container["env"]}
     assert CliRunner().invoke(app, ["operator", *container["args"]], env=env).exit_code == 0
-    [(_, images, interval, _, _, options)] = calls
+    [(images, interval, options)] = calls
     assert (images.allowed, interval) == (("x-*",), 0.5)
     assert options == Options(
-        "team", Allowed(**lists), ("default", "specfleet-operator"), 9, "pod", ("default", "mine"), 120
+        "team", Allowlist(**lists), ("default", "specfleet-operator"), 9, "pod", ("default", "mine"), 120
     )
     assert pod["nodeSelector"] == {"a": "b"}
     assert not made.keys() & {"Secret", "NetworkPolicy"}

@@ -63,12 +63,14 @@ def test_edited_and_deleted_children_are_restored_with_an_event_each(cluster, na
         ("patch", "pdb/chat-engine", "-p", json.dumps({"spec": {"maxUnavailable": 0}})),
         ("delete", "deployment/chat"),
         ("delete", "configmap/chat-policy"),
+        ("delete", "pdb/chat-engine"),
     ]
     for count, command in enumerate(meddling, start=1):
         chat.kubectl(*command)
         chat.until(lambda status, count=count: len(status["decisions"]) == count, timeout=20)
         assert contents() == original, command
     assert {decision["action"] for decision in chat.status["decisions"]} == {"Restore"}
+    assert "PodDisruptionBudget chat-engine was deleted" in chat.decided("Restore")
     chat.assert_one_event_for_each_decision()
 
 

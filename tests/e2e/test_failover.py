@@ -40,7 +40,8 @@ def holder(cluster):
 
 
 def test_a_standby_does_nothing_until_the_leader_hangs_and_the_leader_then_stands_by(cluster, namespace):
-    chat, token = Resource(cluster, namespace, NO_PODS), alert_token(cluster)
+    chat = Resource(cluster, namespace, NO_PODS)
+    token = alert_token(cluster)
     chat.condition("Ready")
     first = leader(cluster)
     [second] = (pod for pod in operator_pods(cluster) if name_of(pod) != name_of(first))
@@ -91,7 +92,8 @@ def test_kill_9_under_load_drops_no_request_and_the_successor_carries_on(cluster
     chat.patch(autoscaling={"minReplicas": 2})
     chat.until(lambda status: status["readyReplicas"] == 2)
     chat.patch(autoscaling={"minReplicas": 1})
-    ips, processes = chat.ips(), chat.processes()
+    ips = chat.ips()
+    processes = chat.processes()
 
     with chat.traffic(ips, clients=2, stream=True) as answers:
         chat.until(lambda status: status["speculation"]["k"] < 32)
@@ -99,7 +101,8 @@ def test_kill_9_under_load_drops_no_request_and_the_successor_carries_on(cluster
         for surge, for_good in ((2, False), (3, True)):
             victim = leader(cluster)
             kill(victim)
-            before, served = chat.status, len(answers)
+            before = chat.status
+            served = len(answers)
             if for_good:
                 cluster.kubectl("-n", SYSTEM, "delete", "pod", name_of(victim), "--wait=false")
             chat.patch(rollout={"maxSurge": surge})

@@ -21,7 +21,9 @@ OUTAGE_S = int(os.environ.get("SPECFLEET_TEST_OUTAGE_S", 12))
 
 class Relay:
     def __init__(self, upstream_port):
-        self.upstream_port, self.port, self.writers = upstream_port, 0, []
+        self.upstream_port = upstream_port
+        self.port = 0
+        self.writers = []
 
     async def open(self):
         self.server = await asyncio.start_server(self.connect, "127.0.0.1", self.port)
@@ -92,15 +94,3 @@ def test_the_home_kubeconfig_is_never_used(cluster, tmp_path, args, complaint):
     assert done.returncode == 1
     assert done.stderr.startswith("error: ")
     assert complaint in done.stderr
-
-
-@pytest.mark.parametrize(
-    "flag",
-    ["--alert-expiry=0s", "--alert-expiry=15", "--alert-secret=name", "--lease=a/b/c", "--namespace=", "--pod=p"],
-)
-def test_a_bad_flag_is_named(flag):
-    done = subprocess.run(
-        [*COMMAND, flag], env={"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True, timeout=60
-    )
-    assert done.returncode == 2
-    assert flag.partition("=")[0] in done.stderr

@@ -1,21 +1,20 @@
-"""The engines' pods on the real API server: admission, templates, upgrades, evictions, caches and keys."""
+"""The engines' pods on the real API server: admission, templates, evictions, caches and keys."""
 
 import json
-from contextlib import contextmanager
 
 import httpx
 import openai
 import pytest
 
 from tests.support import hub as hubs
-from tests.support.deployment import NO_PODS, Resource, chart_values, eventually, on_cpu, operator_down, restarts
-from tests.support.rendering import FIRST_RELEASE, USUAL, engine, pod
+from tests.support.deployment import NO_PODS, Resource, chart_values, eventually, on_cpu, restarts
+from tests.support.rendering import USUAL, engine, pod
 
 pytestmark = pytest.mark.slow
 
 WAITING = NO_PODS | {"replicas": 1}
 """Its pod is made, and waits for a GPU."""
-BUDGET = "poddisruptionbudget/chat-engine"
+PDB = "poddisruptionbudget/chat-engine"
 
 
 def create(chat, kind, name, version="v1", **fields):
@@ -25,47 +24,6 @@ def create(chat, kind, name, version="v1", **fields):
 
 def restrict(cluster, namespace):
     cluster.kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
-
-
-def uids(chat):
-    return {found["metadata"]["uid"] for found in chat.pods()}
-
-
-@contextmanager
-def left_by_the_first_release(cluster, namespace):
-    """The operator starts when the block ends."""
-    with operator_down(cluster):
-        chat = Resource(cluster, namespace, FIRST_RELEASE["spec"])
-        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": FIRST_RELEASE["children"]})
-        text = text.replace("uid-1", chat.get("specdep/chat")["metadata"]["uid"]).replace('"team"', f'"{namespace}"')
-        chat.kubectl("apply", "--server-side", "--field-manager=specfleet-operator", "-f", "-", input=text)
-        status = json.dumps({"status": FIRST_RELEASE["status"] | {"observedGeneration": -1}})
-        chat.kubectl("patch", "specdep/chat", "--subresource=status", "--type=merge", "-p", status)
-        yield chat
-
-
-def test_an_upgrade_adds_the_budget_and_neither_restarts_a_pod_nor_reports_a_repair(cluster, namespace):
-    with left_by_the_first_release(cluster, namespace) as chat:
-        eventually(lambda: chat.get("deployment/chat")["status"].get("replicas"))
-        before = uids(chat), chat.get("deployment/chat")["spec"]["template"]
-    chat.patch(speculation={"maxK": 8})
-    status = chat.until(lambda status: chat.get(BUDGET))
-    assert (uids(chat), chat.get("deployment/chat")["spec"]["template"]) == before
-    assert (status["decisions"], status["image"]) == ([], "engine:1")
-
-    chat.kubectl("delete", BUDGET)
-    assert "PodDisruptionBudget chat-engine was deleted" in chat.decided("Restore")
-    restrict(cluster, namespace)
-    chat.patch(kvCache={"size": "2Gi"})
-    eventually(lambda: uids(chat) - before[0])
-
-
-def test_admission_refuses_the_first_releases_pods_and_an_upgrade_mends_that(cluster, namespace):
-    restrict(cluster, namespace)
-    with left_by_the_first_release(cluster, namespace) as chat:
-        eventually(lambda: "violates PodSecurity" in json.dumps(chat.get("deployment/chat")["status"]))
-        assert chat.pods() == []
-    eventually(chat.pods)
 
 
 def test_a_restricted_namespace_admits_a_pod_with_every_field_and_a_template_can_be_taken_back(cluster, namespace):
@@ -106,14 +64,14 @@ def test_a_template_that_is_refused_stalls_with_the_cause_and_changes_nothing(cl
 def test_our_budget_gives_way_to_another_that_covers_the_pods(cluster, namespace):
     chat = Resource(cluster, namespace, NO_PODS)
     chat.condition("Ready")
-    assert chat.get(BUDGET)["spec"]["selector"]
+    assert chat.get(PDB)["spec"]["selector"]
     spec = {"minAvailable": 1, "selector": {"matchLabels": {"specfleet.dev/deployment": "chat"}}}
     create(chat, "PodDisruptionBudget", "chat", "policy/v1", spec=spec)
     chat.patch(speculation={"k": 2})  # or it is noticed only at the next full read
-    chat.until(lambda status: "selector" not in chat.get(BUDGET)["spec"])
+    chat.until(lambda status: "selector" not in chat.get(PDB)["spec"])
     chat.kubectl("delete", "poddisruptionbudget/chat")
     chat.patch(speculation={"k": 3})
-    assert chat.until(lambda status: "selector" in chat.get(BUDGET)["spec"])["decisions"] == []
+    assert chat.until(lambda status: "selector" in chat.get(PDB)["spec"])["decisions"] == []
 
 
 @pytest.fixture(scope="module")
@@ -216,7 +174,7 @@ def test_a_budget_that_has_the_name_of_ours_stands_in_for_it(cluster, namespace)
     cluster.kubectl("-n", namespace, "create", "pdb", "chat-engine", "--selector=a=b", "--min-available=1")
     chat = Resource(cluster, namespace, NO_PODS)
     chat.condition("Ready")
-    assert chat.get(BUDGET)["spec"] == {"minAvailable": 1, "selector": {"matchLabels": {"a": "b"}}}
-    chat.kubectl("delete", BUDGET)
+    assert chat.get(PDB)["spec"] == {"minAvailable": 1, "selector": {"matchLabels": {"a": "b"}}}
+    chat.kubectl("delete", PDB)
     chat.patch(speculation={"k": 2})  # or it is noticed only at the next full read
-    assert chat.until(lambda status: chat.get(BUDGET))["decisions"] == []
+    assert chat.until(lambda status: chat.get(PDB))["decisions"] == []

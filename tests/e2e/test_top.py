@@ -60,7 +60,8 @@ def terminal(env, *command):
     """Gives the process, and a function that waits until a terminal would show some text."""
     outer, inner = pty.openpty()
     fcntl.ioctl(inner, termios.TIOCSWINSZ, struct.pack("4H", 24, 160, 0, 0))
-    screen, before = pyte.Screen(160, 24), termios.tcgetattr(inner)
+    screen = pyte.Screen(160, 24)
+    before = termios.tcgetattr(inner)
     stream = pyte.ByteStream(screen)
     process = subprocess.Popen(command, env=env, stdin=inner, stdout=inner, stderr=inner)
 
@@ -169,7 +170,8 @@ def test_fallback_on_a_real_engine_is_shown_and_stays_ready(cluster, namespace, 
         resource.condition("Speculating", "False", "Fallback")
     resource.condition("Reconciling", "False")
 
-    found, done = resource.get("specdep/chat"), run(env, *TOP, "-n", namespace, "--once")
+    found = resource.get("specdep/chat")
+    done = run(env, *TOP, "-n", namespace, "--once")
     assert (kstatus(found), argo(found)[0]) == ("Current", "Healthy")
     assert resource.condition("Ready")["lastTransitionTime"] == ready_since
     [[_, state, replicas, k, acceptance, _, _]] = table(done)

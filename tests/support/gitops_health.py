@@ -13,7 +13,8 @@ HEALTH_KEY = f"resource.customizations.health.{GROUP}_{KIND}"
 
 def kstatus(resource):
     """The rules for a custom resource in fluxcd/cli-utils, pkg/kstatus/status, in their order."""
-    metadata, status = resource["metadata"], resource.get("status", {})
+    metadata = resource["metadata"]
+    status = resource.get("status", {})
     conditions = [(each["type"], each["status"]) for each in status.get("conditions", [])]
     if metadata.get("deletionTimestamp"):
         return "Terminating"

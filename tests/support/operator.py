@@ -3,14 +3,16 @@
 import json
 
 from specfleet_api.resource import SpeculativeDeployment, Status
-from specfleet_operator.observe.snapshot import Observation, Pod, Reading, ReplicaLoad, Work
+from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, SpeculationCounts
 
 IDLE = ReplicaLoad(0, 0, 0)
 
 
 def resource(status=None, **spec):
+    """A resource with a target and a draft on a CPU, and these fields of the spec."""
     return SpeculativeDeployment.model_validate(
         {
             "metadata": {"name": "chat", "namespace": "team", "uid": "uid-1", "generation": 3},
@@ -21,11 +23,14 @@ def resource(status=None, **spec):
 
 
 def pod(name="a", rate=None, trials=200, cost=0.05, load=IDLE, gain=2, levels=None, traffic=None, **fields):
-    work = Work() if rate is None else Work(trials, round(trials * rate), 4, 4 * gain)
+    """A ready pod whose last scrape showed this acceptance rate, level cost, load and speed-up (`gain`)."""
+    work = SpeculationCounts() if rate is None else SpeculationCounts(trials, round(trials * rate), 4, 4 * gain)
     return Pod(name, uid=name, **{"reading": Reading(load, work, cost, levels=levels, traffic=traffic)} | fields)
 
 
 class Fleet:
+    """One resource's spec and policy state, on a clock that only `run` advances."""
+
     def __init__(self, **spec):
         self.fields = spec
         self.state = PolicyState()
@@ -42,9 +47,9 @@ class Fleet:
         made = []
         for _ in range(passes):
             self.now += interval
-            seen = Observation(pods, alerts=self.alerts)
-            self.decision = decide(resource(**self.fields).spec, seen, self.state, self.now)
-            self.state = PolicyState.recall(Status(state=json.loads(json.dumps(self.decision.state.to_manifest()))))
+            observed = Observation(pods, alerts=self.alerts)
+            self.decision = decide(resource(**self.fields).spec, observed, self.state, self.now)
+            self.state = PolicyState.load(Status(state=json.loads(json.dumps(self.decision.state.to_manifest()))))
             made += self.decision.changes
         self.changes += made
         return [change.action for change in made]

@@ -1,8 +1,6 @@
 """Helpers for tests of the objects that the operator renders."""
 
-import json
-from pathlib import Path
-
+from specfleet_operator.kube.names import child_key
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
@@ -10,18 +8,15 @@ from specfleet_operator.render.children import render
 from tests.support.operator import resource
 
 
-def children(token="t" * 32, seen=None, **spec):
+def children(token="t" * 32, observed=None, **spec):
+    """The engines' children by kind, for a resource with no history."""
     deployment = resource(**spec)
     decision = decide(deployment.spec, Observation(), PolicyState(), 0)
-    return {child["kind"]: child for child in render(deployment, decision, "engine:1", token, seen)}
+    return {child["kind"]: child for child in render(deployment, decision, "engine:1", token, observed=observed)}
 
 
 def template(**spec):
     return children(**spec)["Deployment"]["spec"]["template"]
-
-
-FIRST_RELEASE = json.loads(Path(__file__).with_name("first_release.json").read_text())
-"""The stored spec, the status and the children that commit affb741 makes of RELEASED_SPEC."""
 
 
 def pod(**spec):
@@ -57,3 +52,11 @@ USUAL = {
         ],
     },
 }
+
+
+def rendered(observed=None, state=None, **spec):
+    """Every child by `child_key`, after one pass from this state."""
+    chat = resource(**spec)
+    observed = observed or Observation()
+    made = render(chat, decide(chat.spec, observed, state or PolicyState(), 0), "image", "t" * 16, observed=observed)
+    return {child_key(child): child for child in made}

@@ -12,7 +12,9 @@ NOW = 1_000_000
 def after(*pods, passes=1, outcome=None, **spec):
     status = None
     for number in range(passes):
-        deployment, seen, now = resource(status, **spec), Observation(pods), NOW + 5 * number
-        decision = decide(deployment.spec, seen, PolicyState.recall(deployment.status), now)
-        status = build_status(deployment, seen, decision, outcome or Outcome("engine:1"), now).to_manifest()
+        deployment = resource(status, **spec)
+        observed = Observation(pods)
+        now = NOW + 5 * number
+        decision = decide(deployment.spec, observed, PolicyState.load(deployment.status), now)
+        status = build_status(deployment, observed, decision, outcome or Outcome("engine:1"), now=now).to_manifest()
     return resource(status, **spec).to_manifest()

@@ -1,4 +1,4 @@
-"""What the operator and the gateway both need of Kubernetes. Only their extras install its client."""
+"""Loads credentials for the API server. Only the operator's and the gateway's extras install its client."""
 
 import os
 from pathlib import Path
@@ -8,11 +8,11 @@ from kubernetes.aio import client, config
 
 
 class CredentialsError(Exception):
-    pass
+    """There are no usable credentials. The message names the cause."""
 
 
 async def load_credentials(kubeconfig: str | None) -> client.Configuration:
-    """From the kubeconfig given, or else the pod's own. Never from ~/.kube/config."""
+    """Reads the kubeconfig given, or else the pod's own credentials. It never reads ~/.kube/config."""
     if kubeconfig and not any(Path(file).expanduser().is_file() for file in kubeconfig.split(os.pathsep)):
         raise CredentialsError(f"the kubeconfig {kubeconfig} does not exist")
     configuration = client.Configuration()

@@ -4,6 +4,7 @@ import ctypes
 
 
 def trim_heap() -> None:
-    """Hands freed memory back. glibc keeps the holes between live blocks."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    """Returns freed memory to the system. glibc otherwise keeps the holes between live blocks."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(ctypes.c_size_t(0))

@@ -1,4 +1,4 @@
-"""JSON from a client, which may be broken or nested without end."""
+"""Reads JSON from a client, which may be broken or nested without end."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ from specfleet_api.generation import MAX_JSON_DEPTH, InvalidRequest
 
 
 def read_json(text: str, param: str) -> Any:
+    """Parses the text, or raises `InvalidRequest` for the field `param`."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -17,6 +18,7 @@ def read_json(text: str, param: str) -> Any:
 
 
 def shallow(value: Any, param: str) -> Any:
+    """Returns the value, or raises `InvalidRequest` if it is nested more than `MAX_JSON_DEPTH` deep."""
     level = [value]
     for _ in range(MAX_JSON_DEPTH):
         nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))

@@ -19,6 +19,7 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(count: float) -> str:
+    """A size in the largest binary unit that it fills, such as `1.5Gi`."""
     for unit in ("Ti", "Gi", "Mi", "Ki"):
         if count >= _UNITS[unit.lower()]:
             return f"{count / _UNITS[unit.lower()]:.4g}{unit}"

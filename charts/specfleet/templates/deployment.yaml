@@ -13,7 +13,7 @@ spec:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   {{- else }}
-  # The operator being replaced may be one that takes no Lease.
+  # A single operator stops before its successor starts, so a rollout needs no room for a second pod.
   strategy: {type: Recreate}
   {{- end }}
   selector:
@@ -52,7 +52,6 @@ spec:
             {{- range .Values.engine.allowedImages }}
             - {{ printf "--allow-image=%s" . | quote }}
             {{- end }}
-          # Every option since 0.1.0 is a variable, which that image ignores. It would exit on an unknown flag.
           env:
             - name: SPECFLEET_POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

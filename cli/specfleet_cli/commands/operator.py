@@ -1,4 +1,4 @@
-"""`specfleet operator`."""
+"""`specfleet operator`: reads the flags and runs the operator."""
 
 import asyncio
 import logging
@@ -20,15 +20,18 @@ _DURATION = r"(?=.*[1-9])(\d{1,4}h)?(\d{1,5}m)?(\d{1,6}s)?"
 
 
 def _option(name: str, text: str, **settings: Any) -> Any:
-    """The chart sets these as variables, which an older image ignores. It would exit on an unknown flag."""
+    """An option that can also be set by the variable SPECFLEET_<name>, which is how the chart sets it."""
     return typer.Option(envvar=f"SPECFLEET_{name}", help=text, **settings)
 
 
 def _allow(name: str, what: str) -> Any:
+    """An option that adds to one of the operator's allow-lists."""
     return _option(f"ALLOW_{name}", f"{what}; * matches anything. Repeatable.")
 
 
 def _shaped(name: str, pattern: str, shape: str, text: str) -> Any:
+    """An option whose value must match `pattern`. `shape` says that in words, for the error."""
+
     def check(value: str | None) -> str | None:
         if value is not None and not re.fullmatch(pattern, value):
             raise typer.BadParameter(f"{value!r} is not {shape}")
@@ -38,6 +41,7 @@ def _shaped(name: str, pattern: str, shape: str, text: str) -> Any:
 
 
 def _split(reference: str | None) -> tuple[str, str] | None:
+    """Splits NAMESPACE/NAME."""
     return reference.partition("/")[::2] if reference else None
 
 
@@ -120,17 +124,17 @@ def command(
     try:
         from specfleet_api.kube.credentials import CredentialsError
         from specfleet_operator.main import Options, run
-        from specfleet_operator.render.images import Images
-        from specfleet_operator.validation.allowlist import Allowed
+        from specfleet_operator.render.images import ImagePolicy
+        from specfleet_operator.validation.allowlist import Allowlist
     except ModuleNotFoundError as error:
         fail(lacking("operator", error.name, "operator"))
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("specfleet_operator").setLevel(logging.INFO)
-    images = Images(engine_image or f"specfleet-engine:{version('specfleet')}", tuple(allow_image or ()))
+    images = ImagePolicy(engine_image or f"specfleet-engine:{version('specfleet')}", tuple(allow_image or ()))
     options = Options(
         namespace=namespace,
-        allowed=Allowed(
+        allowed=Allowlist(
             service_accounts=tuple(allow_service_account or ()),
             host_paths=tuple(allow_host_path or ()),
             env=tuple(allow_env or ()),
@@ -148,7 +152,8 @@ def command(
         alert_secret=_split(alert_secret),
         alert_expiry_s=seconds(alert_expiry),
     )
+    host = os.environ.get(HOST_ENV) or host
     try:
-        asyncio.run(run(kubeconfig, images, interval, os.environ.get(HOST_ENV) or host, port, options))
+        asyncio.run(run(kubeconfig, images, interval_s=interval, host=host, port=port, options=options))
     except (CredentialsError, OSError) as error:
         fail(error)

@@ -39,11 +39,10 @@ def command(
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write every series.")] = None,
 ) -> None:
     """Run the operator's policy against a modelled fleet, beside fixed K and plain decoding under an HPA."""
-    objectives = (
-        _latency(time_to_first_token, "--time-to-first-token"),
-        _latency(time_per_output_token, "--time-per-output-token"),
-    )
-    delays = _duration(startup, "--startup"), _duration(scale_down_delay, "--scale-down-delay")
+    first_token_s = _latency(time_to_first_token, "--time-to-first-token")
+    per_token_s = _latency(time_per_output_token, "--time-per-output-token")
+    startup_s = _duration(startup, "--startup")
+    scale_down_delay_s = _duration(scale_down_delay, "--scale-down-delay")
     kind = plot.suffix[1:].lower() if plot else ""
     if plot and kind not in _PLOT_KINDS:
         raise typer.BadParameter(f"{plot} must end in .svg or .png", param_hint="--plot")
@@ -54,7 +53,16 @@ def command(
         check_writable([plot, json_path], None)
         from specfleet_cli.simulate import compare, fleet, replica, report
 
-        setup, console, done = fleet.Setup(replica.GPU, *objectives, *delays, seed), Console(markup=False), {}
+        setup = fleet.Setup(
+            replica.GPU,
+            first_token_s=first_token_s,
+            per_token_s=per_token_s,
+            startup_s=startup_s,
+            scale_down_delay_s=scale_down_delay_s,
+            seed=seed,
+        )
+        console = Console(markup=False)
+        done = {}
         for name in dict.fromkeys(map(str, scenarios or SCENARIOS)):
             with console.status(f"Simulating {name}"):
                 done[name] = compare.compare(setup, SCENARIOS[name])

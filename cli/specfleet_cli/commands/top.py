@@ -30,7 +30,15 @@ def command(
         raise typer.BadParameter(f"{interval} is not a number of seconds", param_hint="--interval")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    source, console = Source(tuple(names or ()), namespace, all_namespaces, selector, kubeconfig, context), Console()
+    source = Source(
+        tuple(names or ()),
+        namespace=namespace,
+        all_namespaces=all_namespaces,
+        selector=selector,
+        kubeconfig=kubeconfig,
+        context=context,
+    )
+    console = Console()
     try:
         if once or not sys.stdout.isatty() or console.is_dumb_terminal:
             screen.once(console, source, decisions)

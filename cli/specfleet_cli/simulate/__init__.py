@@ -1,1 +1,1 @@
-"""The policy against a modelled fleet, beside static policies under an HPA."""
+"""`specfleet simulate`: runs the operator's policy on a modelled fleet, beside static policies under an HPA."""

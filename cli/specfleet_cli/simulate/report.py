@@ -28,6 +28,7 @@ def table(name: str, comparison: Comparison) -> Table:
 
 
 def data(comparison: Comparison) -> dict[str, object]:
+    """What `--json` saves of one scenario."""
     return {
         "title": comparison.scenario.title,
         "sample_s": SAMPLE_S,
@@ -51,7 +52,7 @@ def plot(comparisons: Mapping[str, Comparison], kind: str) -> bytes:
             for order, result in enumerate(comparison.results):
                 replicas.plot(times, result.replicas, label=result.policy, zorder=5 - order)
                 attained.plot(times, [100 * share for share in result.attained], zorder=5 - order)
-            depth.plot([time / unit_s for time, _ in comparison.depths], [k for _, k in comparison.depths])
+            depth.plot([time / unit_s for time, _ in comparison.k_history], [k for _, k in comparison.k_history])
             load.set_title(name)
             depth.set_xlabel(unit)
             for axes in column:

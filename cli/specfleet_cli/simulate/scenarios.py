@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 HOUR_S = 3600
 WARM_UP_S = 1800
-"""At the scenario's first rate, so that each policy starts from a count of its own choice. It is not scored."""
+"""An unscored time at the scenario's first rate, so that each policy starts from a count of its own choice."""
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """The request rate and the acceptance rate, as functions of time."""
+
     title: str
     seconds: float
     rate: Callable[[float], float]
@@ -21,6 +23,7 @@ class Scenario:
 
 
 def _wave(low: float, high: float, period_s: float) -> Callable[[float], float]:
+    """A cosine that starts at `low`, and reaches `high` after half a period."""
     return lambda t: low + (high - low) * (1 - math.cos(2 * math.pi * t / period_s)) / 2
 
 

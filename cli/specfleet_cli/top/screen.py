@@ -19,33 +19,42 @@ from specfleet_cli.top.source import Source, TopError
 
 
 def once(console: Console, source: Source, decisions: int) -> None:
+    """Prints the view, as for a pipe."""
     if resources := source.read():
         for line in view.lines(resources, datetime.now(UTC), source.all_namespaces, decisions):
             console.print(line, soft_wrap=True)
     else:
-        Console(stderr=True).print(_nothing(source), soft_wrap=True)
+        Console(stderr=True).print(_none_found(source), soft_wrap=True)
 
 
 def live(console: Console, source: Source, decisions: int, interval_s: float) -> None:
-    """Only the first read may fail. After it, the last figures stay up under the error."""
-    resources, read_at, problem = source.read(), datetime.now(), ""
+    """Redraws the view until the user quits.
+
+    Only the first read may fail. After it, the last figures stay up under the error.
+    """
+    resources = source.read()
+    read_at = datetime.now()
+    problem = ""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
     with suppress(KeyboardInterrupt), _keys() as quits, Live(console=console, screen=True, auto_refresh=False) as shown:
         while True:
             head = [Text(f"specfleet top: read at {read_at:%H:%M:%S}, every {interval_s:g} s; q quits", "dim")]
             head.append(view.plain(f"Out of date: {problem}" if problem else "", "bold red"))
-            body = view.lines(resources, datetime.now(UTC), source.all_namespaces, decisions, console.height - 2)
+            height = console.height - len(head)
+            body = view.lines(resources, datetime.now(UTC), source.all_namespaces, decisions, height=height)
             page = Text("\n", no_wrap=True, overflow="ellipsis")
-            shown.update(page.join([*head, *(body if resources else [_nothing(source)])]), refresh=True)
+            shown.update(page.join([*head, *(body if resources else [_none_found(source)])]), refresh=True)
             if quits(interval_s):
                 return
             try:
-                resources, read_at, problem = source.read(), datetime.now(), ""
+                resources = source.read()
+                read_at = datetime.now()
+                problem = ""
             except TopError as error:
                 problem = str(error)
 
 
-def _nothing(source: Source) -> Text:
+def _none_found(source: Source) -> Text:
     if source.all_namespaces:
         return Text(f"No {KIND} found.")
     where = f"the namespace {source.namespace}" if source.namespace else "the context's namespace"

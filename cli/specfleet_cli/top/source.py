@@ -24,7 +24,7 @@ class _Spec(Model):
 
 
 class Resource(Model):
-    """Little of the spec is read, so that a cluster of a newer release can still be shown."""
+    """A SpeculativeDeployment as `top` needs it. Little of the spec is read, so a newer release's can be shown."""
 
     metadata: Metadata
     spec: _Spec = _Spec()
@@ -33,6 +33,8 @@ class Resource(Model):
 
 @dataclass(frozen=True)
 class Source:
+    """Which resources to read, and from which cluster, in kubectl's terms."""
+
     names: tuple[str, ...] = ()
     namespace: str | None = None
     all_namespaces: bool = False
@@ -79,10 +81,12 @@ class Source:
         return done.stdout
 
     def _kubectl(self) -> str:
-        """A local cluster brings its own, which is seldom on PATH."""
-        if found := shutil.which("kubectl"):
+        """Finds kubectl. A local cluster brings its own, which is seldom on PATH."""
+        found = shutil.which("kubectl")
+        if found:
             return found
-        if kubeconfig := self.kubeconfig or os.environ.get("KUBECONFIG"):
+        kubeconfig = self.kubeconfig or os.environ.get("KUBECONFIG")
+        if kubeconfig:
             local = Layout(Path(kubeconfig).absolute().parent)
             if local.marker.is_file() and local.kubectl.is_file():
                 return str(local.kubectl)
@@ -90,6 +94,7 @@ class Source:
 
 
 def _cause(stderr: str) -> str:
+    """Reduces kubectl's error output to one line."""
     if "doesn't have a resource type" in stderr:
         return f"this cluster has no {KIND} resource; install the specfleet chart, or choose another --context"
     # kubectl logs each retry of discovery before it gives its own summary.

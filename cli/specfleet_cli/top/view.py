@@ -13,14 +13,20 @@ _STYLES = {"Ready": "green", "Stalled": "bold red"}
 
 
 def plain(text: str, style: str = "") -> Text:
-    """One line that a terminal shows and does not obey. Whoever can write a resource chooses some of its words."""
+    """Makes text safe for one line of a terminal, with control characters escaped.
+
+    Whoever can write a resource chooses some of the words that are shown.
+    """
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split())), style)
 
 
 def lines(
     resources: Sequence[Resource], now: datetime, namespaces: bool, decisions: int, height: int | None = None
 ) -> list[Text]:
-    """Where `height` is too little for all, the resources that are not simply Ready come first."""
+    """The whole view: a table of figures, notes on what is abnormal, and the last decisions.
+
+    Where `height` is too little for all, the resources that are not simply Ready come first.
+    """
     notes = _notes(resources, now, namespaces)
     recent = _decisions(resources, now, namespaces, decisions)
     if height is None:
@@ -37,6 +43,7 @@ def lines(
 
 
 def _cut(section: list[Text], room: int) -> list[Text]:
+    """Shortens a section to `room` lines, of which the last counts those left out."""
     kept = max(room - 1, 0)
     return section if len(section) <= room else [*section[:kept], Text(f"and {len(section) - kept} more", "dim")]
 
@@ -44,7 +51,9 @@ def _cut(section: list[Text], room: int) -> list[Text]:
 def _figures(resources: Sequence[Resource], namespaces: bool) -> list[Text]:
     rows = []
     for resource in resources:
-        status, speculation, state = resource.status, resource.status.speculation, _state(resource)
+        status = resource.status
+        speculation = resource.status.speculation
+        state = _state(resource)
         figures = [
             _UNKNOWN if status.replicas is None else f"{status.ready_replicas or 0}/{status.replicas}",
             _number(speculation.k if speculation else None, "{}"),
@@ -65,6 +74,7 @@ def _condition(resource: Resource, kind: str, status: str) -> Condition | None:
 
 
 def _state(resource: Resource) -> str:
+    """The one word in the column STATE."""
     if resource.metadata.deletion_timestamp:
         return "Terminating"
     if resource.status.observed_generation != resource.metadata.generation:
@@ -73,13 +83,15 @@ def _state(resource: Resource) -> str:
         return "Stalled"
     if resource.spec.control == Control.PAUSED:
         return "Paused"
-    if progress := _condition(resource, "Reconciling", "True") or _condition(resource, "Ready", "False"):
+    progress = _condition(resource, "Reconciling", "True") or _condition(resource, "Ready", "False")
+    if progress:
         return progress.reason
-    resting = _condition(resource, "Speculating", "False")
-    return "Fallback" if resting and resting.reason == "Fallback" else "Ready"
+    not_speculating = _condition(resource, "Speculating", "False")
+    return "Fallback" if not_speculating and not_speculating.reason == "Fallback" else "Ready"
 
 
 def _notes(resources: Sequence[Resource], now: datetime, namespaces: bool) -> list[Text]:
+    """A row for each condition that is abnormal, and for each firing alert."""
     abnormal = {"Stalled": "True", "Reconciling": "True", "MetricsAvailable": "False", "ScalingLimited": "True"}
     rows = []
     for resource in resources:
@@ -102,6 +114,7 @@ def _decisions(resources: Sequence[Resource], now: datetime, namespaces: bool, c
 
 
 def _age(now: datetime, then: datetime) -> str:
+    """The age in the largest unit of which there are two, such as `3m`."""
     age_s = max(0, int(now.timestamp() - then.timestamp()))
     units = (("d", 86400), ("h", 3600), ("m", 60))
     return next((f"{age_s // unit_s}{unit}" for unit, unit_s in units if age_s >= 2 * unit_s), f"{age_s}s")

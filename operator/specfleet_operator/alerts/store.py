@@ -7,14 +7,16 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from specfleet_api.resource import KIND, Alert, AlertAction, Status
-from specfleet_operator.kube.client import ApiError, Kube
+from specfleet_operator.kube.client import ApiError, KubeClient
 
 KEPT_ALERTS = 32
+"""The most alerts in one status."""
 _ATTEMPTS = 10
+"""How often a write that meets a conflict is tried."""
 
 
 @dataclass(frozen=True)
-class Notice:
+class Notification:
     """What one message says of one alert."""
 
     fingerprint: str
@@ -22,7 +24,8 @@ class Notice:
     action: AlertAction
     starts_at: datetime
     ended_at: datetime | None
-    lasts: timedelta
+    expiry: timedelta
+    """How long the alert counts unless it is repeated."""
 
     @property
     def latest(self) -> datetime:
@@ -30,34 +33,39 @@ class Notice:
         return max(self.starts_at, self.ended_at or self.starts_at)
 
 
-def merge(stored: Sequence[Alert], notices: Sequence[Notice], now: datetime) -> list[Alert]:
+def merge_alerts(stored: Sequence[Alert], notifications: Sequence[Notification], now: datetime) -> list[Alert]:
+    """The stored alerts that have not expired, updated by the notifications that say something new."""
     alerts = {alert.fingerprint: alert for alert in stored if now < alert.expires_at}
-    for notice in notices:
-        known = alerts.get(notice.fingerprint)
-        if known is None or _is_news(notice, known):
-            alerts[notice.fingerprint] = Alert(
-                fingerprint=notice.fingerprint,
-                name=notice.name,
-                action=notice.action,
-                starts_at=max(notice.latest, known.starts_at) if known else notice.latest,
-                expires_at=now + notice.lasts,
-                resolved=notice.ended_at is not None,
+    for notification in notifications:
+        known = alerts.get(notification.fingerprint)
+        if known is None or _is_news(notification, known):
+            alerts[notification.fingerprint] = Alert(
+                fingerprint=notification.fingerprint,
+                name=notification.name,
+                action=notification.action,
+                starts_at=max(notification.latest, known.starts_at) if known else notification.latest,
+                expires_at=now + notification.expiry,
+                resolved=notification.ended_at is not None,
             )
     return _bounded([*alerts.values()])
 
 
-def _is_news(notice: Notice, known: Alert) -> bool:
-    """Two Prometheus replicas give one firing two starts, so only an end tells one firing from the next.
+def _is_news(notification: Notification, known: Alert) -> bool:
+    """Whether the notification is later than what is stored, and not a copy that has been delayed.
 
-    A resolved entry therefore keeps its end as `starts_at`: the time after which a new firing must start.
+    Two Prometheus replicas give one firing two starts, so only an end tells one firing from the next. A resolved
+    entry therefore keeps its end as `starts_at`: the time after which a new firing must start.
     """
     if known.resolved:
-        return notice.latest > known.starts_at
-    return notice.ended_at is None or notice.latest >= known.starts_at
+        return notification.latest > known.starts_at
+    return notification.ended_at is None or notification.latest >= known.starts_at
 
 
 def _bounded(alerts: list[Alert]) -> list[Alert]:
-    """Firing alerts come first, and the actions take turns, so that a flood of one cannot push out another."""
+    """Keeps at most `KEPT_ALERTS`.
+
+    Firing alerts come first, and the actions take turns, so that a flood of one cannot push out another.
+    """
     alerts.sort(key=lambda alert: (alert.starts_at, alert.fingerprint))
     taken: Counter[AlertAction] = Counter()
     ranks: dict[str, tuple[bool, float]] = {}
@@ -70,14 +78,14 @@ def _bounded(alerts: list[Alert]) -> list[Alert]:
     return [alert for alert in alerts if alert.fingerprint in kept]
 
 
-async def store(kube: Kube, namespace: str, name: str, notices: Sequence[Notice] = ()) -> bool:
+async def store_alerts(kube: KubeClient, namespace: str, name: str, notifications: Sequence[Notification] = ()) -> bool:
     """Adds the notices and drops what has expired. Returns whether the resource exists."""
     for _ in range(_ATTEMPTS):
         manifest = await kube.get(KIND, namespace, name)
         if manifest is None:
             return False
         stored = Status.model_validate({"alerts": manifest.get("status", {}).get("alerts")}).alerts or []
-        alerts = merge(stored, notices, datetime.now(UTC).replace(microsecond=0))
+        alerts = merge_alerts(stored, notifications, datetime.now(UTC).replace(microsecond=0))
         try:
             if alerts != stored:
                 await kube.set_alerts(manifest, [alert.to_manifest() for alert in alerts])

@@ -1,1 +1,1 @@
-"""Writes the rendered objects to the cluster."""
+"""Carries a decision out: writes the rendered objects to the cluster, and configures the running engines."""

@@ -11,27 +11,34 @@ from http import HTTPStatus
 
 from specfleet_api.kube.credentials import CredentialsError
 from specfleet_api.resource import GROUP
-from specfleet_operator.controller.work_queue import Loop
-from specfleet_operator.kube.client import ApiError, Kube
-from specfleet_operator.observe.snapshot import Manifest
+from specfleet_operator.controller.work_queue import WorkQueue
+from specfleet_operator.kube.client import ApiError, KubeClient
+from specfleet_operator.kube.manifests import Manifest
 
 log = logging.getLogger(__name__)
 
-LEADER_LABEL = f"{GROUP}/leader"
-"""The Service selects by it. Readiness cannot do that job: a rollout would wait for a standby for ever."""
-_SAFE_SHARE = 2 / 3
-"""Of the Lease's duration, after which a leader that could not renew stops: well before another may start."""
+_LEADING_LABEL = f"{GROUP}/leader"
+"""The operator's Service selects by it. Readiness cannot do that job: a rollout would wait for a standby for ever."""
+_RENEW_DEADLINE_SHARE = 2 / 3
+"""A leader that could not renew stops after this share of the Lease's duration, well before another may start."""
 _TRIES_PER_DURATION = 8
+"""How often the Lease is read or renewed within its duration."""
 _LONGEST_PAUSE_S = 2
+"""The most time between two tries, so that a released Lease is taken soon, however long its duration."""
 _RELEASE_TIMEOUT_S = 3
+"""How long a stopping operator tries to give the Lease up."""
 
 
-class Election:
-    """Clocks need not agree: a Lease has lapsed when it has stayed the same, by our clock, for its duration."""
+class LeaderElection:
+    """Takes the Lease when it is free, and renews it while this operator leads.
 
-    def __init__(self, kube: Kube, namespace: str, name: str, duration_s: int, pod: str | None = None) -> None:
+    Clocks need not agree: a Lease has lapsed when it has stayed the same, by our clock, for its duration.
+    """
+
+    def __init__(self, kube: KubeClient, namespace: str, name: str, *, duration_s: int, pod: str | None = None) -> None:
         self._kube = kube
-        self._namespace, self._name = namespace, name
+        self._namespace = namespace
+        self._name = name
         self._duration_s = duration_s
         self._pause_s = min(duration_s / _TRIES_PER_DURATION, _LONGEST_PAUSE_S)
         self._pod = pod
@@ -41,8 +48,8 @@ class Election:
         self._seen_at = 0.0
         self._labelled: bool | None = None
 
-    async def run(self, loop: Loop, decided: asyncio.Event) -> None:
-        """Has the loop run while we hold the Lease, until cancelled. Sets `decided` once we lead or stand by."""
+    async def run(self, queue: WorkQueue, decided: asyncio.Event) -> None:
+        """Runs the queue while we hold the Lease, until cancelled. Sets `decided` once we lead or stand by."""
         try:
             while True:
                 asked_at = time.monotonic()
@@ -50,31 +57,32 @@ class Election:
                 if claimed is not None:
                     decided.set()
                 if claimed:
-                    await self._lead(loop, asked_at)
+                    await self._lead(queue, asked_at)
                 await self._label(False)
                 await asyncio.sleep(self._pause_s)
         finally:
-            await loop.close()
+            await queue.close()
             with suppress(ApiError, CredentialsError, TimeoutError):
                 async with asyncio.timeout(_RELEASE_TIMEOUT_S):
                     await self._release()
 
-    async def _lead(self, loop: Loop, asked_at: float) -> None:
+    async def _lead(self, queue: WorkQueue, asked_at: float) -> None:
+        """Runs the queue until the Lease is lost, or has not been renewed in time."""
         log.info("leading, as %s", self._identity)
-        safe_s = self._duration_s * _SAFE_SHARE
-        loop.lead()
+        renew_deadline_s = self._duration_s * _RENEW_DEADLINE_SHARE
+        queue.lead()
         with suppress(TimeoutError):
-            async with asyncio.timeout(asked_at + safe_s - time.monotonic()) as deadline:
+            async with asyncio.timeout(asked_at + renew_deadline_s - time.monotonic()) as deadline:
                 while True:
                     await self._label(True)
                     await asyncio.sleep(self._pause_s)
                     asked_at = asyncio.get_running_loop().time()
                     renewed = await self._claim()
                     if renewed:
-                        deadline.reschedule(asked_at + safe_s)
+                        deadline.reschedule(asked_at + renew_deadline_s)
                     elif renewed is False:
                         break
-        await loop.close()
+        await queue.close()
         log.warning("no longer leading: the Lease %s/%s could not be renewed", self._namespace, self._name)
 
     async def _claim(self) -> bool | None:
@@ -82,7 +90,8 @@ class Election:
         try:
             lease = await self._kube.get("Lease", self._namespace, self._name)
             if lease is not None and lease.get("spec", {}) != self._seen:
-                self._seen, self._seen_at = lease.get("spec", {}), time.monotonic()
+                self._seen = lease.get("spec", {})
+                self._seen_at = time.monotonic()
             # A holder whose Lease was deleted has not heard of it yet, so the last one seen still counts.
             spec = self._seen or {}
             holder = spec.get("holderIdentity")
@@ -116,7 +125,7 @@ class Election:
     async def _label(self, leading: bool) -> None:
         if self._pod is None or self._labelled == leading:
             return
-        metadata = {"namespace": self._namespace, "name": self._pod, "labels": {LEADER_LABEL: str(leading).lower()}}
+        metadata = {"namespace": self._namespace, "name": self._pod, "labels": {_LEADING_LABEL: str(leading).lower()}}
         self._labelled = None
         try:
             await self._kube.merge({"kind": "Pod", "metadata": metadata})

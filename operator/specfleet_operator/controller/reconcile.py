@@ -1,4 +1,4 @@
-"""One pass over one resource: observe, decide, render, apply, report."""
+"""One pass over one resource: observe, decide, render, apply, and write the status."""
 
 import time
 
@@ -6,63 +6,79 @@ import aiohttp
 
 from specfleet_api.resource import Control, SpeculativeDeployment
 from specfleet_operator.apply.applier import Applier
-from specfleet_operator.apply.deletion_cost import mark_departures
-from specfleet_operator.apply.worker_groups import complete_groups
-from specfleet_operator.kube.client import Kube
+from specfleet_operator.apply.deletion_cost import set_deletion_costs
+from specfleet_operator.apply.engines import configure_engines
+from specfleet_operator.apply.worker_groups import apply_worker_groups
+from specfleet_operator.causes import Stall
+from specfleet_operator.kube.client import KubeClient
+from specfleet_operator.kube.resource_cache import ResourceCache
 from specfleet_operator.observe.observer import Observer
 from specfleet_operator.observe.scrape import Scraper
-from specfleet_operator.observe.snapshot import Observation, Stall
+from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide, hold
 from specfleet_operator.policy.state import Decision, PolicyState
 from specfleet_operator.render.children import render
-from specfleet_operator.render.images import Images
-from specfleet_operator.runtimes.control_client import Engines
+from specfleet_operator.render.images import ImagePolicy
+from specfleet_operator.render.pod import pod_settings
+from specfleet_operator.runtimes.specfleet import ControlClient
 from specfleet_operator.status.build import Outcome, build_status
-from specfleet_operator.status.write import Reporter
-from specfleet_operator.validation.allowlist import Allowed
+from specfleet_operator.status.write import StatusWriter
+from specfleet_operator.validation.allowlist import Allowlist
 from specfleet_operator.validation.pod_template import check_spec
 
 
 class Reconciler:
-    """Serves one resource. What its parts remember only saves requests; the policy's memory is in the status."""
+    """Runs the passes over one resource.
+
+    What its parts remember only saves requests. The policy's state is in the status, so any operator can carry on.
+    """
 
     def __init__(
         self,
-        kube: Kube,
+        kube: KubeClient,
         session: aiohttp.ClientSession,
-        images: Images,
+        *,
+        images: ImagePolicy,
+        allowlist: Allowlist,
         pod_timeout_s: float,
-        allowed: Allowed | None = None,
     ) -> None:
-        self.kube = kube
+        self.cache = ResourceCache(kube)
         self.observer = Observer(kube, Scraper(session, pod_timeout_s))
-        self.applier = Applier(kube, on_write=self.observer.invalidate)
-        self.engines = Engines(pod_timeout_s)
-        self.reporter = Reporter(kube)
-        self.images, self.allowed = images, allowed or Allowed()
+        self.status_writer = StatusWriter(kube, self.cache)
+        self._kube = kube
+        self._applier = Applier(kube, on_write=self.observer.invalidate)
+        self._control = ControlClient(pod_timeout_s)
+        self._images = images
+        self._allowlist = allowlist
 
     async def reconcile(self, deployment: SpeculativeDeployment) -> None:
-        seen = await self.observer.observe(deployment)
-        state, now = PolicyState.recall(deployment.status), time.time()
-        decision = decide(deployment.spec, seen, state, now)
+        observed = await self.observer.observe(deployment, pod_settings(deployment.spec))
+        state = PolicyState.load(deployment.status)
+        now = time.time()
+        decision = decide(deployment.spec, observed, state, now)
         try:
-            outcome = await self._carry_out(deployment, seen, decision, now)
+            outcome = await self._carry_out(deployment, observed, decision, now)
         except Stall as stall:
-            decision, outcome = hold(deployment.spec, seen, state, now), Outcome(stall=stall.cause)
-        await self.reporter.report(deployment, build_status(deployment, seen, decision, outcome, now))
+            # The decision was not carried out, so the status must not record it.
+            decision = hold(deployment.spec, observed, state, now)
+            outcome = Outcome(stall=stall.cause)
+        status = build_status(deployment, observed, decision, outcome, now=now)
+        await self.status_writer.write(deployment, status)
 
     async def _carry_out(
-        self, deployment: SpeculativeDeployment, seen: Observation, decision: Decision, now: float
+        self, deployment: SpeculativeDeployment, observed: Observation, decision: Decision, now: float
     ) -> Outcome:
         if deployment.spec.control is Control.PAUSED:
             return Outcome()
         try:
-            image = self.images.choose(deployment, seen)
-            check_spec(deployment.spec, self.allowed)
-            children = render(deployment, decision, image, seen.token, seen, now)
-            await mark_departures(self.kube, deployment.metadata.namespace, seen, decision.replicas)
-            restored = await self.applier.apply(children, seen, existed=deployment.status.image is not None)
-        finally:  # leaders of the last good spec need their workers, even while a new one is refused
-            if await complete_groups(self.kube, seen):
+            image = self._images.choose(deployment, observed)
+            check_spec(deployment.spec, self._allowlist)
+            children = render(deployment, decision, image, observed.token, observed=observed, now=now)
+            await set_deletion_costs(self._kube, deployment.metadata.namespace, observed, decision.replicas)
+            restored = await self._applier.apply(children, observed, existed=deployment.status.image is not None)
+        finally:
+            # Leaders of the last good spec need their workers, even while a new spec is refused.
+            if await apply_worker_groups(self._kube, observed):
                 self.observer.invalidate()
-        return Outcome(image, restored, unreached=await self.engines.converge(seen, decision))
+        unreached = await configure_engines(self._control, observed, decision)
+        return Outcome(image, restored, unreached)

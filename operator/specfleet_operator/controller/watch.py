@@ -1,4 +1,4 @@
-"""Watches the cluster with kopf and wakes the loop. No handler writes anything, so kopf adds no finalizer."""
+"""Watches the cluster with kopf and wakes the work queue. No handler writes anything, so kopf adds no finalizer."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -8,14 +8,14 @@ import kopf
 
 from specfleet_api.kube.credentials import load_credentials
 from specfleet_api.resource import DEPLOYMENT_LABEL, KIND
-from specfleet_operator.controller.work_queue import Loop
+from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.kube.client import CREDENTIALS_TTL_S, RESOURCES
 
 _CHILDREN = ("Deployment", "ReplicaSet", "Pod", "Service", "ConfigMap", "PodDisruptionBudget")
 
 
 async def watch(
-    loop: Loop, kubeconfig: str | None, namespace: str | None = None, on_stop: Callable[[], object] = lambda: None
+    queue: WorkQueue, kubeconfig: str | None, namespace: str | None = None, on_stop: Callable[[], object] = lambda: None
 ) -> None:
     """Watches one namespace, or all. Returns when the process is told to end."""
     registry = kopf.OperatorRegistry()
@@ -45,16 +45,16 @@ async def watch(
 
     @kopf.on.cleanup(registry=registry)
     async def stop(**_: Any) -> None:
-        """After this, kopf waits 5 s for any task that is left, which must not hold up a successor."""
-        await loop.close()
+        """Gives up the lead at once. kopf goes on to wait 5 s for any task left, and a successor must not."""
+        await queue.close()
         on_stop()
 
     async def resource_event(event: kopf.RawEvent, meta: kopf.Meta, **_: Any) -> None:
         generation = None if event["type"] == "DELETED" else meta["generation"]
-        loop.resource_changed(meta["namespace"], meta["name"], generation, meta["resourceVersion"])
+        queue.resource_changed(meta["namespace"], meta["name"], generation, meta["resourceVersion"])
 
     async def child_event(meta: kopf.Meta, **_: Any) -> None:
-        loop.child_changed(meta["namespace"], meta.labels.get(DEPLOYMENT_LABEL, ""))
+        queue.child_changed(meta["namespace"], meta.labels.get(DEPLOYMENT_LABEL, ""))
 
     kopf.on.event(*RESOURCES[KIND], registry=registry)(resource_event)
     for kind in _CHILDREN:

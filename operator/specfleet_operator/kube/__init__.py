@@ -1,1 +1,1 @@
-"""The Kubernetes client, and the names of the objects that a resource owns."""
+"""The Kubernetes client, the cached resource, and the names and labels of the objects that a resource owns."""

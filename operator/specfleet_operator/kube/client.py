@@ -1,4 +1,4 @@
-"""The Kubernetes API, in plain dictionaries."""
+"""A client of the Kubernetes API that takes and returns plain dictionaries."""
 
 import asyncio
 import json
@@ -12,9 +12,10 @@ from kubernetes.aio import client
 from specfleet_api.kube.credentials import load_credentials
 from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION, Status
 from specfleet_operator import metrics
-from specfleet_operator.observe.snapshot import Manifest
+from specfleet_operator.kube.manifests import Manifest
 
 MANAGER = "specfleet-operator"
+"""The field manager of every write."""
 CREDENTIALS_TTL_S = 60
 """Tokens rotate on disk, so they are read again this often."""
 
@@ -29,10 +30,12 @@ RESOURCES = {
     "ServiceAccount": ("", "v1", "serviceaccounts"),
     **{kind: ("rbac.authorization.k8s.io", "v1", f"{kind.lower()}s") for kind in ("Role", "RoleBinding")},
 }
+"""The group, version and plural of each kind that the operator uses."""
 _TIMEOUT_S = 10
 _IN_FLIGHT = 16
 """More requests than this wait their turn here, where no timeout runs, and not in the API server."""
 _PASS_FIELDS = [field.alias for name, field in Status.model_fields.items() if name != "alerts"]
+"""The fields of the status that a pass writes. The alert receiver writes `alerts`."""
 
 
 class ApiError(Exception):
@@ -43,7 +46,9 @@ class ApiError(Exception):
         self.status = status
 
 
-class Kube:
+class KubeClient:
+    """Sends requests to the API server, and raises `ApiError` for any that fails."""
+
     def __init__(self, kubeconfig: str | None, configuration: client.Configuration) -> None:
         self._kubeconfig = kubeconfig
         self._client = client.ApiClient(configuration)
@@ -54,6 +59,7 @@ class Kube:
         await self._client.close()
 
     async def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
+        """Returns None if the object does not exist."""
         try:
             return await self._request("GET", _path(kind, namespace, name))
         except ApiError as error:
@@ -69,16 +75,23 @@ class Kube:
         return await self._request("POST", _path(manifest["kind"], manifest["metadata"]["namespace"]), body=manifest)
 
     async def apply(self, manifest: Manifest, force: bool) -> Manifest:
+        """Server-side apply. With `force`, it takes over the fields that another manager has set."""
         metrics.WRITES.labels(manifest["kind"]).inc()
         query = {"fieldManager": MANAGER, "force": str(force).lower()}
-        return await self._request("PATCH", _path_of(manifest), query, manifest, "application/apply-patch+yaml")
+        return await self._request(
+            "PATCH", _path_of(manifest), query, body=manifest, content_type="application/apply-patch+yaml"
+        )
 
     async def merge(self, manifest: Manifest) -> Manifest:
+        """A JSON merge patch, which replaces lists whole."""
         metrics.WRITES.labels(manifest["kind"]).inc()
         query = {"fieldManager": MANAGER}
-        return await self._request("PATCH", _path_of(manifest), query, manifest, "application/merge-patch+json")
+        return await self._request(
+            "PATCH", _path_of(manifest), query, body=manifest, content_type="application/merge-patch+json"
+        )
 
     async def delete(self, manifest: Manifest) -> None:
+        """Deletes this very object, and not a later one of the same name."""
         metrics.WRITES.labels(manifest["kind"]).inc()
         await self._request("DELETE", _path_of(manifest), body={"preconditions": {"uid": manifest["metadata"]["uid"]}})
 
@@ -99,7 +112,7 @@ class Kube:
     async def _patch_status(self, namespace: str, name: str, patch: object, content_type: str) -> Manifest:
         metrics.WRITES.labels(KIND).inc()
         path = f"{_path(KIND, namespace, name)}/status"
-        return await self._request("PATCH", path, {"fieldManager": MANAGER}, patch, content_type)
+        return await self._request("PATCH", path, {"fieldManager": MANAGER}, body=patch, content_type=content_type)
 
     async def _request(
         self,
@@ -127,7 +140,7 @@ class Kube:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ApiError(None, f"cannot reach the API server: {str(error) or type(error).__name__}") from error
         if response.status == HTTPStatus.UNAUTHORIZED:
-            self._loaded_at -= CREDENTIALS_TTL_S
+            self._loaded_at -= CREDENTIALS_TTL_S  # the next request reads the token again
         try:
             reply: Manifest = json.loads(data)
         except ValueError:
@@ -139,8 +152,9 @@ class Kube:
 
 def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
     group, version, plural = RESOURCES[kind]
-    parts = [f"/apis/{group}" if group else "/api", version, namespace and f"namespaces/{namespace}", plural, name]
-    return "/".join(filter(None, parts))
+    root = f"/apis/{group}" if group else "/api"
+    scope = f"namespaces/{namespace}" if namespace else None
+    return "/".join(filter(None, [root, version, scope, plural, name]))
 
 
 def _path_of(manifest: Manifest) -> str:

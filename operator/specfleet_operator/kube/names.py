@@ -1,54 +1,73 @@
-"""The names and labels of the objects that a resource owns."""
-
-from typing import Any
+"""The names, labels and annotations of the objects that a resource owns: its children."""
 
 from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, GROUP, Spec
+from specfleet_operator.kube.manifests import Manifest
 
-ENGINE, GATEWAY, DRAFT = "engine", "gateway", "draft"
+# The values of the component label.
+ENGINE = "engine"
+GATEWAY = "gateway"
+DRAFT = "draft"
+
+PDB = "PodDisruptionBudget"
 TOKEN_KEY = "token"
+"""The key of the control token in the Secret."""
 POLICY_KEY = "policy"
-BUDGET = "PodDisruptionBudget"
+"""The key, in the ConfigMap, of the policy that a new pod starts with."""
+
+# The volumes that the operator adds to a pod.
 SCRATCH_VOLUME = "scratch"
 SHM_VOLUME = "shm"
 CACHE_VOLUME = "model-cache"
+
 RENDERED_ANNOTATION = f"{GROUP}/rendered"
-"""A digest of the manifest last applied. It tells a change of ours from somebody else's."""
+"""On every child: a digest of the manifest last applied. It tells a change of ours from somebody else's."""
+CHILDREN_ANNOTATION = f"{GROUP}/children"
+"""On the engines' Deployment, which is applied last: the `child_key` of each child that was applied with it."""
+SETTINGS_ANNOTATION = f"{GROUP}/settings"
+"""On an engine pod: a digest of the parts of the spec that it was made from."""
 
 # Only for replicas of several pods.
 LEADER_LABEL = f"{GROUP}/leader"
 """On a worker: its leader's uid."""
 NODES_ANNOTATION = f"{GROUP}/nodes"
+"""On a leader and its workers: the number of pods in the group."""
 PLACEMENT_GATE = f"{GROUP}/placement"
+"""The scheduling gate that holds a leader back until it is its group's turn."""
 
 
 def child_names(name: str) -> dict[str, str]:
-    """By kind, in the order of applying: a pod cannot start before its Secret and ConfigMap exist."""
+    """The names of the engines' objects by kind, in the order of applying.
+
+    A pod cannot start before its Secret and ConfigMap exist.
+    """
     return {
         "Secret": f"{name}-control",
         "ConfigMap": f"{name}-policy",
         "Service": name,
-        BUDGET: f"{name}-{ENGINE}",
+        PDB: f"{name}-{ENGINE}",
         "Deployment": name,
     }
 
 
-def companion_names(name: str, component: str) -> dict[str, str]:
-    """The same for the gateway or the draft pool, by `child_key`."""
-    kinds = ("ServiceAccount", "Role", "RoleBinding", BUDGET) if component == GATEWAY else ()
+def component_child_names(name: str, component: str) -> dict[str, str]:
+    """The names of the gateway's or the draft pool's objects, by `child_key`."""
+    kinds = ("ServiceAccount", "Role", "RoleBinding", PDB) if component == GATEWAY else ()
     return {f"{component}/{kind}": f"{name}-{component}" for kind in (*kinds, "Deployment")}
 
 
-def companions(spec: Spec) -> list[str]:
+def optional_components(spec: Spec) -> list[str]:
+    """The components that the spec asks for beside the engines."""
     return [component for component, wanted in ((GATEWAY, spec.gateway), (DRAFT, spec.pool)) if wanted]
 
 
-def child_key(child: dict[str, Any]) -> str:
-    """Its kind, after its component unless that is the engine."""
+def child_key(child: Manifest) -> str:
+    """Identifies a child within its resource: `Deployment` for the engines', `gateway/Deployment` for the gateway's."""
     component = child["metadata"].get("labels", {}).get(COMPONENT_LABEL, ENGINE)
     return str(child["kind"]) if component == ENGINE else f"{component}/{child['kind']}"
 
 
 def kind_of(key: str) -> str:
+    """The kind in a `child_key`."""
     return key.rpartition("/")[2]
 
 

@@ -1,62 +1,80 @@
-"""One resource as it is stored, read again only when somebody else has changed it."""
+"""Caches one resource, to spare the API server reads and status writes that are not needed."""
 
 import time
 from collections import deque
 
 from specfleet_api.resource import KIND, SpeculativeDeployment, Status
-from specfleet_operator.kube.client import Kube
-from specfleet_operator.observe.snapshot import Manifest
+from specfleet_operator.kube.client import KubeClient
+from specfleet_operator.kube.manifests import Manifest
+
+_KEPT_VERSIONS = 8
+"""How many of our own reads and writes the watch may lag behind before its version is taken for somebody else's."""
 
 
-class Record:
-    def __init__(self, kube: Kube) -> None:
+class ResourceCache:
+    """Reads one resource again only when somebody else has changed it, and writes its status.
+
+    A status that differs from the stored one only in its measurements is held in memory for up to `write_gap_s`.
+    """
+
+    def __init__(self, kube: KubeClient) -> None:
         self.current: SpeculativeDeployment | None = None
-        """With the newest status, of which the measurements may not be stored yet."""
+        """The resource with its newest status, whose measurements may not be stored yet."""
         self.max_age_s = 0.0
-        """Bounds the harm of a watch that is broken."""
+        """How long the cached copy is trusted. It bounds the harm of a watch that is broken."""
         self.write_gap_s = 0.0
         """How long a status that differs only in its measurements may wait to be stored."""
         self._kube = kube
         self._stored: Status | None = None
-        self._versions: deque[str] = deque(maxlen=8)
-        """Our last reads and writes. A watch's copy may be older than those, so it serves only to tell of others."""
-        self._read_at = self._written_at = float("-inf")
+        self._versions: deque[str] = deque(maxlen=_KEPT_VERSIONS)
+        """The resourceVersions of our last reads and writes. Any other that the watch gives is somebody else's."""
+        self._read_at = float("-inf")
+        self._written_at = float("-inf")
 
     def invalidate(self) -> None:
-        self._versions = deque(maxlen=8)
+        self._versions = deque(maxlen=_KEPT_VERSIONS)
 
     async def read(self, namespace: str, name: str, watched_version: str | None) -> SpeculativeDeployment | None:
+        """Returns the resource, or None if it is gone.
+
+        The watch's copy may be older than our last write, so only its version is used, to learn of others' changes.
+        """
         if watched_version in self._versions and time.monotonic() - self._read_at < self.max_age_s:
             return self.current
         versions = self._versions  # an invalidation during the request must outlast it
         manifest = await self._kube.get(KIND, namespace, name)
         if manifest is None:
             return None
-        held, stored = self.current, self._stored
-        found = self._adopt(manifest, versions)
+        held = self.current
+        stored = self._stored
+        found = self._remember(manifest, versions)
+        # If nobody else has written the status, the measurements that wait to be stored are still the newest.
         if held and held.metadata.uid == found.metadata.uid and self._stored == stored:
             self.current = _with_status(found, held.status)
         return self.current
 
     async def write(self, deployment: SpeculativeDeployment, status: Status) -> None:
-        stored, new = self._stored or _own(deployment.status), _own(status)
-        waits = time.monotonic() - self._written_at < self.write_gap_s and _essence(new) == _essence(stored)
+        stored = self._stored or _without_alerts(deployment.status)
+        new = _without_alerts(status)
+        waits = time.monotonic() - self._written_at < self.write_gap_s and _urgent_fields(new) == _urgent_fields(stored)
         if waits or new == stored:
             self.current = _with_status(deployment, status)
             return
-        metadata, versions = deployment.metadata, self._versions
+        metadata = deployment.metadata
+        versions = self._versions
         manifest = await self._kube.set_status(metadata.namespace, metadata.name, metadata.uid, new.to_manifest())
-        self._adopt(manifest, versions)
+        self._remember(manifest, versions)
         self._written_at = time.monotonic()
 
-    def _adopt(self, manifest: Manifest, versions: deque[str]) -> SpeculativeDeployment:
+    def _remember(self, manifest: Manifest, versions: deque[str]) -> SpeculativeDeployment:
         self.current = SpeculativeDeployment.model_validate(manifest)
-        self._stored, self._read_at = _own(self.current.status), time.monotonic()
+        self._stored = _without_alerts(self.current.status)
+        self._read_at = time.monotonic()
         versions.append(self.current.metadata.resource_version)
         return self.current
 
 
-def _own(status: Status) -> Status:
+def _without_alerts(status: Status) -> Status:
     """The part that a pass writes."""
     return status.model_copy(update={"alerts": None}) if status.alerts is not None else status
 
@@ -65,7 +83,7 @@ def _with_status(deployment: SpeculativeDeployment, status: Status) -> Speculati
     return deployment.model_copy(update={"status": status.model_copy(update={"alerts": deployment.status.alerts})})
 
 
-def _essence(status: Status) -> object:
+def _urgent_fields(status: Status) -> object:
     """What must be stored at once. The rest is measurements and timers, whose loss only delays a decision."""
     return (
         status.observed_generation,

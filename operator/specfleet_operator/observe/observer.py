@@ -7,41 +7,40 @@ import secrets
 import time
 from dataclasses import replace
 
+from specfleet_api.kube.owners import controller_uid
 from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER, SpeculativeDeployment
-from specfleet_operator.apply.worker_groups import find_groups, with_workers
-from specfleet_operator.kube.client import Kube
+from specfleet_operator.kube.client import KubeClient
+from specfleet_operator.kube.manifests import Manifest, pdb_covers
 from specfleet_operator.kube.names import (
-    BUDGET,
     DRAFT,
     ENGINE,
     GATEWAY,
+    PDB,
     TOKEN_KEY,
     child_names,
-    companion_names,
-    companions,
+    component_child_names,
     kind_of,
     labels,
+    optional_components,
     selector,
 )
-from specfleet_operator.observe.pods import controller_uid, owned_pods
+from specfleet_operator.observe.pods import owned_pods
 from specfleet_operator.observe.scrape import Scraper
-from specfleet_operator.observe.snapshot import Manifest, Observation, Pod
-from specfleet_operator.render.children import made_before
-from specfleet_operator.render.pdb import covers
-from specfleet_operator.render.pod import applied_settings
+from specfleet_operator.observe.snapshot import Observation, Pod
+from specfleet_operator.observe.worker_groups import find_groups, with_workers
 
 _MAX_AGE_S = 30
-"""Bounds the harm of a change that no watch reports: a Secret's, another budget's, or one in a watch's gap."""
+"""Bounds the harm of a change that no watch reports: a Secret's, a foreign PDB's, or one in a watch's gap."""
 
 
 class Observer:
-    """Reads the cluster again only when something has changed there. Metrics are always fresh."""
+    """Makes one resource's `Observation`. It scrapes in every pass, but reads the cluster only after a change."""
 
-    def __init__(self, kube: Kube, scraper: Scraper) -> None:
+    def __init__(self, kube: KubeClient, scraper: Scraper) -> None:
         self.max_age_s: float = _MAX_AGE_S
         self._kube = kube
         self._scraper = scraper
-        self._seen = Observation()
+        self._cached = Observation()
         self._valid_for: tuple[str, int] | None = None
         self._read_at = 0.0
         self._changes = 0
@@ -50,86 +49,109 @@ class Observer:
         self._valid_for = None
         self._changes += 1
 
-    async def observe(self, deployment: SpeculativeDeployment) -> Observation:
+    async def observe(self, deployment: SpeculativeDeployment, settings_digest: str) -> Observation:
+        """`settings_digest` is the settings annotation of an engine pod that is up to date with the spec."""
         version = (deployment.metadata.uid, deployment.metadata.generation)
         if version != self._valid_for or time.monotonic() - self._read_at > self.max_age_s:
             changes = self._changes
-            self._seen, self._read_at = await self._read(deployment), time.monotonic()
+            self._cached = await self._read(deployment, settings_digest)
+            self._read_at = time.monotonic()
             # Watches see only labelled objects, so a name that we do not hold can change hands unseen.
-            missing = _wanted(deployment).keys() - self._seen.children.keys()
-            complete = missing == ({BUDGET} if self._seen.budget_name_taken else set())
+            missing = _wanted_names(deployment).keys() - self._cached.children.keys()
+            complete = missing == ({PDB} if self._cached.pdb_name_taken else set())
             self._valid_for = version if complete and changes == self._changes else None
-        seen, bounds = self._seen, deployment.spec.autoscaling
-        holding = [*(pod for pod in seen.gateways if pod.ready), *(pod for pod in seen.stopping_gateways if pod.ip)]
-        sleepy = holding if bounds and not bounds.min_replicas else ()
-        pods, callers = await asyncio.gather(self._scraper.scrape(seen.pods), self._scraper.callers(sleepy))
-        return replace(seen, pods=pods, callers=callers, alerts=tuple(deployment.status.alerts or ()))
+        observed = self._cached
+        pods, gateway_stats = await asyncio.gather(
+            self._scraper.scrape(observed.pods), self._scraper.gateway_stats(_gateways_to_scrape(deployment, observed))
+        )
+        return replace(observed, pods=pods, gateway_stats=gateway_stats, alerts=tuple(deployment.status.alerts or ()))
 
-    async def _read(self, deployment: SpeculativeDeployment) -> Observation:
-        namespace, name, names = deployment.metadata.namespace, deployment.metadata.name, _wanted(deployment)
+    async def _read(self, deployment: SpeculativeDeployment, settings_digest: str) -> Observation:
+        namespace = deployment.metadata.namespace
+        name = deployment.metadata.name
+        names = _wanted_names(deployment)
         existing = await self._fetch(namespace, names)
-        gone = {f"{component}/Deployment": f"{name}-{component}" for component in (GATEWAY, DRAFT)}
-        made = Observation(children=existing)
-        existing |= await self._fetch(namespace, {k: gone[k] for k in gone.keys() - names if made_before(k, made)})
+        # The Deployment of a component that has left the spec is read too, so that it can be deleted.
+        so_far = Observation(children=existing)
+        optional = {f"{component}/Deployment": f"{name}-{component}" for component in (GATEWAY, DRAFT)}
+        removed = {key: child for key, child in optional.items() if key not in names and so_far.made_before(key)}
+        existing |= await self._fetch(namespace, removed)
         ours = {key: child for key, child in existing.items() if controller_uid(child) == deployment.metadata.uid}
         foreign = tuple(
-            f"{kind_of(key)} {names[key]}" for key in names if key in existing and key not in ours and key != BUDGET
+            f"{kind_of(key)} {names[key]}" for key in names if key in existing and key not in ours and key != PDB
         )
         template = ours.get("Deployment", {}).get("spec", {}).get("template", {})
         pod_labels = template.get("metadata", {}).get("labels") or labels(name)
-        budgets = await self._kube.list(BUDGET, namespace, f"!{DEPLOYMENT_LABEL}")
-        gateways, stopping_gateways = await self._companions(deployment, GATEWAY, ours)
-        draft_workers, _ = await self._companions(deployment, DRAFT, ours)
-        seen = Observation(
+        other_pdbs = await self._kube.list(PDB, namespace, f"!{DEPLOYMENT_LABEL}")
+        gateways, stopping_gateways = await self._component_pods(deployment, GATEWAY, ours)
+        draft_workers, _ = await self._component_pods(deployment, DRAFT, ours)
+        observed = Observation(
             children=ours,
             foreign=foreign,
-            token=_token(ours.get("Secret", {})),
-            other_budget=any(covers(budget, pod_labels) for budget in budgets),
-            other_gateway_budget=any(covers(budget, labels(name, GATEWAY)) for budget in budgets),
-            budget_name_taken=BUDGET in existing and BUDGET not in ours,
+            token=_control_token(ours.get("Secret", {})),
+            other_pdb=any(pdb_covers(pdb, pod_labels) for pdb in other_pdbs),
+            other_gateway_pdb=any(pdb_covers(pdb, labels(name, GATEWAY)) for pdb in other_pdbs),
+            pdb_name_taken=PDB in existing and PDB not in ours,
             gateways=gateways,
             stopping_gateways=stopping_gateways,
             draft_workers=draft_workers,
         )
-        return await self._with_engines(deployment, seen) if "Deployment" in ours else seen
+        return await self._with_engines(deployment, observed, settings_digest) if "Deployment" in ours else observed
 
     async def _fetch(self, namespace: str, names: dict[str, str]) -> dict[str, Manifest]:
         found = await asyncio.gather(*(self._kube.get(kind_of(key), namespace, name) for key, name in names.items()))
         return {key: child for key, child in zip(names, found, strict=True) if child}
 
     async def _list(self, deployment: SpeculativeDeployment, component: str, *kinds: str) -> list[list[Manifest]]:
-        """Pods must come first: each one's ReplicaSet is older than it, and so is in the later list."""
+        """Lists a component's objects of each kind, in turn.
+
+        Pods must come first: each one's ReplicaSet is older than it, and so is in the later list.
+        """
         wanted = selector(deployment.metadata.name, component)
         return [await self._kube.list(kind, deployment.metadata.namespace, wanted) for kind in kinds]
 
-    async def _companions(
+    async def _component_pods(
         self, deployment: SpeculativeDeployment, component: str, ours: dict[str, Manifest]
     ) -> list[tuple[Pod, ...]]:
-        """Those that stay, and those that are stopping."""
-        if not (live := ours.get(f"{component}/Deployment")):
+        """The gateway's or the draft pool's pods: those that stay, and those that are stopping."""
+        live = ours.get(f"{component}/Deployment")
+        if not live:
             return [(), ()]
         pods, replica_sets = await self._list(deployment, component, "Pod", "ReplicaSet")
-        return [tuple(owned_pods(live, replica_sets, pods, None, stopping)) for stopping in (False, True)]
+        return [tuple(owned_pods(live, replica_sets, pods, None, stopping=stopping)) for stopping in (False, True)]
 
-    async def _with_engines(self, deployment: SpeculativeDeployment, seen: Observation) -> Observation:
-        live, groups = seen.children["Deployment"], []
+    async def _with_engines(
+        self, deployment: SpeculativeDeployment, observed: Observation, settings_digest: str
+    ) -> Observation:
+        live = observed.children["Deployment"]
+        groups = []
         labelled, replica_sets = await self._list(deployment, ENGINE, "Pod", "ReplicaSet")
-        pods = owned_pods(live, replica_sets, labelled, applied_settings(deployment.spec, live))
+        pods = owned_pods(live, replica_sets, labelled, settings_digest)
         if any(pod.leads for pod in pods):
             groups = find_groups(pods, labelled, replica_sets, *await self._list(deployment, ENGINE, "StatefulSet"))
             by_leader = {group.leader["metadata"]["uid"]: group for group in groups}
             pods = [with_workers(pod, by_leader.get(pod.uid)) for pod in pods]
         has_workers = any(pod["metadata"]["labels"].get(ROLE_LABEL) == WORKER for pod in labelled)
-        return replace(seen, pods=tuple(pods), groups=tuple(groups), has_workers=has_workers)
+        return replace(observed, pods=tuple(pods), groups=tuple(groups), has_workers=has_workers)
 
 
-def _wanted(deployment: SpeculativeDeployment) -> dict[str, str]:
+def _wanted_names(deployment: SpeculativeDeployment) -> dict[str, str]:
+    """The name of each child that the spec asks for, by `child_key`."""
     names = child_names(deployment.metadata.name)
-    for component in companions(deployment.spec):
-        names |= companion_names(deployment.metadata.name, component)
+    for component in optional_components(deployment.spec):
+        names |= component_child_names(deployment.metadata.name, component)
     return names
 
 
-def _token(secret: Manifest) -> str:
+def _gateways_to_scrape(deployment: SpeculativeDeployment, observed: Observation) -> list[Pod]:
+    """Only scaling to and from zero needs the gateways' metrics. One that is stopping may still hold requests."""
+    autoscaling = deployment.spec.autoscaling
+    if not autoscaling or autoscaling.min_replicas:
+        return []
+    return [*(pod for pod in observed.gateways if pod.ready), *(pod for pod in observed.stopping_gateways if pod.ip)]
+
+
+def _control_token(secret: Manifest) -> str:
+    """The Secret's token, or a new one if that is missing or could not go into a header."""
     token = base64.b64decode(secret.get("data", {}).get(TOKEN_KEY, ""))
     return token.decode() if re.fullmatch(rb"[!-~]{16,512}", token) else secrets.token_urlsafe(32)

@@ -10,10 +10,10 @@ from operator import sub
 import aiohttp
 from yarl import URL
 
-from specfleet_api import metrics
 from specfleet_api.settings import HTTP_PORT
-from specfleet_operator.observe.parse import parse, sum_each
-from specfleet_operator.observe.snapshot import GatewayStats, Pod, Reading, Traffic, Work
+from specfleet_operator.observe.snapshot import GatewayStats, Pod
+from specfleet_operator.runtimes.reading import GatewayReading, Reading, SpeculationCounts, Traffic
+from specfleet_operator.runtimes.specfleet import parse, parse_gateway
 
 _PAGE_LIMIT_BYTES = 1 << 20
 
@@ -26,7 +26,7 @@ class Scraper:
         self._timeout_s = timeout_s
         self._port = port
         self._totals: dict[str, tuple[int, float, Reading]] = {}
-        """By pod: its restarts, the time and its totals."""
+        """By pod uid: its restart count at the last scrape, the time of that scrape, and the totals read."""
         self._ended: dict[str, float | None] = {}
         """By gateway pod: the requests that it had ended."""
 
@@ -35,21 +35,19 @@ class Scraper:
         self._totals = {pod.uid: self._totals[pod.uid] for pod in pods if pod.uid in self._totals}
         return tuple(await asyncio.gather(*map(self._with_reading, pods)))
 
-    async def callers(self, gateways: Sequence[Pod]) -> GatewayStats:
-        pages = await asyncio.gather(*map(self._gateway, gateways))
-        before, self._ended = (
-            self._ended,
-            {pod.uid: page.get(metrics.ENDED) for pod, page in zip(gateways, pages, strict=True)},
-        )
-        idle = bool(gateways) and before == self._ended and all(page.get(metrics.OPEN) == 0 for page in pages)
-        return GatewayStats(int(sum(page.get(metrics.HELD, 0) for page in pages)), idle)
+    async def gateway_stats(self, gateways: Sequence[Pod]) -> GatewayStats:
+        """The gateways are idle if none has an open request, and none has ended one since the last scrape."""
+        readings = await asyncio.gather(*map(self._read_gateway, gateways))
+        ended_before = self._ended
+        self._ended = {pod.uid: reading.ended for pod, reading in zip(gateways, readings, strict=True)}
+        idle = bool(gateways) and ended_before == self._ended and all(reading.open == 0 for reading in readings)
+        return GatewayStats(int(sum(reading.held for reading in readings)), idle)
 
-    async def _gateway(self, pod: Pod) -> dict[str, float]:
-        """Each metric's sum. Empty if the page cannot be read."""
+    async def _read_gateway(self, pod: Pod) -> GatewayReading:
         with suppress(TimeoutError, aiohttp.ClientError, ValueError):
             async with asyncio.timeout(self._timeout_s):
-                return sum_each(await self._fetch(pod.ip or ""))
-        return {}
+                return parse_gateway(await self._fetch(pod.ip or ""))
+        return GatewayReading()
 
     async def _with_reading(self, pod: Pod) -> Pod:
         if not pod.ready or pod.ip is None:
@@ -77,7 +75,9 @@ class Scraper:
             return page.decode()
 
     def _growth(self, pod: Pod, reading: Reading) -> Reading:
-        unknown, now = replace(reading, work=None, levels=None, traffic=None), time.monotonic()
+        """Turns totals into growth. That is unknown on a pod's first scrape, and after its counters were reset."""
+        unknown = replace(reading, work=None, levels=None, traffic=None)
+        now = time.monotonic()
         if reading.work is None:
             return unknown
         previous = self._totals.get(pod.uid)
@@ -91,10 +91,11 @@ class Scraper:
             return replace(unknown, problem="its counters were reset")
         levels = _minus(reading.levels or (), before.levels or ())
         traffic = _traffic_since(reading.traffic, before.traffic, now - then)
-        return replace(reading, work=Work(*work), levels=levels, traffic=traffic)
+        return replace(reading, work=SpeculationCounts(*work), levels=levels, traffic=traffic)
 
 
 def _minus(new: Collection[float], old: Collection[float]) -> tuple[float, ...] | None:
+    """Each counter's growth. None if there are none, their number has changed, or one has fallen."""
     growth = tuple(map(sub, new, old))
     return growth if growth and len(new) == len(old) and min(growth) >= 0 else None
 
@@ -111,4 +112,13 @@ def _traffic_since(new: Traffic | None, old: Traffic | None, seconds: float) -> 
         for after, before in ((new.first_token, old.first_token), (new.per_token, old.per_token))
     )
     # Requests whose clients leave are counted nowhere, so they lower the arrivals.
-    return Traffic(seconds, max(0, new.arrived - old.arrived), finished, tokens, preemptions, first_token, per_token)
+    arrived = max(0, new.arrived - old.arrived)
+    return Traffic(
+        seconds=seconds,
+        arrived=arrived,
+        finished=finished,
+        tokens=tokens,
+        preemptions=preemptions,
+        first_token=first_token,
+        per_token=per_token,
+    )

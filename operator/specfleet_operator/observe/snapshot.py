@@ -1,105 +1,26 @@
-"""What one pass sees, as plain data."""
+"""What one pass sees of a resource's children and pods, as plain data."""
 
-import hashlib
-import json
 from dataclasses import dataclass, field
-from typing import Any
 
-from specfleet_api.policy import Policy
 from specfleet_api.resource import Alert
-from specfleet_api.settings import DraftChoice
-from specfleet_operator.kube.names import NODES_ANNOTATION
+from specfleet_operator.causes import Cause
+from specfleet_operator.kube.manifests import Manifest
+from specfleet_operator.kube.names import CHILDREN_ANNOTATION, NODES_ANNOTATION
+from specfleet_operator.runtimes.reading import Reading
 
-Manifest = dict[str, Any]
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-@dataclass(frozen=True)
-class Cause:
-    """Why something is so, as a condition says it."""
-
-    reason: str
-    message: str
-
-
-class Stall(Exception):
-    """A lasting error: retrying cannot help until someone changes something."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = Cause(reason, message)
-
-
-@dataclass(frozen=True)
-class ReplicaLoad:
-    kv_usage: float
-    running: int
-    waiting: int
-
-
-@dataclass(frozen=True)
-class Work:
-    """Counters, or their growth since the last scrape."""
-
-    trials: float = 0
-    hits: float = 0
-    decode_s: float = 0
-    plain_s: float = 0
-
-
-Histogram = dict[float, float]
-"""For each bucket's upper bound in seconds, rising, the count in that bucket alone."""
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """The requests' counters, or their growth since the last scrape."""
-
-    seconds: float = 0
-    arrived: float = 0
-    finished: float = 0
-    tokens: float = 0
-    preemptions: float = 0
-    first_token: Histogram = field(default_factory=dict)
-    per_token: Histogram = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A draft that is loading, or with an error, one that has failed to."""
-
-    draft: DraftChoice
-    error: str = ""
+_NOT_SCRAPED = Reading()
+_ALWAYS_MADE = "Secret,ConfigMap,Service,Deployment"
+"""The children that every resource has. They stand in for the Deployment's list when that has been deleted."""
 
 
 @dataclass(frozen=True)
 class GatewayStats:
-    """What the gateways see."""
+    """What the gateways report, taken together. Scaling to and from zero rests on it."""
 
     held: int = 0
+    """The requests that wait for a replica to start."""
     idle: bool = False
     """Whether it is known that none has had a request since the last scrape."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One scrape of one pod. None is unknown, and never stands for zero."""
-
-    load: ReplicaLoad | None = None
-    work: Work | None = None
-    level_cost: float | None = None
-    policy: Policy | None = None
-    problem: str | None = None
-    levels: tuple[float, ...] | None = None
-    """Trials at each level of the draft, from the first. Like `work`, they are totals or growth."""
-    traffic: Traffic | None = None
-    draft: DraftChoice | None = None
-    attempt: Attempt | None = None
-    pool: tuple[str, ...] | None = None
-    """The draft workers that it has been given."""
 
 
 @dataclass(frozen=True)
@@ -114,10 +35,12 @@ class Pod:
     """Whether it was made from the newest template."""
     restarts: int = 0
     requests: dict[str, str] = field(default_factory=dict)
+    """Its container's resource requests."""
     failure: Cause | None = None
+    """Why it will not become ready."""
     unschedulable: str | None = None
-    """The scheduler's message."""
-    reading: Reading = Reading()
+    """The scheduler's message, if it finds no node."""
+    reading: Reading = _NOT_SCRAPED
     unready_since: float | None = None
     """Since when it has not been ready, in seconds since the epoch."""
     placement: str = ""
@@ -125,16 +48,18 @@ class Pod:
     leads: bool = False
     """Whether it is the leader of a group of pods."""
     absent_workers: int = 0
+    """The workers that its group needs and that are not ready."""
     nodes: int = 1
+    """The pods in its group."""
 
 
 @dataclass(frozen=True)
-class Group:
-    """A replica of several pods."""
+class WorkerGroup:
+    """A replica of several pods: a leader, and the StatefulSet of its workers."""
 
     leader: Manifest
     template: Manifest
-    """The one that the leader was made from."""
+    """The pod template that the leader was made from."""
     stateful_set: Manifest | None = None
     workers: tuple[Manifest, ...] = ()
 
@@ -146,7 +71,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Observation:
+    """Everything that a pass knows of the cluster. The policy and the rendering read nothing else of it."""
+
     pods: tuple[Pod, ...] = ()
+    """The engine pods, one for each replica."""
     children: dict[str, Manifest] = field(default_factory=dict)
     """The objects that we own, by `child_key`."""
     foreign: tuple[str, ...] = ()
@@ -154,24 +82,30 @@ class Observation:
     token: str = field(default="", repr=False)
     """The control token: the Secret's, or a new one if there is none."""
     alerts: tuple[Alert, ...] = ()
-    """From the status, the resolved and the expired too."""
-    other_budget: bool = False
+    """The alerts in the status, the resolved and the expired too."""
+    other_pdb: bool = False
     """Whether somebody else's PodDisruptionBudget covers the pods."""
-    budget_name_taken: bool = False
-    """Whether somebody else's has the name of ours, and so stands in for it."""
-    groups: tuple[Group, ...] = ()
+    pdb_name_taken: bool = False
+    """Whether somebody else's PodDisruptionBudget has the name of ours, and so stands in for it."""
+    groups: tuple[WorkerGroup, ...] = ()
     has_workers: bool = False
-    """Those of a leader that is stopping count too."""
+    """Whether any worker pod exists. Those of a leader that is stopping count too."""
     gateways: tuple[Pod, ...] = ()
     stopping_gateways: tuple[Pod, ...] = ()
     draft_workers: tuple[Pod, ...] = ()
-    callers: GatewayStats = GatewayStats()
-    other_gateway_budget: bool = False
+    gateway_stats: GatewayStats = GatewayStats()
+    other_gateway_pdb: bool = False
 
     @property
     def ready(self) -> list[Pod]:
         return [pod for pod in self.pods if pod.ready]
 
+    def made_before(self, key: str) -> bool:
+        """Whether the last apply made the child with this `child_key`. If not, its absence is no deletion."""
+        annotations = self.children.get("Deployment", {}).get("metadata", {}).get("annotations", {})
+        return key in annotations.get(CHILDREN_ANNOTATION, _ALWAYS_MADE).split(",")
+
     @property
     def requested_replicas(self) -> int | None:
+        """The replicas in the engines' Deployment, if it exists."""
         return int(self.children["Deployment"]["spec"]["replicas"]) if "Deployment" in self.children else None

@@ -1,4 +1,4 @@
-"""Pools what the replicas measured into smoothed rates."""
+"""Pools the replicas' speculation counts into a smoothed acceptance rate and speed-up."""
 
 import math
 from itertools import zip_longest
@@ -6,95 +6,119 @@ from statistics import fmean
 
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
-from specfleet_operator.observe.snapshot import Observation, digest
+from specfleet_operator.kube.manifests import digest
+from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import AcceptanceStats, Trend
 
 HALF_LIFE_S = 4
+"""The half-life of the counts in `AcceptanceStats`."""
 MIN_TRIALS = 64
-"""Nothing is decided on fewer, and fading never leaves fewer: light traffic gets a longer memory, not a noisier one."""
-COLLAPSE_TRIALS, COLLAPSE_DROP = 16, 0.5
-"""Such a fall is new traffic and not noise. A fresh sample then fills sooner than the old one would fade."""
+"""Nothing is decided on fewer, and decay never leaves fewer: light traffic gets a longer memory, not a noisier one."""
+COLLAPSE_DROP = 0.5
+"""A fall in acceptance this large is new traffic and not noise, so the older counts are dropped."""
+COLLAPSE_TRIALS = 16
+"""The fewest new trials that can show such a fall."""
 TREND_HALF_LIFE_S = 20
+"""The half-life of the counts in `Trend`."""
 TREND_TRIALS = 400
-"""Fading leaves the trend this many, which span several replies."""
+"""Decay leaves the trend this many trials, which span several replies."""
 
 
-def gather(spec: Spec, seen: Observation, evidence: AcceptanceStats, now: float) -> AcceptanceStats:
+def update_acceptance(spec: Spec, observed: Observation, stats: AcceptanceStats, now: float) -> AcceptanceStats:
+    """Adds this pass's counts to the decayed older ones. A new target or draft starts from none."""
     draft = spec.draft and spec.draft.model_copy(update={"pool": None}).to_manifest()
     models = digest([spec.target.model, spec.target.revision, draft])
-    if models != evidence.models:
-        evidence = AcceptanceStats(models=models)
+    if models != stats.models:
+        stats = AcceptanceStats(models=models)
     # A pod of an older template may run other models.
-    work = [pod.reading.work for pod in seen.ready if pod.current and pod.reading.work]
+    counts = [pod.reading.work for pod in observed.ready if pod.current and pod.reading.work]
 
-    if trials := sum(w.trials for w in work):
-        floor = (MIN_TRIALS - trials) / evidence.trials if evidence.trials else 0
-        faded = fade(now - evidence.tried_at)
-        # Engines stop drafting when acceptance collapses. The many trials from before must not drown the few since.
-        if faded < 1 and evidence.trials:
-            faded = min(faded, trials * faded / (1 - faded) / evidence.trials)
-        kept = min(1, max(faded, floor))
-        hits, before = sum(w.hits for w in work), acceptance(evidence) or 0
-        if COLLAPSE_TRIALS <= trials < MIN_TRIALS and hits / trials <= before - COLLAPSE_DROP:
-            kept = 0
-        hits += kept * evidence.hits
-        evidence = evidence.but(trials=round(kept * evidence.trials + trials, 3), hits=round(hits, 3), tried_at=now)
-    if decode_s := sum(w.decode_s for w in work):
-        kept = fade(now - evidence.decoded_at)
-        plain_s = kept * evidence.plain_s + sum(w.plain_s for w in work)
-        evidence = evidence.but(decode_s=kept * evidence.decode_s + decode_s, plain_s=plain_s, decoded_at=now)
-    return evidence
+    trials = sum(each.trials for each in counts)
+    if trials:
+        hits = sum(each.hits for each in counts)
+        kept = _share_of_old_trials(stats, trials, hits, now)
+        stats = stats.replace(
+            trials=round(kept * stats.trials + trials, 3), hits=round(kept * stats.hits + hits, 3), tried_at=now
+        )
+    decode_s = sum(each.decode_s for each in counts)
+    if decode_s:
+        kept = decay(now - stats.decoded_at)
+        plain_s = kept * stats.plain_s + sum(each.plain_s for each in counts)
+        stats = stats.replace(decode_s=kept * stats.decode_s + decode_s, plain_s=plain_s, decoded_at=now)
+    return stats
 
 
-def follow_trend(seen: Observation, trend: Trend, k: int, now: float) -> Trend:
-    """Counts stop at K, and the speed-up depends on it, so each K starts its own."""
+def _share_of_old_trials(stats: AcceptanceStats, trials: float, hits: float, now: float) -> float:
+    """The weight that the stored trials keep beside `trials` new ones."""
+    # After a collapse, a fresh sample fills sooner than the old one would decay.
+    if COLLAPSE_TRIALS <= trials < MIN_TRIALS and hits / trials <= (acceptance_rate(stats) or 0) - COLLAPSE_DROP:
+        return 0
+    kept = decay(now - stats.tried_at)
+    # Engines stop drafting when acceptance collapses, and the many trials from before must not drown the few since.
+    # So the old ones weigh no more than at a steady rate of trials: kept + kept^2 + ... = kept / (1 - kept) passes.
+    if kept < 1 and stats.trials:
+        kept = min(kept, trials * kept / (1 - kept) / stats.trials)
+    floor = (MIN_TRIALS - trials) / stats.trials if stats.trials else 0
+    return min(1, max(kept, floor))
+
+
+def update_trend(observed: Observation, trend: Trend, k: int, now: float) -> Trend:
+    """Adds the counts of the pods that run at `k`. Counts and speed-up depend on K, so a new K starts from none."""
     if k != trend.k:
         trend = Trend(k=k)
-    readings = [pod.reading for pod in seen.ready if pod.current and (pod.reading.policy or Policy(k=k)).k == k]
-    work = [reading.work for reading in readings if reading.work]
-    trials, decode_s = sum(w.trials for w in work), sum(w.decode_s for w in work)
+    readings = [pod.reading for pod in observed.ready if pod.current and (pod.reading.policy or Policy(k=k)).k == k]
+    counts = [reading.work for reading in readings if reading.work]
+    trials = sum(each.trials for each in counts)
+    decode_s = sum(each.decode_s for each in counts)
     if not k or not (trials or decode_s):
         return trend
-    faded = fade(now - trend.at, TREND_HALF_LIFE_S)
-    kept = min(1, max(faded, (TREND_TRIALS - trials) / trend.trials if trend.trials else 0))
+    decayed = decay(now - trend.at, TREND_HALF_LIFE_S)
+    floor = (TREND_TRIALS - trials) / trend.trials if trend.trials else 0
+    kept = min(1, max(decayed, floor))
     levels = trend.levels
-    if counted := [reading.levels[:k] for reading in readings if reading.levels]:
-        older = [kept * count for count in levels or [0] * k]
-        levels = tuple(round(sum(counts), 2) for counts in zip_longest(older, *counted, fillvalue=0))
+    new_levels = [reading.levels[:k] for reading in readings if reading.levels]
+    if new_levels:
+        old_levels = [kept * count for count in levels or [0] * k]
+        levels = tuple(round(sum(level), 2) for level in zip_longest(old_levels, *new_levels, fillvalue=0))
     return Trend(
         k=k,
         trials=round(kept * trend.trials + trials, 3),
-        hits=round(kept * trend.hits + sum(w.hits for w in work), 3),
+        hits=round(kept * trend.hits + sum(each.hits for each in counts), 3),
         levels=levels,
-        decode_s=faded * trend.decode_s + decode_s,
-        plain_s=faded * trend.plain_s + sum(w.plain_s for w in work),
+        decode_s=decayed * trend.decode_s + decode_s,
+        plain_s=decayed * trend.plain_s + sum(each.plain_s for each in counts),
         at=now,
     )
 
 
-def fade(elapsed_s: float, half_life_s: float = HALF_LIFE_S) -> float:
+def decay(elapsed_s: float, half_life_s: float = HALF_LIFE_S) -> float:
+    """The weight left to a count of this age: 0.5 ^ (elapsed_s / half_life_s)."""
     return math.pow(0.5, max(0, elapsed_s) / half_life_s)
 
 
-def acceptance(evidence: AcceptanceStats | Trend) -> float | None:
-    # A scrape can fall between the updates of the two counters.
-    return min(1, evidence.hits / evidence.trials) if evidence.trials >= MIN_TRIALS else None
+def acceptance_rate(stats: AcceptanceStats | Trend) -> float | None:
+    """How often the draft's first choice was right: hits / trials. None on too few trials."""
+    # A scrape can fall between the updates of the two counters, so the ratio is capped.
+    return min(1, stats.hits / stats.trials) if stats.trials >= MIN_TRIALS else None
 
 
 def uncertainty(rate: float, trials: float) -> float:
-    """Two standard errors."""
+    """Two standard errors of a rate that was measured on so many trials."""
     return 2 * math.sqrt(rate * (1 - rate) / trials)
 
 
-def measured_speedup(evidence: AcceptanceStats | Trend) -> float | None:
-    return evidence.plain_s / evidence.decode_s if evidence.decode_s else None
+def measured_speedup(stats: AcceptanceStats | Trend) -> float | None:
+    """The time that plain decoding would have taken, over the time that decoding took."""
+    return stats.plain_s / stats.decode_s if stats.decode_s else None
 
 
-def level_cost(seen: Observation) -> float | None:
-    costs = [pod.reading.level_cost for pod in seen.ready if pod.current and pod.reading.level_cost is not None]
+def level_cost(observed: Observation) -> float | None:
+    """The mean, over the current pods, of what one more draft level adds to a step as a share of a plain step."""
+    costs = [pod.reading.level_cost for pod in observed.ready if pod.current and pod.reading.level_cost is not None]
     return fmean(costs) if costs else None
 
 
-def kv_usage(seen: Observation) -> float | None:
-    usage = [pod.reading.load.kv_usage for pod in seen.ready if pod.reading.load]
+def kv_usage(observed: Observation) -> float | None:
+    """The mean share of the KV pool in use, over the ready pods."""
+    usage = [pod.reading.load.kv_usage for pod in observed.ready if pod.reading.load]
     return fmean(usage) if usage else None

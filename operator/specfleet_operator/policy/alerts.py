@@ -1,55 +1,80 @@
-"""What firing alerts do. Each sets one bound, worked out when it first acts and lifted when it ends."""
+"""What firing alerts do. Each sets one bound, a floor on the replicas or a ceiling on K.
+
+The bound is worked out when the alert first acts and lifted when it ends, so a repeated alert does nothing more.
+"""
 
 import math
 
 from specfleet_api.resource import Alert, AlertAction, Control, Spec
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.speculation_k import adapts
-from specfleet_operator.policy.state import Change, Effect, PolicyState
+from specfleet_operator.policy.state import AlertEffect, Change, PolicyState
 
 SCALE_UP_SHARE = 0.25
+"""The share of replicas that a scale-up alert adds. It adds at least one."""
 
 
-def respond(spec: Spec, seen: Observation, state: PolicyState, now: float) -> tuple[PolicyState, list[Change]]:
-    firing = {alert.fingerprint: alert for alert in seen.alerts if alert.firing(now)}
-    resolved = {alert.fingerprint for alert in seen.alerts if alert.resolved}
+def respond(spec: Spec, observed: Observation, state: PolicyState, now: float) -> tuple[PolicyState, list[Change]]:
+    """Sets the bounds of alerts that have begun to fire, and lifts those of alerts that have ended."""
+    firing = {alert.fingerprint: alert for alert in observed.alerts if alert.firing(now)}
+    # Ends come second, so that one alert can take over from another without a gap.
+    state, began = _set_bounds(spec, observed, state, firing)
+    state, ended = _lift_bounds(spec, observed, state, firing)
+    return state, [*began, *ended]
+
+
+def _set_bounds(
+    spec: Spec, observed: Observation, state: PolicyState, firing: dict[str, Alert]
+) -> tuple[PolicyState, list[Change]]:
     changes = []
     for key, alert in firing.items():
-        known, obstacle = state.effects.get(key), _obstacle(spec, alert.action)
+        known = state.effects.get(key)
+        obstacle = _why_ineffective(spec, alert.action)
+        # An alert that has been answered is looked at again only if it could not act then, and can now.
         if known and (known.bound is not None or obstacle or spec.control is not Control.ACTIVE):
             continue
-        idle, cause = Effect(name=alert.name, action=alert.action), f"alert {alert.name} is firing"
+        no_effect = AlertEffect(name=alert.name, action=alert.action)
+        cause = f"alert {alert.name} is firing"
         if obstacle:
-            state = state.but(effects=state.effects | {key: idle})
+            state = state.replace(effects=state.effects | {key: no_effect})
             changes.append(Change("Alert", f"{cause}, and {alert.action} has no effect: {obstacle}"))
             continue
-        effect = idle.but(bound=_bound(spec, seen, state, alert))
+        effect = no_effect.replace(bound=_bound(spec, observed, state, alert))
         acted = _with_effects(spec, state, state.effects | {key: effect})
-        change = _change(spec, state, acted, alert.action, cause)
+        change = _change(spec, state, acted, action=alert.action, cause=cause)
         if spec.control is Control.ACTIVE:
             state = acted
         else:
-            state = state.but(effects=state.effects | {key: idle})
+            state = state.replace(effects=state.effects | {key: no_effect})
             change = Change("Advise", f"{change.action}, {change.reason}")
         changes.append(change)
-
-    # Ends come second, so that one alert can take over from another without a gap.
-    for key, effect in state.effects.items():
-        if key in firing and (effect.bound is None or not _obstacle(spec, effect.action)):
-            continue
-        before, rest = state, {other: kept for other, kept in state.effects.items() if other != key}
-        if key in firing:
-            state = _with_effects(spec, state, rest | {key: effect.but(bound=None)})
-            ending = f"no longer has an effect, since {_obstacle(spec, effect.action)}"
-        else:
-            state = _with_effects(spec, state, rest)
-            ending = "has resolved" if key in resolved else "has expired"
-        if effect.bound is not None:
-            changes.append(_change(spec, before, state, effect.action, f"alert {effect.name} {ending}"))
     return state, changes
 
 
-def _obstacle(spec: Spec, action: AlertAction) -> str | None:
+def _lift_bounds(
+    spec: Spec, observed: Observation, state: PolicyState, firing: dict[str, Alert]
+) -> tuple[PolicyState, list[Change]]:
+    resolved = {alert.fingerprint for alert in observed.alerts if alert.resolved}
+    changes = []
+    for key, effect in state.effects.items():
+        obstacle = _why_ineffective(spec, effect.action)
+        if key in firing and (effect.bound is None or not obstacle):
+            continue
+        before = state
+        others = {other: kept for other, kept in state.effects.items() if other != key}
+        if key in firing:
+            state = _with_effects(spec, state, others | {key: effect.replace(bound=None)})
+            ending = f"no longer has an effect, since {obstacle}"
+        else:
+            state = _with_effects(spec, state, others)
+            ending = "has resolved" if key in resolved else "has expired"
+        if effect.bound is not None:
+            changes.append(_change(spec, before, state, action=effect.action, cause=f"alert {effect.name} {ending}"))
+    return state, changes
+
+
+def _why_ineffective(spec: Spec, action: AlertAction) -> str | None:
+    """What in the spec keeps this action from having an effect, if anything."""
     if action is AlertAction.SCALE_UP:
         return None if spec.autoscaling else "autoscaling is not set"
     if adapts(spec):
@@ -57,8 +82,8 @@ def _obstacle(spec: Spec, action: AlertAction) -> str | None:
     return f"speculation.mode is {spec.speculation.mode}" if spec.draft else "the spec names no draft model"
 
 
-def _bound(spec: Spec, seen: Observation, state: PolicyState, alert: Alert) -> int:
-    """It does not build on another alert's, since one trouble often fires several."""
+def _bound(spec: Spec, observed: Observation, state: PolicyState, alert: Alert) -> int:
+    """The floor or ceiling that an alert sets. It does not build on another's: one trouble often fires several."""
     if alert.action is AlertAction.FALLBACK:
         return 0
     if alert.action is AlertAction.REDUCE_K:
@@ -66,30 +91,40 @@ def _bound(spec: Spec, seen: Observation, state: PolicyState, alert: Alert) -> i
     assert spec.autoscaling
     if state.scale.floor:  # the ready pods may be those that another alert added
         return state.scale.floor
-    serving = max(min(len(seen.ready), state.scale.replicas or 0), spec.autoscaling.min_replicas)
+    serving = max(min(len(observed.ready), state.scale.replicas or 0), spec.autoscaling.min_replicas)
     return min(serving + max(1, math.ceil(serving * SCALE_UP_SHARE)), spec.autoscaling.max_replicas)
 
 
-def _with_effects(spec: Spec, state: PolicyState, effects: dict[str, Effect]) -> PolicyState:
-    bounds = [(e.action is AlertAction.SCALE_UP, e.bound) for e in effects.values() if e.bound is not None]
-    ceiling = min((bound for scales, bound in bounds if not scales), default=None)
-    floor = max((bound for scales, bound in bounds if scales), default=0)
-    scale = state.scale.but(floor=floor)
-    if spec.autoscaling and (least := min(floor, spec.autoscaling.max_replicas)) > (scale.replicas or 0):
-        scale = scale.untimed().but(replicas=least)
-    return state.but(effects=effects, depth=state.depth.but(ceiling=ceiling), scale=scale)
+def _with_effects(spec: Spec, state: PolicyState, effects: dict[str, AlertEffect]) -> PolicyState:
+    """Stores the effects, and puts the strictest bound of each kind in force."""
+    bounds = [(effect.action, effect.bound) for effect in effects.values() if effect.bound is not None]
+    ceiling = min((bound for action, bound in bounds if action is not AlertAction.SCALE_UP), default=None)
+    floor = max((bound for action, bound in bounds if action is AlertAction.SCALE_UP), default=0)
+    scale = state.scale.replace(floor=floor)
+    if spec.autoscaling:
+        least = min(floor, spec.autoscaling.max_replicas)
+        if least > (scale.replicas or 0):
+            scale = scale.without_timers().replace(replicas=least)
+    return state.replace(effects=effects, depth=state.depth.replace(ceiling=ceiling), scale=scale)
 
 
-def _change(spec: Spec, before: PolicyState, after: PolicyState, action: AlertAction, cause: str) -> Change:
+def _change(spec: Spec, before: PolicyState, after: PolicyState, *, action: AlertAction, cause: str) -> Change:
+    """Describes what the start or the end of an alert did."""
     if action is AlertAction.SCALE_UP:
         if after.scale.replicas != before.scale.replicas:
             return Change("ScaleUp", f"replicas {before.scale.replicas} -> {after.scale.replicas}: {cause}")
-        if not (bounds := spec.autoscaling):
+        bounds = spec.autoscaling
+        if not bounds:
             return Change("Alert", cause)
         least = min(max(after.scale.floor, bounds.min_replicas), bounds.max_replicas)
         return Change("Alert", f"{cause}; the load now sets the replicas, from {least} to {bounds.max_replicas}")
-    old, new = before.depth.in_force, after.depth.in_force
+    old = before.depth.in_force
+    new = after.depth.in_force
     if old == new:
         return Change("Alert", f"{cause}; K stays at {new}")
-    name = "FallBack" if new == 0 else "Resume" if old == 0 else "RaiseK" if new > old else "LowerK"
-    return Change(name, f"K {old} -> {new}: {cause}")
+    reason = f"K {old} -> {new}: {cause}"
+    if new == 0:
+        return Change("FallBack", reason)
+    if old == 0:
+        return Change("Resume", reason)
+    return Change("RaiseK" if new > old else "LowerK", reason)

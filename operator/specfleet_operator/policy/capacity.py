@@ -1,58 +1,77 @@
-"""What one replica can carry within the SLO. Near saturation latency gives little warning, so it is remembered."""
+"""Learns the throughput that one replica can carry within the SLO.
+
+Near saturation, latency gives little warning, so scale-down relies on what was measured before.
+"""
 
 from typing import Any
 
 from specfleet_api.resource import Spec
-from specfleet_operator.observe.snapshot import digest
-from specfleet_operator.policy.acceptance import acceptance
-from specfleet_operator.policy.demand import AIM, Demand
-from specfleet_operator.policy.state import AcceptanceStats, Capacity, FallbackState, KState, Scale, TrafficStats
-from specfleet_operator.policy.traffic import draining, filling, objectives, served
+from specfleet_operator.kube.manifests import digest
+from specfleet_operator.policy.acceptance import acceptance_rate
+from specfleet_operator.policy.demand import SLO_AIM, Demand
+from specfleet_operator.policy.state import AcceptanceStats, Capacity, FallbackCause, KState, ScaleState, TrafficStats
+from specfleet_operator.policy.traffic import backlog_growing, backlog_shrinking, objectives, tokens_per_replica_s
 
 ACCEPTANCE_STEP = 0.25
+"""The width of a regime: a band of acceptance rates that share one learnt capacity."""
 SETTLE_S = 30
-"""For this long the smoothed throughput is still that of the last regime."""
-STRAIN_LASTS_S = 12 * 3600
-"""Then fewer replicas are tried again, since the requests may have become cheaper."""
-_FLEET_SETTINGS: dict[str, Any] = dict.fromkeys(("autoscaling", "control", "replicas", "rollout"), True)
-_FLEET_SETTINGS["gateway"] = {"replicas"}
+"""Nothing is learnt for this long after a change of regime, while the smoothed throughput is still the last one's."""
+OVERLOAD_MEMORY_S = 12 * 3600
+"""How long an overload is remembered. Then fewer replicas are tried again, since requests may have become cheaper."""
+_FLEET_SETTINGS: dict[str, Any] = {
+    "autoscaling": True,
+    "control": True,
+    "replicas": True,
+    "rollout": True,
+    "gateway": {"replicas"},
+}
+"""The fields of the spec that do not affect one replica's capacity. A change to any other discards what was learnt."""
 
 
-def follow_regime(spec: Spec, evidence: AcceptanceStats, depth: KState, scale: Scale, now: float) -> Scale:
+def follow_regime(spec: Spec, stats: AcceptanceStats, k_state: KState, scale: ScaleState, *, now: float) -> ScaleState:
+    """Sets the present regime, and forgets the capacities that no longer hold."""
     if not objectives(spec):
-        return scale.but(basis="", capacities={}, regime=0)
-    if (basis := digest(spec.model_dump(mode="json", exclude=_FLEET_SETTINGS))) != scale.basis:
-        scale = scale.untimed().but(basis=basis, capacities={}, regime_at=now)
+        return scale.replace(basis="", capacities={}, regime=0)
+    basis = digest(spec.model_dump(mode="json", exclude=_FLEET_SETTINGS))
+    if basis != scale.basis:
+        scale = scale.without_timers().replace(basis=basis, capacities={}, regime_at=now)
     # Where a draft gains nothing the engines leave it out by themselves, so that fallback changes no capacity.
-    resting = depth.ceiling == 0 or (depth.k == 0 and depth.rest is not FallbackState.NO_GAIN)
-    rate = acceptance(evidence)
-    regime = 0 if resting or rate is None else round(rate / ACCEPTANCE_STEP)
+    in_fallback = k_state.ceiling == 0 or (k_state.k == 0 and k_state.rest is not FallbackCause.NO_GAIN)
+    rate = acceptance_rate(stats)
+    regime = 0 if in_fallback or rate is None else round(rate / ACCEPTANCE_STEP)
+    regime_at = scale.regime_at if regime == scale.regime else now
     capacities = {
-        key: known if now - known.strained_at < STRAIN_LASTS_S else known.but(strained=None)
+        key: known if now - known.strained_at < OVERLOAD_MEMORY_S else known.replace(strained=None)
         for key, known in scale.capacities.items()
     }
-    return scale.but(regime=regime, regime_at=scale.regime_at if regime == scale.regime else now, capacities=capacities)
+    return scale.replace(regime=regime, regime_at=regime_at, capacities=capacities)
 
 
-def learn(demand: Demand, flow: TrafficStats, scale: Scale, now: float) -> Scale:
+def learn_capacity(demand: Demand, traffic: TrafficStats, scale: ScaleState, now: float) -> ScaleState:
+    """Raises the capacity to a throughput that was well within the SLO, and lowers it to one that put that at risk."""
     if now - scale.regime_at < SETTLE_S:
         return scale
-    if demand.strain is None or (rate := served(flow)) is None or draining(flow):
+    tokens_per_s = tokens_per_replica_s(traffic)
+    if demand.slo_ratio is None or tokens_per_s is None or backlog_shrinking(traffic):
         return scale
     known = scale.capacity
     if demand.at_risk:
-        known = known.but(proven=known.proven and min(known.proven, rate))
-    elif demand.strain <= AIM and not filling(flow):
-        known = known.but(proven=max(known.proven or 0, rate), strained=known.strained and max(known.strained, rate))
-    return _with(scale, known)
+        if known.proven:
+            known = known.replace(proven=min(known.proven, tokens_per_s))
+    elif demand.slo_ratio <= SLO_AIM and not backlog_growing(traffic):
+        known = known.replace(proven=max(known.proven or 0, tokens_per_s))
+        if known.strained:
+            known = known.replace(strained=max(known.strained, tokens_per_s))
+    return _with_capacity(scale, known)
 
 
-def outgrown(flow: TrafficStats, scale: Scale, now: float) -> Scale:
-    """Notes that the load has just added replicas."""
-    if not scale.basis or (rate := served(flow)) is None:
+def record_overload(traffic: TrafficStats, scale: ScaleState, now: float) -> ScaleState:
+    """Notes the throughput at which the load has just added replicas."""
+    tokens_per_s = tokens_per_replica_s(traffic)
+    if not scale.basis or tokens_per_s is None:
         return scale
-    return _with(scale, scale.capacity.but(strained=rate, strained_at=now))
+    return _with_capacity(scale, scale.capacity.replace(strained=tokens_per_s, strained_at=now))
 
 
-def _with(scale: Scale, known: Capacity) -> Scale:
-    return scale.but(capacities=scale.capacities | {scale.regime: known})
+def _with_capacity(scale: ScaleState, known: Capacity) -> ScaleState:
+    return scale.replace(capacities=scale.capacities | {scale.regime: known})

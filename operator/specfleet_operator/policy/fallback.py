@@ -1,117 +1,158 @@
-"""When the draft rests, and when it returns. Each rule gives the new memory and, if it is time to act, the reason."""
+"""When to fall back to plain decoding (K = 0), and when to resume.
+
+Each rule returns the new state and, if it is time to act, the reason.
+"""
 
 from specfleet_api.resource import Spec
-from specfleet_operator.observe.snapshot import Observation, Reading
+from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.acceptance import (
     COLLAPSE_TRIALS,
     MIN_TRIALS,
-    acceptance,
+    acceptance_rate,
     kv_usage,
     measured_speedup,
     uncertainty,
 )
 from specfleet_operator.policy.demand import GROW_ABOVE
-from specfleet_operator.policy.state import AcceptanceStats, FallbackState, KState
+from specfleet_operator.policy.state import AcceptanceStats, FallbackCause, KState
+from specfleet_operator.runtimes.reading import Reading
 
 RECOVERY_MARGIN = 0.05
-MIN_GAIN, MIN_PROMISE = 1.02, 1.05
-"""A measured speed-up under the first is no gain. A predicted one must reach the second to bring the draft back."""
-BETTER_PROMISE = 1.1
+"""How far above `fallbackBelow` acceptance must be to resume, so that K does not flap around the threshold."""
+MIN_SPEEDUP = 1.02
+"""A measured speed-up under this is no gain."""
+MIN_PREDICTED_SPEEDUP = 1.05
+"""The predicted speed-up that ends a fallback for lack of gain."""
+RETRY_PREDICTION_FACTOR = 1.1
 """A prediction that has just proved wrong must grow by this factor before it is believed again."""
-MIN_DECODE_S, FRESH_S = 5, 10
-"""The speed-up counts if it rests on this much decoding, of which the last was this recent."""
-KV_FULL, KV_ROOMY = 0.9, 0.7
-MIN_GAIN_FOR_KV = 1.05
-"""The engine calls in the draft's pages by itself, so a draft that still gains this much takes nothing from anyone."""
-PATIENCE_S = {FallbackState.NO_GAIN: 30, FallbackState.KV: 8}
+MIN_DECODE_S = 5
+"""A measured speed-up counts only if it covers this much decoding."""
+FRESH_S = 10
+"""It also counts only if the last of that decoding was this recent."""
+KV_FULL = 0.9
+"""A replica with waiting requests is short of KV at this usage."""
+KV_ROOMY = 0.7
+"""A shortage of KV is over at this mean usage."""
+MIN_SPEEDUP_FOR_KV = 1.05
+"""The engine reclaims the draft's pages by itself, so a draft that still gains this much takes nothing from anyone."""
+PATIENCE_S = {FallbackCause.NO_GAIN: 30, FallbackCause.KV: 8}
+"""How long each cause must last. Low acceptance acts at once."""
 CALM_S = 10
-"""How long a cause must be over. It doubles with each relapse."""
+"""How long a cause must have been over to resume: CALM_S * 2 ^ relapses."""
 RETRY_S = 600
-"""After this long in fallback a prediction is believed again, and the draft then has as long to show a gain."""
-RELAPSE_S, MAX_RELAPSES = 2 * RETRY_S, 5
+"""After RETRY_S * 2 ^ relapses in fallback, a prediction is believed again. The draft then has RETRY_S to gain."""
+RELAPSE_S = 2 * RETRY_S
+"""A fallback this soon after a recovery is a relapse."""
+MAX_RELAPSES = 5
+"""Bounds the doubling of the delays."""
 
 
-def rest(
-    spec: Spec, seen: Observation, evidence: AcceptanceStats, depth: KState, promise: float | None, now: float
+def check_fallback(
+    spec: Spec,
+    observed: Observation,
+    stats: AcceptanceStats,
+    k_state: KState,
+    *,
+    predicted_speedup: float | None,
+    now: float,
 ) -> tuple[KState, str | None]:
+    """Falls back if acceptance is too low, if speculation gains nothing, or if requests need the draft's KV."""
     threshold = spec.speculation.fallback_below
-    rate = acceptance(evidence) if evidence.trials >= MIN_TRIALS else _collapsed(evidence, threshold)
+    rate = acceptance_rate(stats) if stats.trials >= MIN_TRIALS else _collapsed_rate(stats, threshold)
     if rate is not None and rate < threshold:
-        reason = f"{_measured(rate, evidence)} is under fallbackBelow {threshold:g}"
-        return _rested(depth, FallbackState.ACCEPTANCE, promise, now), reason
+        reason = f"{_rate_text(rate, stats)} is under fallbackBelow {threshold:g}"
+        return _enter_fallback(k_state, FallbackCause.ACCEPTANCE, predicted_speedup, now), reason
 
-    trend, cause = evidence.trend, None
+    trend = stats.trend
     gain = measured_speedup(trend) if trend.decode_s >= MIN_DECODE_S and now - trend.at < FRESH_S else None
+    cause = None
     if threshold > 0 and gain is not None:
-        if gain < MIN_GAIN_FOR_KV and _short_of_kv(seen):
-            cause = FallbackState.KV
-        elif gain < MIN_GAIN and not (depth.rest is FallbackState.NO_GAIN and now - depth.switched_at < RETRY_S):
-            cause = FallbackState.NO_GAIN
-    depth = _timed(depth, cause, now)
-    if cause is None or (lasted_s := now - depth.turning_since) < PATIENCE_S[cause]:
-        return depth, None
-    reason = f"{cause} for {lasted_s:.0f} s, at a speed-up of {gain:.2f}x and KV usage {kv_usage(seen) or 0:.2f}"
-    return _rested(depth, cause, promise, now), reason
+        retrying = k_state.rest is FallbackCause.NO_GAIN and now - k_state.switched_at < RETRY_S
+        if gain < MIN_SPEEDUP_FOR_KV and _short_of_kv(observed):
+            cause = FallbackCause.KV
+        elif gain < MIN_SPEEDUP and not retrying:
+            cause = FallbackCause.NO_GAIN
+    k_state = _time_cause(k_state, cause, now)
+    lasted_s = now - k_state.turning_since
+    if cause is None or lasted_s < PATIENCE_S[cause]:
+        return k_state, None
+    reason = f"{cause} for {lasted_s:.0f} s, at a speed-up of {gain:.2f}x and KV usage {kv_usage(observed) or 0:.2f}"
+    return _enter_fallback(k_state, cause, predicted_speedup, now), reason
 
 
-def recover(
-    spec: Spec, seen: Observation, evidence: AcceptanceStats, depth: KState, promise: float | None, now: float
+def check_recovery(
+    spec: Spec,
+    observed: Observation,
+    stats: AcceptanceStats,
+    k_state: KState,
+    *,
+    predicted_speedup: float | None,
+    now: float,
 ) -> tuple[KState, str | None]:
-    rate, threshold = acceptance(evidence), spec.speculation.fallback_below
-    resumed = depth.but(switched_at=now)
+    """Resumes once the cause of the fallback is over."""
+    rate = acceptance_rate(stats)
+    threshold = spec.speculation.fallback_below
+    resumed = k_state.replace(switched_at=now)
     if threshold == 0:
         return resumed, "fallbackBelow is 0"
-    if depth.rest is FallbackState.ACCEPTANCE:
+    if k_state.rest is FallbackCause.ACCEPTANCE:
         if rate is None:
-            return depth, None
-        margin = max(uncertainty(rate, evidence.trials), min(RECOVERY_MARGIN, (1 - threshold) / 2))
+            return k_state, None
+        margin = max(uncertainty(rate, stats.trials), min(RECOVERY_MARGIN, (1 - threshold) / 2))
         if rate < threshold + margin:
-            return depth, None
-        return resumed, f"{_measured(rate, evidence)} clears fallbackBelow {threshold:g}"
+            return k_state, None
+        return resumed, f"{_rate_text(rate, stats)} clears fallbackBelow {threshold:g}"
     if rate is not None and rate < threshold:
-        return depth.but(rest=FallbackState.ACCEPTANCE, turning=None), None
+        return k_state.replace(rest=FallbackCause.ACCEPTANCE, turning=None), None
 
-    over = None
-    if depth.rest is FallbackState.KV:
+    backoff = 2**k_state.relapses
+    reason = None
+    if k_state.rest is FallbackCause.KV:
         # Autoscaling keeps the usage near its target, and would never make more room than that.
         roomy = max(KV_ROOMY, GROW_ABOVE * spec.autoscaling.kv_usage_target if spec.autoscaling else 0)
-        if (usage := kv_usage(seen)) is not None and usage <= roomy and not _short_of_kv(seen):
-            over = f"KV usage is down to {usage:.2f}"
-    elif rate is not None and promise is not None:
-        forgiven = now - depth.switched_at > RETRY_S * 2**depth.relapses
-        if promise >= max(MIN_PROMISE, 0 if forgiven else BETTER_PROMISE * depth.promised):
-            over = f"{_measured(rate, evidence)} and the level cost predict {promise:.2f}x"
-    depth = _timed(depth, depth.rest if over else None, now)
-    return (resumed, over) if over and now - depth.turning_since >= CALM_S * 2**depth.relapses else (depth, None)
+        usage = kv_usage(observed)
+        if usage is not None and usage <= roomy and not _short_of_kv(observed):
+            reason = f"KV usage is down to {usage:.2f}"
+    elif rate is not None and predicted_speedup is not None:
+        required = MIN_PREDICTED_SPEEDUP
+        if now - k_state.switched_at <= RETRY_S * backoff:
+            required = max(required, RETRY_PREDICTION_FACTOR * k_state.promised)
+        if predicted_speedup >= required:
+            reason = f"{_rate_text(rate, stats)} and the level cost predict {predicted_speedup:.2f}x"
+    k_state = _time_cause(k_state, k_state.rest if reason else None, now)
+    if reason and now - k_state.turning_since >= CALM_S * backoff:
+        return resumed, reason
+    return k_state, None
 
 
-def _collapsed(evidence: AcceptanceStats, threshold: float) -> float | None:
-    """A sample that a plunge has started afresh need not fill, if it is already far enough under the threshold."""
-    if evidence.trials < COLLAPSE_TRIALS or evidence.trend.trials < MIN_TRIALS:
+def _collapsed_rate(stats: AcceptanceStats, threshold: float) -> float | None:
+    """The rate of a small sample that a collapse has started afresh, if it is clearly under the threshold."""
+    if stats.trials < COLLAPSE_TRIALS or stats.trend.trials < MIN_TRIALS:
         return None
-    rate = evidence.hits / evidence.trials
-    return rate if rate + uncertainty(threshold, evidence.trials) < threshold else None
+    rate = stats.hits / stats.trials
+    return rate if rate + uncertainty(threshold, stats.trials) < threshold else None
 
 
-def _rested(depth: KState, cause: FallbackState, promise: float | None, now: float) -> KState:
-    relapsed = depth.switched_at and now - depth.switched_at < RELAPSE_S
-    relapses = min(depth.relapses + 1, MAX_RELAPSES) if relapsed else 0
-    return depth.but(rest=cause, promised=promise or 0, switched_at=now, relapses=relapses)
+def _enter_fallback(k_state: KState, cause: FallbackCause, predicted_speedup: float | None, now: float) -> KState:
+    relapsed = k_state.switched_at and now - k_state.switched_at < RELAPSE_S
+    relapses = min(k_state.relapses + 1, MAX_RELAPSES) if relapsed else 0
+    return k_state.replace(rest=cause, promised=predicted_speedup or 0, switched_at=now, relapses=relapses)
 
 
-def _timed(depth: KState, cause: FallbackState | None, now: float) -> KState:
-    return depth if cause == depth.turning else depth.but(turning=cause, turning_since=now)
+def _time_cause(k_state: KState, cause: FallbackCause | None, now: float) -> KState:
+    """Starts the timer again if the cause is not the one being timed."""
+    return k_state if cause == k_state.turning else k_state.replace(turning=cause, turning_since=now)
 
 
-def _measured(rate: float, evidence: AcceptanceStats) -> str:
-    return f"acceptance {rate:.2f} over {evidence.trials:.0f} trials"
+def _rate_text(rate: float, stats: AcceptanceStats) -> str:
+    return f"acceptance {rate:.2f} over {stats.trials:.0f} trials"
 
 
-def _short_of_kv(seen: Observation) -> bool:
-    """On most replicas, since fallback is for all of them."""
+def _short_of_kv(observed: Observation) -> bool:
+    """Whether most replicas are short of KV. One is not enough, since fallback is for all of them."""
 
     def short(reading: Reading) -> bool:
         blocked = reading.load and reading.load.waiting and reading.load.kv_usage >= KV_FULL
         return bool(blocked or (reading.traffic and reading.traffic.preemptions))
 
-    return 2 * sum(short(pod.reading) for pod in seen.ready) > len(seen.ready)
+    return 2 * sum(short(pod.reading) for pod in observed.ready) > len(observed.ready)

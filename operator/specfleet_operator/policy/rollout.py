@@ -8,18 +8,19 @@ from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.state import Change
 
 
-def make_room(spec: Spec, seen: Observation, making_room: bool) -> tuple[bool, Change | None]:
+def make_room(spec: Spec, observed: Observation, making_room: bool) -> tuple[bool, Change | None]:
     """Whether an old pod must stop before its successor starts. Once so, it stays so until the rollout ends."""
-    if all(pod.current for pod in seen.pods) or spec.rollout.max_unavailable > 0:
+    if all(pod.current for pod in observed.pods) or spec.rollout.max_unavailable > 0:
         return False, None
     if making_room:
         return True, None
-    if pod := blocked(seen.pods):
+    pod = waiting_for_gpu(observed.pods)
+    if pod:
         return True, Change("MakeRoom", f"maxUnavailable 0 -> 1 for this rollout: pod {pod.name} finds no free GPU")
     return False, None
 
 
-def blocked(pods: Sequence[Pod]) -> Pod | None:
+def waiting_for_gpu(pods: Sequence[Pod]) -> Pod | None:
     """A new pod that waits for the GPU of an old one."""
     old = [pod for pod in pods if not pod.current]
     return next((pod for pod in pods if pod.current and any(_would_fit_in_place_of(pod, one) for one in old)), None)
@@ -32,5 +33,6 @@ def _would_fit_in_place_of(new: Pod, old: Pod) -> bool:
     lacking = {name.rstrip(".") for name in re.findall(r"Insufficient ([\w./-]+)", new.unschedulable or "")}
     if GPU not in lacking or any(new.requests.get(name) != old.requests.get(name) for name in lacking - {GPU}):
         return False
-    (new_gpus, old_gpus) = (int(pod.requests.get(GPU, 0)) for pod in (new, old))
+    new_gpus = int(new.requests.get(GPU, 0))
+    old_gpus = int(old.requests.get(GPU, 0))
     return 0 < new_gpus <= old_gpus and new_gpus * new.nodes <= old_gpus * old.nodes

@@ -1,136 +1,173 @@
-"""K, and who probes in fallback."""
+"""Chooses K, the deepest that an engine may draft, and the replica that probes the draft in fallback.
+
+Every bar is higher for lowering K than for raising it, since an engine can draft less than K but never more.
+"""
 
 from specfleet_api.goodput import speedup
 from specfleet_api.resource import Spec, SpeculationMode
-from specfleet_operator.observe.snapshot import Observation, Pod, digest
+from specfleet_operator.kube.manifests import digest
+from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy import fallback
-from specfleet_operator.policy.acceptance import acceptance, level_cost, uncertainty
-from specfleet_operator.policy.state import AcceptanceStats, Change, FallbackState, KState
+from specfleet_operator.policy.acceptance import acceptance_rate, level_cost, uncertainty
+from specfleet_operator.policy.state import AcceptanceStats, Change, FallbackCause, KState, Trend
 
-RECOVERY_MARGIN = fallback.RECOVERY_MARGIN
-SETTLE_S = 8
+RAISE_SETTLE_S = 8
+"""How long K must have been too low before it moves."""
 LOWER_SETTLE_S = 20
-"""How long K must have been too low, or too high, before it moves."""
-RELOWER_SETTLE_S, NEW_TRAFFIC = 600, 0.2
-"""A K that measurements chose waits longer to be lowered, unless acceptance has since fallen by this much."""
+"""How long K must have been too high before it moves."""
+RELOWER_SETTLE_S = 600
+"""The same for a K that measurements chose, while the traffic stays the same."""
+NEW_TRAFFIC_DROP = 0.2
+"""The traffic counts as new once acceptance has fallen by this much since K was chosen."""
 MIN_STEPS = 32
-BUSY_SHARE, RARE_SHARE = 0.15, 0.04
-"""K is too low if the first share of drafts reach its last level. It belongs where fewer than the second do."""
+"""The counts by level are used once they cover this many drafts."""
+BUSY_SHARE = 0.15
+"""K is too low if this share of drafts reach its last level."""
+RARE_SHARE = 0.04
+"""K belongs at the first level that fewer than this share of drafts reach."""
 MIN_GAIN_TO_RAISE = 1.02
+"""Without counts by level, K is raised only if that multiplies the predicted speed-up by this much."""
 MIN_GAIN_TO_LOWER = 1.04
-"""Every bar is higher for lowering, since the engine can draft less than K but never more."""
-
+"""The same for lowering K."""
 PROBE_PATIENCE_S = 15
+"""How long a prober may report no trial before a busier replica takes over."""
 
 
 def adapts(spec: Spec) -> bool:
+    """Whether the operator chooses K."""
     return spec.draft is not None and spec.speculation.mode is SpeculationMode.ADAPTIVE
 
 
-def best_depth(rate: float, cost: float, max_k: int) -> int:
-    """The depth beyond which there is no gain."""
+def best_k(rate: float, cost: float, max_k: int) -> int:
+    """The length of chain with the highest predicted speed-up."""
     return max(range(1, max_k + 1), key=lambda k: speedup(rate, k, cost))
 
 
-def follow_spec(spec: Spec, evidence: AcceptanceStats, depth: KState) -> tuple[KState, Change | None]:
-    wish = spec.speculation
-    basis = digest([wish.mode, wish.k, evidence.models])
-    if basis != depth.basis:
-        k = 0 if spec.draft is None or wish.mode is SpeculationMode.DISABLED else wish.k
-        cause = f"the spec has mode {wish.mode}, k {wish.k} and " + (spec.draft.model if spec.draft else "no draft")
-        fresh = KState(k=k, basis=basis, ceiling=depth.ceiling)
-        moved = depth.basis and fresh.in_force != depth.in_force
-        return fresh, Change("SetK", f"K {depth.in_force} -> {fresh.in_force}: {cause}") if moved else None
-    if depth.k > wish.max_k:
-        return _moved(depth, wish.max_k, "SetK", f"maxK is {wish.max_k}")
-    return depth, None
+def follow_spec(spec: Spec, stats: AcceptanceStats, k_state: KState) -> tuple[KState, Change | None]:
+    """Starts K again when the mode, `k` or a model has changed, and holds it under `maxK`."""
+    speculation = spec.speculation
+    basis = digest([speculation.mode, speculation.k, stats.models])
+    if basis != k_state.basis:
+        k = 0 if spec.draft is None or speculation.mode is SpeculationMode.DISABLED else speculation.k
+        fresh = KState(k=k, basis=basis, ceiling=k_state.ceiling)
+        if not k_state.basis or fresh.in_force == k_state.in_force:
+            return fresh, None
+        draft = spec.draft.model if spec.draft else "no draft"
+        cause = f"the spec has mode {speculation.mode}, k {speculation.k} and {draft}"
+        return fresh, Change("SetK", f"K {k_state.in_force} -> {fresh.in_force}: {cause}")
+    if k_state.k > speculation.max_k:
+        return _move(k_state, speculation.max_k, "SetK", f"maxK is {speculation.max_k}")
+    return k_state, None
 
 
 def tune(
-    spec: Spec, seen: Observation, evidence: AcceptanceStats, depth: KState, now: float
+    spec: Spec, observed: Observation, stats: AcceptanceStats, k_state: KState, *, now: float
 ) -> tuple[KState, Change | None]:
+    """Falls back, resumes, or moves K, as the measurements suggest."""
     if not adapts(spec):
-        return depth, None
-    rate, cost = acceptance(evidence), level_cost(seen)
-    best = spec.speculation.k if rate is None or cost is None else best_depth(rate, cost, spec.speculation.max_k)
-    promise = None if rate is None or cost is None else speedup(rate, best, cost)
-    if depth.k == 0:
-        if (
-            depth.rest is FallbackState.ACCEPTANCE
-        ):  # the sample still holds trials from the collapse, so `best` is too low
+        return k_state, None
+    rate = acceptance_rate(stats)
+    cost = level_cost(observed)
+    best = spec.speculation.k
+    predicted = None
+    if rate is not None and cost is not None:
+        best = best_k(rate, cost, spec.speculation.max_k)
+        predicted = speedup(rate, best, cost)
+
+    if k_state.k == 0:
+        if k_state.rest is FallbackCause.ACCEPTANCE:
+            # The sample still holds trials from the collapse, so `best` is too low.
             best = max(best, spec.speculation.k)
-        depth, reason = fallback.recover(spec, seen, evidence, depth, promise, now)
-        return _moved(depth.but(tuned_for=None), best, "Resume", reason) if reason else (depth, None)
-    depth, reason = fallback.rest(spec, seen, evidence, depth, promise, now)
+        k_state, reason = fallback.check_recovery(spec, observed, stats, k_state, predicted_speedup=predicted, now=now)
+        if reason:
+            return _move(k_state.replace(tuned_for=None), best, "Resume", reason)
+        return k_state, None
+    k_state, reason = fallback.check_fallback(spec, observed, stats, k_state, predicted_speedup=predicted, now=now)
     if reason:
-        return _moved(depth, 0, "FallBack", reason)
-    if cost is None or depth.in_force < depth.k:
-        return depth, None
-
-    k, reason = _wanted(evidence, depth.k, cost, spec.speculation.max_k)
-    raising = k > depth.k
-    if k == depth.k:
-        return depth.but(off_since=None), None
-    if depth.off_since is None or raising != depth.raising:
-        return depth.but(off_since=now, raising=raising), None
-    rate = evidence.trend.hits / evidence.trend.trials
-    same_traffic = depth.tuned_for is not None and rate > depth.tuned_for - NEW_TRAFFIC
-    if same_traffic and not raising and rate ** (depth.k // 2) >= RARE_SHARE:
-        # Only the load keeps the drafts short. The engines see to that, and K would have to rise again after it.
-        return depth.but(off_since=None), None
-    if now - depth.off_since < (SETTLE_S if raising else RELOWER_SETTLE_S if same_traffic else LOWER_SETTLE_S):
-        return depth, None
-    return _moved(depth.but(tuned_for=rate), k, "RaiseK" if raising else "LowerK", reason)
+        return _move(k_state, 0, "FallBack", reason)
+    if cost is None or k_state.in_force < k_state.k:
+        return k_state, None
+    return _adjust(stats.trend, k_state, cost=cost, max_k=spec.speculation.max_k, now=now)
 
 
-def _wanted(evidence: AcceptanceStats, k: int, cost: float, max_k: int) -> tuple[int, str]:
+def _adjust(trend: Trend, k_state: KState, *, cost: float, max_k: int, now: float) -> tuple[KState, Change | None]:
+    """Moves K once it has been clearly too low, or clearly too high, for long enough."""
+    k, reason = _wanted_k(trend, k_state.k, cost, max_k)
+    if k == k_state.k:
+        return k_state.replace(off_since=None), None
+    raising = k > k_state.k
+    if k_state.off_since is None or raising != k_state.raising:
+        return k_state.replace(off_since=now, raising=raising), None
+
+    rate = trend.hits / trend.trials
+    same_traffic = k_state.tuned_for is not None and rate > k_state.tuned_for - NEW_TRAFFIC_DROP
+    if raising:
+        settle_s = RAISE_SETTLE_S
+    elif not same_traffic:
+        settle_s = LOWER_SETTLE_S
+    elif rate ** (k_state.k // 2) >= RARE_SHARE:
+        # Acceptance would still carry drafts to half of K, so only the load keeps them short.
+        # The engines see to that, and K would have to rise again after it.
+        return k_state.replace(off_since=None), None
+    else:
+        settle_s = RELOWER_SETTLE_S
+    if now - k_state.off_since < settle_s:
+        return k_state, None
+    return _move(k_state.replace(tuned_for=rate), k, "RaiseK" if raising else "LowerK", reason)
+
+
+def _wanted_k(trend: Trend, k: int, cost: float, max_k: int) -> tuple[int, str]:
     """The K to move to, and why. It is `k` itself unless that is clearly wrong."""
-    trend = evidence.trend
-    if (rate := acceptance(trend)) is None:
+    rate = acceptance_rate(trend)
+    if rate is None:
         return k, ""
-    best, measured = best_depth(rate, cost, max_k), f"acceptance {rate:.2f} over {trend.trials:.0f} trials"
+    best = best_k(rate, cost, max_k)
+    measured = f"acceptance {rate:.2f} over {trend.trials:.0f} trials"
     if trend.levels and trend.levels[0] >= MIN_STEPS:
+        # The share of drafts that reach each level. Counts stop at K, and past it each level keeps `rate` of them.
         reach = [count / trend.levels[0] for count in trend.levels]
-        last = reach[-1]
-        while len(reach) < max_k:  # counts stop at K
+        reach_of_k = reach[-1]
+        while len(reach) < max_k:
             reach.append(reach[-1] * rate)
-        counted = next((level for level, share in enumerate(reach, 1) if share < RARE_SHARE), max_k)
-        # Past K the counts are a guess that knows nothing of cost, so the chain limits the step.
-        wanted = min(max(best, min(counted, max(2 * best + 1, k + 2))), max_k)
-        clear = last >= BUSY_SHARE if wanted > k else wanted <= k // 2
-        reason = f"{measured}, level cost {cost:.2f}, and {last:.0%} of drafts reach level {k}"
+        first_rare_level = next((level for level, share in enumerate(reach, 1) if share < RARE_SHARE), max_k)
+        # Past K the shares are a guess that knows nothing of cost, so the best chain limits the step.
+        step_limit = max(2 * best + 1, k + 2)
+        wanted = min(max(best, min(first_rare_level, step_limit)), max_k)
+        clear = reach_of_k >= BUSY_SHARE if wanted > k else wanted <= k // 2
+        reason = f"{measured}, level cost {cost:.2f}, and {reach_of_k:.0%} of drafts reach level {k}"
         return (wanted if clear else k), reason
 
-    # Without counts, a chain stands in for the engine's trees.
+    # Without counts, a chain stands in for the engine's trees. K stays if it is best for some rate within the error.
     error = uncertainty(rate, trend.trials)
-    plausible = best_depth(max(0, rate - error), cost, max_k) <= k <= best_depth(min(1, rate + error), cost, max_k)
-    present, better = speedup(rate, k, cost), speedup(rate, best, cost)
+    plausible = best_k(max(0, rate - error), cost, max_k) <= k <= best_k(min(1, rate + error), cost, max_k)
+    present = speedup(rate, k, cost)
+    better = speedup(rate, best, cost)
     clear = not plausible and better / present >= (MIN_GAIN_TO_RAISE if best > k else MIN_GAIN_TO_LOWER)
     if best > k and trend.levels:  # the engines count, and hardly draft even to this K
         clear = False
-    return (
-        best if clear else k
-    ), f"{measured} and level cost {cost:.2f} predict {better:.2f}x instead of {present:.2f}x"
+    reason = f"{measured} and level cost {cost:.2f} predict {better:.2f}x instead of {present:.2f}x"
+    return (best if clear else k), reason
 
 
-def _moved(depth: KState, k: int, action: str, reason: str) -> tuple[KState, Change | None]:
-    """Under an alert's ceiling, K goes on being learnt, and a move is a decision only if the pods would see it."""
-    moved = depth.but(k=k, off_since=None, turning=None)
-    old, new = depth.in_force, moved.in_force
+def _move(k_state: KState, k: int, action: str, reason: str) -> tuple[KState, Change | None]:
+    """Sets K. Under an alert's ceiling K goes on being learnt, and a move is a decision only if pods would see it."""
+    moved = k_state.replace(k=k, off_since=None, turning=None)
+    old = k_state.in_force
+    new = moved.in_force
     return moved, Change(action, f"K {old} -> {new}: {reason}") if old != new else None
 
 
-def choose_prober(spec: Spec, seen: Observation, evidence: AcceptanceStats, depth: KState, now: float) -> KState:
+def choose_prober(spec: Spec, observed: Observation, stats: AcceptanceStats, k_state: KState, *, now: float) -> KState:
     """In fallback, one ready replica tries the draft. The duty moves on if that one gets no traffic and others do."""
-    if not adapts(spec) or depth.in_force > 0 or not seen.ready:
-        return depth.but(prober=None)
-    best = max(seen.ready, key=lambda pod: (pod.current, _decode_s(pod), pod.reading.problem is None))
-    prober = next((pod for pod in seen.ready if pod.name == depth.prober), None)
+    if not adapts(spec) or k_state.in_force > 0 or not observed.ready:
+        return k_state.replace(prober=None)
+    best = max(observed.ready, key=lambda pod: (pod.current, _decode_s(pod), pod.reading.problem is None))
+    prober = next((pod for pod in observed.ready if pod.name == k_state.prober), None)
     if prober and prober.current >= best.current:
-        silent = now - max(evidence.tried_at, depth.prober_since) > PROBE_PATIENCE_S
+        silent = now - max(stats.tried_at, k_state.prober_since) > PROBE_PATIENCE_S
         if not (silent and _decode_s(best) > _decode_s(prober) == 0):
-            return depth
-    return depth.but(prober=best.name, prober_since=now)
+            return k_state
+    return k_state.replace(prober=best.name, prober_since=now)
 
 
 def _decode_s(pod: Pod) -> float:

@@ -1,4 +1,9 @@
-"""What the policy remembers between passes, and what it hands back. Times are seconds since the epoch."""
+"""What the policy remembers between passes, and the decision that it hands back. Times are seconds since the epoch.
+
+The state is stored in `status.state`, where each field's name in camel case is its key. Those keys are released, so
+no field may be renamed: it would silently take its default after an upgrade. Losing `pod_settings` rolls the fleet,
+and losing `swap.serving` skips a draft's canary.
+"""
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -9,111 +14,129 @@ from pydantic import Field, ValidationError
 from specfleet_api.policy import Policy
 from specfleet_api.resource import AlertAction, Draft, Model, Status
 from specfleet_api.settings import DraftChoice
-from specfleet_operator.observe.snapshot import Cause
+from specfleet_operator.causes import Cause
 
 
-class Memory(Model):
-    def but(self, **changes: Any) -> Self:
+class StateModel(Model):
+    """An immutable part of the stored state."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
         assert changes.keys() <= type(self).model_fields.keys()
         return self.model_copy(update=changes)
 
 
-class Trend(Memory):
-    """Counts with a longer memory, all made at one K."""
+class Trend(StateModel):
+    """Speculation counts with a longer memory than `AcceptanceStats`, all made at one K. K is tuned on these."""
 
     k: int = 0
     trials: float = 0
     hits: float = 0
     levels: tuple[float, ...] | None = None
-    """Trials at each level, to K. None if no pod counts them."""
+    """Trials at each level of the draft, up to K. None if no pod counts them."""
     decode_s: float = 0
     plain_s: float = 0
     at: float = 0
+    """When counts were last added."""
 
 
-class AcceptanceStats(Memory):
-    """Counts pooled over the replicas, with older ones fading."""
+class AcceptanceStats(StateModel):
+    """`SpeculationCounts` summed over the replicas, with exponential decay. Fallback is decided on these."""
 
     models: str = ""
-    """A digest of the models that they were measured on."""
+    """A digest of the target and the draft that they were measured on."""
     trials: float = 0
     hits: float = 0
     tried_at: float = 0
+    """When trials were last added."""
     decode_s: float = 0
     plain_s: float = 0
     decoded_at: float = 0
+    """When decoding time was last added."""
     trend: Trend = Trend()
 
 
-class TrafficStats(Memory):
-    """The requests of all replicas, with older ones fading. Empty while there are none."""
+class TrafficStats(StateModel):
+    """`Traffic` summed over the replicas, with exponential decay. Empty while there are no requests."""
 
     at: float = 0
+    """When traffic was last added."""
     pods: int = 0
+    """The replicas that reported it then."""
     seconds: float = 0
+    """The time that the counts cover."""
     pod_seconds: float = 0
+    """That time, summed over the replicas."""
     arrived: float = 0
     finished: float = 0
     tokens: float = 0
     long_finished: float = 0
     long_tokens: float = 0
-    """These two fade slowly, and give the usual length of a reply."""
+    """These two decay slowly, and their ratio is the usual length of a reply."""
     latencies: dict[str, dict[str, float]] = Field(default_factory=dict)
     """For each objective, the requests in each bucket that has any, by its bounds as `low:high`."""
 
 
-class FallbackState(StrEnum):
-    """Why the draft rests."""
+class FallbackCause(StrEnum):
+    """Why K is 0. The values are stored, and shown in the condition Speculating."""
 
     ACCEPTANCE = "acceptance was too low"
     NO_GAIN = "speculation measured no gain"
     KV = "requests needed the draft's KV"
 
 
-class KState(Memory):
+class KState(StateModel):
+    """K, the timers that delay its moves, and the history of fallback."""
+
     k: int = 0
-    """What the spec and the measurements ask for."""
+    """What the spec and the measurements ask for. 0 is fallback."""
     ceiling: int | None = None
-    """What alerts allow."""
+    """The largest K that alerts allow."""
     basis: str = ""
-    """A digest of the settings from which K started."""
+    """A digest of the settings from which K started. When they change, K starts again."""
     raising: bool = False
     off_since: float | None = None
     """Since when K has been clearly too low (if `raising`) or too high."""
     tuned_for: float | None = None
-    """The acceptance at which measurements last moved K."""
-    rest: FallbackState = FallbackState.ACCEPTANCE
-    turning: FallbackState | None = None
+    """The acceptance rate at which measurements last moved K."""
+    rest: FallbackCause = FallbackCause.ACCEPTANCE
+    """The cause of the last fallback."""
+    turning: FallbackCause | None = None
+    """The cause that is being timed: one that calls for fallback or, in fallback, one that is over."""
     turning_since: float = 0
-    """Since when `turning` has spoken for fallback or, in fallback, has been over."""
     promised: float = 0
-    """The speed-up that was predicted when the draft last rested."""
+    """The speed-up that was predicted when the last fallback began."""
     switched_at: float = 0
-    """When the draft last rested or resumed."""
+    """When fallback last began or ended."""
     relapses: int = 0
     """Fallbacks in a row that came soon after a recovery."""
     prober: str | None = None
+    """In fallback, the one pod that still tries the draft."""
     prober_since: float = 0
     advised: int | None = None
+    """Under Advisory control, the K that was last advised."""
     advised_at: float = 0
     """When that advice was last due."""
 
     @property
     def in_force(self) -> int:
+        """The K that the engines get."""
         return self.k if self.ceiling is None else min(self.k, self.ceiling)
 
 
-class Capacity(Memory):
-    """The tokens a second of one replica."""
+class Capacity(StateModel):
+    """What has been learnt of one replica's throughput, in tokens a second."""
 
     proven: float | None = None
     """The most that it has made well within the SLO."""
     strained: float | None = None
-    """What it made when the load last added replicas."""
+    """What it made when an overload last added replicas."""
     strained_at: float = 0
 
 
-class Scale(Memory):
+class ScaleState(StateModel):
+    """The number of replicas, the timers that delay its changes, and the learnt capacity."""
+
     replicas: int | None = None
     floor: int = 0
     """The fewest that alerts allow."""
@@ -125,6 +148,7 @@ class Scale(Memory):
     peaks: tuple[tuple[int, float], ...] = ()
     """Higher counts that it asked for within the scaleDownDelay, each with when it ceased to."""
     shrunk_at: float = 0
+    """When the load last removed replicas."""
     loading_at: float | None = None
     """When a pod was last seen to load."""
     checked_at: float | None = None
@@ -132,31 +156,40 @@ class Scale(Memory):
     basis: str = ""
     """A digest of the settings under which `capacities` were measured."""
     capacities: dict[int, Capacity] = Field(default_factory=dict)
-    """By regime: acceptance in quarters, and 0 without a draft at work."""
+    """By regime."""
     regime: int = 0
+    """The acceptance rate in quarters, or 0 without a draft at work. A replica's capacity depends on it."""
     regime_at: float = 0
+    """When the regime last changed."""
     handover_s: int = 0
     """The last scaleDownDelay, kept for when autoscaling is removed."""
     hold_until: float | None = None
+    """Once autoscaling has been removed, the count does not fall before this time."""
     advised: int | None = None
+    """Under Advisory control, the count that was last advised."""
     advised_at: float = 0
+    """When that advice was last due."""
 
     @property
     def capacity(self) -> Capacity:
+        """The capacity in the present regime."""
         return self.capacities.get(self.regime) or Capacity()
 
     @property
-    def strained(self) -> float | None:
-        """What was too much with a better draft is too much now."""
+    def overload_tokens_per_s(self) -> float | None:
+        """The throughput at which a replica is known to be overloaded.
+
+        Where the present regime has no figure, what was too much with a better draft is too much now.
+        """
         rates = [known.strained for regime, known in self.capacities.items() if regime >= self.regime]
         return self.capacity.strained or min(filter(None, rates), default=None)
 
-    def untimed(self) -> Self:
-        """With no delay running."""
-        return self.but(needed=None, enough=None, checked_at=None, peaks=())
+    def without_timers(self) -> Self:
+        """A copy in which no delay is running, up or down."""
+        return self.replace(needed=None, enough=None, checked_at=None, peaks=())
 
 
-class Effect(Memory):
+class AlertEffect(StateModel):
     """What one firing alert does."""
 
     name: str
@@ -165,39 +198,47 @@ class Effect(Memory):
     """The fewest replicas, or the largest K. None if the spec keeps the alert from acting."""
 
 
-class Trial(Memory):
-    """The one pod that has been told of a new draft."""
+class DraftCanary(StateModel):
+    """The one pod that tries a new draft before the others get it."""
 
     draft: Draft
     pod: str
     restarts: int
+    """The pod's restart count when it was chosen."""
 
 
-class Swap(Memory):
+class SwapState(StateModel):
+    """Which draft serves, and how far a change of draft has got."""
+
     basis: str = ""
     """A digest of the target that `serving` is for."""
     serving: Draft | None = None
-    trial: Trial | None = None
+    """The draft in force. It follows the spec's once the canary has loaded that."""
+    trial: DraftCanary | None = None
     starts: tuple[tuple[str, Draft], ...] = ()
     """By `target_key`, newest first: the draft that a pod starts with. Pods of an older template need theirs."""
     restart: str = ""
     """A digest of the last draft for which pods had to be replaced."""
 
 
-class PolicyState(Memory):
+class PolicyState(StateModel):
+    """All that is stored in `status.state`."""
+
     evidence: AcceptanceStats = AcceptanceStats()
     flow: TrafficStats = TrafficStats()
     depth: KState = KState()
-    scale: Scale = Scale()
-    effects: dict[str, Effect] = Field(default_factory=dict)
+    scale: ScaleState = ScaleState()
+    effects: dict[str, AlertEffect] = Field(default_factory=dict)
     """By the alert's fingerprint."""
-    swap: Swap = Swap()
+    swap: SwapState = SwapState()
     making_room: bool = False
+    """Whether, in this rollout, an old pod stops before its successor starts."""
     pod_settings: str = ""
     """A digest of the spec's part in the pod template, as last applied. Empty before the first apply."""
 
     @classmethod
-    def recall(cls, status: Status) -> "PolicyState":
+    def load(cls, status: Status) -> Self:
+        """Reads the stored state. One that cannot be read counts as none."""
         try:
             return cls.model_validate(status.state or {})
         except ValidationError:
@@ -206,12 +247,16 @@ class PolicyState(Memory):
 
 @dataclass(frozen=True)
 class Change:
+    """One thing that the policy did. It becomes an entry in `status.decisions`, and an Event."""
+
     action: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What one pass wants of the pods, and the state for the next pass."""
+
     state: PolicyState
     policy: Policy
     replicas: int
@@ -223,4 +268,5 @@ class Decision:
     """By pod: the draft that it is to be told to load."""
 
     def policy_for(self, pod: str) -> Policy:
+        """The policy of one pod. Only the prober's differs from `policy`."""
         return replace(self.policy, probe=pod == self.state.depth.prober)

@@ -1,28 +1,40 @@
-"""Builds the gateway's and the draft pool's objects, by `child_key`. Their pods are engine pods, changed. No I/O."""
+"""Builds the gateway's workload, its PodDisruptionBudget, and the rights with which it finds the engines."""
 
-from specfleet_api.policy import POLICY_ENV
-from specfleet_api.resource import Spec, SpeculativeDeployment, Target, seconds
-from specfleet_api.settings import CONTROL_TOKEN_ENV
-from specfleet_operator.kube.names import BUDGET, DRAFT, GATEWAY, labels
-from specfleet_operator.observe.snapshot import Manifest, Observation
-from specfleet_operator.policy.rollout import blocked
-from specfleet_operator.render.merge import merge, users_overlay
-from specfleet_operator.render.pod import LISTEN, SETTINGS_ANNOTATION, escaped, pod_template
+from specfleet_api.resource import Gateway, SpeculativeDeployment, seconds
+from specfleet_api.settings import GRPC_PORT, HTTP_PORT
+from specfleet_operator.kube.manifests import Manifest, escape_variables
+from specfleet_operator.kube.names import GATEWAY, PDB, labels
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.render.merge import pod_template_overlay
+from specfleet_operator.render.parts import (
+    api_key_variables,
+    base_template,
+    container_ports,
+    deployment_body,
+    env_overlay,
+    merge_all,
+    tracing_variables,
+)
+from specfleet_operator.runtimes.specfleet import LISTEN_ARGS
 
 _RBAC = "rbac.authorization.k8s.io"
 
 
-def gateway_children(deployment: SpeculativeDeployment, image: str, seen: Observation) -> dict[str, Manifest]:
-    if not (gateway := deployment.spec.gateway):
+def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Observation) -> dict[str, Manifest]:
+    """The bodies of the gateway's objects, by `child_key`. Empty if the spec has no gateway."""
+    gateway = deployment.spec.gateway
+    if not gateway:
         return {}
-    name, namespace = deployment.metadata.name, deployment.metadata.namespace
-    account, own = f"{name}-{GATEWAY}", labels(name, GATEWAY)
+    name = deployment.metadata.name
+    namespace = deployment.metadata.namespace
+    account = f"{name}-{GATEWAY}"
+    pod_labels = labels(name, GATEWAY)
     rules = [
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": ["apps"], "resources": ["replicasets"], "verbs": ["get"]},
         {"apiGroups": ["apps"], "resources": ["deployments"], "resourceNames": [name], "verbs": ["get"]},
     ]
-    budget = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    pdb = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
     children: dict[str, Manifest] = {
         "ServiceAccount": {},
         "Role": {"apiVersion": f"{_RBAC}/v1", "rules": rules},
@@ -31,61 +43,22 @@ def gateway_children(deployment: SpeculativeDeployment, image: str, seen: Observ
             "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": account},
             "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace}],
         },
-        BUDGET: {
+        PDB: {
             "apiVersion": "policy/v1",
-            "spec": budget | ({} if seen.other_gateway_budget else {"selector": {"matchLabels": own}}),
+            "spec": pdb | ({} if observed.other_gateway_pdb else {"selector": {"matchLabels": pod_labels}}),
         },
-        "Deployment": _deployment(own, gateway.replicas, _gateway_pod(deployment, image)),
+        "Deployment": deployment_body(
+            pod_labels, _gateway_template(deployment, gateway, image), replicas=gateway.replicas
+        ),
     }
     return {f"{GATEWAY}/{kind}": body for kind, body in children.items()}
 
 
-def pool_children(deployment: SpeculativeDeployment, image: str, token: str, seen: Observation) -> dict[str, Manifest]:
-    name, spec = deployment.metadata.name, deployment.spec
-    if not (spec.draft and (pool := spec.pool)):
-        return {}
-    device = pool.device or spec.device
-    alike = Spec(
-        target=Target(model=spec.draft.model),
-        device=device,
-        resources=pool.resources,
-        hub_token_secret=spec.hub_token_secret,
-        model_cache=spec.model_cache,
-        pod_template=spec.pod_template if pool.pod_template is None else pool.pod_template,
-    )
-    flags = {
-        "revision": spec.draft.revision,
-        "quantization": spec.draft.quantization,
-        "target": spec.target.model,
-        "target-revision": spec.target.revision,
-        "dtype": spec.target.dtype,
-        "max-model-len": spec.target.max_model_len,
-        "device": device,
-        "kv-size": pool.kv_size,
-    }
-    args = [*(f"--{flag}={value}" for flag, value in flags.items() if value), "--", spec.draft.model]
-    template = _recast(pod_template(name, alike, image, token, None), name, DRAFT, args, POLICY_ENV)
-    make_room = bool(blocked(seen.draft_workers))
-    return {f"{DRAFT}/Deployment": _deployment(labels(name, DRAFT), pool.replicas, template, make_room)}
-
-
-def kept(live: Manifest) -> Manifest:
-    """A Deployment as it stands."""
-    return {"apiVersion": "apps/v1", "spec": live["spec"]}
-
-
-def _gateway_pod(deployment: SpeculativeDeployment, image: str) -> Manifest:
-    """It holds a ServiceAccount's token, so of `podTemplate` it takes only what pulling the image needs."""
-    name, spec, gateway = deployment.metadata.name, deployment.spec, deployment.spec.gateway
-    assert gateway
-    alike = Spec(
-        target=Target(model=spec.target.model),
-        device="cpu",
-        resources=gateway.resources,
-        rollout=spec.rollout,
-        api_key_secret=spec.api_key_secret,
-        tracing=spec.tracing,
-    )
+def _gateway_template(deployment: SpeculativeDeployment, gateway: Gateway, image: str) -> Manifest:
+    """The pod holds a ServiceAccount's token, so of `podTemplate` it takes only what pulling the image needs."""
+    name = deployment.metadata.name
+    spec = deployment.spec
+    pod_labels = labels(name, GATEWAY)
     args = [
         f"--deployment={deployment.metadata.namespace}/{name}",
         f"--model={spec.target.model}",
@@ -96,29 +69,23 @@ def _gateway_pod(deployment: SpeculativeDeployment, image: str) -> Manifest:
         f"--hold-timeout={seconds(gateway.hold_timeout)}",
         *(["--require-api-key"] if spec.api_key_secret else []),
     ]
-    template = _recast(pod_template(name, alike, image, "", None), name, GATEWAY, args, POLICY_ENV, CONTROL_TOKEN_ENV)
-    template["spec"]["containers"][0]["name"] = GATEWAY
+    container = {
+        "name": GATEWAY,
+        "image": image,
+        "command": ["specfleet", "gateway"],
+        "args": [*LISTEN_ARGS, *map(escape_variables, args)],
+        "ports": container_ports(http=HTTP_PORT, grpc=GRPC_PORT),
+    }
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     pod = {
         "serviceAccountName": f"{name}-{GATEWAY}",
         "automountServiceAccountToken": True,
-        "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": labels(name, GATEWAY)}}],
-        "imagePullSecrets": users_overlay(spec).get("spec", {}).get("imagePullSecrets", []),
+        "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": pod_labels}}],
+        "imagePullSecrets": pod_template_overlay(spec.pod_template).get("spec", {}).get("imagePullSecrets", []),
     }
-    return merge(template, {"spec": pod})
-
-
-def _recast(template: Manifest, name: str, component: str, args: list[str], *unwanted: str) -> Manifest:
-    (container,) = template["spec"]["containers"]
-    container |= {"command": ["specfleet", component], "args": escaped([*LISTEN, *args])}
-    container["env"] = [variable for variable in container["env"] if variable["name"] not in unwanted]
-    container["ports"] = [port for port in container["ports"] if port["name"] != "control"]
-    del template["metadata"]["annotations"][SETTINGS_ANNOTATION]
-    return merge(template, {"metadata": {"labels": labels(name, component)}})
-
-
-def _deployment(own: dict[str, str], replicas: int, template: Manifest, make_room: bool = False) -> Manifest:
-    """Given room, no pod stops before its successor is ready, so a draft that cannot load leaves the old at work."""
-    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": int(make_room)}}
-    spec = {"replicas": replicas, "selector": {"matchLabels": own}, "strategy": strategy, "revisionHistoryLimit": 2}
-    return {"apiVersion": "apps/v1", "spec": spec | {"template": template}}
+    return merge_all(
+        # A gateway has no control token, so a new one does not restart it.
+        base_template(pod_labels, container, resources=gateway.resources, gpus=0, rollout=spec.rollout, token=""),
+        env_overlay(GATEWAY, [*tracing_variables(spec), *api_key_variables(spec)]),
+        {"spec": pod},
+    )

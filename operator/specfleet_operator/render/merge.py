@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from specfleet_api.resource import Spec
+from specfleet_operator.kube.manifests import Manifest, escape_variables
 from specfleet_operator.kube.names import ENGINE
-from specfleet_operator.observe.snapshot import Manifest
 
 _MERGE_KEYS = {"containers": "name", "env": "name", "volumes": "name", "volumeMounts": "mountPath"}
+"""The lists that merge entry by entry, and the field that identifies an entry."""
 
 
 def merge(base: Manifest, overlay: Manifest) -> Manifest:
@@ -14,30 +14,36 @@ def merge(base: Manifest, overlay: Manifest) -> Manifest:
     return base | {key: _merged(key, base.get(key), value) for key, value in overlay.items()}
 
 
-def _merged(field: str, ours: Any, theirs: Any) -> Any:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return merge(ours, theirs)
-    if not (isinstance(ours, list) and isinstance(theirs, list)):
-        return theirs
-    if key := _MERGE_KEYS.get(field):
-        items, added = ({item[key]: item for item in side} for side in (ours, theirs))
-        # A variable is replaced whole, or it could have both a value and a valueFrom.
-        return [*(items | added if field == "env" else merge(items, added)).values()]
-    return [*ours, *(item for item in theirs if item not in ours)] if field == "tolerations" else theirs
+def _merged(field: str, base: Any, overlay: Any) -> Any:
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        return merge(base, overlay)
+    if not (isinstance(base, list) and isinstance(overlay, list)):
+        return overlay
+    if field == "tolerations":
+        return [*base, *(item for item in overlay if item not in base)]
+    if field not in _MERGE_KEYS:
+        return overlay
+    key = _MERGE_KEYS[field]
+    items = {item[key]: item for item in base}
+    added = {item[key]: item for item in overlay}
+    # A variable is replaced whole, or it could have both a value and a valueFrom.
+    merged = items | added if field == "env" else merge(items, added)
+    return list(merged.values())
 
 
-def users_overlay(spec: Spec) -> Manifest:
-    overlay = without_nulls(spec.pod_template or {})
+def pod_template_overlay(pod_template: Manifest | None) -> Manifest:
+    """Prepares a spec's `podTemplate` for merging: its container gets its name, and its variables are escaped."""
+    overlay = without_nulls(pod_template or {})
     for container in overlay.get("spec", {}).get("containers", []):
         container.setdefault("name", ENGINE)
         for variable in container.get("env", []):
-            if "value" in variable:  # Kubernetes would expand $(NAME), which could copy a token
-                variable["value"] = variable["value"].replace("$", "$$")
+            if "value" in variable:
+                variable["value"] = escape_variables(variable["value"])
     return overlay
 
 
 def without_nulls(manifest: Manifest) -> Manifest:
-    """A copy. A key with nothing after it in YAML is null, and means the same as no key."""
+    """A deep copy without null values. A key with nothing after it in YAML is null, and means the same as no key."""
 
     def copy(value: Any) -> Any:
         if isinstance(value, dict):

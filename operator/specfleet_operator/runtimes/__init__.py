@@ -1,1 +1,1 @@
-"""What the operator knows about each inference server that it can run."""
+"""What the operator knows about the inference server in a pod: how to start it, read its metrics and control it."""

@@ -6,61 +6,66 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from specfleet_api.resource import GROUP, KIND, VERSION, DecisionRecord, SpeculativeDeployment, Status
-from specfleet_operator.alerts import store
-from specfleet_operator.kube.client import MANAGER, ApiError, Kube
-from specfleet_operator.kube.resource_cache import Record
-from specfleet_operator.observe.snapshot import Manifest, digest
+from specfleet_operator.alerts.store import store_alerts
+from specfleet_operator.kube.client import MANAGER, ApiError, KubeClient
+from specfleet_operator.kube.manifests import Manifest, digest
+from specfleet_operator.kube.resource_cache import ResourceCache
 
 log = logging.getLogger(__name__)
 
 _WARNINGS = {"FallBack", "MakeRoom", "Restore"}
-_ANNOUNCE_WITHIN = timedelta(minutes=10)
-"""Well inside an Event's life, or a restarted operator would bring back those that have expired."""
+"""The actions whose Event has the type Warning."""
+_EVENT_WITHIN = timedelta(minutes=10)
+"""Older decisions get no Event. It is well inside an Event's life, or a restart would bring expired ones back."""
 
 
-class Reporter:
-    def __init__(self, kube: Kube) -> None:
-        self.record = Record(kube)
-        self.decided: Counter[str] = Counter()
-        """The decisions that this process has announced, by action."""
+class StatusWriter:
+    """Stores one resource's status, creates the Events of its decisions, and drops its expired alerts."""
+
+    def __init__(self, kube: KubeClient, cache: ResourceCache) -> None:
+        self.decision_counts: Counter[str] = Counter()
+        """The Events that this process has created, by action."""
         self._kube = kube
-        self._announced: set[str] = set()
-        self._all_announced: object = None
+        self._cache = cache
+        self._created_events: set[str] = set()
+        self._events_complete_for: object = None
+        """The resource's uid and decisions when every Event was last known to exist."""
 
-    async def report(self, deployment: SpeculativeDeployment, status: Status) -> None:
+    async def write(self, deployment: SpeculativeDeployment, status: Status) -> None:
         metadata = deployment.metadata
-        await self.record.write(deployment, status)
-        if self._all_announced != (metadata.uid, status.decisions):
-            await self._announce_recent(deployment, status)
-            self._all_announced = (metadata.uid, status.decisions)
+        await self._cache.write(deployment, status)
+        if self._events_complete_for != (metadata.uid, status.decisions):
+            await self._create_events(deployment, status)
+            self._events_complete_for = (metadata.uid, status.decisions)
         if any(alert.expires_at <= datetime.now(UTC) for alert in deployment.status.alerts or ()):
-            await store.store(self._kube, metadata.namespace, metadata.name)
+            await store_alerts(self._kube, metadata.namespace, metadata.name)
 
-    async def _announce_recent(self, deployment: SpeculativeDeployment, status: Status) -> None:
+    async def _create_events(self, deployment: SpeculativeDeployment, status: Status) -> None:
         # Events come from the stored decisions and are named after them, so a crash neither loses nor repeats one.
-        recent = [record for record in status.decisions if datetime.now(UTC) - record.time < _ANNOUNCE_WITHIN]
+        recent = [record for record in status.decisions if datetime.now(UTC) - record.time < _EVENT_WITHIN]
         made = (_event(deployment, record, recent[:index].count(record)) for index, record in enumerate(recent))
         events = {event["metadata"]["name"]: event for event in made}
-        self._announced &= events.keys()
+        self._created_events &= events.keys()
         for name, event in events.items():
-            if name not in self._announced:
-                await self._announce(event)
-                self._announced.add(name)
+            if name not in self._created_events:
+                await self._create_event(event)
+                self._created_events.add(name)
 
-    async def _announce(self, event: Manifest) -> None:
+    async def _create_event(self, event: Manifest) -> None:
         try:
             await self._kube.create(event)
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
         else:
-            self.decided[event["reason"]] += 1
+            self.decision_counts[event["reason"]] += 1
             log.info("%(namespace)s/%(name)s: %(message)s", event["involvedObject"] | {"message": event["message"]})
 
 
 def _event(deployment: SpeculativeDeployment, record: DecisionRecord, repeat: int) -> Manifest:
-    """`repeat` tells apart equal decisions of the same second."""
-    metadata, fields = deployment.metadata, record.to_manifest()
+    """Builds a decision's Event. `repeat` tells apart equal decisions of the same second."""
+    metadata = deployment.metadata
+    fields = record.to_manifest()
     name = f"{metadata.name}.{digest([metadata.uid, fields, repeat])}"
     subject = {"namespace": metadata.namespace, "name": metadata.name, "uid": metadata.uid}
     return {

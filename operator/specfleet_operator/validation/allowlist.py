@@ -1,11 +1,11 @@
-"""What a resource may ask for beyond a restricted pod. Images have their own list."""
+"""The operator's allow-list: what a resource may ask for beyond a restricted pod. Images have their own list."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Allowed:
-    """Closed by default. Each entry may be a pattern, in which `*` matches anything."""
+class Allowlist:
+    """The chart's `engine.allowed*` values. Each is empty by default, and in an entry `*` matches anything."""
 
     service_accounts: tuple[str, ...] = ()
     host_paths: tuple[str, ...] = ()

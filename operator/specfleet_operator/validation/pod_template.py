@@ -1,49 +1,23 @@
-"""Refuses a spec that would give its writer more than a restricted engine pod.
-
-Everything that `podTemplate` may hold is listed here. Whatever is not, a field of a later Kubernetes too, is refused.
-"""
+"""Refuses a spec that would give its author more than a restricted engine pod, and says what to do instead."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, get_args
 
-from specfleet_api.resource import COMPONENT_LABEL, GROUP, Spec
-from specfleet_api.settings import STUCK_ENV
-from specfleet_operator.kube.names import CACHE_VOLUME, ENGINE, SCRATCH_VOLUME, SHM_VOLUME
-from specfleet_operator.observe.snapshot import Stall
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from specfleet_api.resource import Spec
+from specfleet_operator.causes import Stall
 from specfleet_operator.render.merge import without_nulls
-from specfleet_operator.validation.allowlist import Allowed
-from specfleet_operator.validation.schema import TEXT, Check, Value, all_of, list_of, map_of, object_of
+from specfleet_operator.validation.allowlist import Allowlist
+from specfleet_operator.validation.models import CONFLICT, PodTemplate
+from specfleet_operator.validation.rules import SECRETS_RULE, ClaimName, HostPath
 
-# Others can run code (LD_PRELOAD, PYTHONPATH, CC), send the hub token away (HF_ENDPOINT, SSL_CERT_FILE)
-# or take devices (NVIDIA_VISIBLE_DEVICES).
-ENV = (
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy", "TZ", "LANG", "LC_ALL"),
-    *("HF_HUB_OFFLINE", "HF_HUB_DISABLE_*", "HF_HUB_*_TIMEOUT", "HF_HUB_VERBOSITY", "HF_XET_HIGH_PERFORMANCE"),
-    *("*_NUM_THREADS", "OMP_PROC_BIND", "OMP_PLACES", "OMP_WAIT_POLICY", "TOKENIZERS_PARALLELISM"),
-    *("PYTORCH_*ALLOC_CONF", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "NCCL_DEBUG", "TRANSFORMERS_VERBOSITY"),
-    STUCK_ENV,
-)
-# Runtimes and webhooks read labels and annotations, with or without a prefix, and add containers, Secrets, cloud
-# identities, networks and devices for them.
-LABELS = ("app", "version", "team", "owner", "environment", "app.kubernetes.io/*")
-ANNOTATIONS = (
-    "prometheus.io/*",
-    "checksum/*",
-    "kubectl.kubernetes.io/restartedAt",
-    "cluster-autoscaler.kubernetes.io/safe-to-evict",
-    "karpenter.sh/do-not-disrupt",
-)
-RUNTIME_CLASSES = ("nvidia",)
-# Mounting a claim hands its files to the pod's group. Whoever makes a claim offers it by giving it such a name.
-CLAIMS = ("models", "models-*", "*-models", "model-cache", "*-model-cache")
-# A mount elsewhere could cover the engine's code with a downloaded file.
-MOUNT_ROOTS = ("/mnt", "/models", "/data")
-_OUR_LABELS = (f"{GROUP}/*", COMPONENT_LABEL, "pod-template-hash")
-_OUR_ENV = ("SPECFLEET_*", "HF_TOKEN")
-_SECRETS = "a Secret reaches a pod only through hubTokenSecret and apiKeySecret"
-_INSTEAD = {
+_HOST_PATH: TypeAdapter[Any] = TypeAdapter(HostPath)
+_CLAIM_NAME: TypeAdapter[Any] = TypeAdapter(ClaimName)
+_POD_TEMPLATE = TypeAdapter(PodTemplate)
+
+_REMEDIES = {
     "image": "use spec.image",
     "resources": "use spec.resources",
     "terminationGracePeriodSeconds": "use spec.rollout.drainTimeout",
@@ -51,163 +25,87 @@ _INSTEAD = {
     "serviceAccount": "use serviceAccountName",
     **dict.fromkeys(("command", "args"), "the engine's settings are fields of the spec"),
     **dict.fromkeys(("initContainers", "ephemeralContainers"), "a pod runs only the engine"),
-    **dict.fromkeys(("secret", "secretKeyRef", "envFrom", "projected", "csi"), _SECRETS),
+    **dict.fromkeys(("secret", "secretKeyRef", "envFrom", "projected", "csi"), SECRETS_RULE),
 }
-_SHOWN = 5
+"""By the name of a field that may not be set."""
+_TYPE_COMPLAINTS = {
+    "string_type": "must be a string; put it in quotes",
+    "model_type": "must be a map",
+    "dict_type": "must be a map",
+    "list_type": "must be a list",
+}
+"""Pydantic's type errors in the words of YAML."""
+_SHOWN_PROBLEMS = 5
+_PROBLEM_CHARS = 400
+
+_Location = tuple[int | str, ...]
 
 
-def check_spec(spec: Spec, allowed: Allowed) -> None:
-    """Raises `Stall`."""
+def check_spec(spec: Spec, allowlist: Allowlist) -> None:
+    """Raises `Stall` if the model cache or a pod template asks for what is not allowed."""
+
+    def check(reason: str, adapter: TypeAdapter[Any], path: str, value: object) -> None:
+        try:
+            adapter.validate_python(value, context=allowlist)
+        except ValidationError as error:
+            raise Stall(reason, _summary(path, value, error)) from None
+
     cache = spec.model_cache
     if cache and cache.host_path:
-        _refuse("HostPathNotAllowed", _host_path(allowed)("modelCache.hostPath", cache.host_path))
+        check("HostPathNotAllowed", _HOST_PATH, "modelCache.hostPath", cache.host_path)
     if cache and cache.claim_name:
-        _refuse("ClaimNotAllowed", _claim(allowed)("modelCache.claimName", cache.claim_name))
+        check("ClaimNotAllowed", _CLAIM_NAME, "modelCache.claimName", cache.claim_name)
     for path, owner in (("podTemplate", spec), ("draft.pool.podTemplate", spec.pool)):
         if owner and owner.pod_template:
-            template = without_nulls(owner.pod_template)
-            _refuse("PodTemplateNotAllowed", _template(allowed, template)(path, template))
+            check("PodTemplateNotAllowed", _POD_TEMPLATE, path, without_nulls(owner.pod_template))
 
 
-def _refuse(reason: str, found: Iterator[str]) -> None:
-    if problems := [problem[:400] for problem in found]:
-        more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
-        raise Stall(reason, ". ".join([*problems[:_SHOWN], *more]))
+def _summary(root: str, document: object, error: ValidationError) -> str:
+    """The first few problems, in the order in which the document has them."""
+    problems = sorted(error.errors(), key=lambda problem: _position(document, problem["loc"]))
+    shown = [_describe(root, problem)[:_PROBLEM_CHARS] for problem in problems[:_SHOWN_PROBLEMS]]
+    if len(problems) > _SHOWN_PROBLEMS:
+        shown.append(f"and {len(problems) - _SHOWN_PROBLEMS} more")
+    return ". ".join(shown)
 
 
-def _template(allowed: Allowed, template: Mapping[str, Any]) -> Check:
-    pod = template.get("spec")
-    has_account = isinstance(pod, dict) and _matches(pod.get("serviceAccountName"), allowed.service_accounts)
-    label = all_of(
-        Value(lambda key: not _matches(key, _OUR_LABELS), "is a label that the operator sets"),
-        _listed("Labels", *LABELS, *allowed.labels),
-    )
-    annotation = all_of(
-        Value(lambda key: not key.startswith(f"{GROUP}/"), "is the operator's"),
-        _listed("Annotations", *ANNOTATIONS, *allowed.annotations),
-    )
-    priority = Value(lambda name: not _matches(name, ["system-*"]), "is kept for the cluster's own pods")
-    identity = _object(**_IDENTITY, fsGroup=_NOT_ROOT, supplementalGroups=list_of(_NOT_ROOT), fsGroupChangePolicy=TEXT)
-    spec = _object(
-        **dict.fromkeys(("nodeSelector", "affinity", "topologySpreadConstraints"), _anything),
-        **dict.fromkeys(("schedulerName", "dnsPolicy", "dnsConfig", "hostAliases"), _anything),
-        **dict.fromkeys(("hostNetwork", "hostPID", "hostIPC"), _only(False)),
-        tolerations=list_of(_anything),
-        runtimeClassName=_listed("RuntimeClasses", *RUNTIME_CLASSES, *allowed.runtime_classes),
-        priorityClassName=all_of(priority, _listed("PriorityClasses", *allowed.priority_classes)),
-        imagePullSecrets=list_of(_object(name=_listed("PullSecrets", *allowed.pull_secrets))),
-        serviceAccountName=_listed("ServiceAccounts", "default", *allowed.service_accounts),
-        automountServiceAccountToken=_anything if has_account else _only(False),
-        securityContext=identity,
-        volumes=list_of(_volume(allowed), key="name"),
-        containers=list_of(_container(allowed), key="name", default=ENGINE),
-    )
-    return _object(metadata=_object(labels=map_of(label), annotations=map_of(annotation)), spec=spec)
+def _position(value: Any, location: _Location) -> list[int]:
+    """The index of each step on the way to a value. A map's key has the same position as its value."""
+    position = []
+    for step in location:
+        if isinstance(value, dict) and step in value:
+            position.append(list(value).index(step))
+        elif isinstance(step, int):
+            position.append(step)
+        else:
+            break
+        value = value[step]
+    return position
 
 
-def _volume(allowed: Allowed) -> Check:
-    fields = _object(
-        name=TEXT,
-        emptyDir=_anything,
-        configMap=_object(name=_config_map(allowed), **dict.fromkeys(("items", "defaultMode", "optional"), _anything)),
-        persistentVolumeClaim=_object(claimName=_claim(allowed), readOnly=_anything),
-        hostPath=_object(path=_host_path(allowed), type=TEXT),
-    )
-
-    def one_source(path: str, volume: Any) -> Iterator[str]:
-        """A volume with the name of one of ours is merged into it, and keeps our source."""
-        name, sources = volume.get("name"), volume.keys() - {"name"}
-        if name == CACHE_VOLUME:
-            yield f"{path}: the volume {name} is the operator's; use spec.modelCache, or another name"
-        elif name in (SCRATCH_VOLUME, SHM_VOLUME) and sources - {"emptyDir"}:
-            yield f"{path}: the volume {name} is the operator's and stays an emptyDir; use another name"
-        elif len(sources) > 1:
-            yield f"{path} may have only one source, and has {' and '.join(sorted(sources))}"
-
-    return all_of(fields, one_source)
+def _describe(root: str, problem: ErrorDetails) -> str:
+    location = problem["loc"]
+    if problem["type"] == "extra_forbidden":
+        remedy = _REMEDIES.get(str(location[-1])) or f"allowed here: {', '.join(_fields_at(location[:-1]))}"
+        return f"{_path(root, location)} may not be set; {remedy}"
+    if problem["type"] == CONFLICT:
+        return _path(root, location) + problem["msg"]
+    if problem["type"] == "value_error" and location[-1:] == ("[key]",):  # pydantic's mark for the key of a map
+        location = location[:-2]
+    complaint = _TYPE_COMPLAINTS.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+    return f"{_path(root, location)}: {json.dumps(problem['input'], ensure_ascii=False):.120} {complaint}"
 
 
-def _container(allowed: Allowed) -> Check:
-    name = all_of(
-        Value(lambda name: name == STUCK_ENV or not _matches(name, _OUR_ENV), f"is set by the operator; {_SECRETS}"),
-        _listed("Env", *ENV, *allowed.env),
-    )
-    key = _object(name=_config_map(allowed), key=TEXT, optional=_anything)
-    variable = _object(name=name, value=TEXT, valueFrom=_object(fieldRef=_anything, configMapKeyRef=key))
-    place = Value(
-        lambda path: any(f"{path}/".startswith(f"{root}/") for root in MOUNT_ROOTS),
-        f"is not under {', '.join(MOUNT_ROOTS)}",
-    )
-    mount = _object(name=TEXT, mountPath=all_of(_PLAIN_PATH, place), subPath=TEXT, readOnly=_anything)
-    timing = ("initialDelaySeconds", "periodSeconds", "timeoutSeconds", "failureThreshold")
-    return _object(
-        name=Value(lambda name: name == ENGINE, f"is another container; a pod runs only the one named {ENGINE}"),
-        env=list_of(variable, key="name"),
-        volumeMounts=list_of(mount, key="mountPath"),
-        imagePullPolicy=TEXT,
-        **dict.fromkeys(
-            ("startupProbe", "livenessProbe", "readinessProbe"), _object(**dict.fromkeys(timing, _anything))
-        ),
-        securityContext=_object(
-            **_IDENTITY,
-            readOnlyRootFilesystem=_anything,
-            privileged=_only(False),
-            allowPrivilegeEscalation=_only(False),
-            capabilities=_object(drop=_only(["ALL"])),
-        ),
-    )
+def _path(root: str, location: _Location) -> str:
+    return root + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
 
 
-def _host_path(allowed: Allowed) -> Check:
-    patterns = [pattern.rstrip("/") for pattern in allowed.host_paths]
-    listed = Value(lambda path: _matches(path.rstrip("/"), patterns), _off_list("HostPaths"))
-    return all_of(_PLAIN_PATH, listed)
-
-
-def _claim(allowed: Allowed) -> Check:
-    complaint = f"is not named as a store of models ({', '.join(CLAIMS)}) and {_off_list('Claims')}"
-    return Value(lambda name: _matches(name, (*CLAIMS, *allowed.claims)), complaint)
-
-
-def _config_map(allowed: Allowed) -> Check:
-    """An engine's error can quote a variable or a file, and the status then shows it."""
-    return _listed("ConfigMaps", *allowed.config_maps)
-
-
-def _listed(kind: str, *patterns: str) -> Check:
-    return Value(lambda name: _matches(name, patterns), _off_list(kind))
-
-
-def _off_list(kind: str) -> str:
-    return f"is not on the operator's allow-list; remove it, or have it added to the chart's engine.allowed{kind}"
-
-
-def _matches(text: object, patterns: Sequence[str]) -> bool:
-    return isinstance(text, str) and any(fnmatchcase(text, pattern) for pattern in patterns)
-
-
-def _anything(path: str, value: Any) -> Iterator[str]:
-    """For what grants nothing. The API server checks its form."""
-    return iter(())
-
-
-def _only(wanted: object) -> Check:
-    return Value(lambda value: value == wanted, f"would grant a privilege; it may only be {json.dumps(wanted)}")
-
-
-def _object(**fields: Check) -> Check:
-    return object_of(fields, _INSTEAD)
-
-
-_NOT_ROOT = Value(lambda value: type(value) is int and value > 0, "must be a number above 0, which is root")
-# A pattern's * would match .. too.
-_PLAIN_PATH = Value(
-    lambda path: _matches(path, ["/?*"]) and not {"", ".", ".."} & {*path.removesuffix("/").split("/")[1:]},
-    "must be an absolute path without //, . or ..",
-)
-_IDENTITY: dict[str, Check] = {
-    "runAsUser": _NOT_ROOT,
-    "runAsGroup": _NOT_ROOT,
-    "runAsNonRoot": _only(True),
-    "seccompProfile": _only({"type": "RuntimeDefault"}),
-}
+def _fields_at(location: _Location) -> dict[str, Any]:
+    """The type of each field that a pod template may have at this place, by its name in YAML."""
+    model: Any = PodTemplate
+    if location:
+        *before, name = (step for step in location if isinstance(step, str))
+        model = _fields_at(tuple(before))[name]
+    while get_args(model):  # unwraps `| None`, `Annotated` and `list`
+        model = get_args(model)[0]
+    return {str(field.alias): field.annotation for field in model.model_fields.values()}

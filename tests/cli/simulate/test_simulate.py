@@ -10,7 +10,7 @@ from specfleet_cli.main import app
 from specfleet_cli.simulate.compare import compare, hours_at
 from specfleet_cli.simulate.fleet import Moment, Setup, run
 from specfleet_cli.simulate.hpa import Hpa, Tuning
-from specfleet_cli.simulate.operated import Operated
+from specfleet_cli.simulate.operator import OperatorController
 from specfleet_cli.simulate.replica import GPU, Curve, Replica
 from specfleet_cli.simulate.scenarios import SCENARIOS, Scenario
 
@@ -42,7 +42,8 @@ class Steady:
     fleets = 1
 
     def __init__(self, counts):
-        self.counts, self.moments = counts, []
+        self.counts = counts
+        self.moments = []
 
     def engine(self, requests, ready, acceptance):
         return np.zeros(1), 1
@@ -71,7 +72,12 @@ def test_an_overloaded_fleet_attains_nothing():
 
 
 @pytest.mark.parametrize(
-    "name", ["burst", "collapse", *(pytest.param(name, marks=pytest.mark.slow) for name in ("daily", "large"))]
+    "name",
+    [
+        "burst",
+        "collapse",
+        *(pytest.param(name, marks=[pytest.mark.slow, pytest.mark.full]) for name in ("daily", "large")),
+    ],
 )
 def test_no_static_policy_attains_as_much_on_fewer_replica_hours(name):
     ours, *static = compare(Setup(GPU), SCENARIOS[name]).results
@@ -80,40 +86,42 @@ def test_no_static_policy_attains_as_much_on_fewer_replica_hours(name):
 
 @pytest.mark.parametrize(("wanted", "expected"), [(0.5, 10), (0.9, 15), (1, 20), (1.01, None)])
 def test_a_baseline_is_read_off_the_best_line_between_its_tunings(wanted, expected):
-    attainment, hours = np.array([1, 0.8, 0.85, 0.7, 1]), np.array([20, 10, 19, 12, 30])
+    attainment = np.array([1, 0.8, 0.85, 0.7, 1])
+    hours = np.array([20, 10, 19, 12, 30])
     assert hours_at(wanted, attainment, hours) == pytest.approx(expected)
 
 
 def test_a_tenfold_burst_is_met_in_one_step():
-    operated = Operated(Setup(GPU), 60)
-    run(Setup(GPU), SCENARIOS["burst"], operated)
-    assert [time for time, change in operated.decisions if change.action == "ScaleUp"] == [610]
+    operator = OperatorController(Setup(GPU), 60)
+    run(Setup(GPU), SCENARIOS["burst"], operator)
+    assert [time for time, change in operator.decisions if change.action == "ScaleUp"] == [610]
 
 
 def test_a_collapse_falls_back_within_15_s_and_recovers_within_60_s():
-    operated = Operated(Setup(GPU), 32)
-    run(Setup(GPU), SCENARIOS["collapse"], operated)
-    resting = [time for time, k in operated.depths if k == 0]
-    assert 600 < resting[0] <= 615
-    assert 1800 <= resting[-1] < 1860
-    assert resting == [time for time, _ in operated.depths if resting[0] <= time <= resting[-1]]
+    operator = OperatorController(Setup(GPU), 32)
+    run(Setup(GPU), SCENARIOS["collapse"], operator)
+    in_fallback = [time for time, k in operator.k_history if k == 0]
+    assert 600 < in_fallback[0] <= 615
+    assert 1800 <= in_fallback[-1] < 1860
+    assert in_fallback == [time for time, _ in operator.k_history if in_fallback[0] <= time <= in_fallback[-1]]
 
 
 @pytest.mark.parametrize("slo", [(0.15, 0.02), (1, 0.05)], ids=["tight", "loose"])
 @pytest.mark.parametrize("rate", [500, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (20, 100, 250))])
 def test_steady_traffic_leaves_ten_minutes_between_changes_but_for_one_search_for_the_limit(rate, slo):
     setup = Setup(GPU, *slo)
-    operated = Operated(setup, 60)
-    record = run(setup, Scenario("", 3 * 3600, lambda _: rate), operated)
-    times = [time for time, _ in operated.decisions if time > 0]
+    operator = OperatorController(setup, 60)
+    record = run(setup, Scenario("", 3 * 3600, lambda _: rate), operator)
+    times = [time for time, _ in operator.decisions if time > 0]
     hasty = [later for earlier, later in pairwise(times) if later - earlier < 600]
     assert not hasty or hasty[-1] - hasty[0] < 900
-    assert sum(time > 0 and change.action == "ScaleUp" for time, change in operated.decisions) <= 1
+    assert sum(time > 0 and change.action == "ScaleUp" for time, change in operator.decisions) <= 1
     assert record.attainment > 0.98
 
 
 def test_the_command_prints_a_table_and_writes_its_files(tmp_path):
-    plot, data = tmp_path / "plot.svg", tmp_path / "data.json"
+    plot = tmp_path / "plot.svg"
+    data = tmp_path / "data.json"
     result = CliRunner().invoke(app, ["simulate", "Burst", "--decisions", f"--plot={plot}", f"--json={data}"])
     assert result.exit_code == 0, result.output
     for each in json.loads(data.read_text())["burst"]["results"]:

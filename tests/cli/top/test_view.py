@@ -4,7 +4,8 @@ import pytest
 
 from specfleet_cli.top import view
 from specfleet_cli.top.source import Resource
-from specfleet_operator.observe.snapshot import Cause, Reading, ReplicaLoad
+from specfleet_operator.causes import Cause
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
 from tests.support.operator import pod
 from tests.support.statuses import NOW, after
 

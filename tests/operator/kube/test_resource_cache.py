@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from specfleet_api.resource import SpeculationStatus
-from specfleet_operator.kube.resource_cache import Record
+from specfleet_operator.kube.resource_cache import ResourceCache
 
 
 class Server:
@@ -39,12 +39,12 @@ def server():
 
 @pytest.fixture
 def one_pass(server):
-    record = Record(server)
-    record.max_age_s = record.write_gap_s = 3600
+    cache = ResourceCache(server)
+    cache.max_age_s = cache.write_gap_s = 3600
 
     async def run(watched=None, **changes):
-        deployment = await record.read("default", "chat", watched or server.version)
-        await record.write(deployment, deployment.status.model_copy(update=changes))
+        deployment = await cache.read("default", "chat", watched or server.version)
+        await cache.write(deployment, deployment.status.model_copy(update=changes))
         return deployment
 
     return run
@@ -63,7 +63,7 @@ async def test_an_edit_of_the_spec_keeps_the_waiting_measurements_and_one_of_the
     await one_pass(kv_usage=0.1)
     await one_pass(kv_usage=0.2)
     server.change(spec={"target": {"model": "other"}})
-    seen = await one_pass()
-    assert (seen.spec.target.model, seen.status.kv_usage) == ("other", 0.2)
+    observed = await one_pass()
+    assert (observed.spec.target.model, observed.status.kv_usage) == ("other", 0.2)
     server.change(status={"kvUsage": 0.9})
     assert (await one_pass()).status.kv_usage == 0.9

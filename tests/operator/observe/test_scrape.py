@@ -1,21 +1,19 @@
-"""The operator's side of `/metrics` and `Control`, against real servers on loopback."""
+"""Scrapes of `/metrics`, against real servers on loopback."""
 
 import asyncio
 from dataclasses import replace
 
 import aiohttp
-import grpc
 import pytest
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from specfleet_api import metrics
 from specfleet_api.policy import Mode, Policy
-from specfleet_api.proto import specfleet_pb2_grpc
-from specfleet_operator.observe.scrape import Scraper, parse
-from specfleet_operator.observe.snapshot import Observation, Pod, Reading, ReplicaLoad, Traffic, Work
-from specfleet_operator.runtimes.control_client import Engines
-from tests.support.operator import Fleet, pod
+from specfleet_operator.observe.scrape import Scraper
+from specfleet_operator.observe.snapshot import Pod
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, SpeculationCounts, Traffic
+from specfleet_operator.runtimes.specfleet import parse
 
 GAUGES = {metrics.KV_USAGE: 0.5, metrics.RUNNING: 3, metrics.WAITING: 1, metrics.LEVEL_COST: 0.07}
 COUNTERS = {metrics.TRIALS: 100, metrics.HITS: 80, metrics.DECODE_SECONDS: 2, metrics.PLAIN_SECONDS: 5}
@@ -23,7 +21,8 @@ A, B, C = (Pod(f"pod-{i}", uid=str(i), ip=f"127.0.0.{i}") for i in (1, 2, 3))
 
 
 def page(changes=None):
-    registry, model = CollectorRegistry(), 'a "model" {x=1}\nname'
+    registry = CollectorRegistry()
+    model = 'a "model" {x=1}\nname'
     for name, value in (GAUGES | COUNTERS | (changes or {})).items():
         if value is not None:
             (Gauge if name in GAUGES else Counter)(name, "", ["model_name"], registry=registry).labels(model).inc(value)
@@ -34,14 +33,14 @@ def page(changes=None):
 
 def test_a_page_is_read():
     assert parse(page()) == Reading(
-        ReplicaLoad(0.5, 3, 1), Work(100, 80, 2, 5), 0.07, Policy(Mode.ADAPTIVE, 0, probe=True)
+        ReplicaLoad(0.5, 3, 1), SpeculationCounts(100, 80, 2, 5), 0.07, Policy(Mode.ADAPTIVE, 0, probe=True)
     )
 
 
 @pytest.mark.parametrize("value", [None, float("nan"), float("inf"), -1])
 def test_an_unusable_value_is_unknown_and_named(value):
     reading = parse(page({metrics.KV_USAGE: value}))
-    assert (reading.load, reading.work) == (None, Work(100, 80, 2, 5))
+    assert (reading.load, reading.work) == (None, SpeculationCounts(100, 80, 2, 5))
     assert metrics.KV_USAGE in reading.problem
 
 
@@ -56,7 +55,8 @@ async def served():
 
     app = web.Application()
     app.router.add_get("/{path}", handle)
-    runner, port = web.AppRunner(app, handler_cancellation=True), 0
+    runner = web.AppRunner(app, handler_cancellation=True)
+    port = 0
     await runner.setup()
     for each in (A, B, C):
         await web.TCPSite(runner, each.ip, port).start()
@@ -75,12 +75,12 @@ async def test_counters_become_growth_and_a_reset_is_no_rate(served):
         return scraped.reading.work, scraped.reading.problem
 
     assert await read(100, 80) == (None, None)
-    assert await read(150, 90) == (Work(50, 10), None)
+    assert await read(150, 90) == (SpeculationCounts(50, 10), None)
     assert await read(160, None) == (None, f"no usable value for {metrics.HITS}")
-    assert await read(170, 95) == (Work(20, 5), None)
+    assert await read(170, 95) == (SpeculationCounts(20, 5), None)
     assert await read(10, 5) == (None, "its counters were reset")
     assert await read(900, 6, restarts=1) == (None, "its counters were reset")
-    assert await read(910, 16, restarts=1) == (Work(10, 10), None)
+    assert await read(910, 16, restarts=1) == (SpeculationCounts(10, 10), None)
 
 
 async def hang():
@@ -112,34 +112,9 @@ async def test_one_bad_pod_of_three_leaves_the_others_read(served, answer, probl
     assert [each.reading.load for each in good] == [ReplicaLoad(0.5, 3, 1)] * 2
 
 
-async def test_control_goes_with_the_token_and_only_where_the_policy_differs():
-    calls = []
-
-    class Control(specfleet_pb2_grpc.ControlServicer):
-        GetPolicy = None
-
-        async def SetPolicy(self, request, context):
-            calls.append((request.mode, request.k, dict(context.invocation_metadata())["authorization"]))
-            return request
-
-    server = grpc.aio.server()
-    specfleet_pb2_grpc.add_ControlServicer_to_server(Control(), server)
-    engines = Engines(timeout_s=5, port=server.add_insecure_port("127.0.0.1:0"))
-    await server.start()
-    pods = (
-        pod("right", ip=A.ip, reading=Reading(policy=Policy(k=4))),
-        pod("wrong", ip=A.ip, reading=Reading(policy=Policy(k=2))),
-        pod("loading", ip=A.ip, ready=False),
-        pod("gone", ip=B.ip),
-    )
-    problems = await engines.converge(Observation(pods, token="secret"), Fleet().decision)
-    await server.stop(None)
-    assert calls == [("adaptive", 4, "Bearer secret")]
-    assert problems == ("pod gone did not take the policy: UNAVAILABLE",)
-
-
 def traffic_page(requests, slow=0.0):
-    registry, model = CollectorRegistry(), 'x",le="7"} 9\n'
+    registry = CollectorRegistry()
+    model = 'x",le="7"} 9\n'
     Counter(metrics.GENERATION_TOKENS, "", registry=registry).inc(10 * requests)
     Counter(metrics.PREEMPTIONS, "", registry=registry)
     Counter(metrics.REFUSED, "", registry=registry).inc(requests)

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from specfleet_api.resource import Alert
-from specfleet_operator.observe.snapshot import ReplicaLoad
+from specfleet_operator.runtimes.reading import ReplicaLoad
 from tests.support.operator import Fleet, pod
 
 AUTO = {"maxReplicas": 8, "scaleDownDelay": "1m"}

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specfleet_operator.apply.deletion_cost import departing
-from specfleet_operator.observe.snapshot import Cause, Observation, Reading, ReplicaLoad, Traffic
+from specfleet_operator.causes import Cause
+from specfleet_operator.observe.snapshot import GatewayStats, Observation
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, Traffic
 from tests.support.mutations import seeded
 from tests.support.operator import Fleet, pod, resource
 
@@ -58,7 +59,8 @@ def test_a_pod_that_cannot_start_does_not_count_as_on_its_way():
 
 
 def test_replicas_without_requests_go_after_the_delay_and_not_before():
-    fleet, pods = scaled_to(3), [pod("a", load=ReplicaLoad(0.3, 2, 0)), pod("b"), pod("c")]
+    fleet = scaled_to(3)
+    pods = [pod("a", load=ReplicaLoad(0.3, 2, 0)), pod("b"), pod("c")]
     assert fleet.run(12, *pods) == []
     assert (fleet.run(1, *pods), fleet.replicas) == (["ScaleDown"], 1)
 
@@ -103,8 +105,8 @@ def test_an_outside_scaler_takes_over_without_a_dip():
 
 
 def test_a_lost_status_does_not_shrink_an_autoscaled_fleet():
-    seen = Observation(children={"Deployment": {"spec": {"replicas": 6}}})
-    assert decide(resource(autoscaling=AUTO).spec, seen, PolicyState(), 0).replicas == 6
+    observed = Observation(children={"Deployment": {"spec": {"replicas": 6}}})
+    assert decide(resource(autoscaling=AUTO).spec, observed, PolicyState(), 0).replicas == 6
 
 
 def test_advisory_says_so_once_and_keeps_the_count():
@@ -128,42 +130,6 @@ def test_the_count_stays_within_bounds_and_each_change_is_a_decision(steps):
             assert low <= fleet.replicas <= high
             assert bool(actions) or fleet.replicas == before
     assert all(len(set(change.reason.partition(":")[0].split()[1::2])) == 2 for change in fleet.changes)
-
-
-GPU = {"nvidia.com/gpu": "1", "memory": "8Gi"}
-
-
-@pytest.mark.parametrize(
-    ("message", "requests", "makes_room"),
-    [
-        ("0/1 nodes are available: 1 Insufficient nvidia.com/gpu. preemption: none", GPU, True),
-        ("0/2 nodes are available: 1 Insufficient memory, 2 Insufficient nvidia.com/gpu.", GPU, True),
-        (
-            "0/1 nodes are available: 1 Insufficient memory, 1 Insufficient nvidia.com/gpu.",
-            GPU | {"memory": "9Ti"},
-            False,
-        ),
-        ("0/1 nodes are available: 1 node(s) had untolerated taint(s).", GPU, False),
-    ],
-)
-def test_an_old_pod_gives_way_only_to_one_that_would_fit_in_its_place(message, requests, makes_room):
-    fleet = Fleet(device="cuda")
-    new = pod("new", ready=False, unschedulable=message, requests=requests)
-    assert fleet.run(3, pod("old", current=False, requests=GPU), new) == ["MakeRoom"] * makes_room
-    assert fleet.decision.max_unavailable == makes_room
-    fleet.run(1, pod("new"))
-    assert fleet.decision.max_unavailable == 0
-
-
-@pytest.mark.parametrize(
-    ("gpus", "nodes", "old_ready", "makes_room"),
-    [(4, 1, True, True), (4, 2, True, True), (4, 4, True, False), (16, 1, True, False), (8, 1, False, True)],
-)
-def test_a_replica_of_eight_gpus_gives_way_to_one_that_needs_no_more(gpus, nodes, old_ready, makes_room):
-    old = pod("old", current=False, ready=old_ready, requests={"nvidia.com/gpu": "8"})
-    lacking = "1 Insufficient nvidia.com/gpu."
-    new = pod("new", ready=False, unschedulable=lacking, requests={"nvidia.com/gpu": str(gpus)}, nodes=nodes)
-    assert Fleet(device="cuda").run(1, old, new) == ["MakeRoom"] * makes_room
 
 
 SLO = {"timePerOutputToken": "20ms"}
@@ -231,22 +197,17 @@ def test_after_a_burst_the_count_returns_by_halves_to_what_once_was_enough():
     assert steps(fleet)[-4:] == [10, 5, 3, 2]
 
 
-def test_the_least_loaded_ready_pods_depart_and_only_when_the_count_falls():
-    pods = [pod("busy", load=FULL), pod("blind", reading=BLIND), pod("light", load=ReplicaLoad(0.1, 1, 0)), pod("idle")]
-    seen = Observation((*pods, pod("loading", ready=False)), {"Deployment": {"spec": {"replicas": 5}}})
-    leaving = [[each.name for each in departing(seen, replicas)] for replicas in (5, 4, 3, 1)]
-    assert leaving == [[], [], ["idle"], ["idle", "light", "busy"]]
-
-
 def test_applying_the_manifest_again_keeps_four_replicas_and_a_tuned_k():
-    fleet, pods = scaled_to(4), [pod(name, rate=0.8, load=ReplicaLoad(0.75, 10, 0)) for name in "abcd"]
+    fleet = scaled_to(4)
+    pods = [pod(name, rate=0.8, load=ReplicaLoad(0.75, 10, 0)) for name in "abcd"]
     assert fleet.run(5, *pods) == ["RaiseK"]
     fleet.edit(replicas=1, speculation={"k": 4})
     assert (fleet.run(30, *pods), fleet.replicas, fleet.k) == ([], 4, 8)
 
 
 def test_advisory_reports_one_overload_once_and_a_far_greater_one_again():
-    fleet, rng = with_slo(4), random.Random(1)
+    fleet = with_slo(4)
+    rng = random.Random(1)
     fleet.run(100, *serving(4, 0.018))
     fleet.edit(control="Advisory")
     for count, arrived in enumerate((400, 1200), 1):
@@ -334,6 +295,27 @@ def test_an_slo_lets_replicas_go_although_requests_seldom_end():
 
 
 def test_time_without_passes_does_not_run_out_the_delay():
-    fleet, pods = scaled_to(3), [*map(pod, "abc")]
+    fleet = scaled_to(3)
+    pods = [*map(pod, "abc")]
     assert fleet.run(1, *pods) + fleet.run(1, *pods, interval=600) == []
     assert fleet.run(6, *pods) == ["ScaleDown"]
+
+
+def test_the_last_replica_goes_only_when_the_gateways_have_been_idle_and_a_held_request_wakes_it():
+    spec = resource(gateway={}, autoscaling={"minReplicas": 0, "scaleDownDelay": "30s"}).spec
+    state = PolicyState()
+    now = 1_000_000
+
+    def replicas(passes, gateway_stats, *pods):
+        nonlocal state, now
+        for _ in range(passes):
+            now += 5
+            state = decide(spec, Observation(pods, gateway_stats=gateway_stats), state, now).state
+        return state.scale.replicas
+
+    quiet = GatewayStats(idle=True)
+    assert replicas(20, GatewayStats(), pod()) == 1
+    assert replicas(20, quiet, pod(load=ReplicaLoad(0, 1, 0))) == 1
+    assert replicas(5, quiet, pod()) == replicas(1, GatewayStats(), pod()) == replicas(5, quiet, pod()) == 1
+    assert replicas(3, quiet, pod()) == replicas(20, GatewayStats()) == 0
+    assert replicas(1, GatewayStats(held=3)) == replicas(20, quiet, pod(ready=False)) == 1

@@ -5,8 +5,8 @@ import pytest
 
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import DraftChoice
-from specfleet_operator.observe.snapshot import Reading, ReplicaLoad, Traffic
-from specfleet_operator.policy.acceptance import acceptance
+from specfleet_operator.policy.acceptance import acceptance_rate
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, Traffic
 from tests.support.operator import IDLE, Fleet, pod
 
 
@@ -31,7 +31,9 @@ def test_k_settles_in_one_move_at_the_depth_beyond_which_there_is_no_gain(start,
 @pytest.mark.parametrize(("rate", "per_second"), [(0.8, 20), (0.55, 40), (0.92, 60), (0.7, 2000)])
 @pytest.mark.parametrize("interval", [1, 5])
 def test_sampling_noise_moves_k_at_most_once_in_ten_minutes(rate, per_second, interval):
-    rng, fleet, trials = random.Random(0), Fleet(), per_second * interval
+    rng = random.Random(0)
+    fleet = Fleet()
+    trials = per_second * interval
 
     def run(seconds):
         for _ in range(seconds // interval):
@@ -46,7 +48,7 @@ def test_sampling_noise_moves_k_at_most_once_in_ten_minutes(rate, per_second, in
 def test_acceptance_is_pooled_by_trials_and_not_averaged_over_pods():
     fleet = Fleet()
     fleet.run(1, pod("a", rate=0.9, trials=900), pod("b", rate=0, trials=100))
-    assert acceptance(fleet.state.evidence) == pytest.approx(0.81)
+    assert acceptance_rate(fleet.state.evidence) == pytest.approx(0.81)
 
 
 def test_too_few_trials_decide_nothing_but_add_up_however_slowly_they_come():
@@ -113,7 +115,7 @@ def test_a_new_draft_starts_afresh_and_is_not_judged_by_the_old_pods():
     fleet.edit(draft={"model": "org/better"})
     swapped = pod("new", reading=Reading(IDLE, draft=DraftChoice("org/better")))
     assert fleet.run(10, pod(rate=0, current=False), swapped) == ["SwapDraft", "SetK"]
-    assert (fleet.k, acceptance(fleet.state.evidence)) == (4, None)
+    assert (fleet.k, acceptance_rate(fleet.state.evidence)) == (4, None)
 
 
 def test_a_tuned_k_survives_other_edits_and_obeys_a_lower_max_k():
@@ -154,7 +156,7 @@ def test_paused_measures_and_decides_nothing():
     fleet = Fleet()
     fleet.edit(control="Paused", speculation={"k": 2}, replicas=5)
     assert (fleet.run(10, pod(rate=0)), fleet.k, fleet.replicas) == ([], 4, 1)
-    assert acceptance(fleet.state.evidence) == 0
+    assert acceptance_rate(fleet.state.evidence) == 0
 
 
 def reaching(share, k, steps=100):
@@ -197,7 +199,8 @@ def test_a_collapse_falls_back_in_two_passes_although_engines_then_only_probe():
 
 
 def test_no_gain_falls_back_until_a_lighter_load_promises_one():
-    fleet, crowded = Fleet(speculation={"k": 1}), pod(rate=0.6, cost=0.8, gain=0.99)
+    fleet = Fleet(speculation={"k": 1})
+    crowded = pod(rate=0.6, cost=0.8, gain=0.99)
     assert fleet.run(6, crowded) == []
     assert fleet.run(500, crowded) == ["FallBack"]
     assert "no gain for 30 s, at a speed-up of 0.99x" in fleet.changes[0].reason
@@ -206,7 +209,8 @@ def test_no_gain_falls_back_until_a_lighter_load_promises_one():
 
 
 def test_a_prediction_that_keeps_proving_wrong_is_tried_ever_more_rarely():
-    fleet, hours = Fleet(speculation={"k": 8}), []
+    fleet = Fleet(speculation={"k": 8})
+    hours = []
     for _ in range(4):
         hours.append(fleet.run(720, pod(rate=0.8, gain=1)).count("Resume"))
     assert hours[0] == 2
@@ -259,7 +263,8 @@ def test_light_traffic_needs_only_a_fresh_sample_to_show_a_collapse(then, action
 
 
 def test_a_deep_collapse_does_not_wait_for_a_full_sample_and_a_poor_first_reply_does():
-    measured, new = Fleet(speculation={"k": 16}), Fleet(speculation={"k": 16})
+    measured = Fleet(speculation={"k": 16})
+    new = Fleet(speculation={"k": 16})
     measured.run(12, pod(rate=0.95, trials=100))
     assert measured.run(1, pod(rate=0.04, trials=25)) == ["FallBack"]
     assert new.run(2, pod(rate=0.04, trials=25)) == []

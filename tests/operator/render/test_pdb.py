@@ -2,9 +2,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from specfleet_operator.kube.manifests import pdb_covers
 from specfleet_operator.observe.pods import owned_pods
 from specfleet_operator.observe.snapshot import Observation, Pod
-from specfleet_operator.render.pdb import LOADING_PATIENCE_S, PATIENCE_S, budget_spec, covers
+from specfleet_operator.render.pdb import LOADING_PATIENCE_S, PATIENCE_S, pdb_spec
 
 NOW = 1_000_000
 
@@ -18,7 +19,7 @@ def pods(ready, unready=0, for_s=PATIENCE_S + 1, unschedulable="no GPU"):
 
 def evictable(replicas, pods, **children):
     """The disruption controller's sum."""
-    away = budget_spec("chat", replicas, Observation(pods, children), NOW)["maxUnavailable"]
+    away = pdb_spec("chat", replicas, Observation(pods, children), NOW)["maxUnavailable"]
     return max(0, sum(pod.ready for pod in pods) - max(0, replicas - away))
 
 
@@ -81,5 +82,5 @@ def term(key, operator, *values):
     ],
 )
 def test_whether_another_budget_covers_the_pods(yes, no):
-    assert covers({"spec": {"selector": yes}}, {"a": "1"})
-    assert not covers({"spec": {"selector": no}}, {"a": "1"})
+    assert pdb_covers({"spec": {"selector": yes}}, {"a": "1"})
+    assert not pdb_covers({"spec": {"selector": no}}, {"a": "1"})

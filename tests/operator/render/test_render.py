@@ -1,43 +1,32 @@
-from copy import deepcopy
-
 import pytest
 
 from specfleet_cli.cluster.agent.environment import expand
-from specfleet_operator.observe.snapshot import Observation, Stall, digest
-from specfleet_operator.policy.state import PolicyState
-from specfleet_operator.render.children import made_before, pod_settings
-from specfleet_operator.render.images import Images
+from specfleet_operator.kube.manifests import digest
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.render.pod import pod_settings
 from tests.support.operator import resource
-from tests.support.rendering import FIRST_RELEASE, children, template
+from tests.support.rendering import children, template
 
 
 def container(**spec):
     return template(**spec)["spec"]["containers"][0]
 
 
-RELEASED_SPEC = {"device": "cuda", "hubTokenSecret": "hub", "kvCache": {"size": "1Gi"}}
+GPU_SPEC = {"device": "cuda", "hubTokenSecret": "hub", "kvCache": {"size": "1Gi"}}
 
 
-def released(pods=1):
-    made = {child["kind"]: child for child in deepcopy(FIRST_RELEASE["children"])}
-    made["Deployment"]["status"] = {"replicas": pods}
-    return Observation(children=made)
-
-
-@pytest.mark.parametrize("change", [{}, {"replicas": 3, "slo": {"timeToFirstToken": "1s"}}, {"podTemplate": {}}])
-def test_running_pods_keep_the_template_of_the_first_release(change):
-    """If this must change, upgrading the operator restarts every engine. Say so in the release notes."""
-    assert digest(template(seen=released(), **RELEASED_SPEC | change)) == "c7ef66a52c666d3a"
-
-
-def test_a_first_gateway_brings_the_present_template():
-    assert template(seen=released(), **RELEASED_SPEC, gateway={}) == template(**RELEASED_SPEC)
-
-
-def test_the_present_template_stays_as_it_is():
-    """To change it, add a layout in template.py."""
-    spec = RELEASED_SPEC | {"apiKeySecret": "key", "modelCache": {"claimName": "models"}}
+def test_the_template_stays_as_it_is():
+    """A change restarts every engine when the operator is upgraded. See `render/pod.py`."""
+    spec = GPU_SPEC | {"apiKeySecret": "key", "modelCache": {"claimName": "models"}}
     assert digest(template(**spec)) == "1abbd1275d060c3a"
+    assert template(**spec)["spec"]["securityContext"]["runAsNonRoot"]
+
+
+@pytest.mark.parametrize(
+    "change", [{"replicas": 3, "slo": {"timeToFirstToken": "1s"}}, {"podTemplate": {}}, {"gateway": {}}]
+)
+def test_a_change_that_engines_do_not_see_keeps_the_template(change):
+    assert template(**GPU_SPEC | change) == template(**GPU_SPEC)
 
 
 @pytest.mark.parametrize(
@@ -49,21 +38,13 @@ def test_the_present_template_stays_as_it_is():
         {"podTemplate": {"metadata": {"annotations": {"restart": "1"}}}},
     ],
 )
-def test_the_present_template_comes_when_the_pods_must_roll_anyway(change):
-    assert template(seen=released(), **RELEASED_SPEC | change) == template(**RELEASED_SPEC | change)
-    assert pod_settings(resource(**RELEASED_SPEC | change).spec) != pod_settings(resource(**RELEASED_SPEC).spec)
+def test_a_change_that_engines_see_changes_the_settings_digest(change):
+    assert pod_settings(resource(**GPU_SPEC | change).spec) != pod_settings(resource(**GPU_SPEC).spec)
 
 
-def test_the_present_template_comes_at_once_where_no_pod_runs_and_then_stays():
-    made = children(seen=released(pods=0), **RELEASED_SPEC)
-    made["Deployment"]["status"] = {"replicas": 1}
-    assert template(seen=Observation(children=made), **RELEASED_SPEC) == template(**RELEASED_SPEC)
-    assert made["Deployment"]["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"]
-
-
-def test_a_kind_that_the_first_release_did_not_make_was_not_deleted():
-    assert [kind for kind in children() if not made_before(kind, released())] == ["PodDisruptionBudget"]
-    assert all(made_before(kind, Observation(children=children())) for kind in children())
+def test_a_child_counts_as_made_if_the_deployment_lists_it_or_every_resource_has_it():
+    assert [kind for kind in children() if not Observation().made_before(kind)] == ["PodDisruptionBudget"]
+    assert all(Observation(children=children()).made_before(kind) for kind in children())
 
 
 def test_shared_memory_and_the_model_cache_are_mounted():
@@ -157,45 +138,7 @@ def test_a_new_token_replaces_the_pods_without_showing_in_them():
     assert "u" * 32 not in str(template(token="u" * 32))
 
 
-@pytest.mark.parametrize(
-    "image", ["other/engine:2", "registry.example.com/ml/engine2:1", "x/registry.example.com/ml/engine:1"]
-)
-def test_an_image_off_the_allow_list_is_refused(image):
-    for images in (Images("engine:1"), Images("engine:1", ("registry.example.com/ml/engine:*",))):
-        with pytest.raises(Stall, match="allow-list"):
-            images.choose(resource(image=image), Observation())
-
-
-def running(image, /, **spec):
-    return {"image": image, "state": PolicyState(pod_settings=pod_settings(resource(**spec).spec)).to_manifest()}
-
-
-def test_a_new_default_image_waits_until_the_pods_must_roll_anyway():
-    images, status, seen = Images("engine:2"), running("engine:1"), Observation(children=children())
-    assert images.choose(resource(status, speculation={"k": 2}, replicas=3), seen) == "engine:1"
-    assert images.choose(resource(status, kvCache={"size": "1Gi"}), seen) == "engine:2"
-    assert images.choose(resource(running("engine:1", image="engine:1")), seen) == "engine:2"
-
-
-@pytest.mark.parametrize("written", ["engine:0", "other:1"])
-def test_an_image_in_the_status_counts_only_if_it_already_runs(written):
-    assert Images("engine:2").choose(resource(running(written)), Observation(children=children())) == "engine:2"
-
-
 def test_a_stopping_pod_serves_on_until_the_service_has_let_go_of_it():
     spec = template(rollout={"drainTimeout": "1m"})["spec"]
     assert spec["containers"][0]["lifecycle"] == {"preStop": {"sleep": {"seconds": 3}}}
     assert spec["terminationGracePeriodSeconds"] == 63
-
-
-def test_a_spec_that_names_the_former_default_keeps_it_while_its_pods_run():
-    status, seen = running("engine:1", image="engine:1"), Observation(children=children())
-    assert Images("engine:2").choose(resource(status, image="engine:1", replicas=3), seen) == "engine:1"
-    for default, deployment in [
-        ("other:2", resource(status, image="engine:1")),
-        ("engine:5000/other", resource(status, image="engine:1")),
-        ("engine:2", resource(status, image="engine:1", kvCache={"size": "1Gi"})),
-        ("engine:2", resource(running("engine:0", image="engine:0"), image="engine:0")),
-    ]:
-        with pytest.raises(Stall):
-            Images(default).choose(deployment, seen)

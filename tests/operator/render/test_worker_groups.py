@@ -3,19 +3,21 @@
 import pytest
 
 from specfleet_api.resource import GPU
-from specfleet_operator.apply.worker_groups import next_to_place, stateful_set
-from specfleet_operator.observe.snapshot import Group, Observation
+from specfleet_operator.observe.snapshot import Observation, WorkerGroup
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.render.children import render
-from specfleet_operator.render.pdb import PATIENCE_S, budget_spec
+from specfleet_operator.render.pdb import PATIENCE_S, pdb_spec
+from specfleet_operator.render.worker_groups import next_to_place, stateful_set
 from tests.support.operator import pod, resource
 
 
-def children(seen=None, **target):
-    chat, seen = resource(target={"model": "org/big"} | target, device="cuda"), seen or Observation()
+def children(observed=None, **target):
+    chat = resource(target={"model": "org/big"} | target, device="cuda")
+    observed = observed or Observation()
     return {
-        each["kind"]: each for each in render(chat, decide(chat.spec, seen, PolicyState(), 0), "image", "t" * 16, seen)
+        each["kind"]: each
+        for each in render(chat, decide(chat.spec, observed, PolicyState(), 0), "image", "t" * 16, observed=observed)
     }
 
 
@@ -25,7 +27,7 @@ def group(name, placed=0, gated=False, replica_set="new"):
     metadata = {"name": name, "namespace": "team", "uid": name, "ownerReferences": [owner]}
     specs = [{"nodeName": "node"}] * placed + [{}] * (3 - placed)
     leader = {"metadata": metadata, "spec": template["spec"] if gated else specs[0], "status": {"podIP": "127.0.0.9"}}
-    return Group(leader, template, workers=tuple({"spec": spec} for spec in specs[1:]))
+    return WorkerGroup(leader, template, workers=tuple({"spec": spec} for spec in specs[1:]))
 
 
 @pytest.mark.parametrize(("ranks", "nodes", "each"), [(8, 1, 8), (8, 2, 4)])
@@ -38,7 +40,8 @@ def test_the_gpus_are_spread_over_the_pods(ranks, nodes, each):
 
 def test_a_worker_is_its_leader_without_ports_probes_or_gate():
     made = group("a", placed=1)
-    spec, (leader,) = stateful_set(made)["spec"], made.template["spec"]["containers"]
+    spec = stateful_set(made)["spec"]
+    (leader,) = made.template["spec"]["containers"]
     (worker,) = spec["template"]["spec"]["containers"]
     assert spec["replicas"] == 2 and "schedulingGates" not in spec["template"]["spec"]
     assert worker["args"] == ["--leader=127.0.0.9", *leader["args"]]
@@ -60,7 +63,7 @@ def test_one_group_of_a_template_is_placed_at_a_time(groups, released):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "seen", "role", "port"),
+    ("nodes", "observed", "role", "port"),
     [
         (2, Observation((pod("new", leads=True),)), "leader", "http"),
         (2, Observation((pod("old"), pod("new", leads=True))), None, "http"),
@@ -68,12 +71,12 @@ def test_one_group_of_a_template_is_placed_at_a_time(groups, released):
         (1, Observation((pod("new"),)), None, 8000),
     ],
 )
-def test_the_service_keeps_every_serving_pod_while_nodes_changes(nodes, seen, role, port):
-    spec = children(seen, tensorParallel=2, nodes=nodes)["Service"]["spec"]
+def test_the_service_keeps_every_serving_pod_while_nodes_changes(nodes, observed, role, port):
+    spec = children(observed, tensorParallel=2, nodes=nodes)["Service"]["spec"]
     assert (spec["selector"].get("specfleet.dev/role"), spec["ports"][0]["targetPort"]) == (role, port)
 
 
 def test_the_workers_of_a_stuck_group_do_not_use_up_the_budget():
     stuck = pod("b", ready=False, unschedulable="no GPU", unready_since=0, absent_workers=2)
-    seen = Observation((pod("a"), stuck))
-    assert [budget_spec("chat", 2, seen, now)["maxUnavailable"] for now in (1, PATIENCE_S + 1)] == [1, 4]
+    observed = Observation((pod("a"), stuck))
+    assert [pdb_spec("chat", 2, observed, now)["maxUnavailable"] for now in (1, PATIENCE_S + 1)] == [1, 4]

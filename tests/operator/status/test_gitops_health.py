@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from specfleet_operator.observe.snapshot import Cause, Reading
+from specfleet_operator.causes import Cause
+from specfleet_operator.runtimes.reading import Reading
 from specfleet_operator.status.build import Outcome
 from tests.support.gitops_health import argo, kstatus
 from tests.support.operator import pod, resource
@@ -12,11 +13,9 @@ from tests.support.statuses import after
 
 GATED = Cause("EngineCannotStart", "org/big is gated")
 REFUSED = Outcome(stall=Cause("ImageNotAllowed", "image evil:1 is not on the allow-list"))
-WELL, BUSY, FAILED = (
-    ("Current", "Healthy", "True"),
-    ("InProgress", "Progressing", "False"),
-    ("Failed", "Degraded", "False"),
-)
+WELL = ("Current", "Healthy", "True")
+BUSY = ("InProgress", "Progressing", "False")
+FAILED = ("Failed", "Degraded", "False")
 
 
 def conditions(found):

@@ -3,9 +3,10 @@
 import pytest
 
 from specfleet_operator.observe.pods import owned_pods
-from specfleet_operator.observe.snapshot import Observation, Reading, ReplicaLoad
+from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
 from specfleet_operator.status.build import Outcome, build_status
 from tests.support.operator import pod, resource
 
@@ -34,9 +35,10 @@ def pods_of(*manifests):
 
 
 def status_of(*pods, previous=None, now=1000, outcome=None, **spec):
-    deployment, seen = resource(previous, **spec), Observation(pods)
-    decision = decide(deployment.spec, seen, PolicyState.recall(deployment.status), now)
-    return build_status(deployment, seen, decision, outcome or Outcome("engine:1"), now)
+    deployment = resource(previous, **spec)
+    observed = Observation(pods)
+    decision = decide(deployment.spec, observed, PolicyState.load(deployment.status), now)
+    return build_status(deployment, observed, decision, outcome or Outcome("engine:1"), now=now)
 
 
 def conditions(status):
@@ -142,7 +144,7 @@ def test_an_slo_that_cannot_be_measured_sets_the_condition():
     assert found == ("False", "MetricsMissing", "pod a: no usable histogram of the time to first token")
 
 
-def test_the_released_operators_memory_of_a_fallback_carries_on():
+def test_a_stored_state_that_lacks_keys_carries_on():
     previous = status_of(pod(rate=0.1), autoscaling={"minReplicas": 3}).to_manifest()
     state = previous["state"]
     previous["state"] = {
@@ -151,4 +153,4 @@ def test_the_released_operators_memory_of_a_fallback_carries_on():
         "scale": {"replicas": 3, "needed": 1, "since": 900, "handoverS": 300},
     }
     status = status_of(pod(), previous=previous, now=1005, autoscaling={})
-    assert (status.speculation.k, PolicyState.recall(status).scale.replicas, len(status.decisions)) == (0, 3, 1)
+    assert (status.speculation.k, PolicyState.load(status).scale.replicas, len(status.decisions)) == (0, 3, 1)

@@ -8,23 +8,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specfleet_operator.observe.snapshot import Stall
-from specfleet_operator.validation.allowlist import Allowed
-from specfleet_operator.validation.pod_template import (
-    ANNOTATIONS,
-    CLAIMS,
-    ENV,
-    LABELS,
-    MOUNT_ROOTS,
-    RUNTIME_CLASSES,
-    check_spec,
-)
+from specfleet_operator.causes import Stall
+from specfleet_operator.validation.allowlist import Allowlist
+from specfleet_operator.validation.pod_template import check_spec
+from specfleet_operator.validation.rules import ANNOTATIONS, CLAIMS, ENV, LABELS, MOUNT_ROOTS, RUNTIME_CLASSES
 from tests.support.mutations import seeded
 from tests.support.operator import resource
 from tests.support.paths import ROOT
 from tests.support.rendering import USUAL, engine, pod, template
 
-OPEN = Allowed(("engine-*",), ("/var/models/*", "/srv/hub/"), *[("*",)] * 8)
+OPEN = Allowlist(("engine-*",), ("/var/models/*", "/srv/hub/"), *[("*",)] * 8)
 
 
 def variable(name, **source):
@@ -35,23 +28,26 @@ def volume(**source):
     return pod(volumes=[{"name": "v", **source}])
 
 
-def refusal(allowed=Allowed(), **spec):  # noqa: B008
+def refusal(allowed=Allowlist(), **spec):  # noqa: B008
     with pytest.raises(Stall) as caught:
         check_spec(resource(**spec).spec, allowed)
     return caught.value.cause
 
 
 def test_a_template_adds_to_the_pod_and_takes_nothing_away():
-    check_spec(resource(podTemplate=USUAL).spec, Allowed())
-    plain, merged = template(device="cuda"), template(device="cuda", podTemplate=USUAL)
+    check_spec(resource(podTemplate=USUAL).spec, Allowlist())
+    plain = template(device="cuda")
+    merged = template(device="cuda", podTemplate=USUAL)
     assert merged["metadata"]["labels"] == plain["metadata"]["labels"] | {"team": "search"}
     assert merged["metadata"]["annotations"].keys() == {*plain["metadata"]["annotations"], "prometheus.io/scrape"}
-    plain, merged = plain["spec"], merged["spec"]
+    plain = plain["spec"]
+    merged = merged["spec"]
     assert all(merged[field] == USUAL["spec"][field] for field in ("nodeSelector", "affinity", "dnsPolicy"))
     assert [toleration["key"] for toleration in merged["tolerations"]] == ["nvidia.com/gpu", "spot"]
     assert merged["securityContext"] == plain["securityContext"] | {"runAsUser": 1000}
     assert merged["volumes"][1] == {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}}
-    (plain,), (merged,) = plain["containers"], merged["containers"]
+    (plain,) = plain["containers"]
+    (merged,) = merged["containers"]
     added = [{"name": "OMP_NUM_THREADS", "value": "1"}, {"name": "NO_PROXY", "value": "$$(HF_TOKEN)"}]
     assert merged["env"] == plain["env"] + added
     assert merged["volumeMounts"] == [*plain["volumeMounts"], {"name": "spare", "mountPath": "/mnt/spare"}]
@@ -121,7 +117,7 @@ def test_a_template_adds_to_the_pod_and_takes_nothing_away():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_no_list_allows_is_refused_with_the_cause(overlay, cause):
-    for allowed in (Allowed(), OPEN):
+    for allowed in (Allowlist(), OPEN):
         found = refusal(allowed, podTemplate=overlay)
         assert found.reason == "PodTemplateNotAllowed"
         assert cause in found.message
@@ -157,7 +153,9 @@ def test_the_operators_lists_open_what_they_name(overlay, value):
 
 
 def test_nvidias_runtime_and_a_claim_named_for_models_need_no_list():
-    check_spec(resource(podTemplate=pod(runtimeClassName="nvidia"), modelCache={"claimName": "models"}).spec, Allowed())
+    check_spec(
+        resource(podTemplate=pod(runtimeClassName="nvidia"), modelCache={"claimName": "models"}).spec, Allowlist()
+    )
 
 
 def test_a_cache_on_any_other_claim_needs_the_allow_list():
@@ -194,7 +192,7 @@ def test_the_page_lists_what_is_allowed_and_its_example_passes():
     assert [name for name in names if f"`{name}`" not in page] == []
     example = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))["spec"]
     spec = resource(**example).spec
-    check_spec(spec, Allowed())
+    check_spec(spec, Allowlist())
     assert spec.to_manifest()["podTemplate"] == example["podTemplate"]
 
 
@@ -216,13 +214,25 @@ JSON = st.recursive(
 def test_any_value_is_refused_or_merged_into_one_engine(place, value):
     overlay = reduce(lambda inner, key: [inner] if key == "0" else {key: inner}, reversed(place.split(".")), value)
     with suppress(Stall):
-        check_spec(resource(podTemplate=overlay).spec, Allowed())
+        check_spec(resource(podTemplate=overlay).spec, Allowlist())
         assert [container["image"] for container in template(podTemplate=overlay)["spec"]["containers"]] == ["engine:1"]
 
 
 def test_the_limit_on_a_step_is_the_authors_to_set():
     asked = variable("SPECFLEET_STUCK_AFTER", value="600")
-    check_spec(resource(podTemplate=asked).spec, Allowed())
+    check_spec(resource(podTemplate=asked).spec, Allowlist())
     assert {"name": "SPECFLEET_STUCK_AFTER", "value": "600"} in template(podTemplate=asked)["spec"]["containers"][0][
         "env"
     ]
+
+
+def test_problems_are_named_by_their_paths_in_the_order_of_the_template():
+    overlay = pod(volumes=[{"name": 1}], hostPID=True, containers=[{"env": "x"}], node_selector={})
+    found = refusal(podTemplate=overlay | {"metadata": {"labels": {"app": 2, "pod-template-hash": "x"}}}).message
+    assert found.startswith(
+        "podTemplate.spec.volumes[0].name: 1 must be a string; put it in quotes."
+        " podTemplate.spec.hostPID: true would grant a privilege; it may only be false."
+        ' podTemplate.spec.containers[0].env: "x" must be a list.'
+        " podTemplate.spec.node_selector may not be set; allowed here: nodeSelector, affinity,"
+    )
+    assert found.endswith("podTemplate.metadata.labels.app: 2 must be a string; put it in quotes. and 1 more")

@@ -1,0 +1,31 @@
+"""Brings the running engines to the decided policy and draft, without a restart."""
+
+import asyncio
+
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.policy.state import Decision
+from specfleet_operator.runtimes.specfleet import ControlClient, draft_worker_addresses
+
+
+async def configure_engines(control: ControlClient, observed: Observation, decision: Decision) -> tuple[str, ...]:
+    """Sends each ready pod what it should have and does not report. Returns a message for each call that failed."""
+    pods = [(pod, pod.ip) for pod in observed.ready if pod.ip]
+    workers = draft_worker_addresses(pod.ip for pod in observed.draft_workers if pod.ready and pod.ip)
+    calls = []
+    for pod, ip in pods:
+        policy = decision.policy_for(pod.name)
+        if pod.reading.policy != policy:
+            calls.append((pod, "policy", control.set_policy(ip, observed.token, policy)))
+    for pod, ip in pods:
+        if pod.name in decision.swaps:
+            calls.append((pod, "draft", control.set_draft(ip, observed.token, decision.swaps[pod.name])))
+        # An engine with a draft of its own takes no pool, and one of an older template may run another target.
+        takes_pool = pod.current and pod.reading.load and not pod.reading.draft
+        if takes_pool and (pod.reading.pool or ()) != workers:
+            calls.append((pod, "draft pool", control.set_draft_pool(ip, observed.token, workers)))
+    errors = await asyncio.gather(*(call for _, _, call in calls))
+    return tuple(
+        f"pod {pod.name} did not take the {setting}: {error}"
+        for (pod, setting, _), error in zip(calls, errors, strict=True)
+        if error
+    )

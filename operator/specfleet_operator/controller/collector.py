@@ -1,0 +1,85 @@
+"""Builds the operator's `/metrics`: its counters, and gauges of the work queue and of each resource."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from specfleet_api.resource import latency_s
+from specfleet_operator import metrics
+from specfleet_operator.controller.work_queue import WorkQueue
+from specfleet_operator.policy.state import PolicyState
+
+_RESOURCE_LABELS = ("namespace", "speculativedeployment")
+
+
+def build_registry(queue: WorkQueue) -> CollectorRegistry:
+    # A series that first appears at 1 shows no increase, so each starts at 0.
+    for result in ("ok", "error"):
+        metrics.PASSES.labels(result)
+    for code in (200, 400, 401, 403, 413, 422, 503):
+        metrics.ALERT_REQUESTS.labels(code)
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    for collector in (metrics.PASSES, metrics.PASS_SECONDS, metrics.LATENESS, metrics.WRITES, metrics.ALERT_REQUESTS):
+        registry.register(collector)
+    registry.register(_QueueCollector(queue))
+    return registry
+
+
+class _QueueCollector(Collector):
+    """Reads the work queue at each scrape, so a deleted resource, or a lost lead, leaves no series behind."""
+
+    def __init__(self, queue: WorkQueue) -> None:
+        self._queue = queue
+
+    def collect(self) -> Iterator[Metric]:
+        queue = self._queue
+        yield GaugeMetricFamily("specfleet_operator_leader", "1 if this process runs the passes.", queue.leading)
+        yield GaugeMetricFamily(
+            "specfleet_operator_resources", "Resources that it runs passes over.", len(queue.reconcilers)
+        )
+        yield GaugeMetricFamily(
+            "specfleet_operator_oldest_pass_age_seconds",
+            "The longest time since any resource's last pass began.",
+            queue.oldest_pass_age_s,
+        )
+        yield from self._resource_metrics()
+
+    def _resource_metrics(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"specfleet_deployment_{name}", text, labels=[*_RESOURCE_LABELS, *labels])
+
+        replicas = gauge("replicas", "Pods that exist and are not stopping.")
+        ready = gauge("ready_replicas", "Pods that can serve.")
+        desired = gauge("desired_replicas", "The replicas that the operator asks for.")
+        k = gauge("k", "The draft depth in force. 0 in fallback.")
+        fallback_below = gauge("fallback_below", "The acceptance rate in spec.speculation.fallbackBelow.")
+        slo = gauge("slo_seconds", "The objectives in spec.slo.", "objective")
+        decisions = CounterMetricFamily(
+            "specfleet_deployment_decisions", "Decisions.", labels=[*_RESOURCE_LABELS, "action"]
+        )
+        for reconciler in self._queue.reconcilers:
+            deployment = reconciler.cache.current
+            if deployment is None:
+                continue
+            spec = deployment.spec
+            status = deployment.status
+            labels = [deployment.metadata.namespace, deployment.metadata.name]
+            wanted = PolicyState.load(status).scale.replicas
+            for family, value in (
+                (replicas, status.replicas),
+                (ready, status.ready_replicas),
+                (desired, spec.replicas if wanted is None else wanted),
+                (k, status.speculation.k if status.speculation else None),
+                (fallback_below, spec.speculation.fallback_below),
+            ):
+                if value is not None:
+                    family.add_metric(labels, value)
+            for objective, latency in spec.slo or ():
+                if latency:
+                    slo.add_metric([*labels, objective], latency_s(latency))
+            for action, count in reconciler.status_writer.decision_counts.items():
+                decisions.add_metric([*labels, action], count)
+        yield from (replicas, ready, desired, k, fallback_below, slo, decisions)

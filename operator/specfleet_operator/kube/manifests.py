@@ -1,0 +1,42 @@
+"""Kubernetes objects as plain dictionaries."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Manifest = dict[str, Any]
+
+
+def digest(value: object) -> str:
+    """A short hash of a JSON value. Digests are stored in pod templates and statuses, so it must never change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def annotation(manifest: Manifest, key: str) -> str:
+    """The annotation's value, or an empty string."""
+    return str(manifest["metadata"].get("annotations", {}).get(key, ""))
+
+
+def escape_variables(text: str) -> str:
+    """Keeps an argument or a variable's value as it is written.
+
+    Kubernetes would expand $(NAME), which could copy a token into a model's name, and reduces $$ to $.
+    """
+    return text.replace("$", "$$")
+
+
+def pdb_covers(pdb: Manifest, pod_labels: Mapping[str, str]) -> bool:
+    """Whether a PodDisruptionBudget selects a pod with these labels. One without a selector selects none."""
+    label_selector = pdb["spec"].get("selector")
+    if label_selector is None:
+        return False
+    if not label_selector.get("matchLabels", {}).items() <= pod_labels.items():
+        return False
+    return all(_matches(term, pod_labels.get(term["key"])) for term in label_selector.get("matchExpressions", []))
+
+
+def _matches(term: Manifest, label_value: str | None) -> bool:
+    """Evaluates one of `matchExpressions`: In, NotIn, Exists or DoesNotExist."""
+    found = label_value in term["values"] if term["operator"] in ("In", "NotIn") else label_value is not None
+    return found == (term["operator"] in ("In", "Exists"))

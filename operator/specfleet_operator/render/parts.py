@@ -1,0 +1,168 @@
+"""The parts that the engines', the gateway's and the draft pool's workloads share.
+
+A builder merges the parts that it needs in a fixed order. That order sets the order of a container's variables, and a
+change to it restarts pods as any other change does; see `pod.py`.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+
+from specfleet_api.resource import GPU, GROUP, HUB_TOKEN_KEY, ModelCache, Resources, Rollout, Spec, seconds
+from specfleet_api.settings import API_KEY_ENV, CONTROL_TOKEN_ENV, LOG_REQUESTS_ENV, TRACES_ENV
+from specfleet_operator.kube.manifests import Manifest, digest
+from specfleet_operator.kube.names import CACHE_VOLUME, ENGINE, SCRATCH_VOLUME, SHM_VOLUME, TOKEN_KEY, child_names
+from specfleet_operator.render.merge import merge
+from specfleet_operator.runtimes.specfleet import probes
+
+_LAYOUT_ANNOTATION = f"{GROUP}/layout"
+_LAYOUT = "2"
+"""The version of the pod templates' shape."""
+_TOKEN_ANNOTATION = f"{GROUP}/token-digest"
+"""A pod reads its control token once, so a new token must change the template."""
+_UNROUTE_S = 3
+"""The pause before a pod stops. A Service goes on sending requests until every node has heard of the stop."""
+_USER_ID = 65532
+"""The user and group that a pod runs as."""
+_HOME = "/scratch"
+_CACHE = "/cache"
+
+
+def deployment_body(
+    pod_labels: dict[str, str], template: Manifest, *, replicas: int, max_surge: int = 1, max_unavailable: int = 0
+) -> Manifest:
+    """A Deployment without its kind and metadata. By default, no pod stops before its successor is ready."""
+    rolling_update = {"maxSurge": max_surge, "maxUnavailable": max_unavailable}
+    return {
+        "apiVersion": "apps/v1",
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": pod_labels},
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling_update},
+            "revisionHistoryLimit": 2,
+            "template": template,
+        },
+    }
+
+
+def base_template(
+    pod_labels: dict[str, str],
+    container: Manifest,
+    *,
+    resources: Resources | None,
+    gpus: int,
+    rollout: Rollout,
+    token: str,
+) -> Manifest:
+    """A pod template that meets the restricted Pod Security profile.
+
+    `container` gives the name, image, command, args, ports and first variables of its only container.
+    """
+    # A user other than root needs a home that it can write. torch asks for its name, which /etc/passwd may lack.
+    user_env = literal_variables({"HOME": _HOME, "TMPDIR": _HOME, "USER": "specfleet", LOG_REQUESTS_ENV: "true"})
+    shared = {
+        "env": [*container.get("env", []), *user_env],
+        "resources": container_resources(resources, gpus),
+        **probes(),
+        "lifecycle": {"preStop": {"sleep": {"seconds": _UNROUTE_S}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [{"name": SCRATCH_VOLUME, "mountPath": _HOME}, {"name": SHM_VOLUME, "mountPath": "/dev/shm"}],
+    }
+    return {
+        "metadata": {
+            "labels": pod_labels,
+            "annotations": {_TOKEN_ANNOTATION: digest(token), _LAYOUT_ANNOTATION: _LAYOUT},
+        },
+        "spec": {
+            "containers": [container | shared],
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": grace_period_s(rollout),
+            "securityContext": {
+                "seccompProfile": {"type": "RuntimeDefault"},
+                "runAsNonRoot": True,
+                "runAsUser": _USER_ID,
+                "runAsGroup": _USER_ID,
+                "fsGroup": _USER_ID,
+                "fsGroupChangePolicy": "OnRootMismatch",
+            },
+            "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if gpus else [],
+            "volumes": [
+                {"name": SCRATCH_VOLUME, "emptyDir": {}},
+                # A container runtime's own /dev/shm has only 64 MiB.
+                {"name": SHM_VOLUME, "emptyDir": {"medium": "Memory"}},
+            ],
+        },
+    }
+
+
+def merge_all(template: Manifest, *overlays: Manifest) -> Manifest:
+    return reduce(merge, overlays, template)
+
+
+def container_resources(resources: Resources | None, gpus: int) -> Manifest:
+    manifest = resources.to_manifest() if resources else {}
+    if gpus:
+        manifest["limits"] = manifest.get("limits", {}) | {GPU: gpus}
+    return manifest
+
+
+def grace_period_s(rollout: Rollout) -> int:
+    return _UNROUTE_S + seconds(rollout.drain_timeout)
+
+
+def container_ports(**ports: int) -> list[Manifest]:
+    return [{"name": name, "containerPort": port} for name, port in ports.items()]
+
+
+def literal_variables(values: Mapping[str, str]) -> list[Manifest]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def token_variables(name: str, spec: Spec) -> list[Manifest]:
+    """The control token and any hub token, for a pod that loads a model."""
+    variables = [_secret_variable(CONTROL_TOKEN_ENV, child_names(name)["Secret"], TOKEN_KEY)]
+    if spec.hub_token_secret:
+        variables.append(_secret_variable("HF_TOKEN", spec.hub_token_secret, HUB_TOKEN_KEY))
+    return variables
+
+
+def api_key_variables(spec: Spec) -> list[Manifest]:
+    return [_secret_variable(API_KEY_ENV, spec.api_key_secret, API_KEY_ENV)] if spec.api_key_secret else []
+
+
+def tracing_variables(spec: Spec) -> list[Manifest]:
+    if not spec.tracing:
+        return []
+    return literal_variables(
+        {
+            TRACES_ENV: spec.tracing.endpoint,
+            "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+            "OTEL_TRACES_SAMPLER_ARG": str(spec.tracing.sample_ratio),
+        }
+    )
+
+
+def env_overlay(container_name: str, variables: list[Manifest]) -> Manifest:
+    """An overlay that adds these variables after those that the container has."""
+    return {"spec": {"containers": [{"name": container_name, "env": variables}]}}
+
+
+def model_cache_overlay(cache: ModelCache | None) -> Manifest:
+    """Mounts the cache. The hub client locks each file that it downloads, so pods that start together fetch it once."""
+    if cache is None:
+        return {}
+    volume: Manifest = {"persistentVolumeClaim": {"claimName": cache.claim_name}}
+    if cache.host_path:
+        volume = {"hostPath": {"path": cache.host_path, "type": "DirectoryOrCreate"}}
+    container = {
+        "name": ENGINE,
+        # Not HF_HOME, which would also share a saved token.
+        "env": literal_variables({"HF_HUB_CACHE": f"{_CACHE}/hub"}),
+        "volumeMounts": [{"name": CACHE_VOLUME, "mountPath": _CACHE}],
+    }
+    return {"spec": {"containers": [container], "volumes": [{"name": CACHE_VOLUME} | volume]}}
+
+
+def _secret_variable(name: str, secret: str, key: str) -> Manifest:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}

@@ -1,0 +1,49 @@
+"""Builds the Service, which selects either the engines or the gateway."""
+
+from specfleet_api.resource import COMPONENT_LABEL, LEADER, ROLE_LABEL, WORKER, Spec
+from specfleet_api.settings import GRPC_PORT, HTTP_PORT
+from specfleet_operator.kube.manifests import Manifest
+from specfleet_operator.kube.names import GATEWAY, labels, selector
+from specfleet_operator.observe.snapshot import Observation
+
+
+def service_spec(name: str, spec: Spec, observed: Observation) -> Manifest:
+    if routes_through_gateway(spec, observed):
+        return _service(labels(name, GATEWAY), HTTP_PORT, GRPC_PORT)
+    # While single pods and groups serve side by side, no label picks out both and leaves out the workers.
+    # Named ports do, since a worker has none.
+    leaders_only = spec.target.nodes > 1 and all(pod.leads for pod in observed.pods)
+    pod_labels = labels(name) | ({ROLE_LABEL: LEADER} if leaders_only else {})
+    if _has_groups(spec, observed):
+        return _service(pod_labels, "http", "grpc")
+    return _service(pod_labels, HTTP_PORT, GRPC_PORT)
+
+
+def routes_through_gateway(spec: Spec, observed: Observation) -> bool:
+    """Whether the Service is to select the gateway. It moves, either way, only once the other side can serve."""
+    selected = observed.children.get("Service", {}).get("spec", {}).get("selector", {})
+    selects_gateway = selected.get(COMPONENT_LABEL) == GATEWAY
+    gateway_ready = any(pod.ready for pod in observed.gateways)
+    if spec.gateway:
+        return selects_gateway or gateway_ready or not observed.ready
+    engines_coming = not observed.ready and bool(spec.autoscaling or spec.replicas)
+    return selects_gateway and gateway_ready and engines_coming
+
+
+def scale_selector(name: str, spec: Spec, observed: Observation) -> str:
+    """The selector of the scale subresource, which matches one pod of each replica."""
+    return f"{selector(name)},{ROLE_LABEL} notin ({WORKER})" if _has_groups(spec, observed) else selector(name)
+
+
+def _has_groups(spec: Spec, observed: Observation) -> bool:
+    return spec.target.nodes > 1 or bool(observed.groups) or observed.has_workers
+
+
+def _service(pod_labels: dict[str, str], http_port: str | int, grpc_port: str | int) -> Manifest:
+    return {
+        "selector": pod_labels,
+        "ports": [
+            {"name": "http", "port": HTTP_PORT, "targetPort": http_port},
+            {"name": "grpc", "port": GRPC_PORT, "targetPort": grpc_port, "appProtocol": "kubernetes.io/h2c"},
+        ],
+    }

@@ -1,0 +1,83 @@
+"""What a scrape of a pod yields, in terms that name no runtime's metrics."""
+
+from dataclasses import dataclass, field
+
+from specfleet_api.policy import Policy
+from specfleet_api.settings import DraftChoice
+
+Histogram = dict[float, float]
+"""For each bucket's upper bound in seconds, rising, the count in that bucket alone."""
+
+
+@dataclass(frozen=True)
+class ReplicaLoad:
+    """The share of the KV pool in use, and the requests that run and wait."""
+
+    kv_usage: float
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class SpeculationCounts:
+    """The counters from which acceptance and speed-up follow, or their growth since the last scrape."""
+
+    trials: float = 0
+    """Draft positions that verification reached."""
+    hits: float = 0
+    """Trials in which the draft's first choice was right."""
+    decode_s: float = 0
+    """Time spent in steps that only decode."""
+    plain_s: float = 0
+    """The time that plain decoding would have taken for the same tokens."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The counters of requests, or their growth in the `seconds` since the last scrape."""
+
+    seconds: float = 0
+    arrived: float = 0
+    finished: float = 0
+    tokens: float = 0
+    preemptions: float = 0
+    first_token: Histogram = field(default_factory=dict)
+    per_token: Histogram = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DraftAttempt:
+    """A draft that is loading or, if there is an error, has failed to load."""
+
+    draft: DraftChoice
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One scrape of one engine. None is unknown, and never stands for zero."""
+
+    load: ReplicaLoad | None = None
+    work: SpeculationCounts | None = None
+    level_cost: float | None = None
+    """What one more level of draft adds to a step, as a share of a plain step."""
+    policy: Policy | None = None
+    problem: str | None = None
+    """Why some of the reading is unknown."""
+    levels: tuple[float, ...] | None = None
+    """Trials at each level of the draft, from the first. Like `work`, they are totals or growth."""
+    traffic: Traffic | None = None
+    draft: DraftChoice | None = None
+    """The draft that it serves with, if it can swap drafts."""
+    attempt: DraftAttempt | None = None
+    pool: tuple[str, ...] | None = None
+    """The addresses of the draft workers that it has been given."""
+
+
+@dataclass(frozen=True)
+class GatewayReading:
+    """One scrape of one gateway: the requests that wait for a replica, that are open, and that have ended."""
+
+    held: float = 0
+    open: float | None = None
+    ended: float | None = None

@@ -1,0 +1,16 @@
+"""Which pods a scale-down stops."""
+
+from specfleet_operator.apply.deletion_cost import pods_to_stop
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
+from tests.support.operator import pod
+
+FULL = ReplicaLoad(0.95, 10, 0)
+BLIND = Reading(problem="timed out")
+
+
+def test_the_least_loaded_ready_pods_depart_and_only_when_the_count_falls():
+    pods = [pod("busy", load=FULL), pod("blind", reading=BLIND), pod("light", load=ReplicaLoad(0.1, 1, 0)), pod("idle")]
+    observed = Observation((*pods, pod("loading", ready=False)), {"Deployment": {"spec": {"replicas": 5}}})
+    leaving = [[each.name for each in pods_to_stop(observed, replicas)] for replicas in (5, 4, 3, 1)]
+    assert leaving == [[], [], ["idle"], ["idle", "light", "busy"]]
