@@ -8,11 +8,10 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from specfleet_cli.cluster.lifecycle import LocalCluster
 from specfleet_cli.main import app
 from specfleet_operator.main import Options
 from specfleet_operator.validation.allowlist import Allowlist
-from tests.support.cluster import Cluster
+from tests.support.cluster import running_cluster
 from tests.support.deployment import (
     NO_PODS,
     SYSTEM,
@@ -35,13 +34,10 @@ CRD = "crd/speculativedeployments.specfleet.dev"
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    local = LocalCluster(tmp_path_factory.mktemp("bare"))
-    local.up(operator=False, gpus=0, attached=True)
-    cluster = Cluster(local)
-    cluster.kubectl("create", "namespace", SYSTEM)
-    cluster.kubectl("label", "namespace", SYSTEM, "pod-security.kubernetes.io/enforce=restricted")
-    yield cluster
-    local.down()
+    with running_cluster(tmp_path_factory.mktemp("bare"), operator=False) as cluster:
+        cluster.kubectl("create", "namespace", SYSTEM)
+        cluster.kubectl("label", "namespace", SYSTEM, "pod-security.kubernetes.io/enforce=restricted")
+        yield cluster
 
 
 def helm(cluster, *args, check=True):

@@ -74,5 +74,5 @@ def test_each_key_of_the_state_has_a_value_other_than_its_default_in_some_resour
 
     for stored in STORED.values():
         visit(PolicyState.model_validate(stored["resource"]["status"]["state"]))
-    assert len(keys) == 79  # all that the release has
+    assert len(keys) == 80  # all that the release has
     assert lived_in == keys

@@ -45,7 +45,8 @@ def plot(comparisons: Mapping[str, Comparison], kind: str) -> bytes:
         for (name, comparison), column in zip(comparisons.items(), grid.T, strict=True):
             load, replicas, attained, depth = column
             scenario = comparison.scenario
-            unit, unit_s = ("hours", 3600) if scenario.seconds > 7200 else ("minutes", 60)
+            unit = "hours" if scenario.seconds > 7200 else "minutes"
+            unit_s = 3600 if unit == "hours" else 60
             seconds = [SAMPLE_S * index for index in range(len(comparison.results[0].replicas))]
             times = [second / unit_s for second in seconds]
             load.plot(times, [*map(scenario.rate, seconds)], color="grey")

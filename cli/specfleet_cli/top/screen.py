@@ -20,7 +20,8 @@ from specfleet_cli.top.source import Source, TopError
 
 def once(console: Console, source: Source, decisions: int) -> None:
     """Prints the view, as for a pipe."""
-    if resources := source.read():
+    resources = source.read()
+    if resources:
         for line in view.lines(resources, datetime.now(UTC), source.all_namespaces, decisions):
             console.print(line, soft_wrap=True)
     else:

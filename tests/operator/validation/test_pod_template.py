@@ -187,7 +187,7 @@ def test_a_host_cache_cannot_leave_the_allowed_folders(path):
 
 
 def test_the_page_lists_what_is_allowed_and_its_example_passes():
-    page = (ROOT / "docs/pods.md").read_text()
+    page = (ROOT / "docs/reference/pods.md").read_text()
     names = (*ENV, *LABELS, *ANNOTATIONS, *RUNTIME_CLASSES, *CLAIMS, *MOUNT_ROOTS)
     assert [name for name in names if f"`{name}`" not in page] == []
     example = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))["spec"]
