@@ -3,31 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard engine/specfleet_engine/kernels/cpu/csrc/*)
 PROMPTS ?= cli/specfleet_cli/bench/prompts.jsonl
-CLUSTER_TESTS := $(addprefix tests/,e2e operator packaging)
-PARTS := test-cluster test-rest test-cuda test-cuda-compiles
+# One worker more than two cores, since the cluster tests mostly wait.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest -q --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: bench gpu-check soak demo test $(PARTS) check lint format generate install
+.PHONY: bench gpu-check soak demo test test-full pytest check lint format generate install
 
 demo: install  ## a local cluster, traffic, and the controller's decisions as they happen
 	$(BIN)/specfleet demo
 
-test: $(VENV)/.dev  ## everything, the end-to-end tests included, two parts at a time
-	$(MAKE) --jobs=2 --keep-going lint $(PARTS)
+test: $(VENV)/.dev  ## lint, types and every kind of test, the end-to-end ones included
+	$(MAKE) --jobs=2 --keep-going lint pytest
 
-test-cluster: $(VENV)/.dev
-	$(BIN)/pytest -q $(CLUSTER_TESTS)
+pytest: $(VENV)/.dev
+	$(PYTEST) -m "not full"
 
-test-rest: $(VENV)/.dev
-	$(BIN)/pytest -q $(addprefix --ignore=,$(CLUSTER_TESTS) tests/engine/kernels/cuda)
-
-test-cuda: $(VENV)/.dev
-	$(BIN)/pytest -q tests/engine/kernels/cuda --ignore tests/engine/kernels/cuda/test_without_a_gpu.py
-
-test-cuda-compiles: $(VENV)/.dev
-	$(BIN)/pytest -q tests/engine/kernels/cuda/test_without_a_gpu.py
+test-full: test  ## also the heavy tests: every GPU architecture, the Dockerfiles, the soak and the upgrade
+	$(PYTEST) -m full
 
 check: lint  ## all that needs no download and no cluster
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow and not full"
 
 soak: $(VENV)/.dev  ## 20 minutes of traffic and faults on a local cluster; SPECFLEET_SOAK_SEED picks another schedule
 	SPECFLEET_SOAK_MINUTES=$${SPECFLEET_SOAK_MINUTES:-20} $(BIN)/pytest -s tests/e2e/soak
@@ -57,6 +52,7 @@ generate: $(VENV)/.dev  ## the files that derive from declarations
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iapi --python_out=api --grpc_python_out=api \
 		--mypy_out=api --mypy_grpc_out=api api/specfleet_api/proto/specfleet.proto
 	$(BIN)/python -m specfleet_api.crd
+	$(BIN)/python -m tools.reference
 
 install: $(VENV)/.installed
 

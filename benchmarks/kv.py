@@ -1,4 +1,4 @@
-"""The prefix cache, the host tier and eviction on a real model, one section a run. docs/benchmarks.md has the results."""
+"""The prefix cache, the host tier and eviction on a real model. Each run measures one section."""
 
 import argparse
 import gc
@@ -63,7 +63,7 @@ def eviction(settings: EngineSettings, text: str, rounds: int) -> None:
     engine = load_engine(replace(settings, max_model_len=1024), return_attention_scores=True)
     tokens, stats = engine.tokenizer.encode(text), engine.stats
     for name, rule in EVICTION_POLICIES.items():
-        engine.set_evictor(Evictor(engine.target.runner, rule, KvBudget(128), stats))
+        engine.set_evictor(Evictor(engine.runner, rule, KvBudget(128), stats))
         before = replace(stats)
         _, _, most = serve(engine, [tokens[:128], tokens[1000:1128]], 384, 2)
         share = (stats.compaction_seconds - before.compaction_seconds) / (stats.decode_seconds - before.decode_seconds)

@@ -50,7 +50,7 @@ class Clock:
 
 def show_parts(engine: Engine, draft: ModelRunner, prompts: list[Prompt]) -> None:
     clock, steps, seconds = Clock(), 0, 0.0
-    clock.watch(engine.target.runner, "logits", lambda _: "The target's pass")
+    clock.watch(engine.runner, "logits", lambda _: "The target's pass")
     clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].sampling_metadata else "The draft's prefill")
     clock.watch(draft._kernels, "sample", lambda _: "Sampling")
     clock.watch(draft._kernels, "move", lambda _: "Moving accepted KV")
@@ -98,7 +98,7 @@ def main() -> None:
     assert engine.speculator.draft
     print(f"{machine.describe()}\n")
     show_parts(engine, engine.speculator.draft.runner, prompts)
-    show_passes(Target=engine.target.runner, Draft=engine.speculator.draft.runner)
+    show_passes(Target=engine.runner, Draft=engine.speculator.draft.runner)
 
 
 if __name__ == "__main__":

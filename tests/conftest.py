@@ -18,6 +18,17 @@ if os.environ.get("TRITON_INTERPRET") != "0" and not _has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under pytest-xdist, keeps each file on one worker, and starts with the long groups that share a cluster."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group") is None)
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("needs a GPU")

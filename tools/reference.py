@@ -19,7 +19,7 @@ import yaml
 from specfleet_api import metrics
 from specfleet_api.crd import Schema, openapi_schema
 from specfleet_cli.main import app
-from specfleet_operator import metrics as operator_metrics
+from specfleet_operator.controller.collector import build_registry
 
 ROOT = Path(__file__).parents[1]
 
@@ -126,7 +126,7 @@ def _operator_metrics() -> str:
     """Scrapes the operator's registry, over a stand-in for a controller that holds no resources."""
     rows = [
         (_code(family.name + ("_total" if family.type == "counter" else "")), family.type, family.documentation)
-        for family in operator_metrics.registry(MagicMock()).collect()
+        for family in build_registry(MagicMock()).collect()
         if family.name.startswith("specfleet_")
     ]
     return _table(("Metric", "Type", "Meaning"), rows)

@@ -49,7 +49,7 @@ def _serve(engine: Engine, prompts: list[str], clients: int, requests: int, toke
 async def model(settings: EngineSettings, args: Namespace) -> None:
     """The simulator's throughput against the real engine's. Only the acceptance is taken from the runs."""
     engine, rows, errors = load_engine(settings), [], []
-    curves = _curve(engine.target.runner), _curve(engine.speculator.draft.runner)
+    curves = _curve(engine.runner), _curve(engine.speculator.draft.runner)
     for clients in args.clients:
         for name, policy in _POLICIES.items():
             engine.set_policy(policy)

@@ -128,10 +128,17 @@ def test_any_control_message(tmp_path, tiny):
         assert engine.complete().choices[0].text == expected
 
 
-DELTA = {"sequence": 1, "tokens": [3, 4, 5], "depth": 3, "rate": 0.8}
+DELTA = {"sequence_id": 1, "tokens": [3, 4, 5], "depth": 3, "acceptance": 0.8}
 INIT = {"sampling": NUMBERS, "prompt_tokens": 2, "salt": "a"}
 DRAFT_REQUESTS = [
-    {"number": 1, "kind": kind, "questions": [DELTA | {"opening": INIT}], "floor": 0.1, "price": 1, "forget": [2]}
+    {
+        "id": 1,
+        "kind": kind,
+        "sequences": [DELTA | {"init": INIT}],
+        "min_probability": 0.1,
+        "tokens_per_s": 1,
+        "forget": [2],
+    }
     for kind in range(3)
 ]
 
@@ -145,7 +152,7 @@ def test_any_request_to_a_draft_worker(tmp_path, tiny):
         outbox.put(last.SerializeToString())
         try:
             responses = call(iter(outbox.get, None), timeout=60, metadata=AUTH)
-            return next(response for response in responses if response.number == last.number)
+            return next(response for response in responses if response.id == last.id)
         finally:
             outbox.put(None)
 
@@ -160,8 +167,8 @@ def test_any_request_to_a_draft_worker(tmp_path, tiny):
         except grpc.RpcError as error:
             assert error.code().name == "INVALID_ARGUMENT", error.details()
 
-    last = json_format.ParseDict(DRAFT_REQUESTS[0] | {"number": 77}, pb.DraftRequest())
-    last.questions[0].sequence = 77
+    last = json_format.ParseDict(DRAFT_REQUESTS[0] | {"id": 77}, pb.DraftRequest())
+    last.sequences[0].sequence_id = 77
     with draft_worker(tmp_path, tiny.draft) as worker:
         worker.wait_ready()
         send()

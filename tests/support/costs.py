@@ -24,8 +24,8 @@ def assume_costs(engine, free_tokens=24, draft_s=0.003):
     def flat_then_linear(seconds):
         return CostCurve([1, free_tokens, 100 * free_tokens], [seconds, seconds, 100 * seconds])
 
-    fix_costs(engine.target.runner, flat_then_linear(0.08))
+    fix_costs(engine.runner, flat_then_linear(0.08))
     if engine.speculator.draft:
         fix_costs(engine.speculator.draft.runner, flat_then_linear(draft_s))
-    engine.speculator.goodput = SteadyGoodput(engine.target.runner.costs)
+    engine.speculator.goodput = SteadyGoodput(engine.runner.costs)
     return engine

@@ -43,8 +43,8 @@ def build(model, draft=None, clock=time.perf_counter, **settings):
 def watch_trees(engine):
     """A list that gains every tree that the engine verifies."""
     seen = []
-    verify = engine.target.verify
-    engine.target.verify = lambda batch, trees: seen.extend(trees.values()) or verify(batch, trees)
+    verify = engine.verifier.verify
+    engine.verifier.verify = lambda batch, trees: seen.extend(trees.values()) or verify(batch, trees)
     return seen
 
 

@@ -66,7 +66,7 @@ def load(*args):
             raise RuntimeError("the draw broke")
         return real_sample(logits, sampling_metadata, *sizes)
 
-    kernels = engine.target.runner._kernels
+    kernels = engine.runner._kernels
     engine.step, engine.tokenizer.encode, real_sample, kernels.sample = step, encode, kernels.sample, sample
     return engine
 

@@ -15,7 +15,7 @@ from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from specfleet_engine.speculation.tree import Tree
+from specfleet_engine.scheduling.draft_tree import DraftTree
 from tests.support.tiny_models import VOCAB
 
 BUILDS = usable_variants()
@@ -94,7 +94,7 @@ class Rig:
             tokens=tree.tokens,
             positions=positions,
             context_len=start + 1,
-            masks=tree.masks(),
+            masks=tree.attention_masks(),
             sampling_metadata=[GREEDY] * len(positions),
         )
 
@@ -104,7 +104,7 @@ def some_tokens(count, seed=0):
 
 
 def random_tree(root, nodes):
-    tree = Tree(root)
+    tree = DraftTree(root)
     rng = random.Random(nodes)
     while tree.num_drafts < nodes:
         tree.add(rng.randrange(max(0, tree.num_drafts - 5), tree.num_drafts + 1), rng.randrange(VOCAB), 0.5)

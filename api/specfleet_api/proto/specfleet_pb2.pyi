@@ -181,7 +181,7 @@ class Sampling(_message.Message):
     prompt_logprobs: _builtins.bool
     """The same for the prompt's tokens."""
     choice: _builtins.int
-    """Requests that differ only in this draw independently from one seed."""
+    """Requests that differ only in this sample independently from one seed."""
     call_schemas: _builtins.str
     """A JSON object, as text, with a schema for some tools' names. The output is free but for their calls' arguments."""
     @_builtins.property
@@ -601,7 +601,7 @@ Global___DraftPool: _TypeAlias = DraftPool  # noqa: Y015
 
 @_typing.final
 class SequenceInit(_message.Message):
-    """What a worker needs to know of a sequence only once."""
+    """What a worker is told of a sequence only once."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -630,36 +630,38 @@ Global___SequenceInit: _TypeAlias = SequenceInit  # noqa: Y015
 
 @_typing.final
 class SequenceDelta(_message.Message):
+    """One sequence's part of a request."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEQUENCE_FIELD_NUMBER: _builtins.int
+    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    OPENING_FIELD_NUMBER: _builtins.int
+    INIT_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
-    RATE_FIELD_NUMBER: _builtins.int
-    sequence: _builtins.int
+    ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    sequence_id: _builtins.int
     depth: _builtins.int
-    """The most levels to draft, or in a replay, how many of the last tokens to guess."""
-    rate: _builtins.float
-    """How often the draft is right for this sequence."""
+    """The most levels to draft or, in a probe, how many of the last tokens to predict."""
+    acceptance: _builtins.float
+    """The draft's acceptance rate for this sequence."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that the worker has not been sent yet."""
 
     @_builtins.property
-    def opening(self) -> Global___SequenceInit: ...
+    def init(self) -> Global___SequenceInit: ...
     def __init__(
         self,
         *,
-        sequence: _builtins.int = ...,
+        sequence_id: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        opening: Global___SequenceInit | None = ...,
+        init: Global___SequenceInit | None = ...,
         depth: _builtins.int = ...,
-        rate: _builtins.float = ...,
+        acceptance: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["opening", b"opening"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["init", b"init"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "opening", b"opening", "rate", b"rate", "sequence", b"sequence", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "depth", b"depth", "init", b"init", "sequence_id", b"sequence_id", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -667,6 +669,8 @@ Global___SequenceDelta: _TypeAlias = SequenceDelta  # noqa: Y015
 
 @_typing.final
 class DraftRequest(_message.Message):
+    """A request without sequences gets no response."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Kind:
@@ -676,47 +680,51 @@ class DraftRequest(_message.Message):
     class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DraftRequest._Kind.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
         DRAFT: DraftRequest._Kind.ValueType  # 0
-        READ: DraftRequest._Kind.ValueType  # 1
-        """Compute the tokens, between drafts."""
-        REPLAY: DraftRequest._Kind.ValueType  # 2
-        """The same, and guess the last of them."""
+        """Grow a tree for each sequence."""
+        PREFILL: DraftRequest._Kind.ValueType  # 1
+        """Compute the sequences' tokens, between drafts."""
+        PROBE: DraftRequest._Kind.ValueType  # 2
+        """Compute them, and predict the last few."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     DRAFT: DraftRequest.Kind.ValueType  # 0
-    READ: DraftRequest.Kind.ValueType  # 1
-    """Compute the tokens, between drafts."""
-    REPLAY: DraftRequest.Kind.ValueType  # 2
-    """The same, and guess the last of them."""
+    """Grow a tree for each sequence."""
+    PREFILL: DraftRequest.Kind.ValueType  # 1
+    """Compute the sequences' tokens, between drafts."""
+    PROBE: DraftRequest.Kind.ValueType  # 2
+    """Compute them, and predict the last few."""
 
-    NUMBER_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
-    QUESTIONS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
-    FLOOR_FIELD_NUMBER: _builtins.int
-    PRICE_FIELD_NUMBER: _builtins.int
-    number: _builtins.int
+    MIN_PROBABILITY_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_S_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
     kind: Global___DraftRequest.Kind.ValueType
-    floor: _builtins.float
-    """No node with a lower probability can pay."""
-    price: _builtins.float
-    """The tokens that a second of drafting must earn. 0 asks for a chain of the full depth."""
+    min_probability: _builtins.float
+    """No less likely node would be verified."""
+    tokens_per_s: _builtins.float
+    """The tokens that a second of drafting must yield. 0 asks for a chain of the full depth."""
     @_builtins.property
-    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceDelta]: ...
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceDelta]: ...
     @_builtins.property
-    def forget(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def forget(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids of sequences whose KV the worker may free."""
+
     def __init__(
         self,
         *,
-        number: _builtins.int = ...,
+        id: _builtins.int = ...,
         kind: Global___DraftRequest.Kind.ValueType = ...,
-        questions: _abc.Iterable[Global___SequenceDelta] | None = ...,
+        sequences: _abc.Iterable[Global___SequenceDelta] | None = ...,
         forget: _abc.Iterable[_builtins.int] | None = ...,
-        floor: _builtins.float = ...,
-        price: _builtins.float = ...,
+        min_probability: _builtins.float = ...,
+        tokens_per_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floor", b"floor", "forget", b"forget", "kind", b"kind", "number", b"number", "price", b"price", "questions", b"questions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forget", b"forget", "id", b"id", "kind", b"kind", "min_probability", b"min_probability", "sequences", b"sequences", "tokens_per_s", b"tokens_per_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -724,7 +732,7 @@ Global___DraftRequest: _TypeAlias = DraftRequest  # noqa: Y015
 
 @_typing.final
 class DraftNode(_message.Message):
-    """The draft's best tokens after one node."""
+    """A node that the worker has expanded."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -733,10 +741,12 @@ class DraftNode(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     PROBABILITIES_FIELD_NUMBER: _builtins.int
     parent: _builtins.int
-    """The row before it on its path, and the token that led from there. The first row is the root's, and has neither."""
+    """Its parent's index in the tree, and its own token. The first node is the root, and has neither."""
     token: _builtins.int
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The draft's best next tokens."""
+
     @_builtins.property
     def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
@@ -759,17 +769,19 @@ Global___DraftNode: _TypeAlias = DraftNode  # noqa: Y015
 class DraftTree(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    ROWS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftNode]: ...
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftNode]:
+        """Level by level."""
+
     def __init__(
         self,
         *,
-        rows: _abc.Iterable[Global___DraftNode] | None = ...,
+        nodes: _abc.Iterable[Global___DraftNode] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -779,12 +791,11 @@ Global___DraftTree: _TypeAlias = DraftTree  # noqa: Y015
 class WorkerInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    VOCABULARY_FIELD_NUMBER: _builtins.int
+    TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
     MAX_LEN_FIELD_NUMBER: _builtins.int
     SIZES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
-    vocabulary: _builtins.str
-    """A digest of the tokenizer."""
+    tokenizer_digest: _builtins.str
     max_len: _builtins.int
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -795,14 +806,14 @@ class WorkerInfo(_message.Message):
     def __init__(
         self,
         *,
-        vocabulary: _builtins.str = ...,
+        tokenizer_digest: _builtins.str = ...,
         max_len: _builtins.int = ...,
         sizes: _abc.Iterable[_builtins.int] | None = ...,
         seconds: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_len", b"max_len", "seconds", b"seconds", "sizes", b"sizes", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_len", b"max_len", "seconds", b"seconds", "sizes", b"sizes", "tokenizer_digest", b"tokenizer_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -812,34 +823,36 @@ Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
 class DraftResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    NUMBER_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     TREES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
-    GREETING_FIELD_NUMBER: _builtins.int
-    PACE_FIELD_NUMBER: _builtins.int
-    number: _builtins.int
+    WORKER_INFO_FIELD_NUMBER: _builtins.int
+    SLOWDOWN_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
     seconds: _builtins.float
-    """The worker's own time for it."""
-    pace: _builtins.float
-    """How slow its passes are now, against the greeting."""
+    """From the request's arrival at the worker until this response."""
+    slowdown: _builtins.float
+    """How much slower the worker's passes are now than its `WorkerInfo` says."""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
-        """For each question. Empty where the worker had no room."""
+        """One for each sequence of the request. It is empty if the worker had no room for the sequence."""
 
     @_builtins.property
-    def greeting(self) -> Global___WorkerInfo: ...
+    def worker_info(self) -> Global___WorkerInfo:
+        """Only in a call's first response."""
+
     def __init__(
         self,
         *,
-        number: _builtins.int = ...,
+        id: _builtins.int = ...,
         trees: _abc.Iterable[Global___DraftTree] | None = ...,
         seconds: _builtins.float = ...,
-        greeting: Global___WorkerInfo | None = ...,
-        pace: _builtins.float = ...,
+        worker_info: Global___WorkerInfo | None = ...,
+        slowdown: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["worker_info", b"worker_info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "number", b"number", "pace", b"pace", "seconds", b"seconds", "trees", b"trees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "seconds", b"seconds", "slowdown", b"slowdown", "trees", b"trees", "worker_info", b"worker_info"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

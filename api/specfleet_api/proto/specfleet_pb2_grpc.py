@@ -330,7 +330,7 @@ class DraftingServicer:
     """
 
     def Propose(self, request_iterator, context):
-        """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends.
+        """The first response holds the `WorkerInfo`. The worker forgets a call's sequences when the call ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -132,7 +132,7 @@ class DraftingStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DraftingAsyncStub: ...
     Propose: _grpc.StreamStreamMultiCallable[_specfleet_pb2.DraftRequest, _specfleet_pb2.DraftResponse]
-    """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends."""
+    """The first response holds the `WorkerInfo`. The worker forgets a call's sequences when the call ends."""
 
 @_typing.type_check_only
 class DraftingAsyncStub(DraftingStub):
@@ -140,7 +140,7 @@ class DraftingAsyncStub(DraftingStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Propose: _aio.StreamStreamMultiCallable[_specfleet_pb2.DraftRequest, _specfleet_pb2.DraftResponse]  # type: ignore[assignment]
-    """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends."""
+    """The first response holds the `WorkerInfo`. The worker forgets a call's sequences when the call ends."""
 
 class DraftingServicer(metaclass=_abc_1.ABCMeta):
     """A draft worker, on its gRPC port. The call carries `authorization: Bearer <token>`."""
@@ -151,7 +151,7 @@ class DraftingServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_specfleet_pb2.DraftRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_specfleet_pb2.DraftResponse], _abc.AsyncIterator[_specfleet_pb2.DraftResponse]]:
-        """The first answer is the worker's greeting. The worker forgets a call's sequences when the call ends."""
+        """The first response holds the `WorkerInfo`. The worker forgets a call's sequences when the call ends."""
 
 def add_DraftingServicer_to_server(servicer: DraftingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

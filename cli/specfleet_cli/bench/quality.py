@@ -62,14 +62,14 @@ class Study:
         for ratio in ratios:
             for name in rules:
                 rule = RandomEviction if name == "Random" else EVICTION_POLICIES[Eviction(name)]
-                engine.set_evictor(Evictor(engine.target.runner, rule, KvBudget(ratio=ratio), engine.stats))
+                engine.set_evictor(Evictor(engine.runner, rule, KvBudget(ratio=ratio), engine.stats))
                 self._measure(engine, f"{name} {ratio:g}", 1 / (1 - ratio))
-        exact_bytes = engine.target.runner.token_bytes
+        exact_bytes = engine.runner.token_bytes
         for settings in quantised:
             del engine  # two would not fit
             gc.collect()
             engine = load_engine(settings)
-            self._measure(engine, str(settings.kv_dtype), exact_bytes / engine.target.runner.token_bytes)
+            self._measure(engine, str(settings.kv_dtype), exact_bytes / engine.runner.token_bytes)
 
     def publish(self, json_path: Path | None, plot_path: Path | None) -> None:
         rows = self.rows

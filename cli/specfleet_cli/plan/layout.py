@@ -76,7 +76,7 @@ class Layout:
 
     def cached_tokens(self, tokens: int) -> int:
         """Returns how many of a sequence's tokens stay in the KV cache after eviction."""
-        return min(tokens, KvBudget(self.settings.kv_budget, self.settings.kv_ratio or 0).most(tokens))
+        return min(tokens, KvBudget(self.settings.kv_budget, self.settings.kv_ratio or 0).max_tokens(tokens))
 
 
 def fetch_config(model: str, revision: str | None) -> ModelConfig:

@@ -68,7 +68,7 @@ def _assemble(settings: EngineSettings, rank: LoadedRank, leader: Leader | None,
     runners = _make_runners(rank, leader)
     _log_sizes(settings, rank)
     target = runners[0]
-    pool = PagePool(rank.budget.pages, rank.tier)
+    pool = PagePool(rank.pool_size.pages, rank.tier)
 
     draft = None
     hidden_states = None
@@ -117,6 +117,6 @@ def _log_sizes(settings: EngineSettings, rank: LoadedRank) -> None:
         format_bytes(rank.weight_bytes),
         rank.kernels.name,
         f", as the first of {settings.tensor_parallel} ranks" if settings.tensor_parallel > 1 else "",
-        format_bytes(rank.budget.pages * rank.budget.page_bytes),
-        rank.budget.pages * rank.stats.kv_page_tokens,
+        format_bytes(rank.pool_size.pages * rank.pool_size.page_bytes),
+        rank.pool_size.pages * rank.stats.kv_page_tokens,
     )

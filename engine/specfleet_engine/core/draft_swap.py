@@ -13,7 +13,7 @@ from specfleet_api.settings import DraftChoice, StartupError
 
 if TYPE_CHECKING:  # these import torch, and a server opens its ports first
     from specfleet_engine.core.engine import Engine
-    from specfleet_engine.loader.source import Source
+    from specfleet_engine.loader.source import ModelSource
     from specfleet_engine.speculation.draft_loader import DraftLoader
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class DraftSwap:
         self._install(previous, self._loader.open(previous))
         raise failure
 
-    def _install(self, choice: DraftChoice, source: Source) -> None:
+    def _install(self, choice: DraftChoice, source: ModelSource) -> None:
         make_proposer = self._loader.read(source)
 
         def switch(engine: Engine) -> bool:

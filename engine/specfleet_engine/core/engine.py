@@ -39,10 +39,12 @@ class Engine:
         self.pool = pool
         self.scheduler = scheduler
         self.speculator = speculator
-        self.target = verifier
+        self.verifier = verifier
+        self.runner = verifier.runner
+        """The target model's runner."""
         self.metrics = metrics
         self.stats = metrics.stats
-        self.drafts = draft_loader
+        self.draft_loader = draft_loader
         """None if this engine's draft cannot be swapped."""
         self._input_processor = input_processor
 
@@ -53,7 +55,7 @@ class Engine:
         batch = self.scheduler.schedule(defer=self.speculator.choose_deferred)
         proposal = self.speculator.propose(batch)
         trees = self.scheduler.reserve_slots(batch, proposal)
-        result = self.target.verify(batch, trees)
+        result = self.verifier.verify(batch, trees)
         outputs = self.scheduler.commit(batch, result)
         timing = self.speculator.update(batch, result, outputs)
         self.metrics.record(result, outputs, timing)
@@ -65,7 +67,7 @@ class Engine:
 
     def prepare(self, request: Request) -> Sequence:
         """Tokenises and checks a request."""
-        return self._input_processor.prepare(request, PageTable(self.pool, self.target.runner.page_tokens))
+        return self._input_processor.prepare(request, PageTable(self.pool, self.runner.page_tokens))
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)

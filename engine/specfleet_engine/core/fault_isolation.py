@@ -44,7 +44,7 @@ class FaultIsolator:
         engine = self._engine
         batch = engine.scheduler.abandon_batch()
         # After an error, tensor-parallel ranks may no longer be at the same collective operation.
-        if not (batch and batch.scheduled_tokens) or engine.target.runner.sharded:
+        if not (batch and batch.scheduled_tokens) or engine.runner.sharded:
             raise error
         suspects = list(batch.scheduled_tokens)
         for sequence in suspects:
@@ -67,7 +67,7 @@ class FaultIsolator:
 
     def _check_target(self) -> None:
         """Raises if even a pass that belongs to no request does, since the fault is then the engine's."""
-        runner = self._engine.target.runner
+        runner = self._engine.runner
         table = PageTable(self._engine.pool, runner.page_tokens)
         if table.grow(1):
             runner.run(dummy_batch(1, page=table.pages[0]))

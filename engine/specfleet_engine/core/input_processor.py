@@ -48,8 +48,8 @@ class InputProcessor:
         request = self._with_model_defaults(request)
         sampling = request.sampling
         prompt = self._encode(request)
-        self._tokenizer.checked(sampling.stop_token_ids, "stop_token_ids")
-        self._tokenizer.checked(dict(sampling.logit_bias), "logit_bias")
+        self._tokenizer.check_ids(sampling.stop_token_ids, "stop_token_ids")
+        self._tokenizer.check_ids(dict(sampling.logit_bias), "logit_bias")
 
         detokenizer = IncrementalDetokenizer(self._tokenizer, prompt, sampling.stop)
         sequence = Sequence(request, prompt, detokenizer, table, self._info.max_model_len, self._eos_token_ids)
@@ -64,7 +64,7 @@ class InputProcessor:
         # Cached pages hold no logits, so a prompt that is scored bypasses the prefix cache.
         table.salt = sequence.cache_salt if self._prefix_caching and not scores_prompt else None
 
-        if sequence.extend(self._tokenizer.checked(request.generated, "generated")).finish_reason:
+        if sequence.extend(self._tokenizer.check_ids(request.generated, "generated")).finish_reason:
             raise InvalidRequest("generated", "generated already ends the request, so nothing is left to resume")
         return sequence
 

@@ -54,7 +54,7 @@ def _slice(sequence: Sequence, count: int, tree: DraftTree, observed_tokens: int
     sampling = []
     if count == sequence.pending:
         sampling = [sequence.sampling_metadata(position) for position in node_positions]
-    if sequence.logprobs and sequence.logprobs.reading:
+    if sequence.logprobs and sequence.logprobs.needs_prompt_logits:
         # Prompt log probabilities need every row's logits, and only a sampled row gets any.
         sampling = [GREEDY] * (count - len(sampling)) + sampling
     return SequenceSlice(
@@ -78,7 +78,7 @@ def _process_logits(sequence: Sequence, tree: DraftTree, num_nodes: int, logits:
     if sequence.logprobs and len(prompt_logits):
         sequence.logprobs.read_prompt(sequence.kv.num_computed_tokens, prompt_logits)
     if sequence.logprobs and num_nodes:
-        sequence.logprobs.hold(tree_logits)
+        sequence.logprobs.hold_logits(tree_logits)
     if sequence.logits_processor and num_nodes:
         sequence.logits_processor.edit([tree.path_tokens(node) for node in range(num_nodes)], tree_logits)
 

@@ -46,10 +46,10 @@ class RankGroup(Protocol):
     local_rank: int
     """Its index among the ranks of its machine, which is also the index of its GPU."""
 
-    def assemble(self) -> str:
+    def wait_for_ranks(self) -> str:
         """Waits for all ranks to join, and returns an address of this machine that they can reach."""
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """All-gathers a plain Python value, in the order of the ranks. It has no time limit."""
 
 

@@ -27,7 +27,7 @@ class Collectives:
         self.device = device
         if not distributed.is_available() or (device.type == "cuda" and not distributed.is_nccl_available()):
             raise StartupError("tensor parallelism needs a PyTorch built with torch.distributed, and NCCL for GPUs")
-        host = rank_group.assemble()
+        host = rank_group.wait_for_ranks()
         store = self._connect_store(rank_group, host)
         backend: Any = distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
         if device.type == "cuda":
@@ -47,14 +47,14 @@ class Collectives:
             # gloo's order of addition depends on a row's index in the batch. Rounding the inputs of quantised matrices
             # magnifies that last bit until speculation changes the output. So the ranks are added in a fixed order.
             parts = x.new_empty(self.size, *x.shape)
-            self.gather(x.flatten(), parts.flatten())
+            self.all_gather(x.flatten(), parts.flatten())
             x.copy_(parts[0])
             for part in parts[1:]:
                 x += part
         elif x.numel():
             self._group.allreduce([x]).wait()
 
-    def gather(self, x: torch.Tensor, into: torch.Tensor) -> None:
+    def all_gather(self, x: torch.Tensor, into: torch.Tensor) -> None:
         if x.numel():
             self._group._allgather_base(into, x).wait()
 
@@ -67,7 +67,7 @@ class Collectives:
         if is_leader:  # without a socket of ours, the store would listen on every interface
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
             own_port = listener.getsockname()[1]
-        leader_host, port = rank_group.collect((host, own_port))[0]
+        leader_host, port = rank_group.all_gather_object((host, own_port))[0]
         if listener:
             descriptor = listener.detach()
         return distributed.TCPStore(  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ _ANSWER_TOKENS = 10
 class RandomEviction(SlidingWindow):
     """Evicts tokens at random. It is the baseline that a policy has to beat."""
 
-    def worth(self, positions: Positions, keep: int) -> TokenScores:
+    def score(self, positions: Positions, keep: int) -> TokenScores:
         return np.random.default_rng(positions[-1]).random(len(positions))
 
 

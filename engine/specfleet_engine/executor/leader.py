@@ -76,7 +76,7 @@ class Leader:
         local_rendezvous = Rendezvous({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), self.port, rendezvous.key)
         self.children = spawn_ranks(settings, local_rendezvous, on_leader_node=True, on_exit=self._on_child_exit)
 
-    def assemble(self) -> str:
+    def wait_for_ranks(self) -> str:
         if self._settings.nodes > 1 and not self._all_joined.done():
             log.info("Waiting for the other nodes to join on port %d.", self.port)
         outcomes: list[Future[Any]] = [self._all_joined, self.lost]
@@ -87,7 +87,7 @@ class Leader:
         self.send(host)
         return host
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         values = [value, *(worker.replies.get() for worker in self._workers)]
         self.send(values)
         return values

@@ -13,7 +13,7 @@ import torch
 
 from specfleet_engine.distributed.collectives import Collectives
 from specfleet_engine.executor.leader import Leader
-from specfleet_engine.kernels.forward_batch import EVERY_STAGE, Branch, ForwardBatch, SamplingMetadata, TopK
+from specfleet_engine.kernels.forward_batch import WARMUP_SAMPLING, Branch, ForwardBatch, SamplingMetadata, TopK
 from specfleet_engine.kernels.interface import AttentionScores, Compiled, DeviceDrafter, Forward, KvCache, ModelBackend
 from specfleet_engine.loader.rank import LoadedRank
 
@@ -44,7 +44,7 @@ def run_commands(loaded_rank: LoadedRank, next_command: Callable[[], tuple[Any, 
                 if model in sampler_not_compiled and isinstance(kernels, DeviceDrafter):
                     # A worker samples only in `grow`, so it compiles the sampler here, before a request needs it.
                     sampler_not_compiled.remove(model)
-                    kernels.sample(logits, [EVERY_STAGE] * len(logits), loaded_rank.tokenizer.size, 2)
+                    kernels.sample(logits, [WARMUP_SAMPLING] * len(logits), loaded_rank.tokenizer.size, 2)
             case "grow", model, *arguments if isinstance(kernels, DeviceDrafter):
                 kernels.grow(programs[model], *arguments)
             case "move", model, pages, moves:

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.kernels.forward_batch import EVERY_STAGE, Branch, ForwardBatch, TopK, dummy_batch
+from specfleet_engine.kernels.forward_batch import WARMUP_SAMPLING, Branch, ForwardBatch, TopK, dummy_batch
 from specfleet_engine.kernels.interface import AttentionScores, DeviceDrafter, KvCache, ModelBackend
 from specfleet_engine.kv.pool import PageTable
 from specfleet_engine.models.head import Head
@@ -50,7 +50,7 @@ class ModelRunner:
         self._program = kernels.compile(model, cache, max_tokens)
         self.logits: Callable[[ForwardBatch], torch.Tensor] = self._program
         """Runs a pass, without sampling."""
-        kernels.sample(self._forward(dummy_batch(1, page=spare_page)), [EVERY_STAGE], vocabulary, 2)
+        kernels.sample(self._forward(dummy_batch(1, page=spare_page)), [WARMUP_SAMPLING], vocabulary, 2)
         self.costs = self._measure_costs(model)
 
     @property

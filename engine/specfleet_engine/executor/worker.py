@@ -53,11 +53,11 @@ class RankWorker:
         self._channel.set_receive_timeout(0)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-    def assemble(self) -> str:
+    def wait_for_ranks(self) -> str:
         (leader,) = self.next_command()
         return str(leader) if self._on_leader_node else self._channel.local_host
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         self.send("reply", value)
         return list(self.next_command()[0])
 

@@ -26,7 +26,7 @@ class SamplingMetadata(NamedTuple):
 
 
 GREEDY = SamplingMetadata(0, 1, 0, 0)
-EVERY_STAGE = SamplingMetadata(1, 0.5, 2, 0)
+WARMUP_SAMPLING = SamplingMetadata(1, 0.5, 2, 0)
 """Uses temperature, top_p and top_k. It is sampled once at start, so that no request waits for a kernel to compile."""
 
 

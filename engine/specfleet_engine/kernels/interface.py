@@ -97,7 +97,7 @@ class ProcessGroup(Protocol):
     def all_reduce(self, x: torch.Tensor) -> None:
         """Replaces `x` with its sum over the ranks."""
 
-    def gather(self, x: torch.Tensor, into: torch.Tensor) -> None:
+    def all_gather(self, x: torch.Tensor, into: torch.Tensor) -> None:
         """All-gather: fills `into` with every rank's `x`, concatenated along the first dimension."""
 
 

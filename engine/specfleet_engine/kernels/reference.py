@@ -135,7 +135,7 @@ class _ReferenceOps:
 
     def all_gather(self, x: torch.Tensor, process_group: ProcessGroup) -> torch.Tensor:
         parts = x.new_empty(process_group.size * len(x), x.shape[1], dtype=torch.float32)
-        process_group.gather(x.float(), parts)
+        process_group.all_gather(x.float(), parts)
         return torch.cat(parts.tensor_split(process_group.size), dim=1)
 
     def load(self, source: torch.Tensor) -> torch.Tensor:

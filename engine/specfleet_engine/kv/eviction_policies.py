@@ -26,7 +26,7 @@ class EvictionPolicy(Protocol):
     def observe(self, positions: Positions, weights: TokenScores, tokens: int) -> None:
         """Records the attention `weights` that `tokens` more query tokens have paid, in sum, to `positions`."""
 
-    def worth(self, positions: Positions, keep: int) -> TokenScores:
+    def score(self, positions: Positions, keep: int) -> TokenScores:
         """Returns a score for each of the ascending `positions`. The `keep` with the highest scores stay."""
 
 
@@ -38,7 +38,7 @@ class SlidingWindow:
     def observe(self, positions: Positions, weights: TokenScores, tokens: int) -> None:
         pass
 
-    def worth(self, positions: Positions, keep: int) -> TokenScores:
+    def score(self, positions: Positions, keep: int) -> TokenScores:
         return positions.astype(np.float64)
 
 
@@ -56,7 +56,7 @@ class H2O:
             self._totals = np.pad(self._totals, (0, end))
         self._totals[positions] += weights
 
-    def worth(self, positions: Positions, keep: int) -> TokenScores:
+    def score(self, positions: Positions, keep: int) -> TokenScores:
         scores = self._totals[positions]
         scores[-(keep // 2) :] = np.inf
         return scores
@@ -82,7 +82,7 @@ class SnapKV:
         while self._observed_tokens - self._observations[0][2] >= self.LATEST:
             self._observed_tokens -= self._observations.popleft()[2]
 
-    def worth(self, positions: Positions, keep: int) -> TokenScores:
+    def score(self, positions: Positions, keep: int) -> TokenScores:
         totals = np.zeros(positions[-1] + 1)
         for observed_positions, weights, _ in self._observations:
             totals[observed_positions] += weights
@@ -109,7 +109,7 @@ class Sketch:
     def observe(self, positions: Positions, weights: TokenScores, tokens: int) -> None:
         np.add.at(self._counts, self._cells(positions[weights * len(positions) > tokens]), np.float32(tokens))
 
-    def worth(self, positions: Positions, keep: int) -> TokenScores:
+    def score(self, positions: Positions, keep: int) -> TokenScores:
         counts: TokenScores = self._counts[self._cells(positions)].min(axis=0)
         self._counts /= 2  # Without this decay, evicted tokens would fill the sketch.
         return 0.7 * np.linspace(0, 1, len(positions)) + 0.3 * counts / max(1e-9, float(counts.max()))

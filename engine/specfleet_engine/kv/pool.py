@@ -98,7 +98,7 @@ class PagePool:
     def take(self) -> int:
         """Allocates a free page. If none is empty, that evicts the least recently used cached page."""
         page = self._empty.pop() if self._empty else self._evictable.popitem(last=False)[0]
-        self.withdraw(page)
+        self.uncache(page)
         self._references[page] = 1
         return page
 
@@ -174,7 +174,7 @@ class PagePool:
         self.tier.wait()
         return self.cache_page(page, key)
 
-    def withdraw(self, page: int) -> None:
+    def uncache(self, page: int) -> None:
         """Takes an unshared page out of the cache, so that it may be written. The tier gets a copy of a target's."""
         key = self._keys.pop(page, None)
         if key:

@@ -3,14 +3,14 @@
 from specfleet_api.settings import DraftQuantization, EngineSettings
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.loader.head_source import HeadSource, open_head
-from specfleet_engine.loader.source import Source, check_same_tokens, open_source
+from specfleet_engine.loader.source import ModelSource, check_same_tokens, open_source
 from specfleet_engine.models.hf_config import HeadFound
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 
 def open_draft(
-    settings: EngineSettings, target: Source, return_attention_scores: bool
-) -> tuple[Source | None, HeadSource | None]:
+    settings: EngineSettings, target: ModelSource, return_attention_scores: bool
+) -> tuple[ModelSource | None, HeadSource | None]:
     """Opens what the settings name as the draft. Returns a draft model, a trained head, or neither."""
     if not settings.draft:
         return None, None
@@ -23,7 +23,12 @@ def open_draft(
 
 
 def fit_draft(
-    draft: Source, target_tokenizer: Tokenizer, kernels: Kernels, *, quantization: DraftQuantization, evicting: bool
+    draft: ModelSource,
+    target_tokenizer: Tokenizer,
+    kernels: Kernels,
+    *,
+    quantization: DraftQuantization,
+    evicting: bool,
 ) -> None:
     """Checks that the draft has the target's tokens, and sets its length and its quantisation.
 

@@ -13,7 +13,7 @@ from specfleet_engine.loader.backend_selection import choose_device, choose_kern
 from specfleet_engine.loader.draft import fit_draft, open_draft
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
-from specfleet_engine.loader.source import Source, check_target, memory_errors, open_source
+from specfleet_engine.loader.source import ModelSource, check_target, memory_errors, open_source
 from specfleet_engine.models.config import ModelConfig
 
 
@@ -21,9 +21,9 @@ from specfleet_engine.models.config import ModelConfig
 class OpenedModels:
     """One rank's models and the way that they will run, before any weight is read."""
 
-    sources: list[Source]
+    sources: list[ModelSource]
     """The target, then the draft model if there is one."""
-    local_sources: list[Source]
+    local_sources: list[ModelSource]
     """Those that this rank loads. A draft that cannot be sharded is the leader's alone."""
     head: HeadSource | None
     device: torch.device
@@ -38,7 +38,7 @@ class OpenedModels:
     """What was free on the GPU before the back end took any of it. None on a CPU."""
 
     @property
-    def target(self) -> Source:
+    def target(self) -> ModelSource:
         return self.sources[0]
 
 

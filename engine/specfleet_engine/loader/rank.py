@@ -38,7 +38,7 @@ class LoadedRank:
     models_and_caches: list[tuple[Llama, KvCache]]
     """The target, then the draft if this rank has it. The caches are views of the same memory."""
     tier: HostTier | None
-    budget: PoolSize
+    pool_size: PoolSize
     max_tokens: int
     """The most tokens in one forward pass."""
     weight_bytes: int
@@ -106,19 +106,19 @@ def _load(
             plan = plan.with_working_memory(settings, opened, max(0, peak_bytes - plan.weight_bytes))
         pool_size = plan.pool_size
         if rank_group:
-            pool_size = PoolSize(min(rank_group.collect(pool_size.pages)), pool_size.page_bytes)
+            pool_size = PoolSize(min(rank_group.all_gather_object(pool_size.pages)), pool_size.page_bytes)
         models_and_caches = list(_allocate_caches(opened, plan, models, pool_size.pages))
         target_cache = models_and_caches[0][1]
         stats = Stats(pool_size.pages, target_cache.page_tokens)
         tier = HostTier(kernels, target_cache, plan.host_tier, stats) if plan.host_tier else None
 
-    eos_token_ids = (*target.config.end_tokens, target.tokenizer.end_token)
+    eos_token_ids = (*target.config.end_tokens, target.tokenizer.eos_token_id)
     return LoadedRank(
         kernels=kernels,
         process_group=process_group,
         models_and_caches=models_and_caches,
         tier=tier,
-        budget=pool_size,
+        pool_size=pool_size,
         max_tokens=opened.max_tokens,
         weight_bytes=plan.weight_bytes,
         stats=stats,

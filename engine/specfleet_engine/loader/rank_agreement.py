@@ -9,7 +9,7 @@ from specfleet_api.settings import EngineSettings, StartupError
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.distributed.channel import RankGroup
 from specfleet_engine.kernels.interface import Kernels
-from specfleet_engine.loader.source import Source
+from specfleet_engine.loader.source import ModelSource
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.llama import Llama
 
@@ -23,11 +23,11 @@ def joint_fingerprint(weights: Weights, config: ModelConfig, rank_group: RankGro
     fingerprint = weights.fingerprint(config.identity)
     if not rank_group:
         return fingerprint
-    return hashlib.sha256("".join(rank_group.collect(fingerprint)).encode()).hexdigest()[: len(fingerprint)]
+    return hashlib.sha256("".join(rank_group.all_gather_object(fingerprint)).encode()).hexdigest()[: len(fingerprint)]
 
 
 def check_same_configs(
-    rank_group: RankGroup, kernels: Kernels, settings: EngineSettings, sources: list[Source]
+    rank_group: RankGroup, kernels: Kernels, settings: EngineSettings, sources: list[ModelSource]
 ) -> None:
     """Compares the ranks' back ends, model configurations and hub commits.
 
@@ -40,7 +40,7 @@ def check_same_configs(
                 facts[f"{role}'s {field}"] = str(value)
         is_local = Path(str(name)).expanduser().is_dir()
         facts[f"{role}'s commit"] = "" if is_local else source.folder.name
-    leader_facts, *others = rank_group.collect(facts)
+    leader_facts, *others = rank_group.all_gather_object(facts)
     for rank, rank_facts in enumerate(others, 1):
         for key, expected in leader_facts.items():
             if rank_facts[key] != expected:
@@ -51,7 +51,7 @@ def check_same_configs(
 
 def check_same_weights(rank_group: RankGroup, models: list[Llama]) -> None:
     """Compares a sample of the weights that are not sharded, since a local folder has no commit to compare."""
-    leader_digests, *others = rank_group.collect([_sample_digest(model) for model in models])
+    leader_digests, *others = rank_group.all_gather_object([_sample_digest(model) for model in models])
     for rank, digests in enumerate(others, 1):
         for role, expected, digest in zip(_ROLES, leader_digests, digests, strict=False):
             if digest != expected:

@@ -20,7 +20,7 @@ from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass
-class Source:
+class ModelSource:
     """A target or draft model that is on disk and not yet loaded, with the choices of how to load it."""
 
     folder: Path
@@ -108,10 +108,10 @@ def check_target(model: str) -> None:
         raise StartupError(f"{model} is GGUF, which can only be a draft: the file lacks its tokenizer's full rules")
 
 
-def open_source(model: str, revision: str | None) -> Source:
+def open_source(model: str, revision: str | None) -> ModelSource:
     """Downloads a model if it is on the hub, and reads its configuration and its tokenizer."""
     folder = fetch(model, revision)
-    source = Source(folder, read_config(folder), Tokenizer(folder))
+    source = ModelSource(folder, read_config(folder), Tokenizer(folder))
     if source.tokenizer.size > source.config.vocabulary:
         raise StartupError(f"{model} has {source.tokenizer.size} tokens but only {source.config.vocabulary} embeddings")
     return source

@@ -21,7 +21,7 @@ class Logprobs:
         self._tree_logits: torch.Tensor | None = None
 
     @property
-    def reading(self) -> bool:
+    def needs_prompt_logits(self) -> bool:
         """Whether some of the prompt is still unscored, so that prefill must compute logits for every token."""
         return len(self.prompt) < len(self._prompt_tokens)
 
@@ -34,11 +34,11 @@ class Logprobs:
         new_rows = rows[num_scored - 1 - first :]
         self.prompt += self._score(new_rows, self._prompt_tokens[num_scored : num_scored + len(new_rows)])
 
-    def hold(self, rows: torch.Tensor) -> None:
+    def hold_logits(self, rows: torch.Tensor) -> None:
         """Keeps a copy of this step's logits, [tree nodes, vocabulary], until the accepted path is known."""
         self._tree_logits = rows.clone()
 
-    def along(self, nodes: list[int], tokens: tuple[int, ...]) -> tuple[Logprob, ...]:
+    def score_path(self, nodes: list[int], tokens: tuple[int, ...]) -> tuple[Logprob, ...]:
         """Scores the `tokens` that were sampled at the accepted `nodes`, and frees the held logits."""
         rows = self._tree_logits
         self._tree_logits = None

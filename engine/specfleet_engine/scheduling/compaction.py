@@ -25,13 +25,13 @@ class KvBudget(NamedTuple):
     budget: int | None = None
     ratio: float = 0
 
-    def most(self, sequence_len: int) -> int:
+    def max_tokens(self, sequence_len: int) -> int:
         """The most tokens that a sequence may hold between steps."""
         return self.budget or max(LEAST_KV_BUDGET, math.ceil((1 - self.ratio) * sequence_len))
 
     def tokens_to_keep(self, sequence_len: int) -> int:
         """How many tokens an eviction leaves. It goes below the budget, so that the next one is some steps away."""
-        max_tokens = self.most(sequence_len)
+        max_tokens = self.max_tokens(sequence_len)
         return max_tokens - max(16, max_tokens // 16)
 
 
@@ -45,7 +45,7 @@ def surviving_slots(table: PageTable, policy: EvictionPolicy, keep: int) -> NDAr
     """The slots of the `keep` tokens that the policy values most. Of two with equal scores, the older is evicted."""
     positions = slot_positions(table, table.computed)
     slots = np.argsort(positions)
-    scores = policy.worth(positions[slots], keep)
+    scores = policy.score(positions[slots], keep)
     scores[:SINK_TOKENS] = np.inf
     return slots[np.argsort(scores, kind="stable")[-keep:]]
 
@@ -77,7 +77,7 @@ def compact(runner: ModelRunner, table: PageTable, kept: NDArray[np.int64]) -> b
     for index in copied:
         table.pages[index] = pool.take()
     for index in written.difference(copied):
-        pool.withdraw(old_pages[index])
+        pool.uncache(old_pages[index])
 
     # The old pages are listed behind the new ones, so an old slot's number is offset by the table's size.
     moved = slots[(sources != slots) | np.isin(slots // page_tokens, copied)]

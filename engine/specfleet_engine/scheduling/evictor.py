@@ -42,7 +42,7 @@ class Evictor:
         observed = {}
         for sequence, count in scheduled_tokens.items():
             final_len = len(sequence.tokens) + sequence.max_depth
-            if final_len <= self.kv_budget.most(final_len):
+            if final_len <= self.kv_budget.max_tokens(final_len):
                 continue  # it will never evict a token
             if self.window is not None:
                 still_pending = sequence.pending - count
@@ -77,7 +77,7 @@ class Evictor:
         started = time.perf_counter()
         table = sequence.kv
         held_tokens = table.computed
-        if not sequence.decoding or held_tokens <= self.kv_budget.most(len(sequence.tokens)):
+        if not sequence.decoding or held_tokens <= self.kv_budget.max_tokens(len(sequence.tokens)):
             return True
         policy = self._make_policy() if self.window == 0 else self._histories[sequence].policy
         kept = surviving_slots(table, policy, self.kv_budget.tokens_to_keep(len(sequence.tokens)))

@@ -183,7 +183,7 @@ class Scheduler:
         shared_pages = self._pool.in_use(cached.keys)
         needed_pages = table.pages_short(slots) - shared_pages
         if self.kv_budget:
-            max_slots = self.kv_budget.most(len(sequence.tokens))
+            max_slots = self.kv_budget.max_tokens(len(sequence.tokens))
             if slots > max_slots:  # its first eviction will copy the shared pages that it keeps
                 needed_pages += min(shared_pages, table.pages_short(max_slots))
         # Leave each running sequence a page, or the newcomer would be preempted as soon as its prompt is done.

@@ -111,7 +111,7 @@ class Sequence:
         if not (self.logprobs and nodes):
             return chunk
         prompt_logprobs = tuple(self.logprobs.prompt) if before == self.prompt_tokens else ()
-        return replace(chunk, logprobs=self.logprobs.along(nodes, added), prompt_logprobs=prompt_logprobs)
+        return replace(chunk, logprobs=self.logprobs.score_path(nodes, added), prompt_logprobs=prompt_logprobs)
 
     def _append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -16,7 +16,7 @@ from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.metrics import engine_gauge
 
 if TYPE_CHECKING:
-    from specfleet_engine.server.draft_worker.client import DraftWorkerClient, GrpcConnection
+    from specfleet_engine.server.draft_worker_client import DraftWorkerClient, GrpcConnection
 
 
 class DraftControl(Collector):
@@ -40,25 +40,25 @@ class DraftControl(Collector):
     def swap(self, choice: DraftChoice) -> None:
         """Starts to load another draft model. Raises `ValueError` if this engine cannot change its draft."""
         engine = self._generator.engine
-        if engine and engine.target.hidden_states:
+        if engine and engine.verifier.hidden_states:
             raise ValueError("an engine with a trained head cannot change its draft; start a new one")
-        if not (engine and engine.drafts) or self._clients is not None:
+        if not (engine and engine.draft_loader) or self._clients is not None:
             raise ValueError("an engine with several ranks, or with a draft pool, cannot change its draft model")
         if self._swap is None:
-            self._swap = DraftSwap(engine.drafts, self._settings.draft_choice, self._generator.between_steps)
+            self._swap = DraftSwap(engine.draft_loader, self._settings.draft_choice, self._generator.between_steps)
         self._swap.request(choice)
 
     def use_pool(self, addresses: Sequence[str], lasting: bool = False) -> None:
         """Connects to these workers and to no others. Unless they are `lasting`, one that stays away is given up."""
         # These import torch, which must wait until the ports are open.
-        from specfleet_engine.server.draft_worker.client import DraftWorkerClient
+        from specfleet_engine.server.draft_worker_client import DraftWorkerClient
         from specfleet_engine.speculation.remote.proposer import RemoteProposer
 
         engine = self._generator.engine
         if engine is None or self._settings.draft or self._swap:
             raise ValueError("an engine with a draft model of its own cannot use a pool")
         if self._clients is None:
-            proposer = RemoteProposer(self._connections, engine.target.runner.costs, engine.stats)
+            proposer = RemoteProposer(self._connections, engine.runner.costs, engine.stats)
             self._generator.between_steps(lambda engine: engine.set_draft(proposer))
         previous = self._open_clients()
         clients = {}
@@ -82,7 +82,7 @@ class DraftControl(Collector):
         gauge = partial(engine_gauge, self._settings.model)
         current = self._swap.current if self._swap else self._settings.draft_choice
         attempt = self._swap.attempt if self._swap else None
-        if engine.drafts and current:
+        if engine.draft_loader and current:
             yield gauge(names.DRAFT, "The draft model in force.", 1, **_labels(current))
         if attempt:
             labels = _labels(attempt.choice) | {"error": attempt.error}

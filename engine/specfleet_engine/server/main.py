@@ -162,7 +162,7 @@ class _EngineServer:
             self._draft_control.use_pool(self._options.draft_workers, lasting=True)
         await self._set_serving(True)
         print(f"ready on {addresses}", flush=True)
-        if self._leader and generator.engine and generator.engine.target.runner.on_gpu:
+        if self._leader and generator.engine and generator.engine.runner.on_gpu:
             # The event loop holds tasks weakly, and this one must last through the drain.
             self._watchdog = asyncio.create_task(fail_if_stuck(generator, self._options.stuck_s))
             stops.append(self._watchdog)

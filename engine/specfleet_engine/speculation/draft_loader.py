@@ -14,7 +14,7 @@ from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import find_obstacle
 from specfleet_engine.loader.draft import fit_draft
 from specfleet_engine.loader.rank import LoadedRank
-from specfleet_engine.loader.source import Source, memory_errors, open_source
+from specfleet_engine.loader.source import ModelSource, memory_errors, open_source
 from specfleet_engine.speculation.proposers.draft_model import DraftModelProposer
 from specfleet_engine.speculation.proposers.factory import draft_model
 from specfleet_engine.util import host
@@ -33,7 +33,7 @@ class DraftLoader:
         # It keeps parts of `loaded_rank` only, because the whole would keep the first draft in memory.
         target, self._target_cache = loaded_rank.models_and_caches[0]
         self._kernels = loaded_rank.kernels
-        self._pool_size = loaded_rank.budget
+        self._pool_size = loaded_rank.pool_size
         self._tokenizer = loaded_rank.tokenizer
         self._stats = loaded_rank.stats
         self._max_tokens = loaded_rank.max_tokens
@@ -46,7 +46,7 @@ class DraftLoader:
         self.held_bytes = loaded_rank.weight_bytes - target.weight_bytes
         """The memory of the draft that is serving."""
 
-    def open(self, choice: DraftChoice) -> Source:
+    def open(self, choice: DraftChoice) -> ModelSource:
         """Downloads a draft, and makes every check that needs no weights."""
         source = open_source(choice.model, choice.revision)
         fit_draft(source, self._tokenizer, self._kernels, quantization=choice.quantization, evicting=self._evicting)
@@ -64,11 +64,11 @@ class DraftLoader:
             )
         return source
 
-    def fits_beside(self, source: Source) -> bool:
+    def fits_beside(self, source: ModelSource) -> bool:
         """Returns whether the new draft can load while the old one is still in memory."""
         return self._needed_bytes(source) + _MARGIN_BYTES <= self._free_bytes()
 
-    def read(self, source: Source) -> Callable[[], DraftModelProposer | None]:
+    def read(self, source: ModelSource) -> Callable[[], DraftModelProposer | None]:
         """Loads the weights, and returns a function to call between two steps, which makes the proposer.
 
         That function times the model, for which it needs a free page. It returns None while there is none.
@@ -99,10 +99,10 @@ class DraftLoader:
 
         return make_proposer
 
-    def _page_tokens(self, source: Source) -> int:
+    def _page_tokens(self, source: ModelSource) -> int:
         return self._pool_size.page_tokens(source.token_bytes(self._target_cache.dtype, self._kv_dtype))
 
-    def _needed_bytes(self, source: Source) -> int:
+    def _needed_bytes(self, source: ModelSource) -> int:
         """Returns the memory of the weights and, on a GPU, of the logits of the largest pass."""
         needed_bytes = source.weight_bytes(self._target_cache.dtype)
         if self._target_cache.memory.is_cuda:

@@ -46,7 +46,7 @@ class Tokenizer:
         self.size = max(self.vocabulary, default=-1) + 1
         self.longest_token = max(map(len, self.vocabulary.values()), default=0)
         """The length of the longest token, in characters."""
-        self.end_token: int | None = self._hf_tokenizer.eos_token_id
+        self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
         self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
@@ -91,15 +91,15 @@ class Tokenizer:
     def encode(self, prompt: Prompt) -> list[int]:
         """Returns the token ids of a text, of a conversation under the chat template, or of a tuple of ids."""
         if isinstance(prompt, tuple):
-            return self.checked(prompt, "prompt")
+            return self.check_ids(prompt, "prompt")
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt)
         return _encode(self._tokenizer, prompt, "prompt", add_special_tokens=not isinstance(prompt, BareText))
 
     def decode(self, tokens: Iterable[int], *, skip_special: bool = False) -> str:
-        return str(self._tokenizer.decode(self.checked(tokens, "tokens"), skip_special_tokens=skip_special))
+        return str(self._tokenizer.decode(self.check_ids(tokens, "tokens"), skip_special_tokens=skip_special))
 
-    def checked(self, tokens: Iterable[int], param: str) -> list[int]:
+    def check_ids(self, tokens: Iterable[int], param: str) -> list[int]:
         """Returns the ids as a list. One outside the vocabulary is an `InvalidRequest` about `param`."""
         tokens = list(tokens)
         for token in tokens:

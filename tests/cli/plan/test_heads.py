@@ -32,7 +32,7 @@ def test_a_heads_weights_and_pages_are_those_that_an_engine_loads(plan, tmp_path
     memory = plan(spec)["engine"]["memory"]
     loaded = load_rank(settings_of(spec))
     assert memory["weight_bytes"] + memory["draft_bytes"] == loaded.weight_bytes
-    assert memory["budget"] == vars(loaded.budget)
+    assert memory["budget"] == vars(loaded.pool_size)
 
 
 def test_medusa_takes_no_pages_and_drafts_a_level_for_each_head(plan):

@@ -64,7 +64,7 @@ def test_it_drafts_for_the_model_that_it_was_made_from(tiny, file):
 
 def test_a_draft_worker_takes_it_but_a_target_does_not(tiny, file):
     worker = DraftWorker.load(EngineSettings(file, device="cpu", dtype="float32", kv_size="2Mi", max_tokens=32))
-    assert worker.greeting.vocabulary == Tokenizer(Path(tiny.target)).digest
+    assert worker.info.tokenizer_digest == Tokenizer(Path(tiny.target)).digest
     with pytest.raises(StartupError, match="only be a draft"):
         build(file)
 

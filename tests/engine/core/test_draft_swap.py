@@ -33,13 +33,13 @@ def swapping(engine, old, new, drafts=None, clock=time.monotonic):
             eventually(lambda: not swap.attempt or swap.attempt.error)
             counts.extend((engine.stats.hits, engine.stats.trials))
 
-    swap = DraftSwap(engine.drafts, DraftChoice(old, quantization="none"), now, clock)
+    swap = DraftSwap(engine.draft_loader, DraftChoice(old, quantization="none"), now, clock)
     replies = run(engine, REQUESTS, fixed(3), between_steps)
     return swap, replies, (engine.stats.hits - counts[0]) / (engine.stats.trials - counts[1])
 
 
 def leave_room(engine, monkeypatch, spare_bytes):
-    limit = engine.drafts._fixed_bytes + engine.drafts.held_bytes + spare_bytes
+    limit = engine.draft_loader._fixed_bytes + engine.draft_loader.held_bytes + spare_bytes
     monkeypatch.setattr("specfleet_engine.util.host.memory_bytes", lambda: limit)
 
 

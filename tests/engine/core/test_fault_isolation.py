@@ -90,7 +90,7 @@ def test_a_broken_draft_fails_nobody(engine):
 
 def test_a_broken_target_is_not_blamed_on_requests(engine):
     with pytest.raises(ZeroDivisionError):
-        finish(engine, lambda _: break_from(engine.target.runner, "logits", 4))
+        finish(engine, lambda _: break_from(engine.runner, "logits", 4))
 
 
 @pytest.mark.parametrize("method", ["sampling_metadata", "extend"])

@@ -20,10 +20,10 @@ class ThreadRankGroup:
     values: list
     barrier: threading.Barrier
 
-    def assemble(self):
+    def wait_for_ranks(self):
         return "127.0.0.1"
 
-    def collect(self, value):
+    def all_gather_object(self, value):
         self.values[self.rank] = value
         self.barrier.wait(60)
         return self.values

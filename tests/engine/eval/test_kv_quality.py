@@ -78,7 +78,7 @@ def test_layers_in_full_precision_cost_memory_and_lose_nothing(tiny):
     wanted = torch.tensor(kv_quality.measure(exact, windows, 64, 0).losses)
     errors = [(torch.tensor(kv_quality.measure(e, windows, 64, 0).losses) - wanted).abs().mean() for e in engines]
     assert errors[0] > errors[1] > errors[2] == 0
-    assert [engine.target.runner.token_bytes for engine in engines] == [8 * 9, 4 * 9 + 4 * 64, 8 * 64]
+    assert [engine.runner.token_bytes for engine in engines] == [8 * 9, 4 * 9 + 4 * 64, 8 * 64]
     assert solo(engines[2], [ask("Once")]) == solo(exact, [ask("Once")])
     with pytest.raises(StartupError, match="layer 2 cannot stay in full precision: the target's are 0 to 1"):
         build(tiny.target, kv_dtype="fp8", full_precision_layers="2")

@@ -63,7 +63,7 @@ def test_smollm2_with_a_draft_whose_heads_do_not_divide():
     chat = Chat((Message("user", "Write a Python function that reverses a list."),))
     requests = [ask(chat, max_tokens=24), ask(chat, temperature=0.8, seed=7, max_tokens=24)]
     expected = run(build(model, max_model_len=128, max_tokens=64), requests, PLAIN)
-    gc.collect()
+    gc.all_gather_object()
     engine = assume_costs(build(model, draft, max_model_len=128, max_tokens=64, tensor_parallel=2), free_tokens=8)
     assert run(engine, requests, adaptive()) == expected
     assert engine.stats.hits > 0.5 * engine.stats.trials > 0
@@ -92,7 +92,7 @@ def test_workers_end_with_their_engine(tiny):
     engine = build(tiny.target, tensor_parallel=2, kv_size="8Mi")
     (worker,) = set(psutil.Process().children()) - before
     del engine
-    gc.collect()
+    gc.all_gather_object()
     assert not worker.is_running()
 
 

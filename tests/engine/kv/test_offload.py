@@ -76,7 +76,7 @@ def test_saving_ahead_stops_with_a_small_tier(tiny):
 @pytest.mark.parametrize(("kind", "pages"), [("int8", 51), ("fp8", 51), ("fp4", 113)])
 def test_a_smaller_format_holds_more_and_rounds_each_page_once(tiny, kind, pages):
     engine = tiered(tiny, 16, host_offload_dtype=KvDtype(kind), mode="disabled")
-    runner = engine.target.runner
+    runner = engine.runner
     rounded = HeadFormat(KvDtype(kind), torch.float32, 16)
 
     def first_page():

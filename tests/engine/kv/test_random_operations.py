@@ -73,13 +73,13 @@ class RandomDriver:
         assert {key for key in [*pool._by_key, *pool.tier._host_pages] if key.kind == PageKind.SWAPPED} <= swapped
         if kv_budget := self.engine.scheduler.kv_budget:
             decoding = [one for one in self.engine.scheduler.running if one.decoding]
-            assert all(one.kv.computed <= kv_budget.most(len(one.tokens)) for one in decoding)
+            assert all(one.kv.computed <= kv_budget.max_tokens(len(one.tokens)) for one in decoding)
         self.events["shared"] += max(held.values(), default=0) > 1
         self.events["shared by the compacted"] += any(held[page] > 1 for t in tables if t.dropped for page in t.pages)
 
     def check_contents(self):
         """A key always stands for the same bytes, whoever computed them and wherever they have been."""
-        memory = self.engine.target.runner._cache.memory
+        memory = self.engine.runner._cache.memory
         for key, page in self.engine.pool._by_key.items():
             assert torch.equal(self.contents.setdefault(key, memory[page].clone()), memory[page])
 

@@ -84,7 +84,7 @@ def test_the_cost_curve_sees_that_more_tokens_read_more_experts(tmp_path, monkey
 
     monkeypatch.setattr("specfleet_engine.executor.model_runner.ModelRunner._sample", read_experts)
     monkeypatch.setattr("specfleet_engine.executor.model_runner.time", clock)
-    costs = build(folder, kv_size="8Mi").target.runner.costs
+    costs = build(folder, kv_size="8Mi").runner.costs
     assert costs.seconds(PassSize(8, 0, 0)) > 4 * costs.seconds(PassSize(1, 0, 0))
     assert costs.seconds(PassSize(64, 0, 0)) <= 32
 

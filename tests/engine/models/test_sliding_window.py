@@ -100,5 +100,5 @@ def test_under_eviction_a_draft_stops_at_its_window(tiny, biased):
     engine = build(tiny.target, biased, **EVICTING)
     request = ask("a", max_tokens=50)
     assert engine.speculator.draft.runner.max_len == 21
-    assert engine.drafts.read(engine.drafts.open(DraftChoice(biased)))().runner.max_len == 21
+    assert engine.draft_loader.read(engine.draft_loader.open(DraftChoice(biased)))().runner.max_len == 21
     assert run(engine, [request], fixed(3)) == solo(engine, [request])

@@ -142,7 +142,7 @@ def test_the_sketch_never_counts_too_few_and_finds_a_heavy_hitter_among_many():
         weights = np.zeros(len(held))
         weights[[123, *range(1000 + 300 * turn, 1300 + 300 * turn)]] = 1 / 301
         sketch.observe(held, weights, 1)
-    frequency = (sketch.worth(held, 64) - 0.7 * np.linspace(0, 1, len(held))) / 0.3
+    frequency = (sketch.score(held, 64) - 0.7 * np.linspace(0, 1, len(held))) / 0.3
     assert frequency.argmax() == 123
     assert frequency[1000:16_000].min() >= 0.99 / 52 and np.delete(frequency, 123).max() < 0.2
 

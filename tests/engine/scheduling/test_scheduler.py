@@ -100,8 +100,8 @@ def test_acceptance_does_not_fall_as_k_grows(tiny):
 
 def test_a_request_does_not_count_as_waiting_while_its_prompt_is_computed(tiny):
     engine, seen = build(tiny.target), []
-    stats, verify = engine.stats, engine.target.verify
-    engine.target.verify = lambda *step: seen.append((stats.running, stats.waiting)) or verify(*step)
+    stats, verify = engine.stats, engine.verifier.verify
+    engine.verifier.verify = lambda *step: seen.append((stats.running, stats.waiting)) or verify(*step)
     run(engine, [ask("Once", max_tokens=1)])
     assert seen == [(1, 0)]
 

@@ -24,7 +24,7 @@ def test_a_worker_needs_the_token_may_be_killed_and_forgets_a_dead_target(tmp_pa
             eventually(lambda: engine.metric(metrics.DRAFT_WORKERS) == 1)
             with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
                 next(stubs.DraftingStub(first.channel).Propose(iter([])))
-            unopened = pb.DraftRequest(questions=[pb.SequenceDelta(sequence=1, tokens=[1], depth=1)])
+            unopened = pb.DraftRequest(sequences=[pb.SequenceDelta(sequence_id=1, tokens=[1], depth=1)])
             with pytest.raises(grpc.RpcError, match="has no init"):
                 list(stubs.DraftingStub(first.channel).Propose(iter(lambda: unopened, None), metadata=AUTH))
             expected = engine.complete(max_tokens=300).choices[0].text

@@ -2,7 +2,7 @@ import math
 from collections import Counter
 
 from specfleet_api import metrics
-from specfleet_operator.observe.scrape import parse
+from specfleet_operator.runtimes.specfleet import parse
 from tests.support.metric_names import GATEWAYS, NAMES, WORKERS
 from tests.support.server import Server
 

@@ -37,7 +37,7 @@ def charged(tiny, clock):
     def charged(draft, width=1):
         engine = build(tiny.target, getattr(tiny, draft), clock=clock.perf_counter)
         clock.now = 0.0
-        charge(engine.target.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]))
+        charge(engine.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]))
         charge(engine.speculator.draft.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]))
         engine.speculator.draft.probe_timer.clock = clock.perf_counter
         return engine

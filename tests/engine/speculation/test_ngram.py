@@ -35,7 +35,7 @@ def test_outputs_are_shared_only_under_one_salt(tiny):
 def test_a_request_drafts_from_its_own_prompt(tiny):
     engine = assume_costs(build(tiny.target))
     prompt = tuple(range(10, 70))
-    verify = engine.target.verify
+    verify = engine.verifier.verify
 
     def copy_the_prompt(batch, trees):
         paths = {
@@ -44,7 +44,7 @@ def test_a_request_drafts_from_its_own_prompt(tiny):
         }
         return replace(verify(batch, trees), paths=paths)
 
-    engine.target.verify = copy_the_prompt
+    engine.verifier.verify = copy_the_prompt
     assert steps(engine, ask(prompt, max_tokens=50)) < 10
 
 

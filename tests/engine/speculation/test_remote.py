@@ -9,7 +9,7 @@ import pytest
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import DraftQuantization, EngineSettings
-from specfleet_engine.server.draft_worker.convert import read_request, read_response, write_request, write_response
+from specfleet_engine.server.draft_messages import read_request, read_response, write_request, write_response
 from specfleet_engine.speculation.remote.proposer import RemoteProposer
 from specfleet_engine.speculation.remote.protocol import RequestKind
 from specfleet_engine.speculation.remote.worker import DraftWorker
@@ -50,7 +50,7 @@ def load_worker(model, **settings):
 
 def target(tiny, connections, free_tokens=24, **settings):
     engine = assume_costs(build(tiny.target, **{"kv_size": "8Mi"} | settings), free_tokens)
-    engine.set_draft(RemoteProposer(lambda: connections, engine.target.runner.costs, engine.stats))
+    engine.set_draft(RemoteProposer(lambda: connections, engine.runner.costs, engine.stats))
     return engine
 
 
@@ -173,7 +173,7 @@ def test_half_the_batch_is_drafted_for_while_the_other_is_verified_if_that_is_fa
         Connection(load_worker(tiny.draft), level_s=0.05 if overlapped else 0.003),
     )
     engine, overlaps = target(tiny, [connection], free_tokens), []
-    verify = engine.target.verify
+    verify = engine.verifier.verify
 
     def watch(batch, trees):
         if batch.deferred:
@@ -183,7 +183,7 @@ def test_half_the_batch_is_drafted_for_while_the_other_is_verified_if_that_is_fa
             )
         return verify(batch, trees)
 
-    engine.target.verify = watch
+    engine.verifier.verify = watch
     assert run(engine, requests, fixed(3)) == expected
     assert (sum(overlaps) > 10) == overlapped
 
@@ -205,7 +205,7 @@ def test_nonsense_from_a_worker_changes_nothing(tiny, expected):
 @pytest.mark.parametrize("row", [{"tokens": [VOCAB]}, {"probabilities": [float("nan")]}, {"parent": 1}, {"tokens": []}])
 def test_a_malformed_answer_is_refused_before_a_step_sees_it(row):
     message = pb.DraftResponse(
-        trees=[pb.DraftTree(rows=[pb.DraftNode(**{"tokens": [1], "probabilities": [0.5]} | row)])]
+        trees=[pb.DraftTree(nodes=[pb.DraftNode(**{"tokens": [1], "probabilities": [0.5]} | row)])]
     )
     with pytest.raises(ValueError, match=r"malformed|out of range"):
         read_response(message, VOCAB)

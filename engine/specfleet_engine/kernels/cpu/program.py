@@ -151,7 +151,7 @@ class _Recorder:
 
         def callback(_: int, rows: int) -> None:
             parts = spare.memory[:rows].view(process_group.size, rows, x.width)
-            process_group.gather(x.memory[:rows], parts.flatten(0, 1))
+            process_group.all_gather(x.memory[:rows], parts.flatten(0, 1))
             y.memory[:rows].view(rows, process_group.size, x.width).copy_(parts.transpose(0, 1))
 
         self.callbacks.append((len(self.ops), callback))

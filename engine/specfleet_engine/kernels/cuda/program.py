@@ -115,7 +115,7 @@ class CudaProgram:
         process_group = self._process_group
         if process_group:
             parts = self._gathered[: process_group.size * rows]
-            process_group.gather(self._logits[0, :rows], parts)
+            process_group.all_gather(self._logits[0, :rows], parts)
             self._full_logits[0, :rows].view(rows, process_group.size, -1).copy_(
                 parts.view(process_group.size, rows, -1).transpose(0, 1)
             )

@@ -1,1 +1,1 @@
-"""The `specfleet draft` server, and an engine's client for it."""
+"""The `specfleet draft` server."""

@@ -18,7 +18,7 @@ from specfleet_api import metrics as names
 from specfleet_api.proto.specfleet_pb2_grpc import add_DraftingServicer_to_server
 from specfleet_api.settings import STUCK_S, DraftQuantization, EngineSettings, address
 from specfleet_engine.server.control_service import control_token
-from specfleet_engine.server.draft_worker.convert import KEEPALIVE
+from specfleet_engine.server.draft_messages import KEEPALIVE
 from specfleet_engine.server.draft_worker.service import DraftingService
 from specfleet_engine.server.main import GIL_SWITCH_S, report_failure
 from specfleet_gateway.server.listeners import bind, grpc_server

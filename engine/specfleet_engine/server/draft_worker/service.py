@@ -13,7 +13,7 @@ import grpc
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import DraftingServicer
 from specfleet_engine.server.control_service import authorize
-from specfleet_engine.server.draft_worker.convert import read_request, write_response, write_worker_info
+from specfleet_engine.server.draft_messages import read_request, write_response, write_worker_info
 from specfleet_gateway.grpc.service import Context
 
 if TYPE_CHECKING:  # it imports torch, and the ports open first

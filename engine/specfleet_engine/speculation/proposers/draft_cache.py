@@ -44,7 +44,7 @@ class DraftCache:
             computed = self._prefix_hits[sequence]
         length = len(sequence.tokens)
         if self.kv_budget:
-            return min(length - computed, self.kv_budget.most(length))
+            return min(length - computed, self.kv_budget.max_tokens(length))
         return length - computed
 
     def reserve(self, sequence: Sequence, tokens: int, headroom_pages: int, uncached: int = 1) -> bool:
@@ -128,7 +128,7 @@ class DraftCache:
 
     def _cached_prefix(self, sequence: Sequence, uncached: int) -> CachedPages:
         length = len(sequence.tokens)
-        if self.kv_budget and length > self.kv_budget.most(length):
+        if self.kv_budget and length > self.kv_budget.max_tokens(length):
             return CachedPages([], 0)
         return prefix.find(self._table(sequence), sequence.tokens, uncached)
 
@@ -137,7 +137,7 @@ class DraftCache:
         length = len(sequence.tokens)
         if not table.pages:
             table.truncate(0)  # resets the count of dropped tokens
-        if not self.kv_budget or length - table.dropped <= self.kv_budget.most(length):
+        if not self.kv_budget or length - table.dropped <= self.kv_budget.max_tokens(length):
             return
         if table.num_computed_tokens == length:
             return  # without a backlog, the table may hold a tree, which compaction would destroy

@@ -128,7 +128,7 @@ class DraftWorker:
         model, cache = rank.models_and_caches[0]
         with memory_errors():
             runner = ModelRunner(model, rank.kernels, cache, rank.max_tokens, rank.tokenizer.size)
-        return cls(runner, PagePool(rank.budget.pages), rank.tokenizer)
+        return cls(runner, PagePool(rank.pool_size.pages), rank.tokenizer)
 
     @property
     def busy(self) -> bool:
@@ -177,7 +177,7 @@ class DraftWorker:
     def _apply_delta(self, engine: Hashable, delta: SequenceDelta) -> Sequence:
         """Appends the new tokens to the worker's copy of a sequence, which it first creates if need be."""
         key = (engine, delta.sequence_id)
-        tokens = self._tokenizer.checked(delta.tokens, "tokens")
+        tokens = self._tokenizer.check_ids(delta.tokens, "tokens")
         if delta.init:
             self._forget(*key)
             self.sequences[key] = self._new_sequence(delta.init)

@@ -41,7 +41,7 @@ class TreeSequence:
         self.qkv[:, cache.heads :, 3] *= 5
 
     def slice(self, start, end):
-        masks = self.tree.masks() if end > self.context_len else []
+        masks = self.tree.attention_masks() if end > self.context_len else []
         return SequenceSlice(
             self.pages,
             start,
@@ -71,9 +71,9 @@ class TreeSequence:
         visible = torch.ones(size, size, dtype=torch.bool).tril()
         visible[self.context_len :, self.context_len :] = False
         for node in range(1, self.tree.num_drafts + 1):
-            visible[self.context_len - 1 + node, [self.context_len - 1 + step for step in self.tree.lineage(node)]] = (
-                True
-            )
+            visible[
+                self.context_len - 1 + node, [self.context_len - 1 + step for step in self.tree.path_nodes(node)]
+            ] = True
         if cache.window:
             positions = torch.tensor(self.positions)
             visible &= positions[:, None] - positions < cache.window

@@ -216,7 +216,7 @@ def test_a_gpu_gets_the_cuda_back_end_and_a_pool_that_leaves_room_for_passes(tmp
 def test_a_draft_that_is_loaded_in_mid_reply_drafts_and_disturbs_no_page(tiny, reference):
     engine = on_cuda(tiny.target, tiny.useless_draft)
     steps = iter(range(1000))
-    start = engine.drafts.read(engine.drafts.open(DraftChoice(tiny.target, quantization="none")))
+    start = engine.draft_loader.read(engine.draft_loader.open(DraftChoice(tiny.target, quantization="none")))
 
     def swap():
         if next(steps) == 1:

@@ -44,7 +44,7 @@ def test_moves_share_a_launch_unless_they_share_a_page_or_are_too_many():
 
 def test_the_metadata_has_room_for_many_sequences_that_share_their_pages(tiny, untimed):
     sizes = {"max_tokens": 16, "max_sequences": 12, "kv_size": "1Mi", "max_model_len": 2048}
-    runner = build(tiny.target, backend="cuda", device=DEVICE.type, **sizes).target.runner
+    runner = build(tiny.target, backend="cuda", device=DEVICE.type, **sizes).runner
     batch = [
         SequenceSlice(
             list(range(128)), 2047, tokens=[0], positions=[2047], context_len=2048, masks=[], sampling_metadata=[]

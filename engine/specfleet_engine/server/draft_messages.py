@@ -28,55 +28,57 @@ _MAX_TOP_K = 16
 
 def write_request(request: DraftRequest) -> pb.DraftRequest:
     message = pb.DraftRequest(
-        number=request.id,
+        id=request.id,
         kind=pb.DraftRequest.Kind.ValueType(request.kind),
         forget=request.forget,
-        floor=request.min_probability,
-        price=request.tokens_per_s,
+        min_probability=request.min_probability,
+        tokens_per_s=request.tokens_per_s,
     )
     for delta in request.sequences:
-        written = message.questions.add(
-            sequence=delta.sequence_id, tokens=delta.tokens, depth=delta.depth, rate=delta.acceptance
+        written = message.sequences.add(
+            sequence_id=delta.sequence_id, tokens=delta.tokens, depth=delta.depth, acceptance=delta.acceptance
         )
         if delta.init:
-            written.opening.sampling.CopyFrom(write_sampling(delta.init.sampling))
-            written.opening.prompt_tokens = delta.init.prompt_tokens
-            written.opening.salt = delta.init.salt or ""
+            written.init.sampling.CopyFrom(write_sampling(delta.init.sampling))
+            written.init.prompt_tokens = delta.init.prompt_tokens
+            written.init.salt = delta.init.salt or ""
     return message
 
 
 def read_request(message: pb.DraftRequest) -> DraftRequest:
     return DraftRequest(
-        id=message.number,
+        id=message.id,
         kind=RequestKind(message.kind),
-        sequences=[_read_delta(delta) for delta in message.questions],
+        sequences=[_read_delta(delta) for delta in message.sequences],
         forget=tuple(message.forget),
-        min_probability=message.floor,
-        tokens_per_s=message.price,
+        min_probability=message.min_probability,
+        tokens_per_s=message.tokens_per_s,
     )
 
 
 def _read_delta(message: pb.SequenceDelta) -> SequenceDelta:
     init = None
-    if message.HasField("opening"):
-        given = message.opening
+    if message.HasField("init"):
+        given = message.init
         init = SequenceInit(read_sampling(given.sampling), given.prompt_tokens, given.salt or None)
-    return SequenceDelta(message.sequence, list(message.tokens), init, depth=message.depth, acceptance=message.rate)
+    return SequenceDelta(
+        message.sequence_id, list(message.tokens), init, depth=message.depth, acceptance=message.acceptance
+    )
 
 
 def write_response(response: DraftResponse) -> pb.DraftResponse:
-    message = pb.DraftResponse(number=response.id, seconds=response.seconds, pace=response.slowdown)
+    message = pb.DraftResponse(id=response.id, seconds=response.seconds, slowdown=response.slowdown)
     for nodes in response.trees:
         tree = message.trees.add()
         for parent, token, top_k in nodes:
-            tree.rows.add(parent=parent, token=token, tokens=top_k.tokens, probabilities=top_k.probabilities)
+            tree.nodes.add(parent=parent, token=token, tokens=top_k.tokens, probabilities=top_k.probabilities)
     return message
 
 
 def read_response(message: pb.DraftResponse, vocabulary: int) -> DraftResponse:
-    trees = [[_read_node(node, index, vocabulary) for index, node in enumerate(tree.rows)] for tree in message.trees]
+    trees = [[_read_node(node, index, vocabulary) for index, node in enumerate(tree.nodes)] for tree in message.trees]
     seconds = message.seconds if 0 <= message.seconds < math.inf else 0
-    return DraftResponse(message.number, trees, seconds, message.pace)
+    return DraftResponse(message.id, trees, seconds, message.slowdown)
 
 
 def _read_node(message: pb.DraftNode, index: int, vocabulary: int) -> DraftNode:
@@ -93,9 +95,9 @@ def _read_node(message: pb.DraftNode, index: int, vocabulary: int) -> DraftNode:
 def write_worker_info(info: WorkerInfo) -> pb.DraftResponse:
     """The first response of a call."""
     written = pb.WorkerInfo(
-        vocabulary=info.tokenizer_digest, max_len=info.max_len, sizes=info.sizes, seconds=info.seconds
+        tokenizer_digest=info.tokenizer_digest, max_len=info.max_len, sizes=info.sizes, seconds=info.seconds
     )
-    return pb.DraftResponse(greeting=written)
+    return pb.DraftResponse(worker_info=written)
 
 
 def read_worker_info(message: pb.WorkerInfo) -> WorkerInfo:
@@ -105,4 +107,4 @@ def read_worker_info(message: pb.WorkerInfo) -> WorkerInfo:
         raise ValueError("it has sent no cost curve")
     if not all(0 < each < math.inf for each in seconds):
         raise ValueError("its costs are out of range")
-    return WorkerInfo(message.vocabulary, message.max_len, sizes, seconds)
+    return WorkerInfo(message.tokenizer_digest, message.max_len, sizes, seconds)

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 import grpc
 
 from specfleet_api.proto.specfleet_pb2_grpc import DraftingStub
-from specfleet_engine.server.draft_worker.convert import KEEPALIVE, read_response, read_worker_info, write_request
+from specfleet_engine.server.draft_messages import KEEPALIVE, read_response, read_worker_info, write_request
 from specfleet_engine.speculation.remote.protocol import DraftRequest, DraftResponse, WorkerInfo
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
@@ -95,7 +95,7 @@ class DraftWorkerClient:
                 if self.connection:
                     self.connection.responses.put((read_response(message, self._tokenizer.size), time.monotonic()))
                     continue
-                info = read_worker_info(message.greeting)
+                info = read_worker_info(message.worker_info)
                 if info.tokenizer_digest != self._tokenizer.digest:
                     raise ValueError("its draft has another tokenizer than the target")
                 self.connection = GrpcConnection(info, requests)
