@@ -27,7 +27,7 @@ POOL_BYTES = 2 * GIB
 
 
 @dataclass
-class Tally:
+class Totals:
     """Everything after each request's first token."""
 
     tokens: int = 0
@@ -41,18 +41,18 @@ class Tally:
         return self.tokens / self.seconds
 
 
-def decode(engine: Engine, policy: Policy, request: Request, tally: Tally) -> None:
+def decode(engine: Engine, policy: Policy, request: Request, totals: Totals) -> None:
     engine.set_policy(policy)
     engine.add(sequence := engine.prepare(request))
     while not sequence.output_tokens:
         engine.step()
     started = time.perf_counter()
     while engine.busy:
-        tally.keys += len(sequence.tokens)
-        tally.tokens += len(engine.step()[0].token_ids)
-        tally.steps += 1
-    tally.seconds += time.perf_counter() - started
-    tally.output += sequence.tokens[sequence.prompt_tokens :]
+        totals.keys += len(sequence.tokens)
+        totals.tokens += len(engine.step()[0].token_ids)
+        totals.steps += 1
+    totals.seconds += time.perf_counter() - started
+    totals.output += sequence.tokens[sequence.prompt_tokens :]
 
 
 def main() -> None:
@@ -73,18 +73,20 @@ def main() -> None:
         EngineSettings(args.model, draft=args.draft, dtype=Dtype.BFLOAT16, device=Device.CPU, kv_size=str(POOL_BYTES))
     )
     policies = [Policy(Mode.DISABLED, 0), EngineSettings(args.model, mode=args.mode, k=args.k).policy]
-    bandwidth, results = machine.bandwidth(), []
+    bandwidth = machine.bandwidth()
+    results = []
     print(f"{machine.describe()}\n{'group':12} plain tok/s  speculating  ratio  tokens/step  acceptance  same output")
     for group, prompts in groups.items():
-        plain, fast = tallies = Tally(), Tally()
-        hits, trials = engine.stats.hits, engine.stats.trials
+        plain, fast = pair = Totals(), Totals()
+        hits = engine.stats.hits
+        trials = engine.stats.trials
         for prompt in prompts[: args.per_group]:
             policies.reverse()
             for policy in policies:
                 sampling = Sampling(temperature=0, max_tokens=args.max_tokens)
                 request = Request("bench", prompt, sampling, cache_salt=uuid.uuid4().hex)
                 decode(engine, policy, request, plain if policy.mode == Mode.DISABLED else fast)
-        results.append(tallies)
+        results.append(pair)
         acceptance = (engine.stats.hits - hits) / max(1, engine.stats.trials - trials)
         print(
             f"{group:12} {plain.rate:11.2f} {fast.rate:12.2f} {fast.rate / plain.rate:6.2f}"

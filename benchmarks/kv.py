@@ -27,8 +27,10 @@ def serve(
     engine: Engine, prompts: list[list[int]], tokens: int, at_once: int, salt: str = ""
 ) -> tuple[float, list[list[int]], int]:
     """The seconds taken, each request's tokens, and the most pages in use once a first token has come."""
-    sampling, salt = Sampling(0, max_tokens=tokens, ignore_eos=True), salt or uuid.uuid4().hex
-    started, most = time.perf_counter(), 0
+    sampling = Sampling(0, max_tokens=tokens, ignore_eos=True)
+    salt = salt or uuid.uuid4().hex
+    started = time.perf_counter()
+    most = 0
     sequences = [engine.prepare(Request(str(i), tuple(p), sampling, cache_salt=salt)) for i, p in enumerate(prompts)]
     waiting = sequences[::-1]
     while waiting or engine.busy:
@@ -44,7 +46,8 @@ def prefix(settings: EngineSettings, text: str, rounds: int) -> None:
     for kind in (KvDtype.AUTO, KvDtype.INT8):
         tiers = {"kv_size": "512Mi", "host_offload": "1Gi", "host_offload_dtype": kind}
         engine = load_engine(replace(settings, max_model_len=2048, **tiers))
-        prompt, pool = [engine.tokenizer.encode(text)[:2000]], engine.pool
+        prompt = [engine.tokenizer.encode(text)[:2000]]
+        pool = engine.pool
         seconds = {"cold": [serve(engine, prompt, 1, 1, "salt")[0]], "pool": [], f"host, {kind}": []}
         for _ in range(rounds):
             seconds["pool"].append(serve(engine, prompt, 1, 1, "salt")[0])
@@ -61,7 +64,8 @@ def prefix(settings: EngineSettings, text: str, rounds: int) -> None:
 def eviction(settings: EngineSettings, text: str, rounds: int) -> None:
     """Two requests that each run to four times a budget of 128 tokens."""
     engine = load_engine(replace(settings, max_model_len=1024), return_attention_scores=True)
-    tokens, stats = engine.tokenizer.encode(text), engine.stats
+    tokens = engine.tokenizer.encode(text)
+    stats = engine.stats
     for name, rule in EVICTION_POLICIES.items():
         engine.set_evictor(Evictor(engine.runner, rule, KvBudget(128), stats))
         before = replace(stats)
@@ -76,7 +80,9 @@ def overload(settings: EngineSettings, text: str, rounds: int) -> None:
     config = read_config(fetch(settings.model))
     size = 4 * 128 * config.token_bytes(config.dtype)
     engine = load_engine(replace(settings, max_model_len=128, kv_size=str(size), host_offload=str(4 * size)))
-    tokens, tier, wanted = engine.tokenizer.encode(text), engine.pool.tier, None
+    tokens = engine.tokenizer.encode(text)
+    tier = engine.pool.tier
+    wanted = None
     prompts = [tokens[200 * index : 200 * index + 32] for index in range(16)]
     cases = {"just fits": (4, None), "4x, host tier": (16, tier), "4x, recomputed": (16, None)}
     rates: dict[str, list[float]] = {name: [] for name in cases}

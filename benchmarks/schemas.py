@@ -24,10 +24,8 @@ TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "
 def decode(engine: Engine, policy: Policy, task: dict[str, Any]) -> tuple[str, float]:
     """The text, and the tokens a second after the first. A new salt keeps earlier replies from lookup."""
     engine.set_policy(policy)
-    sampling, chat = (
-        Sampling(0, max_tokens=1000, schema=json.dumps(task["schema"])),
-        Chat((Message("user", task["prompt"]),)),
-    )
+    sampling = Sampling(0, max_tokens=1000, schema=json.dumps(task["schema"]))
+    chat = Chat((Message("user", task["prompt"]),))
     engine.add(engine.prepare(Request("task", chat, sampling, cache_salt=uuid.uuid4().hex)))
     timed = []
     while engine.busy:
@@ -44,7 +42,8 @@ def main() -> None:
     options = parser.parse_args()
     tasks = [json.loads(line) for line in options.tasks.read_text("utf-8-sig").splitlines() if line.strip()]
     settings = EngineSettings(TARGET, draft=DRAFT, max_model_len=2048, kv_size="1Gi")
-    engine, means = load_engine(settings), []
+    engine = load_engine(settings)
+    means = []
     print(machine.describe(), flush=True)
     for _ in range(options.rounds):
         ratios = []

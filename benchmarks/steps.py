@@ -38,7 +38,8 @@ class Clock:
         real = getattr(owner, method)
 
         def timed(first: Any, *rest: Any) -> Any:
-            started, result = time.perf_counter(), real(first, *rest)
+            started = time.perf_counter()
+            result = real(first, *rest)
             if self.running:
                 name = label(first)
                 self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
@@ -49,7 +50,9 @@ class Clock:
 
 
 def show_parts(engine: Engine, draft: ModelRunner, prompts: list[Prompt]) -> None:
-    clock, steps, seconds = Clock(), 0, 0.0
+    clock = Clock()
+    steps = 0
+    seconds = 0.0
     clock.watch(engine.runner, "logits", lambda _: "The target's pass")
     clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].sampling_metadata else "The draft's prefill")
     clock.watch(draft._kernels, "sample", lambda _: "Sampling")
@@ -58,20 +61,24 @@ def show_parts(engine: Engine, draft: ModelRunner, prompts: list[Prompt]) -> Non
         sampling = Sampling(temperature=0, max_tokens=128)
         engine.add(sequence := engine.prepare(Request("a", Chat(prompt.messages), sampling, cache_salt=str(number))))
         while engine.busy:
-            clock.running, started = sequence.decoding, time.perf_counter()
+            clock.running = sequence.decoding
+            started = time.perf_counter()
             engine.step()
-            steps, seconds = steps + clock.running, seconds + clock.running * (time.perf_counter() - started)
+            steps = steps + clock.running
+            seconds = seconds + clock.running * (time.perf_counter() - started)
     clock.running = False
     print("| Part | ms a step | Share | Calls a step |\n|---|---|---|---|")
     for name, spent in (clock.seconds | {"Python": seconds - sum(clock.seconds.values())}).items():
         print(f"| {name} | {1e3 * spent / steps:.1f} | {spent / seconds:.0%} | {clock.calls[name] / steps:.1f} |")
-    nodes, tokens = engine.stats.draft_tokens, engine.stats.generation_tokens - len(prompts)
+    nodes = engine.stats.draft_tokens
+    tokens = engine.stats.generation_tokens - len(prompts)
     print(f"\nA step verifies {nodes / steps:.1f} draft nodes and gives {tokens / steps:.2f} tokens.\n")
 
 
 def pass_ms(runner: ModelRunner, size: int) -> float:
     end = CONTEXT_TOKENS + size
-    pages, positions = [*range(end // runner.page_tokens + 1)], [*range(CONTEXT_TOKENS, end)]
+    pages = [*range(end // runner.page_tokens + 1)]
+    positions = [*range(CONTEXT_TOKENS, end)]
     started = time.perf_counter()
     runner.logits(
         [SequenceSlice(pages, CONTEXT_TOKENS, positions, positions, end, [], [SamplingMetadata(0, 1, 0, 0)] * size)]

@@ -20,10 +20,13 @@ from specfleet_api.settings import EngineSettings
 from specfleet_cli.bench.plot import line_plot
 
 PHASES = ("before", "collapse", "after")
-FIXED, PLAIN, OURS = "fixed K = 5", "plain decoding", "specfleet"
+FIXED = "fixed K = 5"
+PLAIN = "plain decoding"
+OURS = "specfleet"
 POLICIES = {FIXED: Policy(Mode.FIXED, 5), PLAIN: Policy(Mode.DISABLED, 0), OURS: Policy()}
 _BESIDE_FIXED = "plain decoding, beside fixed K"
-_CLIENTS, _WINDOWS_A_PHASE = 4, 3
+_CLIENTS = 4
+_WINDOWS_A_PHASE = 3
 
 
 class Reply(NamedTuple):
@@ -54,18 +57,18 @@ async def meltdown(settings: EngineSettings, args: Namespace) -> None:
 
 async def _replay(rig: Rig, args: Namespace, round_: int) -> list[Reply]:
     """In a round, each policy meets the same requests. Their lengths differ, so that clients fall out of step."""
-    replies, began = [], time.monotonic()
+    replies = []
+    began = time.monotonic()
 
     async def client(number: int) -> None:
         probabilities = [random.Random(f"{round_} {number} {phase}") for phase in PHASES]
         while (phase := int((at := time.monotonic() - began) / args.seconds)) < len(PHASES):
-            probability, lost = probabilities[phase], PHASES[phase] == "collapse"
+            probability = probabilities[phase]
+            lost = PHASES[phase] == "collapse"
             # Sampled, since a greedy reply in Russian soon repeats itself, and lookup would hide the collapse.
             sampling = {"temperature": 0.8, "seed": probability.getrandbits(31)} if lost else {}
-            prompt, tokens = (
-                probability.choice(RUSSIAN if lost else args.prompts),
-                round(args.tokens * probability.uniform(0.7, 1)),
-            )
+            prompt = probability.choice(RUSSIAN if lost else args.prompts)
+            tokens = round(args.tokens * probability.uniform(0.7, 1))
             speed = await rig.ask(rig.pods[0], prompt, tokens, chat=not lost, ignore_eos=True, **sampling)
             replies.append(Reply(at, 1e3 / speed.rate))
 

@@ -33,7 +33,8 @@ def _curve(runner: ModelRunner) -> Curve:
 
 def _serve(engine: Engine, prompts: list[str], clients: int, requests: int, tokens: int) -> tuple[float, float]:
     """Keeps `clients` requests in the engine. Gives the tokens a second, and the mean length of a prompt."""
-    sampling, lengths = Sampling(temperature=0, max_tokens=tokens, ignore_eos=True), []
+    sampling = Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
+    lengths = []
     waiting = list(enumerate(islice(cycle(prompts), requests)))
     started = time.perf_counter()
     while waiting or engine.busy:
@@ -48,7 +49,9 @@ def _serve(engine: Engine, prompts: list[str], clients: int, requests: int, toke
 
 async def model(settings: EngineSettings, args: Namespace) -> None:
     """The simulator's throughput against the real engine's. Only the acceptance is taken from the runs."""
-    engine, rows, errors = load_engine(settings), [], []
+    engine = load_engine(settings)
+    rows = []
+    errors = []
     curves = _curve(engine.runner), _curve(engine.speculator.draft.runner)
     for clients in args.clients:
         for name, policy in _POLICIES.items():
@@ -57,7 +60,8 @@ async def model(settings: EngineSettings, args: Namespace) -> None:
     acceptance = engine.stats.hits / engine.stats.trials
     print(f"acceptance {acceptance:.2f}\n{'mode':9} at once  real tokens/s  modelled  error")
     for name, clients, real, prompt_tokens in rows:
-        replica, policy = Replica(*curves, np.inf, 0, clients, prompt_tokens, args.tokens), _POLICIES[name]
+        replica = Replica(*curves, np.inf, 0, clients, prompt_tokens, args.tokens)
+        policy = _POLICIES[name]
         k = np.asarray(replica.adaptive_depth(clients, policy.k, acceptance) if name == "adaptive" else policy.k)
         modelled = clients * args.tokens / replica.request_s(replica.token_s(np.asarray(clients), k, acceptance), k)
         errors.append(modelled / real - 1)

@@ -45,7 +45,9 @@ class Speed:
 
 class Rig:
     def __init__(self, settings: EngineSettings, pods: list[Pod], ports: list[int], session: aiohttp.ClientSession):
-        self.settings, self.pods, self.token = settings, pods, secrets.token_hex()
+        self.settings = settings
+        self.pods = pods
+        self.token = secrets.token_hex()
         self._port, self._control_port = ports
         self._session = session
         self.policy = settings.policy
@@ -59,7 +61,8 @@ class Rig:
     def only(self, index: int) -> "Rig":
         """One of the replicas, as a fleet of its own."""
         rig = copy.copy(self)
-        rig.pods, rig.pids = [self.pods[index]], [self.pids[index]]
+        rig.pods = [self.pods[index]]
+        rig.pids = [self.pids[index]]
         return rig
 
     async def rotate_cores(self) -> None:
@@ -105,13 +108,16 @@ class Rig:
         spec = Spec.model_validate(models | {"speculation": {"k": k}, "replicas": len(self.pods)})
         scraper = Scraper(self._session, _POD_TIMEOUT_S, self._port)
         control = ControlClient(_POD_TIMEOUT_S, self._control_port)
-        self.state, started, self.decisions = state or PolicyState(), time.monotonic(), []
+        self.state = state or PolicyState()
+        started = time.monotonic()
+        self.decisions = []
         while True:
             due = time.monotonic() + INTERVAL_S
             seen = self._seen(await scraper.scrape(self.pods))
             decision = decide(spec, seen, self.state, time.time())
             await configure_engines(control, seen, decision)
-            self.state, self.policy = decision.state, decision.policy
+            self.state = decision.state
+            self.policy = decision.policy
             for change in decision.changes:
                 self.decisions.append((time.monotonic() - started, change))
                 print(f"  {self.decisions[-1][0]:4.0f} s  {change.action}  {change.reason}", flush=True)

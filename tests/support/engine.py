@@ -50,7 +50,8 @@ def watch_trees(engine):
 
 def watch_draft(engine):
     """A list that gains the number of tokens in each of the draft model's passes. The probe is held off."""
-    passes, runner = [], engine.speculator.draft.runner
+    passes = []
+    runner = engine.speculator.draft.runner
     logits = runner.logits
     runner.logits = lambda plan: passes.append(PassSize.of(plan).tokens) or logits(plan)
     engine.speculator.draft.probe_timer.clock = lambda: -1
@@ -91,7 +92,8 @@ def stream(engine, requests, policy=None, between_steps=None):
 
 
 def join(chunks):
-    tokens, last = tuple(token for chunk in chunks for token in chunk.token_ids), chunks[-1]
+    tokens = tuple(token for chunk in chunks for token in chunk.token_ids)
+    last = chunks[-1]
     return Reply(
         tokens, "".join(c.text for c in chunks), last.prompt_tokens, last.completion_tokens, last.finish_reason
     )

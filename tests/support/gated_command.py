@@ -18,7 +18,8 @@ SLOW_TOKEN_S = 0.02
 LINGER_TOKENS = 2
 """Behind the gate `linger`, steps run only while some request has fewer tokens than this."""
 gates = Path(sys.argv.pop(1))
-real_load, real_abort = main._load, StepThread.abort
+real_load = main._load
+real_abort = StepThread.abort
 
 
 def wait_at(gate):
@@ -39,7 +40,8 @@ def load(*args):
     from tests.support.costs import assume_costs  # late, like the engine itself, so that the ports open first
 
     assume_costs(engine)
-    real_step, real_encode = engine.step, engine.tokenizer.encode
+    real_step = engine.step
+    real_encode = engine.tokenizer.encode
     last_tokens = 1
 
     def step():
@@ -67,9 +69,13 @@ def load(*args):
         return real_sample(logits, sampling_metadata, *sizes)
 
     kernels = engine.runner._kernels
-    engine.step, engine.tokenizer.encode, real_sample, kernels.sample = step, encode, kernels.sample, sample
+    engine.step = step
+    engine.tokenizer.encode = encode
+    real_sample = kernels.sample
+    kernels.sample = sample
     return engine
 
 
-main._load, StepThread.abort = load, abort
+main._load = load
+StepThread.abort = abort
 app()

@@ -11,10 +11,15 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.tiny_models import VOCAB, save_model
 
-HIDDEN, LAYERS, HEADS, KV_HEADS, HEAD_DIM = 64, 8, 4, 2, 16
+HIDDEN = 64
+LAYERS = 8
+HEADS = 4
+KV_HEADS = 2
+HEAD_DIM = 16
 TAPS = (2, 4, 5)
 """The second layer from the start, the middle one and the third from the end."""
-PROMPT_TOKENS, TEXT_TOKENS = 4, 24
+PROMPT_TOKENS = 4
+TEXT_TOKENS = 24
 
 
 def save_target(folder):
@@ -81,8 +86,13 @@ class Eagle(nn.Module):
     def __init__(self, table, known, taps=TAPS, normed_residual=False):
         """`known` is the target's id for each token of its own vocabulary."""
         super().__init__()
-        self.table, self.known, self.taps, self.normed_residual = table, known, taps, normed_residual
-        self.fc, self.norm, self.lm_head = linear(3 * HIDDEN, HIDDEN), norm(), linear(HIDDEN, len(known))
+        self.table = table
+        self.known = known
+        self.taps = taps
+        self.normed_residual = normed_residual
+        self.fc = linear(3 * HIDDEN, HIDDEN)
+        self.norm = norm()
+        self.lm_head = linear(HIDDEN, len(known))
         attention = {f"{x}_proj": linear(2 * HIDDEN, HEAD_DIM * (HEADS if x == "q" else KV_HEADS)) for x in "qkv"}
         mlp = {"gate_proj": linear(HIDDEN, 128), "up_proj": linear(HIDDEN, 128), "down_proj": linear(128, HIDDEN)}
         self.midlayer = nn.ModuleDict(
@@ -95,8 +105,11 @@ class Eagle(nn.Module):
 
         A drafted token sees the known positions up to `p`, and the drafted tokens on its own way from there.
         """
-        x, keys, values = self.fc(torch.cat([states[tap] for tap in self.taps], dim=2)), [], []
-        layer, count = self.midlayer, ids.shape[1]
+        x = self.fc(torch.cat([states[tap] for tap in self.taps], dim=2))
+        keys = []
+        values = []
+        layer = self.midlayer
+        count = ids.shape[1]
         for level in range(levels):
             tokens = layer.input_layernorm(self.table[ids.roll(-1 - level, dims=1)])
             joined = torch.cat([tokens, normed := layer.hidden_norm(x)], dim=2)
@@ -151,9 +164,11 @@ def train(head, states, ids, steps):
     optimiser = torch.optim.Adam(head.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, steps)
     for _ in range(steps):
-        rows, loss = torch.randint(len(ids), (16,)), 0
+        rows = torch.randint(len(ids), (16,))
+        loss = 0
         for level, logits in enumerate(head([state[rows] for state in states], ids[rows])):
-            guesses, right = logits[:, PROMPT_TOKENS - 1 : -2 - level], ids[rows, PROMPT_TOKENS + 1 + level :]
+            guesses = logits[:, PROMPT_TOKENS - 1 : -2 - level]
+            right = ids[rows, PROMPT_TOKENS + 1 + level :]
             loss += functional.cross_entropy(guesses.flatten(0, 1), right.flatten())
         optimiser.zero_grad()
         loss.backward()

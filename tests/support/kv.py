@@ -10,7 +10,8 @@ def push_out(engine):
 
 def watch_target(engine):
     """A list that gains the positions of the known tokens that the target computes."""
-    computed, runner = [], engine.runner
+    computed = []
+    runner = engine.runner
     logits = runner.logits
 
     def recording(plan):

@@ -19,8 +19,11 @@ from tests.support.tiny_models import save_model
 pytestmark = pytest.mark.slow
 
 PROMPT = (5, 6, 7)
-TEMPERATURE, TOP_K, TOP_P = 0.9, 4, 0.85
-LENGTH, SAMPLES = 4, 4000
+TEMPERATURE = 0.9
+TOP_K = 4
+TOP_P = 0.85
+LENGTH = 4
+SAMPLES = 4000
 
 
 @functools.cache
@@ -95,7 +98,8 @@ def reject_below_one(p, q, token, probability):
     ("rule", "exact"), [(classical, True), (resample_from_target, False), (reject_below_one, False)]
 )
 def test_the_same_check_fails_a_biased_rule(tiny, rough_draft, sampler, monkeypatch, rule, exact):
-    score, probability = sampler.target.score, random.Random(0)
+    score = sampler.target.score
+    probability = random.Random(0)
 
     def score_by_rule(batch, trees):
         sampling_metadata = score(batch, trees)

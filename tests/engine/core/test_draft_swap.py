@@ -19,7 +19,8 @@ REQUESTS = [ask("Once upon a time. " * 4, max_tokens=120), ask("a", 0.8, 120, se
 
 def swapping(engine, old, new, drafts=None, clock=time.monotonic):
     """Runs the requests with a swap after their third step. Gives the swap, the replies and the later acceptance."""
-    steps, counts = iter(range(1000)), []
+    steps = iter(range(1000))
+    counts = []
 
     def now(work):
         (result := Future()).set_result(work(engine))
@@ -46,8 +47,10 @@ def leave_room(engine, monkeypatch, spare_bytes):
 @pytest.mark.parametrize("both_fit", [True, False])
 def test_running_requests_go_on_with_the_new_draft_and_none_of_the_old_is_left(tmp_path, tiny, monkeypatch, both_fit):
     old = save_model(tmp_path, seed=1)  # of the same shape, so its cached pages would pass for the new one's
-    engine, drafts = build(tiny.target, old, kv_size="8Mi", draft_quantization="none"), []
-    expected, first = solo(engine, REQUESTS), weakref.ref(engine.speculator.draft.runner)
+    engine = build(tiny.target, old, kv_size="8Mi", draft_quantization="none")
+    drafts = []
+    expected = solo(engine, REQUESTS)
+    first = weakref.ref(engine.speculator.draft.runner)
     if not both_fit:
         leave_room(engine, monkeypatch, 0)
     swap, replies, acceptance = swapping(engine, old, tiny.target, drafts)

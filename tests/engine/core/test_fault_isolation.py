@@ -19,7 +19,8 @@ def engine(tiny):
 
 
 def break_from(owner, method, call):
-    real, calls = getattr(owner, method), count()
+    real = getattr(owner, method)
+    calls = count()
 
     def broken(*args, **options):
         if next(calls) >= call:
@@ -30,7 +31,8 @@ def break_from(owner, method, call):
 
 
 def finish(engine, sabotage):
-    failures, chunks = {}, {}
+    failures = {}
+    chunks = {}
     isolator = FaultIsolator(engine, failures.__setitem__)
     sabotage([submit(engine, request, str(index)) for index, request in enumerate(REQUESTS)])
     while engine.busy:
@@ -69,7 +71,8 @@ def test_so_do_they_if_keeping_its_tokens_raises(tiny, part, method):
 
 def test_a_draft_pass_that_raises_leaves_no_unwritten_page_in_the_cache(tiny):
     engine = build(tiny.target, tiny.target, draft_quantization="none")
-    runner, request = engine.speculator.draft.runner, ask("A shared prompt. " * 20, 0.8, seed=1)
+    runner = engine.speculator.draft.runner
+    request = ask("A shared prompt. " * 20, 0.8, seed=1)
     isolator = FaultIsolator(engine, print)
     logits = runner.logits
     break_from(runner, "logits", 0)

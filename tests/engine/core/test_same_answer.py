@@ -33,7 +33,8 @@ POLICIES = [*map(fixed, (0, 1, 2, 4, 8, 16)), adaptive(lookup=False), adaptive(8
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_greedy_equals_transformers_and_seeded_is_the_same_at_every_k_alone_or_in_a_batch(tiny, backend):
     engine = assume_costs(build(tiny.target, tiny.draft, backend=backend))
-    expected, trees = solo(engine, MIXED), watch_trees(engine)
+    expected = solo(engine, MIXED)
+    trees = watch_trees(engine)
     for request, reply in zip(MIXED[:2], expected, strict=False):
         assert reply.tokens == oracle_greedy(tiny.target, engine.tokenizer.encode(request.prompt), len(reply.tokens))
     for policy in POLICIES:

@@ -32,7 +32,8 @@ def test_every_setting_is_reported_and_full_precision_is_what_transformers_gives
     rows = {row["setting"]: row for row in json.loads((tmp_path / "out.json").read_text())["settings"]}
     evictions = [f"{name} 0.5" for name in ("SlidingWindow", "H2O", "SnapKV", "Sketch", "Random")]
     assert list(rows) == ["full precision", *evictions, "fp8", "int8", "fp4"]
-    tokens, losses = build(tiny.target).tokenizer.encode(TEXT), []
+    tokens = build(tiny.target).tokenizer.encode(TEXT)
+    losses = []
     for window in (tokens[:160], tokens[160:320]):
         losses += (-oracle_logits(tiny.target, window).log_softmax(1)[range(119, 159), window[120:]]).tolist()
     assert rows["full precision"]["perplexity"] == pytest.approx(math.exp(sum(losses) / 80), rel=1e-4)
@@ -86,7 +87,8 @@ def test_layers_in_full_precision_cost_memory_and_lose_nothing(tiny):
 
 def test_keys_with_outlier_channels_draw_a_warning_at_start(tmp_path, caplog):
     """The queries shrink as the keys grow, so the model itself is unchanged."""
-    healthy, skewed = save_model(tmp_path / "healthy"), save_model(tmp_path / "skewed")
+    healthy = save_model(tmp_path / "healthy")
+    skewed = save_model(tmp_path / "skewed")
     weights = load_file(path := tmp_path / "skewed/model.safetensors")
     for name, weight in weights.items():
         if "k_proj" in name or "q_proj" in name:

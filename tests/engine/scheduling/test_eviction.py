@@ -19,8 +19,12 @@ class Dense:
     """Runs the whole text each time, under a mask that hides from each token what had been evicted by then."""
 
     def __init__(self, folder, rule):
-        self.model, self.rule = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), rule
-        self.sees, self.held, self.steps, self.counts = [], [], [], {}
+        self.model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        self.rule = rule
+        self.sees = []
+        self.held = []
+        self.steps = []
+        self.counts = {}
 
     @torch.no_grad()
     def read(self, tokens, steps):
@@ -34,7 +38,8 @@ class Dense:
         output = self.model(torch.tensor([tokens]), attention_mask=mask[None, None], output_attentions=True)
         self.paid = torch.cat(output.attentions).mean(dim=(0, 1)).double()
         for step in steps:
-            seen, mean = self.sees[step[-1]], self.paid[step].mean(dim=0)
+            seen = self.sees[step[-1]]
+            mean = self.paid[step].mean(dim=0)
             for position in seen:
                 self.counts[position] = self.counts.get(position, 0) + len(step) * (mean[position] > 1 / len(seen))
         return output.logits[0].argmax(dim=1).tolist()
@@ -62,9 +67,12 @@ class Dense:
 def test_a_rule_keeps_what_its_dense_implementation_keeps(tiny, rule, policy, backend):
     engine = assume_costs(build(tiny.target, tiny.draft, eviction=rule, kv_budget=80, backend=backend))
     engine.set_policy(policy)
-    dense, sequence, evictions = Dense(tiny.target, rule), submit(engine, ask(PROMPT, max_tokens=200), "a"), 0
+    dense = Dense(tiny.target, rule)
+    sequence = submit(engine, ask(PROMPT, max_tokens=200), "a")
+    evictions = 0
     while evictions < 4:
-        first, known = len(dense.sees), len(sequence.tokens)
+        first = len(dense.sees)
+        known = len(sequence.tokens)
         engine.step()
         end = len(sequence.tokens) - 1
         best = dense.read(sequence.tokens[:end], [range(first, known), *([at] for at in range(known, end))])
@@ -81,8 +89,10 @@ def test_a_rule_keeps_what_its_dense_implementation_keeps(tiny, rule, policy, ba
 
 @pytest.mark.parametrize("rule", list(Eviction))
 def test_four_times_the_budget_takes_constant_memory_with_speculation(tiny, rule):
-    engine, held = assume_costs(build(tiny.target, tiny.draft, eviction=rule, kv_budget=128)), []
-    trees, pool = watch_trees(engine), engine.pool
+    engine = assume_costs(build(tiny.target, tiny.draft, eviction=rule, kv_budget=128))
+    held = []
+    trees = watch_trees(engine)
+    pool = engine.pool
     run(engine, [ask(PROMPT, max_tokens=512)], adaptive(), lambda: held.append(pool.pages - pool.free))
     assert max(held) <= 2 * (128 // 16) + 2  # the draft's are as large
     assert sum(tree.num_drafts > 0 for tree in trees[-20:]) > 10
@@ -109,7 +119,8 @@ def test_a_ratio_drops_that_share_as_the_request_grows(tiny):
 
 def test_a_compacted_request_leaves_the_shared_prefix_as_it_was(tiny):
     engine = build(tiny.target, eviction="SlidingWindow", kv_budget=64, mode="disabled")
-    (first,), cached = run(engine, [ask(PROMPT, max_tokens=80)]), engine.pool.cached
+    (first,) = run(engine, [ask(PROMPT, max_tokens=80)])
+    cached = engine.pool.cached
     assert run(engine, [ask(PROMPT, max_tokens=80)] * 3) == [first] * 3
     assert (engine.stats.prefix_hits, cached, engine.pool.cached) == (3 * 96, 6, 6)
 
@@ -126,7 +137,8 @@ def test_compacted_requests_come_back_from_the_host_tier_as_they_left(tiny, rule
 
 @pytest.mark.parametrize("rule", ["SlidingWindow", "H2O"])
 def test_requests_that_share_a_long_prompt_keep_to_their_budget_in_a_tight_pool(tiny, rule):
-    engine, held = build(tiny.target, eviction=rule, kv_budget=256, kv_size=str(40 * PAGE_BYTES), max_model_len=600), []
+    engine = build(tiny.target, eviction=rule, kv_budget=256, kv_size=str(40 * PAGE_BYTES), max_model_len=600)
+    held = []
     run(
         engine,
         [ask(PROMPT * 4 + end) for end in "abcd"],
@@ -137,7 +149,8 @@ def test_requests_that_share_a_long_prompt_keep_to_their_budget_in_a_tight_pool(
 
 
 def test_the_sketch_never_counts_too_few_and_finds_a_heavy_hitter_among_many():
-    sketch, held = Sketch(), np.arange(20_000)
+    sketch = Sketch()
+    held = np.arange(20_000)
     for turn in range(50):
         weights = np.zeros(len(held))
         weights[[123, *range(1000 + 300 * turn, 1300 + 300 * turn)]] = 1 / 301

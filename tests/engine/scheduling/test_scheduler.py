@@ -25,7 +25,8 @@ def test_eight_requests_in_a_pool_for_two_each_equal_their_solo_run(tiny, engine
 
 
 def test_the_drafts_pages_go_to_requests_before_anyone_is_preempted(tiny):
-    small, draft_tables = cramped(tiny, 256), []
+    small = cramped(tiny, 256)
+    draft_tables = []
     run(
         small,
         [ask("12345678", max_tokens=120)] * 2,
@@ -99,8 +100,10 @@ def test_acceptance_does_not_fall_as_k_grows(tiny):
 
 
 def test_a_request_does_not_count_as_waiting_while_its_prompt_is_computed(tiny):
-    engine, seen = build(tiny.target), []
-    stats, verify = engine.stats, engine.verifier.verify
+    engine = build(tiny.target)
+    seen = []
+    stats = engine.stats
+    verify = engine.verifier.verify
     engine.verifier.verify = lambda *step: seen.append((stats.running, stats.waiting)) or verify(*step)
     run(engine, [ask("Once", max_tokens=1)])
     assert seen == [(1, 0)]
@@ -108,7 +111,8 @@ def test_a_request_does_not_count_as_waiting_while_its_prompt_is_computed(tiny):
 
 @pytest.mark.parametrize(("draft", "low", "high"), [("target", 1, 1), ("useless_draft", 0, 0.25)])
 def test_a_probe_measures_a_draft_in_fallback_in_bursts(tiny, draft, low, high):
-    engine, now = build(tiny.target, getattr(tiny, draft), draft_quantization="none"), [0]
+    engine = build(tiny.target, getattr(tiny, draft), draft_quantization="none")
+    now = [0]
     engine.speculator.draft.probe_timer.clock = lambda: now[0]
     request = [ask("Once", temperature=0.3, seed=1, max_tokens=100)]
     run(engine, request * 8, Policy(Mode.ADAPTIVE, 0))  # a burst is shorter until replies are known to be long
@@ -159,11 +163,9 @@ def test_a_bad_request_is_refused_naming_the_field(engine, request_, param, mess
 
 def test_draft_pages_are_reclaimed_only_if_that_is_enough():
     pool = PagePool(4)
-    own, older, younger = (
-        PageTable(pool, 16),
-        PageTable(pool, 32, reclaimable=True),
-        PageTable(pool, 32, reclaimable=True),
-    )
+    own = PageTable(pool, 16)
+    older = PageTable(pool, 32, reclaimable=True)
+    younger = PageTable(pool, 32, reclaimable=True)
     assert own.grow(17) and older.grow(32) and younger.grow(1) and not own.grow(33)
     assert not pool.make_room(3)
     assert pool.free == 0

@@ -143,7 +143,8 @@ def test_a_request_that_raises_fails_alone_over_http_and_grpc(tmp_path, tiny):
             with pytest.raises(openai.InternalServerError, match="failed on this request"):
                 server.complete(**poisoned)
             message = greedy("Once", 8)
-            message.sampling.temperature, message.sampling.top_k = 1, 13
+            message.sampling.temperature = 1
+            message.sampling.top_k = 13
             with pytest.raises(grpc.RpcError, match="INTERNAL"):
                 list(server.generation.Generate(message))
             assert "".join(chunk.choices[0].text for chunk in neighbour) == expected

@@ -92,7 +92,8 @@ def beside(charged, clock):
 
 
 def test_a_request_that_gains_nothing_pays_little_for_its_neighbours_trees(beside):
-    (seconds, rate), (plain_s, plain_rate) = beside(3, adaptive()), beside(3, PLAIN)
+    (seconds, rate) = beside(3, adaptive())
+    (plain_s, plain_rate) = beside(3, PLAIN)
     assert seconds / plain_s < 1.6
     assert rate / plain_rate > 4
 
@@ -121,7 +122,8 @@ def test_a_resumed_request_does_not_lag_by_its_own_prompt(charged):
 def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clock, stall_s, lag_tokens):
     engine = charged("target")
     engine.set_policy(PLAIN)
-    sequence, propose = submit(engine, ask("Once"), "one"), engine.speculator.propose
+    sequence = submit(engine, ask("Once"), "one")
+    propose = engine.speculator.propose
     engine.step()
 
     def stalled(*arguments):
@@ -169,10 +171,8 @@ def test_the_draft_stops_reading_long_prompts_whose_replies_end_at_once(simulate
 
 
 def test_a_short_reply_to_a_long_prompt_among_long_replies_is_no_slower(simulate):
-    usual, odd = (
-        traffic(4, 1, 60, max_tokens=100),
-        traffic(1, 1, 1900, max_tokens=200, stop=tuple(map(chr, range(64, 128)))),
-    )
+    usual = traffic(4, 1, 60, max_tokens=100)
+    odd = traffic(1, 1, 1900, max_tokens=200, stop=tuple(map(chr, range(64, 128))))
 
     def seconds(policy):
         return (

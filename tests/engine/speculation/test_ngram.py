@@ -59,7 +59,8 @@ def test_lookup_goes_on_in_fallback_unless_it_is_switched_off(tiny, policy, used
 
 def test_a_long_match_skips_the_draft_model(tiny):
     engine = assume_costs(build(tiny.target, tiny.draft), free_tokens=16)
-    passes, counts = watch_draft(engine), []
+    passes = watch_draft(engine)
+    counts = []
     stream(engine, [story()])
     stream(engine, [story()], between_steps=lambda: counts.append(len(passes)))
     assert 0 < counts[2] == counts[-1]

@@ -25,9 +25,14 @@ class Connection:
     """A `WorkerConnection` that claims the given costs, whatever this machine's are."""
 
     def __init__(self, worker, level_s=0.003, delay_s=0.0):
-        self.worker, self.delay_s, self.level_s = worker, delay_s, level_s
+        self.worker = worker
+        self.delay_s = delay_s
+        self.level_s = level_s
         self.info = worker.info._replace(sizes=[1, 100], seconds=[level_s] * 2)
-        self.responses, self.requests, self.frozen, self.spoil = SimpleQueue(), [], False, lambda answer: answer
+        self.responses = SimpleQueue()
+        self.requests = []
+        self.frozen = False
+        self.spoil = lambda answer: answer
         worker.pass_seconds = lambda tokens: level_s
 
     def send(self, request):
@@ -74,7 +79,8 @@ def test_the_answer_is_the_same_and_a_perfect_draft_is_always_right(tiny, expect
 
 
 def test_a_worker_draws_with_the_choices_noise_and_a_schema_still_holds(tiny):
-    engine, second = target(tiny, [Connection(load_worker(tiny.target))]), [ask("a", 1, seed=1, choice=1)]
+    engine = target(tiny, [Connection(load_worker(tiny.target))])
+    second = [ask("a", 1, seed=1, choice=1)]
     assert run(engine, second, fixed(4)) == solo(engine, second) and engine.stats.hits == engine.stats.trials > 20
     held = [ask("a", 1, seed=1, schema='{"type": "array", "items": {"enum": ["one", "other"]}, "minItems": 4}')]
     assert run(engine, held, adaptive()) == solo(engine, held)
@@ -98,7 +104,8 @@ def test_targets_share_workers_and_one_that_goes_is_forgotten(tiny, expected):
 
 def test_a_frozen_worker_costs_one_deadline_and_is_used_again_when_it_wakes(tiny, expected):
     connection = Connection(load_worker(tiny.draft))
-    engine, connection.frozen = target(tiny, [connection]), True
+    engine = target(tiny, [connection])
+    connection.frozen = True
     assert run(engine, MIXED, fixed(3)) == expected
     assert engine.stats.late_drafts == len(connection.drafts()) == 1 and not engine.stats.drafts
     connection.frozen = False
@@ -107,8 +114,11 @@ def test_a_frozen_worker_costs_one_deadline_and_is_used_again_when_it_wakes(tiny
 
 
 def test_a_worker_that_dies_and_returns_in_mid_reply(tiny, expected):
-    connections, steps, accepted = [Connection(load_worker(tiny.draft))], iter(range(1000)), []
-    engine, fresh = target(tiny, connections), Connection(load_worker(tiny.draft))
+    connections = [Connection(load_worker(tiny.draft))]
+    steps = iter(range(1000))
+    accepted = []
+    engine = target(tiny, connections)
+    fresh = Connection(load_worker(tiny.draft))
 
     def disturb():
         if (step := next(steps)) == 3:
@@ -123,7 +133,8 @@ def test_a_worker_that_dies_and_returns_in_mid_reply(tiny, expected):
 
 
 def test_a_level_cost_is_reported_only_while_the_pool_has_a_worker(tiny):
-    connection, connections = Connection(load_worker(tiny.draft)), []
+    connection = Connection(load_worker(tiny.draft))
+    connections = []
     engine = target(tiny, connections)
     for present in ([connection], [], [connection]):
         connections[:] = present
@@ -133,7 +144,8 @@ def test_a_level_cost_is_reported_only_while_the_pool_has_a_worker(tiny):
 
 def test_a_pool_too_far_away_to_pay_is_only_probed(tiny):
     connection = Connection(load_worker(tiny.draft), delay_s=0.9)
-    engine, long = target(tiny, [connection]), [ask("Once", max_tokens=300)]
+    engine = target(tiny, [connection])
+    long = [ask("Once", max_tokens=300)]
     run(engine, long, NO_LOOKUP)
     assert 0 < len(connection.drafts()) <= 3
     connection.delay_s = 0
@@ -146,7 +158,8 @@ def test_a_pool_too_far_away_to_pay_is_only_probed(tiny):
 
 
 def test_a_slow_worker_loses_its_sequences_to_a_fast_one_and_is_tried_again(tiny, expected):
-    fast, slow = Connection(load_worker(tiny.draft)), Connection(load_worker(tiny.draft), delay_s=0.2)
+    fast = Connection(load_worker(tiny.draft))
+    slow = Connection(load_worker(tiny.draft), delay_s=0.2)
     engine = target(tiny, [fast, slow])
     engine.speculator.draft.pool.straggler_retry_s = 3600
     assert run(engine, MIXED, fixed(3)) == expected
@@ -158,7 +171,8 @@ def test_a_slow_worker_loses_its_sequences_to_a_fast_one_and_is_tried_again(tiny
 
 def test_in_fallback_a_probe_measures_the_draft_and_keeps_nothing(tiny):
     connection = Connection(load_worker(tiny.target))
-    engine, held = target(tiny, [connection]), []
+    engine = target(tiny, [connection])
+    held = []
     engine.speculator.draft.probe_timer.clock = lambda: 0  # or a second probe may fall in the last steps
     policy = Policy(Mode.ADAPTIVE, 0, probe=True, lookup=False)
     run(engine, MIXED[1:2], policy, lambda: held.append(len(connection.worker.sequences)))
@@ -168,11 +182,10 @@ def test_in_fallback_a_probe_measures_the_draft_and_keeps_nothing(tiny):
 @pytest.mark.parametrize(("free_tokens", "overlapped"), [(2, True), (200, False)])
 def test_half_the_batch_is_drafted_for_while_the_other_is_verified_if_that_is_faster(tiny, free_tokens, overlapped):
     requests = [ask(f"Story {number}", 0.5, 60, seed=number) for number in range(6)]
-    expected, connection = (
-        solo(build(tiny.target, kv_size="8Mi"), requests),
-        Connection(load_worker(tiny.draft), level_s=0.05 if overlapped else 0.003),
-    )
-    engine, overlaps = target(tiny, [connection], free_tokens), []
+    expected = solo(build(tiny.target, kv_size="8Mi"), requests)
+    connection = Connection(load_worker(tiny.draft), level_s=0.05 if overlapped else 0.003)
+    engine = target(tiny, [connection], free_tokens)
+    overlaps = []
     verify = engine.verifier.verify
 
     def watch(batch, trees):
@@ -189,7 +202,8 @@ def test_half_the_batch_is_drafted_for_while_the_other_is_verified_if_that_is_fa
 
 
 def test_nonsense_from_a_worker_changes_nothing(tiny, expected):
-    connection, rng = Connection(load_worker(tiny.draft)), random.Random(0)
+    connection = Connection(load_worker(tiny.draft))
+    rng = random.Random(0)
 
     def spoil(answer):
         for rows in answer.trees:
@@ -198,7 +212,8 @@ def test_nonsense_from_a_worker_changes_nothing(tiny, expected):
                 rows[index] = row._replace(parent=rng.randrange(index or 1), top_k=row.top_k._replace(tokens=tokens))
         return answer._replace(trees=answer.trees[: rng.randint(0, 9)])
 
-    connection.spoil, engine = spoil, target(tiny, [connection])
+    connection.spoil = spoil
+    engine = target(tiny, [connection])
     assert run(engine, MIXED, NO_LOOKUP) == expected and engine.stats.drafts
 
 

@@ -28,7 +28,8 @@ def test_trees_shrink_as_the_batch_grows(tiny):
 
 
 def test_a_draft_that_cannot_pay_never_runs_and_holds_no_pages(tiny):
-    engine, tables = assume_costs(build(tiny.target, tiny.draft), draft_s=0.2), []
+    engine = assume_costs(build(tiny.target, tiny.draft), draft_s=0.2)
+    tables = []
     passes = watch_draft(engine)
     run(engine, [ask(LOOP)], DRAFT_ONLY, lambda: tables.extend(engine.pool.reclaimable_tables))
     assert (passes, tables) == ([], [])
@@ -36,7 +37,8 @@ def test_a_draft_that_cannot_pay_never_runs_and_holds_no_pages(tiny):
 
 def test_the_draft_catches_up_when_the_crowd_has_left(tiny):
     engine = assume_costs(build(tiny.target, tiny.target, draft_quantization="none"))
-    passes, crowded = watch_draft(engine), []
+    passes = watch_draft(engine)
+    crowded = []
     run(
         engine,
         [ask(LOOP, max_tokens=60), *requests(47, max_tokens=10)],
@@ -50,7 +52,8 @@ def test_the_draft_catches_up_when_the_crowd_has_left(tiny):
 
 def test_the_first_token_does_not_wait_for_the_draft(tiny):
     engine = assume_costs(build(tiny.target, tiny.draft, max_tokens=64))
-    passes, sequence = watch_draft(engine), submit(engine, ask(LOOP), "a")
+    passes = watch_draft(engine)
+    sequence = submit(engine, ask(LOOP), "a")
     while not sequence.output_tokens:
         engine.step()
     assert not passes
@@ -59,7 +62,8 @@ def test_the_first_token_does_not_wait_for_the_draft(tiny):
 
 
 def test_a_request_whose_drafts_keep_failing_stops_drafting(tiny):
-    engine, counts = assume_costs(build(tiny.target, tiny.useless_draft), draft_s=0.01), []
+    engine = assume_costs(build(tiny.target, tiny.useless_draft), draft_s=0.01)
+    counts = []
     passes = watch_draft(engine)
     run(engine, [ask("Once", temperature=0.1, seed=1, max_tokens=200)], DRAFT_ONLY, lambda: counts.append(len(passes)))
     assert 0 < counts[60] == counts[-1]
@@ -82,7 +86,8 @@ def test_calibration_learns_how_often_a_candidate_is_right(hits_in_ten):
 
 @pytest.mark.parametrize(("before", "after"), [(0.9, 0.1), (0.05, 0.9), (0.7, 0.7)])
 def test_the_engines_rate_follows_a_shift_at_once_and_is_steady_without_one(before, after):
-    rng, rates = random.Random(0), (ShiftingRate(0.7, 200), MovingAverage(0.7, 200))
+    rng = random.Random(0)
+    rates = (ShiftingRate(0.7, 200), MovingAverage(0.7, 200))
     for share in [before] * 1000 + [after] * 80:
         hit = rng.random() < share
         for rate in rates:
@@ -104,7 +109,8 @@ def test_a_cost_curve_follows_what_passes_really_take():
 def test_only_a_nearly_certain_token_of_another_proposer_spares_the_draft(tiny, probability, drafts):
     engine = assume_costs(build(tiny.target, tiny.draft), draft_s=0.025)
     engine.set_policy(adaptive(1, lookup=False))
-    passes, lookup = watch_draft(engine), engine.speculator.proposers[0]
+    passes = watch_draft(engine)
+    lookup = engine.speculator.proposers[0]
     lookup.propose = lambda sizer: [tree.add(0, 7, probability) for tree in sizer.trees.values() if not tree.num_drafts]
     submit(engine, ask("a"), "a")
     engine.step(), engine.step()

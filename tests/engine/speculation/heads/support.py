@@ -23,7 +23,8 @@ def unseen(count, length=PROMPT_TOKENS, **sampling):
 
 def watch_predictions(engine):
     """A list that gains, for every node that the head is run on: the known tokens, the path, and the head's choices."""
-    seen, model = [], engine.speculator.draft
+    seen = []
+    model = engine.speculator.draft
     predict = model._predict
 
     def recording(sizer, frontier):

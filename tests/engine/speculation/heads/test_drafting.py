@@ -25,7 +25,8 @@ def acceptance(engine):
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_a_trained_head_is_accepted_far_above_chance(trained, kind, quantization):
-    engine, requests = serve(trained, trained.folders[kind], draft_quantization=quantization), unseen(32)
+    engine = serve(trained, trained.folders[kind], draft_quantization=quantization)
+    requests = unseen(32)
     assert run(engine, requests, fixed(3)) == run(trained.plain, requests)
     print(kind, quantization, acceptance(engine), engine.stats.trials)
     assert acceptance(engine) > 100 / VOCAB
@@ -36,7 +37,8 @@ def test_a_trained_head_is_accepted_far_above_chance(trained, kind, quantization
 def test_an_untrained_head_changes_nothing_and_is_right_only_by_chance(trained, kind, tmp_path):
     torch.manual_seed(0)
     head = Medusa() if kind == "medusa" else Eagle(trained.teacher.table, trained.known)
-    engine, requests = serve(trained, head.save(tmp_path)), unseen(32)
+    engine = serve(trained, head.save(tmp_path))
+    requests = unseen(32)
     assert run(engine, requests, fixed(3)) == run(trained.plain, requests)
     print(kind, "untrained", acceptance(engine), engine.stats.trials)
     assert acceptance(engine) < 0.1
@@ -46,7 +48,8 @@ def test_an_untrained_head_changes_nothing_and_is_right_only_by_chance(trained, 
 def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_choices(trained, kind, backend):
     engine = serve(trained, trained.folders[kind], backend=backend, max_tokens=24)
     requests = [*unseen(2), ask("a", max_tokens=12), ask(LOOP[:50], max_tokens=12), *unseen(1)]
-    seen, trees = watch_predictions(engine), watch_trees(engine)
+    seen = watch_predictions(engine)
+    trees = watch_trees(engine)
     for _ in range(2):  # the second time, lookup knows the replies
         assert run(engine, requests, adaptive(3)) == solo(trained.plain, requests)
     assert any(map(forked, trees)) and any(len(path) == 2 for _, path, _ in seen)
@@ -58,7 +61,8 @@ def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_cho
 def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatch):
     monkeypatch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
     engine = serve(trained, trained.folders[kind], backend="cuda", device=DEVICE.type, max_tokens=16)
-    seen, requests = watch_predictions(engine), unseen(1, max_tokens=5)
+    seen = watch_predictions(engine)
+    requests = unseen(1, max_tokens=5)
     assert run(engine, requests, fixed(2)) == solo(trained.plain, requests)
     assert any(path for _, path, _ in seen)
     check_predictions(trained.teacher, trained.heads[kind], seen)
@@ -68,7 +72,8 @@ def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatc
 @pytest.mark.parametrize("policy", [fixed(2), adaptive(3)], ids=["chain", "tree"])
 def test_preempted_requests_get_the_heads_own_choices(trained, kind, settings, policy):
     engine = serve(trained, trained.folders[kind], kv_size="330Ki", max_model_len=64, **settings)
-    seen, requests = watch_predictions(engine), unseen(4, max_tokens=50)
+    seen = watch_predictions(engine)
+    requests = unseen(4, max_tokens=50)
     assert run(engine, requests, policy) == run(trained.plain, requests)
     assert engine.stats.preemptions and engine.pool.free == engine.pool.pages
     check_predictions(trained.teacher, trained.heads[kind], seen)
@@ -76,7 +81,8 @@ def test_preempted_requests_get_the_heads_own_choices(trained, kind, settings, p
 
 def test_a_prefix_that_was_cached_in_fallback_and_offloaded_gets_the_heads_own_choices(trained, kind):
     engine = serve(trained, trained.folders[kind], kv_size="512Ki", max_model_len=128, host_offload="1Mi")
-    (request,), seen = unseen(1, length=40), watch_predictions(engine)
+    (request,) = unseen(1, length=40)
+    seen = watch_predictions(engine)
     (reply,) = run(engine, [request], adaptive(0))
     push_out(engine)
     run(engine, [ask(LOOP[:100])])
@@ -88,8 +94,11 @@ def test_a_prefix_that_was_cached_in_fallback_and_offloaded_gets_the_heads_own_c
 
 
 def test_a_running_request_falls_back_and_recovers(trained, kind):
-    engine, requests = serve(trained, trained.folders[kind]), unseen(2, max_tokens=50)
-    seen, policies, loans = watch_predictions(engine), iter([fixed(3)] * 3 + [fixed(0)] * 20), []
+    engine = serve(trained, trained.folders[kind])
+    requests = unseen(2, max_tokens=50)
+    seen = watch_predictions(engine)
+    policies = iter([fixed(3)] * 3 + [fixed(0)] * 20)
+    loans = []
 
     def switch():
         engine.set_policy(next(policies, fixed(3)))
@@ -101,10 +110,12 @@ def test_a_running_request_falls_back_and_recovers(trained, kind):
 
 
 def test_a_probe_counts_the_first_levels_hits_in_fallback(trained, kind):
-    engine, (request,) = serve(trained, trained.folders[kind]), unseen(1, max_tokens=60)
+    engine = serve(trained, trained.folders[kind])
+    (request,) = unseen(1, max_tokens=60)
     engine.speculator.draft.probe_timer.clock = lambda: 0  # so the first probe is the only one
     (reply,) = run(engine, [request], adaptive(0, probe=True, lookup=False))
-    stats, ids = engine.stats, trained.known.new_tensor([[*request.prompt, *reply.tokens]])
+    stats = engine.stats
+    ids = trained.known.new_tensor([[*request.prompt, *reply.tokens]])
     right = next(trained.heads[kind](trained.teacher.states(ids), ids))[0, :-2].argmax(1) == ids[0, 2:]
     first = len(request.prompt) - 1 - (kind == "eagle")  # Medusa has no state from before the first output
     assert stats.trials >= 16 and not stats.drafts
@@ -112,7 +123,8 @@ def test_a_probe_counts_the_first_levels_hits_in_fallback(trained, kind):
 
 
 def test_sampled_and_steered_requests_equal_plain(trained, kind):
-    engine, schema = serve(trained, trained.folders[kind]), json.dumps({"enum": ["$4D", "Td"]})
+    engine = serve(trained, trained.folders[kind])
+    schema = json.dumps({"enum": ["$4D", "Td"]})
     steered = [
         ask("a", schema=schema),
         ask("b", 1, seed=1, top_p=0.8, frequency_penalty=1, logprobs=1, prompt_logprobs=True),
@@ -124,7 +136,8 @@ def test_sampled_and_steered_requests_equal_plain(trained, kind):
 
 def test_a_head_is_given_the_targets_noise(trained, kind, tmp_path):
     """With all logits equal, only the noise decides. So a head with the same noise for the same ids is always right."""
-    head, target = copy.deepcopy(trained.heads[kind]), shutil.copytree(trained.target, tmp_path / "target")
+    head = copy.deepcopy(trained.heads[kind])
+    target = shutil.copytree(trained.target, tmp_path / "target")
     for parameter in head.parameters():
         parameter.zero_()
     tensors = load_file(Path(trained.target, "model.safetensors"))
@@ -151,14 +164,17 @@ def test_other_targets_give_a_head_the_states_that_transformers_has(trained, kin
     teacher = Teacher(
         target := save_model(tmp_path, **family | {"num_hidden_layers": LAYERS, "max_position_embeddings": 64})
     )
-    head, engine = copy.copy(trained.heads[kind]), serve(SimpleNamespace(target=target), trained.folders[kind])
-    head.table, seen = teacher.table, watch_predictions(engine)
+    head = copy.copy(trained.heads[kind])
+    engine = serve(SimpleNamespace(target=target), trained.folders[kind])
+    head.table = teacher.table
+    seen = watch_predictions(engine)
     run(engine, unseen(1, max_tokens=12), fixed(2))
     check_predictions(teacher, head, seen)
 
 
 def test_medusa_drafts_under_eviction(trained):
-    settings, requests = {"eviction": "H2O", "kv_budget": 64}, unseen(1, length=70)
+    settings = {"eviction": "H2O", "kv_budget": 64}
+    requests = unseen(1, length=70)
     engine = serve(trained, trained.folders["medusa"], **settings)
     assert run(engine, requests, fixed(3))[0].completion_tokens == 20
     assert engine.stats.evicted_tokens and engine.stats.accepted_tokens

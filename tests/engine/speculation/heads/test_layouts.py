@@ -52,7 +52,9 @@ def test_eagle_in_the_layout_of_specforge_with_the_whole_vocabulary(trained, tmp
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_medusa_in_the_layout_of_vllm_with_a_token_map(trained, tmp_path, shared):
-    head, known, tensors = Medusa(blocks=1), trained.known, {"token_map": trained.known}
+    head = Medusa(blocks=1)
+    known = trained.known
+    tensors = {"token_map": trained.known}
     for index, (block, output) in enumerate(head):
         block.linear.bias = None
         output.weight = head[0][1].weight if shared else output.weight
