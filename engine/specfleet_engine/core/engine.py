@@ -58,6 +58,7 @@ class Engine:
         result = self.verifier.verify(batch, trees)
         outputs = self.scheduler.commit(batch, result)
         timing = self.speculator.update(batch, result, outputs)
+        self.scheduler.free_pages()
         self.metrics.record(result, outputs, timing)
         return list(outputs.values())
 

@@ -28,7 +28,7 @@ class StepMetrics:
         """Counts one step. Only a step without prefill has a `timing`."""
         for sequence, chunk in outputs.items():
             self._count_tokens(sequence, chunk)
-            self._count_drafts(sequence, result.trees[sequence].num_drafts, len(result.paths[sequence].nodes) - 1)
+            self._count_drafts(result.trees[sequence].num_drafts, len(result.paths[sequence].nodes) - 1)
         if timing:
             self.stats.decode_seconds += timing.step_s
             self.stats.plain_seconds += timing.plain_step_s * timing.tokens_per_sequence
@@ -51,11 +51,9 @@ class StepMetrics:
                 self.stats.prefix_queries += sequence.prompt_tokens
                 self.stats.prefix_hits += sequence.cached_tokens
 
-    def _count_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def _count_drafts(self, drafted: int, accepted: int) -> None:
         if not drafted:
             return
-        sequence.drafted += drafted
-        sequence.accepted += accepted
         self.stats.drafts += 1
         self.stats.draft_tokens += drafted
         self.stats.accepted_tokens += accepted

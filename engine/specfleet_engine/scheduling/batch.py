@@ -39,7 +39,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """What the target's pass found. Each mapping but the last has every scheduled sequence."""
+    """What the target's pass found. `trees` and `paths` have every scheduled sequence."""
 
     trees: DraftTrees
     paths: Mapping[Sequence, AcceptedPath]

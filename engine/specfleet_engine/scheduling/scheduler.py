@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 
 from specfleet_api.generation import Chunk, InvalidRequest
 from specfleet_engine.executor.model_runner import ModelRunner
@@ -62,7 +63,7 @@ class Scheduler:
             raise InvalidRequest("id", f"request id {sequence.id!r} is in use")
         self.sequences[sequence.id] = sequence
         self.waiting.append(sequence)
-        self._count_queues()
+        self._update_gauges()
 
     def remove(self, sequence: Sequence) -> None:
         """Drops a finished or aborted sequence, and frees its pages."""
@@ -73,7 +74,7 @@ class Scheduler:
         prefix.discard_swapped(sequence.kv)
         if self.evictor:
             self.evictor.forget(sequence)
-        self._count_queues()
+        self._update_gauges()
 
     def abandon_batch(self) -> Batch | None:
         """After a step has raised, returns its batch if that had been scheduled and none of it was committed."""
@@ -90,17 +91,19 @@ class Scheduler:
         started_at = self._clock()
         preempted = self._make_room_for_running()
         scheduled, spare_tokens = self._share_token_budget(may_admit=not preempted)
-        self._count_queues()
+        self._update_gauges()
         while self._run_alone:
             sequence = self._run_alone.popleft()
             if sequence in scheduled:
                 scheduled = {sequence: scheduled[sequence]}
                 break
+        # From here on, an error can be retried, so the batch is recorded before it is complete.
+        self._uncommitted = Batch(scheduled, spare_tokens, deferred=(), observed_tokens={}, started_at=started_at)
         deferred = tuple(defer(scheduled.keys()))
         for sequence in deferred:
             del scheduled[sequence]
         observed = self.evictor.observed_tokens(scheduled) if self.evictor else {}
-        self._uncommitted = Batch(scheduled, spare_tokens, deferred, observed, started_at)
+        self._uncommitted = replace(self._uncommitted, deferred=deferred, observed_tokens=observed)
         return self._uncommitted
 
     def reserve_slots(self, batch: Batch, proposal: Proposal) -> DraftTrees:
@@ -124,7 +127,7 @@ class Scheduler:
         return trees
 
     def commit(self, batch: Batch, result: VerifyResult) -> StepOutputs:
-        """Appends the accepted tokens, keeps their KV, and frees the pages of rejected drafts and finished requests."""
+        """Appends the accepted tokens, keeps their KV, and frees the slots of the rejected drafts."""
         self._uncommitted = None
         outputs: dict[Sequence, Chunk] = {}
         for sequence, path in result.paths.items():
@@ -136,11 +139,19 @@ class Scheduler:
                 continue
             if chunk:
                 outputs[sequence] = chunk
-            if sequence.finish_reason:
-                self.remove(sequence)
+                sequence.drafted += result.trees[sequence].num_drafts
+                sequence.accepted += len(path.nodes) - 1
+        return outputs
+
+    def free_pages(self) -> None:
+        """Removes the finished sequences, and evicts from those that are over their KV budget.
+
+        It comes after the draft has freed its trees, or an eviction might reclaim draft pages without need.
+        """
+        for sequence in [sequence for sequence in self.running if sequence.finish_reason]:
+            self.remove(sequence)
         if self.evictor:
             self._evict(self.evictor)
-        return outputs
 
     def _make_room_for_running(self) -> bool:
         """Preempts the youngest sequences until the others fit, and says whether it preempted any."""
@@ -208,7 +219,7 @@ class Scheduler:
         prefix.swap_out(self.running[-1].kv)
         self.waiting.appendleft(self.running.pop())
         self._stats.preemptions += 1
-        self._count_queues()
+        self._update_gauges()
 
     def _keep_accepted_kv(self, sequence: Sequence, batch: Batch, result: VerifyResult) -> None:
         """Moves the accepted nodes' KV into place behind the known tokens, and frees the rest of the tree."""
@@ -236,6 +247,9 @@ class Scheduler:
             else:
                 self._preempt_youngest()
 
-    def _count_queues(self) -> None:
+    def _update_gauges(self) -> None:
+        """Publishes the load at once, so that a gateway does not route by stale figures during a long pass."""
         self._stats.running = len(self.running)
         self._stats.waiting = len(self.waiting)
+        self._stats.kv_usage = self._pool.usage
+        self._stats.cached_pages = self._pool.cached

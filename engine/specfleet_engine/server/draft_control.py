@@ -48,8 +48,8 @@ class DraftControl(Collector):
             self._swap = DraftSwap(engine.draft_loader, self._settings.draft_choice, self._generator.between_steps)
         self._swap.request(choice)
 
-    def use_pool(self, addresses: Sequence[str], lasting: bool = False) -> None:
-        """Connects to these workers and to no others. Unless they are `lasting`, one that stays away is given up."""
+    def use_pool(self, addresses: Sequence[str], static: bool = False) -> None:
+        """Connects to these workers and to no others. `static` addresses come from flags, and are never given up."""
         # These import torch, which must wait until the ports are open.
         from specfleet_engine.server.draft_worker_client import DraftWorkerClient
         from specfleet_engine.speculation.remote.proposer import RemoteProposer
@@ -66,7 +66,7 @@ class DraftControl(Collector):
             if address in previous:
                 clients[address] = previous.pop(address)
             elif address not in clients:
-                clients[address] = DraftWorkerClient(address, self._token, engine.tokenizer, lasting)
+                clients[address] = DraftWorkerClient(address, self._token, engine.tokenizer, static)
         self._clients = clients
         for client in previous.values():
             client.close()

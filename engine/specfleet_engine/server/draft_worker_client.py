@@ -15,7 +15,10 @@ from specfleet_engine.tokenizer.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _GIVE_UP_S = 30
-"""A pod's address is reused in time, and the new pod must not be sent the token. The operator names a worker again."""
+"""A client stops dialling a worker that has been away this long, until the operator names it again.
+
+A pod's address is reused in time, and the new pod must not be sent the token.
+"""
 _RETRY_S = 0.5
 _CHANNEL_OPTIONS = [*KEEPALIVE, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
@@ -38,14 +41,14 @@ class GrpcConnection:
 class DraftWorkerClient:
     """Keeps one worker connected, on a thread of its own, so that no step waits for the network."""
 
-    def __init__(self, address: str, token: str, tokenizer: Tokenizer, lasting: bool) -> None:
-        """Unless the address is `lasting`, the client closes itself when the worker has been away for long."""
+    def __init__(self, address: str, token: str, tokenizer: Tokenizer, static: bool) -> None:
+        """A `static` address comes from a flag and not from the operator, so the client never gives up on it."""
         self.connection: GrpcConnection | None = None
         self.closed = threading.Event()
         self._address = address
         self._token = token
         self._tokenizer = tokenizer
-        self._lasting = lasting
+        self._static = static
         self._channel: grpc.Channel | None = None
         self._lock = threading.Lock()
         threading.Thread(target=self._run, name="draft-client", daemon=True).start()
@@ -77,7 +80,7 @@ class DraftWorkerClient:
             if (lost or cause != logged_cause) and not self.closed.is_set():
                 log.warning("The draft worker at %s is of no use: %s.", self._address, cause)
                 logged_cause = cause
-            if not self._lasting and time.monotonic() - connected_at > _GIVE_UP_S:
+            if not self._static and time.monotonic() - connected_at > _GIVE_UP_S:
                 self.closed.set()
             self.closed.wait(_RETRY_S)
 

@@ -159,7 +159,7 @@ class _EngineServer:
         if any(stop.done() for stop in stops):
             return
         if self._options.draft_workers:
-            self._draft_control.use_pool(self._options.draft_workers, lasting=True)
+            self._draft_control.use_pool(self._options.draft_workers, static=True)
         await self._set_serving(True)
         print(f"ready on {addresses}", flush=True)
         if self._leader and generator.engine and generator.engine.runner.on_gpu:

@@ -142,7 +142,7 @@ class StepThread:
         """
         refused = []
         for sequence in reversed(list(self._arrivals.values())):
-            if sequence.started_at is None and engine.stats.waiting > self._max_queue:
+            if sequence.started_at is None and len(engine.scheduler.waiting) > self._max_queue:
                 engine.abort(sequence.id)
                 del self._arrivals[sequence.id]
                 refused.append(sequence.id)

@@ -49,8 +49,8 @@ class DraftProposer(Proposer, Protocol):
     def probe(self, sizer: Sizer, drafted: bool) -> None:
         """Keeps its acceptance rate measured while it is unused. `drafted` says whether it added nodes this step."""
 
-    def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
-        """The sequences that should skip this step's pass, so that it can draft for them meanwhile."""
+    def begin_step(self, scheduled: Collection[Sequence]) -> list[Sequence]:
+        """Prepares for a step. Returns the sequences that should skip its pass, to be drafted for meanwhile."""
         return []
 
     def end_step(self, step_s: float) -> None:

@@ -41,8 +41,8 @@ class Speculator:
         self._proposed_at = 0.0
 
     def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
-        """The sequences that should skip this step's pass, so that a remote draft can work on them meanwhile."""
-        return self.draft.choose_deferred(scheduled) if self.draft else []
+        """Lets the draft begin the step, and returns the sequences that it wants to draft for during this pass."""
+        return self.draft.begin_step(scheduled) if self.draft else []
 
     def propose(self, batch: Batch) -> Proposal:
         """Grows the trees, and ranks the nodes that are worth verifying."""
@@ -57,7 +57,10 @@ class Speculator:
         return proposal
 
     def update(self, batch: Batch, result: VerifyResult, outputs: StepOutputs) -> DecodeTiming | None:
-        """Learns from a committed step. Returns its timing, unless it held a prefill."""
+        """Tells the proposers what was accepted and what has finished, so that they learn and free their KV.
+
+        Returns the step's timing, unless it held a prefill.
+        """
         for sequence, chunk in outputs.items():
             try:
                 self.accept(sequence, list(chunk.token_ids))

@@ -91,6 +91,28 @@ def test_a_broken_draft_fails_nobody(engine):
     assert finish(engine, lambda _: break_from(engine.speculator.draft.runner, "logits", 7)) == (expected, {})
 
 
+def test_an_error_while_the_draft_begins_a_step_fails_nobody(engine):
+    expected = dict(enumerate(solo(engine, REQUESTS)))
+    engine.set_policy(fixed(3))
+    calls = count()
+    engine.speculator.draft.begin_step = lambda _: 1 / 0 if next(calls) == 8 else []
+    assert finish(engine, lambda _: None) == (expected, {})
+    assert next(calls) > 8
+
+
+def test_a_request_that_finishes_in_a_step_that_raises_leaves_nothing_after_its_abort(engine):
+    engine.set_policy(fixed(3))
+    finishing = submit(engine, ask("a", max_tokens=1), "finishing")
+    break_from(submit(engine, ask("b"), "raising"), "extend", 0)
+    assert engine.speculator.draft.cache.reserve(finishing, 1, headroom_pages=0)
+    with pytest.raises(ZeroDivisionError):
+        engine.step()
+    assert finishing.finish_reason
+    engine.abort("finishing")
+    engine.abort("raising")
+    assert engine.pool.free == engine.pool.pages
+
+
 def test_a_broken_target_is_not_blamed_on_requests(engine):
     with pytest.raises(ZeroDivisionError):
         finish(engine, lambda _: break_from(engine.runner, "logits", 4))

@@ -104,9 +104,11 @@ def test_a_request_does_not_count_as_waiting_while_its_prompt_is_computed(tiny):
     seen = []
     stats = engine.stats
     verify = engine.verifier.verify
-    engine.verifier.verify = lambda *step: seen.append((stats.running, stats.waiting)) or verify(*step)
+    engine.verifier.verify = lambda *step: (
+        seen.append((stats.running, stats.waiting, stats.kv_usage > 0)) or verify(*step)
+    )
     run(engine, [ask("Once", max_tokens=1)])
-    assert seen == [(1, 0)]
+    assert seen == [(1, 0, True)]
 
 
 @pytest.mark.parametrize(("draft", "low", "high"), [("target", 1, 1), ("useless_draft", 0, 0.25)])

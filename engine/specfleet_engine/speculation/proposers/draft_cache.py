@@ -68,8 +68,6 @@ class DraftCache:
     def keep(self, sequence: Sequence, slots: list[int]) -> None:
         """Keeps the accepted nodes in these slots, counted from the end of the known tokens, and frees the others."""
         table = self.tables[sequence]
-        if not table.pages:
-            return  # they have been reclaimed since the tree was drafted
         self._runner.keep(table, [table.computed + slot for slot in slots])
         table.truncate(len(sequence.tokens) - table.dropped)
         prefix.cache_pages(table, sequence.tokens)

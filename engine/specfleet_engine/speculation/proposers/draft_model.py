@@ -29,8 +29,9 @@ _FREE_CATCH_UP_TOKENS = 2
 _OUTPUT_PER_CATCH_UP_TOKEN = 4
 """A dearer one waits until output_tokens >= 4 * (cost_tokens - 2), since a short reply may never repay it."""
 _COVERAGE_EXPONENT = 4
-"""Expanding a node is worth 1 - coverage ** 4 as much if other proposers' children cover it with that probability.
+"""The value of expanding a node is multiplied by 1 - coverage ** 4.
 
+The coverage is the probability that a child which another proposer has put there is accepted.
 So only a nearly certain child spares the pass. The model would confirm a doubtful one, and all that is below it.
 """
 _PROBE_TIME_SHARE = 0.01

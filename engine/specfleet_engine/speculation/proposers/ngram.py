@@ -117,7 +117,7 @@ class NgramProposer(Proposer):
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
         if self._enabled and sequence.output_tokens:
-            # The prompt's end is stored too, so that a like prompt finds the output's beginning.
+            # The prompt's end is stored too, so that a similar prompt finds the output's beginning.
             start = max(0, sequence.prompt_tokens - _MAX_NGRAM)
             self._store.add(sequence.cache_salt, _as_text(sequence.tokens[start:]))
 

@@ -66,19 +66,22 @@ class RemoteProposer(BaseDraftProposer):
             for sequence in list(self._assignments):
                 self._unassign(sequence)
 
-    def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
-        """Defers half of the batch if that is faster: workers then draft for one half while the other is verified."""
+    def begin_step(self, scheduled: Collection[Sequence]) -> list[Sequence]:
         self._poll_workers()
+        self._deferred = self._choose_deferred(scheduled)
+        return self._deferred
+
+    def _choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
+        """Defers half of the batch if that is faster: workers then draft for one half while the other is verified."""
         already_drafted = {sequence for sequence in self._deferred if sequence in scheduled}
         ready = [sequence for sequence in scheduled if sequence not in already_drafted and self._is_ready(sequence)]
         deferred = ready if already_drafted else ready[: len(ready) // 2]
         total = len(already_drafted) + len(ready)
         smaller_half = min(len(deferred), total - len(deferred))
         balanced = bool(deferred) and total <= 3 * smaller_half + 1
-        if not (balanced and self._drafting_pays and self._faster_in_halves(total, self._assignments[deferred[0]])):
-            deferred = []
-        self._deferred = deferred
-        return deferred
+        if balanced and self._drafting_pays and self._faster_in_halves(total, self._assignments[deferred[0]]):
+            return deferred
+        return []
 
     def propose(self, sizer: Sizer) -> bool:
         """Requests one draft tree for each sequence from the pool. It runs at most once a step."""
