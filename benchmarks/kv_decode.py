@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=4000, help="cached tokens")
     parser.add_argument("--tokens", type=int, default=1, help="tokens in the pass; more than one stands for a draft")
     parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--watched", action="store_true", help="return attention scores, as eviction needs")
+    parser.add_argument("--attention-scores", action="store_true", help="return attention scores, as eviction needs")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -91,7 +91,7 @@ def main() -> None:
         context_len=start + size,
         masks=[],
         sampling_metadata=[GREEDY] * size,
-        observed_tokens=size if options.watched else 0,
+        observed_tokens=size if options.attention_scores else 0,
     )
     timers = {kind: timer(kernels, model, kind, seq_slice) for kind in KvDtype}
     times: dict[KvDtype, list[float]] = {kind: [] for kind in KvDtype}

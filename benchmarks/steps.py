@@ -54,7 +54,7 @@ def show_parts(engine: Engine, draft: ModelRunner, prompts: list[Prompt]) -> Non
     steps = 0
     seconds = 0.0
     clock.watch(engine.runner, "logits", lambda _: "The target's pass")
-    clock.watch(draft, "logits", lambda plan: "Draft passes" if plan[0].sampling_metadata else "The draft's prefill")
+    clock.watch(draft, "logits", lambda batch: "Draft passes" if batch[0].sampling_metadata else "The draft's prefill")
     clock.watch(draft._kernels, "sample", lambda _: "Sampling")
     clock.watch(draft._kernels, "move", lambda _: "Moving accepted KV")
     for number, prompt in enumerate(prompts):

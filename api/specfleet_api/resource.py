@@ -169,8 +169,7 @@ class Speculation(Model):
         default=0.25,
         ge=0,
         le=1,
-        description="The acceptance rate under which Adaptive rests the draft."
-        " 0 turns off every fallback but an alert's.",
+        description="The acceptance rate under which Adaptive falls back. 0 turns off every fallback but an alert's.",
     )
 
 

@@ -31,7 +31,7 @@ TRACES_ENV = "OTEL_EXPORTER_OTLP_ENDPOINT"
 LEAST_KV_BUDGET = 64
 """The fewest tokens that eviction may leave a request."""
 STUCK_S = 120
-"""A step that takes this long is taken to be wedged."""
+"""A step that takes this long is taken to be stuck."""
 RETIRE_S = 9
 """When a worker must stop, its leader fails /health this long before it refuses requests.
 
@@ -155,7 +155,7 @@ class EngineSettings:
     mode: Mode = _setting(Mode.ADAPTIVE, "adaptive drafts trees where they pay, fixed a chain of K, disabled nothing.")
     k: int | None = _setting(
         None,
-        "The draft model's depth, in tokens; 0 rests it. By default, --max-k when adaptive and 4 when fixed.",
+        "The draft model's depth, in tokens; 0 turns it off. By default, --max-k when adaptive and 4 when fixed.",
         0,
         K_LIMIT,
     )

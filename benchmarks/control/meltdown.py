@@ -61,14 +61,14 @@ async def _replay(rig: Rig, args: Namespace, round_: int) -> list[Reply]:
     began = time.monotonic()
 
     async def client(number: int) -> None:
-        probabilities = [random.Random(f"{round_} {number} {phase}") for phase in PHASES]
+        rngs = [random.Random(f"{round_} {number} {phase}") for phase in PHASES]
         while (phase := int((at := time.monotonic() - began) / args.seconds)) < len(PHASES):
-            probability = probabilities[phase]
+            rng = rngs[phase]
             lost = PHASES[phase] == "collapse"
             # Sampled, since a greedy reply in Russian soon repeats itself, and lookup would hide the collapse.
-            sampling = {"temperature": 0.8, "seed": probability.getrandbits(31)} if lost else {}
-            prompt = probability.choice(RUSSIAN if lost else args.prompts)
-            tokens = round(args.tokens * probability.uniform(0.7, 1))
+            sampling = {"temperature": 0.8, "seed": rng.getrandbits(31)} if lost else {}
+            prompt = rng.choice(RUSSIAN if lost else args.prompts)
+            tokens = round(args.tokens * rng.uniform(0.7, 1))
             speed = await rig.ask(rig.pods[0], prompt, tokens, chat=not lost, ignore_eos=True, **sampling)
             replies.append(Reply(at, 1e3 / speed.rate))
 

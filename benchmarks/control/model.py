@@ -11,7 +11,7 @@ import numpy as np
 from specfleet_api.generation import Chat, Message, Request, Sampling
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
-from specfleet_cli.simulate.replica import Curve, Replica
+from specfleet_cli.simulate.replica import Curve, SimulatedReplica
 from specfleet_engine.core.build import load_engine
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.executor.cost_model import PassSize
@@ -60,7 +60,7 @@ async def model(settings: EngineSettings, args: Namespace) -> None:
     acceptance = engine.stats.hits / engine.stats.trials
     print(f"acceptance {acceptance:.2f}\n{'mode':9} at once  real tokens/s  modelled  error")
     for name, clients, real, prompt_tokens in rows:
-        replica = Replica(*curves, np.inf, 0, clients, prompt_tokens, args.tokens)
+        replica = SimulatedReplica(*curves, np.inf, 0, clients, prompt_tokens, args.tokens)
         policy = _POLICIES[name]
         k = np.asarray(replica.adaptive_depth(clients, policy.k, acceptance) if name == "adaptive" else policy.k)
         modelled = clients * args.tokens / replica.request_s(replica.token_s(np.asarray(clients), k, acceptance), k)

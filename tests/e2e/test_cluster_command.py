@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 from specfleet_cli.cluster import tools
 from specfleet_cli.cluster.credentials import admin_tls
 from specfleet_cli.cluster.debian import fetch_alertmanager
-from specfleet_cli.cluster.layout import ClusterError, user_cache
 from specfleet_cli.cluster.lifecycle import LocalCluster
+from specfleet_cli.cluster.paths import ClusterError, user_cache
 from specfleet_cli.cluster.processes import identity
 from specfleet_cli.main import app
 from tests.support.cli import eventually, processes_of, start

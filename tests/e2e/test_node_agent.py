@@ -18,7 +18,7 @@ import yaml
 from specfleet_cli.cluster.agent import sandbox
 from specfleet_cli.cluster.agent.api import Api
 from specfleet_cli.cluster.credentials import admin_tls, server_url
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 from specfleet_cli.cluster.processes import identity
 from tests.support.cli import eventually
 
@@ -176,7 +176,7 @@ def test_a_pod_has_its_own_accounts_rights_or_none(pods, cluster):
 async def test_a_token_is_renewed(pods, cluster, tmp_path):
     pods.create("account", IDLE)
     pod = pods.get("account")
-    layout = Layout(tmp_path)
+    layout = ClusterPaths(tmp_path)
     layout.state.mkdir()
     layout.pki.symlink_to(cluster.local.layout.pki)
     server = server_url(cluster.local.layout)

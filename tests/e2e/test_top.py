@@ -17,7 +17,7 @@ import pyte
 import pytest
 import yaml
 
-from specfleet_cli.cluster.layout import write_launcher
+from specfleet_cli.cluster.paths import write_launcher
 from tests.support.deployment import NO_PODS, Resource, eventually, on_cpu
 from tests.support.gitops_health import ROOT, argo, kstatus
 

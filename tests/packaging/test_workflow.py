@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import rattler
 
-from specfleet_cli.cluster.layout import user_cache
+from specfleet_cli.cluster.paths import user_cache
 from specfleet_cli.cluster.tools import CHANNEL
 from tests.support.paths import ROOT
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from specfleet_cli.cluster.credentials import admin_client
-from specfleet_cli.cluster.layout import tail
 from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
+from specfleet_cli.cluster.paths import tail
 from tests.support import pod_command
 
 _GET_ARGUMENTS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

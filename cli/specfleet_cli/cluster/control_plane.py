@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specfleet_cli.cluster.credentials import LOOPBACK
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 
 # Each name is that of the program, of its process record and of its log.
 ETCD = "etcd"
@@ -42,7 +42,7 @@ def url(port: int) -> str:
     return f"https://{LOOPBACK}:{port}"
 
 
-def commands(layout: Layout, tools: Path, ports: Ports, hpa_sync_period_s: float) -> dict[str, list[str]]:
+def commands(layout: ClusterPaths, tools: Path, ports: Ports, hpa_sync_period_s: float) -> dict[str, list[str]]:
     """Returns each component's command line, by its name. `tools` is the folder that holds the programs."""
     pki = layout.pki
     etcd_tls = {

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from specfleet_cli.cluster.layout import Layout, write_private
+from specfleet_cli.cluster.paths import ClusterPaths, write_private
 
 LOOPBACK = "127.0.0.1"
 _Issuer = tuple[x509.Name, ec.EllipticCurvePrivateKey]
@@ -84,7 +84,7 @@ def _as_base64(path: Path) -> str:
     return base64.b64encode(path.read_bytes()).decode()
 
 
-def kubeconfig(layout: Layout, server: str, user: dict[str, str], namespace: str = "default") -> str:
+def kubeconfig(layout: ClusterPaths, server: str, user: dict[str, str], namespace: str = "default") -> str:
     """Returns the text of a kubeconfig for this cluster. `user` holds the credentials."""
     name = "specfleet"
     cluster = {"server": server, "certificate-authority-data": _as_base64(layout.pki / "ca.crt")}
@@ -100,7 +100,7 @@ def kubeconfig(layout: Layout, server: str, user: dict[str, str], namespace: str
     )
 
 
-def write_admin_kubeconfig(layout: Layout, server: str) -> None:
+def write_admin_kubeconfig(layout: ClusterPaths, server: str) -> None:
     user = {
         "client-certificate-data": _as_base64(layout.pki / "admin.crt"),
         "client-key-data": _as_base64(layout.pki / "admin.key"),
@@ -108,18 +108,18 @@ def write_admin_kubeconfig(layout: Layout, server: str) -> None:
     write_private(layout.kubeconfig, kubeconfig(layout, server, user))
 
 
-def server_url(layout: Layout) -> str:
+def server_url(layout: ClusterPaths) -> str:
     """The URL of a running cluster's API server."""
     return str(yaml.safe_load(layout.kubeconfig.read_bytes())["clusters"][0]["cluster"]["server"])
 
 
-def admin_tls(layout: Layout) -> ssl.SSLContext:
+def admin_tls(layout: ClusterPaths) -> ssl.SSLContext:
     """A TLS context that trusts only the cluster's authority, and presents the administrator's certificate."""
     context = ssl.create_default_context(cafile=layout.pki / "ca.crt")
     context.load_cert_chain(layout.pki / "admin.crt", layout.pki / "admin.key")
     return context
 
 
-def admin_client(layout: Layout) -> httpx.Client:
+def admin_client(layout: ClusterPaths) -> httpx.Client:
     """A client of the API server with the administrator's rights, for polling: each run of kubectl costs far more."""
     return httpx.Client(base_url=server_url(layout), verify=admin_tls(layout), trust_env=False, timeout=30)

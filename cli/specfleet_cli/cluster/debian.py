@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from specfleet_cli.cluster.layout import ClusterError
+from specfleet_cli.cluster.paths import ClusterError
 from specfleet_cli.cluster.tools import cached
 
 _TEMPLATES_PATH = b"/usr/share/prometheus/alertmanager"

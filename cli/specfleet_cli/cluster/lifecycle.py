@@ -23,9 +23,9 @@ import yaml
 from specfleet_cli.cluster import control_plane, credentials, readiness
 from specfleet_cli.cluster.agent.node import NODE
 from specfleet_cli.cluster.control_plane import API_SERVER, CONTROLLER_MANAGER, ETCD, HPA_SYNC_PERIOD_S, SCHEDULER
-from specfleet_cli.cluster.layout import BUNDLED, ClusterError, Layout, tail, write_launcher
 from specfleet_cli.cluster.monitoring.configuration import token_source
 from specfleet_cli.cluster.monitoring.servers import MONITORS, Monitoring
+from specfleet_cli.cluster.paths import BUNDLED, ClusterError, ClusterPaths, tail, write_launcher
 from specfleet_cli.cluster.processes import AGENT, Processes, identity
 from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
@@ -60,7 +60,7 @@ class LocalCluster:
         pod_command: Sequence[str] = _THIS_INSTALLATION,
         hpa_sync_period_s: float = HPA_SYNC_PERIOD_S,
     ) -> None:
-        self.layout = Layout(folder.resolve())
+        self.layout = ClusterPaths(folder.resolve())
         self.processes = Processes(self.layout)
         self.monitoring = Monitoring(self.layout, self.processes)
         self._say = say
@@ -249,7 +249,7 @@ class LocalCluster:
                 time.sleep(_POLL_INTERVAL_S)
 
 
-def _write_client_launchers(layout: Layout, tools: Path) -> None:
+def _write_client_launchers(layout: ClusterPaths, tools: Path) -> None:
     """Writes a kubectl and a helm that are tied to this cluster, and stay out of the user's settings and caches."""
     shared = {"KUBECONFIG": layout.kubeconfig, "KUBECACHEDIR": layout.home / "cache", "HOME": layout.home}
     write_launcher(layout.kubectl, [str(tools / "kubectl")], {**shared, "KUBERC": "off"})

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from specfleet_cli.cluster.layout import Layout, write_private
+from specfleet_cli.cluster.paths import ClusterPaths, write_private
 from specfleet_cli.cluster.signals import uninterrupted
 
 AGENT = "node-agent"
@@ -48,7 +48,7 @@ def live_pid(recorded: str) -> int | None:
 class Processes:
     """The processes of one cluster, by name. Each leads a session of its own, and has a file with its identity."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ClusterPaths) -> None:
         self._records = layout.state / "processes"
 
     def spawn(

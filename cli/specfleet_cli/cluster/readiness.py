@@ -4,7 +4,7 @@ from typing import Any
 
 import httpx
 
-from specfleet_cli.cluster.layout import ClusterError, Layout, tail
+from specfleet_cli.cluster.paths import ClusterError, ClusterPaths, tail
 
 
 def api_server_is_ready(api: httpx.Client) -> bool:
@@ -18,7 +18,7 @@ def node_is_ready(api: httpx.Client) -> bool:
     return bool(_list(api, "/api/v1/namespaces/default/serviceaccounts"))
 
 
-def operator_is_ready(api: httpx.Client, layout: Layout, namespace: str, release: str) -> bool:
+def operator_is_ready(api: httpx.Client, layout: ClusterPaths, namespace: str, release: str) -> bool:
     """Whether the operator's rollout is complete. Raises ClusterError if its pod cannot run."""
     of_release = f"labelSelector=app.kubernetes.io/instance={release}"
     [deployment] = _list(api, f"/apis/apps/v1/namespaces/{namespace}/deployments?{of_release}")
@@ -33,7 +33,7 @@ def operator_is_ready(api: httpx.Client, layout: Layout, namespace: str, release
     return bool(status.get("readyReplicas", 0) == deployment["spec"]["replicas"])
 
 
-def _raise_if_operator_cannot_run(layout: Layout, pod: dict[str, Any]) -> None:
+def _raise_if_operator_cannot_run(layout: ClusterPaths, pod: dict[str, Any]) -> None:
     for container in pod["status"].get("containerStatuses", []):
         waiting = container["state"].get("waiting", {})
         if waiting.get("reason") == "CreateContainerConfigError":

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from specfleet_cli.cluster.layout import ClusterError
+from specfleet_cli.cluster.paths import ClusterError
 from specfleet_cli.cluster.signals import interruptible
 from specfleet_cli.commands.extras import lacking
 from specfleet_cli.commands.failures import fail, plain_errors

@@ -12,12 +12,12 @@ import yaml
 
 from specfleet_api.resource import SpeculativeDeployment
 from specfleet_api.settings import StartupError
-from specfleet_cli.cluster.layout import BUNDLED, ClusterError
 from specfleet_cli.cluster.lifecycle import LocalCluster
+from specfleet_cli.cluster.paths import BUNDLED, ClusterError
 from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
 from specfleet_cli.demo.screen import Screen
-from specfleet_cli.demo.traffic import StreamError, Traffic
+from specfleet_cli.demo.traffic import DemoClients, StreamError
 from specfleet_cli.demo.watcher import DemoError, ResourceWatcher
 from specfleet_cli.demo.workloads import CODE, STORIES
 
@@ -34,7 +34,7 @@ def run(screen: Screen, example: Path = EXAMPLE) -> None:
     _download(resource, screen)
     screen.restart_clock()
     cluster = LocalCluster(Path(tempfile.mkdtemp(prefix="specfleet-demo-")), screen.say)
-    traffic = Traffic(resource.metadata.name)
+    traffic = DemoClients(resource.metadata.name)
     keep_logs = False
     try:
         screen.heading("1/7  A local Kubernetes cluster")
@@ -74,7 +74,7 @@ class Stages:
     """Stages 2 to 7, on a running cluster. Each changes the traffic, and waits for the operator to respond."""
 
     def __init__(
-        self, cluster: LocalCluster, resource: SpeculativeDeployment, traffic: Traffic, screen: Screen
+        self, cluster: LocalCluster, resource: SpeculativeDeployment, traffic: DemoClients, screen: Screen
     ) -> None:
         self._cluster = cluster
         self._spec = resource.spec

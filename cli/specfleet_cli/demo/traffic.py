@@ -21,7 +21,7 @@ class StreamError(Exception):
     """A streamed reply carried an error, or ended early."""
 
 
-class Traffic:
+class DemoClients:
     """A changing number of clients, each a thread that sends one request after another.
 
     The local cluster routes no Service, so each request goes straight to the pod with the fewest in flight.

@@ -9,9 +9,9 @@ import httpx
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.resource import GROUP, PLURAL, VERSION, DecisionRecord, SpeculativeDeployment, Status
 from specfleet_cli.cluster.credentials import admin_client
-from specfleet_cli.cluster.layout import ClusterError, Layout
+from specfleet_cli.cluster.paths import ClusterError, ClusterPaths
 from specfleet_cli.demo.screen import Screen
-from specfleet_cli.demo.traffic import Traffic
+from specfleet_cli.demo.traffic import DemoClients
 
 
 class DemoError(ClusterError):
@@ -21,7 +21,7 @@ class DemoError(ClusterError):
 class ResourceWatcher:
     """Polls the resource and its pods while the demo waits, and tells `traffic` which pods are ready."""
 
-    def __init__(self, layout: Layout, name: str, traffic: Traffic, screen: Screen) -> None:
+    def __init__(self, layout: ClusterPaths, name: str, traffic: DemoClients, screen: Screen) -> None:
         self.status = Status()
         self.pods: list[dict[str, Any]] = []
         self.decisions: list[DecisionRecord] = []

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from specfleet_cli.simulate.replica import Array, Replica
+from specfleet_cli.simulate.replica import Array, SimulatedReplica
 from specfleet_cli.simulate.scenarios import WARM_UP_S, Scenario
 
 STEP_S = 2.5
@@ -38,7 +38,7 @@ def share_within(limit_s: Array | float, median_s: Array | float, spread: float)
 class Setup:
     """What every policy is given alike: the replica, the SLO, the delays and the seed."""
 
-    replica: Replica
+    replica: SimulatedReplica
     first_token_s: float = 0.15
     per_token_s: float = 0.02
     startup_s: float = 120

@@ -37,7 +37,7 @@ def roofline(parameters: float, token_bytes: float, bytes_per_s: float, flops: f
 
 
 @dataclass(frozen=True)
-class Replica:
+class SimulatedReplica:
     """A target and a draft with their KV pool, under requests that all have the same lengths."""
 
     target: Curve
@@ -99,7 +99,7 @@ _BYTES_PER_S = 2.7e12
 """The GPU's memory bandwidth."""
 _FLOPS = 5e14
 """Its arithmetic a second, in 16 bits."""
-GPU = Replica(
+GPU = SimulatedReplica(
     target=roofline(8e9, 131_072, _BYTES_PER_S, _FLOPS),
     draft=roofline(1.2e9, 32_768, _BYTES_PER_S, _FLOPS),
     kv_tokens=400_000,

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from specfleet_api.resource import GROUP, KIND, PLURAL, Control, Metadata, Model, Status
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 
 _TIMEOUT_S = 30
 
@@ -87,7 +87,7 @@ class Source:
             return found
         kubeconfig = self.kubeconfig or os.environ.get("KUBECONFIG")
         if kubeconfig:
-            local = Layout(Path(kubeconfig).absolute().parent)
+            local = ClusterPaths(Path(kubeconfig).absolute().parent)
             if local.marker.is_file() and local.kubectl.is_file():
                 return str(local.kubectl)
         raise TopError("kubectl is not on PATH; install it, or name a local cluster's kubeconfig with --kubeconfig")

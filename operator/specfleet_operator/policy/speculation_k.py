@@ -26,7 +26,7 @@ BUSY_SHARE = 0.15
 RARE_SHARE = 0.04
 """K belongs at the first level that fewer than this share of drafts reach."""
 MIN_GAIN_TO_RAISE = 1.02
-"""Without counts by level, K is raised only if that multiplies the predicted speed-up by this much."""
+"""Without counts by level, as from a runtime that exports none, K is raised only for this predicted gain."""
 MIN_GAIN_TO_LOWER = 1.04
 """The same for lowering K."""
 PROBE_PATIENCE_S = 15

@@ -6,14 +6,14 @@ import psutil
 import pytest
 
 from specfleet_cli.cluster.agent.node import Addresses
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 from specfleet_cli.cluster.processes import Processes, identity
 from specfleet_cli.cluster.signals import uninterrupted
 from tests.support.cli import eventually
 
 
 def test_a_recycled_pid_is_not_signalled(tmp_path):
-    processes = Processes(Layout(tmp_path))
+    processes = Processes(ClusterPaths(tmp_path))
     with processes.spawn("etcd", ["sleep", "60"], env=os.environ, cwd=tmp_path, log=tmp_path / "log") as stranger:
         record = tmp_path / "state" / "processes" / "etcd"
         pid, start_tick, boot = record.read_text().split()
@@ -27,7 +27,7 @@ def test_a_recycled_pid_is_not_signalled(tmp_path):
 
 
 def test_stopping_reaches_orphans_and_children_in_other_sessions(tmp_path):
-    processes = Processes(Layout(tmp_path))
+    processes = Processes(ClusterPaths(tmp_path))
     script = "trap '' TERM; (sleep 60 & echo $!); setsid sleep 60 & echo $!; wait"
     with processes.spawn("etcd", ["sh", "-c", script], env=os.environ, cwd=tmp_path, log=tmp_path / "log"):
         eventually(lambda: (tmp_path / "log").read_text().count("\n") == 2)

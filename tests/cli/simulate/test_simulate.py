@@ -11,7 +11,7 @@ from specfleet_cli.simulate.compare import compare, hours_at
 from specfleet_cli.simulate.fleet import Moment, Setup, run
 from specfleet_cli.simulate.hpa import Hpa, Tuning
 from specfleet_cli.simulate.operator import OperatorController
-from specfleet_cli.simulate.replica import GPU, Curve, Replica
+from specfleet_cli.simulate.replica import GPU, Curve, SimulatedReplica
 from specfleet_cli.simulate.scenarios import SCENARIOS, Scenario
 
 
@@ -59,7 +59,7 @@ FLAT = Curve((1, 1000), (0.01, 0.01), 0, 0)
 
 def test_a_fleet_obeys_littles_law_and_pays_for_pods_that_load():
     steady = Steady(lambda now: 4 if now < 300 else 8)
-    record = run(Setup(Replica(FLAT, FLAT, 1e9, 0)), Scenario("", 600, lambda _: 200), steady)
+    record = run(Setup(SimulatedReplica(FLAT, FLAT, 1e9, 0)), Scenario("", 600, lambda _: 200), steady)
     assert np.mean([m.running * m.ready for m in steady.moments[10:]]) == pytest.approx(200 * 2.5, rel=0.01)
     assert next(m.now for m in steady.moments if m.ready == 8) == pytest.approx(300 + 120, abs=2.5)
     assert record.replica_hours == pytest.approx(1)
@@ -67,7 +67,7 @@ def test_a_fleet_obeys_littles_law_and_pays_for_pods_that_load():
 
 
 def test_an_overloaded_fleet_attains_nothing():
-    record = run(Setup(Replica(FLAT, FLAT, 1e9, 0)), Scenario("", 600, lambda _: 200), Steady(lambda _: 1))
+    record = run(Setup(SimulatedReplica(FLAT, FLAT, 1e9, 0)), Scenario("", 600, lambda _: 200), Steady(lambda _: 1))
     assert record.attainment < 0.001
 
 

@@ -76,22 +76,18 @@ def test_sampling_on_trees_and_with_lookup_follows_the_target(tiny, rough_draft,
     assert any(map(forked, trees)) == (policy.k > 0)
 
 
-def classical(p, q, token, probability):
-    if probability.random() < p.get(token, 0) / q[token]:
+def classical(p, q, token, rng):
+    if rng.random() < p.get(token, 0) / q[token]:
         return token
-    return probability.choices(list(p), [max(0, p[t] - q.get(t, 0)) for t in p])[0]
+    return rng.choices(list(p), [max(0, p[t] - q.get(t, 0)) for t in p])[0]
 
 
-def resample_from_target(p, q, token, probability):
-    return (
-        token
-        if probability.random() < p.get(token, 0) / q[token]
-        else probability.choices(list(p), list(p.values()))[0]
-    )
+def resample_from_target(p, q, token, rng):
+    return token if rng.random() < p.get(token, 0) / q[token] else rng.choices(list(p), list(p.values()))[0]
 
 
-def reject_below_one(p, q, token, probability):
-    return token if p.get(token, 0) >= q[token] else probability.choices(list(p), list(p.values()))[0]
+def reject_below_one(p, q, token, rng):
+    return token if p.get(token, 0) >= q[token] else rng.choices(list(p), list(p.values()))[0]
 
 
 @pytest.mark.parametrize(
@@ -99,16 +95,14 @@ def reject_below_one(p, q, token, probability):
 )
 def test_the_same_check_fails_a_biased_rule(tiny, rough_draft, sampler, monkeypatch, rule, exact):
     score = sampler.target.score
-    probability = random.Random(0)
+    rng = random.Random(0)
 
     def score_by_rule(batch, trees):
         sampling_metadata = score(batch, trees)
         for sequence, tree, drawn in zip(batch.counts, trees, sampling_metadata, strict=True):
             for node, token in enumerate(tree.tokens[1:]):
                 before = (*sequence.tokens, *tree.tokens[1 : node + 1])
-                drawn[node] = rule(
-                    probabilities(tiny.target, before), probabilities(rough_draft, before), token, probability
-                )
+                drawn[node] = rule(probabilities(tiny.target, before), probabilities(rough_draft, before), token, rng)
         return sampling_metadata
 
     monkeypatch.setattr(sampler.target, "score", score_by_rule)

@@ -56,6 +56,14 @@ def test_biases_are_sharded_and_a_window_slides_on_every_rank(tmp_path):
     assert engine.stats.accepted_tokens > 10
 
 
+def test_a_draft_whose_heads_do_not_divide_runs_whole_on_the_first_rank(tmp_path, tiny):
+    draft = save_model(tmp_path, num_attention_heads=3, num_key_value_heads=3, head_dim=32, hidden_size=96)
+    engine = assume_costs(build(tiny.target, draft, kv_size="8Mi", tensor_parallel=2, max_tokens=64))
+    assert run(engine, MIXED, fixed(3)) == solo(build(tiny.target, kv_size="8Mi"), MIXED)
+    assert engine.stats.trials > 0
+    assert engine.speculator.draft.runner.token_bytes == read_config(Path(draft)).token_bytes(torch.float32)
+
+
 @pytest.mark.full
 def test_smollm2_with_a_draft_whose_heads_do_not_divide():
     model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -63,7 +71,7 @@ def test_smollm2_with_a_draft_whose_heads_do_not_divide():
     chat = Chat((Message("user", "Write a Python function that reverses a list."),))
     requests = [ask(chat, max_tokens=24), ask(chat, temperature=0.8, seed=7, max_tokens=24)]
     expected = run(build(model, max_model_len=128, max_tokens=64), requests, PLAIN)
-    gc.all_gather_object()
+    gc.collect()
     engine = assume_costs(build(model, draft, max_model_len=128, max_tokens=64, tensor_parallel=2), free_tokens=8)
     assert run(engine, requests, adaptive()) == expected
     assert engine.stats.hits > 0.5 * engine.stats.trials > 0
@@ -92,7 +100,7 @@ def test_workers_end_with_their_engine(tiny):
     engine = build(tiny.target, tensor_parallel=2, kv_size="8Mi")
     (worker,) = set(psutil.Process().children()) - before
     del engine
-    gc.all_gather_object()
+    gc.collect()
     assert not worker.is_running()
 
 

@@ -17,7 +17,7 @@ from specfleet_cli.cluster.agent.node import NODE, Addresses, host_gpus, keep_re
 from specfleet_cli.cluster.agent.pod import PodWorker
 from specfleet_cli.cluster.agent.sandbox import Host, Sandbox
 from specfleet_cli.cluster.credentials import admin_tls
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 from specfleet_cli.cluster.processes import Processes, live_pid
 
 log = logging.getLogger("agent")
@@ -45,7 +45,7 @@ class Agent:
                     self._on_removed(uid)
                 for pod in listing["items"]:
                     self._on_added_or_modified(pod)
-                async for event in api.watch(f"{path}&resourceVersion={listing['metadata']['resourceVersion']}"):
+                async for event in api.watch(path, listing["metadata"]["resourceVersion"]):
                     if event["type"] == "DELETED":
                         self._on_removed(event["object"]["metadata"]["uid"])
                     else:
@@ -74,7 +74,7 @@ async def _run_worker(worker: PodWorker) -> None:
         log.exception("%s/%s is no longer looked after", worker.sandbox.namespace, worker.sandbox.name)
 
 
-async def _run(layout: Layout, server: str, gpus: int, owner: str | None) -> bool:
+async def _run(layout: ClusterPaths, server: str, gpus: int, owner: str | None) -> bool:
     """Runs the agent until SIGTERM, and returns True, or until the process `owner` has ended, and returns False."""
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
@@ -95,7 +95,7 @@ async def _run(layout: Layout, server: str, gpus: int, owner: str | None) -> boo
 def main(root: str, server: str, gpus: int | None, owner: str | None) -> None:
     """Runs the agent for the cluster in `root`. `owner` is the identity of a process that the cluster ends with."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    layout = Layout(Path(root))
+    layout = ClusterPaths(Path(root))
     if gpus is None:
         gpus = host_gpus()
     stopped_by_down = asyncio.run(_run(layout, server, gpus, owner))

@@ -1,22 +1,21 @@
-"""The agent's client of the API server. Objects stay plain JSON.
-
-The `kubernetes` package is not used here, because importing its asyncio client takes about five times the CPU time of
-aiohttp alone and doubles the agent's memory, and every start of a cluster would wait for that.
-"""
+"""The agent's client of the API server. Objects stay plain JSON."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Any
 
 import aiohttp
-
-from specfleet_api.util.lines import split_lines
+from kubernetes.aio.client import ApiException
+from kubernetes.aio.watch import Watch
 
 Json = dict[str, Any]
 log = logging.getLogger(__name__)
+
+_WATCH_S = 300
+_MAX_EVENT_BYTES = 4 << 20
+"""More than the API server stores for one object."""
 
 
 class ApiError(Exception):
@@ -61,18 +60,24 @@ class Api:
                 log.warning("%s %s will be tried again: %r", method, path, error)
                 await asyncio.sleep(1)
 
-    async def watch(self, path: str) -> AsyncIterator[Json]:
-        """Yields events until the watch ends or breaks, after which the caller lists again. `path` has a query."""
+    async def watch(self, path: str, resource_version: str) -> AsyncIterator[Json]:
+        """Yields events until the watch ends or breaks, after which the caller lists again."""
+
+        async def connect(**_: Any) -> aiohttp.ClientResponse:
+            return await self._session.get(
+                self.server + path,
+                params={"watch": "true", "resourceVersion": resource_version, "timeoutSeconds": _WATCH_S},
+                timeout=aiohttp.ClientTimeout(total=_WATCH_S + 30, connect=15),
+                read_bufsize=_MAX_EVENT_BYTES,
+                raise_for_status=True,
+            )
+
         try:
-            timeout = aiohttp.ClientTimeout(total=330, connect=15)
-            async with self._session.get(
-                f"{self.server}{path}&watch=1&timeoutSeconds=300", timeout=timeout
-            ) as response:
-                response.raise_for_status()
-                async for line in split_lines(response.content.iter_any()):
-                    event = json.loads(line)
-                    if event["type"] == "ERROR":
+            # With `timeout_seconds`, `Watch` ends with its first connection and does not reconnect.
+            async with Watch(return_type="object").stream(connect, timeout_seconds=_WATCH_S) as events:
+                async for event in events:
+                    if isinstance(event, str):  # a line that was cut, and so is not JSON
                         return
                     yield event
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, ApiException) as error:
             log.warning("the watch broke: %r", error)

@@ -15,7 +15,7 @@ from specfleet_cli.cluster.agent.environment import ConfigError, combine, declar
 from specfleet_cli.cluster.agent.probes import HandlerRunner
 from specfleet_cli.cluster.agent.sandbox import Sandbox
 from specfleet_cli.cluster.agent.volumes import mounted_folders, relocate
-from specfleet_cli.cluster.layout import tail
+from specfleet_cli.cluster.paths import tail
 from specfleet_cli.cluster.processes import POD_PREFIX
 
 _FIRST_BACKOFF_S = 2

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from specfleet_cli.cluster.agent.api import Api, ApiError, Json
-from specfleet_cli.cluster.layout import Layout, user_cache
+from specfleet_cli.cluster.paths import ClusterPaths, user_cache
 
 _INHERITED = re.compile(
     r"HF_.*|SSL_CERT_.*|.*_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH|(?i:(https?|all)_proxy)"
@@ -25,7 +25,7 @@ class ConfigError(Exception):
     """The container cannot start until something that it refers to exists."""
 
 
-def host_environment(layout: Layout) -> dict[str, str]:
+def host_environment(layout: ClusterPaths) -> dict[str, str]:
     """The variables that stand in for an image's: they lead to this installation, the model hub and its cache."""
     programs = layout.pod_launcher.parent
     hub_home = Path(os.environ.get("HF_HOME") or user_cache() / "huggingface").expanduser().absolute()

@@ -11,10 +11,10 @@ from aiohttp import web
 from specfleet_cli.cluster.agent.container import Container
 from specfleet_cli.cluster.agent.pod import PodWorker
 from specfleet_cli.cluster.credentials import LOOPBACK
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 
 
-async def serve_logs(layout: Layout, workers: Mapping[str, PodWorker]) -> int:
+async def serve_logs(layout: ClusterPaths, workers: Mapping[str, PodWorker]) -> int:
     """Starts the server, and returns its port. Only the holder of one of the cluster's certificates gets in."""
 
     async def logs(request: web.Request) -> web.StreamResponse:

@@ -12,7 +12,7 @@ from specfleet_api.settings import HOST_ENV
 from specfleet_cli.cluster.agent.api import Api, ApiError, Json
 from specfleet_cli.cluster.agent.unsupported import TOKEN_MOUNT
 from specfleet_cli.cluster.credentials import LOOPBACK, kubeconfig
-from specfleet_cli.cluster.layout import Layout, write_private
+from specfleet_cli.cluster.paths import ClusterPaths, write_private
 from specfleet_cli.cluster.processes import Processes
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Host:
     """What the agent provides to every pod. `env` holds the variables that pods inherit."""
 
     api: Api
-    layout: Layout
+    layout: ClusterPaths
     processes: Processes
     env: Mapping[str, str]
 

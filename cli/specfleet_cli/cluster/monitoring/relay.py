@@ -11,7 +11,7 @@ from aiohttp import web
 
 from specfleet_api.kube.conditions import is_ready
 from specfleet_cli.cluster.credentials import LOOPBACK, admin_tls, server_url
-from specfleet_cli.cluster.layout import Layout
+from specfleet_cli.cluster.paths import ClusterPaths
 
 _OPERATOR_PORT = 8080
 _TIMEOUT = aiohttp.ClientTimeout(total=20)
@@ -19,7 +19,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=20)
 
 def main(*, root: str, port: int, namespace: str, selector: str, pod_range: str) -> None:
     """Serves `/alerts` on `port`, for the operator pods that `namespace` and `selector` pick in the cluster `root`."""
-    layout = Layout(Path(root))
+    layout = ClusterPaths(Path(root))
     pods_url = f"{server_url(layout)}/api/v1/namespaces/{namespace}/pods"
     tls = admin_tls(layout)
 

@@ -15,9 +15,9 @@ import yaml
 from specfleet_cli.cluster.control_plane import free_ports
 from specfleet_cli.cluster.credentials import LOOPBACK
 from specfleet_cli.cluster.debian import fetch_alertmanager
-from specfleet_cli.cluster.layout import Layout, write_private
 from specfleet_cli.cluster.monitoring import configuration
 from specfleet_cli.cluster.monitoring.configuration import Json
+from specfleet_cli.cluster.paths import ClusterPaths, write_private
 from specfleet_cli.cluster.processes import Processes
 from specfleet_cli.cluster.tools import fetch_prometheus
 
@@ -42,7 +42,7 @@ class _Server:
 class Monitoring:
     """The monitoring processes of one cluster. Alerts pass from Prometheus to Alertmanager, the relay, the operator."""
 
-    def __init__(self, layout: Layout, processes: Processes) -> None:
+    def __init__(self, layout: ClusterPaths, processes: Processes) -> None:
         self._layout = layout
         self._processes = processes
         self._folder = layout.monitoring

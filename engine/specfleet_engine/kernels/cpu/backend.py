@@ -67,7 +67,7 @@ class CpuKernels:
         op = Op(OpKind.SAMPLE, x_width=logits.stride(0), x=logits.data_ptr(), y=self._scratch.data_ptr())
         op.weight = ctypes.addressof(params)
         op.extra = ctypes.addressof(output)
-        self._run((Op * 1)(op), library.Batch(len(sampling_metadata)))
+        self._run((Op * 1)(op), library.CBatch(len(sampling_metadata)))
         return [
             TopK(tokens[i : i + width].tolist(), probabilities[i : i + width].tolist()) for i in range(0, size, width)
         ]
@@ -95,6 +95,6 @@ class CpuKernels:
             layer_caches(cache), cache.layers, page, values.data_ptr(), value_format, write
         )
 
-    def _run(self, ops: "ctypes.Array[Op]", batch: library.Batch) -> None:
+    def _run(self, ops: "ctypes.Array[Op]", batch: library.CBatch) -> None:
         if not self._library.specfleet_run(self._thread_pool, ops, len(ops), ctypes.byref(batch)):
             raise MemoryError("no memory for a pass")

@@ -21,7 +21,7 @@ EXPERT_ROW_BYTES = 16
 """The size of an `ExpertRow` of csrc/ops.h."""
 
 
-class Format(IntEnum):
+class WeightEncoding(IntEnum):
     """The number formats of csrc/vector.h."""
 
     F32 = 0
@@ -37,13 +37,13 @@ class Format(IntEnum):
 
 
 FORMATS = {
-    torch.float32: Format.F32,
-    torch.bfloat16: Format.BF16,
-    torch.float16: Format.F16,
-    torch.int8: Format.I8,
-    torch.int16: Format.I16,
+    torch.float32: WeightEncoding.F32,
+    torch.bfloat16: WeightEncoding.BF16,
+    torch.float16: WeightEncoding.F16,
+    torch.int8: WeightEncoding.I8,
+    torch.int16: WeightEncoding.I16,
 }
-KV_FORMATS = {KvDtype.INT8: Format.I8, KvDtype.FP8: Format.FP8, KvDtype.FP4: Format.FP4}
+KV_FORMATS = {KvDtype.INT8: WeightEncoding.I8, KvDtype.FP8: WeightEncoding.FP8, KvDtype.FP4: WeightEncoding.FP4}
 
 
 class OpKind(IntEnum):
@@ -70,7 +70,7 @@ def _typed(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Batch(ctypes.Structure):
+class CBatch(ctypes.Structure):
     """The C form of a `ForwardBatch`."""
 
     _fields_ = (

@@ -13,7 +13,7 @@ from torch.nn import functional
 from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.cpu import library
 from specfleet_engine.kernels.cpu.fixed_point import to_fixed_point
-from specfleet_engine.kernels.cpu.library import FORMATS, Format
+from specfleet_engine.kernels.cpu.library import FORMATS, WeightEncoding
 from specfleet_engine.kernels.cpu.memory import Arena
 from specfleet_engine.kernels.quantised import GROUP, Quantised, Weight, split_scales, to_int8
 
@@ -23,7 +23,7 @@ class Packed(NamedTuple):
 
     words: torch.Tensor  # [streams, panels, words / streams, 2 * lanes] of int32
     scales: torch.Tensor | None  # [outputs] of float32, for every format but plain floats
-    format: Format
+    format: WeightEncoding
     inputs: int
     outputs: int
     """Padded to whole panels."""
@@ -60,7 +60,7 @@ class Packer:
         outputs, inputs = quantised.codes.shape
         words = self._to_panels(quantised.codes ^ -128, self._streams)  # the library reads code + 128, unsigned
         scales = quantised.scales.flatten()
-        return Packed(words, scales, Format.I8, inputs=inputs, outputs=outputs, order=quantised.order)
+        return Packed(words, scales, WeightEncoding.I8, inputs=inputs, outputs=outputs, order=quantised.order)
 
     def _output_order(self, count: int, gated: bool) -> torch.Tensor:
         """The outputs in packed order, padded to whole panels.
@@ -94,17 +94,17 @@ class Packer:
         (scales, factors) = split_scales(weight.scales)
         table = torch.zeros(16, dtype=torch.int8)
         if weight.codes.dtype != torch.int8:
-            code_format = Format.FP8
+            code_format = WeightEncoding.FP8
             codes = weight.codes
         elif weight.bits == 8:
-            code_format = Format.G8
+            code_format = WeightEncoding.G8
             codes = weight.codes ^ -128
         else:
             low, high = (weight.codes + 8).view(torch.uint8).view(outputs, -1, 2, GROUP // 2).unbind(2)
-            code_format = Format.G4
+            code_format = WeightEncoding.G4
             codes = (low | high << 4).flatten(1)
         if weight.levels is not None:
-            code_format = Format.T4
+            code_format = WeightEncoding.T4
             table = (weight.levels * 127).round().to(torch.int8) ^ -128
             scales = scales / 127
         # [outputs, groups, 1 or 2] becomes [panels, groups, 1 or 2, 2 * lanes].

@@ -228,7 +228,7 @@ class CpuProgram:
         cache: KvCache,
         max_tokens: int,
         staged_floats: Callable[[int, int], int],
-        run: Callable[["ctypes.Array[Op]", library.Batch], None],
+        run: Callable[["ctypes.Array[Op]", library.CBatch], None],
     ) -> None:
         self._recorder = _Recorder(cache, max_tokens, staged_floats)
         self._logits = forward(self._recorder).memory
@@ -260,7 +260,7 @@ class CpuProgram:
                 tiles.extend((count + first, min(self._tile_rows, size - first)))
             pages.extend(seq_slice.pages)
             count += size
-        batch = library.Batch(
+        batch = library.CBatch(
             row_count=count,
             scored_count=len(scored),
             tile_count=len(tiles) // 2,

@@ -15,7 +15,7 @@ class ClusterError(Exception):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterPaths:
     """The paths inside a cluster's folder."""
 
     root: Path
