@@ -57,7 +57,8 @@ def _field_rows(parent: Schema, prefix: str = "") -> Iterator[Row]:
         if name in parent.get("required", []):
             default = "required"
         yield _code(prefix + name), _field_values(field), default, field["description"]
-        yield from _field_rows(field, f"{prefix}{name}.")
+        if name != "resources":  # the page describes `requests` and `limits` once
+            yield from _field_rows(field, f"{prefix}{name}.")
 
 
 def _fields(section: str) -> str:
@@ -86,7 +87,7 @@ def _subcommands(group: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _commands() -> str:
-    """Writes a section for each command. Options that are the same as those of `serve` are only named."""
+    """Writes a section for each command. Options that `serve` or the chart's values describe are only named."""
     root: Any = typer.main.get_command(app)
     serve = root.commands["serve"]
     serve_options = {_parameter_row(option) for option in serve.params if option.param_type_name == "option"}
@@ -94,9 +95,14 @@ def _commands() -> str:
     for path, command in _subcommands(root, "specfleet"):
         rows = [_parameter_row(parameter) for parameter in command.params if not parameter.hidden]
         shared = [row for row in rows if row in serve_options and command is not serve]
+        allow_lists = [row for row in rows if row[0].startswith("`--allow-")]
         blocks += [f"## {path}", " ".join(command.help.split())]
         if rows:
-            blocks.append(_table(("Flag", "Default", "Meaning"), [row for row in rows if row not in shared]))
+            described = [row for row in rows if row not in shared + allow_lists]
+            blocks.append(_table(("Flag", "Default", "Meaning"), described))
+        if allow_lists:
+            names = ", ".join(row[0] for row in allow_lists)
+            blocks.append(f"These repeatable flags are the chart's [`engine.allowed*` lists](chart.md): {names}.")
         if shared:
             blocks.append(f"As for `serve`: {', '.join(row[0] for row in shared)}.")
     return "\n\n".join(blocks)
@@ -125,11 +131,11 @@ def _metrics(process: str) -> str:
 def _operator_metrics() -> str:
     """Scrapes the operator's registry, over a stand-in for a controller that holds no resources."""
     rows = [
-        (_code(family.name + ("_total" if family.type == "counter" else "")), family.type, family.documentation)
+        (_code(family.name + ("_total" if family.type == "counter" else "")), family.documentation)
         for family in build_registry(MagicMock()).collect()
         if family.name.startswith("specfleet_")
     ]
-    return _table(("Metric", "Type", "Meaning"), rows)
+    return _table(("Metric", "Meaning"), rows)
 
 
 def _value_rows(mapping: yaml.MappingNode, values: Any, lines: list[str], prefix: str = "") -> Iterator[Row]:
