@@ -15,7 +15,9 @@ demo: install  ## a local cluster, traffic, and the controller's decisions as th
 test: $(VENV)/.dev  ## lint, types and every kind of test, the end-to-end ones included
 	$(MAKE) --jobs=2 --keep-going lint pytest
 
+# The tests start hundreds of processes, and where Python may not write bytecode, each would compile the source again.
 pytest: $(VENV)/.dev
+	$(BIN)/python -m compileall -q api cli engine gateway operator
 	$(PYTEST) -m "not full"
 
 test-full: test  ## also the heavy tests: every GPU architecture, the Dockerfiles, the soak and the upgrade

@@ -224,8 +224,7 @@ spec:
                     type: boolean
                   fallbackBelow:
                     default: 0.25
-                    description: The acceptance rate under which Adaptive rests the draft. 0 turns off every fallback but
-                      an alert's.
+                    description: The acceptance rate under which Adaptive falls back. 0 turns off every fallback but an alert's.
                     maximum: 1
                     minimum: 0
                     type: number

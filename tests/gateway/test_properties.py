@@ -175,4 +175,4 @@ def test_any_request_to_a_draft_worker(tmp_path, tiny):
         for _ in range(1000):  # The refusal races with the worker's first message.
             with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
                 propose(b"\xff")
-        assert propose(b"").trees[0].rows and "Traceback" not in worker.stderr
+        assert propose(b"").trees[0].nodes and "Traceback" not in worker.stderr

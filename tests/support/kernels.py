@@ -50,7 +50,7 @@ class MetaProcessGroup:
         assert x.is_meta and x.is_contiguous()
         self.all_reduces += 1
 
-    def gather(self, x, into):
+    def all_gather(self, x, into):
         assert x.is_contiguous() and into.is_contiguous() and into.shape == (self.size * len(x), x.shape[1])
 
 

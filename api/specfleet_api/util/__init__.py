@@ -1,1 +1,1 @@
-"""Small helpers that several packages share: quantities, JSON, lines and the heap."""
+"""Small helpers that several packages share: quantities, JSON and the heap."""

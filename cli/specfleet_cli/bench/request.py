@@ -11,9 +11,9 @@ from typing import Any
 
 import aiohttp
 
-from specfleet_api.util.lines import split_lines
 from specfleet_cli.bench.client import Client, error_message, one_line, refusal
 from specfleet_cli.bench.errors import BenchError
+from specfleet_cli.bench.lines import split_lines
 from specfleet_cli.bench.prompts import Prompt
 
 
@@ -167,7 +167,7 @@ def _record_event(event: Any, result: RequestResult) -> Any:
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
     """Yields the payload of each `data:` line of a server-sent event stream."""
-    async for line in split_lines(response.content.iter_any(), unended=True):
+    async for line in split_lines(response.content.iter_any()):
         field_name, _, value = line.partition(b":")
         if field_name == b"data" and value.strip():
             yield value.strip()

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specfleet_engine.kernels.sampling import gumbel, noise_key
+from specfleet_engine.scheduling.draft_tree import DraftTree
 from tests.support.costs import assume_costs
 from tests.support.engine import adaptive, ask, build, fixed, forked, oracle_logits, run, watch_trees
 from tests.support.tiny_models import save_model
@@ -94,18 +96,21 @@ def reject_below_one(p, q, token, rng):
     ("rule", "exact"), [(classical, True), (resample_from_target, False), (reject_below_one, False)]
 )
 def test_the_same_check_fails_a_biased_rule(tiny, rough_draft, sampler, monkeypatch, rule, exact):
-    score = sampler.target.score
+    verify = sampler.verifier.verify
     rng = random.Random(0)
 
-    def score_by_rule(batch, trees):
-        sampling_metadata = score(batch, trees)
-        for sequence, tree, drawn in zip(batch.counts, trees, sampling_metadata, strict=True):
-            for node, token in enumerate(tree.tokens[1:]):
-                before = (*sequence.tokens, *tree.tokens[1 : node + 1])
-                drawn[node] = rule(probabilities(tiny.target, before), probabilities(rough_draft, before), token, rng)
-        return sampling_metadata
+    def accept_by_rule(sequence, tree, sampled, blocked):
+        for node, token in enumerate(tree.tokens[1:]):
+            before = (*sequence.tokens, *tree.tokens[1 : node + 1])
+            sampled[node] = rule(probabilities(tiny.target, before), probabilities(rough_draft, before), token, rng)
+        return DraftTree.accept(tree, sampled, blocked)
 
-    monkeypatch.setattr(sampler.target, "score", score_by_rule)
+    def verify_by_rule(batch, trees):
+        for sequence, tree in trees.items():
+            tree.accept = partial(accept_by_rule, sequence, tree)
+        return verify(batch, trees)
+
+    monkeypatch.setattr(sampler.verifier, "verify", verify_by_rule)
     p = p_value(sampler, tiny.target, fixed(2))
     assert p > 0.01 if exact else p < 1e-6
 

@@ -135,7 +135,7 @@ def test_a_head_is_refused_wherever_a_model_is_wanted(trained, kind):
     for attempt, cause in [
         (lambda: build(folder), "be a target"),
         (lambda: DraftWorker.load(EngineSettings(folder, device="cpu")), "draft pool"),
-        (lambda: trained.plain.drafts.open(DraftChoice(folder)), "swapped in"),
+        (lambda: trained.plain.draft_loader.open(DraftChoice(folder)), "swapped in"),
     ]:
         with pytest.raises(StartupError, match=f"trained head.*{cause}"):
             attempt()

@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterable, AsyncIterator
 
 
-async def split_lines(pieces: AsyncIterable[bytes], unended: bool = False) -> AsyncIterator[bytes]:
-    """Yields each line without its end. A last line with no end may have been cut, so it needs `unended`."""
+async def split_lines(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """Yields each line without its end. The last one need not have an end."""
     rest = b""
     async for piece in pieces:
         *lines, rest = (rest + piece).split(b"\n")
         for line in lines:
             yield line
-    if unended and rest:
+    if rest:
         yield rest
