@@ -7,6 +7,10 @@ from typing import Self
 
 from specfleet_api.generation import Chat, Request
 
+END_USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")
+"""The fields of an HTTP body that name an end user."""
+SHARED_ROLES = ("system", "developer")
+
 
 @dataclass(frozen=True)
 class CacheScope:
@@ -39,7 +43,7 @@ class CacheScope:
 
 def shared_part(chat: Chat) -> Chat:
     """Returns the conversation with only its tools and its leading system messages."""
-    leading = takewhile(lambda message: message.role in ("system", "developer"), chat.messages)
+    leading = takewhile(lambda message: message.role in SHARED_ROLES, chat.messages)
     return replace(chat, messages=tuple(leading))
 
 

@@ -4,6 +4,7 @@ A model's docstring would become a description in the CRD, so each is described 
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import fields
 from datetime import datetime
 from enum import StrEnum
@@ -25,6 +26,8 @@ from specfleet_api.settings import (
     Quantization,
 )
 from specfleet_api.validation import QUANTITY_RULE, Explained, Rule, memory_rules, resources_rules
+from specfleet_api.vllm import FLAG_RULE
+from specfleet_api.vllm_rules import runtime_rules
 
 GROUP = "specfleet.dev"
 VERSION = "v1alpha1"
@@ -37,6 +40,8 @@ ROLE_LABEL = f"{GROUP}/role"
 """`LEADER` or `WORKER`. Only the pods of a replica that has several carry it."""
 LEADER = "leader"
 WORKER = "worker"
+RUNTIME_LABEL = f"{GROUP}/runtime"
+"""On an engine pod: its `RuntimeName.label`. The bundled engine's pods do not carry it."""
 GPU = "nvidia.com/gpu"
 HUB_TOKEN_KEY = "HF_TOKEN"
 """The one key that `hubTokenSecret` reads, so that the field cannot draw on a Secret made for something else."""
@@ -73,6 +78,7 @@ Endpoint = Annotated[
     Field(max_length=300, pattern=r"^https?://[-A-Za-z0-9._:\[\]]+/?$"),
     Explained("write an address with no path, such as http://otel.monitoring:4317"),
 ]
+VllmFlag = Annotated[str, Field(max_length=1024, json_schema_extra={"x-kubernetes-validations": [FLAG_RULE]})]
 Quantity = Annotated[
     int | str, WithJsonSchema({"x-kubernetes-int-or-string": True, "x-kubernetes-validations": [QUANTITY_RULE]})
 ]
@@ -108,6 +114,21 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
+class RuntimeName(StrEnum):
+    SPECFLEET = "Specfleet"
+    VLLM = "vLLM"
+
+    @property
+    def label(self) -> str:
+        """The name as a label's value or a flag's."""
+        return self.value.lower()
+
+    @classmethod
+    def of_pod(cls, labels: Mapping[str, str]) -> "RuntimeName":
+        """The runtime of a pod with these labels. While `spec.runtime` changes, pods of both serve."""
+        return next((name for name in cls if name.label == labels.get(RUNTIME_LABEL)), cls.SPECFLEET)
+
+
 class SpeculationMode(StrEnum):
     ADAPTIVE = "Adaptive"
     FIXED = "Fixed"
@@ -121,7 +142,10 @@ class Control(StrEnum):
 
 
 class Target(Model):
-    model_config = _cel_rule("self.tensorParallel % self.nodes == 0", "tensorParallel must be a multiple of nodes")
+    model_config = _cel_rule(
+        "self.tensorParallel * self.pipelineParallel % self.nodes == 0",
+        "tensorParallel times pipelineParallel must be a multiple of nodes",
+    )
 
     model: Name = Field(description="The target model: a hub id or a folder.")
     revision: Name | None = _from_setting("revision")
@@ -129,9 +153,24 @@ class Target(Model):
     dtype: Dtype = _from_setting("dtype")
     quantization: Quantization = _from_setting("quantization")
     tensor_parallel: int = _from_setting(
-        "tensor_parallel", "The GPUs of one replica, or with device cpu its processes. It must divide the heads."
+        "tensor_parallel", "The GPUs that share each layer, or with device cpu the processes. It must divide the heads."
     )
-    nodes: int = _from_setting("nodes", "The pods that those are spread over, evenly.")
+    pipeline_parallel: int = Field(
+        default=1,
+        ge=1,
+        le=128,
+        description="Under vLLM on GPUs, the stages that the layers are split into. Each has tensorParallel GPUs.",
+    )
+    nodes: int = _from_setting("nodes", "The pods that a replica's GPUs or processes are spread over, evenly.")
+
+    @property
+    def ranks(self) -> int:
+        """The GPUs of one replica, or on a CPU its processes."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def ranks_per_pod(self) -> int:
+        return self.ranks // self.nodes
 
 
 class Resources(Model):
@@ -189,13 +228,20 @@ class Speculation(Model):
     )
     max_k: int = _from_setting("max_k", "The largest K that the operator may choose.")
     lookup: bool = _from_setting(
-        "lookup", "Whether Adaptive also drafts by repeating earlier text. It goes on in fallback."
+        "lookup",
+        "Whether Adaptive also drafts by repeating earlier text. It goes on in fallback. vLLM does so only without a"
+        " draft, and there a change replaces the pods.",
     )
     fallback_below: float = Field(
         default=0.25,
         ge=0,
         le=1,
         description="The acceptance rate under which Adaptive falls back. 0 turns off every fallback but an alert's.",
+    )
+    unload_after: Duration = Field(
+        default="30m",
+        description="Under vLLM, how long a fallback lasts before all replicas but one are replaced by pods without"
+        " the draft. 0s never does that.",
     )
 
 
@@ -315,19 +361,36 @@ class Tracing(Model):
     )
 
 
+class Vllm(Model):
+    args: list[VllmFlag] | None = Field(
+        default=None,
+        max_length=32,
+        description="Further flags of vllm serve, each as --flag or --flag=value. Only those that grant nothing.",
+    )
+
+
 class Spec(Model):
     model_config = _cel_rule(
         "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)",
         "minReplicas 0 needs spec.gateway, which holds requests while a replica starts",
         *memory_rules(),
+        *runtime_rules(),
     )
 
+    runtime: RuntimeName = Field(
+        default=RuntimeName.SPECFLEET,
+        description="The server in each pod: the bundled engine, or stock vLLM. A change is an ordinary rollout.",
+    )
+    vllm: Vllm | None = Field(default=None, description="Settings that only runtime vLLM takes.")
     target: Target = Field(description="The model whose output is served.")
     draft: Draft | None = Field(default=None, description="The small model that guesses. Without it, K is 0.")
     device: Literal["cuda", "cpu"] = Field(
-        default="cuda", description=f"Where the models run. cuda asks for tensorParallel of {GPU} for each replica."
+        default="cuda",
+        description=f"Where the models run. cuda asks for tensorParallel times pipelineParallel of {GPU} a replica.",
     )
-    speculation: Speculation = Field(default=Speculation(), description="How to draft. A change restarts no pod.")
+    speculation: Speculation = Field(
+        default=Speculation(), description="How to draft. A change restarts no pod, but one of maxK does under vLLM."
+    )
     kv_cache: KvCache = Field(default=KvCache(), description="The KV pool of each device.")
     batching: Batching = Field(default=Batching(), description="The limits of each replica's batch.")
     slo: Slo | None = Field(default=None, description="Latencies that autoscaling adds replicas to keep.")
@@ -349,7 +412,7 @@ class Spec(Model):
     gateway: Gateway | None = Field(default=None, description="Puts the router in front of the engines.")
     tracing: Tracing | None = Field(default=None, description="Sends spans from the gateway and the engines.")
     image: Name | None = Field(
-        default=None, description="Another engine image. The operator's allow-list must name it."
+        default=None, description="Another image of the runtime. The operator's allow-list must name it."
     )
     resources: Resources | None = Field(default=None, description="The engine container's CPU, memory and disk.")
     hub_token_secret: ObjectName | None = Field(
@@ -376,7 +439,8 @@ class Spec(Model):
     @property
     def swappable(self) -> Draft | None:
         """The draft, if engines can take another while they serve."""
-        return None if self.pool or self.target.tensor_parallel > 1 else self.draft
+        fixed = self.runtime is not RuntimeName.SPECFLEET or self.pool or self.target.tensor_parallel > 1
+        return None if fixed else self.draft
 
 
 class Condition(Model):

@@ -27,6 +27,10 @@ engine:
   allowedConfigMaps: []
   allowedClaims: []
 
+vllm:
+  image: vllm/vllm-openai:v0.36.0
+  cpuImage: vllm/vllm-openai-cpu:v0.36.0
+
 crd:
   install: true
 

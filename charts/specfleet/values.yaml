@@ -52,6 +52,12 @@ engine:
   # Claims that they may mount, besides those named for models.
   allowedClaims: []
 
+vllm:
+  # The image for resources with `runtime: vLLM` that name none. Running pods keep theirs until they next roll.
+  image: vllm/vllm-openai:v0.36.0
+  # The same, with `device: cpu`.
+  cpuImage: vllm/vllm-openai-cpu:v0.36.0
+
 crd:
   # Whether this release owns the CRD. Only one may.
   install: true

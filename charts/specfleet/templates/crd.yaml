@@ -71,6 +71,28 @@ spec:
             type: object
           spec:
             properties:
+              runtime:
+                enum:
+                - Specfleet
+                - vLLM
+                type: string
+                default: Specfleet
+                description: 'The server in each pod: the bundled engine, or stock vLLM. A change is an ordinary rollout.'
+              vllm:
+                properties:
+                  args:
+                    items:
+                      maxLength: 1024
+                      type: string
+                      x-kubernetes-validations:
+                      - message: is not a flag that vllm.args allows; write it in full as --flag or --flag=value, or use the
+                          spec's field for it. The manual's page on pods lists the flags and their values
+                        rule: self.matches(r'^--(disable-custom-all-reduce|disable-fastapi-docs|disable-sliding-window|disable-uvicorn-access-log|enable-auto-tool-choice|enable-expert-parallel|enable-force-include-usage|enable-prompt-tokens-details|enable-request-id-headers|enforce-eager|exclude-tools-when-tool-choice-none|language-model-only|no-async-scheduling|no-enable-flashinfer-autotune|return-tokens-as-token-ids|skip-mm-profiling|(block-size|cpu-offload-gb|long-prefill-token-threshold|max-cudagraph-capture-size|max-logprobs|max-num-queued-reqs|mm-processor-cache-gb|optimization-level|seed|sse-keep-alive-interval|stream-interval)=[0-9][0-9.]*|(attention-backend|chat-template-content-format|config-format|logprobs-mode|mamba-ssm-cache-dtype|mm-encoder-tp-mode|model-impl|moe-backend|performance-mode|reasoning-parser|safetensors-load-strategy|scheduling-policy|tokenizer-mode|tool-call-parser)=\w[-\w]*|(default-chat-template-kwargs|hf-overrides|limit-mm-per-prompt|override-generation-config)=\{.*\}|(generation-config)=(auto|vllm)|(load-format)=(safetensors|mistral)|(chat-template)=/(vllm-workspace/examples|mnt|models|data)(/\w[-.\w]*)+\.jinja)$')
+                    maxItems: 32
+                    type: array
+                    description: Further flags of vllm serve, each as --flag or --flag=value. Only those that grant nothing.
+                type: object
+                description: Settings that only runtime vLLM takes.
               target:
                 properties:
                   model:
@@ -111,13 +133,19 @@ spec:
                     description: Rounds the target's weights at load. A checkpoint that comes quantised needs no setting.
                   tensorParallel:
                     default: 1
-                    description: The GPUs of one replica, or with device cpu its processes. It must divide the heads.
+                    description: The GPUs that share each layer, or with device cpu the processes. It must divide the heads.
+                    maximum: 128
+                    minimum: 1
+                    type: integer
+                  pipelineParallel:
+                    default: 1
+                    description: Under vLLM on GPUs, the stages that the layers are split into. Each has tensorParallel GPUs.
                     maximum: 128
                     minimum: 1
                     type: integer
                   nodes:
                     default: 1
-                    description: The pods that those are spread over, evenly.
+                    description: The pods that a replica's GPUs or processes are spread over, evenly.
                     maximum: 128
                     minimum: 1
                     type: integer
@@ -125,8 +153,8 @@ spec:
                 - model
                 type: object
                 x-kubernetes-validations:
-                - message: tensorParallel must be a multiple of nodes
-                  rule: self.tensorParallel % self.nodes == 0
+                - message: tensorParallel times pipelineParallel must be a multiple of nodes
+                  rule: self.tensorParallel * self.pipelineParallel % self.nodes == 0
                 description: The model whose output is served.
               draft:
                 properties:
@@ -288,7 +316,8 @@ spec:
                 description: The small model that guesses. Without it, K is 0.
               device:
                 default: cuda
-                description: Where the models run. cuda asks for tensorParallel of nvidia.com/gpu for each replica.
+                description: Where the models run. cuda asks for tensorParallel times pipelineParallel of nvidia.com/gpu a
+                  replica.
                 enum:
                 - cuda
                 - cpu
@@ -317,7 +346,8 @@ spec:
                     type: integer
                   lookup:
                     default: true
-                    description: Whether Adaptive also drafts by repeating earlier text. It goes on in fallback.
+                    description: Whether Adaptive also drafts by repeating earlier text. It goes on in fallback. vLLM does
+                      so only without a draft, and there a change replaces the pods.
                     type: boolean
                   fallbackBelow:
                     default: 0.25
@@ -325,6 +355,16 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: number
+                  unloadAfter:
+                    default: 30m
+                    description: Under vLLM, how long a fallback lasts before all replicas but one are replaced by pods without
+                      the draft. 0s never does that.
+                    maxLength: 32
+                    minLength: 2
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration in whole hours, minutes and seconds, such as 45s, 5m or 1h30m
+                      rule: self.matches(r'^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$')
                 type: object
                 x-kubernetes-validations:
                 - message: k must not be above maxK; lower k (4 unless set) or raise maxK
@@ -335,7 +375,8 @@ spec:
                   maxK: 16
                   lookup: true
                   fallbackBelow: 0.25
-                description: How to draft. A change restarts no pod.
+                  unloadAfter: 30m
+                description: How to draft. A change restarts no pod, but one of maxK does under vLLM.
               kvCache:
                 properties:
                   size:
@@ -642,7 +683,7 @@ spec:
                 x-kubernetes-validations:
                 - message: write a name on one line, with no space at either end
                   rule: self.matches(r'^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$')
-                description: Another engine image. The operator's allow-list must name it.
+                description: Another image of the runtime. The operator's allow-list must name it.
               resources:
                 properties:
                   requests:
@@ -741,6 +782,40 @@ spec:
                 && (self.?draft.?pool.?device.hasValue() ? oldSelf.?draft.?pool.?device.hasValue() && oldSelf.value().draft.pool.device
                 == self.draft.pool.device : !oldSelf.?draft.?pool.?device.hasValue()) && (self.?device.hasValue() ? oldSelf.?device.hasValue()
                 && oldSelf.value().device == self.device : !oldSelf.?device.hasValue()))'
+            - message: 'vllm.args needs runtime: vLLM; set that, or remove vllm.args'
+              rule: self.runtime != 'Specfleet' || (!has(self.vllm) || !has(self.vllm.args) || size(self.vllm.args) == 0)
+            - message: 'target.pipelineParallel needs runtime: vLLM; set that, or use target.tensorParallel'
+              rule: self.runtime != 'Specfleet' || (self.target.pipelineParallel == 1)
+            - message: under vLLM, target.model and draft.model must each be a hub id or an absolute path
+              rule: self.runtime != 'vLLM' || (self.target.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$') && (!has(self.draft)
+                || self.draft.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$')))
+            - message: target.pipelineParallel needs GPUs; on a CPU, use target.tensorParallel
+              rule: self.runtime != 'vLLM' || (self.target.pipelineParallel == 1 || self.device == 'cuda')
+            - message: vLLM rounds weights at load only to fp8, and on a GPU; remove target.quantization, and name a checkpoint
+                that comes quantised
+              rule: self.runtime != 'vLLM' || (self.target.quantization == 'none' || self.target.quantization == 'fp8' &&
+                self.device == 'cuda')
+            - message: vLLM rounds weights at load only to fp8, and on a GPU; remove draft.quantization, and name a checkpoint
+                that comes quantised
+              rule: self.runtime != 'vLLM' || (!has(self.draft) || self.draft.quantization in ['auto', 'none'] || self.draft.quantization
+                == 'fp8' && self.device == 'cuda')
+            - message: 'vLLM runs the draft in the engine''s pod; remove draft.pool, or use runtime: Specfleet'
+              rule: self.runtime != 'vLLM' || (!has(self.draft) || !has(self.draft.pool))
+            - message: on a CPU, vLLM has no int8 or fp4 KV cache; set kvCache.dtype to auto or fp8
+              rule: self.runtime != 'vLLM' || (self.device == 'cuda' || self.kvCache.dtype in ['auto', 'fp8'])
+            - message: vLLM counts layers only from the first; write kvCache.fullPrecisionLayers without negative numbers
+              rule: self.runtime != 'vLLM' || (!has(self.kvCache.fullPrecisionLayers) || self.kvCache.fullPrecisionLayers.all(layer,
+                layer >= 0))
+            - message: vLLM offloads KV only from a GPU; remove kvCache.hostOffload, and raise kvCache.size
+              rule: self.runtime != 'vLLM' || (!has(self.kvCache.hostOffload) || self.device == 'cuda')
+            - message: vLLM offloads KV in the pool's format; remove kvCache.hostOffload.dtype
+              rule: self.runtime != 'vLLM' || (!has(self.kvCache.hostOffload) || self.kvCache.hostOffload.dtype == 'auto')
+            - message: 'vLLM drops no tokens; remove kvCache.eviction, or use runtime: Specfleet'
+              rule: self.runtime != 'vLLM' || (!has(self.kvCache.eviction))
+            - message: under vLLM, batching.maxTokens must be at least batching.maxSequences (256 unless set), and at least
+                speculation.maxK (16 unless set) plus 2; raise it, or lower those
+              rule: self.runtime != 'vLLM' || (self.batching.maxTokens >= self.batching.maxSequences && self.batching.maxTokens
+                > self.speculation.maxK + 1)
             description: What to serve. The operator never writes it.
           status:
             properties:

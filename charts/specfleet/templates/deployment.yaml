@@ -52,6 +52,8 @@ spec:
             - --port=8080
             - {{ printf "--interval=%v" .Values.operator.interval | quote }}
             - {{ printf "--engine-image=%s" .Values.engine.image | quote }}
+            - {{ printf "--vllm-image=%s" .Values.vllm.image | quote }}
+            - {{ printf "--vllm-cpu-image=%s" .Values.vllm.cpuImage | quote }}
             {{- range .Values.engine.allowedImages }}
             - {{ printf "--allow-image=%s" . | quote }}
             {{- end }}

@@ -8,7 +8,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "specfleet.labels" . | nindent 4 }}
 ---
-# It deletes only the Deployment of a gateway or a pool that has left the spec. The garbage collector does the rest.
+# It deletes only a Deployment that is no longer wanted: a gateway's, a pool's, or that of engines without a draft.
+# The garbage collector does the rest.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $role }}
 metadata:
