@@ -4,8 +4,8 @@ import subprocess
 import pytest
 import rattler
 
-from specfleet_cli.cluster.paths import user_cache
 from specfleet_cli.cluster.tools import CHANNEL
+from specfleet_cli.third_party.cache import user_cache
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,133 @@
+"""Checks that the installed vLLM still has the private parts that the plugin relies on.
+
+It reads vLLM's source and imports none of it, since importing a model runner can claim a GPU.
+"""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Reliance:
+    """A class or function in one of vLLM's files, and the names that its code must still use."""
+
+    file: str
+    definition: str
+    names: str
+
+
+_SCHEDULER = "v1/core/sched/scheduler.py"
+_SCHEDULING = (
+    Reliance(
+        _SCHEDULER, "Scheduler.__init__", "vllm_config kv_cache_config requests dynamic_sd_lookup hash_block_size"
+    ),
+    Reliance(_SCHEDULER, "Scheduler.schedule", "_update_after_schedule num_spec_tokens_to_schedule spec_token_ids"),
+    Reliance(_SCHEDULER, "Scheduler._update_after_schedule", "scheduler_output num_computed_tokens"),
+    Reliance(_SCHEDULER, "Scheduler.update_from_output", "scheduler_output sampled_token_ids"),
+    Reliance("v1/outputs.py", "ModelRunnerOutput", "req_ids sampled_token_ids"),
+    Reliance(_SCHEDULER, "Scheduler._free_request", "request"),
+    Reliance(
+        "v1/core/sched/async_scheduler.py",
+        "AsyncScheduler._update_after_schedule",
+        "num_spec_tokens_to_schedule spec_token_ids",
+    ),
+    Reliance(
+        "v1/core/sched/output.py",
+        "SchedulerOutput",
+        "num_scheduled_tokens scheduled_spec_decode_tokens num_spec_tokens_to_schedule",
+    ),
+    Reliance(
+        "v1/request.py",
+        "Request",
+        "request_id num_tokens num_output_tokens num_computed_tokens num_preemptions max_tokens block_hashes",
+    ),
+    Reliance("v1/kv_cache_interface.py", "KVCacheConfig", "num_blocks"),
+    Reliance(
+        "config/speculative.py",
+        "SpeculativeConfig",
+        "method draft_model_config num_speculative_tokens num_speculative_tokens_per_batch_size",
+    ),
+    Reliance("config/scheduler.py", "SchedulerConfig", "scheduler_cls async_scheduling max_num_batched_tokens"),
+    Reliance("config/model.py", "ModelConfig", "is_hybrid is_attention_free get_sliding_window attention_chunk_size"),
+    Reliance("config/cache.py", "CacheConfig", "sliding_window kv_offloading_size"),
+    Reliance("config/parallel.py", "ParallelConfig", "decode_context_parallel_size prefill_context_parallel_size"),
+    Reliance("config/vllm.py", "VllmConfig", "kv_transfer_config"),
+    Reliance("utils/torch_utils.py", "async_tensor_h2d", "device"),
+    Reliance("v1/worker/gpu_worker.py", "Worker", "model_runner"),
+    Reliance("v1/worker/worker_base.py", "WorkerWrapperBase.init_worker", "worker_extension_cls"),
+    Reliance("v1/worker/worker_base.py", "WorkerWrapperBase.execute_model", "scheduler_output worker"),
+)
+_RUNNER_V2 = (
+    Reliance("v1/worker/gpu/model_runner.py", "GPUModelRunner.execute_model", "num_spec_tokens_to_schedule"),
+    Reliance("v1/worker/gpu/model_runner.py", "GPUModelRunner.sample_tokens", "speculator propose req_states"),
+    Reliance(
+        "v1/worker/gpu/spec_decode/standalone_ar/speculator.py",
+        "StandaloneARSpeculator.propose",
+        "input_batch num_rejected last_sampled num_speculative_tokens draft_tokens",
+    ),
+    Reliance(
+        "v1/worker/gpu/input_batch.py",
+        "InputBatch",
+        "req_ids num_reqs idx_mapping input_ids positions num_tokens num_scheduled_tokens query_start_loc"
+        " query_start_loc_np seq_lens seq_lens_cpu_upper_bound decode_graph_eligible",
+    ),
+    Reliance("v1/worker/gpu/states.py", "RequestState", "all_token_ids"),
+    Reliance("v1/worker/gpu/buffer_utils.py", "StagedWriteTensor", "gpu"),
+)
+_RUNNER_V1 = (
+    Reliance(
+        "v1/worker/gpu_model_runner.py",
+        "GPUModelRunner.propose_draft_token_ids",
+        "num_spec_tokens_to_schedule drafter propose input_batch req_ids token_ids_cpu",
+    ),
+    Reliance(
+        "v1/spec_decode/llm_base_proposer.py",
+        "SpecDecodeBaseProposer.propose",
+        "num_speculative_tokens target_token_ids target_positions next_token_ids token_indices_to_sample"
+        " common_attn_metadata num_rejected_tokens_gpu _last_draft_probs",
+    ),
+    Reliance(
+        "v1/attention/backend.py",
+        "CommonAttentionMetadata",
+        "query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound num_actual_tokens max_query_len"
+        " _num_computed_tokens_cache _token_to_req_indices_cache",
+    ),
+)
+RELIANCES = (*_SCHEDULING, *_RUNNER_V2, *_RUNNER_V1)
+
+
+def check(package: Path) -> str | None:
+    """Returns what has changed in the vLLM whose package is this folder, or None if the plugin can work with it."""
+    has_runner_v1 = (package / _RUNNER_V1[0].file).exists()
+    reliances = RELIANCES if has_runner_v1 else (*_SCHEDULING, *_RUNNER_V2)
+    parse = cache(_parse)
+    for reliance in reliances:
+        definition = _find(parse(package / reliance.file), reliance.definition)
+        if definition is None:
+            return f"vllm/{reliance.file} no longer defines {reliance.definition}"
+        missing = set(reliance.names.split()).difference(_names(definition))
+        if missing:
+            return f"{reliance.definition} in vllm/{reliance.file} no longer has {', '.join(sorted(missing))}"
+    return None
+
+
+def _parse(path: Path) -> ast.Module:
+    return ast.parse(path.read_bytes() if path.exists() else b"")
+
+
+def _find(module: ast.Module, dotted_name: str) -> ast.AST | None:
+    scope: ast.AST | None = module
+    for name in dotted_name.split("."):
+        scope = next((node for node in getattr(scope, "body", ()) if getattr(node, "name", None) == name), None)
+    return scope
+
+
+def _names(definition: ast.AST) -> Iterator[str | None]:
+    """The variables, attributes, parameters and functions that a piece of code mentions."""
+    for node in ast.walk(definition):
+        match node:
+            case ast.Name(id=name) | ast.Attribute(attr=name) | ast.arg(arg=name) | ast.FunctionDef(name=name):
+                yield name

@@ -1,0 +1,79 @@
+"""The plugin's series on vLLM's `/metrics`. Their names and meanings are those of `specfleet_api.metrics`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from specfleet_vllm.channel import Channel
+from specfleet_vllm.engine_setup import Setup
+
+K = "specfleet_speculation_k"
+LEVEL_COST = "specfleet_speculation_level_cost_ratio"
+POLICY = "specfleet_policy_info"
+DRAFT = "specfleet_draft_info"
+PLUGIN = "specfleet_vllm_plugin_info"
+TRIALS = "specfleet_speculation_trials_total"
+TRIALS_PER_POSITION = "specfleet_speculation_trials_per_pos_total"
+HITS = "specfleet_speculation_hits_total"
+DECODE_SECONDS = "specfleet_decode_seconds_total"
+PLAIN_SECONDS = "specfleet_decode_plain_seconds_total"
+
+_STEPS = (1, 1.5, 2, 3, 4, 5, 7.5)
+TOKEN_BUCKETS_S = [round(step * 10**power, 6) for power in range(-3, 1) for step in _STEPS]
+REQUEST_BUCKETS_S = [round(step * 10**power, 6) for power in range(-2, 3) for step in _STEPS]
+BUCKETS_S = {
+    "time_to_first_token": REQUEST_BUCKETS_S,
+    "inter_token_latency": TOKEN_BUCKETS_S,
+    "request_latency": REQUEST_BUCKETS_S,
+}
+"""For vLLM's `--custom-histogram-buckets`. Its own are too far apart to tell whether an objective is met."""
+
+
+class PluginCollector(Collector):
+    """Reads the scheduler's counts at each scrape. `draft` has the labels of the draft model, if one is loaded."""
+
+    def __init__(self, model_name: str, channel: Channel, setup: Setup, draft: Mapping[str, str] | None) -> None:
+        self._model_name = model_name
+        self._channel = channel
+        self._setup = setup
+        self._draft = draft
+
+    def collect(self) -> Iterator[Metric]:
+        policy = self._channel.read_policy()
+        stats = self._channel.read_stats()
+        reason = self._setup.fixed_because
+        k = policy.max_length(self._setup.largest_k, ngram=False) if self._draft else 0
+
+        yield self._gauge(PLUGIN, "Whether K can change.", 1, live="false" if reason else "true", reason=reason or "")
+        fields = {name: str(value).lower() for name, value in asdict(policy).items()}
+        yield self._gauge(POLICY, "The policy in force.", 1, **fields)
+        yield self._gauge(K, "The draft depth in force.", k)
+        if self._draft:
+            yield self._gauge(DRAFT, "The draft in force.", 1, **self._draft)
+        if self._draft and stats.level_cost is not None:
+            text = "What a level of draft adds to a step, as a share of a plain step."
+            yield self._gauge(LEVEL_COST, text, stats.level_cost)
+
+        yield self._counter(TRIALS, "Positions that verification reached and the draft model guessed.", stats.trials)
+        yield self._counter(HITS, "Trials in which the draft model was right.", stats.hits)
+        yield self._counter(DECODE_SECONDS, "Time in steps that only decode.", stats.decode_s)
+        yield self._counter(PLAIN_SECONDS, "What plain decoding would have taken for those steps.", stats.plain_s)
+        by_position = CounterMetricFamily(
+            TRIALS_PER_POSITION, "Trials at each depth of a draft, from 0.", labels=["model_name", "position"]
+        )
+        for position, trials in enumerate(stats.trials_per_position[: max(1, self._setup.largest_k)]):
+            by_position.add_metric([self._model_name, str(position)], trials)
+        yield by_position
+
+    def _gauge(self, name: str, text: str, value: float, /, **labels: str) -> Metric:
+        family = GaugeMetricFamily(name, text, labels=["model_name", *labels])
+        family.add_metric([self._model_name, *labels.values()], value)
+        return family
+
+    def _counter(self, name: str, text: str, value: float) -> Metric:
+        family = CounterMetricFamily(name, text, labels=["model_name"])
+        family.add_metric([self._model_name], value)
+        return family

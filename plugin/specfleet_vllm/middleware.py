@@ -1,0 +1,162 @@
+"""The ASGI middleware in front of all of vLLM's routes: credentials, probes, the policy, cache scopes and the drain."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from http import HTTPStatus
+from types import FrameType
+from typing import Any, ClassVar
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from specfleet_vllm.access import CONTROL_TOKEN_ENV, Need, Secrets, need
+from specfleet_vllm.cache_scope import call_scoped, takes_salt
+from specfleet_vllm.drain import Drain
+from specfleet_vllm.group import RETIRE_PATH
+from specfleet_vllm.policy import Policy
+
+POLICY_PATH = "/specfleet/policy"
+_POLICY_LIMIT_BYTES = 4096
+
+
+class PolicyIsFixed(Exception):
+    """This server cannot change its policy. The message says why."""
+
+
+@dataclass
+class Front:
+    """What the middleware knows and acts on."""
+
+    api_keys: Secrets
+    control_token: Secrets
+    drain: Drain
+    set_policy: Callable[[Policy], None]
+    """May raise `PolicyIsFixed`."""
+    watch: Callable[[ASGIApp], Coroutine[Any, Any, None]] | None = None
+    """Runs for as long as the server does, and is given vLLM's app."""
+    has_served: bool = False
+    was_stopped: bool = False
+    """Whether vLLM was told to stop, by the drain or by Ctrl-C."""
+
+
+class Middleware:
+    """Answers the plugin's own routes, and decides which requests reach vLLM's."""
+
+    default_front: ClassVar[Front]
+    """vLLM builds a `--middleware` from its name and passes only the app, so the launcher leaves the rest here."""
+
+    def __init__(self, app: ASGIApp, front: Front | None = None) -> None:
+        self._app = app
+        self._front = front or self.default_front
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            self._on_start(scope["app"])
+            await self._app(scope, receive, send)
+            return
+        path = _route_path(scope)
+        needed = need(scope.get("method", "WEBSOCKET"), path)
+        responder = self._refusal(needed, Headers(scope=scope), scope) or self._route(needed, path, scope)
+        if isinstance(responder, Response) and scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})  # Before the handshake, this is a 403.
+        else:
+            await responder(scope, receive, send)
+
+    def _on_start(self, vllm_app: ASGIApp) -> None:
+        if self._front.watch:
+            self._watchdog = asyncio.create_task(self._front.watch(vllm_app))
+        # This replaces the handler that vLLM has just set. SIGINT stays vLLM's, and is how the drain stops it.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._front.drain.on_signal)
+        stop_vllm = signal.getsignal(signal.SIGINT)
+
+        def on_interrupt(number: int, frame: FrameType | None) -> None:
+            self._front.was_stopped = True
+            if callable(stop_vllm):
+                stop_vllm(number, frame)
+
+        signal.signal(signal.SIGINT, on_interrupt)
+        self._front.has_served = True
+
+    def _refusal(self, needed: Need, headers: Headers, scope: Scope) -> Response | None:
+        is_preflight = "origin" in headers and "access-control-request-method" in headers
+        if scope.get("method") == "OPTIONS" and is_preflight:
+            return None  # A browser sends no credentials with it, and vLLM's CORS middleware answers before any route.
+        authorization = headers.get("authorization", "")
+        front = self._front
+        if needed is Need.NOTHING or (needed is Need.CONTROL_TOKEN and front.control_token.admit(authorization)):
+            return None
+        if front.api_keys and not front.api_keys.admit(authorization):
+            wanted = "control token" if needed is Need.CONTROL_TOKEN else "API key"
+            message = f"send the {wanted} in the header 'Authorization: Bearer ...'"
+            return _error(HTTPStatus.UNAUTHORIZED, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+        if needed is Need.API_KEY:
+            return None
+        remedy = "needs the control token" if front.control_token else f"is closed until {CONTROL_TOKEN_ENV} is set"
+        return _error(HTTPStatus.FORBIDDEN, f"this is no inference route, so it {remedy}", "forbidden")
+
+    def _route(self, needed: Need, path: str, scope: Scope) -> ASGIApp:
+        drain = self._front.drain
+        route = (scope.get("method"), path)
+        if route == ("PUT", POLICY_PATH):
+            return self._put_policy
+        if route == ("POST", RETIRE_PATH):
+            drain.retire()
+            return Response(status_code=HTTPStatus.ACCEPTED)
+        if needed is Need.NOTHING and path == "/livez":
+            return Response() if drain.stopped else self._ask_engine
+        if needed is Need.NOTHING and path == "/health":
+            return self._ask_engine if drain.healthy else _shutting_down()
+        if needed is Need.NOTHING:
+            return self._app
+        return _shutting_down() if drain.refusing else self._serve
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._front.drain.request():
+            if takes_salt(scope.get("method"), _route_path(scope)):
+                await call_scoped(self._app, scope, receive, send)
+            else:
+                await self._app(scope, receive, send)
+
+    async def _ask_engine(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers with vLLM's own `/health`, which fails once the engine has died."""
+        await self._app({**scope, "method": "GET", "path": "/health", "raw_path": b"/health"}, receive, send)
+
+    async def _put_policy(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = Response(status_code=HTTPStatus.NO_CONTENT)
+        try:
+            self._front.set_policy(Policy.from_json(await _read_policy(Request(scope, receive))))
+        except (ValueError, ClientDisconnect) as error:
+            response = _error(HTTPStatus.BAD_REQUEST, str(error))
+        except PolicyIsFixed as error:
+            response = _error(HTTPStatus.CONFLICT, f"this server's K is fixed: {error}", "policy_is_fixed")
+        await response(scope, receive, send)
+
+
+async def _read_policy(request: Request) -> str:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _POLICY_LIMIT_BYTES:
+            raise ValueError(f"a policy has at most {_POLICY_LIMIT_BYTES} bytes")
+    return body.decode()
+
+
+def _route_path(scope: Scope) -> str:
+    """Returns the path that the router goes by, which is without `--root-path`, less a final slash."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return (path.removeprefix(root) if path.startswith(f"{root}/") else path).removesuffix("/")
+
+
+def _shutting_down() -> Response:
+    message = "the server is shutting down; try another replica"
+    return _error(HTTPStatus.SERVICE_UNAVAILABLE, message, "unavailable", {"Connection": "close", "Retry-After": "1"})
+
+
+def _error(status: int, message: str, code: str | None = None, headers: dict[str, str] | None = None) -> Response:
+    kind = "server_error" if status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": code}}, status, headers)

@@ -1,0 +1,172 @@
+"""Plans each step's draft, and learns from its outcome. It knows nothing of vLLM."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from specfleet_vllm.acceptance import Acceptance
+from specfleet_vllm.channel import Stats
+from specfleet_vllm.cost_model import CostModel, Work
+from specfleet_vllm.draft_cache import DraftCache
+from specfleet_vllm.goodput import Drafter, Forecast, draft_tokens, forecast
+from specfleet_vllm.lengths import lengths_up_to
+from specfleet_vllm.policy import Mode, Policy
+from specfleet_vllm.probe import Probe
+from specfleet_vllm.step import DraftPlan, RequestState
+
+_FALLBACK_STEPS = 4
+"""In fallback, a probing replica whose draft would pay drafts in one step of this many."""
+_SMOOTHING = 0.1
+"""The weight of a new value in the running means of reply length and coverage."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that has been planned and has not ended."""
+
+    length: int
+    """The tokens to draft at its end, for the next step to verify."""
+    draft_plan: DraftPlan
+    undrafted: list[str]
+    """The requests whose drafts the next step must leave out."""
+    work: Work
+    requests: dict[str, RequestState]
+    decodes_only: bool
+    verifies_probe: bool
+
+
+class Planner:
+    """Chooses the draft length with the highest goodput within the policy's K."""
+
+    def __init__(
+        self, drafter: Drafter, largest_k: int, draft_cache: DraftCache | None, *, graphs: bool = False
+    ) -> None:
+        """Only a `Drafter.MODEL` has a `draft_cache`. `graphs` says whether steps run as CUDA graphs."""
+        self.stats = Stats()
+        self._drafter = drafter
+        self._largest_k = largest_k
+        self._draft_cache = draft_cache
+        self._graphs = graphs
+        self._costs = CostModel()
+        self._acceptance = Acceptance()
+        self._probe = Probe()
+        self._steps = 0
+        self._longest_tried = 0
+        self._probing = False
+        self._drafts_asked = 0
+        self._coverage = 1.0
+        """The share of the draft tokens asked for that are made. N-grams often find none."""
+        self._typical_output_tokens = 256.0
+
+    def admit(self, request: RequestState) -> None:
+        if self._draft_cache:
+            self._draft_cache.admit(request)
+
+    def finish(self, output_tokens: int) -> None:
+        self._typical_output_tokens += _SMOOTHING * (output_tokens - self._typical_output_tokens)
+
+    def plan(self, requests: Sequence[RequestState], policy: Policy, *, drafts_to_verify: int) -> Step:
+        self._steps += 1
+        self._update_coverage(drafts_to_verify)
+        verifies_probe = self._probing
+        length, wanted = self._choose(requests, policy)
+        self._longest_tried = max(self._longest_tried, length)
+
+        draft_plan = DraftPlan()
+        if self._draft_cache:
+            draft_plan = self._draft_cache.run(requests, wanted) if length else self._draft_cache.rest(requests)
+        drafted = {request.id for request in wanted if request.drafted_tokens is None and request.samples}
+        self._drafts_asked = length * len(drafted)
+        work = self._work(requests, length, draft_plan, verifies=drafts_to_verify > 0)
+        return Step(
+            length=length,
+            draft_plan=draft_plan,
+            undrafted=[request.id for request in requests if request.id not in drafted] if length else [],
+            work=work,
+            requests={request.id: request for request in requests},
+            decodes_only=work.target_tokens == work.requests + drafts_to_verify,
+            verifies_probe=verifies_probe,
+        )
+
+    def update(self, step: Step, verified: Mapping[str, tuple[int, int]], *, work: Work, seconds: float) -> None:
+        """Learns from a step. `verified` has each draft's length and accepted tokens; `work` was done in `seconds`."""
+        trials = 0
+        hits = 0
+        for request_id, (drafted, accepted) in verified.items():
+            reached = self._acceptance.add(step.requests[request_id].acceptance, drafted=drafted, accepted=accepted)
+            trials += reached
+            hits += accepted
+            if self._drafter is not Drafter.NGRAM and not step.verifies_probe:
+                for position in range(reached):
+                    self.stats.trials_per_position[position] += 1
+        if self._drafter is not Drafter.NGRAM:
+            self.stats.trials += trials
+            self.stats.hits += hits
+        self._acceptance.end_step(len(step.requests))
+        self._probe.end_step(seconds, trials=trials, rate=self._acceptance.rate)
+        self._costs.observe(work, seconds)
+        if step.decodes_only and self._costs.ready:
+            self._count_speedup(work, hits, seconds)
+
+    def _choose(self, requests: Sequence[RequestState], policy: Policy) -> tuple[int, Sequence[RequestState]]:
+        """The draft length, and the requests to draft for."""
+        self._probing = False
+        ngram = self._drafter is Drafter.NGRAM
+        max_length = policy.max_length(self._largest_k, ngram=ngram)
+        in_fallback = max_length == 0
+        if not self._costs.ready:
+            return 0, []
+        if policy.mode is Mode.FIXED:
+            return max_length, requests
+        sampling = [request for request in requests if request.samples]
+        if not sampling or policy.mode is Mode.DISABLED or (in_fallback and (ngram or not policy.probe)):
+            return 0, []
+
+        outlook = self._forecast(requests, max_length or self._largest_k)
+        if self._longest_tried and not ngram:
+            self.stats.level_cost = outlook.level_cost()
+        # An untried length may be very slow, so lengths grow in steps.
+        length = outlook.best_length(at_most=2 * self._longest_tried + 2)
+        self._probing = in_fallback
+        if length and (not in_fallback or self._steps % _FALLBACK_STEPS == 0):
+            return length, requests
+        if not (in_fallback or outlook.could_pay()):
+            return 0, []
+        probed = self._probe.choose(sampling, self._costs, self._drafter, batch_size=len(requests))
+        self._probing = bool(probed)
+        return (1 if probed else 0), probed
+
+    def _forecast(self, requests: Sequence[RequestState], max_length: int) -> Forecast:
+        return forecast(
+            requests,
+            self._acceptance.survival([request.acceptance for request in requests], max_length),
+            lengths=lengths_up_to(max_length, graphs=self._graphs),
+            costs=self._costs,
+            drafter=self._drafter,
+            coverage=self._coverage,
+            lag_tokens=self._draft_cache.lag_tokens(requests) if self._draft_cache else 0,
+            typical_output_tokens=self._typical_output_tokens,
+        )
+
+    def _update_coverage(self, drafts_made: int) -> None:
+        if self._drafter is Drafter.NGRAM and self._drafts_asked:
+            self._coverage += _SMOOTHING * (min(1, drafts_made / self._drafts_asked) - self._coverage)
+
+    def _work(self, requests: Sequence[RequestState], length: int, draft_plan: DraftPlan, *, verifies: bool) -> Work:
+        target_tokens = sum(request.new_tokens for request in requests)
+        passes = self._drafter.passes(length)
+        catch_up_tokens = sum(len(span) + 1 for span in draft_plan.catch_up.values())
+        return Work(
+            requests=len(requests),
+            context_tokens=sum(request.computed_tokens for request in requests),
+            target_tokens=target_tokens,
+            verifies=verifies,
+            draft_passes=passes + bool(catch_up_tokens),
+            draft_tokens=draft_tokens(self._drafter, passes, len(requests), target_tokens) + catch_up_tokens,
+        )
+
+    def _count_speedup(self, work: Work, hits: int, seconds: float) -> None:
+        """Scales the measured time by a ratio of two predictions, so that a plain step counts as exactly plain."""
+        plain = Work(work.requests, work.context_tokens, target_tokens=work.requests)
+        (plain_s, step_s), _ = self._costs.predict([plain, work])
+        self.stats.decode_s += seconds
+        self.stats.plain_s += seconds * min(1, float(plain_s / step_s)) * (1 + hits / work.requests)

@@ -1,0 +1,125 @@
+"""Puts the plugin's parts into vLLM's arguments, and runs vLLM's server or one of its headless workers."""
+
+import os
+import signal
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import vllm
+from prometheus_client import REGISTRY
+from vllm import envs
+from vllm.logger import configure_logging_from_args
+
+from specfleet_vllm import arguments, draft, failures, group, watchdog
+from specfleet_vllm.access import CONTROL_TOKEN_ENV, Secrets
+from specfleet_vllm.channel import Channel
+from specfleet_vllm.checkpoints import Checkpoint, safe_load_format
+from specfleet_vllm.drain import Drain
+from specfleet_vllm.engine_setup import Setup, set_up
+from specfleet_vllm.failures import EXIT_CRASH, Failure, StartupError
+from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
+from specfleet_vllm.middleware import Front, Middleware, PolicyIsFixed
+from specfleet_vllm.policy import Mode, Policy
+
+
+def run(command: Any, args: Namespace, notes: Path) -> Failure | None:
+    """Returns when vLLM has ended, with the failure if nobody asked it to. A failed start raises."""
+    configure_logging_from_args(args)
+    arguments.keep_one_server(args)
+    api_keys = arguments.take_api_keys(args, os.environ)
+    token = arguments.take_control_token(os.environ)
+    control_token = Secrets(CONTROL_TOKEN_ENV, filter(None, [token]))
+    policy = arguments.starting_policy(os.environ)
+    command.validate(args)
+
+    draft_labels = _prepare_models(args)
+    setup = _set_up(args, policy or Policy())
+    channel = Channel.create(_policy_in_force(policy, setup))
+    if args.headless:
+        return _run_worker(command, args, token, notes)
+
+    def set_policy(policy: Policy) -> None:
+        if setup.fixed_because:
+            raise PolicyIsFixed(setup.fixed_because)
+        channel.write_policy(policy)
+
+    args.served_model_name = args.served_model_name or [args.model]  # Offline, vLLM would name it by its folder.
+    draft_labels = draft_labels if args.speculative_config else None
+    REGISTRY.register(PluginCollector(args.served_model_name[0], channel, setup, draft_labels))
+    if hasattr(args, "custom_histogram_buckets"):
+        args.custom_histogram_buckets = BUCKETS_S | (args.custom_histogram_buckets or {})
+    drain = Drain(stop=partial(signal.raise_signal, signal.SIGINT), limit_s=args.shutdown_timeout)
+    args.shutdown_timeout = 0
+    # vLLM applies this limit only to the workers of a model on several GPUs.
+    watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
+    return _serve(command, args, Front(api_keys, control_token, drain, set_policy, watch=watch), notes)
+
+
+def _prepare_models(args: Namespace) -> dict[str, str] | None:
+    """Sets the load format and completes the speculative config. Returns the labels of the draft model, if any."""
+    config = draft.speculative_config(args)
+    target = Checkpoint.of(args.model, args.revision, args)
+    checkpoint = draft.draft_checkpoint(config, args)
+    args.load_format = safe_load_format(args.load_format, [target, checkpoint] if checkpoint else [target])
+    if config is None:
+        return None
+    config = draft.fit_target(config, partial(draft.copies_state, args))
+    config = draft.complete(config, target, checkpoint, detect=partial(draft.ask_vllm, args))
+    args.speculative_config = config
+    if not config.get("method"):
+        raise StartupError('--speculative-config needs a draft in "model", or "method": "ngram"')
+    if checkpoint is None and config["method"] != "mtp":
+        return None
+    source = checkpoint or target
+    return {"model": source.name, "revision": source.revision or "", "quantization": "auto"}
+
+
+def _set_up(args: Namespace, policy: Policy) -> Setup:
+    try:
+        setup = set_up(args, policy, Path(vllm.__file__).parent)
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    if setup.fixed_because:
+        print(f"specfleet: K is fixed at {setup.largest_k}: {setup.fixed_because}", flush=True)
+    elif args.speculative_config:
+        print(f"specfleet: drafting by {args.speculative_config['method']}, up to K = {setup.largest_k}", flush=True)
+    return setup
+
+
+def _policy_in_force(given: Policy | None, setup: Setup) -> Policy:
+    if setup.fixed_because:
+        return Policy(Mode.FIXED, setup.largest_k, lookup=False)
+    return given or Policy(k=setup.largest_k)
+
+
+def _serve(command: Any, args: Namespace, front: Front, notes: Path) -> Failure | None:
+    Middleware.default_front = front
+    args.middleware = [*args.middleware, f"{Middleware.__module__}.{Middleware.__name__}"]  # The last is outermost.
+    try:
+        command.cmd(args)
+    except Exception as error:
+        if not front.has_served:
+            raise
+        return Failure(EXIT_CRASH, failures.diagnose(error, notes).cause)
+    if front.was_stopped:
+        return None
+    failure = failures.noted_failure(notes)  # vLLM returns as usual after its engine has died.
+    return Failure(EXIT_CRASH, f"while serving, {failure.cause if failure else failures.DIED_SILENTLY}")
+
+
+def _run_worker(command: Any, args: Namespace, control_token: str, notes: Path) -> Failure | None:
+    def run_vllm() -> None:
+        try:
+            command.cmd(args)
+        except Exception as error:
+            failures.note(error, notes)
+            raise
+
+    if args.nnodes == 1:  # A rank of data parallelism, which has no leader's store to watch.
+        command.cmd(args)
+        return None
+    if group.run_worker(run_vllm, group.Leader(args.master_addr, args.master_port, args.port, control_token)):
+        return None
+    return failures.noted_failure(notes) or Failure(EXIT_CRASH, failures.DIED_SILENTLY)

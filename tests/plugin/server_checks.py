@@ -1,0 +1,103 @@
+"""What the launcher must do on any build of vLLM. The server's model is named `chat`, and its largest K is 4."""
+
+import contextlib
+import json
+import re
+import subprocess
+
+import httpx
+
+from tests.support.waiting import eventually
+
+FLAGS = [
+    "--host=127.0.0.1",
+    "--enforce-eager",
+    "--dtype=float32",
+    "--kv-cache-memory-bytes=50000000",
+    "--block-size=32",
+]
+KEY = {"Authorization": "Bearer the-api-key"}
+TOKEN = {"Authorization": "Bearer the-control-token"}
+VARIABLES = {
+    "SPECFLEET_API_KEY": "the-api-key",
+    "SPECFLEET_CONTROL_TOKEN": "the-control-token",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+}
+"""The secrets, and the switches for the routes that change a server."""
+
+
+@contextlib.contextmanager
+def serving(command, variables, log, transport=None):
+    """Starts the launcher, and yields a client and the process once it is healthy."""
+    client = httpx.Client(base_url="http://127.0.0.1:8000", timeout=None, transport=transport)
+    with log.open("w") as file, client:
+        server = subprocess.Popen(command, env=variables | VARIABLES, stdout=file, stderr=file)
+        try:
+            eventually(lambda: is_healthy(client, server), timeout_s=500, explain=log.read_text, pause_s=1)
+            yield client, server
+        finally:
+            server.terminate()
+            print(log.read_text())
+    assert not re.search("the-api-key|the-control-token", log.read_text())
+
+
+def is_healthy(client, server):
+    assert server.poll() is None
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def check_routes(client):
+    paths = client.get("/openapi.json", headers=KEY).json()["paths"]
+    routes = {(method.upper(), path) for path, methods in paths.items() for method in methods}
+    assert {path for method, path in routes if client.request(method, path).status_code != 401} == {
+        "/health",
+        "/metrics",
+    }
+    closed = {path for method, path in routes if client.request(method, path, headers=KEY).status_code == 403}
+    assert closed >= {"/sleep", "/pause", "/collective_rpc", "/scale_elastic_ep", "/v1/load_lora_adapter"}
+    assert not {path for path in closed if re.search("completions|messages|responses|tokenize|models", path)}
+    assert client.post("/reset_prefix_cache", headers=TOKEN).is_success
+    assert client.get("/livez").is_success
+
+
+def check_policy(client):
+    assert 'specfleet_speculation_k{model_name="chat"} 4.0' in client.get("/metrics").text
+    assert client.put("/specfleet/policy", headers=TOKEN, json={"mode": "fixed", "k": 1}).status_code == 204
+    assert 'specfleet_speculation_k{model_name="chat"} 1.0' in client.get("/metrics").text
+
+
+def check_cache_scope(client):
+    def hits():
+        return float(re.search(r"^vllm:prefix_cache_hits_total\S* (.*)", client.get("/metrics").text, re.M)[1])
+
+    def is_cached(path, body):
+        before = hits()
+        assert client.post(path, headers=KEY, json={"model": "chat", **body}).is_success
+        return hits() > before
+
+    text = "A secret. " * 40
+    chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    bodies = {
+        "/v1/completions": lambda name: {"prompt": text, "max_tokens": 1, "user": name},
+        "/v1/chat/completions": lambda name: {**chat, "safety_identifier": name},
+        "/v1/responses": lambda name: {"input": text, "max_output_tokens": 1, "prompt_cache_key": name},
+        "/v1/messages": lambda name: {**chat, "metadata": {"user_id": name}},
+    }
+    for path, body in bodies.items():
+        assert [is_cached(path, body(name)) for name in ("ann", "bob", "ann")] == [False, False, True], path
+
+
+def check_drain(client, server, *, tokens):
+    body = {"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "temperature": 0}
+    body["stream_options"] = {"include_usage": True}
+    with client.stream("POST", "/v1/completions", headers=KEY, json=body) as reply:
+        server.terminate()
+        eventually(lambda: client.get("/health").status_code == 503)
+        refused = client.post("/v1/completions", headers=KEY, json=body)
+        assert (refused.status_code, refused.headers["connection"]) == (503, "close")
+        *_, usage, done = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+    assert (json.loads(usage)["usage"]["completion_tokens"], done) == (tokens, "[DONE]")

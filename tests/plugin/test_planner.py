@@ -1,0 +1,143 @@
+"""The choice of K, on simulated steps. The oracle is the same simulation at each fixed K."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+from specfleet_vllm.goodput import Drafter
+from specfleet_vllm.policy import Mode, Policy
+from tests.support.simulated_vllm import CPU, GPU, SimulatedVllm, fixed_throughput
+
+FALLBACK = Policy(k=0)
+PROBING = Policy(k=0, probe=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "requests", "acceptance"),
+    [(CPU, 1, 0.9), (CPU, 1, 0), (CPU, 4, 0.8), (CPU, 16, 0.8), (GPU, 1, 0.6), (GPU, 32, 0.8), (GPU, 32, 0)],
+)
+def test_goodput_is_near_that_of_the_best_fixed_k(device, requests, acceptance):
+    traffic = {"requests": requests, "acceptance": acceptance, "prompt": 4}
+    steps = max(100, 400 // requests)
+    best = max(fixed_throughput(device, k, steps, **traffic) for k in (0, 1, 2, 4, 8))
+    assert SimulatedVllm(device).run(steps, **traffic) > 0.93 * best
+
+
+def test_k_follows_the_load_and_the_traffic():
+    vllm = SimulatedVllm(CPU)
+
+    def settled_k(**traffic):
+        vllm.running.clear()
+        vllm.run(100, **traffic)
+        return fmean(vllm.lengths[-40:])
+
+    assert settled_k(requests=1, acceptance=0.95) > 4
+    assert settled_k(requests=32, acceptance=0.95) < 0.1
+    assert settled_k(requests=1, acceptance=0.95) > 4
+    assert settled_k(requests=1, acceptance=0) < 0.3
+    assert settled_k(requests=1, acceptance=0.95) > 4
+
+
+def test_a_machine_that_slows_down_does_not_change_k():
+    vllm = SimulatedVllm(CPU)
+    vllm.run(100, requests=1, acceptance=0.9)
+    vllm.device = replace(CPU, weights_s=2 * CPU.weights_s, token_s=2 * CPU.token_s, launch_s=2 * CPU.launch_s)
+    slowed = vllm.run(300, requests=1, acceptance=0.9)
+    assert slowed > 0.9 * fixed_throughput(vllm.device, 6, 300, requests=1, acceptance=0.9)
+
+
+@pytest.mark.parametrize(
+    ("policy", "lengths"),
+    [(Policy(k=2), {0, 1, 2}), (Policy(Mode.FIXED, 5), {5}), (Policy(Mode.FIXED, 32), {8}), (FALLBACK, {0})],
+)
+def test_the_policy_bounds_every_step(policy, lengths):
+    vllm = SimulatedVllm(CPU)
+    vllm.run(20, requests=1, acceptance=0.95)
+    vllm.run(60, requests=1, acceptance=0.95, policy=policy)
+    assert max(lengths) in vllm.lengths
+    assert set(vllm.lengths) <= lengths
+
+
+def test_in_fallback_the_draft_model_never_runs():
+    vllm = SimulatedVllm(CPU)
+    vllm.run(50, requests=4, acceptance=0.9, policy=FALLBACK)
+    stats = vllm.planner.stats
+    assert vllm.draft_s == 0
+    assert stats.plain_s == pytest.approx(stats.decode_s)
+    assert stats.decode_s > 0
+
+
+def test_a_head_runs_in_every_step_since_it_cannot_catch_up():
+    vllm = SimulatedVllm(GPU, Drafter.HEAD)
+    vllm.run(20, requests=4, acceptance=0.9, policy=FALLBACK)
+    vllm.run(20, requests=4, acceptance=0.9)
+    assert max(vllm.lengths) > 0
+    assert vllm.unsound_drafts == 0
+
+
+@pytest.mark.parametrize("prefix", [0, 64, 1600])
+def test_no_draft_is_verified_before_the_draft_has_caught_up(prefix):
+    """The long prefix is cached while the draft rests, and takes more than one pass to catch up on."""
+    vllm = SimulatedVllm(GPU)
+    for policy in [FALLBACK, Policy(Mode.FIXED, 3), PROBING, Policy(), FALLBACK, Policy(Mode.FIXED, 1)]:
+        vllm.run(15, requests=6, acceptance=0.9, policy=policy, prefix=prefix, reply=30)
+    assert vllm.planner.stats.trials > 100
+    assert vllm.unsound_drafts == 0
+
+
+def test_the_draft_does_not_read_a_cached_prefix_again_for_each_request():
+    def draft_s(prefix):
+        vllm = SimulatedVllm(CPU)
+        vllm.run(5, requests=4, acceptance=0.9, policy=FALLBACK, prefix=prefix, reply=10)
+        vllm.run(40, requests=4, acceptance=0.9, policy=Policy(Mode.FIXED, 2), prefix=prefix, reply=10)
+        return vllm.draft_s
+
+    # Of some 40 requests, only the one that filled the cache and the first that found it there need to.
+    assert 0.9 < (draft_s(640) - draft_s(0)) / CPU.pass_s(640, CPU.draft_share) < 2.2
+
+
+def test_a_draft_does_not_read_a_long_prompt_for_a_short_reply():
+    vllm = SimulatedVllm(CPU)
+    vllm.run(50, requests=1, acceptance=0.9)
+    vllm.running.clear()
+    traffic = {"requests": 1, "acceptance": 0.9, "prompt": 1000, "reply": 6}
+    assert vllm.run(100, **traffic) > 0.97 * fixed_throughput(CPU, 0, 100, **traffic)
+
+
+def test_a_useless_draft_soon_gives_the_operator_enough_trials_and_then_costs_little():
+    vllm = SimulatedVllm(CPU)
+    vllm.run(40, requests=1, acceptance=0)
+    assert vllm.planner.stats.trials >= 20
+    assert vllm.planner.stats.hits == 0
+    assert vllm.run(300, requests=1, acceptance=0) > 0.97 * fixed_throughput(CPU, 0, 300, requests=1, acceptance=0)
+
+
+def test_the_probe_notices_a_draft_that_has_become_good():
+    vllm = SimulatedVllm(CPU)
+    stats = vllm.planner.stats
+    vllm.run(200, requests=1, acceptance=0, policy=PROBING)
+    vllm.running.clear()
+    vllm.run(80, requests=1, acceptance=0.9, policy=PROBING)
+    assert stats.hits >= 16
+    assert vllm.lengths.count(0) > len(vllm.lengths) / 2
+    assert not any(stats.trials_per_position)
+
+
+def test_the_reported_speed_up_and_level_cost_are_near_the_true_ones():
+    traffic = {"requests": 2, "acceptance": 0.8, "prompt": 1}
+    vllm = SimulatedVllm(CPU)
+    true_speedup = vllm.run(400, **traffic) / fixed_throughput(CPU, 0, 400, **traffic)
+    stats = vllm.planner.stats
+    assert stats.plain_s / stats.decode_s == pytest.approx(true_speedup, rel=0.1)
+    assert stats.hits / stats.trials == pytest.approx(0.8, abs=0.04)
+    level_s = CPU.pass_s(2, CPU.draft_share) + CPU.pass_s(4) - CPU.pass_s(2)
+    assert stats.level_cost == pytest.approx(level_s / CPU.pass_s(2), rel=0.4)
+
+
+@pytest.mark.parametrize(("lookup", "drafts"), [(True, True), (False, False)])
+def test_n_grams_follow_lookup_and_are_no_trials_of_a_draft_model(lookup, drafts):
+    vllm = SimulatedVllm(CPU, Drafter.NGRAM)
+    vllm.run(40, requests=1, acceptance=0.9, policy=Policy(k=0, lookup=lookup))
+    assert any(vllm.lengths) == drafts
+    assert vllm.planner.stats.trials == 0
