@@ -135,7 +135,8 @@ def test_the_status_and_its_state_are_read_and_written_back_whole(stored):
     status = Status.model_validate(stored["resource"]["status"])
     assert status.to_manifest() == stored["resource"]["status"]
     state, damage = PolicyState.salvage(status, stored["nextPass"]["time"])
-    assert (state.to_manifest(), damage) == (stored["resource"]["status"]["state"], [])
+    read = state.model_dump(mode="json", by_alias=True, exclude_unset=True)  # less the keys that are new since
+    assert (read, damage) == (stored["resource"]["status"]["state"], [])
     assert PolicyState.load(Status(state=state.to_stored())) == state
 
 
@@ -145,7 +146,9 @@ def test_the_next_pass_builds_the_status_that_the_release_would_have(stored):
     # The release stored defaults too, and lacked the keys that only remember the spec.
     state = PolicyState.load(status)
     state = state.replace(target=None, fixed_draft=None, scale=state.scale.replace(unused_replicas=None))
-    assert status.to_manifest() | {"state": state.to_manifest()} == stored["nextPass"]["status"]
+    expected = stored["nextPass"]["status"]
+    assert state.to_stored() == PolicyState.model_validate(expected["state"]).to_stored()
+    assert status.to_manifest() | {"state": expected["state"]} == expected
 
 
 def test_each_key_of_the_state_has_a_value_other_than_its_default_in_some_resource():

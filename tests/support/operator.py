@@ -7,6 +7,7 @@ from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, SpeculationCounts
+from specfleet_operator.status.build import Outcome, build_status
 
 IDLE = ReplicaLoad(0, 0, 0)
 
@@ -42,13 +43,13 @@ class Fleet:
     def edit(self, **spec):
         self.fields |= spec
 
-    def run(self, passes, *pods, interval=5):
+    def run(self, passes, *pods, interval=5, **observed):
         """Returns the actions taken. The state goes through JSON each time, as it does through the status."""
         made = []
         for _ in range(passes):
             self.now += interval
-            observed = Observation(pods, alerts=self.alerts)
-            self.decision = decide(resource(**self.fields).spec, observed, self.state, self.now)
+            self.observed = Observation(pods, alerts=self.alerts, **observed)
+            self.decision = decide(resource(**self.fields).spec, self.observed, self.state, self.now)
             self.state = PolicyState.load(Status(state=json.loads(json.dumps(self.decision.state.to_stored()))))
             made += self.decision.changes
         self.changes += made
@@ -61,6 +62,13 @@ class Fleet:
     @property
     def replicas(self):
         return self.decision.replicas
+
+    def status(self):
+        """The status that the last pass would write."""
+        return build_status(resource(**self.fields), self.observed, self.decision, Outcome("engine:1"), now=self.now)
+
+    def condition(self, kind):
+        return next((condition for condition in self.status().conditions if condition.type == kind), None)
 
     def probers(self, *names):
         return [name for name in names if self.decision.policy_for(name).probe]

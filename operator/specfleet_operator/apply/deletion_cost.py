@@ -6,7 +6,9 @@ import math
 import time
 
 from specfleet_operator.kube.client import ApiError, KubeClient
+from specfleet_operator.kube.names import PLAIN_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation, Pod
+from specfleet_operator.policy.state import Decision
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _EPOCH_S = 1_700_000_000
@@ -17,11 +19,15 @@ _AT_ONCE = 16
 log = logging.getLogger(__name__)
 
 
-def pods_to_stop(observed: Observation, replicas: int) -> list[Pod]:
-    """The ready pods to stop. The ReplicaSet takes those that are not ready first, whatever their cost."""
-    if not 0 < replicas < (observed.requested_replicas or 0):
+def pods_to_stop(observed: Observation, replicas: int, key: str = "Deployment") -> list[Pod]:
+    """The ready pods to stop, so that the Deployment with this `child_key` has `replicas`.
+
+    The ReplicaSet takes those that are not ready first, whatever their cost.
+    """
+    if not 0 < replicas < observed.requested_of(key):
         return []
-    return sorted(observed.ready, key=_work)[: max(0, len(observed.ready) - replicas)]
+    ready = [pod for pod in observed.ready if pod.unloaded == (key == PLAIN_DEPLOYMENT)]
+    return sorted(ready, key=_work)[: max(0, len(ready) - replicas)]
 
 
 def _work(pod: Pod) -> tuple[float, float]:
@@ -30,7 +36,7 @@ def _work(pod: Pod) -> tuple[float, float]:
     return (load.running + load.waiting, load.kv_usage) if load else (math.inf, math.inf)
 
 
-async def set_deletion_costs(kube: KubeClient, namespace: str, observed: Observation, replicas: int) -> None:
+async def set_deletion_costs(kube: KubeClient, namespace: str, observed: Observation, decision: Decision) -> None:
     """Marks the pods to stop. Call it before the count is lowered.
 
     A failure costs only the order, since any pod drains before it stops.
@@ -47,4 +53,5 @@ async def set_deletion_costs(kube: KubeClient, namespace: str, observed: Observa
         except ApiError as error:
             log.warning("%s/%s: cannot set the pod's deletion cost: %s", namespace, pod.name, error)
 
-    await asyncio.gather(*map(mark, pods_to_stop(observed, replicas)))
+    counts = {"Deployment": decision.main_replicas, PLAIN_DEPLOYMENT: decision.plain_replicas or 0}
+    await asyncio.gather(*(mark(pod) for key, count in counts.items() for pod in pods_to_stop(observed, count, key)))

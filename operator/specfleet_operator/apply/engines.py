@@ -4,7 +4,9 @@ import asyncio
 
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import Decision
-from specfleet_operator.runtimes.specfleet import ControlClient, draft_worker_addresses
+from specfleet_operator.runtimes.base import Capability
+from specfleet_operator.runtimes.control import ControlClient, draft_worker_addresses
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 
 async def configure_engines(control: ControlClient, observed: Observation, decision: Decision) -> tuple[str, ...]:
@@ -14,9 +16,11 @@ async def configure_engines(control: ControlClient, observed: Observation, decis
     calls = []
     for pod, ip in pods:
         policy = decision.policy_for(pod.name)
-        if pod.reading.policy != policy:
-            calls.append((pod, "policy", control.set_policy(ip, observed.token, policy)))
+        if pod.takes_policy and pod.reading.policy != policy:
+            calls.append((pod, "policy", RUNTIMES[pod.runtime].send_policy(control, ip, observed.token, policy)))
     for pod, ip in pods:
+        if Capability.SWAP_DRAFT not in RUNTIMES[pod.runtime].capabilities:
+            continue
         if pod.name in decision.swaps:
             calls.append((pod, "draft", control.set_draft(ip, observed.token, decision.swaps[pod.name])))
         # An engine with a draft of its own takes no pool, and one of an older template may run another target.

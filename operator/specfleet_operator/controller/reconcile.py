@@ -24,7 +24,7 @@ from specfleet_operator.policy.state import Decision, PolicyState
 from specfleet_operator.render.children import render
 from specfleet_operator.render.images import ImagePolicy
 from specfleet_operator.render.pod import pod_settings
-from specfleet_operator.runtimes.specfleet import ControlClient
+from specfleet_operator.runtimes.control import ControlClient
 from specfleet_operator.status.build import Outcome, build_status
 from specfleet_operator.status.write import StatusWriter
 from specfleet_operator.validation.allowlist import Allowlist
@@ -84,16 +84,19 @@ class Reconciler:
             return Outcome()
         try:
             image = self._images.choose(deployment, observed)
+            gateway_image = self._images.choose_for_gateway(deployment, observed)
             check_spec(deployment.spec, self._allowlist)
-            children = render(deployment, decision, image, observed.token, observed=observed, now=now)
-            await set_deletion_costs(self._kube, deployment.metadata.namespace, observed, decision.replicas)
+            children = render(
+                deployment, decision, image, observed.token, gateway_image=gateway_image, observed=observed, now=now
+            )
+            await set_deletion_costs(self._kube, deployment.metadata.namespace, observed, decision)
             restored = await self._applier.apply(children, observed, existed=deployment.status.image is not None)
         finally:
             # Leaders of the last good spec need their workers, even while a new spec is refused.
             if await apply_worker_groups(self._kube, observed):
                 self.observer.invalidate()
         unreached = await configure_engines(self._control, observed, decision)
-        return Outcome(image, restored, unreached)
+        return Outcome(image, restored, unreached, gateway_image=gateway_image)
 
 
 def _with_state(deployment: SpeculativeDeployment, state: PolicyState) -> SpeculativeDeployment:

@@ -1,16 +1,22 @@
 """The names, labels and annotations of the objects that a resource owns: its children."""
 
-from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, GROUP, Spec
+from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, GROUP, RUNTIME_LABEL, RuntimeName, Spec
 from specfleet_operator.kube.manifests import Manifest, digest
 
 # The values of the component label.
 ENGINE = "engine"
 GATEWAY = "gateway"
 DRAFT = "draft"
+PLAIN = "plain"
+"""Only on the Deployment of the engines that run without their draft. Its pods are labelled as engines."""
 
 PDB = "PodDisruptionBudget"
 PODS_SERVICE = "pods/Service"
 """The `child_key` of the headless Service over the pods of every component."""
+PLAIN_DEPLOYMENT = f"{PLAIN}/Deployment"
+"""The `child_key` of the Deployment of the engines that run without their draft."""
+UNLOADED_LABELS = {f"{GROUP}/draft": "unloaded"}
+"""On the pods of that Deployment."""
 TOKEN_KEY = "token"
 """The key of the control token in the Secret."""
 POLICY_KEY = "policy"
@@ -24,6 +30,13 @@ MODEL_VARIABLE = "SPECFLEET_MODEL"
 SCRATCH_VOLUME = "scratch"
 SHM_VOLUME = "shm"
 CACHE_VOLUME = "model-cache"
+PLUGIN_VOLUME = "specfleet-plugin"
+PLUGIN_FOLDER = "/opt/specfleet"
+"""Where that volume is mounted. It holds the files that a runtime's image lacks."""
+PLUGIN = "plugin"
+"""The component of the ConfigMap behind that volume."""
+PLUGIN_CONFIG_MAP = f"{PLUGIN}/ConfigMap"
+"""Its `child_key`."""
 
 RENDERED_ANNOTATION = f"{GROUP}/rendered"
 """On every child: a digest of the manifest last applied. It tells a change of ours from somebody else's."""
@@ -68,14 +81,15 @@ def child_names(name: str) -> dict[str, str]:
 
 
 def component_child_names(name: str, component: str) -> dict[str, str]:
-    """The names of the gateway's or the draft pool's objects, by `child_key`."""
-    kinds = ("ServiceAccount", "Role", "RoleBinding", PDB) if component == GATEWAY else ()
-    return {f"{component}/{kind}": f"{name}-{component}" for kind in (*kinds, "Deployment")}
+    """The names of an optional component's objects, by `child_key`."""
+    other_kinds = {GATEWAY: ("ServiceAccount", "Role", "RoleBinding", PDB, "Deployment"), PLUGIN: ("ConfigMap",)}
+    return {f"{component}/{kind}": f"{name}-{component}" for kind in other_kinds.get(component, ("Deployment",))}
 
 
 def optional_components(spec: Spec) -> list[str]:
     """The components that the spec asks for beside the engines."""
-    return [component for component, wanted in ((GATEWAY, spec.gateway), (DRAFT, spec.pool)) if wanted]
+    wanted = {GATEWAY: spec.gateway, DRAFT: spec.pool, PLUGIN: spec.runtime is RuntimeName.VLLM}
+    return [component for component in wanted if wanted[component]]
 
 
 def child_key(child: Manifest) -> str:
@@ -91,6 +105,11 @@ def kind_of(key: str) -> str:
 
 def labels(name: str, component: str = ENGINE) -> dict[str, str]:
     return {DEPLOYMENT_LABEL: name, COMPONENT_LABEL: component}
+
+
+def runtime_labels(runtime: RuntimeName) -> dict[str, str]:
+    """The labels from which `RuntimeName.of_pod` reads a pod's runtime. They are in no selector."""
+    return {} if runtime is RuntimeName.SPECFLEET else {RUNTIME_LABEL: runtime.label}
 
 
 def selector(name: str, component: str = ENGINE) -> str:

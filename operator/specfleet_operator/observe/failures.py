@@ -1,5 +1,6 @@
 """Reads from a pod's status why it does not become ready, and whether that may pass."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -31,6 +32,8 @@ _SHORT_OF_MEMORY = {
 """By component: what to call it, and the remedy when it is OOMKilled."""
 _DOWNLOAD_FAILED = "cannot download model"
 """How an engine's error begins if it does not know why a download failed, so that it may well work the next time."""
+_UNKNOWN_FAMILY = " has model_type = "
+"""Is in the bundled engine's error for an architecture that it does not implement."""
 _CRASH_RESTARTS = 2
 """The restarts after which a crash is lasting. A single one, such as a kill from outside, heals by itself."""
 _RETRY_MARGIN_S = 60
@@ -92,6 +95,12 @@ def _last_line(ended: Manifest) -> str:
     return str(ended.get("message", "")).strip().rpartition("\n")[2]
 
 
+def _error_line(ended: Manifest) -> str:
+    """The cause in our last `error:` line, or else the last line. A child process may print after its parent."""
+    causes: list[str] = re.findall(r"^error: (.*)", ended.get("message", ""), re.MULTILINE)
+    return causes[-1].strip() if causes else _last_line(ended)
+
+
 def _waiting_failure(container: Manifest, prefix: str = "") -> Cause | None:
     waiting = container.get("state", {}).get("waiting", {})
     if waiting.get("reason") not in _WAITING:
@@ -119,14 +128,13 @@ def _main_failure(container: Manifest, component: str) -> Cause | None:
     if ended.get("reason") == "OOMKilled":
         return Cause("OutOfMemory", f"the {who} was OOMKilled; {remedy}")
     if ended["exitCode"] in (EXIT_CANNOT_START, EXIT_TRY_AGAIN):
-        _, found, cause = f"\n{ended.get('message', '').strip()}".rpartition("\nerror: ")
-        if not found:
-            cause = _last_line(ended) or "see the pod's log"
+        cause = _error_line(ended) or "see the pod's log"
         if ended["exitCode"] == EXIT_TRY_AGAIN or cause.startswith(_DOWNLOAD_FAILED):
             return Setback("DownloadFailed", cause[:_MESSAGE_LIMIT])
-        return Cause("EngineCannotStart", cause[:_MESSAGE_LIMIT])
+        remedy = "; runtime: vLLM serves many more" if _UNKNOWN_FAMILY in cause else ""
+        return Cause("EngineCannotStart", cause[:_MESSAGE_LIMIT] + remedy)
     if container.get("restartCount", 0) >= _CRASH_RESTARTS:
-        message = f"the {who} exited with {ended['exitCode']}: {_last_line(ended) or 'see its log'}"
+        message = f"the {who} exited with {ended['exitCode']}: {_error_line(ended) or 'see its log'}"
         return Cause("EngineCrashing", message[:_MESSAGE_LIMIT]) if ended["exitCode"] else None
     return None
 

@@ -16,6 +16,8 @@ from specfleet_operator.kube.names import (
     ENGINE,
     GATEWAY,
     PDB,
+    PLAIN,
+    PLAIN_DEPLOYMENT,
     TOKEN_KEY,
     child_names,
     component_child_names,
@@ -29,6 +31,8 @@ from specfleet_operator.observe.pods import owned_pods
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.observe.worker_groups import find_groups, with_workers
+from specfleet_operator.runtimes.base import Capability
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 _MAX_AGE_S = 30
 """Bounds the harm of a change that no watch reports: a Secret's, a foreign PDB's, or one in a watch's gap."""
@@ -90,8 +94,12 @@ class Observer:
         # The Deployment of a component that has left the spec is read too, so that it can be deleted.
         so_far = Observation(children=existing)
         optional = {f"{component}/Deployment": f"{name}-{component}" for component in (GATEWAY, DRAFT)}
-        removed = {key: child for key, child in optional.items() if key not in names and so_far.made_before(key)}
-        existing |= await self._fetch(namespace, removed)
+        extra = {key: child for key, child in optional.items() if key not in names and so_far.made_before(key)}
+        # The plain Deployment's pods may be all that serve, so it is looked for even if the main one's list is lost.
+        unloads = Capability.UNLOAD_DRAFT in RUNTIMES[deployment.spec.runtime].capabilities
+        if unloads or so_far.made_before(PLAIN_DEPLOYMENT):
+            extra[PLAIN_DEPLOYMENT] = f"{name}-{PLAIN}"
+        existing |= await self._fetch(namespace, extra)
         ours = {key: child for key, child in existing.items() if controller_uid(child) == deployment.metadata.uid}
         foreign = tuple(
             f"{kind_of(key)} {names[key]}" for key in names if key in existing and key not in ours and key != PDB
@@ -107,13 +115,15 @@ class Observer:
             token=_control_token(ours.get("Secret", {})),
             other_pdb=any(pdb_covers(pdb, pod_labels) for pdb in other_pdbs),
             other_gateway_pdb=any(pdb_covers(pdb, labels(name, GATEWAY)) for pdb in other_pdbs),
+            plain_name_taken=PLAIN_DEPLOYMENT in existing and PLAIN_DEPLOYMENT not in ours,
             pdb_name_taken=PDB in existing and PDB not in ours,
             gateways=gateways,
             stopping_gateways=stopping_gateways,
             draft_workers=draft_workers,
             platform=await read_platform(self._kube, deployment),
         )
-        return await self._with_engines(deployment, observed, settings_digest) if "Deployment" in ours else observed
+        has_engines = "Deployment" in ours or PLAIN_DEPLOYMENT in ours
+        return await self._with_engines(deployment, observed, settings_digest) if has_engines else observed
 
     async def _fetch(self, namespace: str, names: dict[str, str]) -> dict[str, Manifest]:
         found = await asyncio.gather(*(self._kube.get(kind_of(key), namespace, name) for key, name in names.items()))
@@ -140,10 +150,15 @@ class Observer:
     async def _with_engines(
         self, deployment: SpeculativeDeployment, observed: Observation, settings_digest: str
     ) -> Observation:
-        live = observed.children["Deployment"]
+        main = observed.children.get("Deployment")
+        plain = observed.children.get(PLAIN_DEPLOYMENT)
         groups = []
         labelled, replica_sets = await self._list(deployment, ENGINE, "Pod", "ReplicaSet")
-        pods = owned_pods(live, replica_sets, labelled, settings_digest)
+        pods = owned_pods(main, replica_sets, labelled, settings_digest) if main else []
+        if plain:
+            pods += [replace(pod, unloaded=True) for pod in owned_pods(plain, replica_sets, labelled, settings_digest)]
+            stopping = owned_pods(plain, replica_sets, labelled, None, stopping=True)
+            observed = replace(observed, unloaded_pods_stop=bool(stopping))
         if any(pod.leads for pod in pods):
             groups = find_groups(pods, labelled, replica_sets, *await self._list(deployment, ENGINE, "StatefulSet"))
             by_leader = {group.leader["metadata"]["uid"]: group for group in groups}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from specfleet_api.kube.owners import controller_uid, is_owner_chain
-from specfleet_api.resource import LEADER, ROLE_LABEL
+from specfleet_api.resource import LEADER, ROLE_LABEL, RuntimeName
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
 from specfleet_operator.kube.names import NODES_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.failures import container_failure, epoch_s, eviction_before, main_container
@@ -80,6 +80,7 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
         placement=digest([pod["spec"].get("nodeSelector"), pod["spec"].get("affinity", {}).get("nodeAffinity")]),
         leads=pod["metadata"].get("labels", {}).get(ROLE_LABEL) == LEADER,
         nodes=int(annotation(pod, NODES_ANNOTATION) or 1),
+        runtime=RuntimeName.of_pod(pod["metadata"].get("labels", {})),
     )
 
 

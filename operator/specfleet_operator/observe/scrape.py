@@ -12,8 +12,9 @@ from yarl import URL
 
 from specfleet_api.settings import HTTP_PORT
 from specfleet_operator.observe.snapshot import GatewayStats, Pod
+from specfleet_operator.runtimes.pages import parse_gateway
 from specfleet_operator.runtimes.reading import GatewayReading, Reading, SpeculationCounts, Traffic
-from specfleet_operator.runtimes.specfleet import parse, parse_gateway
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 _PAGE_LIMIT_BYTES = 1 << 20
 
@@ -54,7 +55,7 @@ class Scraper:
             return pod
         try:
             async with asyncio.timeout(self._timeout_s):
-                reading = self._growth(pod, parse(await self._fetch(pod.ip)))
+                reading = self._growth(pod, RUNTIMES[pod.runtime].parse(await self._fetch(pod.ip)))
         except TimeoutError:
             reading = Reading(problem=f"/metrics did not answer in {self._timeout_s:g} s")
         except (aiohttp.ClientError, ValueError) as error:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from specfleet_api.resource import Alert
+from specfleet_api.resource import Alert, RuntimeName
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import Manifest
-from specfleet_operator.kube.names import CHILDREN_ANNOTATION, NODES_ANNOTATION
+from specfleet_operator.kube.names import CHILDREN_ANNOTATION, NODES_ANNOTATION, PLAIN_DEPLOYMENT
 from specfleet_operator.kube.platform import Platform
 from specfleet_operator.runtimes.reading import Reading
 
@@ -60,6 +60,13 @@ class Pod:
     """The workers that its group needs and that are not ready."""
     nodes: int = 1
     """The pods in its group."""
+    runtime: RuntimeName = RuntimeName.SPECFLEET
+    unloaded: bool = False
+    """Whether it is of the plain Deployment, and so was started without the draft."""
+
+    @property
+    def takes_policy(self) -> bool:
+        return not self.unloaded and self.reading.fixed_because is None
 
 
 @dataclass(frozen=True)
@@ -96,9 +103,13 @@ class Observation:
     """Whether somebody else's PodDisruptionBudget covers the pods."""
     pdb_name_taken: bool = False
     """Whether somebody else's PodDisruptionBudget has the name of ours, and so stands in for it."""
+    plain_name_taken: bool = False
+    """Whether somebody else's Deployment has the name of the plain one, so that the draft cannot be unloaded."""
     groups: tuple[WorkerGroup, ...] = ()
     has_workers: bool = False
     """Whether any worker pod exists. Those of a leader that is stopping count too."""
+    unloaded_pods_stop: bool = False
+    """Whether any pod of the plain Deployment is stopping."""
     gateways: tuple[Pod, ...] = ()
     stopping_gateways: tuple[Pod, ...] = ()
     draft_workers: tuple[Pod, ...] = ()
@@ -110,6 +121,16 @@ class Observation:
     def ready(self) -> list[Pod]:
         return [pod for pod in self.pods if pod.ready]
 
+    @property
+    def drafting(self) -> list[Pod]:
+        """The ready pods whose measurements are those of the spec's draft. An older template may have other models."""
+        return [pod for pod in self.ready if pod.current and not pod.unloaded]
+
+    @property
+    def fixed_k_pods(self) -> list[Pod]:
+        """Those of `drafting` that serve at the K that they started with, whatever the policy is."""
+        return [pod for pod in self.drafting if pod.reading.fixed_because is not None]
+
     def made_before(self, key: str) -> bool:
         """Whether the last apply made the child with this `child_key`. If not, its absence is no deletion."""
         annotations = self.children.get("Deployment", {}).get("metadata", {}).get("annotations", {})
@@ -117,5 +138,11 @@ class Observation:
 
     @property
     def requested_replicas(self) -> int | None:
-        """The replicas in the engines' Deployment, if it exists."""
-        return int(self.children["Deployment"]["spec"]["replicas"]) if "Deployment" in self.children else None
+        """The replicas in the engines' Deployments, if the main one exists."""
+        if "Deployment" not in self.children:
+            return None
+        return self.requested_of("Deployment") + self.requested_of(PLAIN_DEPLOYMENT)
+
+    def requested_of(self, key: str) -> int:
+        """The replicas in the Deployment with this `child_key`. 0 if there is none."""
+        return int(self.children[key]["spec"]["replicas"]) if key in self.children else 0

@@ -5,10 +5,12 @@ from itertools import zip_longest
 from statistics import fmean
 
 from specfleet_api.policy import Policy
-from specfleet_api.resource import Spec
+from specfleet_api.resource import RuntimeName, Spec
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import AcceptanceStats, Trend
+from specfleet_operator.runtimes.base import Capability
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 HALF_LIFE_S = 4
 """The half-life of the counts in `AcceptanceStats`."""
@@ -17,7 +19,7 @@ MIN_TRIALS = 64
 COLLAPSE_DROP = 0.5
 """A fall in acceptance this large is new traffic and not noise, so the older counts are dropped."""
 COLLAPSE_TRIALS = 16
-"""The fewest new trials that can show such a fall."""
+"""The fewest new trials that can show such a fall. Where trials are sparse, so few may also decide a fallback."""
 TREND_HALF_LIFE_S = 20
 """The half-life of the counts in `Trend`."""
 TREND_TRIALS = 400
@@ -26,14 +28,16 @@ _LEAST_DECODE_S = 1e-9
 """No step is shorter, and a ratio over less could overflow."""
 
 
-def update_acceptance(spec: Spec, observed: Observation, stats: AcceptanceStats, now: float) -> AcceptanceStats:
-    """Adds this pass's counts to the decayed older ones. A new target or draft starts from none."""
+def update_acceptance(
+    spec: Spec, observed: Observation, stats: AcceptanceStats, *, in_fallback: bool, now: float
+) -> AcceptanceStats:
+    """Adds this pass's counts to the decayed older ones. A new target, draft or runtime starts from none."""
     draft = spec.draft and spec.draft.model_copy(update={"pool": None}).to_manifest()
-    models = digest([spec.target.model, spec.target.revision, draft])
+    runtime = [] if spec.runtime is RuntimeName.SPECFLEET else [spec.runtime]  # stored digests leave the default out
+    models = digest([spec.target.model, spec.target.revision, draft, *runtime])
     if models != stats.models:
         stats = AcceptanceStats(models=models)
-    # A pod of an older template may run other models.
-    counts = [pod.reading.work for pod in observed.ready if pod.current and pod.reading.work]
+    counts = [pod.reading.work for pod in observed.drafting if pod.reading.work]
 
     trials = sum(each.trials for each in counts)
     if trials:
@@ -42,11 +46,35 @@ def update_acceptance(spec: Spec, observed: Observation, stats: AcceptanceStats,
         stats = stats.replace(
             trials=round(kept * stats.trials + trials, 3), hits=round(kept * stats.hits + hits, 3), tried_at=now
         )
+        if _has_sparse_trials(spec):
+            stats = stats.replace(streak_trials=stats.streak_trials + trials, streak_hits=stats.streak_hits + hits)
+            stats = _judge_streak(spec, stats, in_fallback)
     decode_s = sum(each.decode_s for each in counts)
     if decode_s:
         kept = decay(now - stats.decoded_at)
         plain_s = kept * stats.plain_s + sum(each.plain_s for each in counts)
         stats = stats.replace(decode_s=kept * stats.decode_s + decode_s, plain_s=plain_s, decoded_at=now)
+    return stats
+
+
+def _has_sparse_trials(spec: Spec) -> bool:
+    return Capability.DENSE_TRIALS not in RUNTIMES[spec.runtime].capabilities
+
+
+def _judge_streak(spec: Spec, stats: AcceptanceStats, in_fallback: bool) -> AcceptanceStats:
+    """Lets the latest trials replace the older ones once they clearly lie on the other side of `fallbackBelow`.
+
+    This is a CUSUM test. At a few trials a pass, the older ones would otherwise take minutes to be outweighed.
+    """
+    threshold = spec.speculation.fallback_below
+    side = 1 if in_fallback else -1
+    lead = side * (stats.streak_hits / stats.streak_trials - threshold)
+    rate = decisive_rate(spec, stats)
+    ended = stats.replace(streak_trials=0, streak_hits=0)
+    if lead <= uncertainty(threshold, MIN_TRIALS) or (rate is not None and side * (rate - threshold) > 0):
+        return ended
+    if stats.streak_trials >= COLLAPSE_TRIALS and lead > uncertainty(threshold, stats.streak_trials):
+        return ended.replace(trials=stats.streak_trials, hits=stats.streak_hits)
     return stats
 
 
@@ -68,7 +96,7 @@ def update_trend(observed: Observation, trend: Trend, k: int, now: float) -> Tre
     """Adds the counts of the pods that run at `k`. Counts and speed-up depend on K, so a new K starts from none."""
     if k != trend.k:
         trend = Trend(k=k)
-    readings = [pod.reading for pod in observed.ready if pod.current and (pod.reading.policy or Policy(k=k)).k == k]
+    readings = [pod.reading for pod in observed.drafting if (pod.reading.policy or Policy(k=k)).k == k]
     counts = [reading.work for reading in readings if reading.work]
     trials = sum(each.trials for each in counts)
     decode_s = sum(each.decode_s for each in counts)
@@ -104,6 +132,15 @@ def acceptance_rate(stats: AcceptanceStats | Trend) -> float | None:
     return min(1, stats.hits / stats.trials) if stats.trials >= MIN_TRIALS else None
 
 
+def decisive_rate(spec: Spec, stats: AcceptanceStats) -> float | None:
+    """The acceptance rate. Where trials are sparse, a small sample counts too if it is clear of `fallbackBelow`."""
+    if not (_has_sparse_trials(spec) and COLLAPSE_TRIALS <= stats.trials < MIN_TRIALS):
+        return acceptance_rate(stats)
+    threshold = spec.speculation.fallback_below
+    rate = min(1, stats.hits / stats.trials)
+    return rate if abs(rate - threshold) > uncertainty(threshold, stats.trials) else None
+
+
 def uncertainty(rate: float, trials: float) -> float:
     """Two standard errors of a rate that was measured on so many trials."""
     return 2 * math.sqrt(rate * (1 - rate) / trials)
@@ -115,8 +152,8 @@ def measured_speedup(stats: AcceptanceStats | Trend) -> float | None:
 
 
 def level_cost(observed: Observation) -> float | None:
-    """The mean, over the current pods, of what one more draft level adds to a step as a share of a plain step."""
-    costs = [pod.reading.level_cost for pod in observed.ready if pod.current and pod.reading.level_cost is not None]
+    """The mean, over the drafting pods, of what one more draft level adds to a step as a share of a plain step."""
+    costs = [pod.reading.level_cost for pod in observed.drafting if pod.reading.level_cost is not None]
     return fmean(costs) if costs else None
 
 

@@ -55,7 +55,7 @@ def _set_bounds(
     changes = []
     for key, alert in firing.items():
         known = state.effects.get(key)
-        obstacle = _why_ineffective(spec, alert.action)
+        obstacle = _why_ineffective(spec, observed, alert.action)
         # An alert that has been answered is looked at again only if it could not act then, and can now.
         if known and (known.bound is not None or obstacle or spec.control is not Control.ACTIVE):
             continue
@@ -83,7 +83,7 @@ def _lift_bounds(
     resolved = {alert.fingerprint for alert in observed.alerts if alert.resolved}
     changes = []
     for key, effect in state.effects.items():
-        obstacle = _why_ineffective(spec, effect.action)
+        obstacle = _why_ineffective(spec, observed, effect.action)
         if key in firing and (effect.bound is None or not obstacle):
             continue
         before = state
@@ -99,12 +99,12 @@ def _lift_bounds(
     return state, changes
 
 
-def _why_ineffective(spec: Spec, action: AlertAction) -> str | None:
-    """What in the spec keeps this action from having an effect, if anything."""
+def _why_ineffective(spec: Spec, observed: Observation, action: AlertAction) -> str | None:
+    """What keeps this action from having an effect, if anything."""
     if action is AlertAction.SCALE_UP:
         return None if spec.autoscaling else "autoscaling is not set"
     if adapts(spec):
-        return None
+        return "the pods serve at a fixed K" if observed.fixed_k_pods else None
     return f"speculation.mode is {spec.speculation.mode}" if spec.draft else "the spec names no draft model"
 
 

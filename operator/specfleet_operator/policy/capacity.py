@@ -5,11 +5,18 @@ Near saturation, latency gives little warning, so scale-down relies on what was 
 
 from typing import Any
 
-from specfleet_api.resource import Spec
+from specfleet_api.resource import RuntimeName, Spec
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.policy.acceptance import acceptance_rate
 from specfleet_operator.policy.demand import SLO_AIM, Demand
-from specfleet_operator.policy.state import AcceptanceStats, Capacity, FallbackCause, KState, ScaleState, TrafficStats
+from specfleet_operator.policy.state import (
+    AcceptanceStats,
+    Capacity,
+    FallbackCause,
+    PolicyState,
+    ScaleState,
+    TrafficStats,
+)
 from specfleet_operator.policy.traffic import backlog_growing, backlog_shrinking, objectives, tokens_per_replica_s
 
 ACCEPTANCE_STEP = 0.25
@@ -24,15 +31,18 @@ _FLEET_SETTINGS: dict[str, Any] = {
     "replicas": True,
     "rollout": True,
     "gateway": {"replicas"},
+    "speculation": {"unload_after"},
 }
 """The fields of the spec that do not affect one replica's capacity. A change to any other discards what was learnt."""
 
 
-def follow_regime(spec: Spec, stats: AcceptanceStats, k_state: KState, scale: ScaleState, *, now: float) -> ScaleState:
+def follow_regime(spec: Spec, stats: AcceptanceStats, state: PolicyState, now: float) -> ScaleState:
     """Sets the present regime, and forgets the capacities that no longer hold."""
+    scale = state.scale
+    k_state = state.depth
     if not objectives(spec):
         return scale.replace(basis="", capacities={}, regime=0)
-    basis = digest(spec.model_dump(mode="json", exclude=_FLEET_SETTINGS))
+    basis = _basis(spec, state.unload.active)
     if basis != scale.basis:
         scale = scale.without_timers().replace(basis=basis, capacities={}, regime_at=now)
     # Where a draft gains nothing the engines leave it out by themselves, so that fallback changes no capacity.
@@ -45,6 +55,14 @@ def follow_regime(spec: Spec, stats: AcceptanceStats, k_state: KState, scale: Sc
         for key, known in scale.capacities.items()
     }
     return scale.replace(regime=regime, regime_at=regime_at, capacities=capacities)
+
+
+def _basis(spec: Spec, unloaded: bool) -> str:
+    """A digest of what a replica's capacity depends on. One without the draft has more room for requests."""
+    settings = spec.model_dump(mode="json", exclude=_FLEET_SETTINGS)
+    if spec.runtime is RuntimeName.SPECFLEET:  # it takes none of these, and stored digests leave them out
+        del settings["runtime"], settings["vllm"], settings["target"]["pipeline_parallel"]
+    return digest(settings | {"draft": None} if unloaded else settings)
 
 
 def learn_capacity(demand: Demand, traffic: TrafficStats, scale: ScaleState, now: float) -> ScaleState:

@@ -3,7 +3,7 @@
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.resource import Control, Spec
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy import alerts, capacity, draft_swap, model_changes, rollout, scale, speculation_k
+from specfleet_operator.policy import alerts, capacity, draft_swap, model_changes, rollout, scale, speculation_k, unload
 from specfleet_operator.policy.acceptance import update_acceptance, update_trend
 from specfleet_operator.policy.state import Change, Decision, KState, PolicyState, ScaleState
 from specfleet_operator.policy.traffic import update_traffic
@@ -27,22 +27,25 @@ def decide(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     tune = _act if spec.control is Control.ACTIVE else _advise
     state, tuned = tune(serving_spec, observed, state, now)
     k_state = speculation_k.choose_prober(serving_spec, observed, state.evidence, state.depth, now=now)
-    return _decision(spec, observed, state.replace(depth=k_state), [rolled, swapped, *demanded, *alerted, *tuned])
+    unload_state, unloaded = unload.follow(serving_spec, observed, state, now)
+    state = state.replace(depth=k_state, unload=unload_state)
+    return _decision(spec, observed, state, [rolled, swapped, *demanded, *alerted, *tuned, unloaded])
 
 
 def hold(spec: Spec, observed: Observation, state: PolicyState, now: float) -> Decision:
     """Keeps measuring and changes nothing. No delay runs meanwhile, since nobody checks that its cause lasts."""
     k_state = state.depth.replace(off_since=None, turning=None)
-    state = state.replace(depth=k_state, scale=state.scale.without_timers().replace(floor_met_at=None))
+    scale_state = state.scale.without_timers().replace(floor_met_at=None)
+    state = state.replace(depth=k_state, scale=scale_state, unload=state.unload.replace(since=None))
     return _decision(spec, observed, _measure(draft_swap.in_force(spec, state.swap), observed, state, now), [])
 
 
 def _measure(spec: Spec, observed: Observation, state: PolicyState, now: float) -> PolicyState:
-    stats = update_acceptance(spec, observed, state.evidence, now)
+    stats = update_acceptance(spec, observed, state.evidence, in_fallback=state.depth.k == 0, now=now)
     return state.replace(
         evidence=stats.replace(trend=update_trend(observed, stats.trend, state.depth.in_force, now)),
         flow=update_traffic(spec, observed, state.flow, now),
-        scale=capacity.follow_regime(spec, stats, state.depth, state.scale, now=now),
+        scale=capacity.follow_regime(spec, stats, state, now),
     )
 
 
@@ -50,11 +53,12 @@ def _follow_spec(
     spec: Spec, observed: Observation, state: PolicyState, now: float
 ) -> tuple[PolicyState, list[Change | None]]:
     """Makes the changes that the spec demands, whatever the measurements are."""
-    new_k_state, set_k = speculation_k.follow_spec(spec, state.evidence, state.depth)
+    new_k_state, set_k = speculation_k.follow_spec(spec, observed, state.evidence, state.depth)
     new_scale, scaled = scale.follow_spec(spec, observed, state.scale, now)
     new_scale, ignored = scale.notice_unused_replicas(spec, new_scale)
     replicas = new_scale.replicas or 0
-    making_room, made_room = rollout.make_room(spec, observed, state.making_room, replicas=replicas, now=now)
+    rolling = unload.as_rollout(observed, state.unload, replicas)
+    making_room, made_room = rollout.make_room(spec, rolling, state.making_room, replicas=replicas, now=now)
     return state.replace(depth=new_k_state, scale=new_scale, making_room=making_room), [
         set_k,
         scaled,
@@ -66,7 +70,7 @@ def _follow_spec(
 def _act(spec: Spec, observed: Observation, state: PolicyState, now: float) -> tuple[PolicyState, list[Change | None]]:
     """Moves K and the replicas as the measurements suggest."""
     new_k_state, tuned = speculation_k.tune(spec, observed, state.evidence, state.depth, now=now)
-    new_scale, scaled = scale.tune(spec, observed, state.scale, state.flow, now=now)
+    new_scale, scaled = _tune_replicas(spec, observed, state, now)
     return state.replace(depth=new_k_state.replace(advised=None), scale=new_scale.replace(advised=None)), [
         tuned,
         scaled,
@@ -78,7 +82,7 @@ def _advise(
 ) -> tuple[PolicyState, list[Change | None]]:
     """Runs the same rules as `_act`, keeps K and the replicas as they are, and gives each piece of advice once."""
     k_state, tuned = speculation_k.tune(spec, observed, state.evidence, state.depth, now=now)
-    scale_state, scaled = scale.tune(spec, observed, state.scale, state.flow, now=now)
+    scale_state, scaled = _tune_replicas(spec, observed, state, now)
     advice = []
     if k_state.k != state.depth.k:
         wanted = k_state.k
@@ -96,6 +100,14 @@ def _advise(
     return state.replace(depth=k_state, scale=scale_state), changes
 
 
+def _tune_replicas(
+    spec: Spec, observed: Observation, state: PolicyState, now: float
+) -> tuple[ScaleState, Change | None]:
+    """No capacity is learnt while replicas lose or regain the draft, as in any rollout."""
+    rolling = unload.as_rollout(observed, state.unload, state.scale.replicas or 0)
+    return scale.tune(spec, rolling, state.scale, state.flow, now=now)
+
+
 def _already_advised(state: KState | ScaleState, present: int, wanted: int, now: float) -> bool:
     if state.advised is None or now - state.advised_at > ADVICE_LASTS_S:
         return False
@@ -105,12 +117,19 @@ def _already_advised(state: KState | ScaleState, present: int, wanted: int, now:
 
 
 def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: list[Change | None]) -> Decision:
+    replicas = spec.replicas if state.scale.replicas is None else state.scale.replicas
+    max_unavailable = 1 if state.making_room else spec.rollout.max_unavailable
+    main, plain = unload.split_replicas(
+        spec, observed, state.unload, replicas=replicas, max_unavailable=max_unavailable
+    )
     return Decision(
         state=state,
         policy=Policy(Mode(spec.speculation.mode.lower()), state.depth.in_force, lookup=spec.speculation.lookup),
-        replicas=spec.replicas if state.scale.replicas is None else state.scale.replicas,
-        max_unavailable=1 if state.making_room else spec.rollout.max_unavailable,
+        replicas=replicas,
+        max_unavailable=max_unavailable,
         changes=tuple(filter(None, changes)),
         limit=scale.limit(spec, observed, state.scale, state.flow),
         swaps=draft_swap.swap_requests(spec, observed, state.swap),
+        plain_replicas=plain,
+        displaced_replicas=replicas - main,
     )

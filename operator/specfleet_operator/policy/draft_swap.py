@@ -113,8 +113,14 @@ def verdict(spec: Spec, observed: Observation, swap: SwapState) -> tuple[bool | 
         attempt = pod.reading.attempt
         if attempt and attempt.draft == wanted and attempt.error:
             return False, Cause("DraftRefused", f"pod {pod.name} cannot use {wanted}: {attempt.error}")
+    unloaded = sum(pod.unloaded for pod in observed.ready)
+    if unloaded:
+        return False, Cause("Unloaded", f"{unloaded} of {len(observed.ready)} replicas run without {wanted}")
     if not pods:
         return None, Cause("NoReadyReplica", f"no pod has loaded {wanted} yet")
+    older = sum(not pod.current and _has_another(pod, wanted) for pod in observed.ready)
+    if older and not spec.swappable:
+        return False, Cause("RollingOut", f"{older} of {len(observed.ready)} replicas have another draft than {wanted}")
     behind = sum(_can_swap(pod) and pod.reading.draft != wanted for pod in pods)
     if spec.swappable and (behind or spec.swappable != swap.serving):
         return False, Cause("Swapping", f"{behind or len(pods)} of {len(pods)} replicas have yet to load {wanted}")
@@ -140,6 +146,11 @@ def _pool_verdict(wanted: DraftChoice, replicas: int, observed: Observation) -> 
 
 def _current_ready_pods(observed: Observation) -> list[Pod]:
     return [pod for pod in observed.ready if pod.current]
+
+
+def _has_another(pod: Pod, wanted: DraftChoice) -> bool:
+    draft = pod.reading.draft
+    return draft is not None and (draft.model, draft.revision) != (wanted.model, wanted.revision)
 
 
 def _can_swap(pod: Pod) -> bool:

@@ -8,14 +8,16 @@ from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.acceptance import (
     COLLAPSE_TRIALS,
     MIN_TRIALS,
-    acceptance_rate,
+    decisive_rate,
     kv_usage,
     measured_speedup,
     uncertainty,
 )
 from specfleet_operator.policy.demand import GROW_ABOVE
 from specfleet_operator.policy.state import AcceptanceStats, FallbackCause, KState
+from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.reading import Reading
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 RECOVERY_MARGIN = 0.05
 """How far above `fallbackBelow` acceptance must be to resume, so that K does not flap around the threshold."""
@@ -58,7 +60,9 @@ def check_fallback(
 ) -> tuple[KState, str | None]:
     """Falls back if acceptance is too low, if speculation gains nothing, or if requests need the draft's KV."""
     threshold = spec.speculation.fallback_below
-    rate = acceptance_rate(stats) if stats.trials >= MIN_TRIALS else _collapsed_rate(stats, threshold)
+    rate = decisive_rate(spec, stats)
+    if rate is None:
+        rate = _collapsed_rate(stats, threshold)
     if rate is not None and rate < threshold:
         reason = f"{_rate_text(rate, stats)} is under fallbackBelow {threshold:g}"
         return _enter_fallback(k_state, FallbackCause.ACCEPTANCE, predicted_speedup, now), reason
@@ -68,7 +72,8 @@ def check_fallback(
     cause = None
     if threshold > 0 and gain is not None:
         retrying = k_state.rest is FallbackCause.NO_GAIN and now - k_state.switched_at < RETRY_S
-        if gain < MIN_SPEEDUP_FOR_KV and _short_of_kv(observed):
+        frees_kv = Capability.FALLBACK_FREES_KV in RUNTIMES[spec.runtime].capabilities
+        if frees_kv and gain < MIN_SPEEDUP_FOR_KV and _short_of_kv(observed):
             cause = FallbackCause.KV
         elif gain < MIN_SPEEDUP and not retrying:
             cause = FallbackCause.NO_GAIN
@@ -90,7 +95,7 @@ def check_recovery(
     now: float,
 ) -> tuple[KState, str | None]:
     """Resumes once the cause of the fallback is over."""
-    rate = acceptance_rate(stats)
+    rate = decisive_rate(spec, stats)
     threshold = spec.speculation.fallback_below
     resumed = k_state.replace(switched_at=now)
     if threshold == 0:

@@ -1,4 +1,4 @@
-"""Notices a change of the models that replaces the pods, and forgets what was measured on the old ones."""
+"""Notices a change of the models or the runtime that replaces the pods, and forgets what was measured before it."""
 
 from specfleet_api.resource import Draft, Spec, Target
 from specfleet_operator.kube.manifests import digest
@@ -9,11 +9,12 @@ from specfleet_operator.policy.state import AcceptanceStats, Change, PolicyState
 def follow_spec(spec: Spec, state: PolicyState) -> tuple[PolicyState, Change | None]:
     """Records the spec's models. Call it before `draft_swap.follow_spec`, which has the drafts that need no new pod."""
     draft = spec.draft and spec.draft.model_copy(update={"pool": None})
-    recorded = state.replace(target=spec.target, fixed_draft=None if spec.swappable else draft)
+    recorded = state.replace(runtime=spec.runtime, target=spec.target, fixed_draft=None if spec.swappable else draft)
     old = state.target
     if old is None:
         return recorded, None
-    edits = _edits("target", old, spec.target)
+    edits = [] if state.runtime is spec.runtime else [f"runtime {state.runtime} -> {spec.runtime}"]
+    edits += _edits("target", old, spec.target)
     old_draft = state.swap.serving or state.fixed_draft
     swaps = spec.swappable and state.swap.serving and state.swap.basis == target_key(spec)
     if old_draft and draft and not swaps:

@@ -8,7 +8,7 @@ from specfleet_api.resource import Spec, SpeculationMode
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy import fallback
-from specfleet_operator.policy.acceptance import acceptance_rate, level_cost, uncertainty
+from specfleet_operator.policy.acceptance import acceptance_rate, decisive_rate, level_cost, uncertainty
 from specfleet_operator.policy.state import AcceptanceStats, Change, FallbackCause, KState, Trend
 
 RAISE_SETTLE_S = 8
@@ -43,14 +43,20 @@ def best_k(rate: float, cost: float, max_k: int) -> int:
     return max(range(1, max_k + 1), key=lambda k: speedup(rate, k, cost))
 
 
-def follow_spec(spec: Spec, stats: AcceptanceStats, k_state: KState) -> tuple[KState, Change | None]:
-    """Starts K again when the mode, `k` or a model has changed, and holds it under `maxK`."""
+def follow_spec(
+    spec: Spec, observed: Observation, stats: AcceptanceStats, k_state: KState
+) -> tuple[KState, Change | None]:
+    """Starts K again when the mode, `k` or a model has changed, and holds it under `maxK`.
+
+    While pods serve at a fixed K, the spec's K is kept for new pods to start with, and that is no decision.
+    """
     speculation = spec.speculation
     basis = digest([speculation.mode, speculation.k, stats.models])
     k = 0 if spec.draft is None or speculation.mode is SpeculationMode.DISABLED else speculation.k
-    if basis != k_state.basis or (k != k_state.k and not adapts(spec)):
+    fixed = bool(observed.fixed_k_pods)
+    if basis != k_state.basis or (k != k_state.k and (fixed or not adapts(spec))):
         fresh = KState(k=k, basis=basis, ceiling=k_state.ceiling)
-        if not k_state.basis or fresh.in_force == k_state.in_force:
+        if fixed or not k_state.basis or fresh.in_force == k_state.in_force:
             return fresh, None
         draft = spec.draft.model if spec.draft else "no draft"
         cause = f"the spec has mode {speculation.mode}, k {speculation.k} and {draft}"
@@ -64,9 +70,9 @@ def tune(
     spec: Spec, observed: Observation, stats: AcceptanceStats, k_state: KState, *, now: float
 ) -> tuple[KState, Change | None]:
     """Falls back, resumes, or moves K, as the measurements suggest."""
-    if not adapts(spec):
+    if not adapts(spec) or observed.fixed_k_pods:
         return k_state, None
-    rate = acceptance_rate(stats)
+    rate = decisive_rate(spec, stats)
     cost = level_cost(observed)
     best = spec.speculation.k
     predicted = None
@@ -159,10 +165,11 @@ def _move(k_state: KState, k: int, action: str, reason: str) -> tuple[KState, Ch
 
 def choose_prober(spec: Spec, observed: Observation, stats: AcceptanceStats, k_state: KState, *, now: float) -> KState:
     """In fallback, one ready replica tries the draft. The duty moves on if that one gets no traffic and others do."""
-    if not adapts(spec) or k_state.in_force > 0 or not observed.ready:
+    able = [pod for pod in observed.ready if pod.takes_policy]
+    if not adapts(spec) or k_state.in_force > 0 or not able:
         return k_state.replace(prober=None)
-    best = max(observed.ready, key=lambda pod: (pod.current, _decode_s(pod), pod.reading.problem is None))
-    prober = next((pod for pod in observed.ready if pod.name == k_state.prober), None)
+    best = max(able, key=lambda pod: (pod.current, _decode_s(pod), pod.reading.problem is None))
+    prober = next((pod for pod in able if pod.name == k_state.prober), None)
     if prober and prober.current >= best.current:
         silent = now - max(stats.tried_at, k_state.prober_since) > PROBE_PATIENCE_S
         if not (silent and _decode_s(best) > _decode_s(prober) == 0):

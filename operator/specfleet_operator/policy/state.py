@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field, ValidationInfo
 
 from specfleet_api.kube.salvage import Damage, salvage
 from specfleet_api.policy import K_LIMIT, Policy
-from specfleet_api.resource import REPLICA_LIMIT, AlertAction, Draft, Model, Status, Target
+from specfleet_api.resource import REPLICA_LIMIT, AlertAction, Draft, Model, RuntimeName, Status, Target
 from specfleet_api.settings import DraftChoice
 from specfleet_operator.causes import Cause
 
@@ -78,6 +78,9 @@ class AcceptanceStats(StateModel):
     decoded_at: _Time = 0
     """When decoding time was last added."""
     trend: Trend = Trend()
+    streak_trials: _Amount = 0
+    streak_hits: _Amount = 0
+    """Where trials are sparse: the latest ones, for as long as they speak for entering or leaving fallback."""
 
 
 class TrafficStats(StateModel):
@@ -249,6 +252,22 @@ class SwapState(StateModel):
     """A digest of the last draft for which pods had to be replaced."""
 
 
+class UnloadState(StateModel):
+    """Whether the draft is unloaded, and the timer that delays a change of that."""
+
+    active: bool = False
+    """Whether all replicas but one are to run without the draft."""
+    basis: str = ""
+    """The `KState.basis` that the rest belongs to."""
+    since: _Time | None = None
+    """Since when K has been 0 or, if `active`, has recovered."""
+    reloaded_at: _Time = 0
+    relapses: _Count = 0
+    """Unloads in a row for a fallback that came soon after a reload."""
+    advised: bool = False
+    """Under Advisory control, whether the change that is due has been advised."""
+
+
 class PolicyState(StateModel):
     """All that is stored in `status.state`."""
 
@@ -259,6 +278,9 @@ class PolicyState(StateModel):
     effects: dict[str, AlertEffect] = Field(default_factory=dict)
     """By the alert's fingerprint."""
     swap: SwapState = SwapState()
+    unload: UnloadState = UnloadState()
+    runtime: RuntimeName = RuntimeName.SPECFLEET
+    """The spec's runtime as last seen."""
     target: Target | None = None
     """The spec's target as last seen."""
     fixed_draft: Draft | None = None
@@ -307,6 +329,15 @@ class Decision:
     """What keeps the replicas from following the load."""
     swaps: dict[str, DraftChoice] = field(default_factory=dict)
     """By pod: the draft that it is to be told to load."""
+    plain_replicas: int | None = None
+    """The replicas of the plain Deployment, whose pods lack the draft. None if there is to be no such Deployment."""
+    displaced_replicas: int = 0
+    """By how many the main Deployment is short of `replicas`, since the plain one serves in its place."""
+
+    @property
+    def main_replicas(self) -> int:
+        """The replicas of the main Deployment. While they move, its and `plain_replicas` include a rollout's surge."""
+        return self.replicas - self.displaced_replicas
 
     def policy_for(self, pod: str) -> Policy:
         """The policy of one pod. Only the prober's differs from `policy`."""

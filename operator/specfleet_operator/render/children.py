@@ -6,7 +6,6 @@ from specfleet_api.resource import GROUP, KIND, VERSION, SpeculativeDeployment
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import (
     CHILDREN_ANNOTATION,
-    DRAFT_ANNOTATION,
     ENGINE,
     GATEWAY,
     MODEL_KEY,
@@ -22,13 +21,14 @@ from specfleet_operator.kube.names import (
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import Decision
 from specfleet_operator.render.draft_pool import draft_pool_children
+from specfleet_operator.render.engines import engine_deployments
 from specfleet_operator.render.gateway import gateway_children
-from specfleet_operator.render.layout import keep_running_template
 from specfleet_operator.render.merge import merge
-from specfleet_operator.render.parts import deployment_body
 from specfleet_operator.render.pdb import pdb_spec
-from specfleet_operator.render.pod import draft_config, engine_template
+from specfleet_operator.render.plugin import plugin_children
+from specfleet_operator.render.pod import draft_config
 from specfleet_operator.render.service import pods_service_spec, routes_through_gateway, service_spec
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 
 def render(
@@ -37,10 +37,14 @@ def render(
     image: str,
     token: str,
     *,
+    gateway_image: str | None = None,
     observed: Observation | None = None,
     now: float = 0,
 ) -> list[Manifest]:
-    """Returns the children in the order of applying. The engines' Deployment is last, and lists the others."""
+    """Returns the children in the order of applying. The engines' Deployment is last, and lists the others.
+
+    `image` is the engines', and also the gateway's unless `gateway_image` is given.
+    """
     name = deployment.metadata.name
     spec = deployment.spec
     observed = observed or Observation()
@@ -55,36 +59,23 @@ def render(
     if not observed.pdb_name_taken:
         bodies[PDB] = {"apiVersion": "policy/v1", "spec": pdb_spec(name, decision.replicas, observed, now)}
 
-    optional = gateway_children(deployment, image, observed)
+    engines = engine_deployments(deployment, decision, image, token, observed=observed)
+    optional = plugin_children(RUNTIMES[spec.runtime].files(), engines, observed)
+    optional |= gateway_children(deployment, gateway_image or image, observed)
     optional |= draft_pool_children(deployment, image, token, observed, now=now)
     if not spec.gateway and routes_through_gateway(spec, observed):
         # A gateway that has left the spec stays as it is until an engine can take its requests.
         key = f"{GATEWAY}/Deployment"
         optional[key] = {"apiVersion": "apps/v1", "spec": observed.children[key]["spec"]}
 
+    main = engines.pop("Deployment")
+    optional |= engines
+
     # A Deployment that is about to be deleted stays on the list, so that it is looked for until it has gone.
     leaving = sorted(key for key in observed.children.keys() - optional.keys() if key.endswith("/Deployment"))
     listed = ",".join([*bodies, "Deployment", *optional, *leaving])
-    engines = _engine_deployment(deployment, decision, image, token, observed)
-    engines = merge(engines, {"metadata": {"annotations": {CHILDREN_ANNOTATION: listed}}})
-    return [_child(deployment, key, body) for key, body in (bodies | optional | {"Deployment": engines}).items()]
-
-
-def _engine_deployment(
-    deployment: SpeculativeDeployment, decision: Decision, image: str, token: str, observed: Observation
-) -> Manifest:
-    name = deployment.metadata.name
-    template = engine_template(name, deployment.spec, image, token, observed.platform)
-    if decision.state.swap.restart:
-        template = merge(template, {"metadata": {"annotations": {DRAFT_ANNOTATION: decision.state.swap.restart}}})
-    body = deployment_body(
-        labels(name),
-        template,
-        replicas=decision.replicas,
-        max_surge=deployment.spec.rollout.max_surge,
-        max_unavailable=decision.max_unavailable,
-    )
-    return keep_running_template(body, observed.children.get("Deployment"))
+    main = merge(main, {"metadata": {"annotations": {CHILDREN_ANNOTATION: listed}}})
+    return [_child(deployment, key, body) for key, body in (bodies | optional | {"Deployment": main}).items()]
 
 
 def _child(deployment: SpeculativeDeployment, key: str, body: Manifest) -> Manifest:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from specfleet_api.resource import DraftPool, Rollout, Spec, SpeculativeDeployment
 from specfleet_api.settings import GRPC_PORT, HTTP_PORT
+from specfleet_operator.kube.containers import container_ports, literal_variables
 from specfleet_operator.kube.manifests import Manifest, digest, escape_variables
 from specfleet_operator.kube.names import DRAFT, ENGINE, labels
 from specfleet_operator.observe.snapshot import Observation, Pod
@@ -12,18 +13,16 @@ from specfleet_operator.render.layout import keep_running_template
 from specfleet_operator.render.merge import pod_template_overlay
 from specfleet_operator.render.parts import (
     base_template,
-    container_ports,
     container_resources,
     deployment_body,
     env_overlay,
-    literal_variables,
     merge_all,
     model_cache_overlay,
     token_variables,
     with_groups,
 )
-from specfleet_operator.render.requests import draft_worker_requests, thread_variables, with_default_requests
-from specfleet_operator.runtimes.specfleet import LISTEN_ARGS
+from specfleet_operator.render.requests import draft_worker_requests, with_default_requests
+from specfleet_operator.runtimes.specfleet import LISTEN_ARGS, thread_variables
 
 _STOPPING = Rollout(drain_timeout="30s")
 """A draft worker has nothing to drain: an engine that loses it only decodes more slowly."""

@@ -2,8 +2,9 @@
 
 import re
 
-from specfleet_api.resource import Gateway, Spec, SpeculativeDeployment, seconds
+from specfleet_api.resource import Gateway, RuntimeName, Spec, SpeculativeDeployment, seconds
 from specfleet_api.settings import GRPC_PORT, HTTP_PORT
+from specfleet_operator.kube.containers import container_ports
 from specfleet_operator.kube.manifests import Manifest, annotation, digest, escape_variables
 from specfleet_operator.kube.names import (
     GATEWAY,
@@ -11,19 +12,21 @@ from specfleet_operator.kube.names import (
     MODEL_KEY,
     MODEL_VARIABLE,
     PDB,
+    PLAIN,
+    PLAIN_DEPLOYMENT,
     SCRATCH_VOLUME,
     SHM_VOLUME,
     labels,
+    runtime_labels,
 )
 from specfleet_operator.observe.snapshot import Observation, Pod
-from specfleet_operator.render.layout import image_of, keep_running_template
+from specfleet_operator.render.layout import image_of, keep_running_template, runtime_of
 from specfleet_operator.render.merge import merge, pod_template_overlay
 from specfleet_operator.render.parts import (
     GPU_TOLERATION,
     api_key_variables,
     base_template,
     config_variable,
-    container_ports,
     container_resources,
     deployment_body,
     env_overlay,
@@ -50,6 +53,22 @@ _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": f"
 """Cluster Autoscaler would otherwise keep a GPU node for the sake of a gateway's emptyDirs."""
 
 
+def fronted_runtime(spec: Spec, observed: Observation) -> RuntimeName:
+    """The gateway's `--runtime`. With vLLM it fronts pods of both, so that lasts while any pod may be vLLM's."""
+    live = [observed.children[key] for key in ("Deployment", PLAIN_DEPLOYMENT) if key in observed.children]
+    present = {spec.runtime, *map(runtime_of, live), *(pod.runtime for pod in observed.pods)}
+    return RuntimeName.VLLM if RuntimeName.VLLM in present else RuntimeName.SPECFLEET
+
+
+def gateways_lag(spec: Spec, observed: Observation) -> bool:
+    """Whether a gateway may still get or hold a request that no pod of the spec's runtime could answer for it."""
+    live = observed.children.get(_DEPLOYMENT)
+    if not (spec.gateway and live) or spec.runtime is RuntimeName.SPECFLEET:
+        return False
+    gateways = (*observed.gateways, *observed.stopping_gateways)
+    return {runtime_of(live), *(pod.runtime for pod in gateways)} != {spec.runtime}
+
+
 def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Observation) -> dict[str, Manifest]:
     """The bodies of the gateway's objects, by `child_key`. Empty if the spec has no gateway."""
     gateway = deployment.spec.gateway
@@ -59,10 +78,16 @@ def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Ob
     namespace = deployment.metadata.namespace
     account = f"{name}-{GATEWAY}"
     pod_labels = labels(name, GATEWAY)
+    runtime = fronted_runtime(deployment.spec, observed)
+    deployments = [name]
+    if runtime is RuntimeName.SPECFLEET:
+        image = _image(image, observed)
+    else:
+        deployments.append(f"{name}-{PLAIN}")
     rules = [
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": ["apps"], "resources": ["replicasets"], "verbs": ["get"]},
-        {"apiGroups": ["apps"], "resources": ["deployments"], "resourceNames": [name], "verbs": ["get"]},
+        {"apiGroups": ["apps"], "resources": ["deployments"], "resourceNames": deployments, "verbs": ["get"]},
     ]
     pdb = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
     children: dict[str, Manifest] = {
@@ -77,13 +102,13 @@ def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Ob
             "apiVersion": "policy/v1",
             "spec": pdb | ({} if observed.other_gateway_pdb else {"selector": {"matchLabels": pod_labels}}),
         },
-        "Deployment": _deployment(deployment, gateway, _image(image, observed), observed),
+        "Deployment": _deployment(deployment, gateway, image, observed),
     }
     return {f"{GATEWAY}/{kind}": body for kind, body in children.items()}
 
 
 def _service_account(observed: Observation) -> Manifest:
-    """Gives the gateway's account the pull secrets of the engines', whose image it runs. Those that it has stay."""
+    """Gives the gateway's account the pull secrets of the engines', which its image may need. Its own stay."""
     present = observed.children.get(f"{GATEWAY}/ServiceAccount", {}).get("imagePullSecrets", [])
     names = dict.fromkeys([*(secret.get("name") for secret in present), *observed.platform.pull_secrets])
     return {"imagePullSecrets": [{"name": name} for name in names if name]} if any(names) else {}
@@ -104,7 +129,7 @@ def _image(engine_image: str, observed: Observation) -> str:
 
 
 def _deployment(deployment: SpeculativeDeployment, gateway: Gateway, image: str, observed: Observation) -> Manifest:
-    template = _gateway_template(deployment, gateway, image)
+    template = _gateway_template(deployment, gateway, image, fronted_runtime(deployment.spec, observed))
     body = deployment_body(labels(deployment.metadata.name, GATEWAY), template, replicas=gateway.replicas)
     none_can_start = observed.gateways and all(map(_lacks_node_or_image, observed.gateways))
     # Only `gateway.podTemplate` is the spec's say in a gateway's placement.
@@ -122,7 +147,9 @@ def _lacks_node_or_image(pod: Pod) -> bool:
     return pod.unschedulable is not None or (pod.failure is not None and pod.failure.reason == "ImagePullFailed")
 
 
-def _gateway_template(deployment: SpeculativeDeployment, gateway: Gateway, image: str) -> Manifest:
+def _gateway_template(
+    deployment: SpeculativeDeployment, gateway: Gateway, image: str, runtime: RuntimeName
+) -> Manifest:
     name = deployment.metadata.name
     spec = deployment.spec
     pod_labels = labels(name, GATEWAY)
@@ -134,6 +161,7 @@ def _gateway_template(deployment: SpeculativeDeployment, gateway: Gateway, image
         f"--max-held={gateway.max_held}",
         f"--hold-timeout={seconds(gateway.hold_timeout)}",
         *(["--require-api-key"] if spec.api_key_secret else []),
+        *([] if runtime is RuntimeName.SPECFLEET else [f"--runtime={runtime.label}"]),
     ]
     container = {
         "name": GATEWAY,
@@ -157,7 +185,7 @@ def _gateway_template(deployment: SpeculativeDeployment, gateway: Gateway, image
     overlay = merge(_from_engines(spec), pod_template_overlay(gateway.pod_template))
     return merge_all(
         base_template(
-            pod_labels,
+            pod_labels | runtime_labels(runtime),
             container,
             resources=with_default_requests(resources, GATEWAY_REQUESTS),
             rollout=spec.rollout,

@@ -7,6 +7,7 @@ Upgrading the operator must restart no pod. So whoever changes what is rendered 
 from collections.abc import Sequence
 
 from specfleet_api.kube.conditions import true_condition
+from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import CPU_REQUEST_ENV
 from specfleet_operator.kube.manifests import Manifest, annotation, digest, parse_quantity
 from specfleet_operator.kube.names import (
@@ -34,7 +35,7 @@ def keep_running_template(
         return body
     wanted = body["spec"]["template"]
     running = live["spec"]["template"]
-    if annotation(running, LAYOUT_ANNOTATION) == LAYOUT:
+    if annotation(running, LAYOUT_ANNOTATION) == annotation(wanted, LAYOUT_ANNOTATION):
         return body
     # This changes with the spec, and also when somebody edits the template, which has begun a rollout.
     record = digest([_origin(wanted), annotation(wanted, SETTINGS_ANNOTATION), running])
@@ -48,6 +49,33 @@ def keep_running_template(
     if not same_settings or _origin(running) != _origin(wanted):
         return body
     return body | {"metadata": {"annotations": {KEPT_ANNOTATION: record}}, "spec": body["spec"] | {"template": running}}
+
+
+def with_live_template(body: Manifest, live: Manifest) -> Manifest:
+    """Returns the Deployment `body` with the live template, whatever the spec has become."""
+    return body | {"spec": body["spec"] | {"template": live["spec"]["template"]}}
+
+
+def makes_same_pods(one: Manifest, other: Manifest) -> bool:
+    """Whether two Deployments of engines have templates that differ in nothing but their layout."""
+    first = one["spec"]["template"]
+    second = other["spec"]["template"]
+    same_settings = annotation(first, SETTINGS_ANNOTATION) == annotation(second, SETTINGS_ANNOTATION)
+    return same_settings and _origin(first) == _origin(second)
+
+
+def has_rolled_out(live: Manifest) -> bool:
+    """Whether a Deployment has all its replicas, each ready and of its template, and no other."""
+    status = live.get("status", {})
+    counts = {status.get(name, 0) for name in ("replicas", "updatedReplicas", "readyReplicas")}
+    return counts == {live["spec"]["replicas"]} and status.get("observedGeneration") == live["metadata"].get(
+        "generation"
+    )
+
+
+def runtime_of(deployment: Manifest) -> RuntimeName:
+    """The runtime that a Deployment's new pods have or, if they are gateways, front."""
+    return RuntimeName.of_pod(deployment["spec"]["template"]["metadata"].get("labels", {}))
 
 
 def image_of(template: Manifest) -> str:

@@ -4,11 +4,11 @@ A builder merges the parts that it needs in a fixed order, which sets the order 
 what an unchanged spec renders, that order included, needs a new `LAYOUT`; see `layout.py`.
 """
 
-from collections.abc import Mapping
 from functools import reduce
 
 from specfleet_api.resource import GPU, HUB_TOKEN_KEY, ModelCache, Resources, Rollout, Spec, seconds
 from specfleet_api.settings import API_KEY_ENV, CONTROL_TOKEN_ENV, LOG_REQUESTS_ENV, TRACES_ENV
+from specfleet_operator.kube.containers import literal_variables, probes
 from specfleet_operator.kube.manifests import Manifest, digest
 from specfleet_operator.kube.names import (
     CACHE_VOLUME,
@@ -24,7 +24,6 @@ from specfleet_operator.kube.names import (
 from specfleet_operator.kube.platform import Platform
 from specfleet_operator.render.layout import LAYOUT
 from specfleet_operator.render.merge import merge
-from specfleet_operator.runtimes.specfleet import probes
 
 GPU_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 _NATIVE_SIDECARS = {
@@ -34,8 +33,10 @@ _NATIVE_SIDECARS = {
 """A mesh's proxy is then up before a download begins, and outlives a drain. Neither of these asks for a proxy."""
 _NO_DEADLINE = 2**31 - 1
 """Kubernetes takes this as no progress deadline. Neither a load nor the wait for a node has a limit."""
+_USER_ID = 65532
+"""The user of our image. Other images run as it too, so that either runtime can write a model cache of the other's."""
 _GROUP_ID = 65532
-"""The group of the image's user."""
+"""That user's group."""
 _HOME = "/scratch"
 _CACHE = "/cache"
 
@@ -69,15 +70,14 @@ def base_template(
 ) -> Manifest:
     """A pod template that meets the restricted Pod Security profile.
 
-    `container` gives the name, image, command, args, ports and first variables of its only container. `settings` is
-    a digest of the parts of the spec that the pod is made from. The user is the image's, or admission's choice.
+    `container` gives the name, image, command, args, ports, first variables and any other probes of its only
+    container. `settings` is a digest of the parts of the spec that the pod is made from. It names no user.
     """
     # A user other than root needs a home that it can write. torch asks for its name, which /etc/passwd may lack.
     user_env = literal_variables({"HOME": _HOME, "TMPDIR": _HOME, "USER": "specfleet", LOG_REQUESTS_ENV: "true"})
     shared = {
         "env": [*container.get("env", []), *user_env],
         "resources": resources,
-        **probes(),
         "lifecycle": {"preStop": {"sleep": {"seconds": pause_s(rollout)}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
@@ -94,7 +94,7 @@ def base_template(
             },
         },
         "spec": {
-            "containers": [container | shared],
+            "containers": [probes() | container | shared],
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "terminationGracePeriodSeconds": grace_period_s(rollout),
@@ -111,6 +111,11 @@ def base_template(
             ],
         },
     }
+
+
+def user_overlay(platform: Platform) -> Manifest:
+    """Names a user for an image that would run as root, unless admission picks one."""
+    return {} if platform.assigns_ids else {"spec": {"securityContext": {"runAsUser": _USER_ID}}}
 
 
 def with_groups(template: Manifest, platform: Platform) -> Manifest:
@@ -144,14 +149,6 @@ def pause_s(rollout: Rollout) -> int:
 
 def grace_period_s(rollout: Rollout) -> int:
     return pause_s(rollout) + seconds(rollout.drain_timeout)
-
-
-def container_ports(**ports: int) -> list[Manifest]:
-    return [{"name": name, "containerPort": port} for name, port in ports.items()]
-
-
-def literal_variables(values: Mapping[str, str]) -> list[Manifest]:
-    return [{"name": name, "value": value} for name, value in values.items()]
 
 
 def config_variable(name: str, variable: str, key: str) -> Manifest:

@@ -8,9 +8,11 @@ import math
 import re
 
 from specfleet_api.resource import Draft, DraftPool, Spec
-from specfleet_api.settings import CPU_REQUEST_ENV, Dtype
+from specfleet_api.settings import Dtype
 from specfleet_api.util.quantity import parse_bytes
-from specfleet_operator.kube.manifests import Manifest, parse_quantity
+from specfleet_operator.kube.manifests import Manifest
+from specfleet_operator.runtimes.base import CPU_KV_SIZE
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 GATEWAY_REQUESTS = {"cpu": "250m", "memory": "384Mi"}
 
@@ -20,8 +22,6 @@ _GPU_RANK_BYTES = 6 * _GIB
 """The host memory of a process that drives a GPU: PyTorch, CUDA, and the weights on their way to the device."""
 _CPU_RANK_BYTES = 1 * _GIB
 """The memory of a process on a CPU, less its weights and KV pool."""
-_CPU_KV_SIZE = "2Gi"
-"""The engine's default on a CPU."""
 _SCRATCH_BYTES = 1 * _GIB
 """The disk for logs and compiled kernels."""
 _UNNAMED_TARGET_PARAMETERS = {"cuda": 4e9, "cpu": 1e9}
@@ -40,22 +40,23 @@ _FORMATS = (
 
 def engine_requests(spec: Spec) -> dict[str, str]:
     target = spec.target
-    ranks = target.tensor_parallel // target.nodes
+    ranks = target.ranks_per_pod
+    overhead = RUNTIMES[spec.runtime].overhead(spec)
     parameters = _parameters(target.model, _UNNAMED_TARGET_PARAMETERS[spec.device])
     file_bytes = parameters * _parameter_bytes(target.model)
     own_draft = spec.draft if spec.pool is None else None
     draft_bytes = file_bytes * _DRAFT_SHARE if own_draft else 0
 
     offload = spec.kv_cache.host_offload
-    memory_bytes: float = parse_bytes(offload.size) if offload else 0
+    memory_bytes: float = overhead.memory_bytes + (parse_bytes(offload.size) if offload else 0)
     if spec.device == "cuda":
         memory_bytes += ranks * _GPU_RANK_BYTES
     else:
         loaded_bytes = parameters * _parameter_bytes(f"{target.model} {target.quantization}", target.dtype)
         memory_bytes += (loaded_bytes + draft_bytes) / target.nodes
-        memory_bytes += ranks * (_CPU_RANK_BYTES + parse_bytes(spec.kv_cache.size or _CPU_KV_SIZE))
+        memory_bytes += ranks * (_CPU_RANK_BYTES + parse_bytes(spec.kv_cache.size or CPU_KV_SIZE))
     download_bytes = file_bytes + draft_bytes if _downloads(spec, target.model) else 0
-    return _requests(ranks * _CORES_PER_RANK, memory_bytes, download_bytes)
+    return _requests(ranks * _CORES_PER_RANK + overhead.cores, memory_bytes, download_bytes + overhead.disk_bytes)
 
 
 def draft_worker_requests(spec: Spec, draft: Draft, pool: DraftPool) -> dict[str, str]:
@@ -63,7 +64,7 @@ def draft_worker_requests(spec: Spec, draft: Draft, pool: DraftPool) -> dict[str
     memory_bytes: float = _GPU_RANK_BYTES
     if (pool.device or spec.device) == "cpu":
         loaded_bytes = parameters * _parameter_bytes(f"{draft.model} {draft.quantization}", spec.target.dtype)
-        memory_bytes = _CPU_RANK_BYTES + loaded_bytes + parse_bytes(pool.kv_size or _CPU_KV_SIZE)
+        memory_bytes = _CPU_RANK_BYTES + loaded_bytes + parse_bytes(pool.kv_size or CPU_KV_SIZE)
     download_bytes = parameters * _parameter_bytes(draft.model) if _downloads(spec, draft.model) else 0
     return _requests(_CORES_PER_RANK, memory_bytes, download_bytes)
 
@@ -73,12 +74,6 @@ def with_default_requests(resources: Manifest, defaults: dict[str, str]) -> Mani
     open_requests = {name: amount for name, amount in defaults.items() if name not in resources.get("limits", {})}
     requests = open_requests | resources.get("requests", {})
     return resources | {"requests": requests} if requests else resources
-
-
-def thread_variables(resources: Manifest) -> dict[str, str]:
-    """Tells a process its CPU request. It can read a limit from its cgroup, but not a request."""
-    cores = math.ceil(parse_quantity(resources.get("requests", {}).get("cpu", 0)))
-    return {CPU_REQUEST_ENV: str(cores)} if cores else {}
 
 
 def _parameters(model: str, unnamed: float) -> float:

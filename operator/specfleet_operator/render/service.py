@@ -5,6 +5,8 @@ from specfleet_api.settings import CONTROL_PORT, GRPC_PORT, HTTP_PORT
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import GATEWAY, labels, selector
 from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.runtimes.base import Capability
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 
 def service_spec(name: str, spec: Spec, observed: Observation) -> Manifest:
@@ -14,8 +16,11 @@ def service_spec(name: str, spec: Spec, observed: Observation) -> Manifest:
     # Named ports do, since a worker has none.
     leaders_only = spec.target.nodes > 1 and all(pod.leads for pod in observed.pods)
     pod_labels = labels(name) | ({ROLE_LABEL: LEADER} if leaders_only else {})
-    if _has_groups(spec, observed):
-        return _service(pod_labels, "http", "grpc")
+    # Named ports also keep gRPC from the pods that lack it, while the runtime changes.
+    runtimes = {spec.runtime, *(pod.runtime for pod in observed.pods)}
+    have_grpc = [Capability.GRPC in RUNTIMES[runtime].capabilities for runtime in runtimes]
+    if _has_groups(spec, observed) or not all(have_grpc):
+        return _service(pod_labels, "http", "grpc" if any(have_grpc) else None)
     return _service(pod_labels, HTTP_PORT, GRPC_PORT)
 
 
@@ -61,11 +66,8 @@ def _has_groups(spec: Spec, observed: Observation) -> bool:
     return spec.target.nodes > 1 or bool(observed.groups) or observed.has_workers
 
 
-def _service(pod_labels: dict[str, str], http_port: str | int, grpc_port: str | int) -> Manifest:
-    return {
-        "selector": pod_labels,
-        "ports": [
-            {"name": "http", "port": HTTP_PORT, "targetPort": http_port},
-            {"name": "grpc", "port": GRPC_PORT, "targetPort": grpc_port, "appProtocol": "kubernetes.io/h2c"},
-        ],
-    }
+def _service(pod_labels: dict[str, str], http_port: str | int, grpc_port: str | int | None) -> Manifest:
+    ports = [{"name": "http", "port": HTTP_PORT, "targetPort": http_port}]
+    if grpc_port:
+        ports.append({"name": "grpc", "port": GRPC_PORT, "targetPort": grpc_port, "appProtocol": "kubernetes.io/h2c"})
+    return {"selector": pod_labels, "ports": ports}

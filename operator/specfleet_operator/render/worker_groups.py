@@ -7,16 +7,19 @@ pods do, and the garbage collector removes the workers once their leader has dra
 from collections.abc import Sequence
 
 from specfleet_api.kube.owners import controller_uid
-from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER
+from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER, RuntimeName
 from specfleet_api.settings import RETIRE_S
-from specfleet_operator.kube.manifests import Manifest, digest
+from specfleet_operator.kube.manifests import Manifest, annotation, digest
 from specfleet_operator.kube.names import (
     ENGINE,
     LEADER_LABEL,
     PLACEMENT_GATE,
+    SETTINGS_ANNOTATION,
     labels,
 )
 from specfleet_operator.observe.snapshot import WorkerGroup
+from specfleet_operator.render.merge import merge
+from specfleet_operator.runtimes.registry import RUNTIMES
 
 _LEADERS_ONLY = ("ports", "startupProbe", "livenessProbe", "readinessProbe", "lifecycle")
 """Container fields that a worker lacks. It has no port: the leader watches it, and is ready only with its group."""
@@ -33,11 +36,11 @@ def stateful_set(group: WorkerGroup) -> Manifest:
     leader_labels = {key: value for key, value in template["metadata"]["labels"].items() if key != "pod-template-hash"}
     engine = next(container for container in template["spec"]["containers"] if container["name"] == ENGINE)
     container = {key: value for key, value in engine.items() if key not in _LEADERS_ONLY}
-    container["args"] = [f"--leader={group.leader['status']['podIP']}", *engine["args"]]
     pod = {key: value for key, value in template["spec"].items() if key != "schedulingGates"}
     pod["terminationGracePeriodSeconds"] += RETIRE_S
     owner = {"apiVersion": "v1", "kind": "Pod", "name": leader["name"], "uid": leader["uid"], "controller": True}
-    return {
+    runtime = RUNTIMES[RuntimeName.of_pod(leader_labels)]
+    copies = {
         "apiVersion": "apps/v1",
         "kind": "StatefulSet",
         "metadata": {
@@ -60,18 +63,20 @@ def stateful_set(group: WorkerGroup) -> Manifest:
             },
         },
     }
+    return merge(copies, {"spec": runtime.workers(engine, group.leader["status"]["podIP"])})
 
 
 def next_to_place(groups: Sequence[WorkerGroup]) -> list[WorkerGroup]:
     """The groups whose leader's scheduling gate is to open: one group of each template at a time.
 
-    Otherwise leaders could take every GPU, and leave none for a worker.
+    Otherwise leaders could take every GPU, and leave none for a worker. Templates with the same settings count as one,
+    as those of the main and the plain Deployment do.
     """
     chosen: dict[str | None, WorkerGroup] = {}
     for group in sorted(groups, key=_gated):
         placed_pods = sum(bool(pod["spec"].get("nodeName")) for pod in (group.leader, *group.workers))
         if placed_pods < 1 + group.size:
-            chosen.setdefault(controller_uid(group.leader), group)
+            chosen.setdefault(annotation(group.template, SETTINGS_ANNOTATION) or controller_uid(group.leader), group)
     return [group for group in chosen.values() if _gated(group)]
 
 

@@ -24,15 +24,18 @@ def read_samples(page: str) -> list[Sample]:
 
 
 def read_series(page: str, name: str, label: str) -> dict[float, float]:
-    """A metric's values by a numeric label, rising. Empty if any of them is unusable."""
+    """A metric's values by a numeric label, rising, and summed over its other labels. Empty if any is unusable."""
     # A quote inside a label's value is escaped, so no model name can pass for the label.
     found = re.findall(rf'\n{name}\{{(?:.*,)?{label}="([^"]*)".*\}} (\S+)', f"\n{page}")
     try:
         series = sorted((float(key), float(value)) for key, value in found)
     except ValueError:
         return {}
-    sound = len(series) <= _SERIES_LIMIT and all(key >= 0 and is_usable(value) for key, value in series)
-    return dict(series) if sound else {}
+    sums: dict[float, float] = {}
+    for key, value in series:
+        sums[key] = sums.get(key, 0) + value
+    sound = len(sums) <= _SERIES_LIMIT and all(key >= 0 and is_usable(value) for key, value in series)
+    return sums if sound else {}
 
 
 def read_histogram(page: str, name: str) -> Histogram:

@@ -68,10 +68,12 @@ class Reading:
     """Trials at each level of the draft, from the first. Like `work`, they are totals or growth."""
     traffic: Traffic | None = None
     draft: DraftChoice | None = None
-    """The draft that it serves with, if it can swap drafts."""
+    """The draft that it serves with, if it reports one. The bundled engine does so only if it can swap drafts."""
     attempt: DraftAttempt | None = None
     pool: tuple[str, ...] | None = None
     """The addresses of the draft workers that it has been given."""
+    fixed_because: str | None = None
+    """Why it takes no policy and serves at the K that it started with, if that is so."""
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,15 @@ from specfleet_api.resource import (
 )
 from specfleet_api.settings import HTTP_PORT
 from specfleet_operator.causes import Cause
+from specfleet_operator.kube.names import PLAIN
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy import draft_swap
-from specfleet_operator.policy.acceptance import acceptance_rate, kv_usage, level_cost, measured_speedup
+from specfleet_operator.policy.acceptance import acceptance_rate, decisive_rate, kv_usage, level_cost, measured_speedup
 from specfleet_operator.policy.state import AcceptanceStats, Decision
 from specfleet_operator.policy.traffic import unmeasured
 from specfleet_operator.render.pod import pod_settings
 from specfleet_operator.render.service import scale_selector
-from specfleet_operator.status.health import Outcome, Verdict, conditions, first_few, health
+from specfleet_operator.status.health import Outcome, Verdict, conditions, first_few, fixed_k_cause, health
 
 __all__ = ["Outcome", "build_status"]
 
@@ -37,7 +38,7 @@ def build_status(
     time = datetime.fromtimestamp(int(now), UTC)
     state = decision.state.replace(pod_settings=pod_settings(spec)) if outcome.image else decision.state
     verdicts = health(spec, observed, decision, outcome, previous=previous, now=now) | {
-        "Speculating": _speculating(spec, decision),
+        "Speculating": _speculating(spec, observed, decision),
         "MetricsAvailable": _metrics(spec, observed, decision),
         "ScalingLimited": _scaling(spec, decision),
     }
@@ -51,7 +52,7 @@ def build_status(
         selector=scale_selector(metadata.name, spec, observed),
         url=f"http://{metadata.name}.{metadata.namespace}.svc:{HTTP_PORT}" if "Service" in observed.children else None,
         image=outcome.image or previous.image,
-        speculation=_speculation(decision.policy.k, state.evidence, now),
+        speculation=_speculation(spec, _k_in_force(observed, decision), state.evidence, now),
         kv_usage=_rounded(kv_usage(observed)),
         decisions=[*previous.decisions, *made][-_KEPT_DECISIONS:],
         alerts=previous.alerts,
@@ -59,8 +60,14 @@ def build_status(
     )
 
 
-def _speculation(k: int, stats: AcceptanceStats, now: float) -> SpeculationStatus:
-    rate = acceptance_rate(stats) if now - stats.tried_at < STALE_AFTER_S else None
+def _k_in_force(observed: Observation, decision: Decision) -> int:
+    """The decided K, unless pods take no policy."""
+    fixed = (pod.reading.policy.k for pod in observed.fixed_k_pods if pod.reading.policy)
+    return max(fixed, default=decision.policy.k)
+
+
+def _speculation(spec: Spec, k: int, stats: AcceptanceStats, now: float) -> SpeculationStatus:
+    rate = decisive_rate(spec, stats) if now - stats.tried_at < STALE_AFTER_S else None
     speedup = measured_speedup(stats) if now - stats.decoded_at < STALE_AFTER_S else None
     return SpeculationStatus(k=k, acceptance_rate=_rounded(rate), speedup=_rounded(speedup))
 
@@ -69,8 +76,10 @@ def _rounded(value: float | None) -> float | None:
     return None if value is None else round(value, 2)
 
 
-def _speculating(spec: Spec, decision: Decision) -> Verdict:
+def _speculating(spec: Spec, observed: Observation, decision: Decision) -> Verdict:
     """The condition Speculating."""
+    if observed.fixed_k_pods:
+        return _k_in_force(observed, decision) > 0, fixed_k_cause(observed.fixed_k_pods[0])
     if decision.policy.k > 0:
         return True, Cause(spec.speculation.mode.value, f"K is {decision.policy.k}")
     if spec.speculation.mode is SpeculationMode.DISABLED:
@@ -81,7 +90,11 @@ def _speculating(spec: Spec, decision: Decision) -> Verdict:
         return False, Cause("NotStarted", "no pods have been made")
     prober = decision.state.depth.prober
     cause = "an alert asks for fallback" if decision.state.depth.ceiling == 0 else decision.state.depth.rest.value
-    return False, Cause("Fallback", cause + (f"; pod {prober} probes the draft" if prober else ""))
+    if prober:
+        cause += f"; pod {prober} probes the draft"
+    if observed.plain_name_taken:
+        cause += f"; the draft cannot be unloaded, since another's Deployment has this resource's name with -{PLAIN}"
+    return False, Cause("Fallback", cause)
 
 
 def _metrics(spec: Spec, observed: Observation, decision: Decision) -> Verdict:
@@ -91,8 +104,13 @@ def _metrics(spec: Spec, observed: Observation, decision: Decision) -> Verdict:
     problems = tuple(f"pod {pod.name}: {pod.reading.problem}" for pod in observed.ready if pod.reading.problem)
     if problems:
         return False, Cause("MetricsMissing", first_few(problems))
-    tuning = spec.speculation.mode is SpeculationMode.ADAPTIVE and decision.policy.k > 0
-    if tuning and acceptance_rate(decision.state.evidence) is not None and level_cost(observed) is None:
+    tuning = spec.speculation.mode is SpeculationMode.ADAPTIVE and decision.policy.k > 0 and not observed.fixed_k_pods
+    if (
+        tuning
+        and observed.drafting
+        and acceptance_rate(decision.state.evidence) is not None
+        and level_cost(observed) is None
+    ):
         return False, Cause("MetricsMissing", "no replica reports the cost of a draft level, so K holds")
     lacking = tuple(f"pod {pod.name}: no usable {name}" for pod in observed.ready for name in unmeasured(spec, pod))
     if lacking:

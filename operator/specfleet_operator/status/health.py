@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from specfleet_api.policy import Mode
 from specfleet_api.resource import Condition, Control, Metadata, Spec, Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation, Pod
-from specfleet_operator.policy import draft_swap, rollout
+from specfleet_operator.policy import draft_swap, rollout, unload
 from specfleet_operator.policy.state import Change, Decision
 from specfleet_operator.status.obstacles import Obstacle, Outlook, held_up_draft_worker, worst_obstacle
 
@@ -36,6 +37,8 @@ class Outcome:
     unreached: tuple[str, ...] = ()
     """Why some pods did not take the policy."""
     stall: Cause | None = None
+    gateway_image: str | None = None
+    """The image that the gateways are to run, if it is not `image`."""
 
 
 def health(
@@ -44,7 +47,7 @@ def health(
     if outcome.stall:
         return _stalled(outcome.stall)
 
-    observed = _with_outdated_gateways(observed, outcome.image)
+    observed = _with_outdated_gateways(spec, observed, outcome.gateway_image or outcome.image)
     required = _required_replicas(spec, previous)
     rolled_out = all(pod.current for pod in observed.pods)
     reachable = not spec.gateway or _count_up_to_date(observed.gateways) > 0
@@ -69,7 +72,8 @@ def health(
         "Reconciling": (progress is not None and not paused and not does_without, pending),
         "Stalled": (False, _FINE),
     }
-    degraded = obstacle.cause if obstacle else _draft_trouble(spec, observed, decision, now) or _unreached(outcome)
+    trouble = _draft_trouble(spec, observed, decision, now) or _held_at_another_k(observed, decision)
+    degraded = obstacle.cause if obstacle else trouble or _unreached(outcome)
     return verdicts | {"Degraded": (True, degraded)} if degraded else verdicts
 
 
@@ -127,23 +131,28 @@ def _required_replicas(spec: Spec, previous: Status) -> int:
     return min(wanted, serving) if serving else wanted
 
 
-def _with_outdated_gateways(observed: Observation, image: str | None) -> Observation:
-    """Counts the gateways as outdated in the pass that moves them to the engines' new image.
+def _with_outdated_gateways(spec: Spec, observed: Observation, image: str | None) -> Observation:
+    """Counts the gateways as outdated in the pass that moves them to the engines' new image or runtime.
 
     They move only once an engine serves on it. Ready would otherwise be true for that one pass, and then false again.
     """
     live = observed.children.get(f"{GATEWAY}/Deployment")
     applied = annotation(live, IMAGE_ANNOTATION) if live else ""
-    if image is None or applied in ("", image) or not _count_up_to_date(observed.pods):
-        return observed
-    return replace(observed, gateways=tuple(replace(pod, current=False) for pod in observed.gateways))
+    new_image = image is not None and applied not in ("", image) and _count_up_to_date(observed.pods) > 0
+
+    def is_outdated(pod: Pod) -> bool:
+        return new_image or (spec.gateway is not None and pod.runtime is not spec.runtime)
+
+    gateways = tuple(replace(pod, current=False) if is_outdated(pod) else pod for pod in observed.gateways)
+    return replace(observed, gateways=gateways)
 
 
 def _obstacle(spec: Spec, observed: Observation, decision: Decision, now: float) -> Obstacle | None:
     obstacle = worst_obstacle(observed, now)
     if obstacle is None or obstacle.cause.reason != "Unschedulable":
         return obstacle
-    wait = rollout.waiting_for_node(spec, observed, replicas=decision.replicas, making_room=decision.state.making_room)
+    rolling = unload.as_rollout(observed, decision.state.unload, decision.replicas)
+    wait = rollout.waiting_for_node(spec, rolling, replicas=decision.replicas, making_room=decision.state.making_room)
     return Obstacle(wait, Outlook.WAITING) if wait else obstacle
 
 
@@ -175,9 +184,23 @@ def _draft_trouble(spec: Spec, observed: Observation, decision: Decision, now: f
     if spec.draft is None:
         return None
     loaded, cause = draft_swap.verdict(spec, observed, decision.state.swap)
-    if loaded is False and cause.reason not in ("Swapping", "NoWorkers"):
+    if loaded is False and cause.reason not in ("Swapping", "RollingOut", "Unloaded", "NoWorkers"):
         return cause
     return held_up_draft_worker(observed, now)
+
+
+def fixed_k_cause(pod: Pod) -> Cause:
+    k = f"K {pod.reading.policy.k}" if pod.reading.policy else "the K that it started with"
+    return Cause("FixedK", f"pod {pod.name} serves at {k} and takes no policy: {pod.reading.fixed_because}")
+
+
+def _held_at_another_k(observed: Observation, decision: Decision) -> Cause | None:
+    """Why a pod does not follow the policy. One that is held at just the K that the spec fixes lacks nothing."""
+    wanted = decision.policy
+    for pod in observed.fixed_k_pods:
+        if wanted.mode is Mode.ADAPTIVE or not pod.reading.policy or pod.reading.policy.k != wanted.k:
+            return fixed_k_cause(pod)
+    return None
 
 
 def _unreached(outcome: Outcome) -> Cause | None:
@@ -194,6 +217,9 @@ def _progress(spec: Spec, observed: Observation, decision: Decision, outcome: Ou
         return decision.limit
     if outdated:
         return Cause("RollingOut", f"{count}, and {outdated} of an older template remain")
+    moving = _moving(observed, decision)
+    if moving:
+        return moving
     if _count_up_to_date(observed.pods) < decision.replicas:
         return Cause("Starting", count)
     if len(observed.pods) > decision.replicas:
@@ -205,6 +231,18 @@ def _progress(spec: Spec, observed: Observation, decision: Decision, outcome: Ou
         if draft.reason == "Swapping":
             return Cause("SwappingDraft", draft.message)
     return _unreached(outcome)
+
+
+def _moving(observed: Observation, decision: Decision) -> Cause | None:
+    """How far the replicas have got in losing or regaining the draft, while they do."""
+    wanted = unload.wanted_plain(decision.state.unload, decision.replicas)
+    unloaded = sum(pod.unloaded for pod in observed.pods)
+    with_draft = len(observed.pods) - unloaded
+    if wanted and with_draft > 1:
+        return Cause("UnloadingDraft", f"{with_draft} replicas have the draft, and only one is to keep it")
+    if unloaded and not decision.state.unload.active:
+        return Cause("ReloadingDraft", f"{unloaded} replicas without the draft have yet to be replaced")
+    return None
 
 
 def _count_up_to_date(pods: Sequence[Pod]) -> int:

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from specfleet_api.resource import Spec
+from specfleet_api.vllm_rules import refusals
 from specfleet_operator.causes import Stall
 from specfleet_operator.render.merge import without_nulls
 from specfleet_operator.validation.allowlist import Allowlist
@@ -42,7 +43,11 @@ _Location = tuple[int | str, ...]
 
 
 def check_spec(spec: Spec, allowlist: Allowlist) -> None:
-    """Raises `Stall` if the model cache or a pod template asks for what is not allowed."""
+    """Raises `Stall` if the spec asks for what is not allowed, or for what its runtime cannot honour."""
+    # The API server refuses these too, but its CRD may be of another release.
+    unmet = refusals(spec)
+    if unmet:
+        raise Stall("RuntimeRefuses", ". ".join(unmet[:_SHOWN_PROBLEMS]))
 
     def check(reason: str, kind: Any, path: str, value: object) -> None:
         try:

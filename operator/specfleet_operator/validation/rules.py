@@ -21,10 +21,12 @@ ENV = (
     *("HF_HUB_OFFLINE", "HF_HUB_DISABLE_*", "HF_HUB_*_TIMEOUT", "HF_HUB_VERBOSITY", "HF_XET_HIGH_PERFORMANCE"),
     *("*_NUM_THREADS", "OMP_PROC_BIND", "OMP_PLACES", "OMP_WAIT_POLICY", "TOKENIZERS_PARALLELISM"),
     *("PYTORCH_*ALLOC_CONF", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "NCCL_DEBUG", "TRANSFORMERS_VERBOSITY"),
+    *("VLLM_LOGGING_LEVEL", "VLLM_BATCH_INVARIANT", "VLLM_ENABLE_CUDA_COMPATIBILITY", "VLLM_CPU_OMP_THREADS_BIND"),
     STUCK_ENV,
 )
-"""The variables that any template may set. Others can run code (LD_PRELOAD, PYTHONPATH, CC), send the hub token away
-(HF_ENDPOINT, SSL_CERT_FILE) or take devices (NVIDIA_VISIBLE_DEVICES)."""
+"""The variables that any template may set. Others can run code (LD_PRELOAD, PYTHONPATH, CC, VLLM_PLUGINS), send the
+hub token away (HF_ENDPOINT, SSL_CERT_FILE), open routes (VLLM_SERVER_DEV_MODE) or take devices
+(NVIDIA_VISIBLE_DEVICES)."""
 LABELS = ("app", "version", "team", "owner", "environment", "app.kubernetes.io/*")
 """The labels that any template may set. Container runtimes and admission webhooks read others, with or without a
 prefix, and add containers, Secrets, cloud identities, networks and devices for them."""

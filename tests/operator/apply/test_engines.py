@@ -2,14 +2,17 @@
 
 import grpc
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from specfleet_api.policy import Policy
 from specfleet_api.proto import specfleet_pb2_grpc
+from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import address, checked_addresses
 from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.runtimes.reading import Reading
-from specfleet_operator.runtimes.specfleet import ControlClient, draft_worker_addresses
+from specfleet_operator.runtimes.control import ControlClient, draft_worker_addresses
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
 from tests.support.operator import Fleet, pod
 
 
@@ -38,6 +41,29 @@ async def test_control_goes_with_the_token_and_only_where_the_policy_differs(ip)
     await server.stop(None)
     assert calls == [("adaptive", 4, "Bearer secret")]
     assert problems == ("pod gone did not take the policy: UNAVAILABLE",)
+
+
+@pytest.mark.parametrize(("status", "problem"), [(204, None), (401, "status 401"), (307, "status 307")])
+async def test_a_vllm_pod_gets_the_policy_over_http_whatever_the_spec_has_become(status, problem):
+    calls = []
+
+    async def handle(request):
+        calls.append((request.method, request.path, request.headers["Authorization"], await request.text()))
+        return web.Response(status=status, headers={"Location": "/elsewhere"})
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handle)
+    vllm = {"ip": "127.0.0.1", "runtime": RuntimeName.VLLM}
+    pods = (
+        pod("wrong", reading=Reading(ReplicaLoad(0, 0, 0), policy=Policy(k=2)), **vllm),
+        pod("plain", unloaded=True, **vllm),
+        pod("fixed", reading=Reading(fixed_because="vLLM has changed"), **vllm),
+    )
+    observed = Observation(pods, token="secret", draft_workers=(pod("worker", ip="127.0.0.1"),))
+    async with TestServer(app) as server:
+        problems = await configure_engines(ControlClient(30, http_port=server.port), observed, Fleet().decision)
+    assert calls == [("PUT", "/specfleet/policy", "Bearer secret", Policy(k=4).to_json())]
+    assert problems == ((f"pod wrong did not take the policy: {problem}",) if problem else ())
 
 
 def test_draft_workers_of_either_family_are_named_as_an_engine_reports_them():

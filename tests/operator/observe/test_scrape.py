@@ -13,8 +13,8 @@ from specfleet_api import metrics
 from specfleet_api.policy import Mode, Policy
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Pod
+from specfleet_operator.runtimes.pages import parse_specfleet
 from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, SpeculationCounts, Traffic
-from specfleet_operator.runtimes.specfleet import parse
 
 GAUGES = {metrics.KV_USAGE: 0.5, metrics.RUNNING: 3, metrics.WAITING: 1, metrics.LEVEL_COST: 0.07}
 COUNTERS = {metrics.TRIALS: 100, metrics.HITS: 80, metrics.DECODE_SECONDS: 2, metrics.PLAIN_SECONDS: 5}
@@ -33,14 +33,14 @@ def page(changes=None):
 
 
 def test_a_page_is_read():
-    assert parse(page()) == Reading(
+    assert parse_specfleet(page()) == Reading(
         ReplicaLoad(0.5, 3, 1), SpeculationCounts(100, 80, 2, 5), 0.07, Policy(Mode.ADAPTIVE, 0, probe=True)
     )
 
 
 @pytest.mark.parametrize("value", [None, float("nan"), float("inf"), -1])
 def test_an_unusable_value_is_unknown_and_named(value):
-    reading = parse(page({metrics.KV_USAGE: value}))
+    reading = parse_specfleet(page({metrics.KV_USAGE: value}))
     assert (reading.load, reading.work) == (None, SpeculationCounts(100, 80, 2, 5))
     assert metrics.KV_USAGE in reading.problem
 
@@ -157,10 +157,10 @@ async def test_requests_latencies_and_depth_counts_become_growth(served):
 @pytest.mark.parametrize("value", ["NaN", "-1", "many"])
 def test_a_histogram_with_an_unusable_bucket_is_unknown(value):
     text = traffic_page(2) + f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="20"}} {value}\n'
-    assert parse(text).traffic.first_token == {}
+    assert parse_specfleet(text).traffic.first_token == {}
 
 
 @pytest.mark.parametrize(("buckets", "read"), [(128, 128), (129, 0)])
 def test_a_histogram_with_too_many_buckets_is_unknown(buckets, read):
     more = (f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="{bound}"}} 2\n' for bound in range(20, 20 + buckets - 4))
-    assert len(parse(traffic_page(2) + "".join(more)).traffic.first_token) == read
+    assert len(parse_specfleet(traffic_page(2) + "".join(more)).traffic.first_token) == read

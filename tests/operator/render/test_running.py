@@ -13,7 +13,7 @@ from specfleet_api.settings import CONTROL_TOKEN_ENV, HOST_ENV
 from specfleet_cli.cluster.agent.environment import expand
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Pod
-from specfleet_operator.runtimes.specfleet import ControlClient
+from specfleet_operator.runtimes.control import ControlClient
 from tests.support.deployment import on_cpu
 from tests.support.rendering import children
 from tests.support.waiting import eventually

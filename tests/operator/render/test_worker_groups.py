@@ -23,7 +23,7 @@ def children(observed=None, **target):
 
 
 def group(name, placed=0, gated=False, replica_set="new"):
-    template = children(tensorParallel=6, nodes=3)["Deployment"]["spec"]["template"]
+    template = children(tensorParallel=12 if replica_set == "old" else 6, nodes=3)["Deployment"]["spec"]["template"]
     owner = {"uid": replica_set, "controller": True}
     metadata = {"name": name, "namespace": "team", "uid": name, "ownerReferences": [owner]}
     specs = [{"nodeName": "node"}] * placed + [{}] * (3 - placed)
@@ -57,6 +57,7 @@ def test_a_worker_is_its_leader_without_ports_probes_or_gate():
         ([("a", 0, True), ("b", 2)], []),
         ([("a", 3), ("b", 0, True), ("c", 0, True)], ["b"]),
         ([("a", 1, False, "old"), ("b", 0, True)], ["b"]),
+        ([("a", 0, True), ("b", 0, True, "plain")], ["a"]),
     ],
 )
 def test_one_group_of_a_template_is_placed_at_a_time(groups, released):

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 from specfleet_api.resource import Status
-from specfleet_api.settings import DraftChoice
+from specfleet_api.settings import DraftChoice, StartupError
+from specfleet_engine.models.hf_config import read_config
 from specfleet_operator.causes import Cause, Setback
 from specfleet_operator.observe.pods import owned_pods
 from specfleet_operator.observe.snapshot import Observation, WorkerGroup
@@ -15,6 +16,7 @@ from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.runtimes.reading import DraftAttempt, Reading
 from specfleet_operator.status.build import Outcome, build_status
 from specfleet_operator.status.health import failed_status
+from specfleet_vllm import failures as vllm_failures
 from tests.support.gitops_health import kstatus
 from tests.support.operator import IDLE, pod, resource
 
@@ -93,6 +95,41 @@ def waits(reason):
 
 def stalled(reason):
     return {"Stalled": reason, "Degraded": reason}
+
+
+def test_a_model_that_the_bundled_engine_lacks_is_pointed_to_vllm(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(StartupError) as refused:
+        read_config(tmp_path)
+    passes = Passes()
+    assert passes.run(1, *read(made(state=exited(78, f"error: {refused.value}")))) == stalled("EngineCannotStart")
+    assert passes.message.endswith("are supported; runtime: vLLM serves many more")
+
+
+LATE_WARNING = "resource_tracker.py:254: UserWarning: There appear to be 1 leaked semaphore objects\n  warnings.warn(\n"
+
+
+def test_a_crash_is_explained_by_its_error_line_whatever_follows():
+    passes = Passes(runtime="vLLM")
+    ended = exited(1, f"error: while serving, too little memory\n{LATE_WARNING}")
+    assert passes.run(1, *read(made(state=ended, restartCount=2))) == stalled("EngineCrashing")
+    assert passes.message == "the engine exited with 1: while serving, too little memory"
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (vllm_failures.StartupError("vLLM refuses its flags: --seed"), "vLLM refuses its flags: --seed"),
+        (ValueError("Unrecognized model.\nerror: see above"), "vLLM failed: Unrecognized model. error: see above"),
+        (MemoryError("cannot allocate 9 GiB"), "too little memory: cannot allocate 9 GiB"),
+    ],
+)
+def test_a_start_that_vllm_gives_up_stalls_with_the_launchers_cause(error, words):
+    failure = vllm_failures.explain(error)
+    passes = Passes(runtime="vLLM")
+    ended = exited(failure.exit_status, f"ERROR Traceback\n  ...\n{failure.line()}\n{LATE_WARNING}")
+    assert passes.run(1, *read(made(state=ended))) == stalled("EngineCannotStart")
+    assert passes.message == words
 
 
 HUB_DOWN = "error: the hub answered 503"

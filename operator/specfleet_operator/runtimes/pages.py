@@ -1,0 +1,135 @@
+"""Reads the `/metrics` pages of engines and gateways. Both runtimes export the same names, so they share a reader."""
+
+from collections import defaultdict
+from dataclasses import replace
+from statistics import fmean
+
+from specfleet_api import metrics
+from specfleet_api.policy import Mode, Policy
+from specfleet_api.settings import DraftChoice, DraftQuantization
+from specfleet_operator.runtimes.prometheus import is_usable, read_histogram, read_samples, read_series
+from specfleet_operator.runtimes.reading import (
+    DraftAttempt,
+    GatewayReading,
+    Reading,
+    ReplicaLoad,
+    SpeculationCounts,
+    Traffic,
+)
+
+_LOAD = (metrics.KV_USAGE, metrics.RUNNING, metrics.WAITING)
+_SPECULATION = (metrics.TRIALS, metrics.HITS, metrics.DECODE_SECONDS, metrics.PLAIN_SECONDS)
+_TRAFFIC = (metrics.GENERATION_TOKENS, metrics.PREEMPTIONS)
+_INFO = (metrics.POLICY, metrics.DRAFT, metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.PLUGIN)
+_REQUESTS = (metrics.REQUEST_SUCCESS, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
+_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, metrics.LEVEL_COST)
+"""Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
+_RATIOS = (metrics.KV_USAGE, metrics.LEVEL_COST)
+"""The series of these are averaged. Those of any other metric are added."""
+_TEXT_LIMIT = 1000
+"""The most characters of a label that reach a condition."""
+
+
+class _Page:
+    """An engine's page, with one value for each metric, whatever its `engine` and `finished_reason` labels."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        samples = read_samples("\n".join(line for line in text.split("\n") if line.startswith(_SHORT_SERIES)))
+        series = defaultdict(list)
+        for sample in samples:
+            series[sample.name].append(sample.value)
+        self.values = {
+            name: fmean(values) if name in _RATIOS else sum(values)
+            for name, values in series.items()
+            if all(map(is_usable, values))
+        }
+        # An info series that no longer holds may stay on the page with the value 0.
+        self.labels = {sample.name: sample.labels for sample in samples if sample.value == 1}
+
+    def has(self, *names: str) -> bool:
+        return self.values.keys() >= set(names)
+
+
+def parse_specfleet(text: str) -> Reading:
+    """Reads the bundled engine's page, with its counters as totals. Raises ValueError if it cannot be read."""
+    page = _Page(text)
+    swap = page.labels.get(metrics.DRAFT_SWAP)
+    pool = page.labels.get(metrics.DRAFT_POOL)
+    return replace(
+        _reading(page, required=(*_LOAD, *_SPECULATION), refused=metrics.REFUSED),
+        attempt=DraftAttempt(_draft_choice(swap), swap.get("error", "")[:_TEXT_LIMIT]) if swap else None,
+        pool=tuple(filter(None, pool.get("workers", "").split(","))) if pool else None,
+    )
+
+
+def parse_vllm(text: str) -> Reading:
+    """Reads the page of vLLM with the plugin, with its counters as totals. Raises ValueError if it cannot be read."""
+    page = _Page(text)
+    plugin = page.labels.get(metrics.PLUGIN, {})
+    fixed_because = None
+    if plugin.get("live") == "false":
+        fixed_because = plugin.get("reason", "")[:_TEXT_LIMIT] or "see the pod's log"
+    return replace(
+        _reading(page, required=(*_LOAD, *_SPECULATION, metrics.PLUGIN), refused=metrics.ADMISSION_REJECTIONS),
+        fixed_because=fixed_because,
+    )
+
+
+def parse_gateway(text: str) -> GatewayReading:
+    """Reads a gateway's page, each metric summed over its labels. Raises ValueError if it cannot be read."""
+    sums: dict[str, float] = {}
+    for sample in read_samples(text):
+        if is_usable(sample.value):
+            sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    return GatewayReading(held=sums.get(metrics.HELD, 0), open=sums.get(metrics.OPEN), ended=sums.get(metrics.ENDED))
+
+
+def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading:
+    """What every runtime reports. `refused` is the counter of requests that a full queue has turned away."""
+    values = page.values
+    policy = _policy(page.labels.get(metrics.POLICY, {}))
+    missing = [name for name in required if name not in values]
+    if not policy:
+        missing.append(metrics.POLICY)
+    draft = page.labels.get(metrics.DRAFT)
+    load = None
+    if page.has(*_LOAD):
+        load = ReplicaLoad(values[metrics.KV_USAGE], int(values[metrics.RUNNING]), int(values[metrics.WAITING]))
+    return Reading(
+        load=load,
+        work=SpeculationCounts(*(values[name] for name in _SPECULATION)) if page.has(*_SPECULATION) else None,
+        level_cost=values.get(metrics.LEVEL_COST),
+        policy=policy,
+        problem=f"no usable value for {', '.join(missing)}" if missing else None,
+        levels=tuple(read_series(page.text, metrics.TRIALS_PER_POSITION, "position").values()) or None,
+        traffic=_traffic(page, load, refused) if load else None,
+        draft=_draft_choice(draft) if draft else None,
+    )
+
+
+def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
+    if not page.has(*_TRAFFIC, metrics.REQUEST_SUCCESS):
+        return None
+    # vLLM counts aborted and failed requests here too. They arrived, and have left the backlog, like any other.
+    finished = page.values[metrics.REQUEST_SUCCESS]
+    return Traffic(
+        arrived=finished + load.running + load.waiting + page.values.get(refused, 0),
+        finished=finished,
+        tokens=page.values[metrics.GENERATION_TOKENS],
+        preemptions=page.values[metrics.PREEMPTIONS],
+        first_token=read_histogram(page.text, metrics.TIME_TO_FIRST_TOKEN),
+        per_token=read_histogram(page.text, metrics.TIME_PER_OUTPUT_TOKEN),
+    )
+
+
+def _draft_choice(labels: dict[str, str]) -> DraftChoice:
+    quantization = DraftQuantization(labels.get("quantization", "auto"))
+    return DraftChoice(labels.get("model", ""), labels.get("revision") or None, quantization)
+
+
+def _policy(labels: dict[str, str]) -> Policy | None:
+    try:
+        return Policy(Mode(labels["mode"]), int(labels["k"]), labels["probe"] == "true", labels["lookup"] == "true")
+    except (KeyError, ValueError):
+        return None
