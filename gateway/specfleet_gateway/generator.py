@@ -36,6 +36,10 @@ class UnknownModel(InvalidRequest):
 def find_model(generator: Generator, name: str, aliases: Collection[str]) -> ModelInfo:
     """Returns the served model if `name` is empty or one of its names, and raises `UnknownModel` otherwise."""
     model = generator.model()
+    check_model_name(model, name, aliases)
+    return model
+
+
+def check_model_name(model: ModelInfo, name: str, aliases: Collection[str]) -> None:
     if name and name not in (model.name, *model.others, *aliases):
         raise UnknownModel("model", f"model {name!r:.200} is not served here; use {model.name!r}")
-    return model

@@ -1,23 +1,19 @@
 """The OpenAI-compatible HTTP API over a `Generator`."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from specfleet_api.generation import MAX_LOGPROBS, ModelInfo, Unavailable
+from specfleet_api.generation import MAX_LOGPROBS, ModelInfo
 from specfleet_gateway.generator import Generator, find_model
+from specfleet_gateway.openai.base_app import Probes, base_app
 from specfleet_gateway.openai.body_limits import ArrivedBody, BodyReader
 from specfleet_gateway.openai.delivery import LargeJsonResponse
 from specfleet_gateway.openai.encoding import dump_in_pieces, run_encoder
-from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
 from specfleet_gateway.openai.requests import (
     Body,
     ChatBody,
@@ -27,24 +23,10 @@ from specfleet_gateway.openai.requests import (
     TokenizeBody,
 )
 from specfleet_gateway.openai.responses import CompletionResponse
-from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
-from specfleet_gateway.util.gc_tuning import release_frames
+from specfleet_gateway.util.auth import ApiKey
 from specfleet_gateway.util.reply_buffers import ReplyBuffers
 
 BodyT = TypeVar("BodyT", bound=Body)
-
-_OPEN_PATHS = ("/health", "/livez", "/metrics")
-"""The routes for probes and scrapers. Every other route needs the API key, whenever it was added."""
-
-
-@dataclass
-class Probes:
-    """What the process tells its readiness and liveness probes, beyond the generator's own state."""
-
-    retiring: bool = False
-    """Fails `/health`, while requests are still taken."""
-    check_alive: Callable[[], None] = lambda: None
-    """Raises `Unavailable` to fail `/livez`."""
 
 
 def create_app(
@@ -57,21 +39,10 @@ def create_app(
     buffers: ReplyBuffers | None = None,
 ) -> FastAPI:
     """Builds the ASGI application with all of its routes."""
-    app = FastAPI(title="specfleet", openapi_url=None)
-    if api_key:
-        app.add_middleware(_require_api_key, api_key)
-    probes = probes or Probes()
+    app = base_app(lambda: generator.model(), registry, api_key, probes or Probes())
     buffers = buffers or ReplyBuffers()
     created = int(time.time())
     body_reader = BodyReader()
-
-    async def on_error(request: Request, error: Exception) -> Response:
-        if isinstance(error, EXPECTED_ERRORS):  # Any other error is logged afterwards, and needs its traceback.
-            release_frames(error)
-        return error_response(error)
-
-    for kind in (*EXPECTED_ERRORS, Exception):
-        app.add_exception_handler(kind, on_error)
 
     async def parse(arrived: ArrivedBody, schema: type[BodyT]) -> tuple[ModelInfo, BodyT]:
         body = await arrived.run(lambda: schema.parse(arrived.data))
@@ -118,36 +89,4 @@ def create_app(
             _, body = await parse(arrived, DetokenizeBody)
         return LargeJsonResponse(dump_in_pieces({"prompt": await generator.detokenize(body.tokens)}), buffers)
 
-    @app.get("/health")
-    async def health() -> Response:
-        generator.model()  # Raises unless new requests can be served.
-        if probes.retiring:
-            raise Unavailable("the server is about to shut down; try another replica")
-        return Response()
-
-    @app.get("/livez")
-    async def livez() -> Response:
-        probes.check_alive()
-        return Response()
-
-    @app.get("/metrics")
-    async def metrics(request: Request) -> Response:
-        encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), headers={"content-type": content_type})
-
     return app
-
-
-def _require_api_key(app: ASGIApp, api_key: ApiKey) -> ASGIApp:
-    """Middleware that answers 401 before any body is read."""
-
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        admitted = (
-            scope["type"] == "lifespan"
-            or scope["path"] in _OPEN_PATHS
-            or api_key.admits(Headers(scope=scope).get("authorization", ""))
-        )
-        responder = app if admitted else error_response(Unauthorized(HOW_TO_AUTHORIZE))
-        await responder(scope, receive, send)
-
-    return guard

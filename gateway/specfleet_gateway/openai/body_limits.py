@@ -66,7 +66,10 @@ class BodyReader:
     uploads that stall or trickle cannot shut out one that arrives briskly, or a small one.
     """
 
-    def __init__(self, timeout_s: float = BODY_S, max_bytes: int = MAX_ARRIVING_BYTES) -> None:
+    def __init__(
+        self, timeout_s: float = BODY_S, max_bytes: int = MAX_ARRIVING_BYTES, max_body_bytes: int = MAX_REQUEST_BYTES
+    ) -> None:
+        self._max_body_bytes = max_body_bytes
         self._timeout_s = timeout_s
         self._max_bytes = max_bytes
         self._uploads: set[_Upload] = set()
@@ -87,7 +90,7 @@ class BodyReader:
 
     async def _receive(self, request: Request) -> bytes:
         """Returns the body, and takes the parser's turn if it is large."""
-        _check_size(int(request.headers.get("content-length", 0)))
+        self._check_size(int(request.headers.get("content-length", 0)))
         upload = _Upload(asyncio.timeout(self._timeout_s))
         try:
             async with upload.deadline:
@@ -114,7 +117,7 @@ class BodyReader:
             raise TimeoutError
         upload.data += piece
         self._arriving_bytes += len(piece)
-        _check_size(len(upload.data))  # A chunked body has no Content-Length.
+        self._check_size(len(upload.data))  # A chunked body has no Content-Length.
         while self._arriving_bytes > self._max_bytes:
             self._shed_slowest()
 
@@ -131,7 +134,6 @@ class BodyReader:
             self._uploads.remove(upload)
             self._arriving_bytes -= len(upload.data)
 
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_REQUEST_BYTES:
-        raise BodyTooLarge("body", f"the body is over the limit of {format_bytes(MAX_REQUEST_BYTES)}")
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._max_body_bytes:
+            raise BodyTooLarge("body", f"the body is over the limit of {format_bytes(self._max_body_bytes)}")

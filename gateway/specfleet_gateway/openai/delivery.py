@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -22,12 +23,12 @@ class Delivery:
         self.reply = reply
         self._send = send
 
-    async def start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        await self.reply.write(self._send({"type": "http.response.start", "status": 200, "headers": headers}))
+    async def start(self, headers: Sequence[tuple[bytes, bytes]], status: int = 200) -> None:
+        await self.reply.write(self._send({"type": "http.response.start", "status": status, "headers": headers}))
 
     async def write(self, data: bytes, last: bool = False) -> None:
         self.reply.held_bytes += len(data)
-        for start in range(0, len(data), _SLICE_BYTES):
+        for start in range(0, max(len(data), int(last)), _SLICE_BYTES):
             if start:
                 await asyncio.sleep(0)  # A write to a fast client never waits, and others need their turn.
             end = start + _SLICE_BYTES
@@ -46,6 +47,25 @@ class Delivery:
 def delivering(buffers: ReplyBuffers, scope: Scope, send: Send) -> Iterator[Delivery]:
     with buffers.open(lambda: scope["state"][DISCONNECT]()) as reply:
         yield Delivery(reply, send)
+
+
+async def until_disconnect(respond: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Runs `respond`, and cancels it if the client leaves."""
+    responding = asyncio.create_task(respond)
+    disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+    try:
+        await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        responding.cancel()
+        disconnect.cancel()
+        await asyncio.wait([responding, disconnect])
+    if not responding.cancelled():
+        responding.result()
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class LargeJsonResponse(Response):

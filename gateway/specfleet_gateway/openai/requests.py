@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator
 
+from specfleet_api.cache_scope import END_USER_FIELDS
 from specfleet_api.generation import (
     MAX_LISTED_TOKENS,
     MAX_MESSAGE_PARTS,
@@ -147,7 +148,7 @@ class GenerationBody(Body):
     @property
     def end_user(self) -> str:
         """A digest of the fields that name an end user, or "" if none does. All three must match for it to match."""
-        names = [self.user, self.safety_identifier, self.prompt_cache_key]
+        names = [getattr(self, name) for name in END_USER_FIELDS]
         return hashlib.sha256(json.dumps(names).encode()).hexdigest() if any(names) else ""
 
     def to_requests(self, completion_id: str, origin: Origin) -> list[Request]:

@@ -20,7 +20,7 @@ from specfleet_api.generation import (
 )
 from specfleet_gateway.generator import Generator
 from specfleet_gateway.openai.choices import ChatChoice, Choice, Json, TextChoice
-from specfleet_gateway.openai.delivery import Delivery, delivering
+from specfleet_gateway.openai.delivery import Delivery, delivering, until_disconnect
 from specfleet_gateway.openai.encoding import dump_in_pieces, run_encoder
 from specfleet_gateway.openai.errors import error_response
 from specfleet_gateway.openai.logprob_limit import check_logprobs, too_many_in_reply
@@ -82,16 +82,7 @@ class CompletionResponse(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        responding = asyncio.create_task(self._respond(scope, send))
-        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
-        try:
-            await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            responding.cancel()
-            disconnect.cancel()
-            await asyncio.wait([responding, disconnect])
-        if not responding.cancelled():
-            responding.result()
+        await until_disconnect(self._respond(scope, send), receive)
 
     async def _respond(self, scope: Scope, send: Send) -> None:
         prompt_logprobs = await check_logprobs(
@@ -226,8 +217,3 @@ def make_choice(body: GenerationBody, index: int, with_logprobs: bool) -> Choice
         if body.calls_key:
             parser.expect_calls_under(body.calls_key, or_bare=body.response_format.type == "json_object")
     return ChatChoice(index, with_logprobs, streamed=body.stream, parser=parser)
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -1,1 +1,1 @@
-"""`specfleet gateway`: spreads requests over engine replicas, and resumes them elsewhere when a replica goes."""
+"""`specfleet gateway`: spreads requests over engine replicas, and moves them elsewhere when a replica goes."""

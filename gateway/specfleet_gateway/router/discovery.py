@@ -15,7 +15,7 @@ from kubernetes.aio.watch import Watch
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
 from specfleet_api.kube.owners import controller_of, is_owner_chain
-from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, KIND, ROLE_LABEL, WORKER
+from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, KIND, ROLE_LABEL, WORKER, RuntimeName
 from specfleet_api.settings import GRPC_PORT, address
 from specfleet_gateway.router.fleet import Endpoint
 
@@ -30,6 +30,8 @@ _RETRY_S = 1
 _POLL_S = 3
 """How often the Deployment is read while no pod is ready. No event tells of a new model when there is no pod."""
 _ENGINE_CONTAINER = "engine"
+_PLAIN_SUFFIX = "-plain"
+"""Ends the name of a resource's second Deployment, whose pods run without the draft."""
 _TRANSIENT_ERRORS = (
     aiohttp.ClientError,
     TimeoutError,
@@ -57,11 +59,14 @@ class Discovery:
         namespace: str,
         name: str,
         on_change: Callable[[Mapping[str, Endpoint], str], None],
+        *,
+        port: int = GRPC_PORT,
         retry_s: float = _RETRY_S,
         poll_s: float = _POLL_S,
     ) -> None:
         self._kubeconfig = kubeconfig
         self._name = name
+        self._port = port
         self._on_change = on_change
         self._retry_s = retry_s
         self._poll_s = poll_s
@@ -152,7 +157,7 @@ class Discovery:
         status = pod["status"]
         if await self._is_owned(pod) and status.get("podIP") and status.get("phase") not in ("Succeeded", "Failed"):
             endpoints[metadata["name"]] = Endpoint(
-                address(status["podIP"], GRPC_PORT),
+                address(status["podIP"], self._port),
                 ready=is_ready(status),
                 terminating="deletionTimestamp" in metadata,
                 model=_model_in(pod),
@@ -166,15 +171,18 @@ class Discovery:
         if owner.get("kind") != "ReplicaSet":
             return False
         replica_set = await self._find(f"{self._apps_path}/replicasets/{owner['name']}")
-        deployment = await self._find_deployment()
-        if not (replica_set and deployment and is_owner_chain(pod, replica_set, deployment)):
+        if not replica_set:
+            return False
+        is_plain = controller_of(replica_set).get("name") == self._name + _PLAIN_SUFFIX
+        deployment = await self._find_deployment(_PLAIN_SUFFIX if is_plain else "")
+        if not (deployment and is_owner_chain(pod, replica_set, deployment)):
             return False
         self._owned_replica_sets.add(owner["uid"])
         return True
 
-    async def _find_deployment(self) -> _Manifest | None:
+    async def _find_deployment(self, suffix: str = "") -> _Manifest | None:
         """Returns the engines' Deployment, if there is one and the resource owns it."""
-        deployment = await self._find(f"{self._apps_path}/deployments/{self._name}")
+        deployment = await self._find(f"{self._apps_path}/deployments/{self._name}{suffix}")
         resource = controller_of(deployment) if deployment else {}
         return deployment if resource.get("kind") == KIND and resource.get("name") == self._name else None
 
@@ -202,9 +210,13 @@ def _any_ready(endpoints: Mapping[str, Endpoint]) -> bool:
 
 
 def _model_in(pod: _Manifest) -> str:
-    """Returns the model in a pod or a pod template: the engine's last argument, in which `$$` stands for `$`."""
+    """Returns the model in a pod or a pod template, in whose arguments `$$` stands for `$`.
+
+    It is vLLM's first argument, and the bundled engine's last.
+    """
+    runs_vllm = RuntimeName.of_pod(pod.get("metadata", {}).get("labels", {})) is RuntimeName.VLLM
     for container in pod["spec"]["containers"]:
         args: list[str] = container.get("args", [])
-        if container["name"] == _ENGINE_CONTAINER and args[-2:-1] == ["--"]:
-            return args[-1].replace("$$", "$")
+        if container["name"] == _ENGINE_CONTAINER and args and (runs_vllm or args[-2:-1] == ["--"]):
+            return args[0 if runs_vllm else -1].replace("$$", "$")
     return ""

@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 from specfleet_api.generation import ModelInfo, Overloaded, Unavailable
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import GatewaySettings
 from specfleet_gateway.router.load_balancer import LoadBalancer
-from specfleet_gateway.router.replica import Metadata, Replica, ReplicaTimeouts
+from specfleet_gateway.router.replica import Replica
+
+ReplicaT = TypeVar("ReplicaT", bound=Replica)
 
 _RETRY_S = 0.5
 """How often a held request tries the replicas again, if no new one starts to serve."""
 
 
 class Endpoint(NamedTuple):
-    """An engine's gRPC address, and the state of its pod."""
+    """An engine's address, and the state of its pod."""
 
     address: str
     ready: bool = False
@@ -27,20 +29,22 @@ class Endpoint(NamedTuple):
     """The model that the pod is to serve, if that is known."""
 
 
-class Fleet:
+class Fleet(Generic[ReplicaT]):
     """Keeps one `Replica` for each endpoint, and holds requests while none of them can serve."""
 
     def __init__(
         self,
         model: str,
         settings: GatewaySettings,
-        credentials: Metadata,
         balancer: LoadBalancer,
-        timeouts: ReplicaTimeouts | None = None,
+        connect: Callable[[str, str, Callable[[Replica], None]], ReplicaT],
     ) -> None:
-        """`model`, which may be empty, is the one that replicas are expected to serve."""
+        """`model`, which may be empty, is the one that replicas are expected to serve.
+
+        `connect` makes a replica of a name, an address, and a function to call when it starts to serve.
+        """
         self.balancer = balancer
-        self.replicas: dict[str, Replica] = {}
+        self.replicas: dict[str, ReplicaT] = {}
         self.synced = asyncio.Event()
         """Set once a replica serves, or it is known that none is ready. Until then the gateway is not ready."""
         self._expected_model = model
@@ -48,8 +52,7 @@ class Fleet:
         """That of the latest replica to start serving."""
         self._held_by_caller: Counter[str] = Counter()
         self._settings = settings
-        self._credentials = credentials
-        self._timeouts = timeouts or ReplicaTimeouts()
+        self._connect = connect
         self._replica_started = asyncio.Event()
 
     def update(self, endpoints: Mapping[str, Endpoint], expected_model: str = "") -> None:
@@ -63,13 +66,7 @@ class Fleet:
                 self.replicas.pop(name).close()
         for name, endpoint in endpoints.items():
             if name not in self.replicas:
-                self.replicas[name] = Replica(
-                    name,
-                    endpoint.address,
-                    credentials=self._credentials,
-                    timeouts=self._timeouts,
-                    on_serving=self._on_serving,
-                )
+                self.replicas[name] = self._connect(name, endpoint.address, self._on_serving)
                 self.replicas[name].model = endpoint.model
             self.replicas[name].terminating = endpoint.terminating
         if not any(endpoint.ready for endpoint in endpoints.values()):
@@ -92,7 +89,7 @@ class Fleet:
         longest = max(known, key=lambda each: each.max_model_len, default=pb.Report())
         return ModelInfo(name, longest.max_model_len, longest.fingerprint, others)
 
-    def serving(self, fingerprint: str = "", model: str = "") -> list[Replica]:
+    def serving(self, fingerprint: str = "", model: str = "") -> list[ReplicaT]:
         """Returns the replicas that can take a request. An empty `fingerprint` or `model` matches any."""
         return [
             replica

@@ -1,15 +1,18 @@
 """Chooses the replica for a request."""
 
+import hashlib
 import math
 import random
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from specfleet_gateway.router.replica import Replica
 from specfleet_gateway.util.prefix_hash import TOKEN_BYTES, PrefixHashes
+
+_R = TypeVar("_R", bound=Replica)
 
 _SATURATED_KV_USAGE = 0.9
 """A replica is saturated once this share of its KV pages is in use."""
@@ -27,12 +30,18 @@ _RECENT_PREFILL_WEIGHT = 0.25
 """For a common prefix, a replica's recent prefill load counts against it with this weight. Otherwise one cache would
 attract every conversation, and the others would stay empty.
 """
+_RECENT_CONVERSATIONS = 512
+"""How many conversations `HashingBalancer` looks back on, to tell which prefixes are common."""
+_FAIR_SHARE_RATIO = 0.5
+"""There, a prefix is common once it has more than this share of the conversations that one replica should have."""
+_PROBE_SHARE = 0.25
+"""While the draft is unloaded, the replica that still has it gets at least this much of an even share of requests."""
 
 
 class LoadBalancer(Protocol):
     """A routing policy."""
 
-    def choose(self, replicas: Sequence[Replica], hashes: PrefixHashes) -> Replica:
+    def choose(self, replicas: Sequence[_R], hashes: PrefixHashes) -> _R:
         """Picks one of `replicas`, which is never empty, for the prompt with these prefix hashes."""
 
 
@@ -60,13 +69,13 @@ class PrefixAwareBalancer:
         self._prefill_loads: WeakKeyDictionary[Replica, _PrefillLoad] = WeakKeyDictionary()
         self._forks: OrderedDict[int, int] = OrderedDict()
 
-    def choose(self, replicas: Sequence[Replica], hashes: PrefixHashes) -> Replica:
+    def choose(self, replicas: Sequence[_R], hashes: PrefixHashes) -> _R:
         uncached_bytes = {replica: _uncached_bytes(replica, hashes) for replica in _candidates(replicas)}
         recent_bytes = {replica: self._recent_prefill_bytes(replica) for replica in uncached_bytes}
         forks = self._count_fork(hashes, cached_bytes=hashes.size_bytes - min(uncached_bytes.values()))
         weight = _RECENT_PREFILL_WEIGHT if forks >= _COMMON_PREFIX_FORKS else 0
 
-        def rank(replica: Replica) -> tuple[float, ...]:
+        def rank(replica: _R) -> tuple[float, ...]:
             cost = uncached_bytes[replica] + weight * recent_bytes[replica]
             return cost, replica.load, recent_bytes[replica], random.random()
 
@@ -96,18 +105,73 @@ class PrefixAwareBalancer:
         return load.size_bytes * math.exp(load.at_turnovers - self._turnovers)
 
 
+class HashingBalancer:
+    """Gives each prefix a home by rendezvous hashing, for engines that do not report what they have cached.
+
+    The key is the prompt's shortest prefix that is not common, which stays the same as a conversation grows. A prefix
+    is common if conversations_with_it > max(_COMMON_PREFIX_FORKS, _FAIR_SHARE_RATIO * conversations / replicas).
+    Gateways that see like traffic find the same key, and so the same home, and the same next one when that is full.
+
+    A few conversations may all have their homes on replicas without the draft. The one that has it then gets a request
+    now and then, or the operator would never see the draft recover.
+    """
+
+    def __init__(self) -> None:
+        self._conversations: OrderedDict[int, list[int]] = OrderedDict()
+        """The digests of each recent conversation's latest prompt, by the last of them, oldest first."""
+        self._conversations_with: Counter[int] = Counter()
+        self._requests_since_draft = 0
+        """The requests since one last went to a replica with a draft."""
+
+    def choose(self, replicas: Sequence[_R], hashes: PrefixHashes) -> _R:
+        candidates = _candidates(replicas)
+        self._requests_since_draft += 1
+        if self._requests_since_draft * _PROBE_SHARE >= len(replicas):
+            candidates = [replica for replica in candidates if replica.has_draft] or candidates
+        chosen = self._home(candidates, hashes, fleet_size=len(replicas))
+        if chosen.has_draft:
+            self._requests_since_draft = 0
+        return chosen
+
+    def _home(self, candidates: Sequence[_R], hashes: PrefixHashes, fleet_size: int) -> _R:
+        digests = list(hashes.digests.values())
+        self._remember(digests)
+        most = max(_COMMON_PREFIX_FORKS, _FAIR_SHARE_RATIO * len(self._conversations) / fleet_size)
+        key = next((digest for digest in digests if self._conversations_with[digest] <= most), None)
+        if key is None:  # The prompt is short, or every replica has it.
+            return min(candidates, key=lambda replica: (replica.load, random.random()))
+        return max(candidates, key=lambda replica: hashlib.blake2b(f"{key} {replica.name}".encode()).digest())
+
+    def _remember(self, digests: list[int]) -> None:
+        """Counts a prompt in place of those that it repeats or continues."""
+        if not digests:
+            return
+        for digest in digests:
+            self._forget(digest)
+        self._conversations[digests[-1]] = digests
+        self._conversations_with.update(digests)
+        if len(self._conversations) > _RECENT_CONVERSATIONS:
+            self._forget(next(iter(self._conversations)))
+
+    def _forget(self, last_digest: int) -> None:
+        for digest in self._conversations.pop(last_digest, ()):
+            self._conversations_with[digest] -= 1
+            if not self._conversations_with[digest]:
+                del self._conversations_with[digest]
+
+
 class RoundRobinBalancer:
     """Takes the replicas in turn, whatever the prompt and their load."""
 
     def __init__(self) -> None:
         self._turn = 0
 
-    def choose(self, replicas: Sequence[Replica], hashes: PrefixHashes) -> Replica:
+    def choose(self, replicas: Sequence[_R], hashes: PrefixHashes) -> _R:
         self._turn += 1
         return replicas[self._turn % len(replicas)]
 
 
-def _candidates(replicas: Sequence[Replica]) -> list[Replica]:
+def _candidates(replicas: Sequence[_R]) -> list[_R]:
     """Leaves out the saturated replicas, unless all are, and then those whose load is over the bound."""
     available = [replica for replica in replicas if not is_saturated(replica)] or replicas
     max_load = _LOAD_FACTOR * fmean(replica.load for replica in available) + _LOAD_SLACK

@@ -4,17 +4,21 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
 from specfleet_api.generation import MAX_LOGPROBS
-from specfleet_api.settings import GatewaySettings, StartupError
+from specfleet_api.resource import RuntimeName
+from specfleet_api.settings import GRPC_PORT, HTTP_PORT, GatewaySettings, StartupError
+from specfleet_gateway.router.admission import Admission
 from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import LoadBalancer
-from specfleet_gateway.router.replica import Metadata, ReplicaTimeouts
+from specfleet_gateway.router.replica import ReplicaTimeouts
 from specfleet_gateway.router.router import Router
-from specfleet_gateway.server.listeners import FrontEnd
+from specfleet_gateway.server.listeners import FrontEnd, Ports
 from specfleet_gateway.server.port_limits import STALLED_S, PortLimits
 from specfleet_gateway.server.signals import first_signal
 from specfleet_gateway.telemetry.request_log import JsonFormatter, Telemetry
@@ -39,13 +43,20 @@ class GatewayOptions:
     api_key: str | None = None
     """Clients must send this key, and the gateway sends it to the engines."""
     engines: Sequence[str] = ()
-    """The gRPC addresses of a fixed set of engines."""
+    """The addresses of a fixed set of engines: gRPC ones, or under vLLM, HTTP ones."""
     deployment: tuple[str, str] | None = None
     """The namespace and name of the resource whose pods serve, in place of `engines`."""
     kubeconfig: str | None = None
+    runtime: RuntimeName = RuntimeName.SPECFLEET
+    """vLLM makes the gateway an HTTP proxy, which can front engines of both runtimes."""
     stalled_s: int = STALLED_S
     max_logprobs: int = MAX_LOGPROBS
     replica_timeouts: ReplicaTimeouts = field(default_factory=ReplicaTimeouts)
+
+    @property
+    def authorization(self) -> str:
+        """The value of the header that the engines are sent, or ""."""
+        return f"Bearer {normalize_key(self.api_key)}" if self.api_key else ""
 
 
 async def serve(settings: GatewaySettings, options: GatewayOptions, balancer: LoadBalancer) -> None:
@@ -54,25 +65,9 @@ async def serve(settings: GatewaySettings, options: GatewayOptions, balancer: Lo
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     telemetry = Telemetry("specfleet-gateway", log_requests=True)
-    api_key = None
-    credentials: Metadata = ()
-    if options.api_key is not None:
-        api_key = ApiKey(options.api_key)
-        credentials = (("authorization", f"Bearer {normalize_key(options.api_key)}"),)
-    fleet = Fleet(options.model, settings, credentials, balancer, timeouts=options.replica_timeouts)
-    router = Router(fleet, settings, registry, telemetry)
+    build = _build_proxy if options.runtime is RuntimeName.VLLM else _build_router
+    fleet, admission, front = build(settings, options, balancer, registry=registry, telemetry=telemetry)
     discovery = await _start_discovery(fleet, options)
-    front = FrontEnd(
-        router,
-        registry,
-        aliases=options.aliases,
-        host=options.host,
-        port=options.port,
-        grpc_port=options.grpc_port,
-        api_key=api_key,
-        limits=PortLimits(stalled_s=options.stalled_s),
-        max_logprobs=options.max_logprobs,
-    )
     synced: asyncio.Future[Any] = asyncio.ensure_future(fleet.synced.wait())
     signalled = first_signal()
     await front.start()
@@ -85,8 +80,8 @@ async def serve(settings: GatewaySettings, options: GatewayOptions, balancer: Lo
     await asyncio.wait([signalled, discovery], return_when=asyncio.FIRST_COMPLETED)
 
     log.info("draining; a second signal exits at once")
-    await front.set_serving(False)
-    await router.drain()
+    await asyncio.gather(admission.drain(), front.drain())
+    await front.drain()  # A kept connection may have brought a request while gRPC calls or WebSockets ended.
     await front.close()
     collector.cancel()
     telemetry.close()
@@ -94,7 +89,54 @@ async def serve(settings: GatewaySettings, options: GatewayOptions, balancer: Lo
         discovery.result()
 
 
-async def _start_discovery(fleet: Fleet, options: GatewayOptions) -> asyncio.Future[None]:
+def _build_router(
+    settings: GatewaySettings,
+    options: GatewayOptions,
+    balancer: LoadBalancer,
+    *,
+    registry: CollectorRegistry,
+    telemetry: Telemetry,
+) -> tuple[Fleet[Any], Admission, Ports]:
+    """Builds the gateway that speaks gRPC to bundled engines, and can resume their streams."""
+    credentials = (("authorization", options.authorization),) if options.authorization else ()
+    connect = partial(GrpcReplica, credentials=credentials, timeouts=options.replica_timeouts)
+    fleet = Fleet(options.model, settings, balancer, connect)
+    admission = Admission(fleet, settings, registry, telemetry)
+    front = FrontEnd(Router(fleet, admission), registry, max_logprobs=options.max_logprobs, **_port_options(options))
+    return fleet, admission, front
+
+
+def _build_proxy(
+    settings: GatewaySettings,
+    options: GatewayOptions,
+    balancer: LoadBalancer,
+    *,
+    registry: CollectorRegistry,
+    telemetry: Telemetry,
+) -> tuple[Fleet[Any], Admission, Ports]:
+    """Builds the gateway that passes HTTP through."""
+    # aiohttp is slow to import, and the other gateway needs it only in a cluster.
+    from specfleet_gateway.router.proxy.app import proxy_ports
+    from specfleet_gateway.router.proxy.replica import HttpReplica
+
+    connect = partial(HttpReplica, authorization=options.authorization, timeouts=options.replica_timeouts)
+    fleet = Fleet(options.model, settings, balancer, connect)
+    admission = Admission(fleet, settings, registry, telemetry)
+    return fleet, admission, proxy_ports(fleet, admission, registry, **_port_options(options))
+
+
+def _port_options(options: GatewayOptions) -> dict[str, Any]:
+    return {
+        "aliases": options.aliases,
+        "host": options.host,
+        "port": options.port,
+        "grpc_port": options.grpc_port,
+        "api_key": None if options.api_key is None else ApiKey(options.api_key),
+        "limits": PortLimits(stalled_s=options.stalled_s),
+    }
+
+
+async def _start_discovery(fleet: Fleet[Any], options: GatewayOptions) -> asyncio.Future[None]:
     """Supplies the fleet with its endpoints. The future is done only if discovery has failed for good."""
     if not options.deployment:
         fleet.update({address: Endpoint(address) for address in options.engines})
@@ -108,7 +150,8 @@ async def _start_discovery(fleet: Fleet, options: GatewayOptions) -> asyncio.Fut
     except CredentialsError as error:
         raise StartupError(str(error)) from error
     namespace, name = options.deployment
-    return asyncio.create_task(Discovery(options.kubeconfig, namespace, name, fleet.update).run())
+    port = HTTP_PORT if options.runtime is RuntimeName.VLLM else GRPC_PORT
+    return asyncio.create_task(Discovery(options.kubeconfig, namespace, name, fleet.update, port=port).run())
 
 
 def _prepare_process() -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from specfleet_api.generation import MAX_LISTED_TOKENS, FinishReason
 from specfleet_api.proto import specfleet_pb2 as pb
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import is_saturated
-from specfleet_gateway.router.replica import Replica
 from specfleet_gateway.router.shared_prompt import SharedPrompt
 
 
@@ -15,7 +15,9 @@ def context_tokens(report: pb.Report) -> float:
     return report.max_model_len or math.inf
 
 
-def for_new_request(replicas: Sequence[Replica], prompt_tokens: int | None, max_tokens: int | None) -> list[Replica]:
+def for_new_request(
+    replicas: Sequence[GrpcReplica], prompt_tokens: int | None, max_tokens: int | None
+) -> list[GrpcReplica]:
     """Returns those of the replicas whose context fits the request, or else those with the longest.
 
     A request without `max_tokens` asks for no particular length. It takes a shorter context if the longest are
@@ -70,7 +72,7 @@ class BegunReply:
         if not prompt.is_tokens:
             self.encoded_prompt = prompt.keep(first.resolved.prompt)
 
-    def same_model(self, replicas: Sequence[Replica]) -> list[Replica]:
+    def same_model(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
         return [
             replica
             for replica in replicas
@@ -78,16 +80,16 @@ class BegunReply:
             or (self._logits_fingerprint and replica.report.logits_fingerprint == self._logits_fingerprint)
         ]
 
-    def can_finish(self, replicas: Sequence[Replica]) -> list[Replica]:
+    def can_finish(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
         """Returns those of the model's replicas that would give the same reply, however long it gets."""
         return _at_least(self._same_kv(replicas), self._max_length_tokens)
 
-    def can_go_on(self, replicas: Sequence[Replica]) -> list[Replica]:
+    def can_go_on(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
         """Returns those that can finish it, or else those with room for more of it, since it may well end early."""
         length_tokens = max(self._prompt_tokens + len(self._request.generated), self._too_short_tokens)
         return self.can_finish(replicas) or _at_least(self._same_kv(replicas), length_tokens + 1)
 
-    def obstacle(self, replicas: Sequence[Replica]) -> str:
+    def obstacle(self, replicas: Sequence[GrpcReplica]) -> str:
         """Says why the reply can go on at none of the model's replicas."""
         if not self._same_kv(replicas):
             return "no replica has the KV settings that began the reply"
@@ -104,9 +106,9 @@ class BegunReply:
             self._too_short_tokens = context_tokens(report)
         return ran_out
 
-    def _same_kv(self, replicas: Sequence[Replica]) -> list[Replica]:
+    def _same_kv(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
         return [replica for replica in replicas if replica.report.lossy_kv == self._lossy_kv]
 
 
-def _at_least(replicas: Sequence[Replica], length_tokens: float) -> list[Replica]:
+def _at_least(replicas: Sequence[GrpcReplica], length_tokens: float) -> list[GrpcReplica]:
     return [replica for replica in replicas if context_tokens(replica.report) >= length_tokens]

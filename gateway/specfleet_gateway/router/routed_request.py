@@ -6,7 +6,7 @@ Sampling is keyed on the seed and the position, so any replica of the same model
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -25,56 +25,41 @@ from specfleet_gateway.generator import UnknownModel
 from specfleet_gateway.grpc.convert import read_logprobs
 from specfleet_gateway.grpc.service import FAILED, UNTRIED
 from specfleet_gateway.router.fleet import Fleet
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import is_saturated
 from specfleet_gateway.router.placement import BegunReply, context_tokens, for_new_request
 from specfleet_gateway.router.relay import Relay
-from specfleet_gateway.router.replica import Replica
+from specfleet_gateway.router.retries import ReplicaLost, RetriedRequest
 from specfleet_gateway.router.shared_prompt import SharedPrompt
 from specfleet_gateway.telemetry.request_log import RequestRecord
 
 T = TypeVar("T")
 
-_MAX_REFUSALS = 3
-"""How many full replicas a new request tries before it gets 429."""
-_MAX_FAILURES = 3
-"""How many engines may fail under a request with no token in between. The request may be what brings them down."""
-_FAILURE_BACKOFF_S = 0.05
-"""The pause after a failure, which is time to hear of other replicas that went down with it."""
 
-
-class _ReplicaLost(Exception):
-    """The request cannot go on at its replica."""
-
-    def __init__(self, failed: bool) -> None:
-        self.failed = failed
-        """True if the call broke. False if the gateway migrated the request, or the engine never tried it."""
-
-
-class RoutedRequest:
+class RoutedRequest(RetriedRequest[GrpcReplica]):
     """One request in the gateway. It keeps the tokens generated so far, so that another replica can go on from them."""
 
     def __init__(
-        self, fleet: Fleet, prompt: SharedPrompt, request: pb.GenerateRequest, caller: str, record: RequestRecord
+        self,
+        fleet: Fleet[GrpcReplica],
+        prompt: SharedPrompt,
+        request: pb.GenerateRequest,
+        caller: str,
+        record: RequestRecord,
     ) -> None:
-        """`request` holds all but the prompt. Requests with the same `caller` count once while they are held."""
-        self._fleet = fleet
+        """`request` holds all but the prompt."""
+        super().__init__(fleet, request.model, caller, record)
         self._prompt = prompt
         self._request = request
-        self._caller = caller
-        self._record = record
-        self._replica: Replica | None = None
         self._call: Any = None
         """The `Relay` or the unary gRPC call that carries the request."""
         self._report = pb.Report()
         """That of the replica which last admitted the request, as it was then."""
         self._first_reply: pb.GenerateReply | None = None
         """The reply that confirmed the admission, until `chunks` takes it."""
-        self._admitted = False
         self._running = False
         """Whether the current replica has admitted the request."""
         self._begun: BegunReply | None = None
-        self._failure_count = 0
-        self.resumes = 0
 
     async def start(self) -> None:
         """Returns once a replica has admitted the request."""
@@ -94,7 +79,7 @@ class RoutedRequest:
             begun = self._begun or BegunReply(self._request, self._prompt, reply, self._report)
             self._begun = begun
             if begun.ran_out_of_context(reply, self._report):
-                await self._resume(_ReplicaLost(failed=False))
+                await self._resume(ReplicaLost(failed=False))
                 continue
             finish_reason = FinishReason(reply.finish_reason) if reply.finish_reason else None
             self._record_progress(reply)
@@ -149,13 +134,12 @@ class RoutedRequest:
         else:
             self.migrate()
 
-    def _matching_replicas(self) -> list[Replica]:
+    def _matching_replicas(self) -> list[GrpcReplica]:
         if self._begun:
             return self._begun.same_model(self._fleet.serving(model=self._request.model))
         return self._fleet.serving(self._request.fingerprint, self._request.model)
 
-    def _eligible_replicas(self) -> list[Replica]:
-        """Returns the replicas that may take the request now. Raises if some serve, and none of them ever could."""
+    def _eligible_replicas(self) -> list[GrpcReplica]:
         matching = self._matching_replicas()
         model = self._request.model
         if not matching and self._request.fingerprint and self._fleet.serving():
@@ -169,7 +153,7 @@ class RoutedRequest:
             raise Unavailable(self._begun.obstacle(matching))
         return eligible
 
-    def _destinations(self) -> list[Replica]:
+    def _destinations(self) -> list[GrpcReplica]:
         """Returns the replicas that have room, and would serve the request as well as its current one."""
         others = [each for each in self._matching_replicas() if each is not self._replica and not is_saturated(each)]
         if self._begun:
@@ -180,7 +164,7 @@ class RoutedRequest:
             length_tokens = min(length_tokens, self._prompt.length_tokens + max_tokens)
         return [each for each in others if context_tokens(each.report) >= length_tokens]
 
-    def _choose(self, replicas: Sequence[Replica]) -> Replica:
+    def _choose(self, replicas: Sequence[GrpcReplica]) -> GrpcReplica:
         """A choice follows the others of its prompt, unless that is too short for a cache to matter."""
         prompt = self._prompt
         if prompt.hashes.digests and prompt.replica and prompt.replica in replicas:
@@ -197,18 +181,18 @@ class RoutedRequest:
             self._record.attributes["completion_tokens"] = reply.completion_tokens
             self.detach(finished=True)
 
-    async def _call_on(self, replica: Replica, method: str, message: object) -> Any:
+    async def _call_on(self, replica: GrpcReplica, method: str, message: object) -> Any:
         self._call = getattr(replica.generation, method)(message, metadata=replica.credentials)
         return await self._call
 
-    async def _tokenize(self, replica: Replica) -> pb.Tokens | None:
+    async def _tokenize(self, replica: GrpcReplica) -> pb.Tokens | None:
         """Returns the tokens that the replica makes of the prompt, or None if it refuses the prompt."""
         with contextlib.suppress(InvalidRequest):
             tokens: pb.Tokens = await self._translate_errors(self._call_on(replica, "Tokenize", self._prompt.message))
             return tokens
         return None
 
-    async def _prompt_for(self, replica: Replica) -> pb.GenerateRequest:
+    async def _prompt_for(self, replica: GrpcReplica) -> pb.GenerateRequest:
         """Returns the prompt as the client gave it, unless a reply that has begun would then follow other tokens.
 
         The replica may have another chat template, or one that writes the date. Tokens are not always sent, since
@@ -222,13 +206,13 @@ class RoutedRequest:
             return self._prompt.message
         return pb.GenerateRequest(tokens=pb.Tokens.FromString(encoded))
 
-    async def _send(self, replica: Replica) -> None:
+    async def _send(self, replica: GrpcReplica) -> None:
         """Returns once the replica has admitted the request."""
         report = replica.report
         self._prompt.replica = replica
         prompt = await self._prompt_for(replica)
         if self._replica is None:  # It was migrated just as the tokenizer's call ended.
-            raise _ReplicaLost(failed=False)
+            raise ReplicaLost(failed=False)
         relay = replica.acquire_relay()
         self._call = relay
         async with self._prompt.sending:
@@ -254,7 +238,7 @@ class RoutedRequest:
         while True:
             try:
                 reply = self._first_reply or await self._translate_errors(self._read_reply())
-            except (_ReplicaLost, Overloaded) as error:
+            except (ReplicaLost, Overloaded) as error:
                 await self._resume(error)
                 continue
             self._first_reply = None
@@ -267,7 +251,7 @@ class RoutedRequest:
         """Returns None if `migrate_if_capacity` has interrupted the call."""
         reply = await self._call.read()
         if not (reply is None or isinstance(reply, pb.GenerateReply)):  # The stream has ended before the reply did.
-            raise _ReplicaLost(failed=True)
+            raise ReplicaLost(failed=True)
         return reply
 
     async def _move(self) -> None:
@@ -281,14 +265,14 @@ class RoutedRequest:
         self._running = False
         try:
             await self._try_on(self._choose(destinations), self._send, began=time.monotonic())
-        except (_ReplicaLost, Overloaded, InvalidRequest, RequestFailed):
+        except (ReplicaLost, Overloaded, InvalidRequest, RequestFailed):
             self.detach()
             self._replica = source
             self._call = relay
             self._running = True
             source.inflight.add(self)
         else:
-            self.resumes += 1
+            self._record.attributes["resumes"] += 1
         finally:
             if self._call is not relay:
                 relay.cancel()
@@ -300,46 +284,7 @@ class RoutedRequest:
         except (InvalidRequest, Unavailable) as failure:
             self._record.outcome = "unavailable"
             raise Unavailable(f"the reply was cut short, and cannot go on: {failure}") from failure
-        self.resumes += 1
-
-    async def _route(self, send: Callable[[Replica], Awaitable[T]]) -> T:
-        """Tries `send` on one replica after another until it succeeds. The request is held while none is left."""
-        began = time.monotonic()
-        tried: set[Replica] = set()
-        # Only the refusals' texts are kept: an error would form a cycle with this frame, which holds the prompt.
-        refusals: list[str] = []
-        while True:
-            untried = [replica for replica in self._eligible_replicas() if replica not in tried]
-            if refusals and not self._admitted and (not untried or len(refusals) >= _MAX_REFUSALS):
-                raise Overloaded(refusals[-1])
-            if not untried:
-                await self._fleet.hold(began, self._admitted, self._request.model, self._caller)
-                tried.clear()
-                continue
-            replica = self._choose(untried)
-            tried.add(replica)
-            try:
-                return await self._try_on(replica, send, began)
-            except (_ReplicaLost, Overloaded) as error:
-                if isinstance(error, Overloaded):
-                    refusals.append(str(error))
-                await self._prepare_retry(error)
-
-    async def _try_on(self, replica: Replica, send: Callable[[Replica], Awaitable[T]], began: float) -> T:
-        self._replica = replica
-        replica.inflight.add(self)
-        result = await self._translate_errors(send(replica))
-        self._record.add_phase("route", began, time.monotonic(), replica=replica.name)
-        return result
-
-    async def _prepare_retry(self, error: Exception) -> None:
-        """Leaves the replica that raised `error`. Raises `Unavailable` if too many have failed in a row."""
-        self.detach()
-        if isinstance(error, _ReplicaLost) and error.failed:
-            self._failure_count += 1
-            if self._failure_count >= _MAX_FAILURES:
-                raise Unavailable(f"{_MAX_FAILURES} replicas in a row have failed under this request")
-            await asyncio.sleep(_FAILURE_BACKOFF_S)
+        self._record.attributes["resumes"] += 1
 
     async def _translate_errors(self, operation: Awaitable[T]) -> T:
         """Awaits an operation on the call, and raises a gRPC status as the error that it stands for."""
@@ -349,7 +294,7 @@ class RoutedRequest:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            raise _ReplicaLost(failed=False) from None  # `migrate` has cancelled the call, and not this task.
+            raise ReplicaLost(failed=False) from None  # `migrate` has cancelled the call, and not this task.
         except grpc.aio.AioRpcError as error:
             trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
             details = error.details() or ""
@@ -359,4 +304,4 @@ class RoutedRequest:
                 raise Overloaded(details) from None
             if FAILED in trailers:
                 raise RequestFailed(details) from None
-            raise _ReplicaLost(failed=UNTRIED not in trailers) from None
+            raise ReplicaLost(failed=UNTRIED not in trailers) from None

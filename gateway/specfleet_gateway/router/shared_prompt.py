@@ -1,9 +1,10 @@
 """A prompt in the gateway, which is kept once for all of a request's choices."""
 
 import asyncio
+import contextlib
 
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_gateway.router.replica import Replica
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.util.prefix_hash import PrefixHashes
 
 
@@ -19,7 +20,9 @@ class SharedPrompt:
         self.length_tokens = len(message.tokens.ids) if self.is_tokens else None
         """A gateway has no tokenizer, so the length of a text is unknown until a replica tells it."""
         self.open_choices = 0
-        self.replica: Replica | None = None
+        self.kept = contextlib.ExitStack()
+        """Counts its size against the gateway's limit, until it is closed."""
+        self.replica: GrpcReplica | None = None
         """The one that was last sent a choice, and so computes the prompt."""
         self.sending = asyncio.Lock()
         """Held while a choice is written to its replica, so that there is one copy of the prompt at a time."""

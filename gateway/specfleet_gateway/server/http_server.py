@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import socket
 import struct
+import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 
 import h11
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from specfleet_gateway.openai.delivery import DISCONNECT
@@ -30,25 +32,46 @@ _UNSENT_BYTES = 128 << 10
 """What the kernel may hold for a connection and not yet have sent. By default it takes megabytes."""
 _MAX_BACKLOG = 2048
 _HEAD_TIMEOUT_RESPONSE = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+_LINGER_S = 1
+"""How long a drain stays after a reply, since its client may send the next request on the same connection."""
+_DRAIN_POLL_S = 0.05
+_KEPT = "kept"
+"""The key of `on_kept_connection`'s value in a request's `scope["state"]`."""
+
+on_kept_connection: ContextVar[bool] = ContextVar("on_kept_connection", default=False)
+"""Whether the running request came on an HTTP connection that was open before any drain began."""
 
 
 class HttpServer:
     """Serves an ASGI application on a listening socket."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket, limits: PortLimits) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        limits: PortLimits,
+        websockets: Callable[[], asyncio.Protocol] | None = None,
+    ) -> None:
+        """`websockets` makes the protocol that takes over a connection, from its request for an upgrade on."""
+        self._app = app
         self._listener = listener
+        self._table = _ConnectionTable(limits.http_connections)
+        self._kept_requests = 0
+        self._linger_until = 0.0
         # Connections inherit these. With the first, Linux closes one whose client has stopped reading.
         options = {"TCP_USER_TIMEOUT": int(1000 * limits.stalled_s), "TCP_NOTSENT_LOWAT": _UNSENT_BYTES}
         for name, value in options.items():
             with contextlib.suppress(AttributeError, OSError):
                 listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         # h11 limits the size of headers, and httptools does not.
-        protocol: Any = partial(_Connection, _ConnectionTable(limits.http_connections), limits.header_s)
+        protocol: Any = partial(_Connection, self._table, limits.header_s)
+        upgraded: Any = (lambda **_: websockets()) if websockets else "none"
         config = uvicorn.Config(
-            app,
+            self._serve,
+            interface="asgi3",
             lifespan="off",
             http=protocol,
-            ws="none",
+            ws=upgraded,
             log_level="warning",
             access_log=False,
             # asyncio accepts a whole backlog at once, and several before the first are counted. All need descriptors.
@@ -61,9 +84,34 @@ class HttpServer:
     def start(self) -> None:
         self._task = asyncio.create_task(self._server.serve([self._listener]))
 
+    async def drain(self) -> None:
+        """Waits for the requests on the open connections. Each reply from now on tells its client to reconnect.
+
+        A Service moves only new connections to other pods, so a client learns of the drain in no other way.
+        """
+        self._table.draining = True
+        while self._kept_requests or time.monotonic() < self._linger_until:
+            await asyncio.sleep(_DRAIN_POLL_S)
+
     async def close(self) -> None:
         self._server.should_exit = True
         await self._task
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_close(message: Message) -> None:
+            if self._table.draining and message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
+            await send(message)
+
+        kept = scope["state"].get(_KEPT, False)
+        on_kept_connection.set(kept)
+        self._kept_requests += kept
+        try:
+            await self._app(scope, receive, send_with_close)
+        finally:
+            self._kept_requests -= kept
+            if kept:
+                self._linger_until = time.monotonic() + _LINGER_S
 
 
 class _Uvicorn(uvicorn.Server):
@@ -83,6 +131,7 @@ class _ConnectionTable:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
+        self.draining = False
         self._open: set[_Connection] = set()
         self.waiting: OrderedDict[_Connection, None] = OrderedDict()
         """Those that are idle or have sent a part of a request, the stalest first."""
@@ -110,11 +159,12 @@ class _Connection(H11Protocol):
         super().__init__(**arguments)
         self._table = table
         self._header_s = header_s
+        self._upgraded = False
         self._header_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, transport))
-        self.app_state = {DISCONNECT: self.disconnect}
+        self.app_state = {DISCONNECT: self.disconnect, _KEPT: not self._table.draining}
         self.transport.set_write_buffer_limits(_BUFFER_BYTES)
         self._table.waiting[self] = None
         self._time_headers(True)
@@ -130,6 +180,12 @@ class _Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         self._update_state()
+
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        self._upgraded = True
+        self._table.remove(self)
+        self._time_headers(False)
+        super().handle_websocket_upgrade(event)
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -154,7 +210,7 @@ class _Connection(H11Protocol):
 
     def _update_state(self) -> None:
         """Reads from h11 what the connection waits for."""
-        if self.transport.is_closing():
+        if self._upgraded or self.transport.is_closing():
             return
         responding = self.conn.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY)
         uploading = self.conn.their_state is h11.SEND_BODY

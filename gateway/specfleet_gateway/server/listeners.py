@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
+from starlette.types import ASGIApp
 
 from specfleet_api.generation import MAX_LOGPROBS
 from specfleet_api.listening import listen
@@ -17,7 +18,8 @@ from specfleet_gateway.generator import MAX_REQUEST_BYTES, Generator
 from specfleet_gateway.grpc.interceptor import DecodingInterceptor
 from specfleet_gateway.grpc.reply_writer import WriteLimits
 from specfleet_gateway.grpc.service import SERVICE_NAME, GenerationService
-from specfleet_gateway.openai.app import Probes, create_app
+from specfleet_gateway.openai.app import create_app
+from specfleet_gateway.openai.base_app import Probes
 from specfleet_gateway.server.http_server import HttpServer
 from specfleet_gateway.server.port_limits import CLOSE_GRACE_S, PortLimits
 from specfleet_gateway.util.auth import ApiKey
@@ -29,46 +31,28 @@ _MAX_CALLS_PER_CONNECTION = 16_384
 """A gateway carries all of its requests to an engine on one connection."""
 
 
-class FrontEnd:
-    """Serves a `Generator` on an HTTP port and a gRPC port. It binds both on creation, or raises `StartupError`."""
+class Ports:
+    """An HTTP port for an application, and a gRPC port. It binds both on creation, or raises `StartupError`."""
 
     def __init__(
         self,
-        generator: Generator,
-        registry: CollectorRegistry,
-        aliases: Sequence[str],
+        app: ASGIApp,
+        probes: Probes,
+        *,
         host: str,
         port: int,
         grpc_port: int,
-        api_key: ApiKey | None = None,
-        limits: PortLimits | None = None,
-        max_logprobs: int = MAX_LOGPROBS,
-        buffers: ReplyBuffers | None = None,
+        limits: PortLimits,
+        websockets: Callable[[], asyncio.Protocol] | None = None,
     ) -> None:
-        limits = limits or PortLimits()
-        buffers = buffers or ReplyBuffers()
         listener = bind(host, port, "--port")
         self.host, bound_port = listener.getsockname()[:2]
         self.url = f"http://{address(self.host, bound_port)}"
-
         self._grpc, self.grpc_address = grpc_server(self.host, grpc_port, "--grpc-port", limits=limits)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        write_limits = WriteLimits(buffers, limits.stalled_s, port=int(self.grpc_address.rpartition(":")[2]))
-        add_GenerationServicer_to_server(GenerationService(generator, aliases, api_key, write_limits), self._grpc)
-        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
-
-        self._probes = Probes()
-        app = create_app(
-            generator,
-            registry,
-            aliases=aliases,
-            api_key=api_key,
-            probes=self._probes,
-            max_logprobs=max_logprobs,
-            buffers=buffers,
-        )
-        self._http = HttpServer(app, listener, limits)
+        self._probes = probes
+        self._http = HttpServer(app, listener, limits, websockets)
 
     @property
     def rpc_server(self) -> grpc.aio.Server:
@@ -94,8 +78,47 @@ class FrontEnd:
         """Fails `/health` from now on, while requests are still taken."""
         self._probes.retiring = True
 
+    async def drain(self) -> None:
+        """Fails the health checks, and waits until the HTTP clients that are connected have their replies."""
+        self.retire()
+        await asyncio.gather(self._http.drain(), self.set_serving(False))
+
     async def close(self) -> None:
         await asyncio.gather(self._http.close(), self._grpc.stop(CLOSE_GRACE_S))
+
+
+class FrontEnd(Ports):
+    """Serves a `Generator` on both ports."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        registry: CollectorRegistry,
+        aliases: Sequence[str],
+        host: str,
+        port: int,
+        grpc_port: int,
+        api_key: ApiKey | None = None,
+        limits: PortLimits | None = None,
+        max_logprobs: int = MAX_LOGPROBS,
+        buffers: ReplyBuffers | None = None,
+    ) -> None:
+        limits = limits or PortLimits()
+        buffers = buffers or ReplyBuffers()
+        probes = Probes()
+        app = create_app(
+            generator,
+            registry,
+            aliases=aliases,
+            api_key=api_key,
+            probes=probes,
+            max_logprobs=max_logprobs,
+            buffers=buffers,
+        )
+        super().__init__(app, probes, host=host, port=port, grpc_port=grpc_port, limits=limits)
+        write_limits = WriteLimits(buffers, limits.stalled_s, port=int(self.grpc_address.rpartition(":")[2]))
+        add_GenerationServicer_to_server(GenerationService(generator, aliases, api_key, write_limits), self._grpc)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
 
 
 def grpc_server(

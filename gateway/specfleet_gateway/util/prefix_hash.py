@@ -26,6 +26,10 @@ class PrefixHashes(NamedTuple):
     """The length of its beginning that other end users may share."""
 
 
+NO_HASHES = PrefixHashes({}, 0)
+"""For a request that gains nothing from a prefix cache."""
+
+
 def hash_request(request: Request) -> PrefixHashes:
     """Two prompts share a digest only if they share the prefix, its cache scope and the kind of prompt."""
     prompt = request.prompt
@@ -37,7 +41,11 @@ def hash_request(request: Request) -> PrefixHashes:
         shared_bytes = len(_to_bytes(shared_part(prompt)))
     else:
         shared_bytes = 0
-    kind = type(prompt).__name__
+    return hash_prompt(data, shared_bytes, scope, kind=type(prompt).__name__)
+
+
+def hash_prompt(data: bytes, shared_bytes: int, scope: CacheScope, kind: str) -> PrefixHashes:
+    """Hashes a prompt's bytes, of which the first `shared_bytes` are open to other end users."""
     shared = _hash_prefixes(data[:shared_bytes], scope.shared_key(kind))
     private = _hash_prefixes(data, scope.private_key(kind)) if shared_bytes < len(data) else {}
     return PrefixHashes(private | shared, len(data), shared_bytes)

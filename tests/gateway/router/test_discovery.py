@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from specfleet_api.resource import KIND
+from specfleet_api.resource import KIND, RUNTIME_LABEL
 from specfleet_api.settings import GRPC_PORT, EngineSettings
 from specfleet_gateway.router.discovery import Discovery
 from specfleet_gateway.router.fleet import Endpoint
@@ -135,6 +135,18 @@ async def test_without_pods_the_model_is_the_deployments_and_follows_it(api):
     assert (await api.next_change(), api.model) == ({}, "org/second")
     api.owners["chat"] = deployment("org/third")
     assert (await api.next_change(), api.model) == ({}, "org/third")
+
+
+async def test_a_vllm_pod_of_the_deployment_without_the_draft_is_an_engine_if_the_resource_owns_that(api):
+    api.owners["unloaded"] = owned("unloaded", "Deployment", "chat-plain", "chat-plain-uid")
+    plain = pod("b", "unloaded", labels={RUNTIME_LABEL: "vllm"})
+    plain["spec"] = {"containers": [{"name": ENGINE, "args": ["org/a$$b", "--dtype=float32"]}]}
+    api.owners["chat-plain"] = owned("chat-plain", KIND, "chat-plain", "another-uid")
+    api.lines.put_nowait(event("ADDED", plain))
+    assert (await api.next_change()).keys() == {"a"}
+    api.owners["chat-plain"] = owned("chat-plain", KIND, "chat", "resource-uid")
+    api.lines.put_nowait(event("MODIFIED", plain))
+    assert (await api.next_change())["b"].model == "org/a$b"
 
 
 async def test_a_pod_with_another_owner_chain_is_left_out(api):

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import grpc
 import pytest
@@ -27,10 +28,12 @@ from specfleet_api.settings import GatewaySettings, address
 from specfleet_gateway.generator import UnknownModel, find_model
 from specfleet_gateway.grpc.service import GenerationService
 from specfleet_gateway.openai.merge_streams import generate_all
+from specfleet_gateway.router.admission import MIN_FURTHER_CHOICES, Admission
 from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.replica import ReplicaTimeouts
-from specfleet_gateway.router.router import MIN_FURTHER_CHOICES, Router
+from specfleet_gateway.router.router import Router
 from specfleet_gateway.telemetry.request_log import Telemetry
 
 PAUSE_AT = 3
@@ -110,8 +113,14 @@ class Gateway:
         self._stack = stack
         self.endpoints = {}
         self.servers = {}
-        self.fleet = Fleet(model, settings, (), PrefixAwareBalancer(), ReplicaTimeouts(silence_s=60, drain_grace_s=0))
-        self.router = Router(self.fleet, settings, CollectorRegistry(), Telemetry("test"))
+        self.fleet = Fleet(
+            model,
+            settings,
+            PrefixAwareBalancer(),
+            partial(GrpcReplica, timeouts=ReplicaTimeouts(silence_s=60, drain_grace_s=0)),
+        )
+        self.admission = Admission(self.fleet, settings, CollectorRegistry(), Telemetry("test"))
+        self.router = Router(self.fleet, self.admission)
         self.fleet.update({})
 
     async def add(self, engine, host="127.0.0.1"):
@@ -232,7 +241,7 @@ async def test_a_draining_gateway_finishes_a_reply_on_a_draining_replica():
     async with gateway(hold_timeout=0) as front:
         engine = await front.add(Engine(paused=True))
         chunks, reading = await front.begin(ask(50))
-        draining = asyncio.create_task(front.router.drain())
+        draining = asyncio.create_task(front.admission.drain())
         front.fleet.update({name: each._replace(terminating=True) for name, each in front.endpoints.items()})
         await engine.drain()
         assert not draining.done()
@@ -367,7 +376,7 @@ async def test_a_request_that_a_stopping_gateway_holds_gets_all_of_its_choices()
 
         held = asyncio.create_task(finish_reasons())
         await until(lambda: front.fleet.held_requests)
-        draining = asyncio.create_task(front.router.drain())
+        draining = asyncio.create_task(front.admission.drain())
         engine = await front.add(Engine(paused=True))
         await until(lambda: len(engine.requests) == 3 or held.done())
         engine.unpaused.set()

@@ -13,7 +13,9 @@ from specfleet_api.generation import Chat, Message, Overloaded, Request, Unavail
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
 from specfleet_api.settings import GatewaySettings
+from specfleet_gateway.router.admission import Admission
 from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.router import Router
 from specfleet_gateway.telemetry.request_log import Telemetry
@@ -35,12 +37,12 @@ async def routed(generate, replicas=1, **settings):
     stubs.add_ReplicaServicer_to_server(engine, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
-    fleet = Fleet("model", GatewaySettings(**settings), (), PrefixAwareBalancer())
+    fleet = Fleet("model", GatewaySettings(**settings), PrefixAwareBalancer(), GrpcReplica)
     fleet.update({str(number): Endpoint(address) for number in range(replicas)})
     while len(fleet.serving()) < replicas:
         await asyncio.sleep(0.01)
     try:
-        yield Router(fleet, GatewaySettings(**settings), CollectorRegistry(), Telemetry("test"))
+        yield Router(fleet, Admission(fleet, GatewaySettings(**settings), CollectorRegistry(), Telemetry("test")))
     finally:
         fleet.update({})
         await server.stop(0)

@@ -17,7 +17,9 @@ from specfleet_gateway.grpc.service import GenerationService
 from specfleet_gateway.openai.app import create_app
 from specfleet_gateway.openai.requests import CompletionBody
 from specfleet_gateway.openai.responses import CompletionResponse
+from specfleet_gateway.router.admission import Admission
 from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.routed_request import RoutedRequest
 from specfleet_gateway.router.router import Router
@@ -55,8 +57,8 @@ async def test_a_gateway_lets_go_of_what_a_full_replica_refuses():
     stubs.add_GenerationServicer_to_server(GenerationService(Full()), server)
     stubs.add_ReplicaServicer_to_server(Full(), server)
     await server.start()
-    fleet = Fleet("model", GatewaySettings(), (), PrefixAwareBalancer())
-    router = Router(fleet, GatewaySettings(), CollectorRegistry(), Telemetry("gateway"))
+    fleet = Fleet("model", GatewaySettings(), PrefixAwareBalancer(), GrpcReplica)
+    router = Router(fleet, Admission(fleet, GatewaySettings(), CollectorRegistry(), Telemetry("gateway")))
     fleet.update({"full": Endpoint(address, ready=True)})
     try:
         await fleet.synced.wait()

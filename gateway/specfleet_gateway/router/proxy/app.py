@@ -1,0 +1,118 @@
+"""The proxy's ports and routes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry
+from starlette.types import Receive, Scope, Send
+
+from specfleet_gateway.generator import check_model_name
+from specfleet_gateway.grpc.service import SERVICE_NAME
+from specfleet_gateway.openai.base_app import Probes, base_app
+from specfleet_gateway.openai.body_limits import BodyReader
+from specfleet_gateway.openai.delivery import DISCONNECT, delivering, until_disconnect
+from specfleet_gateway.router.admission import Admission, own_caller
+from specfleet_gateway.router.fleet import Fleet
+from specfleet_gateway.router.proxy.body import MAX_BODY_BYTES, Body, read_body
+from specfleet_gateway.router.proxy.replica import HttpReplica
+from specfleet_gateway.router.proxy.request import ProxiedRequest
+from specfleet_gateway.router.proxy.routes import GET_ROUTES, POST_ROUTES
+from specfleet_gateway.router.proxy.websocket import websocket_server
+from specfleet_gateway.server.listeners import Ports
+from specfleet_gateway.server.port_limits import PortLimits
+from specfleet_gateway.telemetry.request_log import read_origin
+from specfleet_gateway.util.auth import ApiKey
+from specfleet_gateway.util.reply_buffers import ReplyBuffers
+
+_LOGGED_PATH_CHARS = 128
+
+
+def proxy_ports(
+    fleet: Fleet[HttpReplica],
+    admission: Admission,
+    registry: CollectorRegistry,
+    *,
+    aliases: Sequence[str],
+    host: str,
+    port: int,
+    grpc_port: int,
+    api_key: ApiKey | None,
+    limits: PortLimits,
+) -> Ports:
+    """Binds the proxy's ports. The gRPC one serves only health, and tells other callers to use HTTP."""
+    probes = Probes()
+    app = base_app(admission.model, registry, api_key, probes)
+    _add_routes(app, _Proxy(fleet, admission, aliases))
+    websockets = websocket_server(fleet, admission, api_key)
+    ports = Ports(app, probes, host=host, port=port, grpc_port=grpc_port, limits=limits, websockets=websockets)
+    handler: Any = grpc.stream_stream_rpc_method_handler(_refuse_grpc, request_deserializer=bytes)
+    methods = dict.fromkeys(("Generate", "Tokenize", "Detokenize"), handler)
+    ports.rpc_server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
+    return ports
+
+
+async def _refuse_grpc(_: Any, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this gateway fronts vLLM, which has no gRPC API; use HTTP")
+
+
+class _Proxy:
+    """The ASGI application behind every route that is passed on."""
+
+    def __init__(self, fleet: Fleet[HttpReplica], admission: Admission, aliases: Sequence[str]) -> None:
+        self._fleet = fleet
+        self._admission = admission
+        self._aliases = aliases
+        self._bodies = BodyReader(max_body_bytes=MAX_BODY_BYTES)
+        self._buffers = ReplyBuffers()
+        self._created = int(time.time())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        async with self._bodies.read(request) as arrived:
+            body = await arrived.run(lambda: read_body(arrived.data, request.headers.get("content-type", "")))
+        try:
+            await until_disconnect(self._respond(request, body, send), receive)
+        finally:
+            body.data = b""  # An error's traceback would keep it.
+
+    async def models(self) -> Response:
+        """Lists what the replicas list or, if none serves, what they will. It wakes no replica."""
+        model = self._admission.model()
+        cards = {name: card for replica in self._fleet.serving() for name, card in replica.models.items()}
+        blank = {"object": "model", "created": self._created, "owned_by": "vllm"}
+        target = cards.get(model.name) or blank | {"max_model_len": model.max_model_len or None}
+        names = dict.fromkeys([model.name, *model.others, *cards, *self._aliases])
+        return JSONResponse({"object": "list", "data": [cards.get(name) or target | {"id": name} for name in names]})
+
+    async def _respond(self, request: Request, body: Body, send: Send) -> None:
+        if not self._fleet.serving():  # A mistyped name must not start a replica. One that serves judges for itself.
+            adapters = [name for replica in self._fleet.replicas.values() for name in replica.models]
+            check_model_name(self._admission.model(), body.model, [*self._aliases, *adapters])
+        caller = own_caller()
+        with contextlib.ExitStack() as kept_body:
+            kept_body.enter_context(self._admission.keeping(len(body.data)))
+            with (
+                self._admission.open("request", read_origin(request.headers, caller), caller) as record,
+                delivering(self._buffers, request.scope, send) as delivery,
+            ):
+                record.attributes["path"] = request.scope["path"][:_LOGGED_PATH_CHARS]
+                proxied = ProxiedRequest(
+                    self._fleet, request, body, aliases=self._aliases, delivery=delivery, caller=caller, record=record
+                )
+                await proxied.run(kept_body)
+        if proxied.cut:
+            request.scope["state"][DISCONNECT]()
+            await asyncio.Future()  # The disconnect cancels this. uvicorn would log a return before it as an error.
+
+
+def _add_routes(app: FastAPI, proxy: _Proxy) -> None:
+    app.add_api_route("/v1/models", proxy.models)
+    for method, paths in (("POST", POST_ROUTES), ("GET", GET_ROUTES)):
+        for path in paths:
+            app.router.add_route(path, proxy, methods=[method, "OPTIONS"])  # type: ignore[arg-type]

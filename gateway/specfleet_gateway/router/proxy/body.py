@@ -1,0 +1,93 @@
+"""Reads from a request's body what routing needs. The replica judges the body, so nothing here refuses one."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from specfleet_api.cache_scope import END_USER_FIELDS, SHARED_ROLES, CacheScope
+from specfleet_gateway.util.prefix_hash import NO_HASHES, PrefixHashes, hash_prompt
+
+MAX_BODY_BYTES = 32 << 20
+"""The largest body. vLLM takes audio files of 25 MB."""
+MAX_JSON_VALUES = 1 << 20
+"""A body that may have more values than this is routed unread, since the parser holds the GIL while it makes them."""
+_HASHED_BYTES = 1 << 20
+"""How much of a prompt is hashed."""
+_MAX_MESSAGES = 4096
+"""How many of a conversation's messages are hashed."""
+_SHARED_FIELDS = ("tools", "system", "instructions")
+_PROMPT_FIELDS = ("messages", "input", "prompt", "token_ids", "query")
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n--')
+
+
+@dataclass
+class Body:
+    """A body as it came, and what it says about where to send it."""
+
+    data: bytes = b""
+    model: str = ""
+    hashes: PrefixHashes = NO_HASHES
+    response_id: str = ""
+    """The stored response that the request needs."""
+    is_form: bool = False
+
+    def naming(self, model: str) -> bytes:
+        """Returns the data, with `model` in place of the model that it names."""
+        field = _FORM_MODEL.search(self.data) if self.is_form else None
+        view = memoryview(self.data)
+        if field:
+            return b"".join([view[: field.start(1)], model.encode(), view[field.end(1) :]])
+        # The engines take the last of two equal keys. That spares a second parse, which would also rewrite numbers.
+        return b"".join([view[: self.data.rindex(b"}")], b',"model":', json.dumps(model).encode(), b"}"])
+
+
+def read_body(data: bytes, content_type: str) -> Body:
+    if content_type.lower().startswith("multipart/form-data"):
+        field = _FORM_MODEL.search(data)
+        return Body(data, model=field[1].decode(errors="replace") if field else "", is_form=True)
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        return Body(data)
+    try:
+        document = json.loads(data, parse_int=str, parse_float=str)  # A long number is slow to convert.
+        if not isinstance(document, dict):
+            return Body(data)
+        return Body(data, _text(document, "model"), _hash(document), _text(document, "previous_response_id"))
+    except (ValueError, RecursionError):
+        return Body(data)
+
+
+def _text(document: dict[str, Any], name: str) -> str:
+    value = document.get(name)
+    return value if isinstance(value, str) else ""
+
+
+def _hash(document: dict[str, Any]) -> PrefixHashes:
+    """Hashes the tools, the system prompt and the rest, in the order in which chat templates write them."""
+    kind = next((name for name in _PROMPT_FIELDS if name in document), "")
+    prompt = document.get(kind)
+    shared = [document[name] for name in _SHARED_FIELDS if document.get(name)]
+    private = [prompt]
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        messages = prompt[:_MAX_MESSAGES]
+        leading = list(takewhile(lambda each: isinstance(each, dict) and each.get("role") in SHARED_ROLES, messages))
+        shared += leading
+        private = messages[len(leading) :]
+    metadata = document.get("metadata")
+    users = [_text(document, name) for name in END_USER_FIELDS]
+    users.append(_text(metadata, "user_id") if isinstance(metadata, dict) else "")
+    scope = CacheScope(_text(document, "cache_salt"), json.dumps(users) if any(users) else "")
+    data = (_to_bytes(shared) + _to_bytes(private))[:_HASHED_BYTES]
+    # vLLM salts a prompt from its first token, so an end user shares none of it.
+    return hash_prompt(data, 0 if scope.end_user else len(data), scope, kind)
+
+
+def _to_bytes(parts: list[Any]) -> bytes:
+    """A list that grows at its end, or in its last string, keeps the bytes that it had."""
+    data = bytearray()
+    for part in parts:
+        data += json.dumps(part).encode()
+        if len(data) >= _HASHED_BYTES:
+            break
+    return bytes(data[:_HASHED_BYTES])

@@ -1,0 +1,109 @@
+"""Passes vLLM's realtime WebSocket on. aiohttp serves it, since uvicorn would need one more library."""
+
+import asyncio
+import contextlib
+from http import HTTPStatus
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+from starlette.exceptions import HTTPException
+
+from specfleet_gateway.generator import MAX_REQUEST_BYTES
+from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
+from specfleet_gateway.router.admission import Admission, own_caller
+from specfleet_gateway.router.fleet import Fleet
+from specfleet_gateway.router.proxy import headers
+from specfleet_gateway.router.proxy.attempts import HttpAttempts
+from specfleet_gateway.router.proxy.body import Body
+from specfleet_gateway.router.proxy.replica import HttpReplica
+from specfleet_gateway.router.proxy.routes import WEBSOCKET_ROUTE
+from specfleet_gateway.router.retries import ReplicaLost
+from specfleet_gateway.telemetry.request_log import RequestRecord, read_origin
+from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
+
+_HEARTBEAT_S = 60
+"""How often a quiet client is pinged, so that one that has vanished does not keep its session."""
+_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+def websocket_server(fleet: Fleet[HttpReplica], admission: Admission, api_key: ApiKey | None) -> web.Server:
+    """Returns the factory of the protocols for connections that ask for an upgrade."""
+
+    async def serve(request: web.BaseRequest) -> web.StreamResponse:
+        if api_key and not api_key.admits(request.headers.get("authorization", "")):
+            return _refuse(Unauthorized(HOW_TO_AUTHORIZE))
+        client = web.WebSocketResponse(max_msg_size=MAX_REQUEST_BYTES, heartbeat=_HEARTBEAT_S, compress=False)
+        if request.path != WEBSOCKET_ROUTE or not client.can_prepare(request):
+            return _refuse(HTTPException(HTTPStatus.NOT_FOUND, f"the only WebSocket is at {WEBSOCKET_ROUTE}"))
+        caller = own_caller()
+        try:
+            with admission.open("websocket", read_origin(request.headers, caller), caller) as record:
+                await _Session(fleet, request, caller, record).run(client)
+        except EXPECTED_ERRORS as error:
+            return _refuse(error)
+        return client
+
+    return web.Server(serve, handler_cancellation=True, access_log=None)
+
+
+class _Session(HttpAttempts):
+    """One WebSocket. It can change its replica until one has accepted it."""
+
+    def __init__(self, fleet: Fleet[HttpReplica], request: web.BaseRequest, caller: str, record: RequestRecord) -> None:
+        super().__init__(fleet, WEBSOCKET_ROUTE, Body(), caller, record)
+        self._request = request
+
+    async def run(self, client: web.WebSocketResponse) -> None:
+        try:
+            async with await self._route(self._connect) as upstream:
+                self._committed = True
+                await client.prepare(self._request)
+                self._record.outcome = "stop"
+                with contextlib.suppress(ReplicaLost):
+                    await self._translate_errors(_relay(client, upstream))
+                if client.closed:
+                    return
+                code = upstream.close_code
+                if code in (None, 0, WSCloseCode.ABNORMAL_CLOSURE):
+                    code = WSCloseCode.INTERNAL_ERROR
+                    self._record.outcome = "unavailable"
+                await client.close(code=code)
+        finally:
+            self.detach()
+
+    async def _connect(self, replica: HttpReplica) -> aiohttp.ClientWebSocketResponse:
+        url = replica.url(WEBSOCKET_ROUTE).with_query(self._request.query)
+        try:
+            return await replica.session.ws_connect(url, headers=headers.for_replica((), self._record.origin))
+        except aiohttp.WSServerHandshakeError as error:
+            if not await replica.is_healthy():
+                raise ReplicaLost(failed=False) from None
+            self._record.attributes["status"] = error.status
+            raise HTTPException(error.status, "the replica has refused the WebSocket") from None
+
+
+async def _relay(client: _Socket, upstream: _Socket) -> None:
+    """Copies messages both ways, until either side closes."""
+    copying = [asyncio.create_task(_copy(client, upstream)), asyncio.create_task(_copy(upstream, client))]
+    try:
+        await asyncio.wait(copying, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in copying:
+            task.cancel()
+        await asyncio.wait(copying)
+
+
+async def _copy(source: _Socket, target: _Socket) -> None:
+    with contextlib.suppress(ConnectionError):
+        async for message in source:
+            if message.type is WSMsgType.TEXT:
+                await target.send_str(message.data)
+            elif message.type is WSMsgType.BINARY:
+                await target.send_bytes(message.data)
+
+
+def _refuse(error: Exception) -> web.Response:
+    answer = error_response(error)
+    response = web.Response(body=bytes(answer.body), status=answer.status_code, headers=dict(answer.headers))
+    response.force_close()  # A further request on this connection would not reach the HTTP routes.
+    return response
