@@ -29,6 +29,19 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "vllm(*models): runs beside real vLLM, cut off once these models are fetched")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    if not item.get_closest_marker("vllm"):
+        return None
+    from tests.support.isolated_tests import run_in_namespace
+
+    return run_in_namespace(item)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("needs a GPU")

@@ -6,10 +6,12 @@ import pytest
 import yaml
 
 from specfleet_api.resource import Spec
+from specfleet_api.vllm_rules import refusals
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.fields import checked_spec
 from tests.support.deployment import SYSTEM, eventually, manifest
 from tests.support.paths import ROOT
+from tests.support.vllm_specs import ACCEPTED, ALLOWED_FLAGS, REFUSED, REFUSED_FLAGS, VLLM
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +108,8 @@ def test_the_server_fills_in_the_defaults_of_the_models(cluster, spec):
         (TOO_MUCH_KV | limits(memory="6Gi") | {"target": {"model": "a", "tensorParallel": 2}}, "for each process"),
         (limits(memory=2**30) | {"kvCache": {"hostOffload": {"size": "2G"}}}, "above kvCache.hostOffload.size"),
         (pool(device="cpu", kvSize="4Gi", **limits(memory="1Gi")), "must be above draft.pool.kvSize"),
+        ({"target": {"model": "a", "tensorParallel": 3, "nodes": 2}}, "must be a multiple of nodes"),
+        ({"runtime": "vllm"}, 'supported values: "Specfleet", "vLLM"'),
         ({"serviceAccountName": "admin"}, 'unknown field "spec.serviceAccountName"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -134,6 +138,38 @@ def test_sizes_that_fit_are_accepted(cluster, spec):
     reply = dry_run(cluster, spec)
     assert reply.is_success, reply.text
     checked_spec(MINIMAL | spec)
+
+
+@pytest.mark.parametrize(("spec", "remedy"), REFUSED, ids=lambda value: value if isinstance(value, str) else "")
+def test_what_a_runtime_cannot_honour_is_refused_in_the_operators_words(cluster, spec, remedy):
+    [message] = refusals(Spec.model_validate(MINIMAL | spec))
+    reply = dry_run(cluster, spec)
+    assert remedy in message
+    assert [cause["message"].endswith(message) for cause in reply.json()["details"]["causes"]] == [True]
+
+
+@pytest.mark.parametrize("spec", ACCEPTED.values(), ids=ACCEPTED)
+def test_what_vllm_honours_is_accepted(cluster, spec):
+    reply = dry_run(cluster, spec)
+    assert reply.is_success, reply.text
+
+
+def test_each_flag_that_could_grant_something_is_refused_and_no_other(cluster):
+    flags = [*ALLOWED_FLAGS, *REFUSED_FLAGS]
+    refused = []
+    for start in range(0, len(flags), 32):
+        args = flags[start : start + 32]
+        causes = dry_run(cluster, VLLM | {"vllm": {"args": args}}).json().get("details", {}).get("causes", [])
+        assert all("is not a flag that vllm.args allows" in cause["message"] for cause in causes)
+        fields = {cause["field"] for cause in causes}
+        refused += [flag for index, flag in enumerate(args) if f"spec.vllm.args[{index}]" in fields]
+    assert refused == list(REFUSED_FLAGS)
+
+
+def test_the_longest_flags_are_within_the_cost_limit_of_the_rules(cluster):
+    flag = "--hf-overrides={".ljust(1023) + "}"
+    reply = dry_run(cluster, VLLM | {"vllm": {"args": [flag] * 32}})
+    assert reply.is_success, reply.text
 
 
 def test_a_stored_resource_that_breaks_a_newer_rule_can_still_be_scaled_and_reported_on(cluster):
@@ -182,6 +218,7 @@ def test_a_name_that_no_service_can_have_is_refused(cluster, name):
         "create pods",
         "delete pods",
         "delete services",
+        "delete configmaps",
         "delete statefulsets",
         "escalate roles",
         "bind roles",

@@ -46,6 +46,7 @@ def stored(chat):
     return [(alert["fingerprint"], alert["resolved"]) for alert in chat.status.get("alerts", [])]
 
 
+@pytest.mark.full
 def test_an_alert_sent_twice_late_or_out_of_order_has_one_effect_and_expires(cluster, namespace):
     # With an hour between passes, only the alert itself can have woken the loop.
     with chart_values(cluster, "operator.interval=3600"):

@@ -124,6 +124,7 @@ def test_an_upgrade_and_an_uninstall_disturb_no_engine(cluster, namespace, tiny,
     helm(cluster, "uninstall", "specfleet", "-n", SYSTEM)
 
 
+@pytest.mark.full
 def test_releases_for_one_namespace_each_have_no_rights_elsewhere(cluster, namespace):
     cluster.kubectl("delete", CRD, "--ignore-not-found")
     deploy(cluster, f"operator.watchNamespace={namespace}", release="team")

@@ -117,6 +117,7 @@ def test_the_longest_name_works_and_switching_scalers_causes_no_dip(cluster, nam
     assert [item["spec"]["replicas"] for item in chat.items("deployments")] == [3]
 
 
+@pytest.mark.full
 def test_only_an_image_on_the_allow_list_runs(cluster, namespace):
     chat = Resource(cluster, namespace, NO_PODS | {"image": "registry.example.com/engine:7"})
     assert "registry.example.com/engine:7" in chat.condition("Stalled", reason="ImageNotAllowed")["message"]

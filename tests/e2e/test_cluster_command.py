@@ -21,9 +21,10 @@ from specfleet_cli.cluster import tools
 from specfleet_cli.cluster.credentials import admin_tls
 from specfleet_cli.cluster.debian import fetch_alertmanager
 from specfleet_cli.cluster.lifecycle import LocalCluster
-from specfleet_cli.cluster.paths import ClusterError, user_cache
+from specfleet_cli.cluster.paths import ClusterError
 from specfleet_cli.cluster.processes import identity
 from specfleet_cli.main import app
+from specfleet_cli.third_party.cache import user_cache
 from tests.support.cli import eventually, processes_of, start
 from tests.support.cluster import Cluster
 from tests.support.paths import ROOT
@@ -111,6 +112,7 @@ def installed(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_installed_package_runs_a_cluster_and_leaves_the_users_files_alone(local, installed, tmp_path):
     for folder in ("charts", "crds", "examples"):
         assert files(installed / "specfleet_cli" / "bundled" / folder) == files(ROOT / folder)
@@ -161,6 +163,7 @@ def test_an_installed_package_runs_a_cluster_and_leaves_the_users_files_alone(lo
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_pods_outlive_the_api_server_and_down_outlives_the_agent(local):
     def pid_of(name):
         return eventually(lambda: cluster.get("pod", name)["metadata"].get("annotations", {}).get("specfleet.dev/pid"))

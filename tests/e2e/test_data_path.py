@@ -115,6 +115,7 @@ def test_a_kill_a_scale_down_and_a_rollout_fail_no_stream(cluster, namespace, ti
     assert "Restore" not in [decision["action"] for decision in chat.status["decisions"]]
 
 
+@pytest.mark.full
 def test_a_request_wakes_a_deployment_at_zero_through_a_stopping_gateway_too(cluster, namespace, tiny):
     spec = on_cpu(tiny.target, autoscaling={"minReplicas": 0, "maxReplicas": 1, "scaleDownDelay": "6s"})
     refusal = cluster.kubectl("-n", namespace, "apply", "-f", "-", input=manifest("chat", spec), check=False)
@@ -140,6 +141,7 @@ def test_a_request_wakes_a_deployment_at_zero_through_a_stopping_gateway_too(clu
         assert held.result().usage.completion_tokens == 48
 
 
+@pytest.mark.full
 def test_a_draft_is_swapped_under_load_and_a_bad_one_is_refused(cluster, namespace, tiny, tmp_path):
     chat = Resource(
         cluster, namespace, on_cpu(tiny.target, tiny.useless_draft, replicas=2, speculation={"mode": "Fixed"})

@@ -16,6 +16,7 @@ from tests.support.cli import eventually, processes_of, start
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_stage_that_fails_names_the_cause_and_leaves_only_logs(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "empty").mkdir()

@@ -39,6 +39,7 @@ def holder(cluster):
     return cluster.get("-n", SYSTEM, "lease/specfleet-operator")["spec"].get("holderIdentity")
 
 
+@pytest.mark.full
 def test_a_standby_does_nothing_until_the_leader_hangs_and_the_leader_then_stands_by(cluster, namespace):
     chat = Resource(cluster, namespace, NO_PODS)
     token = alert_token(cluster)
@@ -70,6 +71,7 @@ def test_a_standby_does_nothing_until_the_leader_hangs_and_the_leader_then_stand
     assert "Restore" not in [decision["action"] for decision in chat.until(lambda status: True)["decisions"]]
 
 
+@pytest.mark.full
 def test_a_rolling_upgrade_completes_and_a_stopping_leader_hands_over_at_once(cluster, namespace):
     # With a Lease of an hour, only a release can pass the lead on in time.
     with chart_values(cluster, "operator.leaseDuration=3600"):

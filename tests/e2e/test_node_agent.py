@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+import venv
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import yaml
 from specfleet_cli.cluster.agent import sandbox
 from specfleet_cli.cluster.agent.api import Api
 from specfleet_cli.cluster.credentials import admin_tls, server_url
-from specfleet_cli.cluster.paths import ClusterPaths
+from specfleet_cli.cluster.paths import ClusterError, ClusterPaths
 from specfleet_cli.cluster.processes import identity
 from tests.support.cli import eventually
 
@@ -148,6 +149,38 @@ def test_paths_in_arguments_and_variables_lead_into_the_mounted_folders(pods, tm
     )
     assert printed == "from the host /database\n"
     assert [path.name for path in (tmp_path / "inner").iterdir()] == ["file"]
+
+
+def test_a_config_map_is_mounted_and_found_by_a_path_in_json(pods):
+    pods.kubectl("create", "configmap", "code", "--from-literal=one=first", "--from-literal=two=second")
+    volumes = [{"name": "code", "configMap": {"name": "code", "items": [{"key": "two", "path": "package/file"}]}}]
+    script = (
+        "import json, os, sys; print(open(json.loads(sys.argv[1].partition('=')[2])['model']).read(), os.listdir())"
+    )
+    printed = pods.output(
+        "code",
+        ["python", "-c", script, '--config={"model": "/opt/code/package/file"}'],
+        {"volumes": volumes},
+        volumeMounts=[{"name": "code", "mountPath": "/opt/code"}],
+        workingDir="/opt/code",
+    )
+    assert printed == "second ['package']\n"
+
+
+def test_a_pod_of_vllms_image_waits_for_an_environment_and_then_listens_only_at_its_address(pods, cluster, tmp_path):
+    script = "import socket, sys; print(sys.prefix, socket.create_server(('0.0.0.0', 0)).getsockname()[0])"
+    pods.create("vllm", ["python3", "-c", script], {"restartPolicy": "Never"}, image="vllm/vllm-openai:any")
+    assert "--vllm-env" in pods.container("vllm", waiting("CreateContainerConfigError"))["state"]["waiting"]["message"]
+    venv.create(tmp_path, symlinks=True)
+    with pytest.raises(ClusterError, match="does not hold vLLM"):
+        cluster.local.up(operator=False, vllm_env=tmp_path)
+    (tmp_path / "bin/vllm").touch()
+    cluster.local.up(operator=False, vllm_env=tmp_path)
+    try:
+        pods.container("vllm", lambda status: "terminated" in status["state"])
+    finally:
+        cluster.local.layout.vllm_env.unlink()
+    assert pods.kubectl("logs", "vllm").split() == [str(tmp_path), pods.get("vllm")["status"]["podIP"]]
 
 
 def test_a_pod_waits_for_a_host_folder_that_must_exist(pods, tmp_path):
@@ -293,11 +326,11 @@ def test_what_a_process_cannot_have_is_reported_and_not_run(pods, tmp_path):
     touch = ["touch", str(tmp_path / "ran")]
     pods.create("entry", None)
     pods.create("init", touch, {"initContainers": [{"name": "first", "image": "unused", "command": ["true"]}]})
-    volumes = {"volumes": [{"name": "v", "configMap": {"name": "settings"}}]}
+    volumes = {"volumes": [{"name": "v", "secret": {"secretName": "settings"}}]}
     pods.create("volume", touch, volumes, volumeMounts=[{"name": "v", "mountPath": "/etc/settings"}])
     with socket.create_server(("127.0.0.1", 0)) as ours:
         pods.create("host", touch, readinessProbe={"tcpSocket": {"host": "127.0.0.1", "port": ours.getsockname()[1]}})
-        causes = {"entry": "`command`", "init": "initContainers", "volume": "configMap volume", "host": "other than"}
+        causes = {"entry": "`command`", "init": "initContainers", "volume": "secret volume", "host": "other than"}
         for name, cause in causes.items():
             assert cause in pods.container(name, waiting("CreateContainerConfigError"))["state"]["waiting"]["message"]
     pods.kubectl("delete", "pods", "--all", "--timeout=20s")

@@ -46,6 +46,7 @@ class Relay:
         writer.close()
 
 
+@pytest.mark.full
 async def test_watches_and_the_loop_resume_after_an_outage_in_which_the_token_rotated(cluster, namespace, tmp_path):
     def issue_token(anchor):
         """The token is valid for as long as the Secret `anchor` exists."""

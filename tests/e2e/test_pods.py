@@ -107,6 +107,7 @@ def evict(chat, name):
     return "Success" in answer
 
 
+@pytest.mark.full
 def test_replicas_fill_one_cache_once_ask_for_the_key_and_are_evicted_one_at_a_time(cluster, namespace, allowing, hub):
     restrict(cluster, namespace)
     fields = {"modelCache": {"claimName": "models"}, "hubTokenSecret": "keys", "apiKeySecret": "keys", "replicas": 3}
@@ -154,6 +155,7 @@ def test_replicas_fill_one_cache_once_ask_for_the_key_and_are_evicted_one_at_a_t
     cluster.kubectl("delete", "persistentvolume", namespace, "--wait=false")
 
 
+@pytest.mark.full
 def test_a_gated_model_stalls_until_its_token_is_given_and_then_fills_a_host_cache(cluster, namespace, allowing, hub):
     hub.flowing.set()
     spec = from_hub(hub, modelCache={"hostPath": str(allowing / "cache")})

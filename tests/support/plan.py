@@ -1,7 +1,7 @@
 """Model shapes and resources for the tests of `specfleet plan`."""
 
 from specfleet_api.resource import Spec
-from specfleet_operator.render.pod import engine_settings
+from specfleet_operator.runtimes.specfleet import engine_settings
 
 _LLAMA = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256, "max_position_embeddings": 131072}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -26,7 +26,7 @@ def line_plot(
 
     `baseline` adds a dashed horizontal line, such as at 1x.
     """
-    with _style(title):
+    with style(title):
         figure = Figure(figsize=(6, 3.6), layout="constrained")
         axes = figure.subplots()
         lines = [
@@ -46,12 +46,12 @@ def line_plot(
         axes.grid(alpha=0.25)
         if len(series) > 1:
             axes.legend(lines, list(series), frameon=False)
-        return _svg(figure)
+        return to_svg(figure)
 
 
 def bar_plots(labels: Sequence[str], panels: Mapping[str, Sequence[float]]) -> str:
     """Draws one bar chart for each panel, side by side in one SVG, each with a bar for every label."""
-    with _style("bars"):
+    with style("bars"):
         figure = Figure(figsize=(1.6 + 2.1 * len(panels), 0.9 + 0.25 * len(labels)), layout="constrained")
         (row,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
         for axes, (title, values) in zip(row, panels.items(), strict=True):
@@ -61,15 +61,15 @@ def bar_plots(labels: Sequence[str], panels: Mapping[str, Sequence[float]]) -> s
             axes.margins(x=0.25, y=0.02)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         row[0].invert_yaxis()
-        return _svg(figure)
+        return to_svg(figure)
 
 
-def _style(salt: str) -> AbstractContextManager[None]:
+def style(salt: str) -> AbstractContextManager[None]:
     """Keeps labels as literal text, with no math parsing. The fixed salt makes the same data give the same file."""
     return matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": salt})
 
 
-def _svg(figure: Figure) -> str:
+def to_svg(figure: Figure) -> str:
     """Serialises a figure without the XML prolog, so that it can be embedded in HTML."""
     out = io.StringIO()
     with warnings.catch_warnings():

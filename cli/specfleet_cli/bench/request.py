@@ -123,7 +123,7 @@ async def _read_stream(response: aiohttp.ClientResponse, result: RequestResult) 
     usage = None
     started = False
     done = False
-    async with aclosing(_events(response)) as events:
+    async with aclosing(stream_events(response)) as events:
         async for data in events:
             started = True
             if data == b"[DONE]":
@@ -165,7 +165,7 @@ def _record_event(event: Any, result: RequestResult) -> Any:
     return event.get("usage")
 
 
-async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+async def stream_events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
     """Yields the payload of each `data:` line of a server-sent event stream."""
     async for line in split_lines(response.content.iter_any()):
         field_name, _, value = line.partition(b":")

@@ -34,27 +34,42 @@ class SpeculationStats:
 
 def stats_between(before: str, after: str) -> SpeculationStats:
     """Computes the statistics from two scrapes of `/metrics`."""
-    start = _totals(before)
-    end = _totals(after)
-    # A labelled series may appear only with its first count.
-    increases = {name: total - start.get(name, 0) for name, total in end.items()}
-    if not start or not all(0 <= count < math.inf for count in increases.values()):  # a lost scrape, or a restart
-        return SpeculationStats()
+    increases = _increases(before, after)
     return SpeculationStats(
         acceptance=_ratio(increases.get(names.HITS), increases.get(names.TRIALS)),
         accepted_of_drafted=_ratio(increases.get(names.ACCEPTED_TOKENS), increases.get(names.DRAFT_TOKENS)),
-        tokens_per_step=_tokens_per_step(increases),
+        tokens_per_step=_ratio(_decoded_tokens(increases), _decoding_steps(increases)),
     )
 
 
-def _tokens_per_step(increases: dict[str, float]) -> float | None:
-    """Averages over all decoding steps. `1 + accepted / drafts` would omit the steps that drafted nothing."""
-    if not {names.GENERATION_TOKENS, names.REQUEST_SUCCESS, names.ACCEPTED_TOKENS} <= increases.keys():
+def mean_k_between(before: str, after: str) -> float | None:
+    """Computes the tokens drafted for a request in a decoding step, with 0 for the steps that drafted nothing."""
+    increases = _increases(before, after)
+    return _ratio(increases.get(names.DRAFT_TOKENS), _decoding_steps(increases))
+
+
+def _increases(before: str, after: str) -> dict[str, float]:
+    """Returns how far each counter rose, or nothing after a lost scrape or a restart."""
+    start = _totals(before)
+    # A labelled series may appear only with its first count.
+    increases = {name: total - start.get(name, 0) for name, total in _totals(after).items()}
+    return increases if start and all(0 <= count < math.inf for count in increases.values()) else {}
+
+
+def _decoded_tokens(increases: dict[str, float]) -> float | None:
+    """Counts all tokens but the first of each request, which comes from prefill."""
+    if not {names.GENERATION_TOKENS, names.REQUEST_SUCCESS} <= increases.keys():
         return None
-    decoded = increases[names.GENERATION_TOKENS] - increases[names.REQUEST_SUCCESS]  # a first token comes from prefill
+    return increases[names.GENERATION_TOKENS] - increases[names.REQUEST_SUCCESS]
+
+
+def _decoding_steps(increases: dict[str, float]) -> float | None:
+    """Counts each request's decoding steps. The counter of drafts omits those that drafted nothing."""
+    decoded = _decoded_tokens(increases)
+    if decoded is None or decoded <= 0 or names.ACCEPTED_TOKENS not in increases:
+        return None
     # A step gives a request its accepted tokens and one more, unless the reply ends among them.
-    steps = max(decoded - increases[names.ACCEPTED_TOKENS], increases.get(names.DRAFTS, 0))
-    return _ratio(decoded, steps) if decoded > 0 else None
+    return max(decoded - increases[names.ACCEPTED_TOKENS], increases.get(names.DRAFTS, 0))
 
 
 def _ratio(part: float | None, whole: float | None) -> float | None:

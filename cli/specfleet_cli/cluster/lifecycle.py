@@ -22,6 +22,7 @@ import yaml
 
 from specfleet_cli.cluster import control_plane, credentials, readiness
 from specfleet_cli.cluster.agent.node import NODE
+from specfleet_cli.cluster.agent.vllm_image import check_environment
 from specfleet_cli.cluster.control_plane import API_SERVER, CONTROLLER_MANAGER, ETCD, HPA_SYNC_PERIOD_S, SCHEDULER
 from specfleet_cli.cluster.monitoring.configuration import token_source
 from specfleet_cli.cluster.monitoring.servers import MONITORS, Monitoring
@@ -75,21 +76,26 @@ class LocalCluster:
         gpus: int | None = None,
         attached: bool = False,
         monitoring: bool = False,
+        vllm_env: Path | None = None,
     ) -> None:
         """Starts the cluster, or updates the one that is running, and returns when it is ready.
 
         `values` are Helm's `--set` arguments for the chart. An `attached` cluster ends with the calling process, even
         if that is killed. Once a cluster has `monitoring`, it keeps it, and each `up` brings Prometheus and
-        Alertmanager in line with the chart's values.
+        Alertmanager in line with the chart's values. It also keeps its `vllm_env`, the virtual environment that runs
+        the pods of vLLM's image, until another is given.
         """
         if monitoring and not operator:
             raise ClusterError("monitoring needs the chart and its operator")
+        if vllm_env:
+            check_environment(vllm_env)
         self._claim_folder()
         with self._locked():
             if self.processes.running():
                 # A failure here leaves the cluster running, since it may hold the user's work.
                 self._check_reusable(gpus)
                 self._say("The cluster is already running")
+                self._link_vllm_env(vllm_env)
                 if operator:
                     self._install_chart(values)
                     if monitoring or self.monitoring.urls():
@@ -100,6 +106,7 @@ class LocalCluster:
             shutil.rmtree(self.layout.logs, ignore_errors=True)
             try:
                 self._start_components(tools, gpus, attached)
+                self._link_vllm_env(vllm_env)
                 if operator:
                     self._install_chart(values)
                 if monitoring:
@@ -200,6 +207,13 @@ class LocalCluster:
         agent = [sys.executable, "-P", "-m", "specfleet_cli.cluster.agent", json.dumps(options)]
         self.processes.spawn(AGENT, agent, env=os.environ, cwd=Path.cwd(), log=layout.log(AGENT))
         self._wait_for("the node", readiness.node_is_ready)
+
+    def _link_vllm_env(self, folder: Path | None) -> None:
+        if folder:
+            target = folder.resolve()
+            self._say(f"vLLM pods run from {target}")
+            self.layout.vllm_env.unlink(missing_ok=True)
+            self.layout.vllm_env.symlink_to(target)
 
     def _install_chart(self, values: Sequence[str]) -> None:
         self._say(f"Installing the CRD and the operator with Helm, in the namespace {NAMESPACE}")

@@ -61,6 +61,11 @@ class ClusterPaths:
         return self.state / "pod-bin" / "specfleet"
 
     @property
+    def vllm_env(self) -> Path:
+        """A link to the virtual environment that stands in for vLLM's image, if the cluster has one."""
+        return self.state / "vllm-env"
+
+    @property
     def monitoring(self) -> Path:
         """The configuration and data of Prometheus and Alertmanager."""
         return self.state / "monitoring"
@@ -70,10 +75,6 @@ class ClusterPaths:
 
     def pod_log(self, namespace: str, pod: str, container: str) -> Path:
         return self.logs / namespace / pod / f"{container}.log"
-
-
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
 
 
 def write_private(path: Path, text: str, mode: int = 0o600) -> None:

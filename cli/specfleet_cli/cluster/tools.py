@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from specfleet_cli.cluster.paths import ClusterError, user_cache
+from specfleet_cli.cluster.paths import ClusterError
+from specfleet_cli.third_party.cache import user_cache
 
 CHANNEL = "conda-forge"
 PACKAGES = ("kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "etcd >=3.4,<4", "kubernetes-helm >=3.14,<5")

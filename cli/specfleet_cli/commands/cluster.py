@@ -45,6 +45,10 @@ def up(
     monitoring: Annotated[
         bool, typer.Option("--monitoring", help="Also run Prometheus and Alertmanager, with the chart's rules.")
     ] = False,
+    vllm_env: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="A virtual environment with vLLM, which runs the pods of vLLM's image."),
+    ] = None,
 ) -> None:
     """Start the cluster in the background, and return when it is ready."""
     if values and not operator:
@@ -55,7 +59,7 @@ def up(
         from specfleet_cli.cluster.lifecycle import LocalCluster
 
         cluster = LocalCluster(folder, typer.echo)
-        cluster.up(values or (), operator=operator, gpus=gpus, monitoring=monitoring)
+        cluster.up(values or (), operator=operator, gpus=gpus, monitoring=monitoring, vllm_env=vllm_env)
     typer.echo("The cluster is ready.")
     urls = cluster.monitoring.urls()
     if urls:

@@ -17,11 +17,19 @@ class Routing(StrEnum):
     ROUND_ROBIN = "round-robin"
 
 
+class Runtime(StrEnum):
+    """The values of `--runtime`."""
+
+    SPECFLEET = "specfleet"
+    VLLM = "vllm"
+
+
 @servers.with_settings(GatewaySettings, "Limits")
 def command(
     *,
     engine: Annotated[
-        list[str] | None, typer.Option(help="An engine's gRPC address. May be repeated.", metavar="HOST:PORT")
+        list[str] | None,
+        typer.Option(help="An engine's gRPC address, or for vllm its HTTP one. May be repeated.", metavar="HOST:PORT"),
     ] = None,
     deployment: Annotated[
         str | None, typer.Option(help="In place of --engine: the resource whose pods serve.", metavar="NAMESPACE/NAME")
@@ -38,6 +46,9 @@ def command(
     routing: Annotated[
         Routing, typer.Option(help="prefix follows the engines' caches and load.", case_sensitive=False)
     ] = Routing.PREFIX,
+    runtime: Annotated[
+        Runtime, typer.Option(help="vllm passes HTTP through, to engines of either runtime.", case_sensitive=False)
+    ] = Runtime.SPECFLEET,
     host: servers.Host = "127.0.0.1",
     port: servers.Port = HTTP_PORT,
     grpc_port: servers.GrpcPort = GRPC_PORT,
@@ -53,7 +64,8 @@ def command(
         malformed = deployment and not (namespace and name)
         if bool(engine) == bool(deployment) or malformed:
             raise StartupError("name the engines, either with --engine HOST:PORT or with --deployment NAMESPACE/NAME")
-        from specfleet_gateway.router.load_balancer import PrefixAwareBalancer, RoundRobinBalancer
+        from specfleet_api.resource import RuntimeName
+        from specfleet_gateway.router.load_balancer import HashingBalancer, PrefixAwareBalancer, RoundRobinBalancer
         from specfleet_gateway.router.main import GatewayOptions, serve
 
         options = GatewayOptions(
@@ -66,6 +78,8 @@ def command(
             engines=checked_addresses(engine or (), "--engine"),
             deployment=(namespace, name) if deployment else None,
             kubeconfig=kubeconfig,
+            runtime=RuntimeName[runtime.name],
         )
-        balancer = PrefixAwareBalancer() if routing == Routing.PREFIX else RoundRobinBalancer()
+        by_prefix = HashingBalancer() if runtime == Runtime.VLLM else PrefixAwareBalancer()
+        balancer = by_prefix if routing == Routing.PREFIX else RoundRobinBalancer()
         asyncio.run(serve(GatewaySettings(**limits), options, balancer))

@@ -11,6 +11,7 @@ import typer
 
 from specfleet_api.resource import seconds
 from specfleet_api.settings import HOST_ENV
+from specfleet_api.vllm import VLLM_CPU_IMAGE, VLLM_IMAGE
 from specfleet_cli.commands.extras import lacking
 from specfleet_cli.commands.failures import fail
 
@@ -54,6 +55,8 @@ def command(
     engine_image: Annotated[
         str | None, typer.Option(help="For resources that name no image. By default, specfleet-engine:VERSION.")
     ] = None,
+    vllm_image: Annotated[str, typer.Option(help="For those with runtime vLLM, on GPUs.")] = VLLM_IMAGE,
+    vllm_cpu_image: Annotated[str, typer.Option(help="For those with runtime vLLM and device cpu.")] = VLLM_CPU_IMAGE,
     allow_image: Annotated[
         list[str] | None, typer.Option(help="An image that spec.image may name; * matches anything. Repeatable.")
     ] = None,
@@ -132,7 +135,12 @@ def command(
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("specfleet_operator").setLevel(logging.INFO)
-    images = ImagePolicy(engine_image or f"specfleet-engine:{version('specfleet')}", tuple(allow_image or ()))
+    images = ImagePolicy(
+        engine_image or f"specfleet-engine:{version('specfleet')}",
+        tuple(allow_image or ()),
+        vllm=vllm_image,
+        vllm_cpu=vllm_cpu_image,
+    )
     options = Options(
         namespace=namespace,
         allowed=Allowlist(

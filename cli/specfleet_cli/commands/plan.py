@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from specfleet_api.resource import Spec
+from specfleet_api.resource import RuntimeName, Spec
 from specfleet_api.settings import StartupError
 from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.commands import extras
@@ -130,6 +130,13 @@ def _resources(file: str, name: str | None) -> list[tuple[str, Spec]]:
     if not chosen:
         names = ", ".join(found_name for found_name, _ in found)
         raise PlanError(f"{place} has no resource named {name!r}, only {names}")
+    for found_name, spec in chosen:
+        if spec.runtime is not RuntimeName.SPECFLEET:
+            raise PlanError(
+                f"{found_name}: a plan models the bundled engine, and runtime {spec.runtime} uses memory and time"
+                " differently; remove spec.runtime to plan it for the bundled engine"
+                + (", or choose another resource with --name" if len(chosen) > 1 else "")
+            )
     return chosen
 
 

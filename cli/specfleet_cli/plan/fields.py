@@ -23,6 +23,7 @@ from specfleet_api.resource import (
     Target,
 )
 from specfleet_api.settings import KvDtype
+from specfleet_api.vllm_rules import refusals
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.size_rules import broken_memory_rules, broken_resources_rules
 from specfleet_operator.render.merge import without_nulls
@@ -36,6 +37,7 @@ _EXAMPLES = {
     "drainTimeout": "1m30s",
     "unrouteDelay": "1m30s",
     "holdTimeout": "1m30s",
+    "unloadAfter": "1m30s",
 }
 """A valid value for each field that has a pattern, which an error shows in place of the regular expression."""
 
@@ -121,7 +123,7 @@ def _broken_rules(part: Model, path: str) -> Iterator[str]:
     if isinstance(part, Resources):
         yield from (f"{path}: {message}" for message in broken_resources_rules(part))
     if isinstance(part, Spec):
-        yield from (f"{path}: {message}" for message in broken_memory_rules(part))
+        yield from (f"{path}: {message}" for message in (*broken_memory_rules(part), *refusals(part)))
     for name, field in type(part).model_fields.items():
         child = getattr(part, name)
         if isinstance(child, Model):
@@ -140,7 +142,7 @@ def _satisfies_cel_rule(part: Model) -> bool:
         case ModelCache():
             return (part.claim_name is None) != (part.host_path is None)
         case Target():
-            return part.tensor_parallel % part.nodes == 0
+            return part.ranks % part.nodes == 0
         case Speculation():
             return part.k <= part.max_k
         case KvCache():

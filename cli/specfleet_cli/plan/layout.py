@@ -21,7 +21,7 @@ from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.head_config import HeadConfig, MedusaConfig
 from specfleet_engine.models.hf_config import gguf_config, read_config
 from specfleet_engine.scheduling.compaction import KvBudget
-from specfleet_operator.render.pod import engine_settings
+from specfleet_operator.runtimes.specfleet import engine_settings
 
 _FAST_INT8 = True
 """Both the CPU and the CUDA kernels have a fast int8 matrix product, so `auto` may choose int8."""

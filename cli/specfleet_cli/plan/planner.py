@@ -15,7 +15,7 @@ from specfleet_engine.loader.head_source import HeadSource, open_head
 from specfleet_engine.loader.source import check_target
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import HeadFound, read_config
-from specfleet_operator.render.pod import engine_settings
+from specfleet_operator.runtimes.specfleet import engine_settings
 
 _DEFAULT_CONTEXT_TOKENS = 1024
 """The tokens in a sequence, unless `--context` says otherwise."""

@@ -94,6 +94,9 @@ def _state(resource: Resource) -> str:
     progress = progress or _condition(resource, "Reconciling", "True") or _condition(resource, "Ready", "False")
     if progress:
         return progress.reason
+    not_loaded = _condition(resource, "DraftLoaded", "False")
+    if not_loaded and not_loaded.reason == "Unloaded":
+        return "Unloaded"
     not_speculating = _condition(resource, "Speculating", "False")
     return "Fallback" if not_speculating and not_speculating.reason == "Fallback" else "Ready"
 

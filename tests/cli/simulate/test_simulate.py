@@ -107,7 +107,9 @@ def test_a_collapse_falls_back_within_15_s_and_recovers_within_60_s():
 
 
 @pytest.mark.parametrize("slo", [(0.15, 0.02), (1, 0.05)], ids=["tight", "loose"])
-@pytest.mark.parametrize("rate", [500, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (20, 100, 250))])
+@pytest.mark.parametrize(
+    "rate", [500, *(pytest.param(rate, marks=[pytest.mark.slow, pytest.mark.full]) for rate in (20, 100, 250))]
+)
 def test_steady_traffic_leaves_ten_minutes_between_changes_but_for_one_search_for_the_limit(rate, slo):
     setup = Setup(GPU, *slo)
     operator = OperatorController(setup, 60)

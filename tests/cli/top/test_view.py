@@ -46,6 +46,11 @@ def test_unknown_is_not_shown_as_zero_nor_zero_as_unknown():
     ("pods", "options", "state"),
     [
         ([pod(rate=0.05)], {"passes": 4}, "Fallback"),
+        (
+            [pod(rate=0), pod("b", unloaded=True)],
+            {"passes": 3, "runtime": "vLLM", "replicas": 2, "speculation": {"unloadAfter": "5s"}},
+            "Unloaded",
+        ),
         ([pod(ready=False)], {}, "Starting"),
         ([pod(current=False)], {}, "RollingOut"),
         ([pod(ready=False, failure=GATED)], {}, "Stalled"),

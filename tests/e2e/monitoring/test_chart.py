@@ -7,7 +7,9 @@ import shutil
 import pytest
 import yaml
 
-from tests.support.monitoring import CHART, EVERYTHING, define, helm_template, render
+from specfleet_api import metrics
+from tests.support.monitoring import CHART, EVERYTHING, dashboard, define, helm_template, render
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +27,14 @@ def test_each_part_comes_alone_with_the_users_labels(part, kind):
     rendered = render(f"monitoring.{part}.enabled=true", f"monitoring.{part}.labels.release=stack")
     added = [found for found in rendered if (found["kind"], found["metadata"]["name"]) not in plain]
     assert {(found["kind"], found["metadata"]["labels"]["release"]) for found in added} == {(kind, "stack")}
+
+
+def test_vllm_exports_what_the_rules_and_the_dashboard_use_but_for_features_that_it_lacks():
+    queries = json.dumps([render(*EVERYTHING, kind="PrometheusRule"), dashboard()])
+    used = set(re.findall(r"\b(?:vllm:|specfleet_(?!deployment_|operator_|action))\w+", queries))
+    exported = set(re.findall(r"(?m)^[\w:]+", (ROOT / "tests/fixtures/vllm/draft-busy.prom").read_text()))
+    host_tier = {metrics.TIER_USAGE, metrics.SWAPPED_OUT, metrics.SWAPPED_IN}
+    assert used - exported == host_tier | {metrics.EVICTED_TOKENS, metrics.COMPACTION_SECONDS}
 
 
 def test_each_namespace_gets_a_route_to_the_one_operator():

@@ -46,6 +46,7 @@ def empty_queries(cluster, namespace):
     return [expr for expr in empty if "DCGM_" not in expr]  # test_rules.py gives those their series
 
 
+@pytest.mark.full
 def test_an_alert_adds_a_replica_which_goes_when_it_resolves_and_the_dashboard_shows_it(cluster, namespace, tiny):
     autoscaling = {"maxReplicas": 2, "scaleDownDelay": "5s"}
     slo = {"timeToFirstToken": "0.001ms", "timePerOutputToken": "5s"}
@@ -100,6 +101,7 @@ def test_a_pod_with_an_address_outside_the_clusters_range_is_not_scraped(cluster
         assert f"127.0.0.1:{port}" not in addresses("activeTargets")
 
 
+@pytest.mark.full
 def test_up_again_keeps_the_addresses_and_restarts_only_what_changed(cluster):
     def up(*args):
         result = CliRunner().invoke(app, ["cluster", "up", "--dir", str(cluster.dir), *args])

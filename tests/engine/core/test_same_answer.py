@@ -45,6 +45,7 @@ def test_greedy_equals_transformers_and_seeded_is_the_same_at_every_k_alone_or_i
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_smollm2_greedy_equals_transformers_and_seeded_is_the_same_at_every_k():
     model = str(fetch("HuggingFaceTB/SmolLM2-360M-Instruct"))
     engine = assume_costs(build(model, "HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=512))

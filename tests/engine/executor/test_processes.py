@@ -69,6 +69,7 @@ def test_a_dead_rank_fails_the_requests_and_ends_the_others(tmp_path, tiny):
         assert not psutil.wait_procs(workers, timeout=60)[1]
 
 
+@pytest.mark.full
 def test_only_the_right_worker_joins_and_its_stop_drains_the_replica(tmp_path, tiny):
     with Server(tmp_path, tiny.target, *TWO_NODES, "--rank-port=0") as leader:
         flags = [*TWO_NODES, *join(leader)]
@@ -104,6 +105,7 @@ def test_a_worker_ends_when_its_leader_dies(tmp_path, tiny):
     ("other_weights", "cause"),
     [(False, r"model has no model.safetensors.*\(rank 1 on "), (True, "the target's weights on rank 1 are not the")],
 )
+@pytest.mark.full
 def test_what_stops_a_worker_from_loading_is_the_leaders_last_line(tmp_path, tiny, other_weights, cause):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = [*TWO_NODES, f"--rank-port={free.getsockname()[1]}"]

@@ -44,6 +44,7 @@ def test_an_import_inside_a_test_is_seen_though_the_module_is_loaded(host):
     assert "No module named 'psutil'" in host.python("-c", *statements).stderr
 
 
+@pytest.mark.full
 def test_every_gpu_test_is_collected_and_an_engine_runs(host):
     options = ["-q", "-p", "no:cacheprovider", "-W", "ignore:Unknown config option"]
     paths = [GPU_TESTS, "--ignore", f"{GPU_TESTS}/test_without_a_gpu.py"]

@@ -18,7 +18,9 @@ from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.bounded_executor import BoundedExecutor
 from specfleet_engine.server.metrics import RequestMetrics
 from specfleet_engine.server.replica_service import ReplicaService
+from specfleet_gateway.router.admission import Admission
 from specfleet_gateway.router.fleet import Endpoint, Fleet
+from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.router import Router
 from specfleet_gateway.server.port_limits import PortLimits
@@ -186,14 +188,14 @@ async def routing(generator, limits, registry):
     def add_services(server):
         add_ReplicaServicer_to_server(replica_service, server)
 
-    fleet = Fleet("", GatewaySettings(), (), PrefixAwareBalancer())
+    fleet = Fleet("", GatewaySettings(), PrefixAwareBalancer(), GrpcReplica)
     replica_service = ReplicaService(generator, None, EngineSettings("model"))
     replica_service.set_serving(True)
     async with serving(generator, add_services=add_services, limits=limits) as clients:
         fleet.update({"engine": Endpoint(clients.front.grpc_address)})
         await until(fleet.serving)
         await fleet.synced.wait()
-        yield Router(fleet, GatewaySettings(), registry, Telemetry("gateway"))
+        yield Router(fleet, Admission(fleet, GatewaySettings(), registry, Telemetry("gateway")))
         fleet.update({})
         replica_service.close()
 

@@ -2,11 +2,11 @@ import math
 from collections import Counter
 
 from specfleet_api import metrics
-from specfleet_operator.runtimes.specfleet import parse
-from tests.support.metric_names import GATEWAYS, NAMES, WORKERS
+from specfleet_operator.runtimes.pages import parse_specfleet
+from tests.support.metric_names import GATEWAYS, NAMES, ONLY_VLLM, WORKERS
 from tests.support.server import Server
 
-ENGINES = NAMES - GATEWAYS - WORKERS
+ENGINES = NAMES - GATEWAYS - WORKERS - ONLY_VLLM
 WITH_A_SWAP_OR_A_POOL = {metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.DRAFT_WORKERS}
 
 
@@ -46,7 +46,7 @@ def test_one_request_is_counted_once(server):
 
 def test_the_operator_reads_all_that_it_needs_from_a_real_page(server):
     server.complete("Hello", 50)
-    reading = parse(server.http.get("/metrics").text)
+    reading = parse_specfleet(server.http.get("/metrics").text)
     found = totals(server)
     assert reading.problem is None
     assert sum(reading.levels) == found[metrics.TRIALS_PER_POSITION]
@@ -74,5 +74,5 @@ def test_an_awkward_name_stays_one_label(tmp_path, tiny):
     with Server(tmp_path, str(target), f"--draft={draft}", "--k=3") as server:
         server.wait_ready().complete()
         names = {sample.labels["model_name"] for sample in server.samples() if sample.name in ENGINES}
-        reading = parse(server.http.get("/metrics").text)
+        reading = parse_specfleet(server.http.get("/metrics").text)
     assert (names, reading.draft.model, reading.policy.k, reading.problem) == ({str(target)}, str(draft), 3, None)

@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from specfleet_cli.cluster.agent import vllm_image
 from specfleet_cli.cluster.agent.api import ApiError, Json, timestamp
 from specfleet_cli.cluster.agent.children import reap, wait_for_exit
 from specfleet_cli.cluster.agent.environment import ConfigError, combine, declared_variables, expand
@@ -94,6 +95,8 @@ class Container:
             try:
                 declared = await declared_variables(sandbox.host.api, sandbox.pod, spec)
                 inherited = await sandbox.prepare_environment(spec)
+                if vllm_image.needs_vllm(spec):
+                    inherited = vllm_image.image_variables(sandbox.host.layout, inherited)
                 folders = await mounted_folders(sandbox, spec)
                 break
             except (ConfigError, ApiError) as error:
@@ -102,6 +105,8 @@ class Container:
         env = combine(inherited, declared, sandbox.pod, spec)
         env |= {name: relocate(value, folders) for name, value in declared.items() if env[name] != inherited.get(name)}
         env |= sandbox.fixed_environment
+        if vllm_image.needs_vllm(spec):
+            env = vllm_image.confined(env, sandbox.address)
         named_ports = {port["name"]: port["containerPort"] for port in spec.get("ports", []) if "name" in port}
         argv = [relocate(expand(word, declared), folders) for word in (*spec["command"], *spec.get("args", []))]
         if argv[0] == "specfleet":  # The full path is found even if the pod sets its own PATH.

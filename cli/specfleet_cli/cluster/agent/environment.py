@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from specfleet_cli.cluster.agent.api import Api, ApiError, Json
-from specfleet_cli.cluster.paths import ClusterPaths, user_cache
+from specfleet_cli.cluster.paths import ClusterPaths
+from specfleet_cli.third_party.cache import user_cache
 
 _INHERITED = re.compile(
     r"HF_.*|SSL_CERT_.*|.*_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH|(?i:(https?|all)_proxy)"
@@ -73,7 +74,7 @@ async def declared_variables(api: Api, pod: Json, container: Json) -> dict[str, 
     variables: dict[str, str] = {}
     for source in container.get("envFrom", []):
         kind = "secretRef" if "secretRef" in source else "configMapRef"
-        data = await _read_data(api, namespace, kind, source[kind])
+        data = await read_data(api, namespace, kind, source[kind])
         variables |= {source.get("prefix", "") + key: value for key, value in data.items()}
     for variable in container.get("env", []):
         name = variable["name"]
@@ -84,7 +85,7 @@ async def declared_variables(api: Api, pod: Json, container: Json) -> dict[str, 
         if kind == "fieldRef":
             variables[name] = _field_value(pod, reference["fieldPath"])
             continue
-        data = await _read_data(api, namespace, kind, reference)
+        data = await read_data(api, namespace, kind, reference)
         if reference["key"] in data:
             variables[name] = data[reference["key"]]
         elif not reference.get("optional"):
@@ -92,7 +93,7 @@ async def declared_variables(api: Api, pod: Json, container: Json) -> dict[str, 
     return variables
 
 
-async def _read_data(api: Api, namespace: str, kind: str, reference: Json) -> dict[str, str]:
+async def read_data(api: Api, namespace: str, kind: str, reference: Json) -> dict[str, str]:
     """Returns the data of the Secret or ConfigMap that `reference` names."""
     is_secret = kind.startswith("secret")
     path = f"/api/v1/namespaces/{namespace}/{'secrets' if is_secret else 'configmaps'}/{reference['name']}"

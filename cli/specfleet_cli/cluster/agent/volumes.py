@@ -1,13 +1,19 @@
 """Stands in for mounts: each volume is a host folder, and paths in variables and arguments are rewritten to it."""
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from specfleet_cli.cluster.agent.api import Json
-from specfleet_cli.cluster.agent.environment import ConfigError
+from specfleet_cli.cluster.agent.environment import ConfigError, read_data
 from specfleet_cli.cluster.agent.sandbox import Sandbox
 from specfleet_cli.cluster.agent.unsupported import TOKEN_MOUNT
+from specfleet_cli.cluster.paths import write_private
+
+_JSON_PATH = re.compile(r'"/(?:[^"\\]|\\.)*"')
+"""A JSON string that holds an absolute path."""
 
 
 async def mounted_folders(sandbox: Sandbox, container: Json) -> dict[Path, Path]:
@@ -24,7 +30,13 @@ async def mounted_folders(sandbox: Sandbox, container: Json) -> dict[Path, Path]
 
 
 def relocate(word: str, folders: Mapping[Path, Path]) -> str:
-    """Rewrites a path, or the path in `--flag=PATH`, to the host folder of the deepest mount that holds it."""
+    """Rewrites a path to the host folder of the deepest mount that holds it.
+
+    The path may be the word, the value in `--flag=VALUE`, or a string of a JSON object in either place.
+    """
+    if re.match(r"(-[^=]*=)?\{", word):
+        with suppress(ValueError):
+            return _JSON_PATH.sub(lambda found: json.dumps(relocate(json.loads(found[0]), folders)), word)
     match = re.fullmatch(r"(-[^=]*=)?(/.*)", word)
     if not match:
         return word
@@ -39,6 +51,8 @@ def relocate(word: str, folders: Mapping[Path, Path]) -> str:
 async def _host_folder(sandbox: Sandbox, volume: Json) -> Path:
     if "emptyDir" in volume:
         return _make_folder(sandbox.home / "volumes" / volume["name"])
+    if "configMap" in volume:
+        return await _write_config_map(sandbox, volume)
     if "persistentVolumeClaim" in volume:
         source = await _source_behind_claim(sandbox, volume["persistentVolumeClaim"]["claimName"])
     else:
@@ -48,6 +62,19 @@ async def _host_folder(sandbox: Sandbox, volume: Json) -> Path:
         return _make_folder(folder)
     if source.get("type") == "Directory" and not folder.is_dir():
         raise ConfigError(f"the volume {volume['name']} needs the folder {folder}")
+    return folder
+
+
+async def _write_config_map(sandbox: Sandbox, volume: Json) -> Path:
+    """Writes a ConfigMap's `data` as files, and returns their folder. They change only when a container starts."""
+    source = volume["configMap"]
+    data = await read_data(sandbox.host.api, sandbox.namespace, "configMapRef", source)
+    folder = _make_folder(sandbox.home / "volumes" / volume["name"])
+    for item in source.get("items") or [{"key": key, "path": key} for key in data]:
+        if item["key"] in data:
+            write_private(folder / item["path"], data[item["key"]], item.get("mode", source["defaultMode"]))
+        elif not source.get("optional"):
+            raise ConfigError(f"the volume {volume['name']} needs the key {item['key']}, which {source['name']} lacks")
     return folder
 
 

@@ -63,6 +63,7 @@ def test_tokens_equal_the_reference(engine, reference, policy):
     assert engine.pool.free == engine.pool.pages
 
 
+@pytest.mark.full
 def test_a_prefix_from_the_host_tier_and_eviction_give_what_the_reference_gives(tiny):
     options = {"eviction": "H2O", "kv_budget": 64, "kv_size": "128Ki", "host_offload": "1Mi", "max_model_len": 192}
     ours = on_cuda(tiny.target, tiny.draft, **options)
@@ -136,6 +137,7 @@ def test_a_mixture_of_experts_gives_the_references_tokens(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", [{}, full_only(QWEN3_MOE)], ids=["dense", "experts"])
+@pytest.mark.full
 def test_two_ranks_give_the_references_tokens(tmp_path, family):
     """On GPUs over NCCL, and under the interpreter over gloo."""
     if ON_GPU and torch.cuda.device_count() < 2:
