@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import machine
-from benchmarks.compare import install, isolation, report
+from benchmarks.compare import install, report
 from benchmarks.compare.contenders import GIB, PEERS, Lineup
 from benchmarks.compare.prompts import HeldOut
 from benchmarks.compare.results import Section
@@ -22,6 +22,7 @@ from benchmarks.compare.weights import GGUF_TYPES
 from specfleet_api.settings import Quantization, StartupError
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.workload import BUILT_IN
+from specfleet_cli.third_party import namespace, vllm_cpu
 from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.models.hf_config import read_config
@@ -75,7 +76,7 @@ def describe(peers: list[str]) -> dict[str, str]:
     """Returns the date, hardware and versions, for the report's set-up section."""
     commit = subprocess.getoutput("git describe --always --dirty 2>/dev/null")
     versions = {
-        "vllm": f"vllm-cpu {install.VLLM} (eager)",
+        "vllm": f"vllm-cpu {vllm_cpu.VERSION} (eager)",
         "llama.cpp": f"llama.cpp from llama-cpp-python {install.LLAMA_CPP_PYTHON} (native build)",
         "transformers": f"transformers {version('transformers')}",
     }
@@ -109,7 +110,7 @@ def main() -> None:
         each.prepare()
     if args.prepare:
         return
-    isolation.isolate()
+    namespace.isolate()
 
     # A frozen server would never exit by itself, so these signals must reach the clean-up below.
     for stop_signal in (signal.SIGTERM, signal.SIGHUP):

@@ -1,13 +1,14 @@
 """Prints the report from the saved figures of one or more sections, and writes it and its plot to a folder."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.compare.goals import GOALS, Goal, figures
 from benchmarks.compare.ratios import Series, paired, series, spread
 from benchmarks.compare.results import ADAPTIVE, FIXED, PLAIN, RANDOM, SCREENING, Run, Section
 from benchmarks.compare.weights import GGUF_TYPES
+from benchmarks.figures import markdown_table
 from specfleet_cli.bench.plot import line_plot
 
 PLOT = "load.svg"
@@ -23,7 +24,10 @@ def write(sections: Sequence[Section], out: Path) -> str:
     sections = sorted(sections, key=lambda section: [*GOALS].index(section.name))
     blocks = [f"**{section.name}: {warning}**" for section in sections for warning in _warnings(section)]
     goals = [goal for section in sections for goal in GOALS[section.name](section)]
-    blocks += [_table(["Measure", "Result", "Rounds", "Must reach", "Aim", "Met"], map(_goal_row, goals)), _LEGEND]
+    blocks += [
+        markdown_table(["Measure", "Result", "Rounds", "Must reach", "Aim", "Met"], map(_goal_row, goals)),
+        _LEGEND,
+    ]
     for section in sections:
         blocks += {"load": _load, "crowd": _crowd}.get(section.name, _single)(section)
         if section.name == "load":
@@ -61,7 +65,7 @@ def _single(section: Section) -> Iterator[str]:
         f"At most {section.options['tokens']} new tokens; geometric means of the groups. The screening has shorter"
         f" prompts and at most {section.options['screen_tokens']} new tokens, so it compares only with itself."
     )
-    yield _table(
+    yield markdown_table(
         ["Server", "Tokens/s after the first", "First token, s", "Screening"],
         ([name, _show(rates[name], "{:.1f}"), _show(ttfts[name], "{:.2f}"), screened.get(name, "")] for name in rates),
     )
@@ -72,7 +76,7 @@ def _single(section: Section) -> Iterator[str]:
         slow = _group_rates(plain, group)
         fast = _group_rates(adaptive, group)
         rows.append([group or "all", _show(slow, "{:.1f}"), _show(fast, "{:.1f}"), _show(paired(fast, slow))])
-    yield _table(["Group", "Plain, tokens/s", "Adaptive, tokens/s", "Speed-up"], rows)
+    yield markdown_table(["Group", "Plain, tokens/s", "Adaptive, tokens/s", "Speed-up"], rows)
     same = [
         ours.text == theirs.text
         for number in plain.keys() & adaptive.keys()
@@ -93,7 +97,7 @@ def _load(section: Section) -> Iterator[str]:
     for level in section.options["levels"]:
         plain = figures(section, "throughput", level).get(PLAIN, {})
         rows.append([level, _show(plain, "{:.1f}"), *(_show(_speed_up(section, n, level)) for n in _SPECULATING)])
-    yield _table(["Concurrent", "Plain, tokens/s", *(_label(section, name) for name in _SPECULATING)], rows)
+    yield markdown_table(["Concurrent", "Plain, tokens/s", *(_label(section, name) for name in _SPECULATING)], rows)
     yield f"![Speed-up against load]({PLOT})"
 
 
@@ -102,7 +106,7 @@ def _crowd(section: Section) -> Iterator[str]:
     rates = figures(section, "throughput")
     yield f"## {section.options['crowd']} requests at once"
     yield _workload(section, "crowd_tokens")
-    yield _table(
+    yield markdown_table(
         ["Server", "Tokens/s", "Ours against it"],
         (
             [name, _show(values, "{:.1f}"), "" if name == ADAPTIVE else _show(paired(rates.get(ADAPTIVE, {}), values))]
@@ -156,12 +160,6 @@ def _setup(sections: Sequence[Section]) -> str:
 def _show(values: Series, style: str = "{:.2f}x") -> str:
     result = spread(values)
     return result.show(style) if result else "not measured"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Formats a Markdown table."""
-    head, *lines = (f"| {' | '.join(map(str, row))} |" for row in [header, *rows])
-    return "\n".join([head, "|---" * len(header) + "|", *lines])
 
 
 def main() -> None:

@@ -115,11 +115,11 @@ async def _drive(
         server.warmed_at.add(concurrency)
         before = server.others_cpu_s()
         timed = await closed_loop(client, prompts, options, concurrency)
-        others_s = sum(seconds - before.get(pid, 0) for pid, seconds in server.others_cpu_s().items())
+        other_cores = server.other_cores_since(before, timed.duration_s)
     for result in timed.results:
         if result.error:
             raise BenchError(f"{result.error}; see {server.log}")
-    return timed, others_s / timed.duration_s
+    return timed, other_cores
 
 
 def _reply(result: RequestResult) -> Reply:

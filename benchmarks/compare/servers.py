@@ -75,6 +75,10 @@ class Server:
                     seconds[process.pid] = sum(process.cpu_times()[:2])
         return seconds
 
+    def other_cores_since(self, before: dict[int, float], seconds: float) -> float:
+        """The mean number of cores that other processes used in the `seconds` since `others_cpu_s` gave `before`."""
+        return sum(now - before.get(pid, 0) for pid, now in self.others_cpu_s().items()) / seconds
+
     def signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)

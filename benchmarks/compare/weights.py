@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.compare import install
 from specfleet_api.settings import Quantization
+from specfleet_cli.third_party import cache
 from specfleet_engine.checkpoint.hub import TOKENIZER_FILES
 
 GGUF_TYPES = {Quantization.INT8: "q8_0", Quantization.INT4: "q4_0"}
@@ -21,12 +22,12 @@ def gguf(model: Path, kind: str) -> Path:
 
     def make(folder: Path) -> None:
         if kind == "q4_0":  # the converter does not write it
-            install.run(install.llama_program("quantize"), gguf(model, "bf16"), folder / "model.gguf", kind)
+            cache.run(install.llama_program("quantize"), gguf(model, "bf16"), folder / "model.gguf", kind)
             return
         flags = ["--outtype", kind, "--outfile", str(folder / "model.gguf"), "--model-name", "model"]
-        install.run(sys.executable, source / "convert_hf_to_gguf.py", model, *flags, PYTHONPATH=str(source / "python"))
+        cache.run(sys.executable, source / "convert_hf_to_gguf.py", model, *flags, PYTHONPATH=str(source / "python"))
 
-    return install.once(f"models/{_key(model)}-{kind}", make) / "model.gguf"
+    return cache.once(f"models/{_key(model)}-{kind}", make) / "model.gguf"
 
 
 def random_draft(like: Path) -> Path:
@@ -42,7 +43,7 @@ def random_draft(like: Path) -> Path:
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(like / name, folder / name)
 
-    return install.once(f"models/{_key(like)}-random", make)
+    return cache.once(f"models/{_key(like)}-random", make)
 
 
 def _key(model: Path) -> str:

@@ -26,7 +26,7 @@ from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import Change, Decision, PolicyState
-from specfleet_operator.runtimes.specfleet import ControlClient
+from specfleet_operator.runtimes.control import ControlClient
 
 INTERVAL_S = 5
 _POD_TIMEOUT_S = 2

@@ -1,0 +1,1 @@
+"""Our plugin in vLLM, against stock vLLM at each fixed setting."""

@@ -1,0 +1,159 @@
+"""Decides what to run next. It skips what the results already hold, so a second call resumes the first.
+
+Memory holds two servers and a start takes a minute, so the order starts each setting once where it can.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from benchmarks.vllm_runtime.results import BARS, Cell, Pair, PhasePair, PhaseRun, Results, Run, Screening
+from benchmarks.vllm_runtime.settings import PLAIN, Draft, Setting, table_of
+from benchmarks.vllm_runtime.traffic import Phase
+
+
+class Driver(Protocol):
+    """What a campaign needs of the servers. `Rig` has the real ones."""
+
+    def keep_only(self, *settings: Setting) -> None: ...
+    def warm_up(self, setting: Setting, cell: Cell) -> None: ...
+    def measure(self, setting: Setting, cell: Cell, round_: int) -> Run: ...
+    def play(self, setting: Setting, phases: Sequence[Phase], index: int) -> PhaseRun: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: Sequence[Cell]
+    phases: Sequence[Phase]
+    """Empty if the trace is not played."""
+    ks: Sequence[int]
+    """The fixed Ks, in rising order."""
+    pairs: int = 3
+    most_pairs: int = 7
+    """Pairs are added up to this number while they fall on both sides of the bar."""
+    keep: float = 0.85
+    """A setting under this share of another's speed in the screening is far behind it."""
+
+
+@dataclass
+class Campaign:
+    plan: Plan
+    rig: Driver
+    results: Results
+    save: Callable[[], None]
+
+    def run(self) -> None:
+        # Plain vLLM lives through the first two, and into the third.
+        self._without_draft()
+        self._random_draft()
+        self._good_draft()
+
+    def _without_draft(self) -> None:
+        for cell in self._cells(Draft.NONE):
+            self._pair(cell, PLAIN)
+
+    def _random_draft(self) -> None:
+        cells = self._cells(Draft.RANDOM)
+        for stock in self._stock(Draft.RANDOM):
+            for cell in cells:
+                self._screen(cell, stock, beside=PLAIN)
+        self._pair_with_contenders(cells)
+
+    def _good_draft(self) -> None:
+        """Keeps our server, while the stock ones take turns beside it."""
+        ours = Setting(Draft.GOOD, ours=True)
+        cells = self._cells(Draft.GOOD)
+        table_cells = [Cell(Draft.GOOD, load) for load in sorted({phase.clients for phase in self.plan.phases})]
+        for stock in self._k_of_one_last(self._stock(Draft.GOOD)):
+            self._play(stock)
+            for cell in dict.fromkeys([*cells, *table_cells]):
+                self._screen(cell, stock, beside=ours)
+            for cell in cells:
+                self._screen(cell, ours, beside=stock)
+                speeds = self.results.screened(cell)
+                if speeds.get(stock.name, 0) >= self.plan.keep * max(speeds.values()):
+                    self._pair(cell, stock)
+        self._pair_with_contenders(cells)
+        if table_cells:
+            table = table_of({cell.load: self._best_k(cell) for cell in table_cells})
+            if table.table != self.results.table:
+                self.results.trace_pairs.pop(table.name, None)
+                self.results.table = table.table
+            self._play(table)
+
+    def _pair_with_contenders(self, cells: Sequence[Cell]) -> None:
+        """Pairs with each cell's fastest stock setting, however far ahead we are, and with any other that may win."""
+        for stock in self._stock(cells[0].draft) if cells else ():
+            for cell in cells:
+                speeds = self.results.screened(cell)
+                best_stock = max(self.results.screened_stock(cell).values())
+                if speeds.get(stock.name, 0) >= min(best_stock, self.plan.keep * max(speeds.values())):
+                    self._pair(cell, stock)
+
+    def _screen(self, cell: Cell, setting: Setting, *, beside: Setting) -> None:
+        if setting.name in self.results.screened(cell) or self._past_the_peak(cell, setting.k):
+            return
+        self.rig.keep_only(setting, beside)
+        self.results.screenings.append(Screening(cell, setting.name, self.rig.measure(setting, cell, 0)))
+        self.save()
+
+    def _past_the_peak(self, cell: Cell, k: int) -> bool:
+        """Whether a smaller K was already far behind one that is smaller still, so that this one would be further.
+
+        With a good draft, K = 1 proves nothing: it pays the draft's fixed cost for the least gain.
+        """
+        speeds = self.results.screened(cell)
+        best = 0.0
+        for stock in self._stock(cell.draft):
+            if stock.k < k and stock.name in speeds:
+                if speeds[stock.name] < self.plan.keep * best and (stock.k > 1 or cell.draft == Draft.RANDOM):
+                    return True
+                best = max(best, speeds[stock.name])
+        return False
+
+    def _pair(self, cell: Cell, stock: Setting) -> None:
+        ours = Setting(cell.draft, ours=True)
+        while self._needs_pair(cell, stock):
+            round_ = 1 + len(self.results.paired(cell, stock.name))
+            self.rig.keep_only(ours, stock)
+            order = (ours, stock) if round_ % 2 else (stock, ours)
+            for setting in order:
+                self.rig.warm_up(setting, cell)
+            runs = {setting: self.rig.measure(setting, cell, round_) for setting in order}
+            self.results.pairs.append(Pair(cell, stock.name, ours=runs[ours], theirs=runs[stock]))
+            self.save()
+
+    def _needs_pair(self, cell: Cell, stock: Setting) -> bool:
+        ratios = [pair.ratio for pair in self.results.paired(cell, stock.name)]
+        if len(ratios) < self.plan.pairs:
+            return True
+        return len(ratios) < self.plan.most_pairs and min(ratios) < BARS[cell.draft] <= max(ratios)
+
+    def _play(self, stock: Setting) -> None:
+        """Plays the trace on a stock setting and on ours, which take turns to go first in each phase."""
+        if not self.plan.phases or stock.name in self.results.trace_pairs:
+            return
+        ours = Setting(Draft.GOOD, ours=True)
+        self.rig.keep_only(ours, stock)
+        pairs = []
+        for index in range(len(self.plan.phases)):
+            order = (stock, ours) if index % 2 else (ours, stock)
+            runs = {setting: self.rig.play(setting, self.plan.phases, index) for setting in order}
+            pairs.append(PhasePair(ours=runs[ours], theirs=runs[stock]))
+        self.results.trace_pairs[stock.name] = pairs
+        self.save()
+
+    def _best_k(self, cell: Cell) -> int:
+        speeds = self.results.screened(cell)
+        return max(self._stock(cell.draft), key=lambda stock: speeds.get(stock.name, 0)).k
+
+    def _cells(self, draft: Draft) -> list[Cell]:
+        return [cell for cell in self.plan.cells if cell.draft == draft]
+
+    def _stock(self, draft: Draft) -> list[Setting]:
+        return [PLAIN, *(Setting(draft, k) for k in self.plan.ks)]
+
+    @staticmethod
+    def _k_of_one_last(stock: Sequence[Setting]) -> list[Setting]:
+        """Moves K = 1 to the end. It is seldom the fastest, and the pairs that it would earn early take minutes."""
+        return sorted(stock, key=lambda setting: setting.k == 1)
