@@ -11,7 +11,9 @@ from specfleet_engine.server.output_stream import RESPONSE_BUFFER_BYTES
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
 from specfleet_gateway.grpc.arrivals import MAX_SLOW_REQUESTS
 from specfleet_gateway.openai import body_limits, requests
-from specfleet_gateway.router.router import MAX_OPEN_BYTES, MIN_FURTHER_CHOICES
+from specfleet_gateway.router import retries
+from specfleet_gateway.router.admission import MAX_OPEN_BYTES, MIN_FURTHER_CHOICES
+from specfleet_gateway.router.proxy import body as proxy_body
 from specfleet_gateway.server import port_limits
 from specfleet_gateway.server.http_server import KEEP_ALIVE_S
 from specfleet_gateway.server.listeners import GRPC_IDLE_S
@@ -25,6 +27,10 @@ from tests.support.paths import ROOT
     ("row", "limits"),
     [
         ("Body or gRPC", [MAX_REQUEST_BYTES >> 20]),
+        ("In front of vLLM: a body", [proxy_body.MAX_BODY_BYTES >> 20]),
+        ("In front of vLLM: commas", [proxy_body.MAX_JSON_VALUES]),
+        ("Full replicas", [retries.MAX_REFUSALS]),
+        ("Replicas that fail", [retries.MAX_FAILURES]),
         ("Requests that run", [EngineSettings.max_sequences]),
         ("Requests that wait |", [EngineSettings.max_queue]),
         ("Open requests", [GatewaySettings.max_streams, MAX_OPEN_BYTES >> 20]),
