@@ -185,4 +185,8 @@ def _cpu_threads(spec: Spec, resources: Manifest) -> dict[str, str]:
     amounts = (parse_quantity(resources.get(side, {}).get("cpu", 0)) for side in ("limits", "requests"))
     cores = math.ceil(next(filter(None, amounts), 1))
     threads = max(1, cores // spec.target.ranks_per_pod)
-    return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    values = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    if spec.target.tensor_parallel * spec.target.pipeline_parallel == 1:
+        # vLLM would give a lone rank a process of its own, to pin its threads, and the engine would spin on its cores.
+        values["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    return values

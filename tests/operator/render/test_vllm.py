@@ -188,6 +188,19 @@ def test_ranks_on_a_cpu_share_the_containers_cores(spec, threads):
     assert variables(children(**spec)).get("OMP_NUM_THREADS") == threads
 
 
+@pytest.mark.parametrize(
+    ("spec", "value"),
+    [
+        ({}, "0"),
+        ({"target": {"model": "m", "tensorParallel": 2}}, None),
+        ({"target": {"model": "m", "tensorParallel": 2, "nodes": 2}}, None),
+        ({"device": "cuda"}, None),
+    ],
+)
+def test_a_lone_rank_on_a_cpu_runs_in_the_engines_process(spec, value):
+    assert variables(children(**spec)).get("VLLM_ENABLE_V1_MULTIPROCESSING") == value
+
+
 def test_a_group_spreads_its_stages_and_its_workers_are_headless():
     made = children(device="cuda", **ACCEPTED["every-field"])
     assert container(made)["resources"]["limits"][GPU] == 4
