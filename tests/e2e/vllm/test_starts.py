@@ -7,13 +7,16 @@ from pathlib import Path
 import httpx
 import pytest
 
+from specfleet_api import metrics
 from tests.e2e.vllm.clients import PROMPTS, REPLY_TOKENS, endpoints, text
 from tests.e2e.vllm.models import on_vllm
 from tests.e2e.vllm.processes import address, listening_addresses
-from tests.support.deployment import Resource, eventually
+from tests.support.deployment import Resource, eventually, total
 
 GPT2 = "openai-community/gpt2"
 PATIENCE_S = 600
+LONG_PROMPT = "Tell me why the sea is salty and the rivers are not. " * 3
+"""It fills a block of the prefix cache, which on a CPU holds 128 tokens."""
 pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.vllm(GPT2)]
 
 
@@ -54,18 +57,39 @@ def test_too_little_memory_stalls_with_its_cause(cluster, namespace, generated):
 
 
 def test_a_replica_of_two_pods_answers_as_transformers_does_and_keeps_to_loopback(cluster, namespace, generated):
-    spec = on_vllm(generated.target)
+    spec = on_vllm(generated.target, generated.draft, speculation={"mode": "Fixed", "k": 2, "maxK": 2})
     spec["target"] |= {"tensorParallel": 2, "nodes": 2}
     chat = Resource(cluster, namespace, spec)
     chat.condition("Ready", timeout=PATIENCE_S)
     [leader] = endpoints(chat)
     reply = text(chat, leader, PROMPTS[0])
     assert reply == greedy_reply(generated.target, PROMPTS[0], REPLY_TOKENS)
+    check_that_the_draft_rests_and_catches_up(chat, leader, generated.target)
     assert len(chat.pods()) == 2
     for pod in chat.pods():
         assert listening_addresses(pod) - {"127.0.0.1"} == {address(pod)}
     chat.kubectl("delete", "specdep/chat")
     eventually(lambda: not chat.items("statefulsets,pods"))
+
+
+def check_that_the_draft_rests_and_catches_up(chat, leader, target):
+    """A prompt that is cached at K = 0 lacks the draft's KV, until every rank has followed a plan to catch up."""
+    expected = greedy_reply(target, LONG_PROMPT, REPLY_TOKENS)
+    counters = (metrics.PREFIX_HITS, metrics.DRAFT_TOKENS, metrics.ACCEPTED_TOKENS)
+
+    def counts_of_a_reply(mode, k):
+        chat.patch(speculation={"mode": mode})
+        eventually(lambda: total([leader], metrics.K) == k)
+        before = {name: total([leader], name) for name in counters}
+        assert text(chat, leader, LONG_PROMPT) == expected
+        return {name: total([leader], name) - before[name] for name in counters}
+
+    processes = chat.processes()
+    assert counts_of_a_reply("Disabled", k=0)[metrics.DRAFT_TOKENS] == 0
+    resumed = counts_of_a_reply("Fixed", k=2)
+    assert resumed[metrics.PREFIX_HITS] > 0
+    assert resumed[metrics.ACCEPTED_TOKENS] > resumed[metrics.DRAFT_TOKENS] / 2
+    assert chat.processes() == processes
 
 
 def greedy_reply(folder, prompt, tokens):
