@@ -98,7 +98,7 @@ monitoring:
       lowAcceptance: {enabled: true, for: 5m, severity: warning, threshold: 0.25, action: fallback}
       # Mean KV usage is over the threshold.
       kvNearFull: {enabled: true, for: 2m, severity: warning, threshold: 0.9, action: scale-up}
-      # The mean replica preempts more requests a second than the threshold.
+      # The mean replica preempts more requests a second than the threshold. Under vLLM, its `reduce-k` has no effect.
       preemptions: {enabled: true, for: 5m, severity: warning, threshold: 0.05, action: reduce-k}
       # The p99 time to first token is over the SLO.
       slowFirstToken: {enabled: true, for: 3m, severity: warning, action: scale-up}

@@ -10,7 +10,11 @@ from specfleet_api.resource import Alert, AlertAction, Control, Spec
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.speculation_k import adapts
 from specfleet_operator.policy.state import AlertEffect, Change, PolicyState
+from specfleet_operator.runtimes.base import Capability
+from specfleet_operator.runtimes.registry import RUNTIMES
 
+PREEMPTIONS_ALERT = "SpecfleetPreemptions"
+"""The chart's alert that lowers K only to free KV. Where that frees none, it would only cost speed."""
 SCALE_UP_SHARE = 0.25
 """The share of replicas that a scale-up alert adds. It adds at least one."""
 NEXT_STEP_AFTER_S = 180
@@ -55,7 +59,7 @@ def _set_bounds(
     changes = []
     for key, alert in firing.items():
         known = state.effects.get(key)
-        obstacle = _why_ineffective(spec, observed, alert.action)
+        obstacle = _why_ineffective(spec, observed, alert)
         # An alert that has been answered is looked at again only if it could not act then, and can now.
         if known and (known.bound is not None or obstacle or spec.control is not Control.ACTIVE):
             continue
@@ -83,7 +87,7 @@ def _lift_bounds(
     resolved = {alert.fingerprint for alert in observed.alerts if alert.resolved}
     changes = []
     for key, effect in state.effects.items():
-        obstacle = _why_ineffective(spec, observed, effect.action)
+        obstacle = _why_ineffective(spec, observed, effect)
         if key in firing and (effect.bound is None or not obstacle):
             continue
         before = state
@@ -99,10 +103,13 @@ def _lift_bounds(
     return state, changes
 
 
-def _why_ineffective(spec: Spec, observed: Observation, action: AlertAction) -> str | None:
-    """What keeps this action from having an effect, if anything."""
-    if action is AlertAction.SCALE_UP:
+def _why_ineffective(spec: Spec, observed: Observation, alert: Alert | AlertEffect) -> str | None:
+    """What keeps this alert's action from having an effect, if anything."""
+    if alert.action is AlertAction.SCALE_UP:
         return None if spec.autoscaling else "autoscaling is not set"
+    frees_kv = Capability.FALLBACK_FREES_KV in RUNTIMES[spec.runtime].capabilities
+    if alert.name == PREEMPTIONS_ALERT and alert.action is AlertAction.REDUCE_K and not frees_kv:
+        return "a lower K frees no KV in this runtime"
     if adapts(spec):
         return "the pods serve at a fixed K" if observed.fixed_k_pods else None
     return f"speculation.mode is {spec.speculation.mode}" if spec.draft else "the spec names no draft model"

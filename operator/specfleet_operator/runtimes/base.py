@@ -20,7 +20,7 @@ class Capability(Enum):
     SWAP_DRAFT = auto()
     """Takes another draft, or a pool of draft workers, while it serves."""
     FALLBACK_FREES_KV = auto()
-    """Gives the draft's KV to requests at K = 0."""
+    """Gives the draft's KV to requests at K = 0, and reserves less for drafts at a lower K."""
     UNLOAD_DRAFT = auto()
     """Gives the draft's memory back only in pods that start without it."""
     DENSE_TRIALS = auto()

@@ -118,6 +118,34 @@ def test_an_alert_that_the_spec_rules_out_says_so_once(action, spec, why):
     assert why in fleet.changes[0].reason
 
 
+@pytest.mark.parametrize(
+    ("runtime", "name", "action", "k"),
+    [
+        ("Specfleet", "SpecfleetPreemptions", "reduce-k", 4),
+        ("vLLM", "SpecfleetPreemptions", "reduce-k", 8),
+        ("vLLM", "SpecfleetPreemptions", "fallback", 0),
+        ("vLLM", "Trouble", "reduce-k", 4),
+    ],
+)
+def test_preemptions_reduce_k_only_where_that_frees_kv(runtime, name, action, k):
+    fleet = Fleet(runtime=runtime, speculation={"k": 8})
+    fleet.alerts = (alert(fleet, action, name),)
+    fleet.run(10, pod())
+    [change] = fleet.changes
+    assert fleet.k == k
+    assert ("frees no KV" in change.reason) == (k == 8)
+
+
+def test_a_change_to_a_runtime_where_k_frees_no_kv_lifts_the_ceiling_of_preemptions():
+    fleet = Fleet(speculation={"k": 8})
+    fleet.alerts = (alert(fleet, "reduce-k", "SpecfleetPreemptions"),)
+    fleet.run(1, pod())
+    assert fleet.k == 4
+    fleet.edit(runtime="vLLM")
+    fleet.run(1, pod())
+    assert fleet.k == 8
+
+
 def test_fixed_mode_takes_k_back_from_an_alert():
     fleet = Fleet()
     fleet.alerts = (alert(fleet, "fallback"),)
