@@ -119,9 +119,7 @@ class Stages:
         self._screen.command(f"kubectl apply -f {example.name}", self._cluster.kubectl("apply", "-f", str(example)))
         self._screen.say("The operator starts an engine pod, which loads the target and the draft.")
         watcher = self._watcher
-        watcher.until(
-            "a ready engine", lambda: watcher.status.ready_replicas and self._traffic.addresses, timeout_s=300
-        )
+        watcher.until("a ready engine", lambda: watcher.status.ready_replicas and self._traffic.addresses)
 
     def _show_first_answer(self) -> None:
         self._screen.say(f"POST /v1/chat/completions: {CODE.prompts[0]}")
@@ -162,7 +160,7 @@ class Stages:
             "Back to code. The engine still tries the draft on an occasional request, which reveals the change."
         )
         self._traffic.set_load(CODE, clients=1)
-        self._watcher.until_decided("Resume", timeout_s=180)
+        self._watcher.until_decided("Resume")
 
     def _scale_up(self) -> None:
         self._screen.heading("6/7  Scale-up")
@@ -172,14 +170,14 @@ class Stages:
         )
         self._traffic.set_load(CODE, clients=_CROWD_CLIENTS)
         self._watcher.until_decided("ScaleUp")
-        self._watcher.until("an answer from the new replica", lambda: len(self._traffic.answered) > 1, timeout_s=300)
+        self._watcher.until("an answer from the new replica", lambda: len(self._traffic.answered) > 1)
         self._kubectl("get", "pods")
 
     def _scale_down(self) -> None:
         self._screen.heading("7/7  Scale-down")
         self._screen.say("The crowd leaves, and one client stays.")
         self._traffic.set_load(CODE, clients=1)
-        self._watcher.until_decided("ScaleDown", timeout_s=180)
+        self._watcher.until_decided("ScaleDown")
         self._watcher.until(
             "the spare pod to drain", lambda: len(self._watcher.pods) == self._watcher.status.replicas == 1
         )

@@ -13,6 +13,9 @@ from specfleet_cli.cluster.paths import ClusterError, ClusterPaths
 from specfleet_cli.demo.screen import Screen
 from specfleet_cli.demo.traffic import DemoClients
 
+_PATIENCE_S = 600
+"""The longest wait. A vLLM pod starts slowly beside a busy one, and in fallback it tries the draft seldom."""
+
 
 class DemoError(ClusterError):
     """A stage of the demo failed, or did not happen in time."""
@@ -37,23 +40,23 @@ class ResourceWatcher:
     def k(self) -> int | None:
         return self.status.speculation.k if self.status.speculation else None
 
-    def until(self, what: str, happened: Callable[[], object], timeout_s: float = 120) -> None:
-        """Polls once a second until `happened` is true. `what` names the event in the error after `timeout_s`."""
-        deadline = time.monotonic() + timeout_s
+    def until(self, what: str, happened: Callable[[], object]) -> None:
+        """Polls once a second until `happened` is true. `what` names the event in the error after `_PATIENCE_S`."""
+        deadline = time.monotonic() + _PATIENCE_S
         with self._screen.watching():
             while True:
                 self._poll()
                 if happened():
                     return
                 if time.monotonic() > deadline:
-                    raise DemoError(f"waited {timeout_s:g} s in vain for {what}. Last seen: {self.status_line()}")
+                    raise DemoError(f"waited {_PATIENCE_S} s in vain for {what}. Last seen: {self.status_line()}")
                 self._screen.status_line(self.status_line())
                 time.sleep(1)
 
-    def until_decided(self, action: str, timeout_s: float = 120) -> None:
+    def until_decided(self, action: str) -> None:
         """Waits for a new decision with this action. Earlier ones do not count."""
         known = len(self.decisions)
-        self.until(f"a {action} decision", lambda: action in [d.action for d in self.decisions[known:]], timeout_s)
+        self.until(f"a {action} decision", lambda: action in [d.action for d in self.decisions[known:]])
 
     def status_line(self) -> str:
         """One line with the replicas, K, acceptance, speed-up, KV usage and throughput, as far as they are known."""
