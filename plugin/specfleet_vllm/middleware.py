@@ -28,7 +28,7 @@ class PolicyIsFixed(Exception):
 
 
 @dataclass
-class Front:
+class ServerState:
     """What the middleware knows and acts on."""
 
     api_keys: Secrets
@@ -46,12 +46,12 @@ class Front:
 class Middleware:
     """Answers the plugin's own routes, and decides which requests reach vLLM's."""
 
-    default_front: ClassVar[Front]
+    default_state: ClassVar[ServerState]
     """vLLM builds a `--middleware` from its name and passes only the app, so the launcher leaves the rest here."""
 
-    def __init__(self, app: ASGIApp, front: Front | None = None) -> None:
+    def __init__(self, app: ASGIApp, state: ServerState | None = None) -> None:
         self._app = app
-        self._front = front or self.default_front
+        self._state = state or self.default_state
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -67,39 +67,39 @@ class Middleware:
             await responder(scope, receive, send)
 
     def _on_start(self, vllm_app: ASGIApp) -> None:
-        if self._front.watch:
-            self._watchdog = asyncio.create_task(self._front.watch(vllm_app))
+        if self._state.watch:
+            self._watchdog = asyncio.create_task(self._state.watch(vllm_app))
         # This replaces the handler that vLLM has just set. SIGINT stays vLLM's, and is how the drain stops it.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._front.drain.on_signal)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._state.drain.on_signal)
         stop_vllm = signal.getsignal(signal.SIGINT)
 
         def on_interrupt(number: int, frame: FrameType | None) -> None:
-            self._front.was_stopped = True
+            self._state.was_stopped = True
             if callable(stop_vllm):
                 stop_vllm(number, frame)
 
         signal.signal(signal.SIGINT, on_interrupt)
-        self._front.has_served = True
+        self._state.has_served = True
 
     def _refusal(self, needed: Need, headers: Headers, scope: Scope) -> Response | None:
         is_preflight = "origin" in headers and "access-control-request-method" in headers
         if scope.get("method") == "OPTIONS" and is_preflight:
             return None  # A browser sends no credentials with it, and vLLM's CORS middleware answers before any route.
         authorization = headers.get("authorization", "")
-        front = self._front
-        if needed is Need.NOTHING or (needed is Need.CONTROL_TOKEN and front.control_token.admit(authorization)):
+        state = self._state
+        if needed is Need.NOTHING or (needed is Need.CONTROL_TOKEN and state.control_token.admit(authorization)):
             return None
-        if front.api_keys and not front.api_keys.admit(authorization):
+        if state.api_keys and not state.api_keys.admit(authorization):
             wanted = "control token" if needed is Need.CONTROL_TOKEN else "API key"
             message = f"send the {wanted} in the header 'Authorization: Bearer ...'"
             return _error(HTTPStatus.UNAUTHORIZED, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
         if needed is Need.API_KEY:
             return None
-        remedy = "needs the control token" if front.control_token else f"is closed until {CONTROL_TOKEN_ENV} is set"
+        remedy = "needs the control token" if state.control_token else f"is closed until {CONTROL_TOKEN_ENV} is set"
         return _error(HTTPStatus.FORBIDDEN, f"this is no inference route, so it {remedy}", "forbidden")
 
     def _route(self, needed: Need, path: str, scope: Scope) -> ASGIApp:
-        drain = self._front.drain
+        drain = self._state.drain
         route = (scope.get("method"), path)
         if route == ("PUT", POLICY_PATH):
             return self._put_policy
@@ -115,7 +115,7 @@ class Middleware:
         return _shutting_down() if drain.refusing else self._serve
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._front.drain.request():
+        with self._state.drain.request():
             if takes_salt(scope.get("method"), _route_path(scope)):
                 await call_scoped(self._app, scope, receive, send)
             else:
@@ -128,7 +128,7 @@ class Middleware:
     async def _put_policy(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = Response(status_code=HTTPStatus.NO_CONTENT)
         try:
-            self._front.set_policy(Policy.from_json(await _read_policy(Request(scope, receive))))
+            self._state.set_policy(Policy.from_json(await _read_policy(Request(scope, receive))))
         except (ValueError, ClientDisconnect) as error:
             response = _error(HTTPStatus.BAD_REQUEST, str(error))
         except PolicyIsFixed as error:

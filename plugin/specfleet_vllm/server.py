@@ -20,7 +20,7 @@ from specfleet_vllm.drain import Drain
 from specfleet_vllm.engine_setup import Setup, set_up
 from specfleet_vllm.failures import EXIT_CRASH, Failure, StartupError
 from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
-from specfleet_vllm.middleware import Front, Middleware, PolicyIsFixed
+from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
 
 
@@ -54,7 +54,7 @@ def run(command: Any, args: Namespace, notes: Path) -> Failure | None:
     args.shutdown_timeout = 0
     # vLLM applies this limit only to the workers of a model on several GPUs.
     watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
-    return _serve(command, args, Front(api_keys, control_token, drain, set_policy, watch=watch), notes)
+    return _serve(command, args, ServerState(api_keys, control_token, drain, set_policy, watch=watch), notes)
 
 
 def _prepare_models(args: Namespace) -> dict[str, str] | None:
@@ -94,16 +94,16 @@ def _policy_in_force(given: Policy | None, setup: Setup) -> Policy:
     return given or Policy(k=setup.largest_k)
 
 
-def _serve(command: Any, args: Namespace, front: Front, notes: Path) -> Failure | None:
-    Middleware.default_front = front
+def _serve(command: Any, args: Namespace, state: ServerState, notes: Path) -> Failure | None:
+    Middleware.default_state = state
     args.middleware = [*args.middleware, f"{Middleware.__module__}.{Middleware.__name__}"]  # The last is outermost.
     try:
         command.cmd(args)
     except Exception as error:
-        if not front.has_served:
+        if not state.has_served:
             raise
         return Failure(EXIT_CRASH, failures.diagnose(error, notes).cause)
-    if front.was_stopped:
+    if state.was_stopped:
         return None
     failure = failures.noted_failure(notes)  # vLLM returns as usual after its engine has died.
     return Failure(EXIT_CRASH, f"while serving, {failure.cause if failure else failures.DIED_SILENTLY}")

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from specfleet_api.policy import Policy as OperatorPolicy
 from specfleet_vllm.access import Secrets
 from specfleet_vllm.drain import Drain
-from specfleet_vllm.middleware import Front, Middleware, PolicyIsFixed
+from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
 
 KEY = {"Authorization": "Bearer key"}
@@ -41,10 +41,10 @@ class Server:
         self.arrived = asyncio.Event()
         self.may_reply = asyncio.Event()
         self.engine_status = 200
-        self.front = Front(
+        self.state = ServerState(
             Secrets("key", keys), Secrets("token", tokens), Drain(self.stopped.set, **drain), self.policies.append
         )
-        self.app = Middleware(self._vllm, self.front)
+        self.app = Middleware(self._vllm, self.state)
         transport = httpx.ASGITransport(self.app, root_path=root_path)
         self.client = httpx.AsyncClient(transport=transport, base_url="http://pod")
 
@@ -148,7 +148,7 @@ async def test_a_server_whose_k_is_fixed_says_why():
         raise PolicyIsFixed("the scheduler has changed")
 
     server = Server()
-    server.front.set_policy = refuse
+    server.state.set_policy = refuse
     response = await server.client.put("/specfleet/policy", headers=TOKEN, content=OperatorPolicy().to_json())
     assert response.status_code == 409
     assert "the scheduler has changed" in response.json()["error"]["message"]
@@ -157,7 +157,7 @@ async def test_a_server_whose_k_is_fixed_says_why():
 async def test_a_drain_refuses_new_requests_and_stops_after_the_last_running_one():
     server = Server()
     running = await server.start_slow_request()
-    server.front.drain.on_signal()
+    server.state.drain.on_signal()
     refused = await server.client.post("/v1/completions", headers=KEY)
     assert (refused.status_code, refused.headers["connection"]) == (503, "close")
     assert [await server.status(f"GET {path}") for path in ("/health", "/livez", "/metrics")] == [503, 200, 200]
@@ -170,7 +170,7 @@ async def test_a_drain_refuses_new_requests_and_stops_after_the_last_running_one
 async def test_a_client_that_hangs_up_does_not_hold_the_drain():
     server = Server()
     running = await server.start_slow_request()
-    server.front.drain.on_signal()
+    server.state.drain.on_signal()
     running.cancel()
     await server.stopped.wait()
     assert running.cancelled()
@@ -181,7 +181,7 @@ async def test_a_second_signal_or_the_limit_ends_the_drain(signals, limit_s):
     server = Server(limit_s=limit_s)
     running = await server.start_slow_request()
     for _ in range(signals):
-        server.front.drain.on_signal()
+        server.state.drain.on_signal()
     await server.stopped.wait()
     assert not running.done()
     running.cancel()

@@ -106,7 +106,7 @@ class Container:
         env |= {name: relocate(value, folders) for name, value in declared.items() if env[name] != inherited.get(name)}
         env |= sandbox.fixed_environment
         if vllm_image.needs_vllm(spec):
-            env = vllm_image.confined(env, sandbox.address)
+            env = vllm_image.with_loopback_only(env, sandbox.address)
         named_ports = {port["name"]: port["containerPort"] for port in spec.get("ports", []) if "name" in port}
         argv = [relocate(expand(word, declared), folders) for word in (*spec["command"], *spec.get("args", []))]
         if argv[0] == "specfleet":  # The full path is found even if the pod sets its own PATH.
