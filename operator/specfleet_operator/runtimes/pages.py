@@ -111,7 +111,7 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
 def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
     if not page.has(*_TRAFFIC, metrics.REQUEST_SUCCESS):
         return None
-    # vLLM counts aborted and failed requests here too. They arrived, and have left the backlog, like any other.
+    # vLLM counts failed requests here too, but not those whose clients leave, which drop out of `arrived` as well.
     finished = page.values[metrics.REQUEST_SUCCESS]
     return Traffic(
         arrived=finished + load.running + load.waiting + page.values.get(refused, 0),
