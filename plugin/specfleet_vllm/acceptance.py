@@ -1,4 +1,8 @@
-"""Estimates how many draft tokens each request will accept."""
+"""Estimates how many draft tokens each request will accept.
+
+Traffic changes at once, as when a burst arrives. So the estimate has three levels, each the prior of the next: the
+pool of recent trials, the trials of the requests that are running, and each request's own.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +20,10 @@ _MAX_TRIALS = 32
 """The pool holds at most this many trials for each request of the batch, so that new traffic soon outweighs it."""
 _POSITION_TRIALS = 24
 """A position's rate counts as much as the rate over all positions once it has this many trials."""
-_REQUEST_TRIALS = 6
-"""A request's own record counts as much as the pool's once it has this many trials."""
+_BATCH_TRIALS = 12
+"""The running requests' records count as much as the pool once they have this many trials in all."""
+_REQUEST_TRIALS = 12
+"""A request's own record counts as much as the batch's once it has this many trials."""
 _REQUEST_DECAY = 0.95
 """What a request's record keeps at each of its drafts."""
 _MAX_RATE = 0.98
@@ -29,6 +35,18 @@ class Record:
 
     trials: float = 0
     hits: float = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a batch is expected to accept."""
+
+    survival: Vector
+    """The chance that each draft token is accepted, and so all before it: [requests, length]."""
+    trials: float
+    """The running requests' own trials, on which it rests."""
+    optimistic_rate: float
+    """The batch's acceptance rate, plus one standard deviation of that estimate."""
 
 
 class Acceptance:
@@ -59,10 +77,16 @@ class Acceptance:
             self._hits *= kept
             self._trials *= kept
 
-    def survival(self, records: Sequence[Record], length: int) -> Vector:
-        """The chance that each draft token is accepted, and so all before it: [requests, length]."""
+    def estimate(self, records: Sequence[Record], length: int) -> Estimate:
+        trials, hits = np.array([(record.trials, record.hits) for record in records]).T  # [requests]
+        weight = trials.sum() + _BATCH_TRIALS
+        batch_rate = (hits.sum() + _BATCH_TRIALS * self.rate) / weight
+        request_rates = (hits + _REQUEST_TRIALS * batch_rate) / (trials + _REQUEST_TRIALS)
         by_position = (self._hits + _POSITION_TRIALS * self.rate) / (self._trials + _POSITION_TRIALS)
-        trials, hits = np.array([(record.trials, record.hits) for record in records]).T
-        offsets = (hits - self.rate * trials) / (trials + _REQUEST_TRIALS)
-        rates: Vector = np.clip(by_position[:length] + offsets[:, None], 0, _MAX_RATE)
-        return rates.cumprod(axis=1)
+        rates = np.clip(request_rates[:, None] + by_position[:length] - self.rate, 0, _MAX_RATE)
+        deviation = float(np.sqrt(batch_rate * (1 - batch_rate) / (weight + 1)))  # of a beta distribution
+        return Estimate(
+            survival=rates.cumprod(axis=1),
+            trials=float(trials.sum()),
+            optimistic_rate=min(batch_rate + deviation, _MAX_RATE),
+        )

@@ -42,8 +42,8 @@ _SLOPE_CORRELATION = 0.7
 """Between the slopes of neighbouring segments."""
 _NOISE = 0.06
 """The standard deviation of a step's time, as a share of it."""
-_SPEED_DRIFT = 0.01
-"""How much the whole machine's speed may change in a step."""
+_SPEED_DRIFT = 0.05
+"""How much the whole machine's speed may change in a step. With less, a busy neighbour would bend single costs."""
 _SHAPE_DRIFT = 0.003
 """How much a single cost may change in a step, as a share of it. So a length that is never tried grows uncertain."""
 _OUTLIER_DEVIATIONS = 2.5
@@ -79,11 +79,13 @@ class CostModel:
         return max(0, float(self._costs[_DRAFT_TOKEN])) * self._unit_s
 
     def predict(self, steps: Sequence[Work]) -> tuple[Vector, Vector]:
-        """Each step's time in seconds, and the standard deviation of that estimate."""
+        """Each step's time in seconds, and that estimate's standard deviation were the first step's time known."""
         features = _features(steps)  # [steps, costs]
-        variance = ((features @ self._covariance) * features).sum(axis=1)
         # No step is quicker than this, whatever the lines say far from the steps that were seen.
         time = np.maximum(features @ self._costs, 0.01)
+        # The machine's speed scales all steps alike, so it does not matter to a choice between them.
+        contrasts = features - np.outer(time / time[0], features[0])
+        variance = ((contrasts @ self._covariance) * contrasts).sum(axis=1)
         return time * self._unit_s, np.sqrt(np.maximum(variance, 0)) * self._unit_s
 
     def observe(self, work: Work, seconds: float) -> None:

@@ -11,7 +11,6 @@ from specfleet_vllm.step import RequestState
 
 _MIN_GAIN = 1.02
 """Drafting must promise this much over plain decoding, since the prediction is not exact."""
-_BEST_ACCEPTANCE = 0.95
 _MIN_REMAINING_TOKENS = 16
 """A reply that has outlasted the typical one is expected to go on for this long, or for half its length."""
 
@@ -39,7 +38,7 @@ class Forecast:
     """The tokens that a step gives."""
     step_s: Vector
     deviation_s: Vector
-    """How uncertain `step_s` is."""
+    """How uncertain `step_s` is, beside the plain step's."""
     prefill_s_per_token: float
     """What the draft's own prefill adds to each output token, at any length above 0."""
 
@@ -48,9 +47,9 @@ class Forecast:
         allowed = sum(length <= at_most for length in self.lengths)
         return self.lengths[int(self._token_s(self.tokens)[:allowed].argmin())]
 
-    def could_pay(self) -> bool:
-        """Whether a very good draft would gain anything at this load."""
-        tokens = self.tokens[0] * (_BEST_ACCEPTANCE ** np.arange(self.lengths[-1] + 1)).cumsum()[self.lengths]
+    def would_pay(self, acceptance_rate: float) -> bool:
+        """Whether a draft with this acceptance rate would gain anything at this load."""
+        tokens = self.tokens[0] * (acceptance_rate ** np.arange(self.lengths[-1] + 1)).cumsum()[self.lengths]
         return bool(self._token_s(tokens).argmin())
 
     def level_cost(self) -> float:

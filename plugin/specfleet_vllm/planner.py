@@ -1,11 +1,12 @@
 """Plans each step's draft, and learns from its outcome. It knows nothing of vLLM."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from specfleet_vllm.acceptance import Acceptance
 from specfleet_vllm.channel import Stats
-from specfleet_vllm.cost_model import CostModel, Work
+from specfleet_vllm.cost_model import CostModel, Vector, Work
 from specfleet_vllm.draft_cache import DraftCache
 from specfleet_vllm.goodput import Drafter, Forecast, draft_tokens, forecast
 from specfleet_vllm.lengths import lengths_up_to
@@ -15,6 +16,14 @@ from specfleet_vllm.step import DraftPlan, RequestState
 
 _FALLBACK_STEPS = 4
 """In fallback, a probing replica whose draft would pay drafts in one step of this many."""
+_BEST_ACCEPTANCE = 0.95
+"""At a load where even this acceptance rate would gain nothing, the draft is not probed."""
+_UNPROVEN_TOKENS = 12
+_TOKENS_PER_TRIAL = 4
+"""A step's draft tokens <= _UNPROVEN_TOKENS + _TOKENS_PER_TRIAL * the running requests' trials.
+
+A burst may not suit the draft, so it is tried on a few requests first. N-grams are exempt: few requests may have any.
+"""
 _SMOOTHING = 0.1
 """The weight of a new value in the running means of reply length and coverage."""
 
@@ -32,6 +41,16 @@ class Step:
     requests: dict[str, RequestState]
     decodes_only: bool
     verifies_probe: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How much to draft, and for which requests."""
+
+    length: int = 0
+    requests: Sequence[RequestState] = ()
+    is_probe: bool = False
+    """Whether the draft is made only to measure acceptance."""
 
 
 class Planner:
@@ -68,13 +87,17 @@ class Planner:
         self._steps += 1
         self._update_coverage(drafts_to_verify)
         verifies_probe = self._probing
-        length, wanted = self._choose(requests, policy)
+        choice = self._choose(requests, policy)
+        length = choice.length
+        self._probing = choice.is_probe
         self._longest_tried = max(self._longest_tried, length)
 
         draft_plan = DraftPlan()
         if self._draft_cache:
-            draft_plan = self._draft_cache.run(requests, wanted) if length else self._draft_cache.rest(requests)
-        drafted = {request.id for request in wanted if request.drafted_tokens is None and request.samples}
+            draft_plan = (
+                self._draft_cache.run(requests, choice.requests) if length else self._draft_cache.rest(requests)
+            )
+        drafted = {request.id for request in choice.requests if request.drafted_tokens is None and request.samples}
         self._drafts_asked = length * len(drafted)
         work = self._work(requests, length, draft_plan, verifies=drafts_to_verify > 0)
         return Step(
@@ -91,14 +114,15 @@ class Planner:
         """Learns from a step. `verified` has each draft's length and accepted tokens; `work` was done in `seconds`."""
         trials = 0
         hits = 0
+        has_model = self._drafter is not Drafter.NGRAM
         for request_id, (drafted, accepted) in verified.items():
             reached = self._acceptance.add(step.requests[request_id].acceptance, drafted=drafted, accepted=accepted)
             trials += reached
             hits += accepted
-            if self._drafter is not Drafter.NGRAM and not step.verifies_probe:
+            if has_model and not step.verifies_probe:
                 for position in range(reached):
                     self.stats.trials_per_position[position] += 1
-        if self._drafter is not Drafter.NGRAM:
+        if has_model:
             self.stats.trials += trials
             self.stats.hits += hits
         self._acceptance.end_step(len(step.requests))
@@ -107,38 +131,40 @@ class Planner:
         if step.decodes_only and self._costs.ready:
             self._count_speedup(work, hits, seconds)
 
-    def _choose(self, requests: Sequence[RequestState], policy: Policy) -> tuple[int, Sequence[RequestState]]:
-        """The draft length, and the requests to draft for."""
-        self._probing = False
+    def _choose(self, requests: Sequence[RequestState], policy: Policy) -> Choice:
         ngram = self._drafter is Drafter.NGRAM
         max_length = policy.max_length(self._largest_k, ngram=ngram)
         in_fallback = max_length == 0
         if not self._costs.ready:
-            return 0, []
+            return Choice()
         if policy.mode is Mode.FIXED:
-            return max_length, requests
+            return Choice(max_length, requests)
         sampling = [request for request in requests if request.samples]
         if not sampling or policy.mode is Mode.DISABLED or (in_fallback and (ngram or not policy.probe)):
-            return 0, []
+            return Choice()
 
-        outlook = self._forecast(requests, max_length or self._largest_k)
+        max_length = max_length or self._largest_k
+        estimate = self._acceptance.estimate([request.acceptance for request in requests], max_length)
+        outlook = self._forecast(requests, estimate.survival, max_length)
         if self._longest_tried and not ngram:
             self.stats.level_cost = outlook.level_cost()
+        budget_tokens = sys.maxsize if ngram else int(_UNPROVEN_TOKENS + _TOKENS_PER_TRIAL * estimate.trials)
         # An untried length may be very slow, so lengths grow in steps.
-        length = outlook.best_length(at_most=2 * self._longest_tried + 2)
-        self._probing = in_fallback
+        length = outlook.best_length(at_most=min(2 * self._longest_tried + 2, max(1, budget_tokens // len(requests))))
+        if not length and outlook.would_pay(estimate.optimistic_rate):
+            length = 1  # too little is known of these requests to rule the draft out
         if length and (not in_fallback or self._steps % _FALLBACK_STEPS == 0):
-            return length, requests
-        if not (in_fallback or outlook.could_pay()):
-            return 0, []
+            least_behind = sorted(requests, key=lambda request: (not request.samples, request.lag_tokens))
+            return Choice(length, least_behind[:budget_tokens], is_probe=in_fallback)
+        if not (in_fallback or outlook.would_pay(_BEST_ACCEPTANCE)):
+            return Choice()
         probed = self._probe.choose(sampling, self._costs, self._drafter, batch_size=len(requests))
-        self._probing = bool(probed)
-        return (1 if probed else 0), probed
+        return Choice(1, probed, is_probe=True) if probed else Choice()
 
-    def _forecast(self, requests: Sequence[RequestState], max_length: int) -> Forecast:
+    def _forecast(self, requests: Sequence[RequestState], survival: Vector, max_length: int) -> Forecast:
         return forecast(
             requests,
-            self._acceptance.survival([request.acceptance for request in requests], max_length),
+            survival,
             lengths=lengths_up_to(max_length, graphs=self._graphs),
             costs=self._costs,
             drafter=self._drafter,
