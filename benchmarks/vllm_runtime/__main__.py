@@ -22,17 +22,18 @@ from benchmarks.vllm_runtime.campaign import Campaign, Plan
 from benchmarks.vllm_runtime.estimate import rehearse
 from benchmarks.vllm_runtime.results import FILE, Cell, Results
 from benchmarks.vllm_runtime.rig import Rig
-from benchmarks.vllm_runtime.settings import Draft, Launcher, bound_threads
-from benchmarks.vllm_runtime.traffic import GROUPS, TRACE, Openings, Phase
+from benchmarks.vllm_runtime.settings import Draft, Launcher, bound_threads, plugin_digest
+from benchmarks.vllm_runtime.traffic import GROUPS, TRACE, Phase, PromptBuilder
 from specfleet_api.settings import StartupError
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.workload import BUILT_IN
 from specfleet_cli.third_party import namespace, vllm_cpu
 from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.util import host
 
 _PARTS = (*(draft.value for draft in Draft), "trace")
-_WORKLOAD = ("prompts", "model", "draft", "dtype", "tokens", "shared_cores")
+_WORKLOAD = ("prompts", "model", "draft", "dtype", "kv_gib", "max_k", "tokens", "shared_cores")
 
 
 def parse() -> argparse.Namespace:
@@ -54,13 +55,14 @@ def parse() -> argparse.Namespace:
     add("--estimate", action="store_true", help="say how long the rest would take, then stop")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the target")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the good draft, and the random one's shape")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="of every server")
+    dtype = "bfloat16" if any("bf16" in build for build in usable_variants()) else "float32"
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default=dtype, help="of every server")
     add("--kv-gib", type=float, default=1.25, help="each server's KV cache")
     add("--ks", nargs="+", type=count, default=[1, 2, 4, 8], help="stock vLLM's fixed Ks")
     add("--max-k", type=count, default=8, help="the largest K that the plugin may choose")
-    add("--pairs", type=count, default=Plan.pairs, help="the fewest pairs against a baseline")
-    add("--most-pairs", type=count, default=Plan.most_pairs, help="the most, while they fall on both sides of the bar")
-    add("--keep", type=float, default=Plan.keep, help="a baseline under this share of the best screening gets no pairs")
+    add("--pairs", type=count, default=Plan.pairs, help="the fewest pairs, and the plays of a close setting")
+    add("--most-pairs", type=count, default=Plan.most_pairs, help="the most pairs, while the result is close")
+    add("--keep", type=float, default=Plan.keep, help="a baseline under this share of the best is not repeated")
     add("--tokens", type=count, default=20, help="of a reply in the trace, and of a timed window at one request")
     add("--trace", nargs="+", default=[*TRACE], metavar="GROUP:CLIENTS:REQUESTS", help="the phases")
     add("--shared-cores", action="store_true", help="one unbound thread a server, for a trial on a busy machine")
@@ -68,17 +70,25 @@ def parse() -> argparse.Namespace:
 
 
 def load_results(args: argparse.Namespace, plan: Plan) -> Results:
-    """Reads the saved results, less those that are to be redone. Results of another workload are refused."""
+    """Reads the saved results, less those that are to be redone. Another workload or plugin is refused."""
     workload = {name: getattr(args, name) for name in _WORKLOAD}
     path = args.out / FILE
-    results = Results.model_validate_json(path.read_bytes()) if path.exists() else Results(workload=workload)
+    digest = plugin_digest()
+    results = Results(workload=workload, plugin_digest=digest)
+    if path.exists():
+        results = Results.model_validate_json(path.read_bytes())
     for name, value in results.workload.items():
         if args.only and value != workload[name]:
             raise BenchError(f"{path} was measured with --{name.replace('_', '-')} {value}; use another --out")
+    if args.only and not args.redo and results.plugin_digest != digest:
+        raise BenchError(
+            f"{path} was measured with another version of the plugin; add --redo ours, or use another --out"
+        )
     if args.redo:
+        results.plugin_digest = digest
         results.forget(plan.cells, trace=bool(plan.phases), stock_too=args.redo == "all")
     if plan.phases:
-        if results.traces and results.trace != args.trace:
+        if results.plays and results.trace != args.trace:
             raise BenchError(f"{path} has --trace {' '.join(results.trace)}; add --only trace --redo all to replace it")
         results.trace = args.trace
     return results
@@ -120,11 +130,11 @@ def measure(args: argparse.Namespace, plan: Plan, results: Results) -> None:
     for stop_signal in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, signal.default_int_handler)
     servers = Servers(args.out / "logs")
-    rig = Rig(launcher, servers, results.pool, tokens=args.tokens)
+    rig = Rig(launcher, servers, results.prompts, tokens=args.tokens)
     results.setup = describe(args)
     try:
-        if results.pool.keys() != set(GROUPS):
-            rig.fill_pool(Openings(Path(args.prompts), target))
+        if results.prompts.keys() != set(GROUPS):
+            rig.build_prompts(PromptBuilder(Path(args.prompts), target))
         Campaign(plan, rig, results, save=partial(results.save, args.out)).run()
     finally:
         servers.keep_only()

@@ -7,7 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from benchmarks.vllm_runtime.results import BARS, Cell, Pair, PhasePair, PhaseRun, Results, Run, Screening
+from benchmarks.vllm_runtime.results import (
+    MIN_RATIOS,
+    Cell,
+    Pair,
+    PhasePair,
+    PhaseRun,
+    Results,
+    Run,
+    Screening,
+    mean_over_requests,
+)
 from benchmarks.vllm_runtime.settings import PLAIN, Draft, Setting, table_of
 from benchmarks.vllm_runtime.traffic import Phase
 
@@ -29,10 +39,15 @@ class Plan:
     ks: Sequence[int]
     """The fixed Ks, in rising order."""
     pairs: int = 3
+    """The fewest pairs against a baseline, and the plays of the trace for a setting that is not far behind."""
     most_pairs: int = 7
-    """Pairs are added up to this number while they fall on both sides of the bar."""
+    """Pairs are added up to this number while they fall on both sides of the minimum ratio."""
     keep: float = 0.85
-    """A setting under this share of another's speed in the screening is far behind it."""
+    """A setting under this share of another's speed, in the screening or its first play, is far behind it."""
+
+    @property
+    def trace_loads(self) -> list[int]:
+        return sorted({phase.clients for phase in self.phases})
 
 
 @dataclass
@@ -63,10 +78,12 @@ class Campaign:
         """Keeps our server, while the stock ones take turns beside it."""
         ours = Setting(Draft.GOOD, ours=True)
         cells = self._cells(Draft.GOOD)
-        table_cells = [Cell(Draft.GOOD, load) for load in sorted({phase.clients for phase in self.plan.phases})]
-        for stock in self._k_of_one_last(self._stock(Draft.GOOD)):
-            self._play(stock)
-            for cell in dict.fromkeys([*cells, *table_cells]):
+        fixed = self._stock(Draft.GOOD)
+        if not self.plan.phases:
+            fixed = self._k_of_one_last(fixed)
+        for place, stock in enumerate(fixed):
+            self._play_trace(stock, rivals=fixed[:place])
+            for cell in cells:
                 self._screen(cell, stock, beside=ours)
             for cell in cells:
                 self._screen(cell, ours, beside=stock)
@@ -74,12 +91,12 @@ class Campaign:
                 if speeds.get(stock.name, 0) >= self.plan.keep * max(speeds.values()):
                     self._pair(cell, stock)
         self._pair_with_contenders(cells)
-        if table_cells:
-            table = table_of({cell.load: self._best_k(cell) for cell in table_cells})
+        if self.plan.phases:
+            table = table_of(self._best_ks(fixed))
             if table.table != self.results.table:
-                self.results.trace_pairs.pop(table.name, None)
+                self.results.plays.pop(table.name, None)
                 self.results.table = table.table
-            self._play(table)
+            self._play_trace(table, rivals=fixed)
 
     def _pair_with_contenders(self, cells: Sequence[Cell]) -> None:
         """Pairs with each cell's fastest stock setting, however far ahead we are, and with any other that may win."""
@@ -127,25 +144,47 @@ class Campaign:
         ratios = [pair.ratio for pair in self.results.paired(cell, stock.name)]
         if len(ratios) < self.plan.pairs:
             return True
-        return len(ratios) < self.plan.most_pairs and min(ratios) < BARS[cell.draft] <= max(ratios)
+        return len(ratios) < self.plan.most_pairs and min(ratios) < MIN_RATIOS[cell.draft] <= max(ratios)
 
-    def _play(self, stock: Setting) -> None:
-        """Plays the trace on a stock setting and on ours, which take turns to go first in each phase."""
-        if not self.plan.phases or stock.name in self.results.trace_pairs:
-            return
+    def _play_trace(self, stock: Setting, *, rivals: Sequence[Setting]) -> None:
+        """Plays the trace on a stock setting and on ours. The first to go alternates by phase, and by play."""
         ours = Setting(Draft.GOOD, ours=True)
-        self.rig.keep_only(ours, stock)
-        pairs = []
-        for index in range(len(self.plan.phases)):
-            order = (stock, ours) if index % 2 else (ours, stock)
-            runs = {setting: self.rig.play(setting, self.plan.phases, index) for setting in order}
-            pairs.append(PhasePair(ours=runs[ours], theirs=runs[stock]))
-        self.results.trace_pairs[stock.name] = pairs
-        self.save()
+        while self._needs_play(stock, rivals):
+            self.rig.keep_only(ours, stock)
+            for load in self.plan.trace_loads:
+                for setting in (ours, stock):
+                    self.rig.warm_up(setting, Cell(Draft.GOOD, load))
+            played = len(self.results.plays.get(stock.name, []))
+            pairs = []
+            for index in range(len(self.plan.phases)):
+                order = (stock, ours) if (played + index) % 2 else (ours, stock)
+                runs = {setting: self.rig.play(setting, self.plan.phases, index) for setting in order}
+                pairs.append(PhasePair(ours=runs[ours], theirs=runs[stock]))
+            self.results.plays.setdefault(stock.name, []).append(pairs)
+            self.save()
 
-    def _best_k(self, cell: Cell) -> int:
-        speeds = self.results.screened(cell)
-        return max(self._stock(cell.draft), key=lambda stock: speeds.get(stock.name, 0)).k
+    def _needs_play(self, stock: Setting, rivals: Sequence[Setting]) -> bool:
+        """Whether a play is due. A setting stops after its first if that was far behind the best of its rivals."""
+        played = len(self.results.plays.get(stock.name, []))
+        if not self.plan.phases or played >= self.plan.pairs:
+            return False
+        if played != 1:
+            return True
+        names = [setting.name for setting in (stock, *rivals)]
+        traces = self.results.traces(names)
+        best_s = min(mean_over_requests(traces[name]) for name in names)
+        return best_s >= self.plan.keep * mean_over_requests(traces[stock.name])
+
+    def _best_ks(self, fixed: Sequence[Setting]) -> dict[int, int]:
+        """Returns the K with the lowest mean time per token over the trace's phases at each load."""
+        # The table's own plays stay out of the scale, or they could change the table when a run resumes.
+        traces = self.results.traces([stock.name for stock in fixed])
+        best_ks = {}
+        for load in self.plan.trace_loads:
+            indices = [index for index, phase in enumerate(self.plan.phases) if phase.clients == load]
+            times_s = {stock.k: mean_over_requests(traces[stock.name][index] for index in indices) for stock in fixed}
+            best_ks[load] = min(times_s, key=times_s.__getitem__)
+        return best_ks
 
     def _cells(self, draft: Draft) -> list[Cell]:
         return [cell for cell in self.plan.cells if cell.draft == draft]

@@ -1,6 +1,6 @@
 """The raw figures, which are saved after every run, and the arithmetic on them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median
@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from benchmarks.vllm_runtime.settings import OURS, Draft
 
 FILE = "results.json"
-BARS = {Draft.GOOD: 0.93, Draft.RANDOM: 0.93, Draft.NONE: 0.97}
+MIN_RATIOS = {Draft.GOOD: 0.93, Draft.RANDOM: 0.93, Draft.NONE: 0.97}
 """The share of the best stock setting's throughput that ours must reach."""
-TRACE_BAR = 0.85
+MAX_TRACE_RATIO = 0.85
 """The share of any stock setting's time per token that ours may take."""
 
 
@@ -79,16 +79,21 @@ class PhasePair:
     theirs: PhaseRun
 
 
+Play = list[PhasePair]
+"""One pass through the trace by a stock setting and by ours."""
+
+
 class Results(BaseModel):
     workload: dict[str, Any]
     """The options that must stay the same for runs to be compared."""
+    plugin_digest: str = ""
     setup: dict[str, str] = {}
-    pool: dict[str, list[str]] = {}
+    prompts: dict[str, list[str]] = {}
     screenings: list[Screening] = []
     pairs: list[Pair] = []
     trace: list[str] = []
     """The phases, as they are typed."""
-    trace_pairs: dict[str, list[PhasePair]] = {}
+    plays: dict[str, list[Play]] = {}
     """By stock setting."""
     table: tuple[tuple[int, int, int], ...] = ()
 
@@ -107,31 +112,37 @@ class Results(BaseModel):
         baselines = dict.fromkeys(pair.baseline for pair in self.pairs if pair.cell == cell)
         return {baseline: [pair.ratio for pair in self.paired(cell, baseline)] for baseline in baselines}
 
-    def toughest(self, cell: Cell) -> str | None:
+    def best_baseline(self, cell: Cell) -> str | None:
         """Returns the baseline against which our median is the lowest."""
         ratios = self.ratios(cell)
         return min(ratios, key=lambda baseline: median(ratios[baseline]), default=None)
 
     def other_cores(self) -> Iterator[float]:
         yield from (run.other_cores for pair in self.pairs for run in (pair.ours, pair.theirs))
-        phase_pairs = (pair for pairs in self.trace_pairs.values() for pair in pairs)
+        phase_pairs = (pair for plays in self.plays.values() for play in plays for pair in play)
         yield from (run.other_cores for pair in phase_pairs for run in (pair.ours, pair.theirs))
 
-    @property
-    def traces(self) -> dict[str, list[PhaseRun]]:
-        """Every setting's trace on one scale, since the machine's speed drifts between pairs.
+    def traces(self, stock: Collection[str] | None = None) -> dict[str, list[PhaseRun]]:
+        """Returns our trace and those of `stock` (by default all) on one scale, since the machine's speed drifts.
 
-        Ours is the median of our runs of each phase. A stock setting's keeps its ratio to our run beside it.
+        In each phase, ours is the median of our runs. A stock setting's keeps its median ratio to our run beside it.
         """
-        if not self.trace_pairs:
+        chosen = {name: plays for name, plays in self.plays.items() if stock is None or name in stock}
+        if not chosen:
             return {}
-        by_phase = zip(*self.trace_pairs.values(), strict=True)
+        by_phase = zip(*(play for plays in chosen.values() for play in plays), strict=True)
         ours = [sorted((pair.ours for pair in pairs), key=_mean_s)[(len(pairs) - 1) // 2] for pairs in by_phase]
         traces = {OURS: ours}
-        for name, pairs in self.trace_pairs.items():
-            scales = [_mean_s(run) / _mean_s(pair.ours) for run, pair in zip(ours, pairs, strict=True)]
-            traces[name] = [_scaled(pair.theirs, scale) for pair, scale in zip(pairs, scales, strict=True)]
+        for name, plays in chosen.items():
+            traces[name] = [_on_scale_of(run, pairs) for run, *pairs in zip(ours, *plays, strict=True)]
         return traces
+
+    def trace_ratios(self, stock: str) -> list[float]:
+        """Returns our mean time per token over a stock setting's, for each whole play."""
+        return [
+            mean_over_requests(pair.ours for pair in play) / mean_over_requests(pair.theirs for pair in play)
+            for play in self.plays[stock]
+        ]
 
     def forget(self, cells: Iterable[Cell], *, trace: bool, stock_too: bool) -> None:
         """Drops our runs in these cells and in the trace. A pair goes whole, since its halves belong together."""
@@ -141,7 +152,7 @@ class Results(BaseModel):
             each for each in self.screenings if each.cell not in cells or not (stock_too or each.setting == OURS)
         ]
         if trace:
-            self.trace_pairs = {}
+            self.plays = {}
 
     def save(self, folder: Path) -> None:
         """Replaces the file atomically, so that an interrupted benchmark leaves a whole one."""
@@ -154,7 +165,11 @@ def _mean_s(run: PhaseRun) -> float:
     return fmean(run.tpots_s)
 
 
-def _scaled(run: PhaseRun, scale: float) -> PhaseRun:
+def _on_scale_of(ours: PhaseRun, pairs: Sequence[PhasePair]) -> PhaseRun:
+    """Returns the stock setting's first run, scaled so that its ratio to `ours` is the median of the pairs' ratios."""
+    ratio = median(_mean_s(pair.theirs) / _mean_s(pair.ours) for pair in pairs)
+    run = pairs[0].theirs
+    scale = ratio * _mean_s(ours) / _mean_s(run)
     return replace(run, tpots_s=[scale * tpot_s for tpot_s in run.tpots_s])
 
 

@@ -14,7 +14,7 @@ import aiohttp
 from benchmarks.compare.servers import Server, Servers
 from benchmarks.vllm_runtime.results import Cell, PhaseRun, Run
 from benchmarks.vllm_runtime.settings import BLOCK_TOKENS, PLAIN, Draft, Launcher, Setting
-from benchmarks.vllm_runtime.traffic import GROUPS, Openings, Phase, mixed, round_shape, trace_prompts
+from benchmarks.vllm_runtime.traffic import GROUPS, Phase, PromptBuilder, mixed, round_shape, trace_prompts
 from benchmarks.vllm_runtime.window import time_window
 from specfleet_api import metrics as names
 from specfleet_cli.bench import speculation
@@ -41,7 +41,7 @@ class Rig:
 
     launcher: Launcher
     servers: Servers
-    pool: dict[str, list[str]]
+    prompts: dict[str, list[str]]
     tokens: int
     """The length of a reply in the trace, and of a window at one request."""
     _began_s: float = field(default_factory=time.monotonic)
@@ -51,20 +51,20 @@ class Rig:
         """Ends all other servers, to make room for these."""
         self.servers.keep_only(map(self.launcher.launch, settings))
 
-    def fill_pool(self, openings: Openings) -> None:
+    def build_prompts(self, builder: PromptBuilder) -> None:
         """Has plain vLLM begin each reply. One that would end within a request is left out."""
 
         async def work(_: Server, client: Client, options: RequestOptions) -> list[RequestResult]:
             options = replace(options, max_tokens=BLOCK_TOKENS + self.tokens, ignore_eos=False)
-            return await _ask(client, openings.prompts, options, len(openings.prompts))
+            return await _ask(client, builder.openings, options, len(builder.openings))
 
         replies = self._drive(PLAIN, work)
         for group in GROUPS:
             begun = [(str(reply.prompt.content), reply.text) for reply in replies if reply.prompt.group == group]
-            texts = [openings.resumed(opening, reply, self.tokens) for opening, reply in begun]
+            texts = [builder.resumed(opening, reply, self.tokens) for opening, reply in begun]
             if not any(texts):
                 raise BenchError(f"every reply in the group {group} is too short; lower --tokens")
-            self.pool[group] = [text for text in texts if text]
+            self.prompts[group] = [text for text in texts if text]
 
     def measure(self, setting: Setting, cell: Cell, round_: int) -> Run:
         """Times a round, whose number decides its prompts. Round 0 is the screening, and warms a server up."""
@@ -76,7 +76,7 @@ class Rig:
             before = server.others_cpu_s()
             began_s = time.monotonic()
             for batch in range(round_ * batches, (round_ + 1) * batches):
-                texts = mixed(self.pool, batch * cell.load, cell.load)
+                texts = mixed(self.prompts, batch * cell.load, cell.load)
                 windows.append(await time_window(client, texts, replace(options, max_tokens=most_tokens), tokens_each))
                 await _ask(client, [Prompt(texts[0])], replace(options, max_tokens=1), 1)  # outlasts the aborted step
             server.warmed_at.add(cell.load)
@@ -97,7 +97,7 @@ class Rig:
     def play(self, setting: Setting, phases: Sequence[Phase], index: int) -> PhaseRun:
         """Plays one phase of the trace."""
         phase = phases[index]
-        prompts = trace_prompts(self.pool, phases)[index]
+        prompts = trace_prompts(self.prompts, phases)[index]
 
         async def work(server: Server, client: Client, options: RequestOptions) -> PhaseRun:
             options = replace(options, max_tokens=self.tokens)
@@ -111,7 +111,7 @@ class Rig:
         async def session(server: Server) -> T:
             async with Client(server.url) as client:
                 if server not in self._models:
-                    self._models[server] = await self._greet(client, setting)
+                    self._models[server] = await self._check_and_warm_up(client, setting)
                 return await work(server, client, replace(_OPTIONS, model=self._models[server]))
 
         with self.servers.running(self.launcher.launch(setting)) as server:
@@ -122,7 +122,7 @@ class Rig:
             time.sleep(_SETTLE_S)
         return outcome
 
-    async def _greet(self, client: Client, setting: Setting) -> str:
+    async def _check_and_warm_up(self, client: Client, setting: Setting) -> str:
         """Checks a new server, has it cache the prompts and decode a little, and returns its model's name."""
         self._log(setting, "started")
         options = replace(_OPTIONS, model=await client.first_model(), max_tokens=2)
@@ -130,7 +130,7 @@ class Rig:
             lines = (await client.metrics()).splitlines()
             if not any(line.startswith(names.PLUGIN) and 'live="true"' in line for line in lines):
                 raise BenchError("the plugin does not control K")
-        if prompts := [Prompt(text) for texts in self.pool.values() for text in texts]:
+        if prompts := [Prompt(text) for texts in self.prompts.values() for text in texts]:
             await _ask(client, prompts, options, len(prompts))
             await _ask(client, prompts[:1], replace(options, max_tokens=_WARM_UP_TOKENS), 1)
         return options.model
@@ -149,8 +149,8 @@ async def _play_phase(
     results = await _ask(client, prompts, options, clients)
     other_cores = server.other_cores_since(before, time.monotonic() - began_s)
     later = await client.metrics()
-    tpots_s = [result.tpot_s for result in results]
-    if None in tpots_s:
+    tpots_s = [result.tpot_s for result in results if result.tpot_s is not None]
+    if len(tpots_s) < len(results):
         raise BenchError("a reply came in one piece, so it has no time per token; raise --tokens")
     return PhaseRun(
         tpots_s=tpots_s,

@@ -1,9 +1,12 @@
 """The ways to run vLLM that are compared, and the command that starts each."""
 
+import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.compare.servers import PORT, Launch
@@ -46,12 +49,19 @@ OURS = Setting(ours=True).name
 
 
 def table_of(best_ks: Mapping[int, int]) -> Setting:
-    """Returns stock vLLM with these Ks by load. Each holds from its load up to the next, and the first from 1."""
+    """Returns stock vLLM with these Ks by load. Rows meet at the geometric midpoint between two loads."""
     loads = sorted(best_ks)
-    starts = [1, *loads[1:]]
-    ends = [*(load - 1 for load in loads[1:]), loads[-1]]  # vLLM carries the last K on to larger batches
+    midpoints = [math.isqrt(lower * upper) for lower, upper in pairwise(loads)]
+    starts = [1, *(midpoint + 1 for midpoint in midpoints)]
+    ends = [*midpoints, loads[-1]]  # vLLM carries the last K on to larger batches
     rows = tuple((start, end, best_ks[load]) for start, end, load in zip(starts, ends, loads, strict=True))
     return Setting(Draft.GOOD, table=rows)
+
+
+def plugin_digest(package: Path = _PLUGIN_ROOT / "specfleet_vllm") -> str:
+    """Returns a digest of the plugin's source."""
+    source = b"".join(path.read_bytes() for path in sorted(package.glob("*.py")))
+    return hashlib.sha256(source).hexdigest()[:12]
 
 
 def bound_threads(cpus: Sequence[int]) -> dict[str, str]:

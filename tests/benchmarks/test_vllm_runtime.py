@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.vllm_runtime import __main__ as command
 from benchmarks.vllm_runtime import report
 from benchmarks.vllm_runtime.campaign import Campaign, Plan
 from benchmarks.vllm_runtime.estimate import Rehearsal, rehearse
@@ -22,8 +23,8 @@ from benchmarks.vllm_runtime.results import (
     mean_over_phases,
     mean_over_requests,
 )
-from benchmarks.vllm_runtime.settings import OURS, PLAIN, Draft, Launcher, Setting, table_of
-from benchmarks.vllm_runtime.traffic import TRACE, Phase, mixed, trace_prompts
+from benchmarks.vllm_runtime.settings import OURS, PLAIN, Draft, Launcher, Setting, plugin_digest, table_of
+from benchmarks.vllm_runtime.traffic import TRACE, Phase, cut_length, mixed, trace_prompts
 from benchmarks.vllm_runtime.window import Chunk, Steps, Window
 from specfleet_api.metrics import ACCEPTED_TOKENS, DRAFT_TOKENS, DRAFTS, GENERATION_TOKENS, REQUEST_SUCCESS
 from specfleet_cli.bench.errors import BenchError
@@ -32,6 +33,9 @@ from specfleet_cli.bench.speculation import mean_k_between
 GOOD = Cell(Draft.GOOD, 4)
 RANDOM = Cell(Draft.RANDOM, 4)
 KS = [1, 2, 4, 8]
+TABLE = "K by batch size"
+# K = 4 wins code at 4 requests, but K = 2 wins that load as a whole. Plain decoding wins at 32.
+TIMES_S = {"plain": [4, 2, 4, 2], "K = 1": [4], "K = 2": [2, 3, 2, 3], "K = 4": [1, 3, 4, 3], "K = 8": [5], TABLE: [2]}
 WHOLE = Plan([Cell(draft, load) for draft in Draft for load in (1, 4, 16, 32)], [*map(Phase.parse, TRACE)], KS)
 
 
@@ -53,6 +57,28 @@ def campaign(cell, speeds):
     rig = Scripted(20, speeds={name: cycle(values) for name, values in speeds.items()})
     results = Results(workload={})
     Campaign(Plan([cell], [], KS), rig, results, save=lambda: None).run()
+    return rig, results
+
+
+@dataclass
+class ScriptedTrace(Rehearsal):
+    """Gives each stock setting the times listed under its name, a phase at a time, and ours one second."""
+
+    times_s: dict = field(default_factory=dict)
+    played: list = field(default_factory=list)
+
+    def play(self, setting, phases, index):
+        assert self.live[setting] >= {phase.clients for phase in phases}, "a load was not warmed up"
+        assert len(self.live) == 2
+        self.played.append((setting.name, index))
+        time_s = 1 if setting.ours else next(self.times_s[setting.name])
+        return phase_run(*[time_s] * phases[index].requests)
+
+
+def trace_campaign(times_s, results=None):
+    rig = ScriptedTrace(20, times_s={name: cycle(values) for name, values in times_s.items()})
+    results = results or Results(workload={})
+    Campaign(Plan([], WHOLE.phases, KS), rig, results, save=lambda: None).run()
     return rig, results
 
 
@@ -94,11 +120,11 @@ def test_pairs_on_both_sides_of_the_bar_earn_more():
     assert len(results.pairs) == Plan.most_pairs
 
 
-def test_every_setting_near_the_best_is_paired_and_the_toughest_counts():
+def test_every_setting_near_the_best_is_paired_and_the_best_counts():
     speeds = {OURS: [100], "plain": [60], "K = 1": [70], "K = 2": [102, 95, 95, 95], "K = 4": [98], "K = 8": [70]}
     _, results = campaign(GOOD, speeds)
     assert results.ratios(GOOD).keys() == {"K = 2", "K = 4"}
-    assert results.toughest(GOOD) == "K = 4"
+    assert results.best_baseline(GOOD) == "K = 4"
 
 
 def test_the_best_stock_setting_is_paired_however_far_ahead_we_are():
@@ -126,8 +152,102 @@ def test_saved_results_resume_and_our_side_can_be_redone(tmp_path):
     assert set(starts) == {PLAIN, Setting(Draft.RANDOM, ours=True)}
 
 
-def test_the_table_holds_each_loads_k_up_to_the_next():
-    assert table_of({8: 0, 2: 4, 4: 1}).table == ((1, 3, 4), (4, 7, 1), (8, 8, 0))
+def test_the_default_trace_has_both_kinds_of_traffic_at_both_loads():
+    assert {(phase.group, phase.clients) for phase in WHOLE.phases} == {*product(["code", "translation"], [4, 32])}
+
+
+def test_the_tables_rows_meet_at_geometric_midpoints():
+    assert table_of({32: 0, 4: 4}).table == ((1, 11, 4), (12, 32, 0))
+    assert table_of({8: 0, 1: 4, 2: 1}).table == ((1, 1, 4), (2, 4, 1), (5, 8, 0))
+    assert table_of({4: 2}).table == ((1, 4, 2),)
+
+
+def test_the_table_takes_its_ks_from_the_trace_without_screenings():
+    _, results = trace_campaign(TIMES_S)
+    assert results.table == ((1, 11, 2), (12, 32, 0))
+    assert results.screenings == []
+
+
+def test_a_table_of_equal_ks_is_played():
+    _, results = trace_campaign(TIMES_S | {"K = 2": [1]})
+    assert results.table == ((1, 11, 2), (12, 32, 2))
+    assert TABLE in results.plays
+
+
+def test_only_settings_near_the_best_so_far_play_again_and_each_starts_once():
+    rig, results = trace_campaign(TIMES_S)
+    plays = {name: len(plays) for name, plays in results.plays.items()}
+    assert plays == {"plain": 3, "K = 1": 1, "K = 2": 3, "K = 4": 3, "K = 8": 1, TABLE: 3}
+    assert [setting.name for setting in rig.starts] == [OURS, *TIMES_S]
+    assert trace_campaign(TIMES_S, results)[0].starts == []
+
+
+def test_a_close_first_play_earns_all_the_others():
+    _, results = trace_campaign(TIMES_S | {"K = 8": [3] * 4 + [30] * 8})
+    assert len(results.plays["K = 8"]) == Plan.pairs
+
+
+def test_phases_keep_their_order_and_the_first_to_go_alternates():
+    rig, _ = trace_campaign(TIMES_S)
+    first = rig.played[:16:2]
+    assert [index for _, index in first] == [0, 1, 2, 3] * 2
+    assert [name for name, _ in first] == [OURS, "plain"] * 2 + ["plain", OURS] * 2
+
+
+def test_steady_loads_and_the_trace_share_each_servers_start():
+    plan = Plan([cell for cell in WHOLE.cells if cell.draft == Draft.GOOD], WHOLE.phases, KS)
+    starts = rehearse(plan, Results(workload={}), 20).starts
+    assert [setting.name for setting in starts] == [OURS, *TIMES_S]
+
+
+def test_a_phase_takes_the_median_ratio_over_the_plays():
+    plays = [[PhasePair(phase_run(ours), phase_run(theirs))] for ours, theirs in [(1, 8), (2, 2), (4, 6)]]
+    results = Results(workload={}, plays={"plain": plays})
+    assert results.traces() == {OURS: [phase_run(2)], "plain": [phase_run(3)]}
+
+
+@pytest.mark.parametrize(("opening_tokens", "length"), [(32, 34), (33, 34), (34, 34), (35, 66)])
+def test_a_prompt_ends_two_tokens_past_a_block(opening_tokens, length):
+    assert cut_length(opening_tokens) == length
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    def load(*flags):
+        monkeypatch.setattr("sys.argv", ["benchmark", "--out", str(tmp_path), *flags])
+        return command.load_results(command.parse(), WHOLE)
+
+    return load
+
+
+@pytest.mark.parametrize("flag", ["--max-k", "--kv-gib"])
+def test_results_of_another_workload_are_refused(load, tmp_path, flag):
+    load().save(tmp_path)
+    load()
+    with pytest.raises(BenchError, match=flag):
+        load(flag, "3")
+
+
+def test_results_of_another_plugin_are_only_reported_or_redone(load, tmp_path):
+    load().model_copy(update={"plugin_digest": "older"}).save(tmp_path)
+    with pytest.raises(BenchError, match="--redo"):
+        load()
+    assert load("--only").plugin_digest == "older"
+    assert load("--redo", "ours").plugin_digest == plugin_digest()
+
+
+def test_the_digest_follows_the_plugins_source(tmp_path):
+    assert plugin_digest() != plugin_digest(tmp_path)
+    (tmp_path / "planner.py").write_text("k = 1")
+    before = plugin_digest(tmp_path)
+    (tmp_path / "planner.py").write_text("k = 2")
+    assert plugin_digest(tmp_path) != before
+
+
+@pytest.mark.parametrize(("builds", "dtype"), [(["avx2"], "float32"), (["avx2", "avx512_bf16"], "bfloat16")])
+def test_the_dtype_follows_the_processor(load, monkeypatch, builds, dtype):
+    monkeypatch.setattr(command, "usable_variants", lambda: builds)
+    assert load().workload["dtype"] == dtype
 
 
 def test_commands_differ_only_in_the_program_and_in_speculation():
@@ -157,10 +277,10 @@ def test_the_mean_k_counts_the_steps_that_drafted_nothing():
 
 
 def test_prompts_go_round_their_groups():
-    pool = {"code": ["a", "b", "c"], "chat": ["x"]}
-    assert mixed(pool, start=3, count=4) == ["x", "c", "x", "a"]
+    by_group = {"code": ["a", "b", "c"], "chat": ["x"]}
+    assert mixed(by_group, start=3, count=4) == ["x", "c", "x", "a"]
     phases = [*map(Phase.parse, ["code:1:2", "chat:1:1", "code:2:2"])]
-    assert [[prompt.content for prompt in each] for each in trace_prompts(pool, phases)] == [
+    assert [[prompt.content for prompt in each] for each in trace_prompts(by_group, phases)] == [
         ["a", "b"],
         ["x"],
         ["c", "a"],
@@ -178,15 +298,22 @@ def test_the_report_compares_with_the_best_stock_setting_and_names_a_miss(tmp_pa
         workload={"tokens": 20},
         pairs=[Pair(GOOD, "K = 2", ours=Run(tokens, 1), theirs=Run(100, 1)) for tokens in (90, 99, 92)],
         trace=["code:1:1", "chat:2:2"],
-        trace_pairs={
-            "plain": [PhasePair(phase_run(0.1), phase_run(0.4)), PhasePair(phase_run(0.4, 0.4), phase_run(0.4, 0.4))],
+        plays={
+            "plain": [
+                [PhasePair(phase_run(0.1), phase_run(0.4)), PhasePair(phase_run(0.4, 0.4), phase_run(busy_s, busy_s))]
+                for busy_s in (0.4, 0.3, 0.7)
+            ],
             # The machine ran at half its speed during this one.
-            "K = 2": [PhasePair(phase_run(0.2), phase_run(0.2)), PhasePair(phase_run(0.8, 0.8), phase_run(1.4, 1.4))],
+            "K = 2": [[PhasePair(phase_run(0.2), phase_run(0.2)), PhasePair(phase_run(0.8, 0.8), phase_run(1.4, 1.4))]],
         },
+        table=((1, 1, 2), (2, 2, 0)),
     )
     text = report.write(results, tmp_path)
     assert "| 4 | 0.92x (0.90 to 0.99), K = 2 |" in text
     assert "0.920 over 3 pairs **misses** 0.93" in text
     assert "**25.0% lower** than that of the best stock setting (plain)" in text
-    assert "| K = 2 | 100 | 700 | 500 | 40.0% lower | 400 |" in text
+    assert "| K = 2 | 100 | 700 | 500 | 40.0% lower | 400 | 1 |" in text
+    assert "| plain | 400 | 400 | 400 | 25.0% lower | 400 | 3 |" in text
+    assert "ours took 0.50 to 0.90 of that setting's time" in text
+    assert "| 1 to 1 | 2 |\n| 2 to 2 | 0 |" in text
     assert "2 at once (2)" in (tmp_path / report.PLOT).read_text()
