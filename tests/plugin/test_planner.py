@@ -39,18 +39,19 @@ def test_k_follows_the_load_and_the_traffic():
     assert settled_k(requests=1, acceptance=0.95) > 4
 
 
-def after(device, earlier, *, seed):
-    """A server that has served this traffic for a while, and is now idle."""
+def after(device, *earlier, seed):
+    """A server that has served each kind of traffic for a while, and is now idle."""
     vllm = SimulatedVllm(device, seed=seed)
-    vllm.run(100, prompt=4, **earlier)
-    vllm.running.clear()
+    for traffic in earlier:
+        vllm.run(50, prompt=4, **traffic)
+        vllm.running.clear()
     return vllm
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_burst_that_does_not_suit_the_draft_is_not_judged_by_the_traffic_before_it(seed):
     burst = {"requests": 128, "acceptance": 0.1, "prompt": 1, "reply": 80}
-    vllm = after(GPU, {"requests": 16, "acceptance": 0.95}, seed=seed)
+    vllm = after(GPU, {"requests": 128, "acceptance": 0.95}, {"requests": 16, "acceptance": 0.95}, seed=seed)
     vllm.noise = 0
     assert vllm.run(40, **burst) > 0.96 * fixed_throughput(GPU, 0, 40, **burst)
 
