@@ -23,8 +23,8 @@ from specfleet_cli.bench.prompts import Prompt, read_prompts
 FILE_GROUPS = ("code", "chat")
 """The groups that come from the prompt file. The steady loads mix them."""
 GROUPS = (*FILE_GROUPS, "translation")
-TRACE = ("code:4:16", "translation:32:32", "translation:4:16", "code:32:32")
-"""Quiet and busy, each with traffic that suits the draft and with traffic that does not."""
+TRACE = ("code:1:4", "translation:32:32", "translation:1:4", "code:32:32")
+"""Quiet and busy, each with traffic that suits the draft and with traffic that does not, for about as long."""
 _TRANSLATIONS = (
     "Translate into German: The night train leaves from platform four at a quarter past nine, and breakfast is served"
     " in the dining car from six.",

@@ -36,7 +36,8 @@ KS = [1, 2, 4, 8]
 TABLE = "K by batch size"
 # K = 4 wins code at 4 requests, but K = 2 wins that load as a whole. Plain decoding wins at 32.
 TIMES_S = {"plain": [4, 2, 4, 2], "K = 1": [4], "K = 2": [2, 3, 2, 3], "K = 4": [1, 3, 4, 3], "K = 8": [5], TABLE: [2]}
-WHOLE = Plan([Cell(draft, load) for draft in Draft for load in (1, 4, 16, 32)], [*map(Phase.parse, TRACE)], KS)
+PHASES = ["code:4:16", "translation:32:32", "translation:4:16", "code:32:32"]
+WHOLE = Plan([Cell(draft, load) for draft in Draft for load in (1, 4, 16, 32)], [*map(Phase.parse, PHASES)], KS)
 
 
 @dataclass
@@ -83,7 +84,7 @@ def trace_campaign(times_s, results=None):
 
 
 def rehearsed():
-    results = Results(workload={"tokens": 20}, trace=[*TRACE])
+    results = Results(workload={"tokens": 20}, trace=PHASES)
     rig = Rehearsal(20)
     Campaign(WHOLE, rig, results, save=lambda: None).run()
     return rig, results
@@ -153,7 +154,8 @@ def test_saved_results_resume_and_our_side_can_be_redone(tmp_path):
 
 
 def test_the_default_trace_has_both_kinds_of_traffic_at_both_loads():
-    assert {(phase.group, phase.clients) for phase in WHOLE.phases} == {*product(["code", "translation"], [4, 32])}
+    phases = map(Phase.parse, TRACE)
+    assert {(phase.group, phase.clients) for phase in phases} == {*product(["code", "translation"], [1, 32])}
 
 
 def test_the_tables_rows_meet_at_geometric_midpoints():
