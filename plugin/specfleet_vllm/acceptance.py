@@ -1,6 +1,6 @@
 """Estimates how many draft tokens each request will accept.
 
-Traffic changes at once, as when a burst arrives. So the estimate has three levels, each the prior of the next: the
+Traffic can change abruptly, as when a burst arrives. So the estimate has three levels, each the prior of the next: the
 pool of recent trials, the trials of the requests that are running, and each request's own.
 """
 
@@ -25,8 +25,11 @@ _BATCH_TRIALS = 12
 _REQUEST_TRIALS = 12
 """A request's own record counts as much as the batch's once it has this many trials."""
 _REQUEST_DECAY = 0.95
-"""What a request's record keeps at each of its drafts."""
+"""What a request's record keeps at each step."""
 _MAX_RATE = 0.98
+_BASE_DRAFT_TOKENS = 12
+"""The draft tokens that a step may spend on requests of which nothing is known."""
+_DRAFT_TOKENS_PER_TRIAL = 4
 
 
 @dataclass
@@ -43,8 +46,11 @@ class Estimate:
 
     survival: Vector
     """The chance that each draft token is accepted, and so all before it: [requests, length]."""
-    trials: float
-    """The running requests' own trials, on which it rests."""
+    budget_tokens: int
+    """The most draft tokens to spend on it. A burst may not suit the draft, so it is tried on a few requests first.
+
+    budget = max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * the batch's trials, 2 * a recent step's hits)
+    """
     optimistic_rate: float
     """The batch's acceptance rate, plus one standard deviation of that estimate."""
 
@@ -58,18 +64,24 @@ class Acceptance:
         self._hits[0], self._trials[0] = _HOPEFUL_START
         self.rate = float(self._hits[0] / self._trials[0])
         """The share of trials that were hits."""
+        self._most_step_hits = 0.0
 
     def add(self, record: Record, *, drafted: int, accepted: int) -> int:
         """Counts a verified draft, and returns its trials."""
         trials = min(drafted, accepted + 1)
         self._trials[:trials] += 1
         self._hits[:accepted] += 1
-        record.trials = _REQUEST_DECAY * record.trials + trials
-        record.hits = _REQUEST_DECAY * record.hits + accepted
+        record.trials += trials
+        record.hits += accepted
         return trials
 
-    def end_step(self, requests: int) -> None:
+    def end_step(self, records: Sequence[Record], *, hits: int) -> None:
         """Ages the counts. A larger batch keeps more of them, since a wrong guess costs it more."""
+        for record in records:
+            record.trials *= _REQUEST_DECAY
+            record.hits *= _REQUEST_DECAY
+        self._most_step_hits = max(hits, _STEP_DECAY * self._most_step_hits)
+        requests = len(records)
         total = self._trials.sum()
         self.rate = float(self._hits.sum() / total)
         if total > 3 + requests / 2:
@@ -87,6 +99,8 @@ class Acceptance:
         deviation = float(np.sqrt(batch_rate * (1 - batch_rate) / (weight + 1)))  # of a beta distribution
         return Estimate(
             survival=rates.cumprod(axis=1),
-            trials=float(trials.sum()),
+            budget_tokens=int(
+                max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * trials.sum(), 2 * self._most_step_hits)
+            ),
             optimistic_rate=min(batch_rate + deviation, _MAX_RATE),
         )

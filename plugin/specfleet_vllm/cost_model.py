@@ -43,7 +43,7 @@ _SLOPE_CORRELATION = 0.7
 _NOISE = 0.06
 """The standard deviation of a step's time, as a share of it."""
 _SPEED_DRIFT = 0.05
-"""How much the whole machine's speed may change in a step. With less, a busy neighbour would bend single costs."""
+"""How much the whole machine's speed may change in a step. With less, single costs get the blame for a slowdown."""
 _SHAPE_DRIFT = 0.003
 """How much a single cost may change in a step, as a share of it. So a length that is never tried grows uncertain."""
 _OUTLIER_DEVIATIONS = 2.5
@@ -79,14 +79,14 @@ class CostModel:
         return max(0, float(self._costs[_DRAFT_TOKEN])) * self._unit_s
 
     def predict(self, steps: Sequence[Work]) -> tuple[Vector, Vector]:
-        """Each step's time in seconds, and that estimate's standard deviation were the first step's time known."""
+        """Each step's time in seconds, and its standard deviation relative to the best known of these steps."""
         features = _features(steps)  # [steps, costs]
         # No step is quicker than this, whatever the lines say far from the steps that were seen.
         time = np.maximum(features @ self._costs, 0.01)
         # The machine's speed scales all steps alike, so it does not matter to a choice between them.
-        contrasts = features - np.outer(time / time[0], features[0])
-        variance = ((contrasts @ self._covariance) * contrasts).sum(axis=1)
-        return time * self._unit_s, np.sqrt(np.maximum(variance, 0)) * self._unit_s
+        best_known = (self._deviations(features) / time).argmin()
+        contrasts = features - np.outer(time / time[best_known], features[best_known])
+        return time * self._unit_s, self._deviations(contrasts) * self._unit_s
 
     def observe(self, work: Work, seconds: float) -> None:
         if self.ready:
@@ -96,6 +96,10 @@ class CostModel:
             if len(self._warm_up) == _WARM_UP_STEPS:
                 self._unit_s, quickest = min(self._warm_up, key=lambda step: step[0])
                 self._update(quickest, 1)
+
+    def _deviations(self, features: Vector) -> Vector:
+        variances: Vector = ((features @ self._covariance) * features).sum(axis=1)
+        return np.sqrt(np.maximum(variances, 0))
 
     def _update(self, work: Work, time: float) -> None:
         self._covariance += _SPEED_DRIFT**2 * np.outer(self._costs, self._costs)

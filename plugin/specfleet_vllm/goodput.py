@@ -36,9 +36,11 @@ class Forecast:
     lengths: list[int]
     tokens: Vector
     """The tokens that a step gives."""
+    usable_drafts: Vector
+    """At each position of a draft, the requests that would get a token there and have room for it."""
     step_s: Vector
     deviation_s: Vector
-    """How uncertain `step_s` is, beside the plain step's."""
+    """How uncertain `step_s` is, relative to the best known length's."""
     prefill_s_per_token: float
     """What the draft's own prefill adds to each output token, at any length above 0."""
 
@@ -49,7 +51,8 @@ class Forecast:
 
     def would_pay(self, acceptance_rate: float) -> bool:
         """Whether a draft with this acceptance rate would gain anything at this load."""
-        tokens = self.tokens[0] * (acceptance_rate ** np.arange(self.lengths[-1] + 1)).cumsum()[self.lengths]
+        survival = acceptance_rate ** np.arange(1, len(self.usable_drafts) + 1)
+        tokens = self.tokens[0] + _sums_up_to(self.lengths, self.usable_drafts * survival)
         return bool(self._token_s(tokens).argmin())
 
     def level_cost(self) -> float:
@@ -100,8 +103,7 @@ def forecast(
     output = np.array([request.output_tokens for request in requests])
     # This step gives one token, and the next gives one of its own after the accepted drafts.
     room = np.array([request.max_tokens for request in requests]) - output - 2
-    useful = survival * (np.arange(survival.shape[1]) < room[:, None])
-    accepted = np.concatenate([[0], useful.sum(axis=0).cumsum()])
+    usable = coverage * (np.arange(survival.shape[1]) < room[:, None])  # [requests, length]
 
     prefill_share = 0.0
     if drafter is Drafter.MODEL:
@@ -116,8 +118,14 @@ def forecast(
     step_s, deviation_s = costs.predict(steps)
     return Forecast(
         lengths=lengths,
-        tokens=len(requests) + coverage * accepted[lengths],
+        tokens=len(requests) + _sums_up_to(lengths, (usable * survival).sum(axis=0)),
+        usable_drafts=usable.sum(axis=0),
         step_s=step_s,
         deviation_s=deviation_s,
         prefill_s_per_token=prefill_share * costs.draft_token_s,
     )
+
+
+def _sums_up_to(lengths: list[int], by_position: Vector) -> Vector:
+    """For each draft length, the sum over that draft's positions."""
+    return np.concatenate([[0], by_position.cumsum()])[lengths]

@@ -18,12 +18,6 @@ _FALLBACK_STEPS = 4
 """In fallback, a probing replica whose draft would pay drafts in one step of this many."""
 _BEST_ACCEPTANCE = 0.95
 """At a load where even this acceptance rate would gain nothing, the draft is not probed."""
-_UNPROVEN_TOKENS = 12
-_TOKENS_PER_TRIAL = 4
-"""A step's draft tokens <= _UNPROVEN_TOKENS + _TOKENS_PER_TRIAL * the running requests' trials.
-
-A burst may not suit the draft, so it is tried on a few requests first. N-grams are exempt: few requests may have any.
-"""
 _SMOOTHING = 0.1
 """The weight of a new value in the running means of reply length and coverage."""
 
@@ -114,18 +108,18 @@ class Planner:
         """Learns from a step. `verified` has each draft's length and accepted tokens; `work` was done in `seconds`."""
         trials = 0
         hits = 0
-        has_model = self._drafter is not Drafter.NGRAM
+        reports_trials = self._drafter is not Drafter.NGRAM
         for request_id, (drafted, accepted) in verified.items():
             reached = self._acceptance.add(step.requests[request_id].acceptance, drafted=drafted, accepted=accepted)
             trials += reached
             hits += accepted
-            if has_model and not step.verifies_probe:
+            if reports_trials and not step.verifies_probe:
                 for position in range(reached):
                     self.stats.trials_per_position[position] += 1
-        if has_model:
+        if reports_trials:
             self.stats.trials += trials
             self.stats.hits += hits
-        self._acceptance.end_step(len(step.requests))
+        self._acceptance.end_step([request.acceptance for request in step.requests.values()], hits=hits)
         self._probe.end_step(seconds, trials=trials, rate=self._acceptance.rate)
         self._costs.observe(work, seconds)
         if step.decodes_only and self._costs.ready:
@@ -148,14 +142,17 @@ class Planner:
         outlook = self._forecast(requests, estimate.survival, max_length)
         if self._longest_tried and not ngram:
             self.stats.level_cost = outlook.level_cost()
-        budget_tokens = sys.maxsize if ngram else int(_UNPROVEN_TOKENS + _TOKENS_PER_TRIAL * estimate.trials)
+        # Only some requests find an n-gram, so a few of them would be no sample.
+        budget_tokens = sys.maxsize if ngram else estimate.budget_tokens
         # An untried length may be very slow, so lengths grow in steps.
-        length = outlook.best_length(at_most=min(2 * self._longest_tried + 2, max(1, budget_tokens // len(requests))))
+        length = outlook.best_length(at_most=min(2 * self._longest_tried + 2, max(1, budget_tokens // len(sampling))))
         if not length and outlook.would_pay(estimate.optimistic_rate):
             length = 1  # too little is known of these requests to rule the draft out
         if length and (not in_fallback or self._steps % _FALLBACK_STEPS == 0):
-            least_behind = sorted(requests, key=lambda request: (not request.samples, request.lag_tokens))
-            return Choice(length, least_behind[:budget_tokens], is_probe=in_fallback)
+            max_requests = budget_tokens // length
+            if max_requests < len(sampling):
+                requests = sorted(sampling, key=lambda request: request.lag_tokens)[:max_requests]
+            return Choice(length, requests, is_probe=in_fallback)
         if not (in_fallback or outlook.would_pay(_BEST_ACCEPTANCE)):
             return Choice()
         probed = self._probe.choose(sampling, self._costs, self._drafter, batch_size=len(requests))

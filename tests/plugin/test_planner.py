@@ -63,6 +63,28 @@ def test_k_rises_within_a_few_steps_when_the_traffic_begins_to_suit_the_draft(se
     assert vllm.lengths[-1] >= 6
 
 
+def test_long_replies_that_begin_to_suit_the_draft_get_it_back():
+    vllm = SimulatedVllm(GPU)
+    for steps, acceptance in [(40, 0.85), (80, 0), (100, 0.85)]:
+        for request in vllm.running:
+            request.acceptance = acceptance
+        vllm.run(steps, requests=32, acceptance=acceptance, reply=2000)
+    assert all(vllm.lengths[-20:])
+
+
+def test_a_wave_like_the_one_before_it_is_drafted_for_in_full_at_once():
+    wave = {"requests": 32, "acceptance": 0.9}
+    vllm = after(GPU, wave, seed=0)
+    vllm.run(1, prompt=4, **wave)
+    assert all(request.drafts >= 2 for request in vllm.running)
+
+
+def test_replies_with_no_room_for_a_draft_get_none():
+    vllm = after(CPU, {"requests": 4, "acceptance": 0.9}, seed=0)
+    vllm.run(50, requests=4, acceptance=0.9, prompt=1, reply=2)
+    assert vllm.lengths.count(0) >= 45
+
+
 def test_a_machine_that_slows_down_does_not_change_k():
     vllm = SimulatedVllm(CPU)
     vllm.run(100, requests=1, acceptance=0.9)
