@@ -16,11 +16,11 @@ _HOPEFUL_START = (1.8, 2.0)
 """Hits and trials that a new server assumes, so that it tries its draft."""
 _STEP_DECAY = 0.5 ** (1 / 24)
 """The pooled counts halve in 24 steps."""
-_MAX_TRIALS = 32
+_MAX_TRIALS = 16
 """The pool holds at most this many trials for each request of the batch, so that new traffic soon outweighs it."""
 _POSITION_TRIALS = 24
 """A position's rate counts as much as the rate over all positions once it has this many trials."""
-_BATCH_TRIALS = 12
+_BATCH_TRIALS = 8
 """The running requests' records count as much as the pool once they have this many trials in all."""
 _REQUEST_TRIALS = 12
 """A request's own record counts as much as the batch's once it has this many trials."""
@@ -51,8 +51,6 @@ class Estimate:
 
     budget = max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * the batch's trials, 2 * a recent step's hits)
     """
-    optimistic_rate: float
-    """The batch's acceptance rate, plus one standard deviation of that estimate."""
 
 
 class Acceptance:
@@ -89,18 +87,21 @@ class Acceptance:
             self._hits *= kept
             self._trials *= kept
 
+    def batch_rate(self, records: Sequence[Record]) -> float:
+        """The acceptance rate to expect of these requests together."""
+        hits = sum(record.hits for record in records)
+        trials = sum(record.trials for record in records)
+        return (hits + _BATCH_TRIALS * self.rate) / (trials + _BATCH_TRIALS)
+
     def estimate(self, records: Sequence[Record], length: int) -> Estimate:
         trials, hits = np.array([(record.trials, record.hits) for record in records]).T  # [requests]
-        weight = trials.sum() + _BATCH_TRIALS
-        batch_rate = (hits.sum() + _BATCH_TRIALS * self.rate) / weight
+        batch_rate = self.batch_rate(records)
         request_rates = (hits + _REQUEST_TRIALS * batch_rate) / (trials + _REQUEST_TRIALS)
         by_position = (self._hits + _POSITION_TRIALS * self.rate) / (self._trials + _POSITION_TRIALS)
         rates = np.clip(request_rates[:, None] + by_position[:length] - self.rate, 0, _MAX_RATE)
-        deviation = float(np.sqrt(batch_rate * (1 - batch_rate) / (weight + 1)))  # of a beta distribution
         return Estimate(
             survival=rates.cumprod(axis=1),
             budget_tokens=int(
                 max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * trials.sum(), 2 * self._most_step_hits)
             ),
-            optimistic_rate=min(batch_rate + deviation, _MAX_RATE),
         )

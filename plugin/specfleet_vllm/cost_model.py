@@ -38,7 +38,7 @@ _PRIOR = {  # mean and standard deviation, in units of the first plain step
 _DRAFT_TOKEN = list(_PRIOR).index("draft_token")
 _SLOPE_PRIOR = (0.02, 0.06)
 """The same for one more token in the target's pass."""
-_SLOPE_CORRELATION = 0.7
+_SLOPE_CORRELATION = 0.9
 """Between the slopes of neighbouring segments."""
 _NOISE = 0.06
 """The standard deviation of a step's time, as a share of it."""

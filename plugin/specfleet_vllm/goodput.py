@@ -11,6 +11,7 @@ from specfleet_vllm.step import RequestState
 
 _MIN_GAIN = 1.02
 """Drafting must promise this much over plain decoding, since the prediction is not exact."""
+_BEST_ACCEPTANCE = 0.95
 _MIN_REMAINING_TOKENS = 16
 """A reply that has outlasted the typical one is expected to go on for this long, or for half its length."""
 
@@ -49,9 +50,9 @@ class Forecast:
         allowed = sum(length <= at_most for length in self.lengths)
         return self.lengths[int(self._token_s(self.tokens)[:allowed].argmin())]
 
-    def would_pay(self, acceptance_rate: float) -> bool:
-        """Whether a draft with this acceptance rate would gain anything at this load."""
-        survival = acceptance_rate ** np.arange(1, len(self.usable_drafts) + 1)
+    def could_pay(self) -> bool:
+        """Whether a very good draft would gain anything at this load."""
+        survival = _BEST_ACCEPTANCE ** np.arange(1, len(self.usable_drafts) + 1)
         tokens = self.tokens[0] + _sums_up_to(self.lengths, self.usable_drafts * survival)
         return bool(self._token_s(tokens).argmin())
 

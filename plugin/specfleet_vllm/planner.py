@@ -16,8 +16,6 @@ from specfleet_vllm.step import DraftPlan, RequestState
 
 _FALLBACK_STEPS = 4
 """In fallback, a probing replica whose draft would pay drafts in one step of this many."""
-_BEST_ACCEPTANCE = 0.95
-"""At a load where even this acceptance rate would gain nothing, the draft is not probed."""
 _SMOOTHING = 0.1
 """The weight of a new value in the running means of reply length and coverage."""
 
@@ -119,8 +117,9 @@ class Planner:
         if reports_trials:
             self.stats.trials += trials
             self.stats.hits += hits
-        self._acceptance.end_step([request.acceptance for request in step.requests.values()], hits=hits)
-        self._probe.end_step(seconds, trials=trials, rate=self._acceptance.rate)
+        records = [request.acceptance for request in step.requests.values()]
+        self._acceptance.end_step(records, hits=hits)
+        self._probe.end_step(seconds, trials=trials, rate=self._acceptance.batch_rate(records))
         self._costs.observe(work, seconds)
         if step.decodes_only and self._costs.ready:
             self._count_speedup(work, hits, seconds)
@@ -146,14 +145,12 @@ class Planner:
         budget_tokens = sys.maxsize if ngram else estimate.budget_tokens
         # An untried length may be very slow, so lengths grow in steps.
         length = outlook.best_length(at_most=min(2 * self._longest_tried + 2, max(1, budget_tokens // len(sampling))))
-        if not length and outlook.would_pay(estimate.optimistic_rate):
-            length = 1  # too little is known of these requests to rule the draft out
         if length and (not in_fallback or self._steps % _FALLBACK_STEPS == 0):
             max_requests = budget_tokens // length
             if max_requests < len(sampling):
                 requests = sorted(sampling, key=lambda request: request.lag_tokens)[:max_requests]
             return Choice(length, requests, is_probe=in_fallback)
-        if not (in_fallback or outlook.would_pay(_BEST_ACCEPTANCE)):
+        if not (in_fallback or outlook.could_pay()):
             return Choice()
         probed = self._probe.choose(sampling, self._costs, self._drafter, batch_size=len(requests))
         return Choice(1, probed, is_probe=True) if probed else Choice()

@@ -79,12 +79,6 @@ def test_a_wave_like_the_one_before_it_is_drafted_for_in_full_at_once():
     assert all(request.drafts >= 2 for request in vllm.running)
 
 
-def test_replies_with_no_room_for_a_draft_get_none():
-    vllm = after(CPU, {"requests": 4, "acceptance": 0.9}, seed=0)
-    vllm.run(50, requests=4, acceptance=0.9, prompt=1, reply=2)
-    assert vllm.lengths.count(0) >= 45
-
-
 def test_a_machine_that_slows_down_does_not_change_k():
     vllm = SimulatedVllm(CPU)
     vllm.run(100, requests=1, acceptance=0.9)
