@@ -1,6 +1,8 @@
 """Renders the chart's monitoring objects, and queries the Prometheus of a test cluster."""
 
 import json
+import math
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -15,6 +17,15 @@ from tests.support.paths import ROOT
 CHART = ROOT / "charts" / "specfleet"
 EVERYTHING = tuple(f"monitoring.{p}.enabled=true" for p in ("podMonitor", "rules", "alertmanagerConfig", "dashboard"))
 """The chart values that switch on every monitoring object."""
+SHORT_TIMERS = [
+    "operator.interval=1",
+    "monitoring.podMonitor.interval=1s",
+    "monitoring.rules.window=15s",
+    "monitoring.rules.alerts.slowFirstToken.for=2s",
+    "monitoring.rules.alerts.lowAcceptance.for=2s",
+    "monitoring.alertmanagerConfig.groupWait=1s",
+    "monitoring.alertmanagerConfig.groupInterval=2s",
+]
 _HTTP = httpx.Client(timeout=60, trust_env=False, headers={"Connection": "close"})
 
 
@@ -53,6 +64,33 @@ def query(cluster, expression):
 def dashboard():
     [config_map] = render(*EVERYTHING, kind="ConfigMap")
     return json.loads(config_map["data"]["specfleet.json"])
+
+
+def firing(status):
+    return {(alert["name"], alert["action"]) for alert in status.get("alerts", []) if not alert.get("resolved")}
+
+
+def empty_queries(cluster, namespace):
+    """The dashboard's queries that show nothing. Each must at least run."""
+
+    def filled(text):
+        variables = {"$namespace": namespace, "$speculativedeployment": "chat", "$__rate_interval": "5m"}
+        return re.sub(r"\$[a-z_]+", lambda name: variables[name[0]], text)
+
+    board = dashboard()
+    empty = []
+    for variable in board["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        values = prometheus_api(cluster, f"label/{label}/values", **{"match[]": filled(selector)})
+        if filled(f"${variable['name']}") not in values:
+            empty.append(variable["query"])
+    for panel in board["panels"]:
+        for target in panel.get("targets", []):
+            found = query(cluster, filled(target["expr"]))
+            legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
+            if not any(math.isfinite(float(s["value"][1])) and legend <= s["metric"].keys() for s in found):
+                empty.append(target["expr"])
+    return [expr for expr in empty if "DCGM_" not in expr]  # test_rules.py gives those their series
 
 
 def define(cluster, group, version, kind, plural, fields):

@@ -3,16 +3,7 @@
 import pytest
 
 from tests.support.cluster import running_cluster
-
-SHORT_TIMERS = [
-    "operator.interval=1",
-    "monitoring.podMonitor.interval=1s",
-    "monitoring.rules.window=15s",
-    "monitoring.rules.alerts.slowFirstToken.for=2s",
-    "monitoring.rules.alerts.lowAcceptance.for=2s",
-    "monitoring.alertmanagerConfig.groupWait=1s",
-    "monitoring.alertmanagerConfig.groupInterval=2s",
-]
+from tests.support.monitoring import SHORT_TIMERS
 
 
 @pytest.fixture(scope="package")

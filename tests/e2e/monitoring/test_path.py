@@ -1,8 +1,6 @@
 """Real engines, the operator, Prometheus and Alertmanager, with the chart's own rules and route."""
 
 import json
-import math
-import re
 import socket
 from ipaddress import ip_address
 
@@ -14,36 +12,9 @@ from typer.testing import CliRunner
 from specfleet_cli.cluster.monitoring.servers import MONITORS
 from specfleet_cli.main import app
 from tests.support.deployment import Resource, eventually, on_cpu
-from tests.support.monitoring import dashboard, prometheus_api, query
+from tests.support.monitoring import empty_queries, firing, prometheus_api, query
 
 pytestmark = pytest.mark.slow
-
-
-def firing(status):
-    return {(alert["name"], alert["action"]) for alert in status.get("alerts", []) if not alert.get("resolved")}
-
-
-def empty_queries(cluster, namespace):
-    """The dashboard's queries that show nothing. Each must at least run."""
-
-    def filled(text):
-        variables = {"$namespace": namespace, "$speculativedeployment": "chat", "$__rate_interval": "5m"}
-        return re.sub(r"\$[a-z_]+", lambda name: variables[name[0]], text)
-
-    board = dashboard()
-    empty = []
-    for variable in board["templating"]["list"][1:]:
-        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        values = prometheus_api(cluster, f"label/{label}/values", **{"match[]": filled(selector)})
-        if filled(f"${variable['name']}") not in values:
-            empty.append(variable["query"])
-    for panel in board["panels"]:
-        for target in panel.get("targets", []):
-            found = query(cluster, filled(target["expr"]))
-            legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
-            if not any(math.isfinite(float(s["value"][1])) and legend <= s["metric"].keys() for s in found):
-                empty.append(target["expr"])
-    return [expr for expr in empty if "DCGM_" not in expr]  # test_rules.py gives those their series
 
 
 @pytest.mark.full

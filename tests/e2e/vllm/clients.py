@@ -13,6 +13,8 @@ from tests.support.deployment import addresses_of
 
 PROMPTS = CODE.prompts
 REPLY_TOKENS = 40
+HOT = 2
+"""A temperature at which the target hardly ever draws the draft's choice."""
 _PAUSE_S = 0.1
 """Between a client's requests, which leaves starting pods some of the machine."""
 

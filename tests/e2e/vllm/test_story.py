@@ -10,7 +10,7 @@ import time
 import pytest
 
 from specfleet_api import metrics
-from tests.e2e.vllm.clients import Load, endpoints, ready_addresses, texts
+from tests.e2e.vllm.clients import HOT, Load, endpoints, ready_addresses, texts
 from tests.e2e.vllm.models import MAX_MODEL_LEN, SMOLLM2, on_vllm
 from tests.e2e.vllm.processes import address, listening_addresses, main_process
 from tests.support.deployment import Resource, eventually, pods, restarts, samples, total
@@ -26,8 +26,6 @@ pytestmark = [
 PATIENCE_S = 900
 ROOM_FOR_TWO = {"ephemeral-storage": "400Ti"}
 """The node claims 1Pi, so the scheduler lets no more than two such pods live at once, stopping ones included."""
-HOT = 2
-"""A temperature at which the target hardly ever draws the draft's choice."""
 DRAFTS = "vllm:spec_decode_num_drafts_total"
 DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens_total"
 
