@@ -30,6 +30,10 @@ _MAX_RATE = 0.98
 _BASE_DRAFT_TOKENS = 12
 """The draft tokens that a step may spend on requests of which nothing is known."""
 _DRAFT_TOKENS_PER_TRIAL = 4
+_UNTRIED_TRIALS = 0.5
+"""A batch whose requests have fewer trials than this in all, after their decay, counts as untried."""
+_BEST_RATE_DECAY = 0.5 ** (1 / 2000)
+"""The best pooled rate is half forgotten after 2,000 trials."""
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Estimate:
 
     budget = max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * the batch's trials, 2 * a recent step's hits)
     """
+    possible_rate: float
+    """For a batch that is still untried, the best rate of recent traffic, which it may match. Otherwise 0."""
 
 
 class Acceptance:
@@ -63,12 +69,14 @@ class Acceptance:
         self.rate = float(self._hits[0] / self._trials[0])
         """The share of trials that were hits."""
         self._most_step_hits = 0.0
+        self._best_rate = 0.0
 
     def add(self, record: Record, *, drafted: int, accepted: int) -> int:
         """Counts a verified draft, and returns its trials."""
         trials = min(drafted, accepted + 1)
         self._trials[:trials] += 1
         self._hits[:accepted] += 1
+        self._best_rate *= _BEST_RATE_DECAY**trials
         record.trials += trials
         record.hits += accepted
         return trials
@@ -82,6 +90,8 @@ class Acceptance:
         requests = len(records)
         total = self._trials.sum()
         self.rate = float(self._hits.sum() / total)
+        if total >= _BATCH_TRIALS:
+            self._best_rate = max(self._best_rate, self.rate)
         if total > 3 + requests / 2:
             kept = min(_STEP_DECAY, _MAX_TRIALS * requests / total)
             self._hits *= kept
@@ -104,4 +114,5 @@ class Acceptance:
             budget_tokens=int(
                 max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * trials.sum(), 2 * self._most_step_hits)
             ),
+            possible_rate=self._best_rate if trials.sum() < _UNTRIED_TRIALS else 0,
         )

@@ -9,9 +9,8 @@ import numpy as np
 from specfleet_vllm.cost_model import CostModel, Vector, Work
 from specfleet_vllm.step import RequestState
 
-_MIN_GAIN = 1.02
-"""Drafting must promise this much over plain decoding, since the prediction is not exact."""
-_BEST_ACCEPTANCE = 0.95
+_MIN_GAIN_PER_TOKEN = 0.015
+"""Each token of a draft's length must promise this share more goodput, since a run of hits flatters long drafts."""
 _MIN_REMAINING_TOKENS = 16
 """A reply that has outlasted the typical one is expected to go on for this long, or for half its length."""
 
@@ -50,9 +49,9 @@ class Forecast:
         allowed = sum(length <= at_most for length in self.lengths)
         return self.lengths[int(self._token_s(self.tokens)[:allowed].argmin())]
 
-    def could_pay(self) -> bool:
-        """Whether a very good draft would gain anything at this load."""
-        survival = _BEST_ACCEPTANCE ** np.arange(1, len(self.usable_drafts) + 1)
+    def would_pay(self, acceptance_rate: float) -> bool:
+        """Whether a draft with this acceptance rate would gain anything at this load."""
+        survival = acceptance_rate ** np.arange(1, len(self.usable_drafts) + 1)
         tokens = self.tokens[0] + _sums_up_to(self.lengths, self.usable_drafts * survival)
         return bool(self._token_s(tokens).argmin())
 
@@ -66,8 +65,8 @@ class Forecast:
         """The time per token at each length. An uncertain time counts as a deviation less, so that it gets tried."""
         hoped_s = np.maximum(self.step_s - self.deviation_s, self.step_s / 2)
         token_s: Vector = np.maximum.accumulate(hoped_s) / tokens
-        token_s[1:] = _MIN_GAIN * (token_s[1:] + self.prefill_s_per_token)
-        return token_s
+        token_s[1:] += self.prefill_s_per_token
+        return token_s * (1 + _MIN_GAIN_PER_TOKEN * np.array(self.lengths))
 
 
 def steady_work(requests: int, context_tokens: int, length: int, drafter: Drafter, *, coverage: float = 1) -> Work:

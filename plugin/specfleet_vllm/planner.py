@@ -16,6 +16,10 @@ from specfleet_vllm.step import DraftPlan, RequestState
 
 _FALLBACK_STEPS = 4
 """In fallback, a probing replica whose draft would pay drafts in one step of this many."""
+_BEST_ACCEPTANCE = 0.95
+"""At a load where even this acceptance rate would gain nothing, the draft is not probed."""
+_TRIAL_REQUESTS = 8
+"""An untried batch that is not expected to suit the draft, but may, gets a draft of one token for this many."""
 _SMOOTHING = 0.1
 """The weight of a new value in the running means of reply length and coverage."""
 
@@ -144,13 +148,17 @@ class Planner:
         # Only some requests find an n-gram, so a few of them would be no sample.
         budget_tokens = sys.maxsize if ngram else estimate.budget_tokens
         # An untried length may be very slow, so lengths grow in steps.
-        length = outlook.best_length(at_most=min(2 * self._longest_tried + 2, max(1, budget_tokens // len(sampling))))
+        longest = min(2 * self._longest_tried + 2, max(1, budget_tokens // len(sampling)))
+        length = outlook.best_length(at_most=longest)
+        if not (length or ngram) and estimate.possible_rate and outlook.would_pay(estimate.possible_rate):
+            length = 1
+            budget_tokens = _TRIAL_REQUESTS
         if length and (not in_fallback or self._steps % _FALLBACK_STEPS == 0):
             max_requests = budget_tokens // length
             if max_requests < len(sampling):
                 requests = sorted(sampling, key=lambda request: request.lag_tokens)[:max_requests]
             return Choice(length, requests, is_probe=in_fallback)
-        if not (in_fallback or outlook.could_pay()):
+        if not (in_fallback or outlook.would_pay(_BEST_ACCEPTANCE)):
             return Choice()
         probed = self._probe.choose(sampling, self._costs, self._drafter, batch_size=len(requests))
         return Choice(1, probed, is_probe=True) if probed else Choice()

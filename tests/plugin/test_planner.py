@@ -43,7 +43,7 @@ def after(device, *earlier, seed):
     """A server that has served each kind of traffic for a while, and is now idle."""
     vllm = SimulatedVllm(device, seed=seed)
     for traffic in earlier:
-        vllm.run(50, prompt=4, **traffic)
+        vllm.run(100, prompt=4, **traffic)
         vllm.running.clear()
     return vllm
 
@@ -51,7 +51,7 @@ def after(device, *earlier, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_burst_that_does_not_suit_the_draft_is_not_judged_by_the_traffic_before_it(seed):
     burst = {"requests": 128, "acceptance": 0.1, "prompt": 1, "reply": 80}
-    vllm = after(GPU, {"requests": 128, "acceptance": 0.95}, {"requests": 16, "acceptance": 0.95}, seed=seed)
+    vllm = after(GPU, {"requests": 128, "acceptance": 0.95}, {"requests": 2, "acceptance": 0.95}, seed=seed)
     vllm.noise = 0
     assert vllm.run(40, **burst) > 0.96 * fixed_throughput(GPU, 0, 40, **burst)
 
@@ -59,8 +59,8 @@ def test_a_burst_that_does_not_suit_the_draft_is_not_judged_by_the_traffic_befor
 @pytest.mark.parametrize("seed", range(3))
 def test_k_rises_within_a_few_steps_when_the_traffic_begins_to_suit_the_draft(seed):
     vllm = after(CPU, {"requests": 4, "acceptance": 0.3}, seed=seed)
-    vllm.run(8, requests=2, acceptance=0.98, prompt=4, reply=200)
-    assert vllm.lengths[-1] >= 6
+    vllm.run(6, requests=2, acceptance=0.98, prompt=4, reply=200)
+    assert vllm.lengths[-1] >= 3
 
 
 def test_long_replies_that_begin_to_suit_the_draft_get_it_back():
@@ -77,6 +77,12 @@ def test_a_wave_like_the_one_before_it_is_drafted_for_in_full_at_once():
     vllm = after(GPU, wave, seed=0)
     vllm.run(1, prompt=4, **wave)
     assert all(request.drafts >= 2 for request in vllm.running)
+
+
+def test_new_requests_are_tried_although_the_traffic_before_them_did_not_suit_the_draft():
+    vllm = after(GPU, {"requests": 32, "acceptance": 0.9}, {"requests": 32, "acceptance": 0.05}, seed=0)
+    vllm.run(8, requests=32, acceptance=0.9, prompt=4)
+    assert all(vllm.lengths[-3:])
 
 
 def test_a_machine_that_slows_down_does_not_change_k():
