@@ -63,7 +63,7 @@ def parse() -> argparse.Namespace:
     add("--pairs", type=count, default=Plan.pairs, help="the fewest pairs, and the plays of a close setting")
     add("--most-pairs", type=count, default=Plan.most_pairs, help="the most pairs, while the result is close")
     add("--keep", type=float, default=Plan.keep, help="a baseline under this share of the best is not repeated")
-    add("--tokens", type=count, default=20, help="of a reply in the trace, and of a timed window at one request")
+    add("--tokens", type=count, default=20, help="of a reply in the trace, and of a good draft's timed window")
     add("--trace", nargs="+", default=[*TRACE], metavar="GROUP:CLIENTS:REQUESTS", help="the phases")
     add("--shared-cores", action="store_true", help="one unbound thread a server, for a trial on a busy machine")
     return parser.parse_args()

@@ -117,13 +117,15 @@ class Campaign:
     def _past_the_peak(self, cell: Cell, k: int) -> bool:
         """Whether a smaller K was already far behind one that is smaller still, so that this one would be further.
 
-        With a good draft, K = 1 proves nothing: it pays the draft's fixed cost for the least gain.
+        A good draft has its peak at a K that one noisy run cannot tell, so all its Ks are screened.
         """
+        if cell.draft != Draft.RANDOM:
+            return False
         speeds = self.results.screened(cell)
         best = 0.0
         for stock in self._stock(cell.draft):
             if stock.k < k and stock.name in speeds:
-                if speeds[stock.name] < self.plan.keep * best and (stock.k > 1 or cell.draft == Draft.RANDOM):
+                if speeds[stock.name] < self.plan.keep * best:
                     return True
                 best = max(best, speeds[stock.name])
         return False

@@ -43,7 +43,7 @@ class Rig:
     servers: Servers
     prompts: dict[str, list[str]]
     tokens: int
-    """The length of a reply in the trace, and of a window at one request."""
+    """The length of a reply in the trace, and of a timed window with the good draft."""
     _began_s: float = field(default_factory=time.monotonic)
     _models: WeakKeyDictionary[Server, str] = field(default_factory=WeakKeyDictionary)
 

@@ -135,9 +135,9 @@ def test_the_best_stock_setting_is_paired_however_far_ahead_we_are():
     assert results.ratios(GOOD).keys() == {"K = 2"}
 
 
-def test_larger_ks_are_skipped_only_past_the_peak():
-    speeds = {OURS: [100], "plain": [100], "K = 1": [70], "K = 2": [90], "K = 4": [60]}
-    assert campaign(GOOD, speeds)[1].screened_stock(GOOD).keys() == {"plain", "K = 1", "K = 2", "K = 4"}
+def test_larger_ks_are_skipped_only_past_a_random_drafts_peak():
+    speeds = {OURS: [100], "plain": [100], "K = 1": [70], "K = 2": [90], "K = 4": [60], "K = 8": [50]}
+    assert campaign(GOOD, speeds)[1].screened_stock(GOOD).keys() == speeds.keys() - {OURS}
     assert campaign(RANDOM, speeds)[1].screened_stock(RANDOM).keys() == {"plain", "K = 1"}
 
 
