@@ -66,7 +66,8 @@ class Forecast:
         hoped_s = np.maximum(self.step_s - self.deviation_s, self.step_s / 2)
         token_s: Vector = np.maximum.accumulate(hoped_s) / tokens
         token_s[1:] += self.prefill_s_per_token
-        return token_s * (1 + _MIN_GAIN_PER_TOKEN * np.array(self.lengths))
+        token_s *= 1 + _MIN_GAIN_PER_TOKEN * np.array(self.lengths)
+        return token_s
 
 
 def steady_work(requests: int, context_tokens: int, length: int, drafter: Drafter, *, coverage: float = 1) -> Work:
