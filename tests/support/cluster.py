@@ -11,12 +11,16 @@ from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
 from specfleet_cli.cluster.paths import tail
 from tests.support import pod_command
 
-_GET_ARGUMENTS = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-_GET_ARGUMENTS.add_argument("words", nargs="+")
-_GET_ARGUMENTS.add_argument("-n", "--namespace", default="default")
-_GET_ARGUMENTS.add_argument("-A", "--all-namespaces", action="store_true")
-_GET_ARGUMENTS.add_argument("-l", "--selector", default="")
-_GET_ARGUMENTS.add_argument("--field-selector", default="")
+
+def _parse_get(args):
+    """Returns the query, and the flags that only kubectl knows. Parsing changes a parser, so threads share none."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("words", nargs="+")
+    parser.add_argument("-n", "--namespace", default="default")
+    parser.add_argument("-A", "--all-namespaces", action="store_true")
+    parser.add_argument("-l", "--selector", default="")
+    parser.add_argument("--field-selector", default="")
+    return parser.parse_known_intermixed_args([str(arg) for arg in args])
 
 
 @contextmanager
@@ -62,7 +66,7 @@ class Cluster:
 
         One object, or a list with selectors, is read directly. Only other forms start kubectl.
         """
-        query, other_flags = _GET_ARGUMENTS.parse_known_intermixed_args([str(arg) for arg in args])
+        query, other_flags = _parse_get(args)
         types, *names = (part for word in query.words for part in word.split("/"))
         if other_flags or len(names) > 1:
             printed = self.kubectl("get", *args, "-o", "json", f"--ignore-not-found={missing_ok}")
