@@ -34,6 +34,8 @@ _UNTRIED_TRIALS = 0.5
 """A batch whose requests have fewer trials than this in all, after their decay, counts as untried."""
 _BEST_RATE_DECAY = 0.5 ** (1 / 2000)
 """The best pooled rate is half forgotten after 2,000 trials."""
+_FIRST_DRAFT_DECAY = 0.9
+"""What the best rate keeps of its lead over the pooled rate, at each step that drafts because of that lead."""
 
 
 @dataclass
@@ -55,8 +57,8 @@ class Estimate:
 
     budget = max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * the batch's trials, 2 * a recent step's hits)
     """
-    possible_rate: float
-    """For a batch that is still untried, the best rate of recent traffic, which it may match. Otherwise 0."""
+    is_untried: bool
+    """Whether its requests have next to no recent trials."""
 
 
 class Acceptance:
@@ -69,14 +71,15 @@ class Acceptance:
         self.rate = float(self._hits[0] / self._trials[0])
         """The share of trials that were hits."""
         self._most_step_hits = 0.0
-        self._best_rate = 0.0
+        self.best_rate = 0.0
+        """The highest that `rate` has recently been."""
 
     def add(self, record: Record, *, drafted: int, accepted: int) -> int:
         """Counts a verified draft, and returns its trials."""
         trials = min(drafted, accepted + 1)
         self._trials[:trials] += 1
         self._hits[:accepted] += 1
-        self._best_rate *= _BEST_RATE_DECAY**trials
+        self.best_rate *= _BEST_RATE_DECAY**trials
         record.trials += trials
         record.hits += accepted
         return trials
@@ -91,11 +94,15 @@ class Acceptance:
         total = self._trials.sum()
         self.rate = float(self._hits.sum() / total)
         if total >= _BATCH_TRIALS:
-            self._best_rate = max(self._best_rate, self.rate)
+            self.best_rate = max(self.best_rate, self.rate)
         if total > 3 + requests / 2:
             kept = min(_STEP_DECAY, _MAX_TRIALS * requests / total)
             self._hits *= kept
             self._trials *= kept
+
+    def decay_best_rate(self) -> None:
+        """Makes the drafts that only the best rate justifies grow rare, unless their hits restore it."""
+        self.best_rate = self.rate + _FIRST_DRAFT_DECAY * (self.best_rate - self.rate)
 
     def batch_rate(self, records: Sequence[Record]) -> float:
         """The acceptance rate to expect of these requests together."""
@@ -114,5 +121,5 @@ class Acceptance:
             budget_tokens=int(
                 max(_BASE_DRAFT_TOKENS + _DRAFT_TOKENS_PER_TRIAL * trials.sum(), 2 * self._most_step_hits)
             ),
-            possible_rate=self._best_rate if trials.sum() < _UNTRIED_TRIALS else 0,
+            is_untried=bool(trials.sum() < _UNTRIED_TRIALS),
         )

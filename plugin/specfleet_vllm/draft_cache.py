@@ -36,6 +36,10 @@ class DraftCache:
                 prefixes.add(prefix)
         return total
 
+    def room_tokens(self, requests: Sequence[RequestState]) -> int:
+        """The tokens that one step can catch up on. Its pass has a row for every request."""
+        return self._max_pass_tokens - len(requests)
+
     def rest(self, requests: Sequence[RequestState]) -> DraftPlan:
         """Plans a step without the draft."""
         for request in requests:
@@ -46,7 +50,7 @@ class DraftCache:
 
     def run(self, requests: Sequence[RequestState], wanted: Sequence[RequestState]) -> DraftPlan:
         """Plans a step with the draft, which first catches up on as much of the `wanted` requests as one pass holds."""
-        budget_tokens = self._max_pass_tokens - len(requests)
+        budget_tokens = self.room_tokens(requests)
         spans = {}
         for request in sorted(wanted, key=lambda each: each.lag_tokens):
             self._skip_drafted_prefix(request)

@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from specfleet_vllm.acceptance import Acceptance
+from specfleet_vllm.acceptance import Acceptance, Estimate
 from specfleet_vllm.channel import Stats
 from specfleet_vllm.cost_model import CostModel, Vector, Work
 from specfleet_vllm.draft_cache import DraftCache
@@ -18,8 +18,10 @@ _FALLBACK_STEPS = 4
 """In fallback, a probing replica whose draft would pay drafts in one step of this many."""
 _BEST_ACCEPTANCE = 0.95
 """At a load where even this acceptance rate would gain nothing, the draft is not probed."""
-_TRIAL_REQUESTS = 8
+_FIRST_DRAFT_REQUESTS = 8
 """An untried batch that is not expected to suit the draft, but may, gets a draft of one token for this many."""
+_MIN_COVERAGE = 0.2
+"""N-grams are expected to fill at least this share of a draft, so that they are never given up for good."""
 _SMOOTHING = 0.1
 """The weight of a new value in the running means of reply length and coverage."""
 
@@ -131,36 +133,59 @@ class Planner:
     def _choose(self, requests: Sequence[RequestState], policy: Policy) -> Choice:
         ngram = self._drafter is Drafter.NGRAM
         max_length = policy.max_length(self._largest_k, ngram=ngram)
-        in_fallback = max_length == 0
-        if not self._costs.ready:
+        if not self._costs.ready or policy.mode is Mode.DISABLED:
             return Choice()
         if policy.mode is Mode.FIXED:
             return Choice(max_length, requests)
-        sampling = [request for request in requests if request.samples]
-        if not sampling or policy.mode is Mode.DISABLED or (in_fallback and (ngram or not policy.probe)):
+        if not any(request.samples for request in requests):
             return Choice()
+        if max_length:
+            return self._choose_adaptively(requests, max_length)
+        return self._choose_in_fallback(requests) if policy.probe and not ngram else Choice()
 
-        max_length = max_length or self._largest_k
+    def _choose_adaptively(self, requests: Sequence[RequestState], max_length: int) -> Choice:
+        estimate, outlook = self._look_ahead(requests, max_length)
+        choice = self._best_draft(requests, estimate, outlook) or self._first_draft(requests, estimate, outlook)
+        if choice:
+            return choice
+        return self._probe_draft(requests) if outlook.would_pay(_BEST_ACCEPTANCE) else Choice()
+
+    def _choose_in_fallback(self, requests: Sequence[RequestState]) -> Choice:
+        estimate, outlook = self._look_ahead(requests, self._largest_k)
+        if self._steps % _FALLBACK_STEPS == 0:
+            choice = self._best_draft(requests, estimate, outlook) or self._first_draft(requests, estimate, outlook)
+            if choice:
+                return replace(choice, is_probe=True)
+        return self._probe_draft(requests)
+
+    def _look_ahead(self, requests: Sequence[RequestState], max_length: int) -> tuple[Estimate, Forecast]:
         estimate = self._acceptance.estimate([request.acceptance for request in requests], max_length)
         outlook = self._forecast(requests, estimate.survival, max_length)
-        if self._longest_tried and not ngram:
+        if self._longest_tried and self._drafter is not Drafter.NGRAM:
             self.stats.level_cost = outlook.level_cost()
+        return estimate, outlook
+
+    def _best_draft(self, requests: Sequence[RequestState], estimate: Estimate, outlook: Forecast) -> Choice | None:
+        """The draft with the highest expected goodput, if any beats plain decoding."""
         # Only some requests find an n-gram, so a few of them would be no sample.
-        budget_tokens = sys.maxsize if ngram else estimate.budget_tokens
+        budget_tokens = sys.maxsize if self._drafter is Drafter.NGRAM else estimate.budget_tokens
+        affordable = max(1, budget_tokens // sum(request.samples for request in requests))
         # An untried length may be very slow, so lengths grow in steps.
-        longest = min(2 * self._longest_tried + 2, max(1, budget_tokens // len(sampling)))
-        length = outlook.best_length(at_most=longest)
-        if not (length or ngram) and estimate.possible_rate and outlook.would_pay(estimate.possible_rate):
-            length = 1
-            budget_tokens = _TRIAL_REQUESTS
-        if length and (not in_fallback or self._steps % _FALLBACK_STEPS == 0):
-            max_requests = budget_tokens // length
-            if max_requests < len(sampling):
-                requests = sorted(sampling, key=lambda request: request.lag_tokens)[:max_requests]
-            return Choice(length, requests, is_probe=in_fallback)
-        if not (in_fallback or outlook.would_pay(_BEST_ACCEPTANCE)):
-            return Choice()
-        probed = self._probe.choose(sampling, self._costs, self._drafter, batch_size=len(requests))
+        length = outlook.best_length(at_most=min(2 * self._longest_tried + 2, affordable))
+        return Choice(length, _least_behind(requests, budget_tokens // length)) if length else None
+
+    def _first_draft(self, requests: Sequence[RequestState], estimate: Estimate, outlook: Forecast) -> Choice | None:
+        """A small draft for an untried batch, which may suit the draft as well as the best recent traffic did."""
+        if self._drafter is Drafter.NGRAM or not estimate.is_untried:
+            return None
+        if not outlook.would_pay(self._acceptance.best_rate):
+            return None
+        self._acceptance.decay_best_rate()
+        return Choice(1, _least_behind(requests, _FIRST_DRAFT_REQUESTS))
+
+    def _probe_draft(self, requests: Sequence[RequestState]) -> Choice:
+        room_tokens = self._draft_cache.room_tokens(requests) if self._draft_cache else 0
+        probed = self._probe.choose(requests, self._costs, self._drafter, room_tokens=room_tokens)
         return Choice(1, probed, is_probe=True) if probed else Choice()
 
     def _forecast(self, requests: Sequence[RequestState], survival: Vector, max_length: int) -> Forecast:
@@ -177,7 +202,8 @@ class Planner:
 
     def _update_coverage(self, drafts_made: int) -> None:
         if self._drafter is Drafter.NGRAM and self._drafts_asked:
-            self._coverage += _SMOOTHING * (min(1, drafts_made / self._drafts_asked) - self._coverage)
+            found = min(1, drafts_made / self._drafts_asked)
+            self._coverage = max(_MIN_COVERAGE, self._coverage + _SMOOTHING * (found - self._coverage))
 
     def _work(self, requests: Sequence[RequestState], length: int, draft_plan: DraftPlan, *, verifies: bool) -> Work:
         target_tokens = sum(request.new_tokens for request in requests)
@@ -198,3 +224,11 @@ class Planner:
         (plain_s, step_s), _ = self._costs.predict([plain, work])
         self.stats.decode_s += seconds
         self.stats.plain_s += seconds * min(1, float(plain_s / step_s)) * (1 + hits / work.requests)
+
+
+def _least_behind(requests: Sequence[RequestState], count: int) -> Sequence[RequestState]:
+    """The requests to draft for, if only so many may. Where all fit, those still in prefill catch up too."""
+    sampling = [request for request in requests if request.samples]
+    if count >= len(sampling):
+        return requests
+    return sorted(sampling, key=lambda request: request.lag_tokens)[:count]

@@ -1,5 +1,6 @@
 """Samples the draft while it does not pay, so that a change of traffic is noticed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ class Probe:
         self._budget_s = 0.0
         self._owed_trials = _COLLAPSE_TRIALS
         self._collapsed = False
+        self._last_lags: dict[str, int] = {}
+        """The lag of the request that was just probed. A long catch-up goes on for as long as that shrinks."""
 
     def end_step(self, seconds: float, *, trials: int, rate: float) -> None:
         self._budget_s += _TIME_SHARE * seconds
@@ -29,26 +32,37 @@ class Probe:
         self._owed_trials = _COLLAPSE_TRIALS if rate >= _HEALTHY_RATE else max(0, self._owed_trials - trials)
 
     def choose(
-        self, candidates: Sequence[RequestState], costs: CostModel, drafter: Drafter, *, batch_size: int
+        self, requests: Sequence[RequestState], costs: CostModel, drafter: Drafter, *, room_tokens: int
     ) -> list[RequestState]:
-        """The requests to probe in this step, which are usually none."""
+        """The requests to probe in this step, which are usually none. One step can catch up on `room_tokens`."""
+        candidates = [request for request in requests if request.samples]
         nearest = min(candidates, key=lambda request: request.lag_tokens)
         if self._collapsed and self._owed_trials:
             level = [request for request in candidates if request.lag_tokens <= nearest.lag_tokens]
             return level[: self._owed_trials]
-        cost_s = _cost_s(nearest, costs, drafter, batch_size)
-        if self._budget_s < cost_s:
-            return []
-        self._budget_s = 0
-        return [nearest]
+        last_lags, self._last_lags = self._last_lags, {}
+        probed = next((each for each in candidates if 0 < each.lag_tokens < last_lags.get(each.id, 0)), None)
+        if not probed:
+            if self._budget_s < _cost_s(requests, costs, drafter, nearest.lag_tokens, room_tokens):
+                return []
+            self._budget_s = 0
+            probed = nearest
+        self._last_lags = {probed.id: probed.lag_tokens}
+        return [probed]
 
 
-def _cost_s(request: RequestState, costs: CostModel, drafter: Drafter, requests: int) -> float:
-    """What a probe of one request adds to a step. vLLM runs the draft for the whole batch."""
-    plain = steady_work(requests, 0, 0, drafter)
-    probe = steady_work(requests, 0, 1, drafter, coverage=1 / requests)
-    if request.lag_tokens:
-        catch_up_tokens = request.lag_tokens + 2 * requests
-        probe = replace(probe, draft_passes=2, draft_tokens=probe.draft_tokens + catch_up_tokens)
+def _cost_s(
+    requests: Sequence[RequestState], costs: CostModel, drafter: Drafter, lag_tokens: int, room_tokens: int
+) -> float:
+    """What a probe of one request costs. vLLM runs the draft for the whole batch, and on its prompts too."""
+    plain = steady_work(len(requests), 0, 0, drafter)
+    probe = steady_work(len(requests), 0, 1, drafter, coverage=1 / len(requests))
+    if drafter is Drafter.MODEL:
+        prompt_tokens = sum(request.new_tokens - 1 for request in requests)
+        probe = replace(probe, draft_tokens=probe.draft_tokens + prompt_tokens)
+    if lag_tokens:
+        steps = math.ceil(lag_tokens / max(1, room_tokens - 1))  # Each step adds a token to the lag.
+        step_tokens = probe.draft_tokens + 2 * len(requests)
+        probe = replace(probe, draft_passes=2 * steps, draft_tokens=steps * step_tokens + lag_tokens)
     (plain_s, probe_s), _ = costs.predict([plain, probe])
     return float(max(probe_s - plain_s, 0.05 * plain_s))

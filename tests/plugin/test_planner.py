@@ -3,10 +3,13 @@
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
 import pytest
 
-from specfleet_vllm.goodput import Drafter
+from specfleet_vllm.cost_model import CostModel
+from specfleet_vllm.goodput import Drafter, forecast
 from specfleet_vllm.policy import Mode, Policy
+from specfleet_vllm.step import RequestState
 from tests.support.simulated_vllm import CPU, GPU, SimulatedVllm, fixed_throughput
 
 FALLBACK = Policy(k=0)
@@ -79,10 +82,28 @@ def test_a_wave_like_the_one_before_it_is_drafted_for_in_full_at_once():
     assert all(request.drafts >= 2 for request in vllm.running)
 
 
-def test_new_requests_are_tried_although_the_traffic_before_them_did_not_suit_the_draft():
-    vllm = after(GPU, {"requests": 32, "acceptance": 0.9}, {"requests": 32, "acceptance": 0.05}, seed=0)
-    vllm.run(8, requests=32, acceptance=0.9, prompt=4)
-    assert all(vllm.lengths[-3:])
+@pytest.mark.parametrize(("device", "requests"), [(CPU, 4), (GPU, 32)])
+@pytest.mark.parametrize("seed", range(3))
+def test_new_requests_are_tried_although_the_traffic_before_them_did_not_suit_the_draft(device, requests, seed):
+    vllm = after(device, {"requests": requests, "acceptance": 0.9}, {"requests": requests, "acceptance": 0}, seed=seed)
+    vllm.run(8, requests=requests, acceptance=0.95, prompt=4)
+    assert all(vllm.lengths)
+
+
+def test_a_reply_that_is_about_to_end_gains_nothing_from_a_draft():
+    costs = CostModel()
+    requests = [RequestState(str(left), left, [], cached_tokens=0, prefill_tokens=1) for left in (2, 3, 100)]
+    outlook = forecast(
+        requests,
+        np.ones((3, 4)),
+        lengths=[0, 1, 4],
+        costs=costs,
+        drafter=Drafter.HEAD,
+        coverage=1,
+        lag_tokens=0,
+        typical_output_tokens=100,
+    )
+    assert outlook.tokens.tolist() == [3, 3 + 2, 3 + 1 + 4]
 
 
 def test_a_machine_that_slows_down_does_not_change_k():
@@ -187,3 +208,51 @@ def test_n_grams_follow_lookup_and_are_no_trials_of_a_draft_model(lookup, drafts
     vllm.run(40, requests=1, acceptance=0.9, policy=Policy(k=0, lookup=lookup))
     assert any(vllm.lengths) == drafts
     assert vllm.planner.stats.trials == 0
+
+
+@pytest.mark.parametrize("device", [CPU, GPU])
+def test_n_grams_are_drafted_again_after_traffic_that_had_none(device):
+    vllm = SimulatedVllm(device, Drafter.NGRAM)
+    before = vllm.run(100, requests=4, acceptance=0.9)
+    vllm.finds_ngrams = False
+    vllm.run(200, requests=4, acceptance=0.9)
+    vllm.finds_ngrams = True
+    assert vllm.run(100, requests=4, acceptance=0.9) > 0.8 * before
+
+
+@pytest.mark.parametrize(("device", "reply"), [(CPU, 30), (CPU, 100), (GPU, 30)])
+def test_probes_keep_to_their_share_of_the_time_on_long_prompts(device, reply):
+    vllm = SimulatedVllm(device)
+    traffic = {"requests": 1, "acceptance": 0, "prompt": 1000, "reply": reply}
+    vllm.run(200, **traffic)
+    vllm.run(1000, **traffic)
+    assert 0 < vllm.draft_s < 0.025 * vllm.seconds
+
+
+def test_a_probe_gives_a_trial_although_its_catch_up_takes_several_steps():
+    vllm = SimulatedVllm(GPU)
+    vllm.chunk_tokens = 2048
+    vllm.run(200, requests=1, acceptance=0, policy=PROBING)
+    vllm.running.clear()
+    vllm.run(1000, requests=1, acceptance=0.95, policy=PROBING, prompt=4200, reply=40)
+    assert vllm.planner.stats.hits > 0
+
+
+@pytest.mark.parametrize("max_pass_tokens", [32, 36])
+def test_probes_keep_to_their_share_where_a_pass_has_little_room_for_a_catch_up(max_pass_tokens):
+    vllm = SimulatedVllm(GPU, max_pass_tokens=max_pass_tokens)
+    traffic = {"requests": 32, "acceptance": 0, "policy": PROBING}
+    vllm.run(200, reply=40, **traffic)
+    vllm.running.clear()
+    vllm.run(400, reply=1000, **traffic)
+    assert vllm.draft_s < 0.025 * vllm.seconds
+
+
+@pytest.mark.parametrize("requests", [1, 4])
+def test_a_draft_that_has_turned_useless_soon_costs_little(requests):
+    useless = {"requests": requests, "acceptance": 0}
+    vllm = after(CPU, {"requests": requests, "acceptance": 0.9}, seed=0)
+    vllm.run(400, prompt=4, **useless)
+    vllm.running.clear()
+    vllm.noise = 0
+    assert vllm.run(400, prompt=4, **useless) > 0.98 * fixed_throughput(CPU, 0, 400, prompt=4, **useless)

@@ -5,6 +5,7 @@ It keeps its own record of the draft's KV, block by block, and a draft fails whe
 
 import itertools
 import random
+import sys
 from dataclasses import dataclass
 
 from specfleet_vllm.draft_cache import DraftCache
@@ -52,12 +53,15 @@ class Request:
 
 
 class SimulatedVllm:
-    def __init__(self, device, drafter=Drafter.MODEL, *, largest_k=8, seed=0, noise=0.05):
-        cache = DraftCache(block_size=BLOCK, max_blocks=4096, max_pass_tokens=1024)
+    def __init__(self, device, drafter=Drafter.MODEL, *, largest_k=8, seed=0, noise=0.05, max_pass_tokens=1024):
+        cache = DraftCache(block_size=BLOCK, max_blocks=4096, max_pass_tokens=max_pass_tokens)
         self.planner = Planner(drafter, largest_k, cache if drafter is Drafter.MODEL else None, graphs=device is GPU)
         self.device = device
         self.drafter = drafter
         self.noise = noise
+        self.finds_ngrams = True
+        self.chunk_tokens = sys.maxsize
+        """The most of a prompt that one step reads."""
         self.random = random.Random(seed)
         self.ids = itertools.count()
         self.running = []
@@ -65,6 +69,7 @@ class SimulatedVllm:
         self.draft_kv = set()
         self.lengths = []
         self.draft_s = 0
+        self.seconds = 0
         self.unsound_drafts = 0
 
     def run(self, steps, *, requests, acceptance, policy=ADAPTIVE, prompt=20, prefix=0, reply=80):
@@ -73,14 +78,14 @@ class SimulatedVllm:
         self.draft_s = 0
         del self.running[requests:]
         tokens = 0
-        seconds = 0
+        self.seconds = 0
         for _ in range(steps):
             while len(self.running) < requests:
                 self._admit(acceptance, prompt, prefix, self.random.randint(reply // 2, reply * 3 // 2))
             step_tokens, step_s = self._step(policy)
             tokens += step_tokens
-            seconds += step_s
-        return tokens / seconds
+            self.seconds += step_s
+        return tokens / self.seconds
 
     def _admit(self, acceptance, prompt, prefix_tokens, reply):
         name = str(next(self.ids))
@@ -101,9 +106,10 @@ class SimulatedVllm:
     def _step(self, policy):
         for each in self.running:
             each.state.computed_tokens = each.computed
-            each.state.new_tokens = each.prompt_tokens + each.output - each.computed + each.drafts
+            pending = each.prompt_tokens + each.output - each.computed
+            each.state.new_tokens = min(pending, self.chunk_tokens) + each.drafts
             each.state.output_tokens = each.output
-            each.state.samples = True
+            each.state.samples = pending <= self.chunk_tokens
         drafts = sum(each.drafts for each in self.running)
         step = self.planner.plan([each.state for each in self.running], policy, drafts_to_verify=drafts)
         self.lengths.append(step.length)
@@ -135,6 +141,9 @@ class SimulatedVllm:
         return sum(self.device.pass_s(tokens, self.device.draft_share) for tokens in passes)
 
     def _sample(self, request, step, verified):
+        if not request.state.samples:
+            request.computed += request.state.new_tokens
+            return 0
         accepted = 0
         while accepted < request.drafts and request.drafts_are_sound and self.random.random() < request.acceptance:
             accepted += 1
@@ -144,7 +153,7 @@ class SimulatedVllm:
         request.output += tokens
         request.computed = request.prompt_tokens + request.output - 1
         self._hash_blocks(request)
-        request.drafts = 0 if request.state.id in step.undrafted else step.length
+        request.drafts = step.length if self.finds_ngrams and request.state.id not in step.undrafted else 0
         if request.drafts:
             held = ((request.owner(position), position) for position in range(request.computed))
             request.drafts_are_sound = self.drafter is Drafter.NGRAM or self.draft_kv.issuperset(held)
