@@ -27,7 +27,7 @@ from specfleet_gateway.server.signals import exit_now, first_signal
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.telemetry.tracebacks import describe, format_traceback, withhold_logged_messages
 from specfleet_gateway.util.auth import ApiKey
-from specfleet_gateway.util.gc_tuning import tune_gc
+from specfleet_gateway.util.gc_tuning import trim_while_idle, tune_gc
 from specfleet_gateway.util.gil import share_gil
 
 if TYPE_CHECKING:
@@ -142,7 +142,9 @@ class _EngineServer:
         _log(f"listening on {addresses}; loading {self._settings.model}")
         self._generator.start()
 
+        trimmer = asyncio.create_task(trim_while_idle(lambda: self.served and not self._generator.open_requests))
         await self._serve_until_stopped(addresses, signalled)
+        trimmer.cancel()
         await self._drain(signalled)
         await self._close()
         self._exit_if_threads_would_block()

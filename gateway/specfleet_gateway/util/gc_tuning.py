@@ -1,9 +1,10 @@
-"""Keeps Python's cycle collector, which stalls every stream, out of a server's way."""
+"""Keeps Python's cycle collector, which stalls every stream, out of a server's way, and returns freed memory."""
 
 import asyncio
 import gc
 import time
 import traceback
+from collections.abc import Callable
 
 from specfleet_api.util.heap import trim_heap
 
@@ -15,6 +16,8 @@ _MIN_INTERVAL_S = 10
 """The shortest pause between two periodic collections."""
 _MAX_CPU_SHARE = 0.001
 """The share of a core that periodic collections may take."""
+TRIM_INTERVAL_S = 2.0
+"""How soon an idle engine gives back the memory that its requests used."""
 
 
 def tune_gc() -> None:
@@ -40,6 +43,14 @@ async def collect_periodically(min_interval_s: float = _MIN_INTERVAL_S) -> None:
         gc.collect()
         trim_heap()
         last_cpu_s = time.thread_time() - began
+
+
+async def trim_while_idle(is_idle: Callable[[], bool], interval_s: float = TRIM_INTERVAL_S) -> None:
+    """Returns free memory to the system every `interval_s` while `is_idle()`, until it is cancelled."""
+    while True:
+        await asyncio.sleep(interval_s)
+        if is_idle():
+            trim_heap()
 
 
 def release_frames(error: BaseException) -> None:

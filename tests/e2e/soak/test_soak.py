@@ -5,9 +5,12 @@ The faults replace every engine, and a leak with it. So a second resource gets t
 
 import os
 import random
+import re
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -16,6 +19,7 @@ import pytest
 
 from specfleet_api import metrics
 from specfleet_cli.cluster.lifecycle import LocalCluster
+from specfleet_gateway.util.gc_tuning import TRIM_INTERVAL_S
 from tests.e2e.soak.faults import Faults, component, process_of
 from tests.e2e.soak.slow_clients import STALLS
 from tests.e2e.soak.traffic import HEAVY, KINDS, LONG_LEN, MAX_LEN, Catalogue, Traffic, flowing
@@ -61,6 +65,15 @@ class Watch:
         self.bytes = defaultdict(int)
         self.counts = defaultdict(int)
         """The most that any process of a component has held, and that any engine has counted."""
+        self._seen = set()
+
+    def during(self, fault):
+        """Deals a fault that may replace pods, whose peaks would otherwise go with them."""
+        with ThreadPoolExecutor(1) as pool:
+            dealt = pool.submit(fault)
+            while not dealt.done():
+                self.for_seconds(1)
+        dealt.result()
 
     def for_seconds(self, seconds):
         until = time.monotonic() + seconds
@@ -74,12 +87,21 @@ class Watch:
         self.replicas.add(self.faults.chat.get("deployment/chat")["spec"]["replicas"])
         self.actions.update(each["action"] for each in self.faults.chat.status.get("decisions", []))
         for pod in self.faults.pods():
-            with suppress(psutil.NoSuchProcess, httpx.HTTPError):
+            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, httpx.HTTPError):
                 if process := process_of(pod):
-                    self.bytes[component(pod)] = max(self.bytes[component(pod)], process.memory_info().rss)
+                    self.bytes[component(pod)] = max(self.bytes[component(pod)], self._peak_bytes(process))
                     self.templates[component(pod)].add(pod["metadata"]["labels"]["pod-template-hash"])
                     for name in EXERCISED if component(pod) == "engine" else ():
                         self.counts[name] = max(self.counts[name], total([pod["status"]["podIP"]], name))
+
+    def _peak_bytes(self, process):
+        """The kernel's record since the process was first seen ready. A heavy request's peak is too brief to sample."""
+        folder = Path(f"/proc/{process.pid}")
+        if process not in self._seen:
+            self._seen.add(process)
+            (folder / "clear_refs").write_text("5")  # forgets the peak of loading
+        peak = re.search(r"VmHWM:\s*(\d+) kB", (folder / "status").read_text())
+        return 1024 * int(peak[1]) if peak else 0  # A process that is exiting has none.
 
 
 def held(chat):
@@ -110,6 +132,7 @@ class Holdings(NamedTuple):
     @classmethod
     def of(cls, steady):
         wait_until_free(steady, ("engine", "gateway"), 120)
+        time.sleep(2 * TRIM_INTERVAL_S)  # Until then, what malloc has kept would hide a leak or look like one.
         [process] = map(process_of, pods(steady, "engine"))
         return cls(process.pid, process.memory_info().rss, process.num_threads(), process.num_fds())
 
@@ -148,9 +171,13 @@ def test_no_request_is_lost_or_changed_and_nothing_leaks(cluster, tiny):
     schedule = faults.schedule(rounds=max(1, int(SECONDS / 240)))
 
     # The warm-up fills every bounded buffer once, those of stalled and slow clients too. What grows after it is a leak.
+    watch.for_seconds(0)
     with flowing(traffics):
-        faults.shorten()
+        watch.during(faults.shorten)
         watch.for_seconds(max(10, 0.1 * SECONDS))
+    # A heavy request holds the most when all of its choices run at once, as on a replica that has just started.
+    eventually(lambda: len(pods(chat, "engine")) == 1, 300, lambda: chat.status)
+    traffics[0].send_each_heavy()
     watch.for_seconds(0)
     warm = dict(watch.bytes)
     print(f"peak bytes after warm-up: {warm}")
@@ -161,7 +188,10 @@ def test_no_request_is_lost_or_changed_and_nothing_leaks(cluster, tiny):
         for place, name in enumerate(schedule, 1):
             watch.for_seconds(max(5, began + 0.75 * SECONDS * place / len(schedule) - time.monotonic()))
             print(f"{time.monotonic() - began:5.0f} s  {name}; peak bytes so far {dict(watch.bytes)}", flush=True)
-            getattr(faults, name)()
+            if name == "shorten":
+                watch.during(faults.shorten)
+            else:
+                getattr(faults, name)()
         watch.for_seconds(max(10, began + 0.9 * SECONDS - time.monotonic()))
 
     for traffic in traffics:

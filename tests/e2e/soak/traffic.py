@@ -90,6 +90,11 @@ class Traffic:
         clients += [partial(self._stalling_client, kind) for kind in STALLS]
         return [partial(client, random.Random(self._seeds.random())) for client in clients]
 
+    def send_each_heavy(self):
+        with httpx.Client(timeout=HANG_S, trust_env=False) as http:
+            for kind, case in self.catalogue.heavy.items():
+                self._post(http, kind, json.dumps(case.body), case.replies)
+
     def _ordinary_client(self, rng, stop):
         with httpx.Client(timeout=HANG_S, trust_env=False) as http:
             while not stop.wait(rng.expovariate(4)):
