@@ -248,7 +248,7 @@ def test_the_digest_follows_the_plugins_source(tmp_path):
 
 @pytest.mark.parametrize(("builds", "dtype"), [(["avx2"], "float32"), (["avx2", "avx512_bf16"], "bfloat16")])
 def test_the_dtype_follows_the_processor(load, monkeypatch, builds, dtype):
-    monkeypatch.setattr(command, "usable_variants", lambda: builds)
+    monkeypatch.setattr("benchmarks.command.usable_variants", lambda: builds)
     assert load().workload["dtype"] == dtype
 
 
