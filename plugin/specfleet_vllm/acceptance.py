@@ -16,7 +16,7 @@ _HOPEFUL_START = (1.8, 2.0)
 """Hits and trials that a new server assumes, so that it tries its draft."""
 _STEP_DECAY = 0.5 ** (1 / 24)
 """The pooled counts halve in 24 steps."""
-_MAX_TRIALS = 16
+_MAX_TRIALS = 48
 """The pool holds at most this many trials for each request of the batch, so that new traffic soon outweighs it."""
 _POSITION_TRIALS = 24
 """A position's rate counts as much as the rate over all positions once it has this many trials."""
@@ -26,7 +26,12 @@ _REQUEST_TRIALS = 12
 """A request's own record counts as much as the batch's once it has this many trials."""
 _REQUEST_DECAY = 0.95
 """What a request's record keeps at each step."""
-_MAX_RATE = 0.98
+_ORDINARY_RATE = 0.85
+_ASSUMED_MISSES = 2
+"""Hits come in runs, so only the pool can show a rate above the ordinary one.
+
+max_rate = max(_ORDINARY_RATE, the pool's hits / (its trials + _ASSUMED_MISSES))
+"""
 _BASE_DRAFT_TOKENS = 12
 """The draft tokens that a step may spend on requests of which nothing is known."""
 _DRAFT_TOKENS_PER_TRIAL = 4
@@ -115,7 +120,8 @@ class Acceptance:
         batch_rate = self.batch_rate(records)
         request_rates = (hits + _REQUEST_TRIALS * batch_rate) / (trials + _REQUEST_TRIALS)
         by_position = (self._hits + _POSITION_TRIALS * self.rate) / (self._trials + _POSITION_TRIALS)
-        rates = np.clip(request_rates[:, None] + by_position[:length] - self.rate, 0, _MAX_RATE)
+        max_rate = max(_ORDINARY_RATE, self._hits.sum() / (self._trials.sum() + _ASSUMED_MISSES))
+        rates = np.clip(request_rates[:, None] + by_position[:length] - self.rate, 0, max_rate)
         return Estimate(
             survival=rates.cumprod(axis=1),
             budget_tokens=int(

@@ -9,7 +9,7 @@ import numpy as np
 from specfleet_vllm.cost_model import CostModel, Vector, Work
 from specfleet_vllm.step import RequestState
 
-_MIN_GAIN_PER_TOKEN = 0.015
+_MIN_GAIN_PER_TOKEN = 0.02
 """Each token of a draft's length must promise this share more goodput, since a run of hits flatters long drafts."""
 _MIN_REMAINING_TOKENS = 16
 """A reply that has outlasted the typical one is expected to go on for this long, or for half its length."""

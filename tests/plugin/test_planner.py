@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
+from specfleet_vllm.acceptance import Acceptance, Record
 from specfleet_vllm.cost_model import CostModel
 from specfleet_vllm.goodput import Drafter, forecast
 from specfleet_vllm.policy import Mode, Policy
@@ -256,3 +257,15 @@ def test_a_draft_that_has_turned_useless_soon_costs_little(requests):
     vllm.running.clear()
     vllm.noise = 0
     assert vllm.run(400, prompt=4, **useless) > 0.98 * fixed_throughput(CPU, 0, 400, prompt=4, **useless)
+
+
+@pytest.mark.parametrize(("earlier_hits", "ceiling"), [(3, 0.85), (4, 0.95)])
+def test_a_short_run_of_hits_promises_no_more_than_an_ordinary_rate(earlier_hits, ceiling):
+    acceptance = Acceptance()
+    for _ in range(100):
+        acceptance.add(Record(), drafted=4, accepted=earlier_hits)
+        acceptance.end_step([Record()], hits=earlier_hits)
+    record = Record()
+    acceptance.add(record, drafted=8, accepted=8)
+    acceptance.end_step([record], hits=8)
+    assert acceptance.estimate([record], 1).survival[0, 0] == pytest.approx(ceiling, abs=0.015)
