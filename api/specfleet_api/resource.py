@@ -3,16 +3,15 @@
 A model's docstring would become a description in the CRD, so each is described by the field that holds it.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
-from pydantic.alias_generators import to_camel
+from pydantic import Field
 
+from specfleet_api.fields import Duration, Endpoint, Latency, Model, Name, ObjectName, Quantity, Size, cel_rule
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.settings import (
     API_KEY_ENV,
@@ -25,7 +24,8 @@ from specfleet_api.settings import (
     KvDtype,
     Quantization,
 )
-from specfleet_api.validation import QUANTITY_RULE, Explained, Rule, memory_rules, resources_rules
+from specfleet_api.status import Status
+from specfleet_api.validation import memory_rules, resources_rules
 from specfleet_api.vllm import FLAG_RULE
 from specfleet_api.vllm_rules import runtime_rules
 
@@ -48,50 +48,7 @@ HUB_TOKEN_KEY = "HF_TOKEN"
 
 REPLICA_LIMIT = 10_000
 
-Name = Annotated[
-    str,
-    Field(max_length=1024, pattern=r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$"),
-    Explained("write a name on one line, with no space at either end"),
-]
-Duration = Annotated[
-    str,
-    Field(min_length=2, max_length=32, pattern=r"^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$"),
-    Explained("write a duration in whole hours, minutes and seconds, such as 45s, 5m or 1h30m"),
-]
-Latency = Annotated[
-    str,
-    Field(max_length=32, pattern=r"^([1-9][0-9]{0,5}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9][0-9]{0,2})m?s$"),
-    Explained("write a time above zero in ms or s, such as 150ms or 1.5s"),
-]
-Size = Annotated[
-    str,
-    Field(max_length=32, pattern=r"^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([KMGT]i|[kMGT])$"),
-    Explained("write a size above zero, such as 512Mi, 2Gi or 2G; units have no B"),
-]
-ObjectName = Annotated[
-    str,
-    Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"),
-    Explained("write the object's name, in lower-case letters, digits, '-' and '.'"),
-]
-Endpoint = Annotated[
-    str,
-    Field(max_length=300, pattern=r"^https?://[-A-Za-z0-9._:\[\]]+/?$"),
-    Explained("write an address with no path, such as http://otel.monitoring:4317"),
-]
 VllmFlag = Annotated[str, Field(max_length=1024, json_schema_extra={"x-kubernetes-validations": [FLAG_RULE]})]
-Quantity = Annotated[
-    int | str, WithJsonSchema({"x-kubernetes-int-or-string": True, "x-kubernetes-validations": [QUANTITY_RULE]})
-]
-
-
-def seconds(duration: str) -> int:
-    """A `Duration`, such as `1m30s`, in seconds."""
-    return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
-
-
-def latency_s(latency: str) -> float:
-    """A `Latency`, such as `150ms` or `1.5s`, in seconds."""
-    return float(latency[:-2]) / 1000 if latency.endswith("ms") else float(latency[:-1])
 
 
 def _from_setting(name: str, description: str | None = None, settings: Any = EngineSettings) -> Any:
@@ -99,19 +56,6 @@ def _from_setting(name: str, description: str | None = None, settings: Any = Eng
     setting = next(s for s in fields(settings) if s.name == name)
     text = description or setting.metadata["help"].replace("--memory-fraction", "memoryFraction")
     return Field(default=setting.default, ge=setting.metadata["min"], le=setting.metadata["max"], description=text)
-
-
-def _cel_rule(rule: str, message: str, *more: Rule) -> ConfigDict:
-    """A model's configuration with its rules in CEL, which the API server checks at apply."""
-    return ConfigDict(json_schema_extra={"x-kubernetes-validations": [{"rule": rule, "message": message}, *more]})
-
-
-# The base of every part of a resource: immutable, and in camel case in JSON.
-class Model(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True, allow_inf_nan=False)
-
-    def to_manifest(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 class RuntimeName(StrEnum):
@@ -142,7 +86,7 @@ class Control(StrEnum):
 
 
 class Target(Model):
-    model_config = _cel_rule(
+    model_config = cel_rule(
         "self.tensorParallel * self.pipelineParallel % self.nodes == 0",
         "tensorParallel times pipelineParallel must be a multiple of nodes",
     )
@@ -175,7 +119,7 @@ class Target(Model):
 
 class Resources(Model):
     # A device plugin's resource would grant a host device.
-    model_config = _cel_rule(
+    model_config = cel_rule(
         " && ".join(
             f"(!has(self.{side}) || self.{side}.all(name, name in ['cpu', 'memory', 'ephemeral-storage']))"
             for side in ("requests", "limits")
@@ -214,7 +158,7 @@ class Draft(Model):
 
 
 class Speculation(Model):
-    model_config = _cel_rule("self.k <= self.maxK", "k must not be above maxK; lower k (4 unless set) or raise maxK")
+    model_config = cel_rule("self.k <= self.maxK", "k must not be above maxK; lower k (4 unless set) or raise maxK")
 
     mode: SpeculationMode = Field(
         default=SpeculationMode.ADAPTIVE,
@@ -251,7 +195,7 @@ class HostOffload(Model):
 
 
 class KvEviction(Model):
-    model_config = _cel_rule("has(self.budget) != has(self.ratio)", "eviction needs either budget or ratio")
+    model_config = cel_rule("has(self.budget) != has(self.ratio)", "eviction needs either budget or ratio")
 
     policy: Eviction = Field(description="The rule by which a request drops tokens.")
     budget: int | None = _from_setting("kv_budget", "The most tokens that a request keeps.")
@@ -259,7 +203,7 @@ class KvEviction(Model):
 
 
 class KvCache(Model):
-    model_config = _cel_rule(
+    model_config = cel_rule(
         "!has(self.fullPrecisionLayers) || size(self.fullPrecisionLayers) == 0 || self.dtype != 'auto'",
         "fullPrecisionLayers needs a quantised dtype",
     )
@@ -288,7 +232,7 @@ class Slo(Model):
 
 
 class Autoscaling(Model):
-    model_config = _cel_rule(
+    model_config = cel_rule(
         "self.minReplicas <= self.maxReplicas", "minReplicas must not be above maxReplicas (8 unless set)"
     )
 
@@ -303,9 +247,7 @@ class Autoscaling(Model):
 
 
 class Rollout(Model):
-    model_config = _cel_rule(
-        "self.maxSurge + self.maxUnavailable > 0", "maxSurge and maxUnavailable must not both be 0"
-    )
+    model_config = cel_rule("self.maxSurge + self.maxUnavailable > 0", "maxSurge and maxUnavailable must not both be 0")
 
     max_surge: int = Field(default=1, ge=0, le=REPLICA_LIMIT, description="Extra replicas during a rollout.")
     max_unavailable: int = Field(
@@ -324,7 +266,7 @@ class Rollout(Model):
 
 
 class ModelCache(Model):
-    model_config = _cel_rule("has(self.claimName) != has(self.hostPath)", "set exactly one of claimName and hostPath")
+    model_config = cel_rule("has(self.claimName) != has(self.hostPath)", "set exactly one of claimName and hostPath")
 
     claim_name: ObjectName | None = Field(
         default=None, description="A PersistentVolumeClaim in this namespace, ReadWriteMany if pods span nodes."
@@ -370,7 +312,7 @@ class Vllm(Model):
 
 
 class Spec(Model):
-    model_config = _cel_rule(
+    model_config = cel_rule(
         "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)",
         "minReplicas 0 needs spec.gateway, which holds requests while a replica starts",
         *memory_rules(),
@@ -441,72 +383,6 @@ class Spec(Model):
         """The draft, if engines can take another while they serve."""
         fixed = self.runtime is not RuntimeName.SPECFLEET or self.pool or self.target.tensor_parallel > 1
         return None if fixed else self.draft
-
-
-class Condition(Model):
-    type: str
-    status: Literal["True", "False", "Unknown"]
-    reason: str
-    message: str = ""
-    last_transition_time: datetime
-    observed_generation: int
-
-
-class DecisionRecord(Model):
-    time: datetime = Field(description="When it was made.")
-    action: str = Field(description="What was done. It is also the reason of the Event.")
-    reason: str = Field(description="Why, with the numbers.")
-
-
-class SpeculationStatus(Model):
-    k: int = Field(description="The depth in force. 0 in fallback, when disabled, and without a draft.")
-    acceptance_rate: float | None = Field(
-        default=None, description="How often the draft's first choice was right, lately. Absent without recent traffic."
-    )
-    speedup: float | None = Field(
-        default=None, description="Decoding speed over that of plain decoding, lately. Absent without recent traffic."
-    )
-
-
-class AlertAction(StrEnum):
-    SCALE_UP = "scale-up"
-    FALLBACK = "fallback"
-    REDUCE_K = "reduce-k"
-
-
-class Alert(Model):
-    fingerprint: str = Field(description="Alertmanager's name for the alert's labels.")
-    name: str = Field(description="Its alertname.")
-    action: AlertAction = Field(description="Its label specfleet_action.")
-    starts_at: datetime = Field(description="When it began to fire, or once resolved, when it ended.")
-    expires_at: datetime = Field(description="When it is forgotten, unless Alertmanager repeats it.")
-    resolved: bool = Field(default=False, description="It has ended, and is kept so that a late copy has no effect.")
-
-    def firing(self, now: float) -> bool:
-        """Whether it has neither resolved nor expired. `now` is in seconds since the epoch."""
-        return not self.resolved and now < self.expires_at.timestamp()
-
-
-class Status(Model):
-    observed_generation: int = Field(default=-1, description="The generation of the spec that this status describes.")
-    conditions: list[Condition] = Field(
-        default_factory=list,
-        description="Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited and"
-        " DraftLoaded.",
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
-    replicas: int | None = Field(default=None, description="Replicas that exist and are not stopping.")
-    ready_replicas: int | None = Field(default=None, description="Replicas that can serve.")
-    selector: str | None = Field(default=None, description="The label selector of the engine pods, less any workers.")
-    url: str | None = Field(default=None, description="The Service's address inside the cluster.")
-    image: str | None = Field(default=None, description="The engine image in use.")
-    speculation: SpeculationStatus | None = Field(default=None, description="Speculation over all replicas.")
-    kv_usage: float | None = Field(default=None, description="The mean share of the KV pool that requests hold.")
-    decisions: list[DecisionRecord] = Field(default_factory=list, description="The last ten, oldest first.")
-    alerts: list[Alert] | None = Field(default=None, description="What Alertmanager has sent for this resource.")
-    state: dict[str, Any] | None = Field(
-        default=None, description="The operator's memory between passes. Its contents may change in any release."
-    )
 
 
 class Metadata(Model):

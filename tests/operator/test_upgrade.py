@@ -4,7 +4,8 @@ import copy
 
 import pytest
 
-from specfleet_api.resource import SpeculativeDeployment, Status
+from specfleet_api.resource import SpeculativeDeployment
+from specfleet_api.status import Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import annotation, digest
 from specfleet_operator.kube.names import LAYOUT_ANNOTATION, child_key

@@ -2,7 +2,8 @@
 
 import json
 
-from specfleet_api.resource import SpeculativeDeployment, Status
+from specfleet_api.resource import SpeculativeDeployment
+from specfleet_api.status import Status
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState

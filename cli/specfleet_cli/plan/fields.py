@@ -10,11 +10,11 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from specfleet_api.fields import Model
 from specfleet_api.resource import (
     Autoscaling,
     KvCache,
     KvEviction,
-    Model,
     ModelCache,
     Resources,
     Rollout,

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from pydantic import ValidationError, field_validator
 
+from specfleet_api.fields import Model
 from specfleet_api.kube.salvage import salvage
-from specfleet_api.resource import GROUP, KIND, PLURAL, Control, Metadata, Model, Status
+from specfleet_api.resource import GROUP, KIND, PLURAL, Control, Metadata
+from specfleet_api.status import Status
 from specfleet_cli.cluster.paths import ClusterPaths
 
 _TIMEOUT_S = 30

@@ -5,7 +5,8 @@ from datetime import datetime
 
 from rich.text import Text
 
-from specfleet_api.resource import Condition, Control
+from specfleet_api.resource import Control
+from specfleet_api.status import Condition
 from specfleet_cli.top.source import Resource
 
 _UNKNOWN = "-"

@@ -18,8 +18,9 @@ from weakref import WeakValueDictionary
 from aiohttp import web
 from pydantic import AwareDatetime, Field, ValidationError
 
+from specfleet_api.fields import Model
 from specfleet_api.kube.credentials import CredentialsError
-from specfleet_api.resource import AlertAction, Model
+from specfleet_api.status import AlertAction
 from specfleet_operator import metrics
 from specfleet_operator.alerts.store import Notification, store_alerts
 from specfleet_operator.alerts.tokens import EVERYWHERE, AlertTokens

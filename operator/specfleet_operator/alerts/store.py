@@ -7,7 +7,8 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from specfleet_api.kube.salvage import salvage
-from specfleet_api.resource import KIND, Alert, AlertAction, Status
+from specfleet_api.resource import KIND
+from specfleet_api.status import Alert, AlertAction, Status
 from specfleet_operator.kube.client import ApiError, KubeClient
 
 KEPT_ALERTS = 32

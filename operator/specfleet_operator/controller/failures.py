@@ -5,7 +5,7 @@ import time
 from http import HTTPStatus
 
 from specfleet_api.kube.credentials import CredentialsError
-from specfleet_api.resource import Status
+from specfleet_api.status import Status
 from specfleet_operator.causes import Cause, Setback, Stall
 from specfleet_operator.kube.client import ApiError
 from specfleet_operator.kube.resource_cache import Resource

@@ -10,7 +10,8 @@ import aiohttp
 from kubernetes.aio import client
 
 from specfleet_api.kube.credentials import load_credentials
-from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION, Status
+from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
+from specfleet_api.status import Status
 from specfleet_operator import metrics
 from specfleet_operator.kube.manifests import Manifest
 

@@ -5,8 +5,10 @@ from collections import deque
 
 from pydantic import ValidationError
 
+from specfleet_api.fields import Model
 from specfleet_api.kube.salvage import Damage, salvage
-from specfleet_api.resource import KIND, Metadata, Model, SpeculativeDeployment, Status
+from specfleet_api.resource import KIND, Metadata, SpeculativeDeployment
+from specfleet_api.status import Status
 from specfleet_operator.kube.client import KubeClient
 from specfleet_operator.kube.manifests import Manifest
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from specfleet_api.resource import Alert, RuntimeName
+from specfleet_api.resource import RuntimeName
+from specfleet_api.status import Alert
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import CHILDREN_ANNOTATION, NODES_ANNOTATION, PLAIN_DEPLOYMENT

@@ -6,7 +6,8 @@ Only a floor moves meanwhile: it rises by a step each time that the last step ha
 
 import math
 
-from specfleet_api.resource import Alert, AlertAction, Control, Spec
+from specfleet_api.resource import Control, Spec
+from specfleet_api.status import Alert, AlertAction
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.speculation_k import adapts
 from specfleet_operator.policy.state import AlertEffect, Change, PolicyState

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from specfleet_api.kube.salvage import Damage
-from specfleet_api.resource import Status
+from specfleet_api.status import Status
 from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import DRAFT_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation

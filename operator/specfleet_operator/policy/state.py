@@ -12,10 +12,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
+from specfleet_api.fields import Model
 from specfleet_api.kube.salvage import Damage, salvage
 from specfleet_api.policy import K_LIMIT, Policy
-from specfleet_api.resource import REPLICA_LIMIT, AlertAction, Draft, Model, RuntimeName, Status, Target
+from specfleet_api.resource import REPLICA_LIMIT, Draft, RuntimeName, Target
 from specfleet_api.settings import DraftChoice
+from specfleet_api.status import AlertAction, Status
 from specfleet_operator.causes import Cause
 
 _CLOCK_SKEW_S = 600

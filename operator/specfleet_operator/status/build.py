@@ -2,15 +2,9 @@
 
 from datetime import UTC, datetime
 
-from specfleet_api.resource import (
-    DecisionRecord,
-    Spec,
-    SpeculationMode,
-    SpeculationStatus,
-    SpeculativeDeployment,
-    Status,
-)
+from specfleet_api.resource import Spec, SpeculationMode, SpeculativeDeployment
 from specfleet_api.settings import HTTP_PORT
+from specfleet_api.status import DecisionRecord, SpeculationStatus, Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.names import PLAIN
 from specfleet_operator.observe.snapshot import Observation

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from specfleet_api.policy import Mode
-from specfleet_api.resource import Condition, Control, Metadata, Spec, Status
+from specfleet_api.resource import Control, Metadata, Spec
+from specfleet_api.status import Condition, Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION

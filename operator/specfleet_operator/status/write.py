@@ -6,7 +6,8 @@ from collections import Counter
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from specfleet_api.resource import GROUP, KIND, VERSION, Metadata, Status
+from specfleet_api.resource import GROUP, KIND, VERSION, Metadata
+from specfleet_api.status import Status
 from specfleet_operator.alerts.store import store_alerts
 from specfleet_operator.kube.client import MANAGER, ApiError, KubeClient
 from specfleet_operator.kube.manifests import Manifest, digest

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from specfleet_api.resource import AlertAction
+from specfleet_api.status import AlertAction
 from specfleet_operator.alerts.store import KEPT_ALERTS, Notification, merge_alerts
 
 

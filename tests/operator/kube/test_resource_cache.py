@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from specfleet_api.resource import SpeculationStatus
+from specfleet_api.status import SpeculationStatus
 from specfleet_operator.kube.resource_cache import ResourceCache
 
 

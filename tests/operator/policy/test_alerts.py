@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from specfleet_api.resource import Alert
+from specfleet_api.status import Alert
 from specfleet_operator.runtimes.reading import ReplicaLoad
 from tests.support.operator import Fleet, pod
 

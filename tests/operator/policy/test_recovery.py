@@ -9,7 +9,8 @@ import pytest
 
 from specfleet_api.kube.salvage import salvage
 from specfleet_api.policy import K_LIMIT
-from specfleet_api.resource import REPLICA_LIMIT, SpeculativeDeployment, Status
+from specfleet_api.resource import REPLICA_LIMIT, SpeculativeDeployment
+from specfleet_api.status import Status
 from specfleet_operator.kube.names import DRAFT_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide

@@ -8,8 +8,9 @@ from operator import sub
 import pytest
 
 from specfleet_api.policy import Mode, Policy
-from specfleet_api.resource import Alert, RuntimeName
+from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import DraftChoice
+from specfleet_api.status import Alert
 from specfleet_operator.observe.snapshot import Pod
 from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, SpeculationCounts
 from specfleet_vllm import policy as plugin_policy

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from specfleet_api.resource import Alert
+from specfleet_api.status import Alert
 from specfleet_operator.kube.names import PLAIN_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import UnloadState

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from specfleet_api.resource import Status
 from specfleet_api.settings import DraftChoice, StartupError
+from specfleet_api.status import Status
 from specfleet_engine.models.hf_config import read_config
 from specfleet_operator.causes import Cause, Setback
 from specfleet_operator.observe.pods import owned_pods
