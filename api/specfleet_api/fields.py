@@ -1,6 +1,5 @@
 """The base model and the field types from which the resource is built."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
@@ -17,6 +16,16 @@ Duration = Annotated[
     str,
     Field(min_length=2, max_length=32, pattern=r"^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$"),
     Explained("write a duration in whole hours, minutes and seconds, such as 45s, 5m or 1h30m"),
+]
+Retention = Annotated[
+    str,
+    Field(max_length=32, pattern=r"^([1-9][0-9]{0,3}h([0-9]{1,2}m)?|[1-9][0-9]{0,4}m)$"),
+    Explained("write a duration above zero in whole hours and minutes, such as 30m or 168h"),
+]
+BucketUrl = Annotated[
+    str,
+    Field(max_length=512, pattern=r"^s3://[a-z0-9][-.a-z0-9]{1,61}[a-z0-9](/[-=\w][-.=\w]*)*/?$"),
+    Explained("write s3://BUCKET/PREFIX, with only letters, digits, '-', '_', '.' and '=' in the prefix"),
 ]
 Latency = Annotated[
     str,
@@ -41,11 +50,6 @@ Endpoint = Annotated[
 Quantity = Annotated[
     int | str, WithJsonSchema({"x-kubernetes-int-or-string": True, "x-kubernetes-validations": [QUANTITY_RULE]})
 ]
-
-
-def seconds(duration: str) -> int:
-    """A `Duration`, such as `1m30s`, in seconds."""
-    return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
 
 
 def latency_s(latency: str) -> float:

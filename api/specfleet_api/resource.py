@@ -11,10 +11,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from specfleet_api.fields import Duration, Endpoint, Latency, Model, Name, ObjectName, Quantity, Size, cel_rule
+from specfleet_api.fields import (
+    BucketUrl,
+    Duration,
+    Endpoint,
+    Latency,
+    Model,
+    Name,
+    ObjectName,
+    Quantity,
+    Retention,
+    Size,
+    cel_rule,
+)
+from specfleet_api.learning import VERSION_LIMIT
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.settings import (
     API_KEY_ENV,
+    CaptureSettings,
     DraftChoice,
     DraftQuantization,
     Dtype,
@@ -146,11 +160,56 @@ class DraftPool(Model):
     )
 
 
+class LearningStore(Model):
+    model_config = cel_rule("has(self.claimName) != has(self.url)", "set exactly one of claimName and url")
+
+    claim_name: ObjectName | None = Field(
+        default=None, description="A PersistentVolumeClaim in this namespace, ReadWriteMany if pods span nodes."
+    )
+    url: BucketUrl | None = Field(default=None, description="s3://BUCKET/PREFIX, reached with spec.storageSecret.")
+
+
+class Learning(Model):
+    store: LearningStore = Field(description="Where samples and learned drafts are kept. Both are user data.")
+    sample_ratio: float = _from_setting("capture_ratio", settings=CaptureSettings)
+    round_tokens: int = Field(
+        default=30_000,
+        ge=1000,
+        le=10**9,
+        description="The new reply tokens that start a round of training. It takes more as gains shrink.",
+    )
+    retention: Retention = _from_setting("capture_retention", settings=CaptureSettings)
+    max_size: Size = _from_setting("capture_max_size", settings=CaptureSettings)
+    device: Literal["cuda", "cpu"] | None = Field(
+        default=None, description="Where training runs. By default, spec.device. cuda asks for one GPU."
+    )
+    resources: Resources | None = Field(default=None, description="The trainer's CPU, memory and disk.")
+    pod_template: dict[str, Any] | None = Field(
+        default=None, description="For the trainer, in place of spec.podTemplate, and under the same rules."
+    )
+    pinned_version: int | None = Field(
+        default=None,
+        ge=0,
+        le=VERSION_LIMIT,
+        description="Serves this version, where 0 is draft.model itself, and trains no other.",
+    )
+    discard: int = Field(
+        default=0, ge=0, le=10**9, description="Any change of this number deletes every sample and learned version."
+    )
+
+
 class Draft(Model):
+    model_config = cel_rule(
+        "!has(self.pool) || !has(self.learning)", "a draft that runs in a pool cannot learn; remove pool or learning"
+    )
+
     model: Name = Field(description="A model with the target's tokenizer, or a trained head: a hub id or folder.")
     revision: Name | None = _from_setting("draft_revision")
     quantization: DraftQuantization = _from_setting("draft_quantization")
     pool: DraftPool | None = Field(default=None, description="Runs the draft in pods of its own.")
+    learning: Learning | None = Field(
+        default=None, description="Trains better versions of the draft on the fleet's replies, and serves the fastest."
+    )
 
     @property
     def choice(self) -> DraftChoice:
@@ -315,6 +374,10 @@ class Spec(Model):
     model_config = cel_rule(
         "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)",
         "minReplicas 0 needs spec.gateway, which holds requests while a replica starts",
+        {
+            "rule": "!has(self.storageSecret) || self.?draft.?learning.?store.?url.hasValue()",
+            "message": "storageSecret is for draft.learning.store.url; set that, or remove storageSecret",
+        },
         *memory_rules(),
         *runtime_rules(),
     )
@@ -365,6 +428,11 @@ class Spec(Model):
         default=None,
         description=f"A Secret in this namespace whose key {API_KEY_ENV} holds the key that requests must carry.",
     )
+    storage_secret: ObjectName | None = Field(
+        default=None,
+        description="A Secret in this namespace for an S3 store, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        " It may add AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL.",
+    )
     model_cache: ModelCache | None = Field(
         default=None, description="Where replicas share downloaded models. Without it, each pod downloads its own."
     )
@@ -377,6 +445,10 @@ class Spec(Model):
     @property
     def pool(self) -> DraftPool | None:
         return self.draft.pool if self.draft else None
+
+    @property
+    def learning(self) -> Learning | None:
+        return self.draft.learning if self.draft else None
 
     @property
     def swappable(self) -> Draft | None:

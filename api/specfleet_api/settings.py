@@ -8,6 +8,7 @@ from typing import Any
 
 from specfleet_api.policy import K_LIMIT, Mode, Policy
 from specfleet_api.util.coercion import coerce, is_whole
+from specfleet_api.util.duration import seconds
 from specfleet_api.util.quantity import parse_bytes
 
 HTTP_PORT = 8000
@@ -135,9 +136,42 @@ class DraftChoice:
     model: str
     revision: str | None = None
     quantization: DraftQuantization = DraftQuantization.AUTO
+    learned: str = ""
+    """The name, in the engine's store, of a learned version that serves in the model's place."""
 
     def __str__(self) -> str:
-        return self.model + (f" at {self.revision}" if self.revision else "")
+        named = self.model + (f" at {self.revision}" if self.revision else "")
+        return f"{named}, learned {self.learned.rpartition('/')[2]}" if self.learned else named
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    """Which replies an engine keeps for `specfleet learn`, where, and for how long."""
+
+    capture: str | None = _setting(None, "Samples finished replies into this folder or s3:// URL. They are user data.")
+    capture_ratio: float = _setting(1.0, "The share of replies that are sampled.", 0, 1)
+    capture_retention: str = _setting("168h", "How long a sample is kept.")
+    capture_max_size: str = _setting("1Gi", "The most that samples may take up. The oldest go first.")
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        for name, parsed in (("capture_retention", "retention_s"), ("capture_max_size", "max_bytes")):
+            try:
+                if not getattr(self, parsed):
+                    raise ValueError("it must be above zero")
+            except ValueError as error:
+                raise StartupError(f"{flag(name)}: {error}") from error
+        for setting in fields(self):
+            if not self.capture and getattr(self, setting.name) != setting.default:
+                raise StartupError(f"{flag(setting.name)} needs a folder or URL in --capture")
+
+    @property
+    def retention_s(self) -> int:
+        return seconds(self.capture_retention)
+
+    @property
+    def max_bytes(self) -> int:
+        return parse_bytes(self.capture_max_size)
 
 
 @dataclass(frozen=True)

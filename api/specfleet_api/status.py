@@ -34,6 +34,36 @@ class SpeculationStatus(Model):
     )
 
 
+class LearningPhase(StrEnum):
+    COLLECTING = "Collecting"
+    TRAINING = "Training"
+    TRIAL = "Trial"
+
+
+class VersionOutcome(StrEnum):
+    BASE = "Base"
+    TRAINED = "Trained"
+    PROMOTED = "Promoted"
+    REJECTED = "Rejected"
+    REVERTED = "Reverted"
+
+
+class DraftVersion(Model):
+    version: int = Field(description="Its number. 0 is draft.model itself.")
+    outcome: VersionOutcome = Field(description="What last became of it. Trained is a version that awaits its trial.")
+    held_out_acceptance: float | None = Field(default=None, description="Its acceptance rate on held-out replies.")
+    acceptance_rate: float | None = Field(default=None, description="Its acceptance rate when it last served.")
+    speedup: float | None = Field(default=None, description="Its speed over plain decoding's when it last served.")
+
+
+class LearningStatus(Model):
+    phase: LearningPhase = Field(description="Collecting samples, training on them, or trying a version on traffic.")
+    version: int = Field(description="The version that serves. 0 is draft.model itself.")
+    new_tokens: int = Field(default=0, description="The reply tokens captured since the last round.")
+    round_tokens: int = Field(default=0, description="The count at which the next round starts.")
+    versions: list[DraftVersion] = Field(default_factory=list, description="The last ten, oldest first.")
+
+
 class AlertAction(StrEnum):
     SCALE_UP = "scale-up"
     FALLBACK = "fallback"
@@ -57,8 +87,8 @@ class Status(Model):
     observed_generation: int = Field(default=-1, description="The generation of the spec that this status describes.")
     conditions: list[Condition] = Field(
         default_factory=list,
-        description="Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited and"
-        " DraftLoaded.",
+        description="Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited,"
+        " DraftLoaded and Learning.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     replicas: int | None = Field(default=None, description="Replicas that exist and are not stopping.")
@@ -67,6 +97,7 @@ class Status(Model):
     url: str | None = Field(default=None, description="The Service's address inside the cluster.")
     image: str | None = Field(default=None, description="The engine image in use.")
     speculation: SpeculationStatus | None = Field(default=None, description="Speculation over all replicas.")
+    learning: LearningStatus | None = Field(default=None, description="What draft.learning has done.")
     kv_usage: float | None = Field(default=None, description="The mean share of the KV pool that requests hold.")
     decisions: list[DecisionRecord] = Field(default_factory=list, description="The last ten, oldest first.")
     alerts: list[Alert] | None = Field(default=None, description="What Alertmanager has sent for this resource.")

@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from specfleet_api.crd import generated_files
-from specfleet_api.fields import seconds
 from specfleet_api.resource import SpeculativeDeployment
+from specfleet_api.util.duration import seconds
 from tests.support.paths import ROOT
 
 

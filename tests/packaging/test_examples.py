@@ -7,8 +7,8 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from specfleet_api.fields import seconds
 from specfleet_api.resource import KIND, Gateway, Rollout
+from specfleet_api.util.duration import seconds
 from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.main import app
 from specfleet_gateway.generator import MAX_REQUEST_BYTES

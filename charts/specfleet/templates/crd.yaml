@@ -208,7 +208,7 @@ spec:
                           requests:
                             additionalProperties:
                               x-kubernetes-int-or-string: true
-                              x-kubernetes-validations: &id002
+                              x-kubernetes-validations: &id001
                               - message: write a quantity such as 2, 500m or 8Gi; units of bytes have no B
                                 rule: type(self) == int || (isQuantity(self) && !self.matches('[eE+-][0-9]'))
                             maxProperties: 4
@@ -217,14 +217,14 @@ spec:
                           limits:
                             additionalProperties:
                               x-kubernetes-int-or-string: true
-                              x-kubernetes-validations: &id003
+                              x-kubernetes-validations: &id002
                               - message: write a quantity such as 2, 500m or 8Gi; units of bytes have no B
                                 rule: type(self) == int || (isQuantity(self) && !self.matches('[eE+-][0-9]'))
                             maxProperties: 4
                             type: object
                             description: 'As for a container, such as memory: 8Gi.'
                         type: object
-                        x-kubernetes-validations: &id004
+                        x-kubernetes-validations: &id003
                         - message: only cpu, memory and ephemeral-storage may be set; leave out nvidia.com/gpu, which device
                             cuda asks for
                           rule: (!has(self.requests) || self.requests.all(name, name in ['cpu', 'memory', 'ephemeral-storage']))
@@ -310,9 +310,107 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                     description: Runs the draft in pods of its own.
+                  learning:
+                    properties:
+                      store:
+                        properties:
+                          claimName:
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write the object's name, in lower-case letters, digits, '-' and '.'
+                              rule: self.matches(r'^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
+                            description: A PersistentVolumeClaim in this namespace, ReadWriteMany if pods span nodes.
+                          url:
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write s3://BUCKET/PREFIX, with only letters, digits, '-', '_', '.' and '=' in the prefix
+                              rule: self.matches(r'^s3://[a-z0-9][-.a-z0-9]{1,61}[a-z0-9](/[-=\w][-.=\w]*)*/?$')
+                            description: s3://BUCKET/PREFIX, reached with spec.storageSecret.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: set exactly one of claimName and url
+                          rule: has(self.claimName) != has(self.url)
+                        description: Where samples and learned drafts are kept. Both are user data.
+                      sampleRatio:
+                        default: 1.0
+                        description: The share of replies that are sampled.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      roundTokens:
+                        default: 30000
+                        description: The new reply tokens that start a round of training. It takes more as gains shrink.
+                        maximum: 1000000000
+                        minimum: 1000
+                        type: integer
+                      retention:
+                        default: 168h
+                        description: How long a sample is kept.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a duration above zero in whole hours and minutes, such as 30m or 168h
+                          rule: self.matches(r'^([1-9][0-9]{0,3}h([0-9]{1,2}m)?|[1-9][0-9]{0,4}m)$')
+                      maxSize:
+                        default: 1Gi
+                        description: The most that samples may take up. The oldest go first.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a size above zero, such as 512Mi, 2Gi or 2G; units have no B
+                          rule: self.matches(r'^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([KMGT]i|[kMGT])$')
+                      device:
+                        enum:
+                        - cuda
+                        - cpu
+                        type: string
+                        description: Where training runs. By default, spec.device. cuda asks for one GPU.
+                      resources:
+                        properties:
+                          requests:
+                            additionalProperties:
+                              x-kubernetes-int-or-string: true
+                              x-kubernetes-validations: *id001
+                            maxProperties: 4
+                            type: object
+                            description: 'As for a container, such as cpu: 2.'
+                          limits:
+                            additionalProperties:
+                              x-kubernetes-int-or-string: true
+                              x-kubernetes-validations: *id002
+                            maxProperties: 4
+                            type: object
+                            description: 'As for a container, such as memory: 8Gi.'
+                        type: object
+                        x-kubernetes-validations: *id003
+                        description: The trainer's CPU, memory and disk.
+                      podTemplate:
+                        type: object
+                        description: For the trainer, in place of spec.podTemplate, and under the same rules.
+                        x-kubernetes-preserve-unknown-fields: true
+                      pinnedVersion:
+                        maximum: 1000000
+                        minimum: 0
+                        type: integer
+                        description: Serves this version, where 0 is draft.model itself, and trains no other.
+                      discard:
+                        default: 0
+                        description: Any change of this number deletes every sample and learned version.
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
+                    required:
+                    - store
+                    type: object
+                    description: Trains better versions of the draft on the fleet's replies, and serves the fastest.
                 required:
                 - model
                 type: object
+                x-kubernetes-validations:
+                - message: a draft that runs in a pool cannot learn; remove pool or learning
+                  rule: '!has(self.pool) || !has(self.learning)'
                 description: The small model that guesses. Without it, K is 0.
               device:
                 default: cuda
@@ -394,7 +492,7 @@ spec:
                     minimum: 0.05
                     type: number
                   dtype:
-                    enum: &id001
+                    enum: &id004
                     - auto
                     - fp8
                     - int8
@@ -424,7 +522,7 @@ spec:
                         - message: write a size above zero, such as 512Mi, 2Gi or 2G; units have no B
                           rule: self.matches(r'^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([KMGT]i|[kMGT])$')
                       dtype:
-                        enum: *id001
+                        enum: *id004
                         type: string
                         default: auto
                         description: The host tier's format. auto is the pool's; a smaller one holds more tokens, less exactly.
@@ -638,19 +736,19 @@ spec:
                       requests:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations: *id002
+                          x-kubernetes-validations: *id001
                         maxProperties: 4
                         type: object
                         description: 'As for a container, such as cpu: 2.'
                       limits:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations: *id003
+                          x-kubernetes-validations: *id002
                         maxProperties: 4
                         type: object
                         description: 'As for a container, such as memory: 8Gi.'
                     type: object
-                    x-kubernetes-validations: *id004
+                    x-kubernetes-validations: *id003
                     description: Each pod's CPU and memory.
                   podTemplate:
                     type: object
@@ -689,19 +787,19 @@ spec:
                   requests:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
-                      x-kubernetes-validations: *id002
+                      x-kubernetes-validations: *id001
                     maxProperties: 4
                     type: object
                     description: 'As for a container, such as cpu: 2.'
                   limits:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
-                      x-kubernetes-validations: *id003
+                      x-kubernetes-validations: *id002
                     maxProperties: 4
                     type: object
                     description: 'As for a container, such as memory: 8Gi.'
                 type: object
-                x-kubernetes-validations: *id004
+                x-kubernetes-validations: *id003
                 description: The engine container's CPU, memory and disk.
               hubTokenSecret:
                 maxLength: 253
@@ -717,6 +815,14 @@ spec:
                 - message: write the object's name, in lower-case letters, digits, '-' and '.'
                   rule: self.matches(r'^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
                 description: A Secret in this namespace whose key SPECFLEET_API_KEY holds the key that requests must carry.
+              storageSecret:
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: write the object's name, in lower-case letters, digits, '-' and '.'
+                  rule: self.matches(r'^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
+                description: A Secret in this namespace for an S3 store, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                  It may add AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL.
               modelCache:
                 properties:
                   claimName:
@@ -749,6 +855,8 @@ spec:
             x-kubernetes-validations:
             - message: minReplicas 0 needs spec.gateway, which holds requests while a replica starts
               rule: '!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)'
+            - message: storageSecret is for draft.learning.store.url; set that, or remove storageSecret
+              rule: '!has(self.storageSecret) || self.?draft.?learning.?store.?url.hasValue()'
             - message: resources.limits.memory must be above kvCache.hostOffload.size plus, on a CPU, kvCache.size for each
                 process, and leave room for the weights; raise the limit or lower those sizes
               optionalOldSelf: true
@@ -824,7 +932,8 @@ spec:
                 description: The generation of the spec that this status describes.
                 type: integer
               conditions:
-                description: Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited and DraftLoaded.
+                description: Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited, DraftLoaded
+                  and Learning.
                 items:
                   properties:
                     type:
@@ -886,6 +995,61 @@ spec:
                 - k
                 type: object
                 description: Speculation over all replicas.
+              learning:
+                properties:
+                  phase:
+                    enum:
+                    - Collecting
+                    - Training
+                    - Trial
+                    type: string
+                    description: Collecting samples, training on them, or trying a version on traffic.
+                  version:
+                    description: The version that serves. 0 is draft.model itself.
+                    type: integer
+                  newTokens:
+                    default: 0
+                    description: The reply tokens captured since the last round.
+                    type: integer
+                  roundTokens:
+                    default: 0
+                    description: The count at which the next round starts.
+                    type: integer
+                  versions:
+                    description: The last ten, oldest first.
+                    items:
+                      properties:
+                        version:
+                          description: Its number. 0 is draft.model itself.
+                          type: integer
+                        outcome:
+                          enum:
+                          - Base
+                          - Trained
+                          - Promoted
+                          - Rejected
+                          - Reverted
+                          type: string
+                          description: What last became of it. Trained is a version that awaits its trial.
+                        heldOutAcceptance:
+                          type: number
+                          description: Its acceptance rate on held-out replies.
+                        acceptanceRate:
+                          type: number
+                          description: Its acceptance rate when it last served.
+                        speedup:
+                          type: number
+                          description: Its speed over plain decoding's when it last served.
+                      required:
+                      - version
+                      - outcome
+                      type: object
+                    type: array
+                required:
+                - phase
+                - version
+                type: object
+                description: What draft.learning has done.
               kvUsage:
                 type: number
                 description: The mean share of the KV pool that requests hold.

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from specfleet_api.fields import seconds
 from specfleet_api.settings import HOST_ENV
+from specfleet_api.util.duration import seconds
 from specfleet_api.vllm import VLLM_CPU_IMAGE, VLLM_IMAGE
 from specfleet_cli.commands.extras import lacking
 from specfleet_cli.commands.failures import fail

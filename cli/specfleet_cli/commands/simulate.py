@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from specfleet_api.fields import latency_s, seconds
+from specfleet_api.fields import latency_s
+from specfleet_api.util.duration import seconds
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.outputs import check_writable
 from specfleet_cli.commands import extras

@@ -2,8 +2,8 @@
 
 import math
 
-from specfleet_api.fields import seconds
 from specfleet_api.resource import Spec
+from specfleet_api.util.duration import seconds
 from specfleet_operator.causes import Cause
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.capacity import learn_capacity, record_overload

@@ -6,8 +6,8 @@ template and shrinks to one pod, which probes the draft. So a recovery only move
 
 from dataclasses import replace
 
-from specfleet_api.fields import seconds
 from specfleet_api.resource import Control, Spec
+from specfleet_api.util.duration import seconds
 from specfleet_operator.kube.names import PLAIN_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.acceptance import measured_speedup

@@ -2,9 +2,9 @@
 
 import re
 
-from specfleet_api.fields import seconds
 from specfleet_api.resource import Gateway, RuntimeName, Spec, SpeculativeDeployment
 from specfleet_api.settings import GRPC_PORT, HTTP_PORT
+from specfleet_api.util.duration import seconds
 from specfleet_operator.kube.containers import container_ports
 from specfleet_operator.kube.manifests import Manifest, annotation, digest, escape_variables
 from specfleet_operator.kube.names import (

@@ -6,9 +6,9 @@ what an unchanged spec renders, that order included, needs a new `LAYOUT`; see `
 
 from functools import reduce
 
-from specfleet_api.fields import seconds
 from specfleet_api.resource import GPU, HUB_TOKEN_KEY, ModelCache, Resources, Rollout, Spec
 from specfleet_api.settings import API_KEY_ENV, CONTROL_TOKEN_ENV, LOG_REQUESTS_ENV, TRACES_ENV
+from specfleet_api.util.duration import seconds
 from specfleet_operator.kube.containers import literal_variables, probes
 from specfleet_operator.kube.manifests import Manifest, digest
 from specfleet_operator.kube.names import (

@@ -1,0 +1,12 @@
+"""Reads a duration as Kubernetes writes one."""
+
+import re
+
+_UNITS_S = {"h": 3600, "m": 60, "s": 1}
+
+
+def seconds(duration: str) -> int:
+    """A duration in whole hours, minutes and seconds, such as `1m30s`, in seconds. Raises ValueError for other text."""
+    if not re.fullmatch(r"([0-9]{1,9}[hms])+", duration):
+        raise ValueError(f"{duration!r:.40} is not a duration such as 30m or 168h")
+    return sum(int(count) * _UNITS_S[unit] for count, unit in re.findall(r"([0-9]+)([hms])", duration))

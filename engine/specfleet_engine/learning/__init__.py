@@ -1,0 +1,1 @@
+"""Trains a better draft on captured replies, and looks after the store that holds both."""
