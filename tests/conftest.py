@@ -64,3 +64,20 @@ def server(tmp_path_factory, tiny):
     with Server(tmp_path_factory.mktemp("server"), tiny.target, *flags, "--alias=chat", "--host-offload=1Mi") as server:
         yield server.wait_ready()
         assert "Traceback" not in server.stderr
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """One S3 server that tests share."""
+    from tests.support.s3 import S3Server
+
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_url(s3_server, monkeypatch):
+    """The URL of a prefix in a new bucket. It sets the variables by which boto3 in this process reaches it."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"{s3_server.new_bucket()}/some/prefix"

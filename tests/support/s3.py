@@ -1,0 +1,98 @@
+"""A real S3 server on loopback: rclone's `serve s3`, from conda-forge. A test that uses it is marked `slow`."""
+
+import asyncio
+import re
+import secrets
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import rattler
+
+from specfleet_cli.cluster.tools import CHANNEL, cached
+from tests.support.waiting import eventually
+
+_PACKAGES = ("rclone >=1.69,<2",)
+_KEY_ID = "test-key"
+_SECRET = "test-secret"
+
+
+def rclone():
+    """The path of rclone. Needs the network only the first time."""
+
+    async def install(prefix):
+        downloads = prefix.parent / "conda"
+        gateway = rattler.Gateway(cache_dir=downloads / "repodata")
+        records = await rattler.solve([CHANNEL], _PACKAGES, gateway, virtual_packages=rattler.VirtualPackage.detect())
+        await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
+
+    def fill(prefix):
+        with ThreadPoolExecutor(1) as pool:  # the caller's thread may have an event loop
+            pool.submit(asyncio.run, install(prefix)).result()
+
+    return cached("rclone", _PACKAGES, fill) / "bin/rclone"
+
+
+def client_environment(endpoint):
+    """The variables that point boto3 at `endpoint`, and at nothing else."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": _KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": _SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": "/dev/null",
+        "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
+        "no_proxy": "127.0.0.1",
+    }
+
+
+class S3Server:
+    """Listens once entered, and checks each request's signature. `environment` is what a client needs."""
+
+    def __init__(self, folder):
+        self._buckets = folder / "buckets"
+        self._buckets.mkdir()
+        self._log = folder / "rclone.log"
+
+    def __enter__(self):
+        command = [rclone(), "serve", "s3", self._buckets, "--addr=127.0.0.1:0", f"--auth-key={_KEY_ID},{_SECRET}"]
+        command += ["--config=", "--dir-cache-time=0", f"--cache-dir={self._log.parent}"]
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            self.endpoint = eventually(self._logged_endpoint)
+        except BaseException:
+            self.__exit__()
+            raise
+        self.environment = client_environment(self.endpoint)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    def _logged_endpoint(self):
+        assert self._process.poll() is None, self._log.read_text()
+        match = re.search(r"(http://127\.0\.0\.1:\d+)/", self._log.read_text())
+        return match and match[1]
+
+    def new_bucket(self):
+        """Returns the `s3://` URL of a new, empty bucket."""
+        name = f"bucket-{secrets.token_hex(4)}"
+        (self._buckets / name).mkdir()
+        return f"s3://{name}"
+
+    def folder(self, url):
+        """Where the server keeps the objects under an `s3://` URL, as plain files."""
+        return self._buckets / url.removeprefix("s3://")
+
+    @contextmanager
+    def frozen(self):
+        """The server takes connections and answers nothing."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
