@@ -48,18 +48,22 @@ class DraftSwap:
         current: DraftChoice | None,
         between_steps: BetweenSteps,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        store_location: str | None = None,
     ) -> None:
         self.current = current
         self._loader = loader
         self._between_steps = between_steps
         self._clock = clock
+        self._store_location = store_location
+        self._threads: list[threading.Thread] = []
         self._attempt: SwapAttempt | None = None
         self._attempt_lock = threading.Lock()
         self._loading_lock = threading.Lock()
 
     @property
     def loading(self) -> bool:
-        return self._loading_lock.locked()
+        return any(thread.is_alive() for thread in self._threads)
 
     @property
     def attempt(self) -> SwapAttempt | None:
@@ -75,42 +79,51 @@ class DraftSwap:
         with self._attempt_lock:
             if self._attempt != attempt:
                 self._attempt = attempt
-                threading.Thread(target=self._run, args=(attempt,), name="swap", daemon=True).start()
+                thread = threading.Thread(target=self._run, args=(attempt,), name="swap", daemon=True)
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def _run(self, attempt: SwapAttempt) -> None:
-        with self._loading_lock:
-            failure = None
-            try:
+        failure = None
+        try:
+            # The download holds no lock, so a store that hangs does not hold up a later request.
+            source = None if self._is_settled_on(attempt.choice) else self._open(attempt.choice)
+            with self._loading_lock:
                 if self._attempt is attempt and attempt.choice != self.current:
-                    self._swap(attempt)
-            except Exception as error:
-                message = str(error) if isinstance(error, StartupError) else repr(error)
-                cause = " ".join(message.split())
-                log.warning("Cannot change the draft to %s: %s", attempt.choice, cause)
-                failure = SwapAttempt(attempt.choice, cause[:_MAX_ERROR_CHARS], self._clock())
-            with self._attempt_lock:
-                if self._attempt is attempt:
-                    self._attempt = failure
+                    self._swap(attempt.choice, source or self._open(attempt.choice))
+        except Exception as error:
+            message = str(error) if isinstance(error, StartupError) else repr(error)
+            cause = " ".join(message.split())
+            log.warning("Cannot change the draft to %s: %s", attempt.choice, cause)
+            failure = SwapAttempt(attempt.choice, cause[:_MAX_ERROR_CHARS], self._clock())
+        with self._attempt_lock:
+            if self._attempt is attempt:
+                self._attempt = failure
 
-    def _swap(self, attempt: SwapAttempt) -> None:
-        source = self._loader.open(attempt.choice)
-        if self._attempt is not attempt:
-            return  # another draft was requested during the download
+    def _is_settled_on(self, choice: DraftChoice) -> bool:
+        """Waits for a load that is under way, and returns whether this draft serves after it."""
+        with self._loading_lock:
+            return choice == self.current
+
+    def _open(self, choice: DraftChoice) -> ModelSource:
+        return self._loader.open(choice, self._store_location)
+
+    def _swap(self, choice: DraftChoice, source: ModelSource) -> None:
         previous = self.current
         if previous is None or self._loader.fits_beside(source):
-            self._install(attempt.choice, source)
+            self._install(choice, source)
             return
-        log.info("Both drafts do not fit, so the engine decodes without one while %s loads.", attempt.choice)
+        log.info("Both drafts do not fit, so the engine decodes without one while %s loads.", choice)
         self._between_steps(lambda engine: engine.set_draft(None)).result()
         self._loader.held_bytes = 0
         try:
-            self._install(attempt.choice, source)
+            self._install(choice, source)
         except Exception as error:
             failure = StartupError(str(error))  # without the traceback, which holds the weights read so far
         else:
             return
         self.current = None
-        self._install(previous, self._loader.open(previous))
+        self._install(previous, self._open(previous))
         raise failure
 
     def _install(self, choice: DraftChoice, source: ModelSource) -> None:

@@ -92,7 +92,7 @@ def _read_draft_choice(message: pb.DraftChoice) -> DraftChoice:
     if not message.model:
         raise ValueError("model must name the draft")
     quantization = DraftQuantization(message.quantization.lower() or "auto")
-    return DraftChoice(message.model, message.revision or None, quantization)
+    return DraftChoice(message.model, message.revision or None, quantization, message.learned)
 
 
 def _read_policy(message: pb.Policy) -> Policy:

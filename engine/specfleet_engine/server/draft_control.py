@@ -25,7 +25,11 @@ class DraftControl(Collector):
     An engine keeps to whichever of the two it had first.
     """
 
-    def __init__(self, settings: EngineSettings, generator: EngineGenerator, token: str) -> None:
+    def __init__(
+        self, settings: EngineSettings, generator: EngineGenerator, token: str, *, store_location: str | None = None
+    ) -> None:
+        """`store_location` is the folder or URL that holds the learned drafts."""
+        self._store_location = store_location
         self._settings = settings
         self._generator = generator
         self._token = token
@@ -45,7 +49,12 @@ class DraftControl(Collector):
         if not (engine and engine.draft_loader) or self._clients is not None:
             raise ValueError("an engine with several ranks, or with a draft pool, cannot change its draft model")
         if self._swap is None:
-            self._swap = DraftSwap(engine.draft_loader, self._settings.draft_choice, self._generator.between_steps)
+            self._swap = DraftSwap(
+                engine.draft_loader,
+                self._settings.draft_choice,
+                self._generator.between_steps,
+                store_location=self._store_location,
+            )
         self._swap.request(choice)
 
     def use_pool(self, addresses: Sequence[str], static: bool = False) -> None:
@@ -100,4 +109,9 @@ class DraftControl(Collector):
 
 
 def _labels(choice: DraftChoice) -> dict[str, str]:
-    return {"model": choice.model, "revision": choice.revision or "", "quantization": str(choice.quantization)}
+    return {
+        "model": choice.model,
+        "revision": choice.revision or "",
+        "quantization": str(choice.quantization),
+        "learned": choice.learned,
+    }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from specfleet_api.settings import DraftChoice, EngineSettings, StartupError
+from specfleet_api.settings import DraftChoice, DraftQuantization, EngineSettings, StartupError
 from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.executor.model_runner import ModelRunner
@@ -13,8 +13,9 @@ from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import find_obstacle
 from specfleet_engine.loader.draft import fit_draft
+from specfleet_engine.loader.draft_sources import DraftSources
 from specfleet_engine.loader.rank import LoadedRank
-from specfleet_engine.loader.source import ModelSource, memory_errors, open_source
+from specfleet_engine.loader.source import ModelSource, memory_errors
 from specfleet_engine.speculation.proposers.draft_model import DraftModelProposer
 from specfleet_engine.speculation.proposers.factory import draft_model
 from specfleet_engine.util import host
@@ -26,7 +27,7 @@ _MARGIN_BYTES = 1 << 30
 class DraftLoader:
     """Fits a new draft model into the memory and the KV pool of an engine that is already serving.
 
-    Its methods raise `StartupError`. Any thread may call them, but only one at a time.
+    Its methods raise `StartupError`. Any thread may call them, but only one at a time, except for `open`.
     """
 
     def __init__(self, settings: EngineSettings, loaded_rank: LoadedRank, pool: PagePool) -> None:
@@ -45,27 +46,29 @@ class DraftLoader:
         """The memory that no swap can free."""
         self.held_bytes = loaded_rank.weight_bytes - target.weight_bytes
         """The memory of the draft that is serving."""
+        self._sources = DraftSources(self._fit)
 
-    def open(self, choice: DraftChoice) -> ModelSource:
+    def open(self, choice: DraftChoice, store_location: str | None = None) -> ModelSource:
         """Downloads a draft, and makes every check that needs no weights."""
-        source = open_source(choice.model, choice.revision)
-        fit_draft(source, self._tokenizer, self._kernels, quantization=choice.quantization, evicting=self._evicting)
+        return self._sources.open(choice, store_location)
+
+    def _fit(self, source: ModelSource, quantization: DraftQuantization) -> None:
+        fit_draft(source, self._tokenizer, self._kernels, quantization=quantization, evicting=self._evicting)
         backend = self._kernels.name.split()[0]
         obstacle = find_obstacle(backend, self._kernels.device, [source.config])
         if obstacle:
             raise StartupError(f"the {backend} back end cannot run it: {obstacle}")
         if not self._page_tokens(source):
             raise StartupError("its KV for a token is larger than the pool's pages allow; start a new engine with it")
+
+    def fits_beside(self, source: ModelSource) -> bool:
+        """Returns whether the new draft can load while the old one is still in memory. Raises if it never can."""
         needed_bytes = self._needed_bytes(source)
         left_bytes = self._free_bytes() + self.held_bytes
         if needed_bytes > left_bytes:
             raise StartupError(
                 f"it needs {format_bytes(needed_bytes)} of memory, and {format_bytes(max(0, left_bytes))} is left"
             )
-        return source
-
-    def fits_beside(self, source: ModelSource) -> bool:
-        """Returns whether the new draft can load while the old one is still in memory."""
         return self._needed_bytes(source) + _MARGIN_BYTES <= self._free_bytes()
 
     def read(self, source: ModelSource) -> Callable[[], DraftModelProposer | None]:

@@ -1,7 +1,9 @@
 """Another draft model, while requests run."""
 
 import gc
+import os
 import shutil
+import tempfile
 import time
 import weakref
 from concurrent.futures import Future
@@ -10,6 +12,7 @@ import pytest
 
 from specfleet_api.settings import DraftChoice
 from specfleet_engine.core.draft_swap import DraftSwap
+from specfleet_store.drafts import CARD
 from tests.support.engine import ask, build, fixed, run, solo
 from tests.support.server import eventually
 from tests.support.tiny_models import other_tokenizer, save_model
@@ -88,3 +91,92 @@ def test_a_draft_that_cannot_be_used_leaves_the_old_one(tmp_path, tiny, monkeypa
     assert message in swap.attempt.error
     now[0] = 301
     assert swap.attempt is None
+
+
+LINEAGE = "0123456789abcdef"
+
+
+@pytest.fixture
+def copies(tmp_path, monkeypatch):
+    """The folder that receives the copies of learned drafts."""
+    (tmp_path / "copies").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "copies"))
+    return tmp_path / "copies"
+
+
+def learned(store, model, version, card="{}"):
+    """Puts a model into the store, and returns the choice that names it."""
+    folder = shutil.copytree(model, store / "drafts" / LINEAGE / f"v{version}", dirs_exist_ok=True)
+    (folder / CARD).write_text(card)
+    return DraftChoice("base", quantization="none", learned=f"{LINEAGE}/v{version}")
+
+
+def idle_swap(engine, current=None, **options):
+    """A swap for an engine that steps only while no swap is under way."""
+
+    def now(work):
+        (result := Future()).set_result(work(engine))
+        return result
+
+    return DraftSwap(engine.draft_loader, current, now, **options)
+
+
+def change(swap, choice):
+    """Returns the swap's error, or an empty string."""
+    swap.request(choice)
+    eventually(lambda: not swap.attempt or swap.attempt.error)
+    return swap.attempt.error if swap.attempt else ""
+
+
+def acceptance_of(engine):
+    hits, trials = engine.stats.hits, engine.stats.trials
+    run(engine, [ask("Once upon a time")], fixed(3))
+    return (engine.stats.hits - hits) / (engine.stats.trials - trials)
+
+
+def test_learned_drafts_are_copied_once_and_only_two_copies_are_kept(tmp_path, tiny, copies):
+    store = tmp_path / "store"
+    engine = build(tiny.target, tiny.draft, kv_size="8Mi")
+    swap = idle_swap(engine, store_location=str(store))
+    poor, perfect, third = (
+        learned(store, model, version) for version, model in enumerate([tiny.useless_draft, tiny.target, tiny.draft], 1)
+    )
+    assert not change(swap, poor) and acceptance_of(engine) < 0.5
+    assert not change(swap, perfect) and acceptance_of(engine) == 1
+    first_copies = set(copies.iterdir())
+    assert not change(swap, poor) and set(copies.iterdir()) == first_copies
+    assert not change(swap, third) and len(list(copies.iterdir())) == 2
+
+    learned(store, tiny.target, 1, card='{"discarded and learnt again": true}')
+    assert not change(swap, poor) and acceptance_of(engine) == 1
+    eventually(lambda: not swap.loading)
+    engine = swap = None
+    gc.collect()
+    assert not list(copies.iterdir())
+
+
+def test_a_learned_draft_that_cannot_be_had_leaves_the_old_one(tmp_path, tiny, copies):
+    store = tmp_path / "store"
+    engine = build(tiny.target, tiny.target, kv_size="8Mi", draft_quantization="none")
+    good = learned(store, tiny.useless_draft, 1)
+    assert "start it with --capture" in change(idle_swap(engine), good)
+    swap = idle_swap(engine, store_location=str(store))
+    assert "the store has no learned draft at" in change(swap, DraftChoice("base", learned=f"{LINEAGE}/v2"))
+    assert "'../v1' is not the name of a learned draft" in change(swap, DraftChoice("base", learned="../v1"))
+    assert acceptance_of(engine) == 1 and not list(copies.iterdir())
+
+
+def test_a_store_that_hangs_does_not_hold_up_a_later_swap(tmp_path, tiny, copies):
+    engine = build(tiny.target, tiny.useless_draft, kv_size="8Mi")
+    swap = idle_swap(engine, store_location=str(tmp_path))
+    choice = learned(tmp_path, tiny.useless_draft, 1)
+    assert not change(swap, choice) and not change(swap, DraftChoice(tiny.draft))
+    card = tmp_path / "drafts" / choice.learned / CARD
+    card.unlink()
+    os.mkfifo(card)
+    swap.request(choice)
+    with card.open("w") as pipe:  # The swap's thread is reading it now, and waits until it is closed.
+        assert not change(swap, DraftChoice(tiny.target, quantization="none"))
+        pipe.write("{}")
+    eventually(lambda: not swap.loading)
+    assert swap.current.model == tiny.target and acceptance_of(engine) == 1
