@@ -11,7 +11,8 @@ from specfleet_operator.kube.manifests import annotation, digest
 from specfleet_operator.kube.names import LAYOUT_ANNOTATION, child_key
 from specfleet_operator.observe.snapshot import Observation, WorkerGroup
 from specfleet_operator.policy.decide import decide
-from specfleet_operator.policy.state import PolicyState, StateModel
+from specfleet_operator.policy.state import PolicyState
+from specfleet_operator.policy.state_fields import StateModel
 from specfleet_operator.render.children import render
 from specfleet_operator.render.images import ImagePolicy
 from specfleet_operator.render.layout import LAYOUT

@@ -10,59 +10,37 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import Field
 
-from specfleet_api.fields import Model
 from specfleet_api.kube.salvage import Damage, salvage
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.resource import REPLICA_LIMIT, Draft, RuntimeName, Target
 from specfleet_api.settings import DraftChoice
 from specfleet_api.status import AlertAction, Status
 from specfleet_operator.causes import Cause
+from specfleet_operator.policy.state_fields import Amount, Digest, StateModel, Time
 
-_CLOCK_SKEW_S = 600
-"""How far the clock of the operator that stored a time may be ahead of ours."""
 _INTERDEPENDENT = {"evidence", "flow", "depth", "scale"}
 """The parts whose fields mean nothing apart, so that one bad value resets all of the part."""
 
 
-def _not_in_the_future(time: float, info: ValidationInfo) -> float:
-    """A delay that is counted from such a time would never run out. The context is the present time, if known."""
-    if info.context is not None and time > info.context + _CLOCK_SKEW_S:
-        raise ValueError("it is in the future")
-    return time
-
-
-_Amount = Annotated[float, Field(ge=0, le=1e15)]
-_Time = Annotated[_Amount, AfterValidator(_not_in_the_future)]
 _K = Annotated[int, Field(ge=0, le=K_LIMIT)]
 _Count = Annotated[int, Field(ge=0, le=2 * REPLICA_LIMIT)]
 """A rollout can double the pods."""
-_Digest = Annotated[str, Field(pattern=r"^([0-9a-f]{16})?$")]
-"""One that is copied into a child, where other text might be refused."""
 _Bucket = Annotated[str, Field(pattern=r"^[0-9.]+(e[-+][0-9]+)?:([0-9.]+(e[-+][0-9]+)?|inf)$")]
-
-
-class StateModel(Model):
-    """An immutable part of the stored state."""
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
-        assert changes.keys() <= type(self).model_fields.keys()
-        return self.model_copy(update=changes)
 
 
 class Trend(StateModel):
     """Speculation counts with a longer memory than `AcceptanceStats`, all made at one K. K is tuned on these."""
 
     k: _K = 0
-    trials: _Amount = 0
-    hits: _Amount = 0
-    levels: tuple[_Amount, ...] | None = None
+    trials: Amount = 0
+    hits: Amount = 0
+    levels: tuple[Amount, ...] | None = None
     """Trials at each level of the draft, up to K. None if no pod counts them."""
-    decode_s: _Amount = 0
-    plain_s: _Amount = 0
-    at: _Time = 0
+    decode_s: Amount = 0
+    plain_s: Amount = 0
+    at: Time = 0
     """When counts were last added."""
 
 
@@ -71,38 +49,38 @@ class AcceptanceStats(StateModel):
 
     models: str = ""
     """A digest of the target and the draft that they were measured on."""
-    trials: _Amount = 0
-    hits: _Amount = 0
-    tried_at: _Time = 0
+    trials: Amount = 0
+    hits: Amount = 0
+    tried_at: Time = 0
     """When trials were last added."""
-    decode_s: _Amount = 0
-    plain_s: _Amount = 0
-    decoded_at: _Time = 0
+    decode_s: Amount = 0
+    plain_s: Amount = 0
+    decoded_at: Time = 0
     """When decoding time was last added."""
     trend: Trend = Trend()
-    streak_trials: _Amount = 0
-    streak_hits: _Amount = 0
+    streak_trials: Amount = 0
+    streak_hits: Amount = 0
     """Where trials are sparse: the latest ones, for as long as they speak for entering or leaving fallback."""
 
 
 class TrafficStats(StateModel):
     """`Traffic` summed over the replicas, with exponential decay. Empty while there are no requests."""
 
-    at: _Time = 0
+    at: Time = 0
     """When traffic was last added."""
     pods: _Count = 0
     """The replicas that reported it then."""
-    seconds: _Amount = 0
+    seconds: Amount = 0
     """The time that the counts cover."""
-    pod_seconds: _Amount = 0
+    pod_seconds: Amount = 0
     """That time, summed over the replicas."""
-    arrived: _Amount = 0
-    finished: _Amount = 0
-    tokens: _Amount = 0
-    long_finished: _Amount = 0
-    long_tokens: _Amount = 0
+    arrived: Amount = 0
+    finished: Amount = 0
+    tokens: Amount = 0
+    long_finished: Amount = 0
+    long_tokens: Amount = 0
     """These two decay slowly, and their ratio is the usual length of a reply."""
-    latencies: dict[str, dict[_Bucket, _Amount]] = Field(default_factory=dict)
+    latencies: dict[str, dict[_Bucket, Amount]] = Field(default_factory=dict)
     """For each objective, the requests in each bucket that has any, by its bounds as `low:high`."""
 
 
@@ -124,27 +102,27 @@ class KState(StateModel):
     basis: str = ""
     """A digest of the settings from which K started. When they change, K starts again."""
     raising: bool = False
-    off_since: _Time | None = None
+    off_since: Time | None = None
     """Since when K has been clearly too low (if `raising`) or too high."""
-    tuned_for: _Amount | None = None
+    tuned_for: Amount | None = None
     """The acceptance rate at which measurements last moved K."""
     rest: FallbackCause = FallbackCause.ACCEPTANCE
     """The cause of the last fallback."""
     turning: FallbackCause | None = None
     """The cause that is being timed: one that calls for fallback or, in fallback, one that is over."""
-    turning_since: _Time = 0
-    promised: _Amount = 0
+    turning_since: Time = 0
+    promised: Amount = 0
     """The speed-up that was predicted when the last fallback began."""
-    switched_at: _Time = 0
+    switched_at: Time = 0
     """When fallback last began or ended."""
     relapses: _Count = 0
     """Fallbacks in a row that came soon after a recovery."""
     prober: str | None = None
     """In fallback, the one pod that still tries the draft."""
-    prober_since: _Time = 0
+    prober_since: Time = 0
     advised: _Count | None = None
     """Under Advisory control, the K that was last advised."""
-    advised_at: _Time = 0
+    advised_at: Time = 0
     """When that advice was last due."""
 
     @property
@@ -156,11 +134,11 @@ class KState(StateModel):
 class Capacity(StateModel):
     """What has been learnt of one replica's throughput, in tokens a second."""
 
-    proven: _Amount | None = None
+    proven: Amount | None = None
     """The most that it has made well within the SLO."""
-    strained: _Amount | None = None
+    strained: Amount | None = None
     """What it made when an overload last added replicas."""
-    strained_at: _Time = 0
+    strained_at: Time = 0
 
 
 class ScaleState(StateModel):
@@ -169,22 +147,22 @@ class ScaleState(StateModel):
     replicas: _Count | None = None
     floor: _Count = 0
     """The fewest that alerts allow."""
-    floor_met_at: _Time | None = None
+    floor_met_at: Time | None = None
     """Since when the replicas that a scale-up alert asked for have been ready."""
     unused_replicas: _Count | None = None
     """`spec.replicas` as last seen while autoscaling was set."""
     needed: _Count | None = None
     """The count above `replicas` that the load has asked for since `since`."""
-    since: _Time = 0
+    since: Time = 0
     enough: _Count | None = None
     """The count below `replicas` that the load asked for in the last pass."""
-    peaks: tuple[tuple[_Count, _Time], ...] = ()
+    peaks: tuple[tuple[_Count, Time], ...] = ()
     """Higher counts that it asked for within the scaleDownDelay, each with when it ceased to."""
-    shrunk_at: _Time = 0
+    shrunk_at: Time = 0
     """When the load last removed replicas."""
-    loading_at: _Time | None = None
+    loading_at: Time | None = None
     """When a pod was last seen to load."""
-    checked_at: _Time | None = None
+    checked_at: Time | None = None
     """When `enough` was asked for."""
     basis: str = ""
     """A digest of the settings under which `capacities` were measured."""
@@ -192,15 +170,15 @@ class ScaleState(StateModel):
     """By regime."""
     regime: _Count = 0
     """The acceptance rate in quarters, or 0 without a draft at work. A replica's capacity depends on it."""
-    regime_at: _Time = 0
+    regime_at: Time = 0
     """When the regime last changed."""
     handover_s: Annotated[int, Field(ge=0, le=10**8)] = 0
     """The last scaleDownDelay, kept for when autoscaling is removed."""
-    hold_until: _Amount | None = None
+    hold_until: Amount | None = None
     """Once autoscaling has been removed, the count does not fall before this time."""
     advised: _Count | None = None
     """Under Advisory control, the count that was last advised."""
-    advised_at: _Time = 0
+    advised_at: Time = 0
     """When that advice was last due."""
 
     @property
@@ -248,9 +226,9 @@ class SwapState(StateModel):
     serving: Draft | None = None
     """The draft in force. It follows the spec's once the canary has loaded that."""
     trial: DraftCanary | None = None
-    starts: tuple[tuple[_Digest, Draft], ...] = ()
+    starts: tuple[tuple[Digest, Draft], ...] = ()
     """By `target_key`, newest first: the draft that a pod starts with. Pods of an older template need theirs."""
-    restart: _Digest = ""
+    restart: Digest = ""
     """A digest of the last draft for which pods had to be replaced."""
 
 
@@ -261,9 +239,9 @@ class UnloadState(StateModel):
     """Whether all replicas but one are to run without the draft."""
     basis: str = ""
     """The `KState.basis` that the rest belongs to."""
-    since: _Time | None = None
+    since: Time | None = None
     """Since when K has been 0 or, if `active`, has recovered."""
-    reloaded_at: _Time = 0
+    reloaded_at: Time = 0
     relapses: _Count = 0
     """Unloads in a row for a fallback that came soon after a reload."""
     advised: bool = False
