@@ -42,7 +42,8 @@ def update_acceptance(
     trials = sum(each.trials for each in counts)
     if trials:
         hits = sum(each.hits for each in counts)
-        kept = _share_of_old_trials(stats, trials, hits, now)
+        revived = in_fallback and not _has_sparse_trials(spec) and _has_revived(stats, trials, hits)
+        kept = 0 if revived else _share_of_old_trials(stats, trials, hits, now)
         stats = stats.replace(
             trials=round(kept * stats.trials + trials, 3), hits=round(kept * stats.hits + hits, 3), tried_at=now
         )
@@ -76,6 +77,11 @@ def _judge_streak(spec: Spec, stats: AcceptanceStats, in_fallback: bool) -> Acce
     if stats.streak_trials >= COLLAPSE_TRIALS and lead > uncertainty(threshold, stats.streak_trials):
         return ended.replace(trials=stats.streak_trials, hits=stats.streak_hits)
     return stats
+
+
+def _has_revived(stats: AcceptanceStats, trials: float, hits: float) -> bool:
+    """Whether the new trials undo a collapse. An engine left alone would draft again after this one probe."""
+    return trials >= COLLAPSE_TRIALS and stats.trials > 0 and hits / trials >= stats.hits / stats.trials + COLLAPSE_DROP
 
 
 def _share_of_old_trials(stats: AcceptanceStats, trials: float, hits: float, now: float) -> float:

@@ -90,6 +90,7 @@ class FallbackCause(StrEnum):
     ACCEPTANCE = "acceptance was too low"
     NO_GAIN = "speculation measured no gain"
     KV = "requests needed the draft's KV"
+    """Only older releases store it."""
 
 
 class KState(StateModel):
