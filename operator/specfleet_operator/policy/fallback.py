@@ -9,14 +9,11 @@ from specfleet_operator.policy.acceptance import (
     COLLAPSE_TRIALS,
     MIN_TRIALS,
     decisive_rate,
-    kv_usage,
     measured_speedup,
     uncertainty,
 )
-from specfleet_operator.policy.demand import GROW_ABOVE
 from specfleet_operator.policy.state import AcceptanceStats, FallbackCause, KState
 from specfleet_operator.runtimes.base import Capability
-from specfleet_operator.runtimes.reading import Reading
 from specfleet_operator.runtimes.registry import RUNTIMES
 
 RECOVERY_MARGIN = 0.05
@@ -31,16 +28,10 @@ MIN_DECODE_S = 5
 """A measured speed-up counts only if it covers this much decoding."""
 FRESH_S = 10
 """It also counts only if the last of that decoding was this recent."""
-KV_FULL = 0.9
-"""A replica with waiting requests is short of KV at this usage."""
-KV_ROOMY = 0.7
-"""A shortage of KV is over at this mean usage."""
-MIN_SPEEDUP_FOR_KV = 1.05
-"""The engine reclaims the draft's pages by itself, so a draft that still gains this much takes nothing from anyone."""
-PATIENCE_S = {FallbackCause.NO_GAIN: 30, FallbackCause.KV: 8}
-"""How long each cause must last. Low acceptance acts at once."""
+PATIENCE_S = 30
+"""How long a lack of gain must last. Low acceptance acts at once."""
 CALM_S = 10
-"""How long a cause must have been over to resume: CALM_S * 2 ^ relapses."""
+"""How long a gain must have been predicted to resume: CALM_S * 2 ^ relapses."""
 RETRY_S = 600
 """After RETRY_S * 2 ^ relapses in fallback, a prediction is believed again. The draft then has RETRY_S to gain."""
 RELAPSE_S = 2 * RETRY_S
@@ -49,16 +40,15 @@ MAX_RELAPSES = 5
 """Bounds the doubling of the delays."""
 
 
+def has_free_depth(spec: Spec) -> bool:
+    """Whether the engines leave out a draft that does not pay, at no cost. Only low acceptance then falls back."""
+    return Capability.FREE_DEPTH in RUNTIMES[spec.runtime].capabilities
+
+
 def check_fallback(
-    spec: Spec,
-    observed: Observation,
-    stats: AcceptanceStats,
-    k_state: KState,
-    *,
-    predicted_speedup: float | None,
-    now: float,
+    spec: Spec, stats: AcceptanceStats, k_state: KState, *, predicted_speedup: float | None, now: float
 ) -> tuple[KState, str | None]:
-    """Falls back if acceptance is too low, if speculation gains nothing, or if requests need the draft's KV."""
+    """Falls back if acceptance is too low, or if speculation gains nothing."""
     threshold = spec.speculation.fallback_below
     rate = decisive_rate(spec, stats)
     if rate is None:
@@ -69,19 +59,15 @@ def check_fallback(
 
     trend = stats.trend
     gain = measured_speedup(trend) if trend.decode_s >= MIN_DECODE_S and now - trend.at < FRESH_S else None
-    cause = None
-    if threshold > 0 and gain is not None:
-        retrying = k_state.rest is FallbackCause.NO_GAIN and now - k_state.switched_at < RETRY_S
-        frees_kv = Capability.FALLBACK_FREES_KV in RUNTIMES[spec.runtime].capabilities
-        if frees_kv and gain < MIN_SPEEDUP_FOR_KV and _short_of_kv(observed):
-            cause = FallbackCause.KV
-        elif gain < MIN_SPEEDUP and not retrying:
-            cause = FallbackCause.NO_GAIN
+    retrying = k_state.rest is FallbackCause.NO_GAIN and now - k_state.switched_at < RETRY_S
+    if has_free_depth(spec) or threshold == 0 or retrying or gain is None or gain >= MIN_SPEEDUP:
+        return _time_cause(k_state, None, now), None
+    cause = FallbackCause.NO_GAIN
     k_state = _time_cause(k_state, cause, now)
     lasted_s = now - k_state.turning_since
-    if cause is None or lasted_s < PATIENCE_S[cause]:
+    if lasted_s < PATIENCE_S:
         return k_state, None
-    reason = f"{cause} for {lasted_s:.0f} s, at a speed-up of {gain:.2f}x and KV usage {kv_usage(observed) or 0:.2f}"
+    reason = f"{cause} for {lasted_s:.0f} s, at a speed-up of {gain:.2f}x"
     return _enter_fallback(k_state, cause, predicted_speedup, now), reason
 
 
@@ -102,6 +88,8 @@ def check_recovery(
         return resumed, "fallbackBelow is 0"
     if k_state.rest is FallbackCause.ACCEPTANCE:
         if rate is None:
+            rate = _revived_rate(stats, threshold)
+        if rate is None:
             return k_state, None
         margin = max(uncertainty(rate, stats.trials), min(RECOVERY_MARGIN, (1 - threshold) / 2))
         if rate < threshold + margin:
@@ -109,16 +97,12 @@ def check_recovery(
         return resumed, f"{_rate_text(rate, stats)} clears fallbackBelow {threshold:g}"
     if rate is not None and rate < threshold:
         return k_state.replace(rest=FallbackCause.ACCEPTANCE, turning=None), None
+    if has_free_depth(spec) and observed.ready:  # an older release fell back for one of the other causes
+        return resumed, "the engines decide for themselves when the draft is worth its time and its KV"
 
     backoff = 2**k_state.relapses
     reason = None
-    if k_state.rest is FallbackCause.KV:
-        # Autoscaling keeps the usage near its target, and would never make more room than that.
-        roomy = max(KV_ROOMY, GROW_ABOVE * spec.autoscaling.kv_usage_target if spec.autoscaling else 0)
-        usage = kv_usage(observed)
-        if usage is not None and usage <= roomy and not _short_of_kv(observed):
-            reason = f"KV usage is down to {usage:.2f}"
-    elif rate is not None and predicted_speedup is not None:
+    if rate is not None and predicted_speedup is not None:
         required = MIN_PREDICTED_SPEEDUP
         if now - k_state.switched_at <= RETRY_S * backoff:
             required = max(required, RETRY_PREDICTION_FACTOR * k_state.promised)
@@ -138,6 +122,14 @@ def _collapsed_rate(stats: AcceptanceStats, threshold: float) -> float | None:
     return rate if rate + uncertainty(threshold, stats.trials) < threshold else None
 
 
+def _revived_rate(stats: AcceptanceStats, threshold: float) -> float | None:
+    """The rate of a small sample that a probe has started afresh, if it is clearly over the threshold."""
+    if stats.trials < COLLAPSE_TRIALS:
+        return None
+    rate = min(1, stats.hits / stats.trials)
+    return rate if rate - uncertainty(threshold, stats.trials) > threshold else None
+
+
 def _enter_fallback(k_state: KState, cause: FallbackCause, predicted_speedup: float | None, now: float) -> KState:
     relapsed = k_state.switched_at and now - k_state.switched_at < RELAPSE_S
     relapses = min(k_state.relapses + 1, MAX_RELAPSES) if relapsed else 0
@@ -151,13 +143,3 @@ def _time_cause(k_state: KState, cause: FallbackCause | None, now: float) -> KSt
 
 def _rate_text(rate: float, stats: AcceptanceStats) -> str:
     return f"acceptance {rate:.2f} over {stats.trials:.0f} trials"
-
-
-def _short_of_kv(observed: Observation) -> bool:
-    """Whether most replicas are short of KV. One is not enough, since fallback is for all of them."""
-
-    def short(reading: Reading) -> bool:
-        blocked = reading.load and reading.load.waiting and reading.load.kv_usage >= KV_FULL
-        return bool(blocked or (reading.traffic and reading.traffic.preemptions))
-
-    return 2 * sum(short(pod.reading) for pod in observed.ready) > len(observed.ready)

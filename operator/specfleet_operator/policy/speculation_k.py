@@ -1,6 +1,7 @@
 """Chooses K, the deepest that an engine may draft, and the replica that probes the draft in fallback.
 
 Every bar is higher for lowering K than for raising it, since an engine can draft less than K but never more.
+Where unused depth is free, K is only a cap: it is kept out of the way of any draft, whatever the load.
 """
 
 from specfleet_api.goodput import speedup
@@ -25,6 +26,10 @@ BUSY_SHARE = 0.15
 """K is too low if this share of drafts reach its last level."""
 RARE_SHARE = 0.04
 """K belongs at the first level that fewer than this share of drafts reach."""
+UNUSED_SHARE = 0.01
+"""A cap may fall to the first level that fewer than this share of drafts could reach. It rises at RARE_SHARE."""
+FORESEEN_LEVELS = 16
+"""Acceptance alone holds a cap no higher. So long a chain seldom pays, and the engines show it if it does."""
 MIN_GAIN_TO_RAISE = 1.02
 """Without counts by level, as from a runtime that exports none, K is raised only for this predicted gain."""
 MIN_GAIN_TO_LOWER = 1.04
@@ -85,15 +90,59 @@ def tune(
             # The sample still holds trials from the collapse, so `best` is too low.
             best = max(best, spec.speculation.k)
         k_state, reason = fallback.check_recovery(spec, observed, stats, k_state, predicted_speedup=predicted, now=now)
-        if reason:
-            return _move(k_state.replace(tuned_for=None), best, "Resume", reason)
-        return k_state, None
-    k_state, reason = fallback.check_fallback(spec, observed, stats, k_state, predicted_speedup=predicted, now=now)
+        if not reason:
+            return k_state, None
+        if fallback.has_free_depth(spec):
+            return _move(k_state.replace(tuned_for=rate or 1), spec.speculation.max_k, "Resume", reason)
+        return _move(k_state.replace(tuned_for=None), best, "Resume", reason)
+    k_state, reason = fallback.check_fallback(spec, stats, k_state, predicted_speedup=predicted, now=now)
     if reason:
         return _move(k_state, 0, "FallBack", reason)
     if cost is None or k_state.in_force < k_state.k:
         return k_state, None
+    if fallback.has_free_depth(spec) and stats.trend.levels:
+        return _adjust_cap(stats.trend, k_state, max_k=spec.speculation.max_k, now=now)
     return _adjust(stats.trend, k_state, cost=cost, max_k=spec.speculation.max_k, now=now)
+
+
+def _adjust_cap(trend: Trend, k_state: KState, *, max_k: int, now: float) -> tuple[KState, Change | None]:
+    """Lifts K to `max_k` as soon as drafts could reach it, and lowers it once half of it has long been out of reach.
+
+    A cap that has become too low costs speed for one pass, and it is lowered at most once in RELOWER_SETTLE_S.
+    """
+    rate = acceptance_rate(trend)
+    if rate is None:
+        return k_state.replace(off_since=None), None
+    k = k_state.k
+    reach = _possible_reach(trend, rate)
+    measured = f"acceptance {rate:.2f} over {trend.trials:.0f} trials"
+    if k < max_k and reach[-1] >= RARE_SHARE:
+        reason = f"{measured}, and {reach[-1]:.0%} of drafts could reach level {k}"
+        return _move(k_state.replace(tuned_for=rate), max_k, "RaiseK", reason)
+
+    unused_level = next((level for level, share in enumerate(reach, 1) if share < UNUSED_SHARE), k)
+    if unused_level > k // 2:
+        return k_state.replace(off_since=None), None
+    if k_state.off_since is None or k_state.raising:
+        return k_state.replace(off_since=now, raising=False), None
+    if now - k_state.off_since < (LOWER_SETTLE_S if k_state.tuned_for is None else RELOWER_SETTLE_S):
+        return k_state, None
+    reason = f"{measured}, and under {UNUSED_SHARE:.0%} of drafts reach level {unused_level}"
+    return _move(k_state.replace(tuned_for=rate), unused_level, "LowerK", reason)
+
+
+def _possible_reach(trend: Trend, rate: float) -> list[float]:
+    """For each level up to K, the share of drafts that reach it, or that would if the load let them be long.
+
+    reach(level) = max(the counted share, rate ^ (level - 1))
+    """
+    counts = trend.levels or ()
+    reach = []
+    for level, count in enumerate(counts, 1):
+        counted = count / counts[0] if counts[0] >= MIN_STEPS else 0
+        foreseen = rate ** (level - 1) if level < FORESEEN_LEVELS else 0
+        reach.append(max(counted, foreseen))
+    return reach
 
 
 def _adjust(trend: Trend, k_state: KState, *, cost: float, max_k: int, now: float) -> tuple[KState, Change | None]:

@@ -25,6 +25,8 @@ class Capability(Enum):
     """Gives the draft's memory back only in pods that start without it."""
     DENSE_TRIALS = auto()
     """Tries a poor draft often enough to be judged on a full sample."""
+    FREE_DEPTH = auto()
+    """Spends no time or KV on draft levels that do not pay, so a lower K never makes it faster."""
     GRPC = auto()
     """Serves the gRPC API."""
 

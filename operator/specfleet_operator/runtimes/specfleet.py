@@ -24,7 +24,13 @@ class Specfleet:
     """Implements `Runtime`."""
 
     capabilities = frozenset(
-        {Capability.SWAP_DRAFT, Capability.FALLBACK_FREES_KV, Capability.DENSE_TRIALS, Capability.GRPC}
+        {
+            Capability.SWAP_DRAFT,
+            Capability.FALLBACK_FREES_KV,
+            Capability.DENSE_TRIALS,
+            Capability.FREE_DEPTH,
+            Capability.GRPC,
+        }
     )
     image_runs_as_root = False
 

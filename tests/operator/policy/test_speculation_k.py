@@ -6,6 +6,7 @@ import pytest
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import DraftChoice
 from specfleet_operator.policy.acceptance import acceptance_rate
+from specfleet_operator.policy.state import FallbackCause
 from specfleet_operator.runtimes.reading import Reading, ReplicaLoad, Traffic
 from tests.support.operator import IDLE, Fleet, pod
 
@@ -72,14 +73,23 @@ def test_without_a_level_cost_k_holds_and_fallback_still_works():
     assert fleet.run(3, pod(rate=0.05, cost=None)) == ["FallBack"]
 
 
-def test_a_collapse_falls_back_within_15_s_and_two_probes_bring_the_draft_back():
+@pytest.mark.parametrize(("rate", "trials", "probes"), [(0.75, 32, 1), (0.75, 16, 1), (0.5, 32, 2)])
+def test_a_collapse_falls_back_within_15_s_and_a_probe_or_two_bring_the_draft_back(rate, trials, probes):
     fleet = Fleet(speculation={"k": 8})
     fleet.run(12, pod(rate=0.8))
     assert fleet.run(3, pod(rate=0.1)) == ["FallBack"]
     assert fleet.run(20, pod(rate=0.1, trials=32), interval=10) == []
-    assert fleet.run(2, pod(rate=0.75, trials=32), interval=10) == ["Resume"]
-    assert fleet.k == 8
+    assert fleet.run(probes - 1, pod(rate=rate, trials=trials), interval=10) == []
+    assert fleet.run(1, pod(rate=rate, trials=trials), interval=10) == ["Resume"]
+    assert fleet.run(9, pod()) == []
+    assert fleet.k == 16
     assert fleet.probers("a") == []
+
+
+def test_one_good_probe_does_not_resume_unless_it_is_clear_of_a_high_threshold():
+    fleet = fallen_back(speculation={"fallbackBelow": 0.75})
+    assert fleet.run(1, pod(rate=0.88, trials=16)) == []
+    assert fleet.run(3, pod(rate=0.88, trials=16)) == ["Resume"]
 
 
 def test_acceptance_just_over_the_threshold_does_not_resume():
@@ -165,7 +175,7 @@ def reaching(share, k, steps=100):
 
 
 def test_k_rises_while_its_last_level_is_reached_although_a_chain_would_not_pay():
-    fleet = Fleet(speculation={"k": 2})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 2})
     for _ in range(12):
         fleet.run(1, pod(rate=0.6, cost=0.3, levels=reaching(0.7, fleet.k)))
     assert {change.action for change in fleet.changes} == {"RaiseK"}
@@ -174,16 +184,16 @@ def test_k_rises_while_its_last_level_is_reached_although_a_chain_would_not_pay(
 
 
 def test_k_does_not_rise_past_levels_that_the_engine_leaves_unused():
-    assert Fleet().run(50, pod(rate=0.9, levels=reaching(0.9, 2))) == []
+    assert Fleet(runtime="vLLM").run(50, pod(rate=0.9, levels=reaching(0.9, 2))) == []
 
 
 def test_k_falls_to_the_first_rare_level_and_not_to_the_chains():
-    fleet = Fleet(speculation={"k": 16})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 16})
     assert (fleet.run(8, pod(rate=0.5, cost=0.3, levels=reaching(0.5, 16))), fleet.k) == (["LowerK"], 6)
 
 
 def test_a_measured_k_rides_out_swings_of_load_but_follows_new_traffic():
-    fleet = Fleet(speculation={"k": 1})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 1})
     for _ in range(10):
         for deepest, cost in ((16, 0.05), (1, 0.5)):
             for _ in range(24):
@@ -199,7 +209,7 @@ def test_a_collapse_falls_back_in_two_passes_although_engines_then_only_probe():
 
 
 def test_no_gain_falls_back_until_a_lighter_load_promises_one():
-    fleet = Fleet(speculation={"k": 1})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 1})
     crowded = pod(rate=0.6, cost=0.8, gain=0.99)
     assert fleet.run(6, crowded) == []
     assert fleet.run(500, crowded) == ["FallBack"]
@@ -209,7 +219,7 @@ def test_no_gain_falls_back_until_a_lighter_load_promises_one():
 
 
 def test_a_prediction_that_keeps_proving_wrong_is_tried_ever_more_rarely():
-    fleet = Fleet(speculation={"k": 8})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 8})
     hours = []
     for _ in range(4):
         hours.append(fleet.run(720, pod(rate=0.8, gain=1)).count("Resume"))
@@ -221,37 +231,51 @@ SHORT = ReplicaLoad(0.97, 20, 5)
 
 
 @pytest.mark.parametrize(
-    "short",
-    [{"load": SHORT}, {"load": ReplicaLoad(0.6, 3, 1), "traffic": Traffic(5, preemptions=2)}],
-    ids=["full", "preempts"],
-)
-def test_a_kv_shortage_rests_the_draft_until_there_is_room(short):
-    fleet = Fleet(speculation={"k": 8})
-    assert fleet.run(4, pod(rate=0.8, gain=1.04, **short)) == ["FallBack"]
-    assert "needed the draft's KV" in fleet.changes[0].reason
-    assert fleet.run(100, pod(rate=0.8, load=ReplicaLoad(0.8, 20, 0))) == []
-    assert fleet.run(3, pod(rate=0.8, load=ReplicaLoad(0.5, 9, 0))) == ["Resume"]
-
-
-def test_kv_that_is_short_off_and_on_does_not_flap():
-    fleet = Fleet(speculation={"k": 8})
-    for _ in range(60):
-        fleet.run(6, pod(rate=0.8, gain=1.04, load=SHORT))
-        fleet.run(6, pod(rate=0.8, gain=1.04))
-    assert [change.action for change in fleet.changes] == ["FallBack", "Resume", "FallBack", "Resume", "FallBack"]
-
-
-@pytest.mark.parametrize(
-    ("spec", "pods"),
+    "crowd",
     [
-        ({}, [pod(rate=0.8, gain=1.1, load=SHORT)]),
-        ({}, [pod("a", rate=0.8, gain=1.04, load=SHORT), pod("b", rate=0.8, gain=1.04)]),
-        ({"fallbackBelow": 0}, [pod(rate=0.8, gain=1, load=SHORT)]),
+        {"gain": 1.04, "load": SHORT, "levels": reaching(0.8, 1)},
+        {"gain": 1.04, "load": ReplicaLoad(0.6, 3, 1), "traffic": Traffic(5, preemptions=2), "levels": (0,) * 32},
+        {"gain": 0.7, "levels": reaching(0.8, 2)},
     ],
-    ids=["it still gains", "one pod of two", "never"],
+    ids=["full", "preempts", "no gain"],
 )
-def test_a_kv_shortage_leaves_the_draft_at_work(spec, pods):
-    assert Fleet(speculation={"k": 8} | spec).run(50, *pods) == []
+def test_where_depth_is_free_a_crowd_leaves_k_at_max_k_for_the_requests_after_it(crowd):
+    fleet = Fleet()
+    assert (fleet.run(1, pod(rate=0.8, cost=0.8, **crowd)), fleet.k) == (["RaiseK"], 16)
+    assert fleet.run(300, pod(rate=0.8, cost=0.8, **crowd)) == []
+
+
+def test_a_cap_falls_only_after_ten_minutes_of_poor_acceptance_and_rises_in_one_pass():
+    fleet = Fleet()
+    fleet.run(12, pod(rate=0.9, levels=reaching(0.9, 16)))
+    poor = pod(rate=0.4, levels=reaching(0.4, 16))
+    assert fleet.run(120, poor) == []
+    assert (fleet.run(300, poor), fleet.k) == (["LowerK"], 7)  # 0.4 ^ 6 < 1% < 0.4 ^ 5
+    assert (fleet.run(1, pod(rate=0.9, levels=reaching(0.9, 7, steps=40))), fleet.k) == (["RaiseK"], 16)
+
+
+def test_a_cap_stays_up_for_the_few_requests_that_draft_deep():
+    fleet = Fleet(speculation={"k": 16})
+    mixed = tuple(map(sum, zip(reaching(0.3, 16), reaching(0.95, 16, steps=3), strict=True)))
+    assert fleet.run(300, pod(rate=0.45, levels=mixed)) == []
+
+
+@pytest.mark.parametrize(("deepest", "k"), [(0, 16), (3, 16), (32, 32)])
+def test_a_cap_stays_over_16_only_while_drafts_go_there(deepest, k):
+    fleet = Fleet(speculation={"k": 32, "maxK": 32})
+    fleet.run(6, pod(rate=0.95, levels=reaching(0.95, deepest)))
+    assert fleet.k == k
+    fleet.run(1, pod(rate=0.95, levels=reaching(0.95, k)))
+    assert fleet.k == 32
+
+
+@pytest.mark.parametrize("cause", [FallbackCause.KV, FallbackCause.NO_GAIN])
+@pytest.mark.parametrize(("rate", "k"), [(None, 16), (0.8, 16), (0.1, 0)])
+def test_a_fallback_of_an_older_release_ends_at_once_unless_acceptance_is_low(cause, rate, k):
+    fleet = Fleet()
+    fleet.state = fleet.state.replace(depth=fleet.state.depth.replace(k=0, rest=cause, turning=cause, relapses=5))
+    fleet.run(1, pod(rate=rate, cost=0.9, load=SHORT))
+    assert fleet.k == k
 
 
 @pytest.mark.parametrize(("then", "actions"), [(0.13, ["FallBack"]), (0.95, [])], ids=["collapse", "one bad reply"])
@@ -270,15 +294,8 @@ def test_a_deep_collapse_does_not_wait_for_a_full_sample_and_a_poor_first_reply_
     assert new.run(2, pod(rate=0.04, trials=25)) == []
 
 
-@pytest.mark.parametrize("target", [0.8, 0.9])
-def test_a_fleet_that_is_autoscaled_to_its_kv_target_leaves_kv_fallback(target):
-    fleet = Fleet(speculation={"k": 8}, autoscaling={"maxReplicas": 1, "kvUsageTarget": target})
-    assert fleet.run(4, pod(rate=0.8, gain=1.04, load=SHORT)) == ["FallBack"]
-    assert fleet.run(3, pod(rate=0.8, load=ReplicaLoad(target + 0.03, 20, 0))) == ["Resume"]
-
-
 def test_a_lasting_load_does_not_lower_a_measured_k_and_poorer_acceptance_does():
-    fleet = Fleet(speculation={"k": 1})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 1})
     for _ in range(12):
         fleet.run(1, pod(rate=0.7, cost=0.02, levels=reaching(0.9, fleet.k)))
     assert fleet.k == 16
@@ -287,7 +304,7 @@ def test_a_lasting_load_does_not_lower_a_measured_k_and_poorer_acceptance_does()
 
 
 def test_a_draft_that_never_gains_changes_k_at_most_once_in_ten_minutes():
-    fleet = Fleet(speculation={"k": 8})
+    fleet = Fleet(runtime="vLLM", speculation={"k": 8})
     passes = [index for index in range(1440) if fleet.run(1, pod(rate=0.8, gain=1))]
     assert min(later - earlier for earlier, later in pairwise(passes)) >= 120
 

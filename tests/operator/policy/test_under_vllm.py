@@ -101,11 +101,10 @@ def test_the_noise_of_sparse_trials_does_not_flap(chance, actions):
     assert sparse(Fleet(runtime="vLLM"), chance, passes=720) == actions
 
 
-@pytest.mark.parametrize(("runtime", "k"), [("Specfleet", 0), ("vLLM", 4)])
-def test_a_shortage_of_kv_is_a_cause_only_where_fallback_frees_some(runtime, k):
-    fleet = Fleet(runtime=runtime)
+def test_a_shortage_of_kv_is_no_cause_of_fallback():
+    fleet = Fleet(runtime="vLLM")
     fleet.run(6, pod(rate=0.6, cost=None, gain=1.03, load=ReplicaLoad(0.99, 30, 9)))
-    assert fleet.k == k
+    assert fleet.k == 4
 
 
 def test_a_change_of_runtime_is_a_rollout_that_forgets_what_was_measured():
