@@ -10,7 +10,7 @@ from specfleet_engine.kernels.forward_batch import ForwardBatch
 _TIMED_SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _COMPUTE_BOUND_RATIO = 2.5
 """Once a pass takes this many times as long as the smallest, it is compute-bound, and time grows linearly."""
-_GLOBAL_LEARNING_RATE = 0.1
+_GLOBAL_LEARNING_RATE = 0.2
 _NEARBY_LEARNING_RATE = 0.08
 _LOCAL_LEARNING_RATE = 0.04
 
@@ -53,6 +53,8 @@ class CostCurve:
         self._pair_s = pair_share * seconds[-1] / sizes[-1]
         self.slowdown = 1.0
         """How much slower the machine is now than when it was timed."""
+        self._recent_rates: list[float] = []
+        """The mean of `_learning_rates` over the passes from which `slowdown` was learnt."""
 
     @classmethod
     def timed(cls, time_pass: Callable[[int], float], max_tokens: int, *shares: float, knee: int = 16) -> "CostCurve":
@@ -77,20 +79,29 @@ class CostCurve:
         return self.slowdown * (matmul_s + self._key_s * size.keys + self._pair_s * size.pairs)
 
     def observe(self, size: PassSize, seconds: float) -> None:
-        """Corrects the curve by a real pass, at three scales.
+        """Corrects the curve by a real pass.
 
-        All sizes move, since a busy machine slows them alike. Nearby sizes move further, since memory or arithmetic
-        alone may have slowed. The two timed sizes around this one move furthest.
+        All sizes move, since a busy machine slows them alike. The curve's shape moves only as far as this pass differs
+        in size from the recent ones, since passes of one size say nothing of it. Otherwise a machine that slowed down
+        during a run of large passes would make small ones look cheap.
         """
         ratio = min(max(seconds / self.seconds(size), 0.5), 2)
         self.slowdown *= ratio**_GLOBAL_LEARNING_RATE
-        for index, tokens in enumerate(self.sizes):
-            nearness = min(tokens / size.tokens, size.tokens / tokens) ** 2
-            self._seconds[index] *= ratio ** (_NEARBY_LEARNING_RATE * nearness)
-        index, fraction = self._locate(size.tokens)
+        rates = self._learning_rates(size.tokens)
+        self._recent_rates = self._recent_rates or list(rates)
+        for index, rate in enumerate(rates):
+            novelty = rate - self._recent_rates[index]
+            self._seconds[index] *= ratio**novelty
+            self._recent_rates[index] += _GLOBAL_LEARNING_RATE * novelty
+
+    def _learning_rates(self, tokens: int) -> list[float]:
+        """How much each timed size learns from a pass of `tokens`: more if it is near, and most the two around it."""
+        rates = [_NEARBY_LEARNING_RATE * min(timed / tokens, tokens / timed) ** 2 for timed in self.sizes]
+        index, fraction = self._locate(tokens)
         fraction = min(fraction, 1)
-        self._seconds[index] *= ratio ** (_LOCAL_LEARNING_RATE * (1 - fraction))
-        self._seconds[index + 1] *= ratio ** (_LOCAL_LEARNING_RATE * fraction)
+        rates[index] += _LOCAL_LEARNING_RATE * (1 - fraction)
+        rates[index + 1] += _LOCAL_LEARNING_RATE * fraction
+        return rates
 
     def _locate(self, tokens: int) -> tuple[int, float]:
         """The index of the timed size below `tokens`, and how far they are towards the next. Over 1 is off the end."""

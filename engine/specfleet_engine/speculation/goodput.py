@@ -18,7 +18,7 @@ class DecodeTiming(NamedTuple):
     tokens_per_sequence: float
     plain_pass: PassSize
     plain_step_s: float
-    """An estimate, unless the step had no drafts."""
+    """The measured time of verifying, scaled by the cost curve to `plain_pass`. So it shares the machine's noise."""
 
 
 class GoodputTracker:
@@ -44,14 +44,17 @@ class GoodputTracker:
         if len(outputs) != sum(batch.scheduled_tokens.values()):
             return None
         plain_pass = _plain_pass([*batch.scheduled_tokens, *batch.deferred])
-        speculated = batch.deferred or any(tree.num_drafts for tree in trees.values())
+        plain_pass_s = self._costs.seconds(plain_pass)
         timing = DecodeTiming(
             step_s=propose_s + verify_s,
             tokens_per_sequence=sum(len(chunk.token_ids) for chunk in outputs.values()) / plain_pass.tokens,
             plain_pass=plain_pass,
-            plain_step_s=self._costs.seconds(plain_pass) if speculated else verify_s,
+            plain_step_s=verify_s * plain_pass_s / self._costs.seconds(_tree_pass(trees)),
         )
-        self._relative_step_time += _SMOOTHING * (timing.step_s / timing.plain_step_s - self._relative_step_time)
+        # The sizer multiplies the speed-up by the curve's plain rate, so it is taken against the curve.
+        speculated = batch.deferred or any(tree.num_drafts for tree in trees.values())
+        relative_step_time = timing.step_s / (plain_pass_s if speculated else verify_s)
+        self._relative_step_time += _SMOOTHING * (relative_step_time - self._relative_step_time)
         self._tokens_per_sequence += _SMOOTHING * (timing.tokens_per_sequence - self._tokens_per_sequence)
         return timing
 
@@ -78,6 +81,15 @@ class GoodputTracker:
         plain_tokens = 1 + min(propose_s / plain_s, _MAX_PROPOSING_STEPS) + (with_drafts_s - without_drafts_s) / plain_s
         for sequence, tokens in emitted.items():
             sequence.lag_tokens += plain_tokens - tokens
+
+
+def _tree_pass(trees: DraftTrees) -> PassSize:
+    """The pass that verifies these trees."""
+    return PassSize(
+        tokens=sum(len(tree.tokens) for tree in trees.values()),
+        keys=sum(sequence.slots for sequence in trees),
+        pairs=sum(sequence.slots * len(tree.tokens) for sequence, tree in trees.items()),
+    )
 
 
 def _plain_pass(sequences: list[Sequence]) -> PassSize:

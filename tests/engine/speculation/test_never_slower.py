@@ -159,6 +159,15 @@ def test_probes_on_long_prompts_with_short_replies_stay_cheap_and_show_in_the_sp
     assert stats.decode_seconds - stats.plain_seconds == pytest.approx(seconds - plain_s)
 
 
+def test_the_reported_speedup_is_the_true_one_on_a_machine_that_has_slowed_since_it_was_timed(charged, simulate):
+    (batch,) = traffic(1, 1, 20, max_tokens=48)
+    plain_s = simulate("draft", [batch], PLAIN)[1].decode_seconds
+    engine = charged("draft")
+    engine.runner.costs.slowdown = 0.5  # the clock goes on charging the full time
+    run(engine, batch, fixed(4))
+    assert engine.stats.plain_seconds == pytest.approx(plain_s)
+
+
 def test_idle_time_pays_for_no_probe(simulate):
     batches = traffic(20, 1, 800, max_tokens=2)
     seconds, stats = simulate("useless_draft", batches, adaptive(0, probe=True, lookup=False), idle_s=120)

@@ -105,6 +105,14 @@ def test_a_cost_curve_follows_what_passes_really_take():
     assert [curve.seconds(PassSize(size, 0, 0)) for size in (1, 16)] == pytest.approx([0.1, 0.2], rel=0.02)
 
 
+def test_a_machine_that_slows_during_large_passes_is_taken_to_slow_small_ones_too():
+    curve = CostCurve([1, 8, 16], [0.08, 0.09, 0.1])
+    for slowdown in (1, 2, 1.3):
+        for tokens, seconds in [(8, 0.09), (16, 0.1)] * 20:
+            curve.observe(PassSize(tokens, 0, 0), slowdown * seconds)
+        assert curve.seconds(PassSize(1, 0, 0)) == pytest.approx(slowdown * 0.08, rel=0.02)
+
+
 @pytest.mark.parametrize(("probability", "drafts"), [(0.8, True), (0.99, False)])
 def test_only_a_nearly_certain_token_of_another_proposer_spares_the_draft(tiny, probability, drafts):
     engine = assume_costs(build(tiny.target, tiny.draft), draft_s=0.025)
