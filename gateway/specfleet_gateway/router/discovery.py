@@ -30,8 +30,8 @@ _RETRY_S = 1
 _POLL_S = 3
 """How often the Deployment is read while no pod is ready. No event tells of a new model when there is no pod."""
 _ENGINE_CONTAINER = "engine"
-_PLAIN_SUFFIX = "-plain"
-"""Ends the name of a resource's second Deployment, whose pods run without the draft."""
+_FURTHER_SUFFIXES = ("-plain", "-trial")
+"""These end the names of a resource's further Deployments: of pods without the draft, and with a draft on trial."""
 _TRANSIENT_ERRORS = (
     aiohttp.ClientError,
     TimeoutError,
@@ -173,8 +173,9 @@ class Discovery:
         replica_set = await self._find(f"{self._apps_path}/replicasets/{owner['name']}")
         if not replica_set:
             return False
-        is_plain = controller_of(replica_set).get("name") == self._name + _PLAIN_SUFFIX
-        deployment = await self._find_deployment(_PLAIN_SUFFIX if is_plain else "")
+        deployment_name = controller_of(replica_set).get("name")
+        suffix = next((each for each in _FURTHER_SUFFIXES if deployment_name == self._name + each), "")
+        deployment = await self._find_deployment(suffix)
         if not (deployment and is_owner_chain(pod, replica_set, deployment)):
             return False
         self._owned_replica_sets.add(owner["uid"])

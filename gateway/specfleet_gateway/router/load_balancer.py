@@ -35,7 +35,7 @@ _RECENT_CONVERSATIONS = 512
 _FAIR_SHARE_RATIO = 0.5
 """There, a prefix is common once it has more than this share of the conversations that one replica should have."""
 _PROBE_SHARE = 0.25
-"""While the draft is unloaded, the replica that still has it gets at least this much of an even share of requests."""
+"""The replicas that have one draft together get at least this much of one replica's even share of requests."""
 
 
 class LoadBalancer(Protocol):
@@ -112,25 +112,25 @@ class HashingBalancer:
     is common if conversations_with_it > max(_COMMON_PREFIX_FORKS, _FAIR_SHARE_RATIO * conversations / replicas).
     Gateways that see like traffic find the same key, and so the same home, and the same next one when that is full.
 
-    A few conversations may all have their homes on replicas without the draft. The one that has it then gets a request
-    now and then, or the operator would never see the draft recover.
+    All prompts may have their homes on a few replicas, as when they differ only after their last hash. Each draft that
+    the others have then gets a request now and then, or the operator could neither see one recover nor compare two.
     """
 
     def __init__(self) -> None:
         self._conversations: OrderedDict[int, list[int]] = OrderedDict()
         """The digests of each recent conversation's latest prompt, by the last of them, oldest first."""
         self._conversations_with: Counter[int] = Counter()
-        self._requests_since_draft = 0
-        """The requests since one last went to a replica with a draft."""
+        self._requests = 0
+        self._last_request: Counter[str] = Counter()
+        """By draft: the number of the last request that went to a replica with it."""
 
     def choose(self, replicas: Sequence[_R], hashes: PrefixHashes) -> _R:
         candidates = _candidates(replicas)
-        self._requests_since_draft += 1
-        if self._requests_since_draft * _PROBE_SHARE >= len(replicas):
-            candidates = [replica for replica in candidates if replica.has_draft] or candidates
-        chosen = self._home(candidates, hashes, fleet_size=len(replicas))
-        if chosen.has_draft:
-            self._requests_since_draft = 0
+        self._requests += 1
+        overdue = self._requests - len(replicas) / _PROBE_SHARE
+        starved = [replica for replica in candidates if replica.draft and self._last_request[replica.draft] <= overdue]
+        chosen = self._home(starved or candidates, hashes, fleet_size=len(replicas))
+        self._last_request[chosen.draft] = self._requests
         return chosen
 
     def _home(self, candidates: Sequence[_R], hashes: PrefixHashes, fleet_size: int) -> _R:

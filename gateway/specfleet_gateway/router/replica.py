@@ -49,8 +49,8 @@ class Replica(ABC):
         """This gateway's requests on the engine."""
         self.model = ""
         """The model that its pod is to serve, if that is known."""
-        self.has_draft = False
-        """Over HTTP: whether it has a draft model loaded."""
+        self.draft = ""
+        """Over HTTP: the labels that name the draft model which it has loaded, if it has one."""
         self.terminating = False
         """Set when its pod is deleted, which is seconds before the engine drains."""
         self._other_requests = 0

@@ -17,7 +17,7 @@ SYSTEM = {"role": "system", "content": "Be helpful. " * 300}
 
 def idle_replicas(count):
     return [
-        SimpleNamespace(name=f"pod-{number}", load=0, has_draft=False, report=pb.Report()) for number in range(count)
+        SimpleNamespace(name=f"pod-{number}", load=0, draft="", report=pb.Report()) for number in range(count)
     ]
 
 
@@ -94,10 +94,22 @@ async def test_the_only_replica_with_the_draft_gets_some_requests_that_have_anot
         await front.http.post("/v1/completions", json=body)
         probe, home = sorted(engines, key=lambda engine: len(engine.requests))
         probe.draft = "org/small"
-        await until(lambda: front.fleet.replicas[probe.address].has_draft)
+        await until(lambda: front.fleet.replicas[probe.address].draft)
         for _ in range(15):
             await front.http.post("/v1/completions", json=body)
         assert (len(probe.requests), len(home.requests)) == (2, 14)
+
+
+async def test_a_draft_on_trial_and_its_control_both_get_requests_that_have_one_home():
+    async with proxy(HashingBalancer()) as front:
+        engines = [await front.add() for _ in range(2)]
+        for engine, version in zip(engines, ("v1", "v2"), strict=True):
+            engine.draft = f"org/small-{version}"
+        await until(lambda: all(replica.draft for replica in front.fleet.replicas.values()))
+        for question in range(16):
+            body = {"messages": [SYSTEM, {"role": "user", "content": f"Why {question}?"}]}
+            await front.http.post("/v1/chat/completions", json=body)
+        assert sorted(len(engine.requests) for engine in engines) == [2, 14]
 
 
 async def test_in_a_rollout_a_request_finds_its_model_and_a_long_enough_context():

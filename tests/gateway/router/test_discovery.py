@@ -137,15 +137,16 @@ async def test_without_pods_the_model_is_the_deployments_and_follows_it(api):
     assert (await api.next_change(), api.model) == ({}, "org/third")
 
 
-async def test_a_vllm_pod_of_the_deployment_without_the_draft_is_an_engine_if_the_resource_owns_that(api):
-    api.owners["unloaded"] = owned("unloaded", "Deployment", "chat-plain", "chat-plain-uid")
-    plain = pod("b", "unloaded", labels={RUNTIME_LABEL: "vllm"})
-    plain["spec"] = {"containers": [{"name": ENGINE, "args": ["org/a$$b", "--dtype=float32"]}]}
-    api.owners["chat-plain"] = owned("chat-plain", KIND, "chat-plain", "another-uid")
-    api.lines.put_nowait(event("ADDED", plain))
+@pytest.mark.parametrize("name", ["chat-plain", "chat-trial"])
+async def test_a_vllm_pod_of_a_further_deployment_is_an_engine_if_the_resource_owns_that(api, name):
+    api.owners["further"] = owned("further", "Deployment", name, f"{name}-uid")
+    further = pod("b", "further", labels={RUNTIME_LABEL: "vllm"})
+    further["spec"] = {"containers": [{"name": ENGINE, "args": ["org/a$$b", "--dtype=float32"]}]}
+    api.owners[name] = owned(name, KIND, name, "another-uid")
+    api.lines.put_nowait(event("ADDED", further))
     assert (await api.next_change()).keys() == {"a"}
-    api.owners["chat-plain"] = owned("chat-plain", KIND, "chat", "resource-uid")
-    api.lines.put_nowait(event("MODIFIED", plain))
+    api.owners[name] = owned(name, KIND, "chat", "resource-uid")
+    api.lines.put_nowait(event("MODIFIED", further))
     assert (await api.next_change())["b"].model == "org/a$b"
 
 

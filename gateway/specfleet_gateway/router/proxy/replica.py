@@ -26,6 +26,7 @@ _KEEP_ALIVE_S = 2
 _TCP_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 """A connection to a node that has gone gets no reset. These end it after 25 s."""
 _LOAD_METRICS = (metrics.RUNNING, metrics.WAITING, metrics.KV_USAGE)
+_DRAFT_SAMPLE = re.compile(rf"\n{metrics.DRAFT}{{(.*)}}")
 _LOAD_SAMPLE = re.compile(rf"\n({'|'.join(_LOAD_METRICS)})(?:\{{.*\}})? ([0-9][0-9.e+-]*)")
 """Prometheus's own parser would take a hundred times as long over vLLM's page."""
 
@@ -124,7 +125,8 @@ class HttpReplica(Replica):
             self._models_due = time.monotonic() + _MODELS_S
         async with self._get("/metrics") as response:
             page = "\n" + await response.text(errors="replace")
-        self.has_draft = f"\n{metrics.DRAFT}{{" in page
+        draft = _DRAFT_SAMPLE.search(page)
+        self.draft = draft[1] if draft else ""
         samples = _LOAD_SAMPLE.findall(page)
         running, waiting, kv_usage = (
             [float(value) for name, value in samples if name == metric] for metric in _LOAD_METRICS
