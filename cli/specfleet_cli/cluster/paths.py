@@ -66,6 +66,11 @@ class ClusterPaths:
         return self.state / "vllm-env"
 
     @property
+    def volumes(self) -> Path:
+        """Holds a folder for each PersistentVolume that the cluster has provisioned."""
+        return self.state / "volumes"
+
+    @property
     def monitoring(self) -> Path:
         """The configuration and data of Prometheus and Alertmanager."""
         return self.state / "monitoring"

@@ -1,4 +1,4 @@
-"""The agent's process: registers the node, and runs the pods that are bound to it."""
+"""The agent's process: registers the node, runs the pods that are bound to it, and provisions volumes."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ from specfleet_cli.cluster.agent.environment import host_environment
 from specfleet_cli.cluster.agent.logs import serve_logs
 from specfleet_cli.cluster.agent.node import NODE, Addresses, host_gpus, keep_registered
 from specfleet_cli.cluster.agent.pod import PodWorker
+from specfleet_cli.cluster.agent.provisioner import keep_provisioning
 from specfleet_cli.cluster.agent.sandbox import Host, Sandbox
 from specfleet_cli.cluster.credentials import admin_tls
 from specfleet_cli.cluster.paths import ClusterPaths
@@ -85,6 +86,7 @@ async def _run(layout: ClusterPaths, server: str, gpus: int, owner: str | None) 
         kubelet_port = await serve_logs(layout, agent.workers)
         group.create_task(keep_registered(host.api, agent.addresses, gpus, kubelet_port))
         group.create_task(agent.watch_pods())
+        group.create_task(keep_provisioning(host.api, layout.volumes))
         while not terminated.is_set() and (owner is None or live_pid(owner)):
             await asyncio.sleep(0.2)
         for task in asyncio.all_tasks() - {asyncio.current_task()}:

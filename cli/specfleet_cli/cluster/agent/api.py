@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -60,7 +60,7 @@ class Api:
                 log.warning("%s %s will be tried again: %r", method, path, error)
                 await asyncio.sleep(1)
 
-    async def watch(self, path: str, resource_version: str) -> AsyncIterator[Json]:
+    async def watch(self, path: str, resource_version: str) -> AsyncGenerator[Json, None]:
         """Yields events until the watch ends or breaks, after which the caller lists again."""
 
         async def connect(**_: Any) -> aiohttp.ClientResponse:

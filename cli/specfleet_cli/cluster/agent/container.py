@@ -16,7 +16,7 @@ from specfleet_cli.cluster.agent.environment import ConfigError, combine, declar
 from specfleet_cli.cluster.agent.probes import HandlerRunner
 from specfleet_cli.cluster.agent.sandbox import Sandbox
 from specfleet_cli.cluster.agent.volumes import mounted_folders, relocate
-from specfleet_cli.cluster.paths import tail
+from specfleet_cli.cluster.paths import tail, write_private
 from specfleet_cli.cluster.processes import POD_PREFIX
 
 _FIRST_BACKOFF_S = 2
@@ -24,9 +24,11 @@ _FIRST_BACKOFF_S = 2
 _MAX_BACKOFF_S = 60
 _STABLE_AFTER_S = 120
 """A run that lasts this long resets the back-off."""
-_MESSAGE_LINES = 80
-"""The most lines of the log that a termination message holds, as under the kubelet."""
-_MESSAGE_BYTES = 2048
+_MESSAGE_BYTES = 4096
+"""The most that a termination message holds of the end of the container's file, as under the kubelet."""
+_LOG_MESSAGE_LINES = 80
+"""The most lines of the log that a termination message holds when that file is empty."""
+_LOG_MESSAGE_BYTES = 2048
 """The most bytes of the log that it holds."""
 log = logging.getLogger(__name__)
 
@@ -51,9 +53,19 @@ class Container:
         }
         self._sandbox = sandbox
         self._spec = spec
+        self._message_file = sandbox.home / "termination-messages" / self.name
 
     def set_waiting(self, reason: str, message: str) -> None:
         self._update_status(state={"waiting": {"reason": reason, "message": message}})
+
+    def mark_terminated(self) -> None:
+        """Gives a final state to a container whose pod was deleted while it waited, as the kubelet does.
+
+        Without it the pod reaches no final phase, and a Job that waits for one never releases the pod.
+        """
+        if "terminated" not in self.status["state"]:
+            never_ran = {"terminated": {"exitCode": 128 + signal.SIGKILL, "reason": "ContainerStatusUnknown"}}
+            self._update_status(state=self.status.get("lastState", never_ran))
 
     async def run(self) -> None:
         """Runs and restarts the process until the pod is deleted, or its restart policy asks for no further run."""
@@ -102,6 +114,8 @@ class Container:
             except (ConfigError, ApiError) as error:
                 self.set_waiting("CreateContainerConfigError", str(error))
                 await asyncio.sleep(1)
+        write_private(self._message_file, "")
+        folders[Path(spec["terminationMessagePath"])] = self._message_file
         env = combine(inherited, declared, sandbox.pod, spec)
         env |= {name: relocate(value, folders) for name, value in declared.items() if env[name] != inherited.get(name)}
         env |= sandbox.fixed_environment
@@ -136,9 +150,17 @@ class Container:
         self.pid = None
         sandbox.host.processes.forget(record)
         terminated = _terminated_state(running, exit_code, "Error" if exit_code else "Completed")
-        if exit_code and self._spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
-            terminated["message"] = tail(self.log, _MESSAGE_LINES, self.log_offsets[-1], _MESSAGE_BYTES)
+        message = self._termination_message(exit_code)
+        if message:
+            terminated["message"] = message
         return terminated
+
+    def _termination_message(self, exit_code: int) -> str:
+        """The end of what the last run wrote to its `terminationMessagePath`, or else of its log if the spec asks."""
+        message = tail(self._message_file, lines=_MESSAGE_BYTES, limit_bytes=_MESSAGE_BYTES)
+        if not message and exit_code and self._spec["terminationMessagePolicy"] == "FallbackToLogsOnError":
+            return tail(self.log, _LOG_MESSAGE_LINES, self.log_offsets[-1], _LOG_MESSAGE_BYTES)
+        return message
 
     async def _supervise(self, child: subprocess.Popen[bytes], runner: HandlerRunner) -> None:
         """Probes the process, and ends it when it is unhealthy or its pod is deleted."""

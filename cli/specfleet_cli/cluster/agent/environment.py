@@ -13,7 +13,7 @@ from specfleet_cli.cluster.paths import ClusterPaths
 from specfleet_cli.third_party.cache import user_cache
 
 _INHERITED = re.compile(
-    r"HF_.*|SSL_CERT_.*|.*_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH|(?i:(https?|all)_proxy)"
+    r"HF_.*|SSL_CERT_.*|(?!AWS_).*_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH|(?i:(https?|all)_proxy)"
     r"|LANG|LC_.*|TZ|TMPDIR|CC|LD_LIBRARY_PATH|CUDA_.*|OMP_NUM_THREADS"
 )
 """The host's variables that pods inherit: those for the model hub, TLS, proxies, the locale and the hardware."""

@@ -60,6 +60,8 @@ class PodWorker:
             reporting.cancel()
             token_renewal.cancel()
         shutil.rmtree(sandbox.home, ignore_errors=True)
+        for container in self.containers:
+            container.mark_terminated()
         await self._report()
         with suppress(ApiError):  # It is gone already.
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": sandbox.uid}}
