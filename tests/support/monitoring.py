@@ -90,7 +90,8 @@ def empty_queries(cluster, namespace):
             legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
             if not any(math.isfinite(float(s["value"][1])) and legend <= s["metric"].keys() for s in found):
                 empty.append(target["expr"])
-    return [expr for expr in empty if "DCGM_" not in expr]  # test_rules.py gives those their series
+    # These need a GPU or a draft that learns, so test_rules.py gives them their series.
+    return [expr for expr in empty if not re.search("DCGM_|specfleet_deployment_draft_|specfleet_capture", expr)]
 
 
 def define(cluster, group, version, kind, plural, fields):

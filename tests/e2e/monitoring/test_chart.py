@@ -34,7 +34,8 @@ def test_vllm_exports_what_the_rules_and_the_dashboard_use_but_for_features_that
     used = set(re.findall(r"\b(?:vllm:|specfleet_(?!deployment_|operator_|action))\w+", queries))
     exported = set(re.findall(r"(?m)^[\w:]+", (ROOT / "tests/fixtures/vllm/draft-busy.prom").read_text()))
     host_tier = {metrics.TIER_USAGE, metrics.SWAPPED_OUT, metrics.SWAPPED_IN}
-    assert used - exported == host_tier | {metrics.EVICTED_TOKENS, metrics.COMPACTION_SECONDS}
+    capture = {metrics.CAPTURED_TOKENS, metrics.CAPTURE_LOST_TOKENS}  # The recorded pod did not capture.
+    assert used - exported - capture == host_tier | {metrics.EVICTED_TOKENS, metrics.COMPACTION_SECONDS}
 
 
 def test_each_namespace_gets_a_route_to_the_one_operator():

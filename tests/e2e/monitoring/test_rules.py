@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from specfleet_api import metrics
 from specfleet_cli.cluster.monitoring import configuration
 from tests.support.monitoring import EVERYTHING, dashboard, promtool, render
 from tests.support.paths import ROOT
@@ -225,6 +226,34 @@ def test_the_dashboard_finds_a_resources_gpus(run, name):
             gpu(labels, **fields) | gpu(labels, "another", **fields),
             promql_expr_test=[{"expr": expr, "eval_time": "1m", "exp_samples": found}],
         )
+
+
+def test_the_dashboard_shows_what_a_resource_has_learned(run):
+    series = {}
+    for of, scale in ((CHAT, 1), (CHAT.replace("chat", "another"), 2)):
+        for pod in ("a", "b"):  # two engines, and two operators during a change of leader
+            labels = f'{of}, pod="{pod}"'
+            series[f"specfleet_deployment_draft_version{{{labels}}}"] = f"{scale}x4"
+            series[f"{metrics.CAPTURED_TOKENS}{{{labels}}}"] = "0+300x4"
+            series[f"{metrics.CAPTURE_LOST_TOKENS}{{{labels}}}"] = "0+30x4"
+            for version, acceptance, speedup in ((0, 0.25, 1.5), (1, 0.5, 2)):
+                of_version = f'{{{labels}, version="{version}"}}'
+                series[f"specfleet_deployment_draft_acceptance{of_version}"] = f"{acceptance * scale}x4"
+                series[f"specfleet_deployment_draft_speedup{of_version}"] = f"{speedup * scale}x4"
+    expected = {
+        "Draft version": [{"{}": 1}],
+        "Acceptance by version": [{'{version="0"}': 0.25, '{version="1"}': 0.5}],
+        "Speed-up by version": [{'{version="0"}': 1.5, '{version="1"}': 2}],
+        "Captured tokens a second": [{"{}": 20}, {"{}": 2}],
+    }
+    panels = {panel["title"]: panel for panel in dashboard()["panels"]}
+    checks = []
+    for title, results in expected.items():
+        for target, result in zip(panels[title]["targets"], results, strict=True):
+            expr = target["expr"].replace("$namespace", "team").replace("$speculativedeployment", "chat")
+            samples = [{"labels": labels, "value": value} for labels, value in result.items()]
+            checks.append({"expr": expr.replace("$__rate_interval", "1m"), "eval_time": "2m", "exp_samples": samples})
+    run(series, promql_expr_test=checks)
 
 
 def test_no_ready_replica_fires_only_when_one_is_wanted(check):
