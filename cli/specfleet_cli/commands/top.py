@@ -20,11 +20,12 @@ def command(
     interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between reads.")] = 2,
     decisions: Annotated[int, typer.Option(min=0, help="How many of the last decisions to show.")] = 10,
 ) -> None:
-    """Show K, acceptance, speed-up, KV usage, replicas and the last decisions, live."""
+    """Show K, acceptance, speed-up, KV usage, replicas, learning and the last decisions, live."""
     from rich.console import Console
 
-    from specfleet_cli.top import screen, view
+    from specfleet_cli.top import screen
     from specfleet_cli.top.source import Source, TopError
+    from specfleet_cli.top.table import plain
 
     if not interval > 0:
         raise typer.BadParameter(f"{interval} is not a number of seconds", param_hint="--interval")
@@ -45,7 +46,7 @@ def command(
         else:
             screen.live(console, source, decisions, interval)
     except TopError as error:
-        fail(view.plain(str(error)))
+        fail(plain(str(error)))
 
 
 def plugin() -> None:

@@ -16,6 +16,7 @@ from rich.text import Text
 from specfleet_api.resource import KIND
 from specfleet_cli.top import view
 from specfleet_cli.top.source import Source, TopError
+from specfleet_cli.top.table import plain
 
 
 def once(console: Console, source: Source, decisions: int) -> None:
@@ -40,7 +41,7 @@ def live(console: Console, source: Source, decisions: int, interval_s: float) ->
     with suppress(KeyboardInterrupt), _keys() as quits, Live(console=console, screen=True, auto_refresh=False) as shown:
         while True:
             head = [Text(f"specfleet top: read at {read_at:%H:%M:%S}, every {interval_s:g} s; q quits", "dim")]
-            head.append(view.plain(f"Out of date: {problem}" if problem else "", "bold red"))
+            head.append(plain(f"Out of date: {problem}" if problem else "", "bold red"))
             height = console.height - len(head)
             body = view.lines(resources, datetime.now(UTC), source.all_namespaces, decisions, height=height)
             page = Text("\n", no_wrap=True, overflow="ellipsis")
@@ -59,7 +60,7 @@ def _none_found(source: Source) -> Text:
     if source.all_namespaces:
         return Text(f"No {KIND} found.")
     where = f"the namespace {source.namespace}" if source.namespace else "the context's namespace"
-    return view.plain(f"No {KIND} found in {where}; -A looks in all.")
+    return plain(f"No {KIND} found in {where}; -A looks in all.")
 
 
 @contextmanager

@@ -7,9 +7,10 @@ from rich.text import Text
 
 from specfleet_api.resource import Control
 from specfleet_api.status import Condition
+from specfleet_cli.top import learning
 from specfleet_cli.top.source import Resource
+from specfleet_cli.top.table import UNKNOWN, name_titles, names, number, plain, section, table
 
-_UNKNOWN = "-"
 _STYLES = {"Ready": "green", "Stalled": "bold red"}
 _ABNORMAL = {
     "Stalled": "True",
@@ -20,40 +21,43 @@ _ABNORMAL = {
 }
 
 
-def plain(text: str, style: str = "") -> Text:
-    """Makes text safe for one line of a terminal, with control characters escaped.
-
-    Whoever can write a resource chooses some of the words that are shown.
-    """
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split())), style)
-
-
 def lines(
     resources: Sequence[Resource], now: datetime, namespaces: bool, decisions: int, height: int | None = None
 ) -> list[Text]:
-    """The whole view: a table of figures, notes on what is abnormal, and the last decisions.
+    """The whole view: a table of figures, notes on what is abnormal, learning, and the last decisions.
 
-    Where `height` is too little for all, the resources that are not simply Ready come first.
+    Where `height` is too little for all, the resources that are not simply Ready come first, and learning comes last.
     """
     notes = _notes(resources, now, namespaces)
+    progress = learning.progress(resources, namespaces)
+    versions = learning.versions(resources, namespaces)
     recent = _decisions(resources, now, namespaces, decisions)
     if height is None:
-        table = _figures(resources, namespaces)
+        figures = _figures(resources, namespaces)
     else:
         spare = height - len(resources) - 1
         notes = _cut(notes, max(height // 4, spare - len(recent)))
-        recent = recent[: max(height // 3, spare - len(notes))]
-        room = height - len(notes) - len(recent)
+        spare -= len(notes)
+        learning_room = spare - min(len(recent), height // 3)
+        progress = _cut_or_drop(progress, learning_room)
+        versions = _cut_or_drop(versions, learning_room - len(progress))
+        recent = recent[: max(height // 3, spare - len(progress) - len(versions))]
+        room = height - len(notes) - len(progress) - len(versions) - len(recent)
         if len(resources) >= room:
             resources = sorted(resources, key=lambda each: _state(each) == "Ready")
-        table = _cut(_figures(resources, namespaces), room)
-    return [*table, *notes, *recent]
+        figures = _cut(_figures(resources, namespaces), room)
+    return [*figures, *notes, *progress, *versions, *recent]
 
 
-def _cut(section: list[Text], room: int) -> list[Text]:
+def _cut(rows: list[Text], room: int) -> list[Text]:
     """Shortens a section to `room` lines, of which the last counts those left out."""
     kept = max(room - 1, 0)
-    return section if len(section) <= room else [*section[:kept], Text(f"and {len(section) - kept} more", "dim")]
+    return rows if len(rows) <= room else [*rows[:kept], Text(f"and {len(rows) - kept} more", "dim")]
+
+
+def _cut_or_drop(rows: list[Text], room: int) -> list[Text]:
+    """Shortens a section, or leaves it out if only its blank line, its titles and the count would remain."""
+    return _cut(rows, room) if len(rows) <= room or room > 3 else []
 
 
 def _figures(resources: Sequence[Resource], namespaces: bool) -> list[Text]:
@@ -63,18 +67,14 @@ def _figures(resources: Sequence[Resource], namespaces: bool) -> list[Text]:
         speculation = resource.status.speculation
         state = _state(resource)
         figures = [
-            _UNKNOWN if status.replicas is None else f"{status.ready_replicas or 0}/{status.replicas}",
-            _number(speculation.k if speculation else None, "{}"),
-            _number(speculation.acceptance_rate if speculation else None, "{:.2f}"),
-            _number(speculation.speedup if speculation else None, "{:.2f}x"),
-            _number(status.kv_usage, "{:.0%}"),
+            UNKNOWN if status.replicas is None else f"{status.ready_replicas or 0}/{status.replicas}",
+            number(speculation.k if speculation else None, "{}"),
+            number(speculation.acceptance_rate if speculation else None, "{:.2f}"),
+            number(speculation.speedup if speculation else None, "{:.2f}x"),
+            number(status.kv_usage, "{:.0%}"),
         ]
-        rows.append([*_names(resource, namespaces), plain(state, _STYLES.get(state, "yellow")), *map(Text, figures)])
-    return _table([*_name_titles(namespaces), "STATE", "REPLICAS", "K", "ACCEPTANCE", "SPEEDUP", "KV"], rows)
-
-
-def _number(value: float | None, form: str) -> str:
-    return _UNKNOWN if value is None else form.format(value)
+        rows.append([*names(resource, namespaces), plain(state, _STYLES.get(state, "yellow")), *map(Text, figures)])
+    return table([*name_titles(namespaces), "STATE", "REPLICAS", "K", "ACCEPTANCE", "SPEEDUP", "KV"], rows)
 
 
 def _condition(resource: Resource, kind: str, status: str) -> Condition | None:
@@ -110,18 +110,18 @@ def _notes(resources: Sequence[Resource], now: datetime, namespaces: bool) -> li
         firing = (alert for alert in resource.status.alerts or () if alert.firing(now.timestamp()))
         found += [("Alert", f"{alert.name} asks for {alert.action}") for alert in firing]
         for reason, message in dict.fromkeys(found):
-            rows.append([*_names(resource, namespaces), plain(reason, "yellow"), plain(message)])
-    return [Text(), *_table([*_name_titles(namespaces), "NOTE", "MESSAGE"], rows)] if rows else []
+            rows.append([*names(resource, namespaces), plain(reason, "yellow"), plain(message)])
+    return section([*name_titles(namespaces), "NOTE", "MESSAGE"], rows)
 
 
 def _decisions(resources: Sequence[Resource], now: datetime, namespaces: bool, count: int) -> list[Text]:
     made = [(decision, resource) for resource in resources for decision in resource.status.decisions]
     newest = sorted(made, key=lambda pair: pair[0].time.timestamp())[::-1][:count]
     rows = [
-        [*_names(resource, namespaces), Text(_age(now, each.time)), plain(each.action, "green"), plain(each.reason)]
+        [*names(resource, namespaces), Text(_age(now, each.time)), plain(each.action, "green"), plain(each.reason)]
         for each, resource in newest
     ]
-    return [Text(), *_table([*_name_titles(namespaces), "AGE", "DECISION", "REASON"], rows)] if rows else []
+    return section([*name_titles(namespaces), "AGE", "DECISION", "REASON"], rows)
 
 
 def _age(now: datetime, then: datetime) -> str:
@@ -129,22 +129,3 @@ def _age(now: datetime, then: datetime) -> str:
     age_s = max(0, int(now.timestamp() - then.timestamp()))
     units = (("d", 86400), ("h", 3600), ("m", 60))
     return next((f"{age_s // unit_s}{unit}" for unit, unit_s in units if age_s >= 2 * unit_s), f"{age_s}s")
-
-
-def _name_titles(namespaces: bool) -> list[str]:
-    return ["NAMESPACE", "NAME"] if namespaces else ["NAME"]
-
-
-def _names(resource: Resource, namespaces: bool) -> list[Text]:
-    name = plain(resource.metadata.name)
-    return [plain(resource.metadata.namespace), name] if namespaces else [name]
-
-
-def _table(titles: list[str], rows: list[list[Text]]) -> list[Text]:
-    """One line for each row, however long, as grep and awk need. A rich Table would wrap or cut it."""
-    rows = [[Text(title, "bold") for title in titles], *rows]
-    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        for cell, width in zip(row[:-1], widths, strict=False):
-            cell.pad_right(width - cell.cell_len)
-    return [Text("  ").join(row) for row in rows]

@@ -5,12 +5,19 @@ import pytest
 from specfleet_api.settings import DraftChoice
 from specfleet_cli.top import view
 from specfleet_cli.top.source import Resource
+from specfleet_cli.top.table import plain
 from specfleet_operator.causes import Cause
 from specfleet_operator.runtimes.reading import DraftAttempt, Reading, ReplicaLoad
 from tests.support.operator import pod
 from tests.support.statuses import NOW, after
 
 GATED = Cause("EngineCannotStart", "org/big is gated")
+VERSIONS = [
+    {"version": 0, "outcome": "Base", "acceptanceRate": 0.6, "speedup": 1.2},
+    {"version": 1, "outcome": "Promoted", "heldOutAcceptance": 0.82, "acceptanceRate": 0.8, "speedup": 2},
+    {"version": 2, "outcome": "Trained", "heldOutAcceptance": 0.85},
+]
+LEARNING = {"phase": "Trial", "version": 1, "newTokens": 1200, "roundTokens": 30000, "versions": VERSIONS}
 
 
 def shown(*found, later_s=0, decisions=10, height=None):
@@ -99,7 +106,47 @@ def test_a_large_fleet_fits_the_terminal_with_its_trouble_in_sight(height):
     assert lines[-1].endswith("SetK why")
 
 
+def learning_condition(status, reason, message):
+    since = datetime.fromtimestamp(NOW, UTC)
+    condition = {"type": "Learning", "status": status, "reason": reason, "message": message}
+    return condition | {"lastTransitionTime": since, "observedGeneration": 1}
+
+
+def test_only_a_resource_that_learns_shows_its_progress_and_its_versions():
+    plain_one = edited(after(pod()), "other")
+    learner = edited(after(pod()), learning=LEARNING, conditions=[learning_condition("True", "Trial", "turn 3")])
+    assert len(shown(plain_one, decisions=0)) == 2
+    assert shown(learner, plain_one, decisions=0)[3:] == [
+        "",
+        "NAME LEARNING DRAFT TOKENS MESSAGE",
+        "chat Trial v1 1200/30000 turn 3",
+        "",
+        "NAME DRAFT OUTCOME HELD-OUT ACCEPTANCE SPEEDUP",
+        "chat v2 Trained 0.85 - -",
+        f"chat v1* Promoted 0.82 0.80 {'#' * 12} 2.00x {'#' * 15}",
+        f"chat v0 Base - 0.60 {'#' * 9} 1.20x {'#' * 9}",
+    ]
+
+
+def test_a_resource_that_cannot_learn_says_why():
+    found = edited(after(pod()), conditions=[learning_condition("False", "StoreFailing", "the disk\nis full")])
+    assert shown(found, decisions=0)[-1] == "chat - - - StoreFailing: the disk is full"
+
+
+@pytest.mark.parametrize("learners", [1, 3, 50])
+def test_learning_takes_only_the_room_that_is_left(learners):
+    learner = edited(after(pod()), learning=LEARNING, decisions=[decision(0, "why")] * 10)
+    fleet = [edited(learner, f"m{number}") for number in range(learners)]
+    for height in range(10, 40):
+        lines = shown(*fleet, height=height)
+        assert len(lines) == min(height, len(shown(*fleet)))
+        assert lines[-1].endswith("SetK why")
+        if "m0 Trial v1 1200/30000 -" in lines:
+            assert sum(" Ready " in line for line in lines) == learners
+    assert ("m0 v2 Trained 0.85 - -" in shown(*fleet, height=22)) == (learners < 50)
+
+
 def test_text_stays_text():
     text = "[red]:smile:[/x] \x1b[2J\x1b]0;title\x07 \x9b1m \u202e\r\nnext 模型"
-    assert view.plain(text).plain == r"[red]:smile:[/x] \x1b[2J\x1b]0;title\x07 \x9b1m \u202e next 模型"
-    assert view.plain(text).spans == []
+    assert plain(text).plain == r"[red]:smile:[/x] \x1b[2J\x1b]0;title\x07 \x9b1m \u202e next 模型"
+    assert plain(text).spans == []
