@@ -16,7 +16,7 @@ from specfleet_engine.core.input_processor import InputProcessor
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
 from specfleet_engine.executor.leader import Leader
-from specfleet_engine.executor.mirror import mirrored
+from specfleet_engine.executor.mirror import mirror_tier, mirrored
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.interface import ModelBackend
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
@@ -75,6 +75,8 @@ def _assemble(
     clock: Callable[[], float],
     host_timer: Callable[[], float],
 ) -> Engine:
+    if leader and rank.tier:
+        mirror_tier(rank.tier, leader)
     runners = _make_runners(rank, leader)
     _log_sizes(settings, rank)
     target = runners[0]
@@ -101,7 +103,7 @@ def _assemble(
         speculator=speculator,
         verifier=Verifier(target, hidden_states),
         metrics=StepMetrics(rank.stats, pool, speculator, target.costs),
-        draft_loader=None if leader or rank.head else DraftLoader(settings, rank, pool),
+        draft_loader=None if rank.head else DraftLoader(settings, rank, pool, first=draft, leader=leader),
     )
     if settings.eviction:
         kv_budget = KvBudget(settings.kv_budget, settings.kv_ratio or 0)
@@ -112,11 +114,12 @@ def _assemble(
 
 def _make_runners(rank: LoadedRank, leader: Leader | None) -> list[ModelRunner]:
     """A runner for the target, then one for the draft model if there is one."""
-    all_ranks: ModelBackend = mirrored(rank, leader) if leader else rank.kernels
     runners = []
     with memory_errors():
-        for model, cache in rank.models_and_caches:
-            backend = all_ranks if model.config.ranks > 1 else rank.kernels
+        for number, (model, cache) in enumerate(rank.models_and_caches):
+            backend: ModelBackend = rank.kernels
+            if leader and rank.process_group and model.config.ranks > 1:
+                backend = mirrored(rank.kernels, rank.process_group, leader, number)
             runners.append(ModelRunner(model, backend, cache, rank.max_tokens, rank.tokenizer.size))
     return runners
 

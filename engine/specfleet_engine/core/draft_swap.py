@@ -13,15 +13,17 @@ from specfleet_api.settings import DraftChoice, StartupError
 
 if TYPE_CHECKING:  # these import torch, and a server opens its ports first
     from specfleet_engine.core.engine import Engine
-    from specfleet_engine.loader.source import ModelSource
+    from specfleet_engine.executor.draft_ranks import OpenedDraft
     from specfleet_engine.speculation.draft_loader import DraftLoader
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 300
 """A failure is forgotten after this long, so that the operator asks again. A download may have been at fault."""
+_STANDBY_S = 600
+"""The draft that was replaced stays in memory for this long, since a trial or a revert comes back to it."""
 _PAGE_WAIT_S = 0.05
-"""Timing the new model needs a free KV page, and this is the pause between tries."""
+"""Warming up the new model needs a free KV page, and this is the pause between tries."""
 _MAX_ERROR_CHARS = 500
 
 BetweenSteps = Callable[[Callable[["Engine"], Any]], Future[Any]]
@@ -50,12 +52,17 @@ class DraftSwap:
         clock: Callable[[], float] = time.monotonic,
         *,
         store_location: str | None = None,
+        standby_s: float = _STANDBY_S,
     ) -> None:
         self.current = current
         self._loader = loader
         self._between_steps = between_steps
         self._clock = clock
         self._store_location = store_location
+        self._standby_s = standby_s
+        self._standby_timer: threading.Timer | None = None
+        self._displaced: DraftChoice | None = None
+        """The draft that has been freed to make room, for as long as no other serves."""
         self._threads: list[threading.Thread] = []
         self._attempt: SwapAttempt | None = None
         self._attempt_lock = threading.Lock()
@@ -83,51 +90,55 @@ class DraftSwap:
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
+    def close(self) -> None:
+        if self._standby_timer:
+            self._standby_timer.cancel()
+
     def _run(self, attempt: SwapAttempt) -> None:
-        failure = None
-        try:
-            # The download holds no lock, so a store that hangs does not hold up a later request.
-            source = None if self._is_settled_on(attempt.choice) else self._open(attempt.choice)
-            with self._loading_lock:
-                if self._attempt is attempt and attempt.choice != self.current:
-                    self._swap(attempt.choice, source or self._open(attempt.choice))
-        except Exception as error:
-            message = str(error) if isinstance(error, StartupError) else repr(error)
-            cause = " ".join(message.split())
-            log.warning("Cannot change the draft to %s: %s", attempt.choice, cause)
-            failure = SwapAttempt(attempt.choice, cause[:_MAX_ERROR_CHARS], self._clock())
+        cause = self._try(attempt.choice, wanted=lambda: self._attempt is attempt and attempt.choice != self.current)
+        displaced = self._displaced
+        if cause and displaced:
+            self._try(displaced, wanted=lambda: self.current is None)
         with self._attempt_lock:
             if self._attempt is attempt:
-                self._attempt = failure
+                self._attempt = SwapAttempt(attempt.choice, cause, self._clock()) if cause else None
 
-    def _is_settled_on(self, choice: DraftChoice) -> bool:
-        """Waits for a load that is under way, and returns whether this draft serves after it."""
+    def _try(self, choice: DraftChoice, wanted: Callable[[], bool]) -> str:
+        """Swaps to a draft, unless it is no longer `wanted`. Returns the cause of a failure, or an empty string."""
         with self._loading_lock:
-            return choice == self.current
-
-    def _open(self, choice: DraftChoice) -> ModelSource:
-        return self._loader.open(choice, self._store_location)
-
-    def _swap(self, choice: DraftChoice, source: ModelSource) -> None:
-        previous = self.current
-        if previous is None or self._loader.fits_beside(source):
-            self._install(choice, source)
-            return
-        log.info("Both drafts do not fit, so the engine decodes without one while %s loads.", choice)
-        self._between_steps(lambda engine: engine.set_draft(None)).result()
-        self._loader.held_bytes = 0
+            if not wanted():
+                return ""
         try:
-            self._install(choice, source)
+            # The download holds no lock, so a store that hangs does not hold up a later request.
+            draft = self._loader.open(choice, self._store_location)
+            with self._loading_lock:
+                if wanted():
+                    self._swap(draft)
         except Exception as error:
-            failure = StartupError(str(error))  # without the traceback, which holds the weights read so far
+            cause = " ".join(_describe(error).split())
+            log.warning("Cannot change the draft to %s: %s", choice, cause)
+            return cause[:_MAX_ERROR_CHARS]
+        return ""
+
+    def _swap(self, draft: OpenedDraft) -> None:
+        if not self._loader.make_room(draft) and self.current:
+            log.info("Both drafts do not fit, so the engine decodes without one while %s loads.", draft.choice)
+            self._between_steps(lambda engine: engine.set_draft(None)).result()
+            self._loader.release_serving()
+            self._displaced = self.current
+        try:
+            self._install(draft)
+        except Exception as error:
+            failure = StartupError(_describe(error))  # without the traceback, which holds the weights read so far
         else:
             return
-        self.current = None
-        self._install(previous, self._open(previous))
+        if self._displaced:
+            self.current = None
+        self._loader.release_unused()
         raise failure
 
-    def _install(self, choice: DraftChoice, source: ModelSource) -> None:
-        make_proposer = self._loader.read(source)
+    def _install(self, draft: OpenedDraft) -> None:
+        make_proposer = self._loader.read(draft)
 
         def switch(engine: Engine) -> bool:
             proposer = make_proposer()
@@ -137,5 +148,22 @@ class DraftSwap:
 
         while not self._between_steps(switch).result():
             time.sleep(_PAGE_WAIT_S)
-        self.current = choice
-        log.info("The draft is now %s.", choice)
+        self.current = draft.choice
+        self._displaced = None
+        log.info("The draft is now %s.", draft.choice)
+        self._restart_standby_timer()
+
+    def _restart_standby_timer(self) -> None:
+        def release() -> None:
+            with self._loading_lock:
+                if self._standby_timer is threading.current_thread():
+                    self._loader.release_standby()
+
+        self.close()
+        self._standby_timer = threading.Timer(self._standby_s, release)
+        self._standby_timer.daemon = True
+        self._standby_timer.start()
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, StartupError) else repr(error)

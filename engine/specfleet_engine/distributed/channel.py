@@ -23,6 +23,8 @@ HEARTBEAT_TIMEOUT_S = 30
 """A rank that freezes, or whose machine vanishes, is given up after this. One that exits is noticed at once."""
 _PER_RANK_SETTINGS = ("threads", "mode", "k", "max_k", "lookup", "max_queue")
 """The settings in which ranks may differ."""
+_LEADER_SETTINGS = ("draft", "draft_revision", "draft_quantization")
+"""The settings that a worker takes from its leader. Its own may be older or newer, since a swap restarts no rank."""
 CHANNEL_ERRORS = (OSError, EOFError, pickle.UnpicklingError, AuthenticationError)
 """What a channel raises when its other end is gone, or is not a rank of this replica."""
 
@@ -56,9 +58,15 @@ class RankGroup(Protocol):
 
 def shared_settings(settings: EngineSettings) -> dict[str, str]:
     """The version and the settings that all ranks must agree on, under the names that an error shows."""
-    shared = (each.name for each in fields(settings) if each.name not in _PER_RANK_SETTINGS)
+    shared = (each.name for each in fields(settings) if each.name not in (*_PER_RANK_SETTINGS, *_LEADER_SETTINGS))
     version = next((found.version for found in metadata.distributions(name="specfleet")), "unknown")
     return {"the version": version} | {flag(name): str(getattr(settings, name)) for name in shared}
+
+
+def leader_settings(settings: EngineSettings) -> dict[str, str | None]:
+    """The leader's settings that replace each worker's own, as plain values."""
+    values = {name: getattr(settings, name) for name in _LEADER_SETTINGS}
+    return {name: None if value is None else str(value) for name, value in values.items()}
 
 
 class _RestrictedUnpickler(pickle.Unpickler):

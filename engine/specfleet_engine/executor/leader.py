@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from itertools import count
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from specfleet_engine.distributed.channel import (
     RankLost,
     Rendezvous,
     encode,
+    leader_settings,
     shared_settings,
 )
 from specfleet_engine.executor.spawn import spawn_ranks
@@ -64,6 +66,8 @@ class Leader:
         self._closing = False
         self._heartbeat_timeout_s = heartbeat_timeout_s
         self._workers: list[_WorkerHandle] = []
+        self._question_numbers = count()
+        self._unanswered: dict[int, Future[Any]] = {}
         self._admission_lock = threading.Lock()
         self._all_joined = Future[None]()
         try:
@@ -102,6 +106,26 @@ class Leader:
         except OSError as error:
             raise self.explain(error) from error
 
+    def ask(self, *question: object) -> list[Future[Any]]:
+        """Has every worker work on a question beside its passes. Any thread may ask. `answers` takes the result."""
+        self.check()
+        asked = []
+        for worker in self._workers:
+            number = next(self._question_numbers)
+            asked.append(self._unanswered.setdefault(number, Future()))
+            try:
+                worker.channel.send(encode("question", number, *question))
+            except OSError as error:
+                raise self.explain(error) from error
+        return asked
+
+    def answers(self, asked: list[Future[Any]]) -> list[Any]:
+        """Waits for every worker's answer. Raises `StartupError` if one has failed at it, though it serves on."""
+        for answer in asked:
+            wait([answer, self.lost], return_when=FIRST_COMPLETED)
+        self.check()
+        return [answer.result() for answer in asked]
+
     def check(self) -> None:
         """Raises the first failure of a worker, if there has been one."""
         if self.lost.done():
@@ -110,6 +134,17 @@ class Leader:
     def explain(self, error: BaseException) -> BaseException:
         """Returns the failure of a worker if there is one, as the likely cause of `error`; or else `error` itself."""
         return self.lost.result() if wait([self.lost], _FAILURE_REPORT_WAIT_S).done else error
+
+    def fail(self, error: Exception) -> None:
+        """Records the first failure and closes every channel, which ends the other workers and wakes all waiters."""
+        if self._closing:
+            return
+        with contextlib.suppress(InvalidStateError):
+            self.lost.set_result(error)
+        self._stop_listening()
+        for worker in self._workers:
+            worker.replies.put(None)
+            worker.channel.close()
 
     def close(self) -> None:
         """Stops every worker."""
@@ -146,6 +181,7 @@ class Leader:
                     log.warning("Refused a worker from %s: %s.", channel.remote_host, refusal)
                     channel.close()
                     return
+                channel.send(encode(leader_settings(self._settings)))
                 replies = SimpleQueue[Any]()
                 receiver = threading.Thread(target=self._receive_from, args=(rank, channel, replies), daemon=True)
                 self._workers.append(_WorkerHandle(channel, on_leader_node, replies, receiver))
@@ -179,31 +215,24 @@ class Leader:
                 match channel.receive():
                     case "reply", value:
                         replies.put(value)
+                    case "answer", number, value:
+                        self._unanswered.pop(number).set_result(value)
+                    case "no answer", number, cause:
+                        self._unanswered.pop(number).set_exception(StartupError(f"{cause} ({who})"))
                     case ("leaving",):
                         with contextlib.suppress(InvalidStateError):
                             self.leaving.set_result(None)
                     case "failed", exit_status, cause:
-                        self._fail(_worker_error(who, exit_status, cause))
+                        self.fail(_worker_error(who, exit_status, cause))
                         return
         except BlockingIOError:
-            self._fail(RankLost(f"{who} has been silent for {self._heartbeat_timeout_s} s"))
+            self.fail(RankLost(f"{who} has been silent for {self._heartbeat_timeout_s} s"))
         except CHANNEL_ERRORS:
-            self._fail(RankLost(f"{who} has gone"))
+            self.fail(RankLost(f"{who} has gone"))
 
     def _on_child_exit(self, local_rank: int, status: int) -> None:
         time.sleep(_FAILURE_REPORT_WAIT_S)
-        self._fail(RankLost(f"local rank {local_rank} exited with {status}"))
-
-    def _fail(self, error: Exception) -> None:
-        """Records the first failure and closes every channel, which ends the other workers and wakes all waiters."""
-        if self._closing:
-            return
-        with contextlib.suppress(InvalidStateError):
-            self.lost.set_result(error)
-        self._stop_listening()
-        for worker in self._workers:
-            worker.replies.put(None)
-            worker.channel.close()
+        self.fail(RankLost(f"local rank {local_rank} exited with {status}"))
 
 
 def _worker_error(who: str, exit_status: int, cause: str) -> Exception:

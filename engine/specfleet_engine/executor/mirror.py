@@ -1,65 +1,103 @@
 """Repeats on every worker's shard whatever the leader does to a sharded model or to its KV cache.
 
 Workers keep no state of requests. The page numbers and slots in a command mean the same on every rank. A command names
-a model by its index in `LoadedRank.models_and_caches`.
+a model by its number: 0 for the target, and a new one for each draft that is loaded.
 """
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
+from specfleet_api.settings import EngineSettings
 from specfleet_engine.distributed.collectives import Collectives
+from specfleet_engine.executor import draft_ranks
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.kernels.forward_batch import WARMUP_SAMPLING, Branch, ForwardBatch, SamplingMetadata, TopK
-from specfleet_engine.kernels.interface import AttentionScores, Compiled, DeviceDrafter, Forward, KvCache, ModelBackend
+from specfleet_engine.kernels.interface import (
+    AttentionScores,
+    Compiled,
+    DeviceDrafter,
+    Forward,
+    Kernels,
+    KvCache,
+    ModelBackend,
+)
+from specfleet_engine.kv.offload import HostTier
+from specfleet_engine.loader.draft_shards import DraftShards
 from specfleet_engine.loader.rank import LoadedRank
 
-
-def mirrored(loaded_rank: LoadedRank, leader: Leader) -> ModelBackend:
-    """Wraps the leader's back end, and its host KV tier, so that each call is also sent to the workers."""
-    tier = loaded_rank.tier
-    if tier:
-        for method in ("copy_out", "copy_in", "wait"):
-            setattr(tier, method, _broadcasting(leader, method, getattr(tier, method)))
-    if isinstance(loaded_rank.kernels, DeviceDrafter):
-        return _MirroredDeviceDrafter(loaded_rank, leader)
-    return _MirroredBackend(loaded_rank, leader)
+_TARGET = 0
 
 
-def run_commands(loaded_rank: LoadedRank, next_command: Callable[[], tuple[Any, ...]]) -> NoReturn:
-    """A worker's main loop: runs each of the leader's commands on this rank's shard."""
-    kernels = loaded_rank.kernels
-    process_group = loaded_rank.process_group
-    programs = dict[int, Compiled]()
-    assert process_group
-    sampler_not_compiled = set(range(len(loaded_rank.models_and_caches)))
-    while True:
-        command = next_command()
+def mirrored(kernels: Kernels, process_group: Collectives, leader: Leader, model: int) -> ModelBackend:
+    """Wraps the leader's back end for one model, so that each call is also sent to the workers."""
+    wrapper = _MirroredDeviceDrafter if isinstance(kernels, DeviceDrafter) else _MirroredBackend
+    return wrapper(kernels, process_group, leader, model)
+
+
+def mirror_tier(tier: HostTier, leader: Leader) -> None:
+    """Has each call of the leader's host KV tier also sent to the workers."""
+    for method in ("copy_out", "copy_in", "wait"):
+        setattr(tier, method, _broadcasting(leader, method, getattr(tier, method)))
+
+
+class CommandRunner:
+    """Runs the leader's commands on a worker's shards."""
+
+    def __init__(self, settings: EngineSettings, loaded_rank: LoadedRank, on_leader_node: bool) -> None:
+        # It keeps parts of `loaded_rank` only, because the whole would keep the first draft in memory.
+        assert loaded_rank.process_group
+        self._kernels = loaded_rank.kernels
+        self._process_group = loaded_rank.process_group
+        self._tier = loaded_rank.tier
+        self._vocabulary = loaded_rank.tokenizer.size
+        self._target = loaded_rank.models_and_caches[_TARGET]
+        self._drafts = DraftShards(settings, loaded_rank)
+        self._on_leader_node = on_leader_node
+        self._programs: dict[int, Compiled] = {}
+        self._sampler_not_compiled: set[int] = set()
+
+    def run(self, command: tuple[Any, ...]) -> None:
+        kernels = self._kernels
         match command:
             case "pass", model, forward_batch:
-                logits = programs[model](forward_batch)
-                if model in sampler_not_compiled and isinstance(kernels, DeviceDrafter):
+                logits = self._programs[model](forward_batch)
+                if model in self._sampler_not_compiled:
                     # A worker samples only in `grow`, so it compiles the sampler here, before a request needs it.
-                    sampler_not_compiled.remove(model)
-                    kernels.sample(logits, [WARMUP_SAMPLING] * len(logits), loaded_rank.tokenizer.size, 2)
+                    self._sampler_not_compiled.remove(model)
+                    kernels.sample(logits, [WARMUP_SAMPLING] * len(logits), self._vocabulary, 2)
             case "grow", model, *arguments if isinstance(kernels, DeviceDrafter):
-                kernels.grow(programs[model], *arguments)
+                kernels.grow(self._programs[model], *arguments)
             case "move", model, pages, moves:
-                kernels.move(loaded_rank.models_and_caches[model][1], pages, moves)
+                kernels.move(self._model_and_cache(model)[1], pages, moves)
             case ("flush",):
                 kernels.flush()
             case "attention_scores", model:
-                _mean_attention_scores(programs[model], process_group)
+                _mean_attention_scores(self._programs[model], self._process_group)
             case "tier", method, *arguments:
-                getattr(loaded_rank.tier, method)(*arguments)
+                getattr(self._tier, method)(*arguments)
             case "compile", model, max_tokens:
-                forward, cache = loaded_rank.models_and_caches[model]
-                programs[model] = kernels.compile(forward, cache, max_tokens)
+                self._programs[model] = kernels.compile(*self._model_and_cache(model), max_tokens)
+                if isinstance(kernels, DeviceDrafter):
+                    self._sampler_not_compiled.add(model)
             case _:
                 raise ValueError(f"unknown command {command[0]!r}")
+
+    def answer(self, question: tuple[Any, ...]) -> object:
+        """Does this rank's part of a draft swap. It is called on another thread, while commands go on."""
+        if question[0] == "keep_only":
+            for model in set(self._programs) - {_TARGET, *question[1]}:
+                del self._programs[model]
+        return draft_ranks.answer(self._drafts, question, self._on_leader_node)
+
+    def _model_and_cache(self, model: int) -> tuple[Forward, KvCache]:
+        if model == _TARGET:
+            return self._target
+        shard = self._drafts.loaded[model]
+        return shard.model, shard.cache
 
 
 def _broadcasting(leader: Leader, name: str, method: Callable[..., None]) -> Callable[..., None]:
@@ -104,13 +142,12 @@ class _MirroredProgram:
 class _MirroredBackend:
     """Implements `ModelBackend` on the leader, and sends each call that changes state to the workers."""
 
-    def __init__(self, loaded_rank: LoadedRank, leader: Leader) -> None:
-        assert loaded_rank.process_group
-        self._kernels = loaded_rank.kernels
-        self._process_group = loaded_rank.process_group
+    def __init__(self, kernels: Kernels, process_group: Collectives, leader: Leader, model: int) -> None:
+        self._kernels = kernels
+        self._process_group = process_group
         self._leader = leader
-        self._models = {cache: index for index, (_, cache) in enumerate(loaded_rank.models_and_caches)}
-        self.prefill_tokens = loaded_rank.kernels.prefill_tokens
+        self._model = model
+        self.prefill_tokens = kernels.prefill_tokens
 
     def sample(
         self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
@@ -123,14 +160,13 @@ class _MirroredBackend:
         self._kernels.flush()
 
     def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> _MirroredProgram:
-        model = self._models[cache]
-        self._leader.send("compile", model, max_tokens)
+        self._leader.send("compile", self._model, max_tokens)
         return _MirroredProgram(
-            self._kernels.compile(forward, cache, max_tokens), model, self._leader, self._process_group
+            self._kernels.compile(forward, cache, max_tokens), self._model, self._leader, self._process_group
         )
 
     def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
-        self._leader.send("move", self._models[cache], pages, moves)
+        self._leader.send("move", self._model, pages, moves)
         self._kernels.move(cache, pages, moves)
 
 

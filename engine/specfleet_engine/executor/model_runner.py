@@ -31,8 +31,13 @@ class ModelRunner:
         max_tokens: int,
         vocabulary: int,
         spare_page: int = 0,
+        *,
+        costs: CostCurve | None = None,
     ) -> None:
-        """Warms the model up and times it. That overwrites `spare_page`, which no request may hold."""
+        """Warms the model up, and times it unless its `costs` are known.
+
+        That overwrites `spare_page`, which no request may hold.
+        """
         config = model.config
         self.max_tokens = max_tokens
         """The most tokens in one pass."""
@@ -57,7 +62,7 @@ class ModelRunner:
         self.logits: Callable[[ForwardBatch], torch.Tensor] = self._program
         """Runs a pass, without sampling."""
         kernels.sample(self._forward(dummy_batch(1, page=spare_page)), [WARMUP_SAMPLING], vocabulary, 2)
-        self.costs = self._measure_costs(model)
+        self.costs = costs or self._measure_costs(model)
 
     @property
     def attention_scores(self) -> list[AttentionScores]:

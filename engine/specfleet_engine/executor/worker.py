@@ -1,6 +1,7 @@
 """The main program of every rank but the leader: it joins, loads its shard, and runs the leader's commands."""
 
 import contextlib
+import gc
 import logging
 import os
 import pickle
@@ -10,6 +11,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing import AuthenticationError
 from typing import Any, NoReturn
 
@@ -27,6 +30,8 @@ from specfleet_engine.executor.spawn import spawn_ranks
 
 _RETRY_INTERVAL_S = 0.5
 _CONNECT_TIMEOUT_S = 5
+_SWITCH_INTERVAL_S = 0.0005
+"""How long a pass waits for the GIL while a draft loads. It gives the GIL up at every collective."""
 
 
 class RankWorker:
@@ -44,13 +49,16 @@ class RankWorker:
                 self._channel.authenticate(rendezvous.key, is_leader=False)
                 self._channel.send(encode(shared_settings(settings), on_leader_node))
                 self.rank, refusal = self._channel.receive()
+                if refusal:
+                    raise StartupError(f"the leader refuses this worker: {refusal}")
+                (from_leader,) = self._channel.receive()
                 break
             except AuthenticationError as error:
                 raise StartupError(f"the leader at {rendezvous.host} has another {CONTROL_TOKEN_ENV}") from error
             except CHANNEL_ERRORS:
                 time.sleep(_RETRY_INTERVAL_S)
-        if refusal:
-            raise StartupError(f"the leader refuses this worker: {refusal}")
+        self.settings = replace(settings, **from_leader)
+        """Its own settings, with the leader's draft."""
         self._channel.set_receive_timeout(0)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
@@ -71,6 +79,22 @@ class RankWorker:
         if command == ("stop",):
             _exit(0)
         return command
+
+    def serve(self, run: Callable[[tuple[Any, ...]], None], answer: Callable[[tuple[Any, ...]], object]) -> NoReturn:
+        """The main loop. It runs commands in order, and gives each question a thread, since one may take minutes."""
+        while True:
+            match self.next_command():
+                case "question", number, *question:
+                    threading.Thread(target=self._answer, args=(answer, number, tuple(question)), daemon=True).start()
+                case command:
+                    run(command)
+
+    def _answer(self, answer: Callable[[tuple[Any, ...]], object], number: int, question: tuple[Any, ...]) -> None:
+        try:
+            reply = ("answer", number, answer(question))
+        except Exception as error:
+            reply = ("no answer", number, str(error) if isinstance(error, StartupError) else repr(error))
+        self.send(*reply)
 
     def send(self, *message: object) -> None:
         with contextlib.suppress(OSError):
@@ -114,14 +138,16 @@ def _run_rank(settings: EngineSettings, rendezvous: Rendezvous, local_rank: int,
     logging.basicConfig(format="%(message)s")
     try:
         # Importing torch is slow and holds the GIL, so it must be over before the heartbeats start.
-        from specfleet_engine.executor.mirror import run_commands
+        from specfleet_engine.executor.mirror import CommandRunner
         from specfleet_engine.loader.rank import load_rank
 
+        gc.freeze()  # Freeing a draft takes a collection, which would stall the passes while it walked the imports.
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         worker = RankWorker(settings, rendezvous, local_rank, on_leader_node)
-        loaded_rank = load_rank(settings, rank_group=worker)
+        runner = CommandRunner(worker.settings, load_rank(worker.settings, rank_group=worker), on_leader_node)
         if not local_rank:
             print(f"serving as rank {worker.rank}", flush=True)
-        run_commands(loaded_rank, worker.next_command)
+        worker.serve(runner.run, runner.answer)
     except Exception as error:
         at_start = isinstance(error, StartupError)
         status = error.exit_status if isinstance(error, StartupError) else 1

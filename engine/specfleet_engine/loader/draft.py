@@ -34,6 +34,12 @@ def open_draft(
     return None, open_head(folder, kind, target.full_config, settings, return_attention_scores)
 
 
+def shard_draft(draft: ModelSource, ranks: int) -> None:
+    """Spreads the draft over the target's ranks if its heads divide. Otherwise the leader runs it alone."""
+    if ranks in draft.full_config.splits:
+        draft.ranks = ranks
+
+
 def fit_draft(
     draft: ModelSource,
     target_tokenizer: Tokenizer,
@@ -47,6 +53,7 @@ def fit_draft(
     Under KV eviction, a draft with a sliding window stops drafting where the window would begin to slide.
     """
     check_same_tokens(target_tokenizer, draft.tokenizer)
+    draft.tokenizer = target_tokenizer  # The source is remembered, and its own copy would take memory.
     if evicting:
         draft.full_config = draft.full_config.within_window()
     draft.quantise(quantization, kernels.fast_int8)

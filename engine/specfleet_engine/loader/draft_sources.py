@@ -45,7 +45,7 @@ class DraftSources:
 
     def open(self, choice: DraftChoice, store_location: str | None) -> ModelSource:
         """Returns the same object as last time if the draft is remembered and unchanged. Raises `StartupError`."""
-        source = self._recall(choice)
+        source = self.recall(choice)
         if source is None or (choice.learned and self._replaced_in_store(choice, source, store_location)):
             if choice.learned:
                 source = self._copy_learned(choice.learned, store_location)
@@ -62,12 +62,12 @@ class DraftSources:
             others = [(other, entry) for other, entry in self._opened.items() if other != choice]
             self._opened = dict([*others, (choice, opened)][-_REMEMBERED:])
 
-    def forget(self, source: ModelSource) -> None:
-        """Has a draft that failed to load fetched again at the next try."""
+    def forget(self, choice: DraftChoice) -> None:
         with self._opened_lock:
-            self._opened = {choice: entry for choice, entry in self._opened.items() if entry.source is not source}
+            self._opened.pop(choice, None)
 
-    def _recall(self, choice: DraftChoice) -> ModelSource | None:
+    def recall(self, choice: DraftChoice) -> ModelSource | None:
+        """Returns a remembered draft if its files are unchanged. It asks neither the hub nor the store."""
         opened = self._opened.get(choice)
         return opened.source if opened and opened.stamps == _file_stamps(opened.source.folder) else None
 

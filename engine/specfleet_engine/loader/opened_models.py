@@ -10,7 +10,7 @@ from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import choose_device, choose_kernels, pass_tokens
-from specfleet_engine.loader.draft import check_draft, fit_draft, open_draft
+from specfleet_engine.loader.draft import check_draft, fit_draft, open_draft, shard_draft
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
 from specfleet_engine.loader.source import ModelSource, check_target, memory_errors, open_source
@@ -60,8 +60,8 @@ def open_models(
     target.ranks = settings.tensor_parallel
     if evicting:
         target.full_config = evictable(settings, target.full_config)
-    if draft and target.ranks in draft.full_config.splits:
-        draft.ranks = target.ranks
+    if draft:
+        shard_draft(draft, target.ranks)
     sources = [target, draft] if draft else [target]
 
     free_gpu_bytes = memory_profile.free_bytes(device) if device.type == "cuda" else None

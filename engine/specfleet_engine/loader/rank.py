@@ -23,7 +23,7 @@ from specfleet_engine.loader.kv_quant_check import check_kv_formats
 from specfleet_engine.loader.memory_plan import MemoryPlan, plan_memory
 from specfleet_engine.loader.opened_models import OpenedModels, open_models
 from specfleet_engine.loader.rank_agreement import check_same_configs, check_same_weights, joint_fingerprint
-from specfleet_engine.loader.source import memory_errors
+from specfleet_engine.loader.source import ModelSource, memory_errors
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 from specfleet_engine.util.stats import Stats
@@ -48,6 +48,8 @@ class LoadedRank:
     eos_token_ids: frozenset[int]
     head: tuple[Heads, KvCache] | None = None
     """A trained head, in the draft's place."""
+    draft_source: ModelSource | None = None
+    """Where the draft model came from, even if this rank holds none of it."""
 
 
 def load_rank(
@@ -127,6 +129,7 @@ def _load(
         tokenizer=target.tokenizer,
         eos_token_ids=frozenset(token for token in eos_token_ids if token is not None),
         head=(heads, _head_cache(opened, plan, target_cache.memory)) if heads else None,
+        draft_source=opened.sources[1] if len(opened.sources) > 1 else None,
     )
 
 

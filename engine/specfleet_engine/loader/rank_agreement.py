@@ -1,6 +1,7 @@
 """Checks that the ranks of a replica have loaded the same things."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -35,12 +36,23 @@ def check_same_configs(
     """
     facts = {"back end": f"{type(kernels).__name__} on {kernels.device.type}"}
     for role, name, source in zip(_ROLES, (settings.model, settings.draft), sources, strict=False):
-        for field, value in vars(source.full_config).items():
-            if field != "frequencies":  # They are computed, so their last bits depend on the processor.
-                facts[f"{role}'s {field}"] = str(value)
-        is_local = Path(str(name)).expanduser().is_dir()
-        facts[f"{role}'s commit"] = "" if is_local else source.folder.name
-    leader_facts, *others = rank_group.all_gather_object(facts)
+        facts |= model_facts(role, str(name), source)
+    compare_facts(rank_group.all_gather_object(facts))
+
+
+def model_facts(role: str, name: str, source: ModelSource) -> dict[str, str]:
+    """Returns the configuration and the commit that this rank has found for the model `name`."""
+    facts = {}
+    for field, value in vars(source.full_config).items():
+        if field != "frequencies":  # They are computed, so their last bits depend on the processor.
+            facts[f"{role}'s {field}"] = str(value)
+    is_local = Path(name).expanduser().is_dir()
+    facts[f"{role}'s commit"] = "" if is_local else source.folder.name
+    return facts
+
+
+def compare_facts(facts_by_rank: list[dict[str, str]]) -> None:
+    leader_facts, *others = facts_by_rank
     for rank, rank_facts in enumerate(others, 1):
         for key, expected in leader_facts.items():
             if rank_facts[key] != expected:
@@ -51,13 +63,17 @@ def check_same_configs(
 
 def check_same_weights(rank_group: RankGroup, models: list[Llama]) -> None:
     """Compares a sample of the weights that are not sharded, since a local folder has no commit to compare."""
-    leader_digests, *others = rank_group.all_gather_object([_sample_digest(model) for model in models])
-    for rank, digests in enumerate(others, 1):
-        for role, expected, digest in zip(_ROLES, leader_digests, digests, strict=False):
-            if digest != expected:
-                raise StartupError(f"the {role}'s weights on rank {rank} are not the leader's; copy them again")
+    digests_by_rank = rank_group.all_gather_object([sample_digest(model) for model in models])
+    for role, digests in zip(_ROLES, zip(*digests_by_rank, strict=False), strict=False):
+        compare_digests(role, digests)
 
 
-def _sample_digest(model: Llama) -> str:
+def compare_digests(role: str, digests_by_rank: Sequence[str]) -> None:
+    for rank, digest in enumerate(digests_by_rank):
+        if digest != digests_by_rank[0]:
+            raise StartupError(f"the {role}'s weights on rank {rank} are not the leader's; copy them again")
+
+
+def sample_digest(model: Llama) -> str:
     sample = torch.cat([model.table[::_SAMPLE_STRIDE].flatten().float(), model.final_norm])
     return hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest()

@@ -47,7 +47,7 @@ class DraftControl(Collector):
         if engine and engine.verifier.hidden_states:
             raise ValueError("an engine with a trained head cannot change its draft; start a new one")
         if not (engine and engine.draft_loader) or self._clients is not None:
-            raise ValueError("an engine with several ranks, or with a draft pool, cannot change its draft model")
+            raise ValueError("an engine with a draft pool cannot change its draft model")
         if self._swap is None:
             self._swap = DraftSwap(
                 engine.draft_loader,
@@ -81,6 +81,8 @@ class DraftControl(Collector):
             client.close()
 
     def close(self) -> None:
+        if self._swap:
+            self._swap.close()
         for client in self._open_clients().values():
             client.close()
 

@@ -15,6 +15,7 @@ from specfleet_engine.core.draft_swap import DraftSwap
 from specfleet_store.drafts import CARD
 from tests.support.engine import ask, build, fixed, run, solo
 from tests.support.server import eventually
+from tests.support.swaps import LINEAGE, acceptance_of, change, idle_swap, in_mid_reply, learned
 from tests.support.tiny_models import other_tokenizer, save_model
 
 REQUESTS = [ask("Once upon a time. " * 4, max_tokens=120), ask("a", 0.8, 120, seed=1)]
@@ -37,13 +38,13 @@ def swapping(engine, old, new, drafts=None, clock=time.monotonic):
             eventually(lambda: not swap.attempt or swap.attempt.error)
             counts.extend((engine.stats.hits, engine.stats.trials))
 
-    swap = DraftSwap(engine.draft_loader, DraftChoice(old, quantization="none"), now, clock)
+    swap = DraftSwap(engine.draft_loader, DraftChoice(old, quantization="none"), now, clock, standby_s=0)
     replies = run(engine, REQUESTS, fixed(3), between_steps)
     return swap, replies, (engine.stats.hits - counts[0]) / (engine.stats.trials - counts[1])
 
 
 def leave_room(engine, monkeypatch, spare_bytes):
-    limit = engine.draft_loader._fixed_bytes + engine.draft_loader.held_bytes + spare_bytes
+    limit = engine.draft_loader.shards.fixed_bytes + engine.draft_loader.shards.held_bytes + spare_bytes
     monkeypatch.setattr("specfleet_engine.util.host.memory_bytes", lambda: limit)
 
 
@@ -59,8 +60,8 @@ def test_running_requests_go_on_with_the_new_draft_and_none_of_the_old_is_left(t
     swap, replies, acceptance = swapping(engine, old, tiny.target, drafts)
     assert replies == expected and acceptance == 1 and swap.current.model == tiny.target
     assert drafts == ([True] if both_fit else [False, True])
-    gc.collect()
-    assert first() is None and engine.pool.usage == 0
+    eventually(lambda: first() is None)
+    assert engine.pool.usage == 0
 
 
 def truncated(folder):
@@ -93,9 +94,6 @@ def test_a_draft_that_cannot_be_used_leaves_the_old_one(tmp_path, tiny, monkeypa
     assert swap.attempt is None
 
 
-LINEAGE = "0123456789abcdef"
-
-
 @pytest.fixture
 def copies(tmp_path, monkeypatch):
     """The folder that receives the copies of learned drafts."""
@@ -104,79 +102,75 @@ def copies(tmp_path, monkeypatch):
     return tmp_path / "copies"
 
 
-def learned(store, model, version, card="{}"):
-    """Puts a model into the store, and returns the choice that names it."""
-    folder = shutil.copytree(model, store / "drafts" / LINEAGE / f"v{version}", dirs_exist_ok=True)
-    (folder / CARD).write_text(card)
-    return DraftChoice("base", quantization="none", learned=f"{LINEAGE}/v{version}")
-
-
-def idle_swap(engine, current=None, **options):
-    """A swap for an engine that steps only while no swap is under way."""
-
-    def now(work):
-        (result := Future()).set_result(work(engine))
-        return result
-
-    return DraftSwap(engine.draft_loader, current, now, **options)
-
-
-def change(swap, choice):
-    """Returns the swap's error, or an empty string."""
-    swap.request(choice)
-    eventually(lambda: not swap.attempt or swap.attempt.error)
-    return swap.attempt.error if swap.attempt else ""
-
-
-def acceptance_of(engine):
-    hits, trials = engine.stats.hits, engine.stats.trials
-    run(engine, [ask("Once upon a time")], fixed(3))
-    return (engine.stats.hits - hits) / (engine.stats.trials - trials)
-
-
 def test_learned_drafts_are_copied_once_and_only_two_copies_are_kept(tmp_path, tiny, copies):
     store = tmp_path / "store"
     engine = build(tiny.target, tiny.draft, kv_size="8Mi")
-    swap = idle_swap(engine, store_location=str(store))
-    poor, perfect, third = (
-        learned(store, model, version) for version, model in enumerate([tiny.useless_draft, tiny.target, tiny.draft], 1)
-    )
-    assert not change(swap, poor) and acceptance_of(engine) < 0.5
-    assert not change(swap, perfect) and acceptance_of(engine) == 1
-    first_copies = set(copies.iterdir())
-    assert not change(swap, poor) and set(copies.iterdir()) == first_copies
-    assert not change(swap, third) and len(list(copies.iterdir())) == 2
+    poor = learned(store, tiny.useless_draft, 1)
+    perfect = learned(store, tiny.target, 2)
+    with idle_swap(engine, store_location=str(store)) as swap:
+        assert not change(swap, poor) and acceptance_of(engine) < 0.5
+        assert not change(swap, perfect) and acceptance_of(engine) == 1
+        first_copies = set(copies.iterdir())
+        assert not change(swap, poor) and set(copies.iterdir()) == first_copies
+        assert not change(swap, learned(store, tiny.draft, 3)) and len(list(copies.iterdir())) == 2
 
-    learned(store, tiny.target, 1, card='{"discarded and learnt again": true}')
-    assert not change(swap, poor) and acceptance_of(engine) == 1
-    eventually(lambda: not swap.loading)
+        learned(store, tiny.target, 1, card='{"discarded and learnt again": true}')
+        assert not change(swap, poor) and acceptance_of(engine) == 1
     engine = swap = None
-    gc.collect()
-    assert not list(copies.iterdir())
+    eventually(lambda: gc.collect() is not None and not list(copies.iterdir()))
 
 
 def test_a_learned_draft_that_cannot_be_had_leaves_the_old_one(tmp_path, tiny, copies):
     store = tmp_path / "store"
     engine = build(tiny.target, tiny.target, kv_size="8Mi", draft_quantization="none")
     good = learned(store, tiny.useless_draft, 1)
-    assert "start it with --capture" in change(idle_swap(engine), good)
-    swap = idle_swap(engine, store_location=str(store))
-    assert "the store has no learned draft at" in change(swap, DraftChoice("base", learned=f"{LINEAGE}/v2"))
-    assert "'../v1' is not the name of a learned draft" in change(swap, DraftChoice("base", learned="../v1"))
+    with idle_swap(engine) as swap:
+        assert "start it with --capture" in change(swap, good)
+    with idle_swap(engine, store_location=str(store)) as swap:
+        assert "the store has no learned draft at" in change(swap, DraftChoice("base", learned=f"{LINEAGE}/v2"))
+        assert "'../v1' is not the name of a learned draft" in change(swap, DraftChoice("base", learned="../v1"))
     assert acceptance_of(engine) == 1 and not list(copies.iterdir())
 
 
 def test_a_store_that_hangs_does_not_hold_up_a_later_swap(tmp_path, tiny, copies):
     engine = build(tiny.target, tiny.useless_draft, kv_size="8Mi")
-    swap = idle_swap(engine, store_location=str(tmp_path))
     choice = learned(tmp_path, tiny.useless_draft, 1)
-    assert not change(swap, choice) and not change(swap, DraftChoice(tiny.draft))
     card = tmp_path / "drafts" / choice.learned / CARD
-    card.unlink()
-    os.mkfifo(card)
-    swap.request(choice)
-    with card.open("w") as pipe:  # The swap's thread is reading it now, and waits until it is closed.
-        assert not change(swap, DraftChoice(tiny.target, quantization="none"))
-        pipe.write("{}")
-    eventually(lambda: not swap.loading)
+    with idle_swap(engine, store_location=str(tmp_path)) as swap:
+        assert not change(swap, choice) and not change(swap, DraftChoice(tiny.draft))
+        card.unlink()
+        os.mkfifo(card)
+        swap.request(choice)
+        with card.open("w") as pipe:  # The swap's thread is reading it now, and waits until it is closed.
+            assert not change(swap, DraftChoice(tiny.target, quantization="none"))
+            pipe.write("{}")
+        eventually(lambda: not swap.loading)
     assert swap.current.model == tiny.target and acceptance_of(engine) == 1
+
+
+def test_two_drafts_take_turns_without_being_loaded_or_timed_again(tmp_path, tiny, copies):
+    engine = build(tiny.target, tiny.draft, kv_size="8Mi", draft_quantization="none")
+    expected = solo(engine, REQUESTS)
+    base = DraftChoice(tiny.draft, quantization="none")
+    tuned = learned(tmp_path, tiny.target, 1)
+    first = engine.speculator.draft
+    with idle_swap(engine, base, store_location=str(tmp_path)) as swap:
+        assert not change(swap, tuned)
+        second = engine.speculator.draft
+        assert second is not first and second.costs is first.costs
+        assert run(engine, REQUESTS, fixed(3), in_mid_reply(swap, [base, tuned] * 4 + [base])) == expected
+        assert engine.speculator.draft is first and acceptance_of(engine) < 1
+        assert not change(swap, tuned) and engine.speculator.draft is second and acceptance_of(engine) == 1
+
+        assert not change(swap, DraftChoice(tiny.draft, quantization="int8"))
+        assert engine.speculator.draft.costs is not first.costs
+    assert len(engine.draft_loader.shards.loaded) == 2 and engine.pool.usage == 0
+
+
+def test_a_folder_that_has_changed_since_it_served_is_read_again(tmp_path, tiny):
+    folder = DraftChoice(save_model(tmp_path, seed=1), quantization="none")
+    engine = build(tiny.target, folder.model, kv_size="8Mi", draft_quantization="none")
+    with idle_swap(engine, folder) as swap:
+        assert not change(swap, DraftChoice(tiny.draft))
+        shutil.copytree(tiny.target, tmp_path, dirs_exist_ok=True)
+        assert not change(swap, folder) and acceptance_of(engine) == 1

@@ -1,6 +1,7 @@
 """`specfleet serve` on several ranks: how they join, fail and stop."""
 
 import asyncio
+import os
 import pickle
 import re
 import shutil
@@ -10,21 +11,27 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
+from specfleet_api import metrics
 from specfleet_api.generation import Request, Unavailable
+from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EXIT_CANNOT_START, EngineSettings
-from specfleet_engine.distributed.channel import RankChannel, encode
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.distributed.channel import RankChannel, Rendezvous, encode
+from specfleet_engine.executor.leader import Leader
 from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.main import fail_if_stuck
 from specfleet_engine.server.metrics import RequestMetrics
-from tests.support.engine import build
-from tests.support.server import ENV, FREE_PORTS, TOKEN, Server, eventually
+from specfleet_store.drafts import CARD
+from tests.support.engine import MIXED, build, fixed, run, solo
+from tests.support.server import AUTH, ENV, FREE_PORTS, TOKEN, Server, eventually
+from tests.support.swaps import acceptance_of, change, idle_swap, in_mid_reply, learned, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -92,13 +99,64 @@ def test_only_the_right_worker_joins_and_its_stop_drains_the_replica(tmp_path, t
             assert (leader.process.wait(120), worker.wait(60)) == (0, 0)
 
 
-def test_a_worker_ends_when_its_leader_dies(tmp_path, tiny):
+def test_a_replica_on_two_nodes_takes_a_draft_and_its_worker_ends_when_the_leader_dies(tmp_path, tiny):
     with (
         Server(tmp_path, tiny.target, *TWO_NODES, "--rank-port=0") as leader,
         serve(tiny.target, *TWO_NODES, *join(leader)) as worker,
     ):
-        leader.wait_ready().process.kill()
+        expected = leader.wait_ready().complete().choices[0].text
+        leader.control.SetDraft(pb.DraftChoice(model=tiny.draft), metadata=AUTH)
+        (draft,) = eventually(lambda: [sample.labels for sample in leader.samples() if sample.name == metrics.DRAFT])
+        assert draft["model"] == tiny.draft and draft["learned"] == ""
+        assert leader.complete().choices[0].text == expected
+        leader.process.kill()
         assert ending(worker) == (1, "error: the leader has gone")
+
+
+def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_no_rank(tmp_path, tiny, monkeypatch):
+    """The store's path is relative, so each node has its own."""
+    ours = tmp_path / "first/store"
+    theirs = tmp_path / "second/store"
+    perfect = learned(ours, tiny.target, 1)
+    learned(theirs, tiny.target, 1)
+    monkeypatch.chdir(ours.parent)
+    expected = solo(build(tiny.target, kv_size="8Mi"), MIXED)
+    place = {"device": "cpu", "dtype": "float32", "kv_size": "16Mi", "threads": 1}
+    settings = EngineSettings(tiny.target, draft=tiny.draft, tensor_parallel=2, nodes=2, **place)
+    stale = [f"--draft={tiny.useless_draft}", "--draft-quantization=none"]
+    with (
+        closing(Leader(settings, Rendezvous(key=TOKEN.encode()))) as leader,
+        serve(tiny.target, *TWO_NODES, *stale, "--leader=127.0.0.1", f"--rank-port={leader.port}", cwd=theirs.parent),
+    ):
+        engine = load_engine(settings, leader=leader)
+        assert 0.5 < acceptance_of(engine) < 1
+        with idle_swap(engine, settings.draft_choice, store_location="store") as swap:
+            turns = [perfect, settings.draft_choice, perfect]
+            assert run(engine, MIXED, fixed(3), in_mid_reply(swap, turns)) == expected
+
+            other = learned(ours, tiny.draft, 2)
+            assert re.search(r"has no learned draft .* \(rank 1 on", change(swap, other))
+            learned(theirs, tiny.target, 2)
+            assert "the draft's weights on rank 1 are not the leader's" in change(swap, other)
+            learned(theirs, tiny.useless_draft, 2)
+            assert "the draft's layers is 2 on the leader and 1 on rank 1" in change(swap, other)
+            learned(theirs, tiny.draft, 2)
+            os.truncate(theirs / "drafts" / other.learned / "model.safetensors", 9000)
+            assert re.search(r"model.safetensors.* \(rank 1 on", change(swap, other))
+            assert swap.current == perfect and acceptance_of(engine) == 1
+            assert len(engine.draft_loader.shards.loaded) == 1
+
+            learned(theirs, tiny.draft, 2)
+            assert not change(swap, other)
+            card = theirs / "drafts" / perfect.learned / CARD
+            assert not change(swap, perfect) and not change(swap, other)
+            card.unlink()
+            os.mkfifo(card)
+            swap.request(perfect)
+            with card.open("w") as pipe:  # The worker is reading it now, and waits until it is closed.
+                assert run(engine, MIXED, fixed(3)) == expected and swap.current == other
+                pipe.write("{}")
+            assert not outcome(swap) and acceptance_of(engine) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from specfleet_api.generation import Chat, Message
-from specfleet_api.settings import EngineSettings, StartupError
+from specfleet_api.settings import DraftChoice, EngineSettings, StartupError
 from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.core.build import load_engine
@@ -23,6 +23,7 @@ from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, fixed, forked, oracle_greedy, run, solo, watch_trees
 from tests.support.kernels import MetaProcessGroup, full_only
 from tests.support.kv import push_out
+from tests.support.swaps import acceptance_of, idle_swap, in_mid_reply, learned
 from tests.support.tiny_models import MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
 
 pytestmark = pytest.mark.slow
@@ -56,12 +57,20 @@ def test_biases_are_sharded_and_a_window_slides_on_every_rank(tmp_path):
     assert engine.stats.accepted_tokens > 10
 
 
-def test_a_draft_whose_heads_do_not_divide_runs_whole_on_the_first_rank(tmp_path, tiny):
-    draft = save_model(tmp_path, num_attention_heads=3, num_key_value_heads=3, head_dim=32, hidden_size=96)
+def test_a_draft_whose_heads_do_not_divide_runs_whole_on_the_first_rank_and_swaps_with_one_that_does(tmp_path, tiny):
+    draft = save_model(tmp_path / "odd", num_attention_heads=3, num_key_value_heads=3, head_dim=32, hidden_size=96)
     engine = assume_costs(build(tiny.target, draft, kv_size="8Mi", tensor_parallel=2, max_tokens=64))
-    assert run(engine, MIXED, fixed(3)) == solo(build(tiny.target, kv_size="8Mi"), MIXED)
+    expected = solo(build(tiny.target, kv_size="8Mi"), MIXED)
+    assert run(engine, MIXED, fixed(3)) == expected
     assert engine.stats.trials > 0
     assert engine.speculator.draft.runner.token_bytes == read_config(Path(draft)).token_bytes(torch.float32)
+
+    whole = DraftChoice(draft)
+    perfect = learned(tmp_path, tiny.target, 1)
+    turns = [perfect, whole, perfect, DraftChoice(tiny.draft), whole, perfect]
+    with idle_swap(engine, whole, store_location=str(tmp_path)) as swap:
+        assert run(engine, MIXED, fixed(3), in_mid_reply(swap, turns)) == expected
+    assert engine.speculator.draft.runner.sharded and acceptance_of(engine) == 1
 
 
 @pytest.mark.full

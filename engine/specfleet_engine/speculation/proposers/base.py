@@ -51,6 +51,11 @@ class BaseDraftProposer(DraftProposer):
         self._acceptances.pop(sequence, None)
         self._growing.pop(sequence, None)
 
+    def close(self) -> None:
+        """Forgets the sequences, whose ends it will not see. It keeps its calibration, in case it serves again."""
+        self._acceptances.clear()
+        self._growing.clear()
+
     def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
         """Keeps what the model has computed for these accepted draft nodes, and drops the rest of the tree."""
 

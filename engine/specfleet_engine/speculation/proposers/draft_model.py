@@ -95,7 +95,9 @@ class DraftModelProposer(BaseDraftProposer):
         self.cache.kv_budget = kv_budget
 
     def close(self) -> None:
+        super().close()
         self.cache.release_all()
+        self._catch_up_budget = CatchUpBudget(self.runner)
 
     def end_step(self, step_s: float) -> None:
         self._probe_debt_s = max(0, self._probe_debt_s - step_s)

@@ -28,6 +28,7 @@ from tests.support.engine import (
 )
 from tests.support.kernels import full_only
 from tests.support.kv import push_out
+from tests.support.swaps import idle_swap, in_mid_reply
 from tests.support.tiny_models import MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("untimed")]
@@ -150,6 +151,19 @@ def test_two_ranks_give_the_references_tokens(tmp_path, family):
     trees = watch_trees(engine)
     assert run(engine, requests, adaptive(3)) == solo(build(model, backend="reference", kv_size="8Mi"), requests)
     assert engine.stats.hits == engine.stats.trials > LENGTH / 2 and any(map(forked, trees))
+
+
+@pytest.mark.full
+def test_two_ranks_swap_their_draft_in_mid_reply(tiny, reference):
+    if ON_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    engine = on_cuda(tiny.target, tiny.useless_draft, tensor_parallel=2)
+    first = DraftChoice(tiny.useless_draft, quantization="none")
+    perfect = DraftChoice(tiny.target, quantization="none")
+    requests = [ask("Once", max_tokens=LENGTH + 3)]
+    with idle_swap(engine, first) as swap:
+        replies = run(engine, requests, fixed(2), in_mid_reply(swap, [perfect, first, perfect]))
+    assert replies == solo(reference, requests) and engine.stats.accepted_tokens > LENGTH / 2
 
 
 @pytest.mark.parametrize(
