@@ -12,6 +12,14 @@ def spread(values: ArrayLike, digits: int = 2, unit: str = "") -> str:
     return f"{middle:.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
 
 
+def median_interval(values: ArrayLike, digits: int = 2, unit: str = "") -> str:
+    """Formats rounds as `median (low to high)`, where the bounds are the median's 95% bootstrap interval."""
+    rounds = np.asarray(values)
+    resampled = np.random.default_rng(0).choice(rounds, (2000, len(rounds)))
+    low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
+    return f"{np.median(rounds):.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head, *lines = (f"| {' | '.join(map(str, row))} |" for row in [header, *rows])
     return "\n".join([head, "|---" * len(header) + "|", *lines])

@@ -50,19 +50,24 @@ class Rig:
         self.token = secrets.token_hex()
         self._port, self._control_port = ports
         self._session = session
-        self.policy = settings.policy
-        """The last that the operator decided."""
+        self._decision = Decision(PolicyState(), settings.policy, len(pods), 0)
+        """The operator's last."""
+        self._left_alone = False
+        self._configuring = asyncio.Lock()
         self.decisions: list[tuple[float, Change]] = []
-        self.state = PolicyState()
-        self.tokens = 0
-        """All that clients have received."""
         self.pids: list[int] = []
+
+    @property
+    def policy(self) -> Policy:
+        """The last that the operator decided."""
+        return self._decision.policy
 
     def only(self, index: int) -> "Rig":
         """One of the replicas, as a fleet of its own."""
         rig = copy.copy(self)
         rig.pods = [self.pods[index]]
         rig.pids = [self.pids[index]]
+        rig._configuring = asyncio.Lock()
         return rig
 
     async def rotate_cores(self) -> None:
@@ -90,7 +95,15 @@ class Rig:
         raise SystemExit(f"the engine exited with {process.returncode}")
 
     async def set_policy(self, policy: Policy) -> None:
-        decision = Decision(PolicyState(), policy, len(self.pods), 0)
+        await self._send(Decision(PolicyState(), policy, len(self.pods), 0))
+
+    async def leave_alone(self, left_alone: bool) -> None:
+        """Puts the engines' own policy in force, or the operator's again. The operator goes on deciding either way."""
+        async with self._configuring:
+            self._left_alone = left_alone
+            await (self.set_policy(self.settings.policy) if left_alone else self._send(self._decision))
+
+    async def _send(self, decision: Decision) -> None:
         if problems := await configure_engines(ControlClient(60, self._control_port), self._seen(self.pods), decision):
             raise SystemExit(problems[0])
 
@@ -102,23 +115,26 @@ class Rig:
     def _seen(self, pods: Iterable[Pod]) -> Observation:
         return Observation(tuple(pods), token=self.token)
 
-    async def operate(self, k: int, state: PolicyState | None = None) -> None:
+    async def operate(self, k: int) -> None:
         """Runs until cancelled, on the spec's defaults."""
         models = {"target": {"model": self.settings.model}, "draft": {"model": self.settings.draft}}
         spec = Spec.model_validate(models | {"speculation": {"k": k}, "replicas": len(self.pods)})
         scraper = Scraper(self._session, _POD_TIMEOUT_S, self._port)
         control = ControlClient(_POD_TIMEOUT_S, self._control_port)
-        self.state = state or PolicyState()
+        self._decision = Decision(PolicyState(), Policy(k=k), len(self.pods), 0)
         started = time.monotonic()
         self.decisions = []
         while True:
             due = time.monotonic() + INTERVAL_S
-            seen = self._seen(await scraper.scrape(self.pods))
-            decision = decide(spec, seen, self.state, time.time())
-            await configure_engines(control, seen, decision)
-            self.state = decision.state
-            self.policy = decision.policy
-            for change in decision.changes:
+            async with self._configuring:
+                pods = await scraper.scrape(self.pods)
+                if self._left_alone:  # or the policy would drop these counts, as those of a pod at another K
+                    pods = [replace(pod, reading=replace(pod.reading, policy=None)) for pod in pods]
+                seen = self._seen(pods)
+                self._decision = decide(spec, seen, self._decision.state, time.time())
+                if not self._left_alone:
+                    await configure_engines(control, seen, self._decision)
+            for change in self._decision.changes:
                 self.decisions.append((time.monotonic() - started, change))
                 print(f"  {self.decisions[-1][0]:4.0f} s  {change.action}  {change.reason}", flush=True)
             await asyncio.sleep(due - time.monotonic())
@@ -133,18 +149,17 @@ class Rig:
             response.raise_for_status()
             async for line in response.content:
                 if line.startswith(b"data: {") and (made := json.loads(line[6:])["usage"]["completion_tokens"]):
-                    self.tokens += made - (marks[-1][0] if marks else 0)
                     marks.append((made, time.monotonic()))
         return Speed(marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1])
 
-    async def keep_asking(self, prompts: Iterator[str], tokens: int, clients: int = 1, chat: bool = True) -> None:
-        """Runs until cancelled, with so many clients on each replica."""
+    async def keep_asking(self, prompts: Iterator[str], tokens: int, chat: bool = True) -> None:
+        """Runs until cancelled, with one client on each replica."""
 
         async def client(pod: Pod) -> None:
             while True:
                 await self.ask(pod, next(prompts), tokens, chat)
 
-        await asyncio.gather(*(client(pod) for pod in self.pods for _ in range(clients)))
+        await asyncio.gather(*map(client, self.pods))
 
 
 @asynccontextmanager

@@ -15,14 +15,13 @@ from benchmarks.control.rig import Rig, Speed, engines, meanwhile
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
 
-_CLIENTS = 6
 _PATIENCE_S = 90
 
 
-async def _settled(rig: Rig, args: Namespace, k: int, seconds: float, clients: int = 1) -> Policy:
-    print(f"{args.group}, {clients} at once, from K = {k}, for {seconds:g} s:", flush=True)
+async def _settled(rig: Rig, args: Namespace, k: int, seconds: float) -> Policy:
+    print(f"{args.group}, from K = {k}, for {seconds:g} s:", flush=True)
     await rig.set_policy(Policy(k=k))
-    async with meanwhile(rig.operate(k), rig.keep_asking(cycle(args.prompts), args.tokens, clients)):
+    async with meanwhile(rig.operate(k), rig.keep_asking(cycle(args.prompts), args.tokens)):
         await asyncio.sleep(seconds)
     last = f"last change at {rig.decisions[-1][0]:.0f} s" if rig.decisions else "no change"
     print(f"  K = {rig.policy.k}; {last}", flush=True)
@@ -33,7 +32,6 @@ async def settle(settings: EngineSettings, args: Namespace) -> None:
     """K from 1 and from 16, and then its speed beside each fixed K, in turns on the same prompts."""
     async with engines(settings) as rig:
         policies = {f"operator, from {k}": await _settled(rig, args, k, args.seconds) for k in (1, 16)}
-        policies["left at maxK"] = settings.policy
         policies |= {f"fixed {k}": Policy(Mode.FIXED, k) for k in args.fixed}
         speeds = {policy: Speed() for policy in policies.values()}
         for turn, prompt in enumerate(islice(cycle(args.prompts), args.rounds)):
@@ -54,27 +52,6 @@ async def steady(settings: EngineSettings, args: Namespace) -> None:
         await _settled(rig, args, Policy.k, args.seconds + args.steady_seconds)
     changes = sum(at > args.seconds for at, _ in rig.decisions)
     print(f"changes in the {args.steady_seconds:g} s after the first {args.seconds:g} s: {changes}")
-
-
-async def kv(settings: EngineSettings, args: Namespace) -> None:
-    """What the operator adds over an engine left at maxK, for a crowd, in a pool of --kv-size."""
-    async with engines(replace(settings, kv_size=args.kv_size)) as rig:
-        rates: dict[str, list[float]] = {"operator": [], "left at maxK": []}
-        async with meanwhile(rig.keep_asking(cycle(args.prompts), args.tokens, _CLIENTS)):
-            async with meanwhile(rig.operate(Policy.k)):
-                await asyncio.sleep(args.seconds)
-            for turn in range(args.rounds):
-                for name in list(rates)[:: -1 if turn % 2 else 1]:
-                    await rig.set_policy(rig.policy if name == "operator" else settings.policy)
-                    before = rig.tokens
-                    async with meanwhile(*([rig.operate(Policy.k, rig.state)] if name == "operator" else [])):
-                        await asyncio.sleep(args.seconds / 2)
-                    rates[name].append((rig.tokens - before) / (args.seconds / 2))
-    for name, each in rates.items():
-        print(f"{name:14} tokens/s in each round, prompts included: {', '.join(f'{rate:.1f}' for rate in each)}")
-    print(
-        f"operator over maxK, in a pool of {args.kv_size}: {sum(rates['operator']) / sum(rates['left at maxK']):.2f}x"
-    )
 
 
 async def collapse(settings: EngineSettings, args: Namespace) -> None:
