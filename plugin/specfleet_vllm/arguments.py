@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping, MutableMapping
 from typing import Any, NoReturn
 
+from specfleet_vllm import capture_settings
 from specfleet_vllm.access import API_KEY_ENV, CONTROL_TOKEN_ENV, Secrets, normalize
 from specfleet_vllm.failures import StartupError
 from specfleet_vllm.policy import Policy
@@ -26,6 +27,12 @@ Flags:
                              is read from the draft. With no draft, give {"method": "ngram", ...}.
   --require-api-key          Refuse to start without an API key.
   --shutdown-timeout S       The longest wait for running requests after SIGTERM. Default: no limit.
+  --capture DIR              Sample finished replies into this folder or s3:// URL. They are user data.
+  --capture-ratio R          The share of requests that are sampled. Default: 1.
+  --capture-retention TIME   How long a sample is kept. Default: 168h.
+  --capture-max-size SIZE    The most that samples may take up. The oldest go first. Default: 1Gi.
+  --learned-draft LINEAGE/vN Serve this version from DIR/drafts in place of the draft. If it cannot be
+                             copied within three minutes, the draft in --speculative-config serves.
   --help=all, --help=WORD    List vLLM's own flags, or those that match.
 
 Variables:
@@ -73,6 +80,7 @@ def parse(argv: list[str]) -> tuple[Any, Namespace]:
     parser = Parser(prog="python3 -m specfleet_vllm")
     serve = command.subparser_init(parser.add_subparsers(dest="subparser"))
     serve.add_argument("--require-api-key", action="store_true", help="Refuse to start without an API key.")
+    capture_settings.add_flags(serve)
     args: Namespace = parser.parse_args(["serve", *argv])
     args.model = args.model_tag or args.model
     args.host = address_to_bind(os.environ.get(HOST_ENV) or args.host)

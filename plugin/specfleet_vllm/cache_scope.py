@@ -9,7 +9,6 @@ import json
 import re
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 END_USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")
@@ -41,12 +40,9 @@ def scoped(body: bytes) -> bytes:
         return body
 
 
-async def call_scoped(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Passes the request to the app with a `scoped` body."""
-    try:
-        body = scoped(await Request(scope, receive).body())
-    except ClientDisconnect:
-        return
+async def call_scoped(app: ASGIApp, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    """Passes a request whose body has been read to the app, with that body `scoped`."""
+    body = scoped(body)
     unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
 
     async def receive_again() -> Message:

@@ -4,7 +4,7 @@ It reads vLLM's source and imports none of it, since importing a model runner ca
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -98,11 +98,33 @@ _RUNNER_V1 = (
 )
 RELIANCES = (*_SCHEDULING, *_RUNNER_V2, *_RUNNER_V1)
 
+CAPTURE_RELIANCES = (
+    Reliance("v1/engine/async_llm.py", "AsyncLLM", "vllm_config get_tokenizer"),
+    Reliance("v1/engine/async_llm.py", "AsyncLLM.generate", "prompt sampling_params lora_request"),
+    Reliance("entrypoints/openai/chat_completion/serving.py", "OpenAIServingChat", "engine_client generate"),
+    Reliance("entrypoints/openai/completion/serving.py", "OpenAIServingCompletion", "engine_client generate"),
+    Reliance("inputs/engine.py", "TokensInput", "type"),
+    Reliance("outputs.py", "RequestOutput", "prompt_token_ids outputs"),
+    Reliance("outputs.py", "CompletionOutput", "index token_ids finish_reason"),
+    Reliance("sampling_params.py", "SamplingParams", "temperature output_kind"),
+    Reliance("sampling_params.py", "RequestOutputKind", "DELTA"),
+    Reliance("tokenizers/protocol.py", "TokenizerLike", "vocab_size convert_ids_to_tokens"),
+    Reliance("config/speculative.py", "SpeculativeConfig", "method"),
+)
+
 
 def check(package: Path) -> str | None:
     """Returns what has changed in the vLLM whose package is this folder, or None if the plugin can work with it."""
     has_runner_v1 = (package / _RUNNER_V1[0].file).exists()
-    reliances = RELIANCES if has_runner_v1 else (*_SCHEDULING, *_RUNNER_V2)
+    return _first_change(package, RELIANCES if has_runner_v1 else (*_SCHEDULING, *_RUNNER_V2))
+
+
+def check_capture(package: Path) -> str | None:
+    """Like `check`, for capture, which works whether or not K can change."""
+    return _first_change(package, CAPTURE_RELIANCES)
+
+
+def _first_change(package: Path, reliances: Iterable[Reliance]) -> str | None:
     parse = cache(_parse)
     for reliance in reliances:
         definition = _find(parse(package / reliance.file), reliance.definition)

@@ -51,6 +51,10 @@ class StartupError(Exception):
     """The launcher's own refusal to start. Its message names the cause and the remedy."""
 
 
+class TryAgain(StartupError):
+    """A refusal to start whose cause may pass."""
+
+
 class Failure(NamedTuple):
     exit_status: int
     cause: str
@@ -71,7 +75,7 @@ def explain(error: BaseException) -> Failure:
     causes = list(_causes(error))
     text = _one_line(error)
     if isinstance(error, StartupError):
-        return Failure(EXIT_CANNOT_START, text)
+        return Failure(EXIT_TRY_AGAIN if isinstance(error, TryAgain) else EXIT_CANNOT_START, text)
     outage = _outage(causes)
     if outage:
         return Failure(EXIT_TRY_AGAIN, f"cannot download model for now: {_one_line(outage)}")

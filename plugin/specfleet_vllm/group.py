@@ -5,12 +5,15 @@ gone.
 """
 
 import multiprocessing
+import os
 import signal
 import socket
 import sys
 import threading
+import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -83,6 +86,44 @@ def run_worker(run_vllm: Callable[[], None], leader: Leader) -> bool:
     child.join(_STOP_S)
     child.kill()
     return as_expected
+
+
+def announce_choice(address: tuple[str, int], choice: bool) -> None:
+    """Tells each worker that connects what the leader has chosen, for as long as this process lives."""
+    family, *_ = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(address, family=family)
+
+    def tell(connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            connection.sendall(bytes([choice]))
+            _wait_until_closed(connection)
+
+    def accept() -> None:
+        while True:
+            with suppress(ConnectionError):
+                connection, _ = listener.accept()
+                threading.Thread(target=tell, args=(connection,), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+def follow_choice(address: tuple[str, int]) -> bool:
+    """Waits for the leader's choice. This process gets SIGTERM once that leader is gone, as the next may differ."""
+    print("specfleet: waiting for the leader's choice of draft", flush=True)
+    while True:
+        with suppress(OSError):
+            connection = socket.create_connection(address, timeout=_STOP_S)
+            answer = connection.recv(1)
+            if answer:
+                break
+        time.sleep(_RECONNECT_S)
+
+    def stop_with_leader() -> None:
+        _wait_until_closed(connection)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_leader, daemon=True).start()
+    return bool(answer[0])
 
 
 def _wait_until_closed(connection: socket.socket) -> None:

@@ -1,5 +1,6 @@
 """The plugin's series on vLLM's `/metrics`. Their names and meanings are those of `specfleet_api.metrics`."""
 
+import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
@@ -9,6 +10,9 @@ from prometheus_client.registry import Collector
 
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.engine_setup import Setup
+
+if typing.TYPE_CHECKING:
+    from specfleet_vllm.capture import Capture
 
 K = "specfleet_speculation_k"
 LEVEL_COST = "specfleet_speculation_level_cost_ratio"
@@ -20,6 +24,9 @@ TRIALS_PER_POSITION = "specfleet_speculation_trials_per_pos_total"
 HITS = "specfleet_speculation_hits_total"
 DECODE_SECONDS = "specfleet_decode_seconds_total"
 PLAIN_SECONDS = "specfleet_decode_plain_seconds_total"
+CAPTURE = "specfleet_capture_info"
+CAPTURED_TOKENS = "specfleet_captured_tokens_total"
+CAPTURE_LOST_TOKENS = "specfleet_capture_lost_tokens_total"
 
 _STEPS = (1, 1.5, 2, 3, 4, 5, 7.5)
 TOKEN_BUCKETS_S = [round(step * 10**power, 6) for power in range(-3, 1) for step in _STEPS]
@@ -35,11 +42,20 @@ BUCKETS_S = {
 class PluginCollector(Collector):
     """Reads the scheduler's counts at each scrape. `draft` has the labels of the draft model, if one is loaded."""
 
-    def __init__(self, model_name: str, channel: Channel, setup: Setup, draft: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        model_name: str,
+        channel: Channel,
+        setup: Setup,
+        draft: Mapping[str, str] | None,
+        *,
+        capture: "Capture | None" = None,
+    ) -> None:
         self._model_name = model_name
         self._channel = channel
         self._setup = setup
         self._draft = draft
+        self._capture = capture
 
     def collect(self) -> Iterator[Metric]:
         policy = self._channel.read_policy()
@@ -67,6 +83,12 @@ class PluginCollector(Collector):
         for position, trials in enumerate(stats.trials_per_position[: max(1, self._setup.largest_k)]):
             by_position.add_metric([self._model_name, str(position)], trials)
         yield by_position
+
+        capture = self._capture
+        if capture:
+            yield self._gauge(CAPTURE, "Whether replies are captured.", 1, **capture.labels)
+            yield self._counter(CAPTURED_TOKENS, "Reply tokens written to the store.", capture.captured_tokens)
+            yield self._counter(CAPTURE_LOST_TOKENS, "Reply tokens sampled and then lost.", capture.lost_tokens)
 
     def _gauge(self, name: str, text: str, value: float, /, **labels: str) -> Metric:
         family = GaugeMetricFamily(name, text, labels=["model_name", *labels])

@@ -1,12 +1,13 @@
-"""The ASGI middleware in front of all of vLLM's routes: credentials, probes, the policy, cache scopes and the drain."""
+"""The ASGI middleware in front of vLLM's routes: credentials, probes, the policy, cache scopes, capture, the drain."""
 
 import asyncio
 import signal
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass
 from http import HTTPStatus
 from types import FrameType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -18,6 +19,9 @@ from specfleet_vllm.cache_scope import call_scoped, takes_salt
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.group import RETIRE_PATH
 from specfleet_vllm.policy import Policy
+
+if TYPE_CHECKING:
+    from specfleet_vllm.capture import Capture
 
 POLICY_PATH = "/specfleet/policy"
 _POLICY_LIMIT_BYTES = 4096
@@ -38,6 +42,7 @@ class ServerState:
     """May raise `PolicyIsFixed`."""
     watch: Callable[[ASGIApp], Coroutine[Any, Any, None]] | None = None
     """Runs for as long as the server does, and is given vLLM's app."""
+    capture: "Capture | None" = None
     has_served: bool = False
     was_stopped: bool = False
     """Whether vLLM was told to stop, by the drain or by Ctrl-C."""
@@ -67,6 +72,8 @@ class Middleware:
             await responder(scope, receive, send)
 
     def _on_start(self, vllm_app: ASGIApp) -> None:
+        if self._state.capture:
+            self._state.capture.start(vllm_app)
         if self._state.watch:
             self._watchdog = asyncio.create_task(self._state.watch(vllm_app))
         # This replaces the handler that vLLM has just set. SIGINT stays vLLM's, and is how the drain stops it.
@@ -115,11 +122,20 @@ class Middleware:
         return _shutting_down() if drain.refusing else self._serve
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = _route_path(scope)
+        capture = self._state.capture
         with self._state.drain.request():
-            if takes_salt(scope.get("method"), _route_path(scope)):
-                await call_scoped(self._app, scope, receive, send)
-            else:
-                await self._app(scope, receive, send)
+            reads_body = takes_salt(scope.get("method"), path)
+            try:
+                body = await Request(scope, receive).body() if reads_body else b""
+            except ClientDisconnect:
+                return
+            # Every request is judged, since on a kept connection it may inherit the context of the one before it.
+            with capture.request(path, body) if capture else nullcontext():
+                if reads_body:
+                    await call_scoped(self._app, body, scope, receive, send)
+                else:
+                    await self._app(scope, receive, send)
 
     async def _ask_engine(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers with vLLM's own `/health`, which fails once the engine has died."""

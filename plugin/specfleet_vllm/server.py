@@ -1,19 +1,22 @@
 """Puts the plugin's parts into vLLM's arguments, and runs vLLM's server or one of its headless workers."""
 
+import importlib.util
 import os
 import signal
 from argparse import Namespace
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm
 from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.logger import configure_logging_from_args
 
-from specfleet_vllm import arguments, draft, failures, group, watchdog
+from specfleet_vllm import arguments, capture_settings, draft, failures, group, watchdog
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Secrets
+from specfleet_vllm.capture_settings import CaptureSettings
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.checkpoints import Checkpoint, safe_load_format
 from specfleet_vllm.drain import Drain
@@ -23,18 +26,31 @@ from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
 from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
 
+if TYPE_CHECKING:
+    from specfleet_vllm.capture import Capture
+
+_VLLM_PACKAGE = Path(vllm.__file__).parent
+
 
 def run(command: Any, args: Namespace, notes: Path) -> Failure | None:
     """Returns when vLLM has ended, with the failure if nobody asked it to. A failed start raises."""
+    with ExitStack() as at_exit:
+        return _run(command, args, notes, at_exit)
+
+
+def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Failure | None:
     configure_logging_from_args(args)
     arguments.keep_one_server(args)
     api_keys = arguments.take_api_keys(args, os.environ)
     token = arguments.take_control_token(os.environ)
     control_token = Secrets(CONTROL_TOKEN_ENV, filter(None, [token]))
     policy = arguments.starting_policy(os.environ)
+    settings = capture_settings.read(args)
+    if settings and not importlib.util.find_spec("specfleet_store"):
+        raise StartupError("--capture needs the package specfleet_store; mount it beside specfleet_vllm")
     command.validate(args)
 
-    draft_labels = _prepare_models(args)
+    draft_labels = _prepare_models(args, at_exit)
     setup = _set_up(args, policy or Policy())
     channel = Channel.create(_policy_in_force(policy, setup))
     if args.headless:
@@ -47,20 +63,37 @@ def run(command: Any, args: Namespace, notes: Path) -> Failure | None:
 
     args.served_model_name = args.served_model_name or [args.model]  # Offline, vLLM would name it by its folder.
     draft_labels = draft_labels if args.speculative_config else None
-    REGISTRY.register(PluginCollector(args.served_model_name[0], channel, setup, draft_labels))
+    capture = _capture(settings, args.model, at_exit) if settings else None
+    REGISTRY.register(PluginCollector(args.served_model_name[0], channel, setup, draft_labels, capture=capture))
     if hasattr(args, "custom_histogram_buckets"):
         args.custom_histogram_buckets = BUCKETS_S | (args.custom_histogram_buckets or {})
     drain = Drain(stop=partial(signal.raise_signal, signal.SIGINT), limit_s=args.shutdown_timeout)
     args.shutdown_timeout = 0
     # vLLM applies this limit only to the workers of a model on several GPUs.
     watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
-    return _serve(command, args, ServerState(api_keys, control_token, drain, set_policy, watch=watch), notes)
+    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, capture=capture)
+    return _serve(command, args, state, notes)
 
 
-def _prepare_models(args: Namespace) -> dict[str, str] | None:
+def _capture(settings: CaptureSettings, target: str, at_exit: ExitStack) -> "Capture":
+    from specfleet_vllm.capture import Capture  # It needs specfleet_store, which a server may otherwise lack.
+
+    capture = Capture(settings, target, _VLLM_PACKAGE)
+    at_exit.callback(capture.close)
+    return capture
+
+
+def _prepare_models(args: Namespace, at_exit: ExitStack) -> dict[str, str] | None:
     """Sets the load format and completes the speculative config. Returns the labels of the draft model, if any."""
     config = draft.speculative_config(args)
     target = Checkpoint.of(args.model, args.revision, args)
+    base = draft.draft_checkpoint(config, args)
+    with_learned = None
+    if args.learned_draft:
+        from specfleet_vllm.learned import learned_config  # It needs specfleet_store.
+
+        with_learned = at_exit.enter_context(learned_config(config, args))
+    config = with_learned or config
     checkpoint = draft.draft_checkpoint(config, args)
     args.load_format = safe_load_format(args.load_format, [target, checkpoint] if checkpoint else [target])
     if config is None:
@@ -72,13 +105,14 @@ def _prepare_models(args: Namespace) -> dict[str, str] | None:
         raise StartupError('--speculative-config needs a draft in "model", or "method": "ngram"')
     if checkpoint is None and config["method"] != "mtp":
         return None
-    source = checkpoint or target
-    return {"model": source.name, "revision": source.revision or "", "quantization": "auto"}
+    source = base or target
+    learned = args.learned_draft if with_learned else ""
+    return {"model": source.name, "revision": source.revision or "", "quantization": "auto", "learned": learned}
 
 
 def _set_up(args: Namespace, policy: Policy) -> Setup:
     try:
-        setup = set_up(args, policy, Path(vllm.__file__).parent)
+        setup = set_up(args, policy, _VLLM_PACKAGE)
     except ValueError as error:
         raise StartupError(str(error)) from None
     if setup.fixed_because:

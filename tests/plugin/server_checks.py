@@ -91,6 +91,67 @@ def check_cache_scope(client):
         assert [is_cached(path, body(name)) for name in ("ann", "bob", "ann")] == [False, False, True], path
 
 
+def stored_samples(store):
+    files = sorted(store.glob("samples/*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()[1:]]
+
+
+def check_capture(client, store, tokenizer):
+    """The server must have `--capture=store`. Each prompt holds a label in brackets, by which its sample is found."""
+
+    def post(path, label, **fields):
+        text = f"[{label}]"
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 3}
+        body = {
+            "/v1/completions": {"prompt": text, "max_tokens": 3},
+            "/v1/responses": {"input": text, "max_output_tokens": 3},
+            "/v1/chat/completions/batch": chat | {"messages": [chat["messages"]]},
+        }.get(path, chat)
+        response = client.post(path, headers=KEY, json={"model": "chat", "temperature": 0, **body, **fields})
+        assert response.is_success, response.text
+        return response
+
+    def captured():
+        found = {}
+        for sample in stored_samples(store):
+            for label in re.findall(r"\[(.+)\]", tokenizer.decode(sample["prompt"])):
+                found.setdefault(label, []).append(sample)
+        return found
+
+    paths = ["/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch"]
+    paths += ["/v1/responses", "/v1/messages", "/invocations"]
+    for path in paths:
+        post(path, f"salted {path}", cache_salt="salt")
+        post(path, path, user="ann")
+        post(path, f"unstored {path}", store=False, stream=path == "/v1/chat/completions")
+    endless = {"prompt": "[abandoned]", "max_tokens": 400, "ignore_eos": True, "stream": True}
+    with client.stream("POST", "/v1/completions", headers=KEY, json=endless) as reply:
+        next(reply.iter_lines())
+    eventually(lambda: re.search(r"^vllm:num_requests_running\S* 0", client.get("/metrics").text, re.M))
+
+    sampled = {"n": 2, "temperature": 1, "seed": 1, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
+    streamed = [[], []]
+    for event in re.findall(r"data: (\{.*)", post("/v1/chat/completions", "streamed", stream=True, **sampled).text):
+        for choice in json.loads(event)["choices"]:
+            streamed[choice["index"]] += choice.get("token_ids") or []
+    [choice] = post("/v1/completions", "last", return_token_ids=True).json()["choices"]
+
+    eventually(lambda: "last" in captured())
+    samples = captured()
+    assert samples.keys() == {*paths, "streamed", "last"}
+    assert sorted(sample["reply"] for sample in samples["streamed"]) == sorted(streamed)
+    assert [sample["temperature"] for sample in samples["streamed"]] == [1, 1]
+    [last] = samples["last"]
+    assert (last["prompt"], last["reply"]) == (choice["prompt_token_ids"], choice["token_ids"])
+    origin = json.loads(next(store.glob("samples/*.jsonl")).read_text().splitlines()[0])
+    assert origin["target"] == tokenizer.name_or_path
+    assert list(origin["pieces"].values()) == tokenizer.convert_ids_to_tokens(list(map(int, origin["pieces"]))) != []
+    page = client.get("/metrics").text
+    assert 'specfleet_capture_info{model_name="chat",reason="",state="on"} 1.0' in page
+    assert 'specfleet_capture_lost_tokens_total{model_name="chat"} 0.0' in page
+    assert re.search(r"^specfleet_captured_tokens_total\S* [1-9]", page, re.M)
+
+
 def check_drain(client, server, *, tokens):
     body = {"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "temperature": 0}
     body["stream_options"] = {"include_usage": True}

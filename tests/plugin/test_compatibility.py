@@ -2,7 +2,8 @@
 
 import pytest
 
-from specfleet_vllm.compatibility import RELIANCES, check
+from specfleet_vllm.compatibility import check
+from tests.plugin.made_up_vllm import write_package
 
 SCHEDULER = "v1/core/sched/scheduler.py"
 RUNNER_V1 = "v1/worker/gpu_model_runner.py"
@@ -10,17 +11,7 @@ RUNNER_V1 = "v1/worker/gpu_model_runner.py"
 
 @pytest.fixture
 def package(tmp_path):
-    """A package whose definitions only mention what the plugin relies on."""
-    files = {}
-    for reliance in RELIANCES:
-        owner, _, method = reliance.definition.partition(".")
-        names = ", ".join(reliance.names.split())
-        lines = files.setdefault(reliance.file, {}).setdefault(owner, [f"class {owner}:"])
-        lines.append(f"    def {method}(self): {names}" if method else f"    {names}")
-    for file, classes in files.items():
-        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / file).write_text("\n".join(line for lines in classes.values() for line in lines))
-    assert check(tmp_path) is None
+    assert check(write_package(tmp_path)) is None
     return tmp_path
 
 

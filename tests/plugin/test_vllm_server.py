@@ -1,15 +1,29 @@
-"""The launcher on real vLLM: who may call its routes, cache scopes, the drain, and the last line of a failed start."""
+"""The launcher on real vLLM: who may call its routes, cache scopes, learning, the drain, and failed starts."""
 
+import json
 import os
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from specfleet_api.settings import EXIT_CANNOT_START
-from tests.plugin.server_checks import FLAGS, check_cache_scope, check_drain, check_policy, check_routes, serving
+from specfleet_store.drafts import CARD, DRAFTS
+from tests.plugin.server_checks import (
+    FLAGS,
+    KEY,
+    check_cache_scope,
+    check_capture,
+    check_drain,
+    check_policy,
+    check_routes,
+    serving,
+    stored_samples,
+)
 from tests.support import vllm
+from tests.support.paths import ROOT
 from tests.support.tiny_models import save_model
 
 pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.vllm]
@@ -29,12 +43,37 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
     config.write_text("served-model-name: chat\n")
     draft = [f"--speculative-config.model={model}", "--speculative-config.num_speculative_tokens=4"]
     arguments = command(model, "--config", config, "--require-api-key", *FLAGS, *draft)
-    with serving(arguments, vllm.variables(), tmp_path / "log") as (client, server):
+    (tmp_path / "mount").mkdir()  # Without capture, a mount of the plugin alone will do.
+    (tmp_path / "mount/specfleet_vllm").symlink_to(ROOT / "plugin/specfleet_vllm")
+    with serving(arguments, vllm.variables(PYTHONPATH=str(tmp_path / "mount")), tmp_path / "log") as (client, server):
         check_routes(client)
         check_policy(client)
         check_cache_scope(client)
         check_drain(client, server, tokens=400)
         assert server.wait() == 0
+
+
+def test_replies_are_captured_and_a_learned_draft_serves(model, tmp_path):
+    store = tmp_path / "store"
+    name = "0123456789abcdef/v1"
+    useless = save_model(tmp_path / "base", seed=1, head_dim=32)
+    Path(save_model(store / DRAFTS / name, head_dim=32), CARD).write_text("{}")  # It has the target's weights.
+    draft = json.dumps({"model": str(useless), "revision": "abc", "num_speculative_tokens": 2})
+    flags = [f"--capture={store}", f"--learned-draft={name}", f"--speculative-config={draft}"]
+    variables = vllm.variables(SPECFLEET_POLICY='{"mode": "fixed", "k": 2}')
+    with serving(command(model, "--served-model-name=chat", *FLAGS, *flags), variables, tmp_path / "log") as started:
+        client, server = started
+        body = {"prompt": "Hello", "max_tokens": 30, "ignore_eos": True, "temperature": 0}
+        assert client.post("/v1/completions", headers=KEY, json=body).is_success
+        page = client.get("/metrics").text
+        counts = dict(re.findall(r"^specfleet_speculation_(hits|trials)_total\S* (.*)", page, re.M))
+        assert float(counts["hits"]) > 0.9 * float(counts["trials"])
+        assert re.search(f'draft_info{{learned="{name}",model="{useless}".*revision="abc"', page)
+
+        check_capture(client, store, AutoTokenizer.from_pretrained(model))
+        check_drain(client, server, tokens=200)
+        assert server.wait() == 0
+    assert len(stored_samples(store)[-1]["reply"]) == 200
 
 
 def cause_of_failure(*arguments):
