@@ -2,7 +2,7 @@
 
 import typer
 
-from specfleet_cli.commands import bench, cluster, demo, draft, gateway, operator, plan, serve, simulate, top
+from specfleet_cli.commands import bench, cluster, demo, draft, gateway, learn, operator, plan, serve, simulate, top
 
 app = typer.Typer(
     help="Speculative decoding on Kubernetes.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 app.command("serve")(serve.command)
 app.command("gateway")(gateway.command)
 app.command("draft")(draft.command)
+app.command("learn")(learn.command)
 app.command("operator")(operator.command)
 app.command("top")(top.command)
 app.command("plan")(plan.command)

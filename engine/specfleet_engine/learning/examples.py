@@ -1,0 +1,58 @@
+"""Cuts a sample into examples, whose size is bounded however long its prompt and its reply are."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from specfleet_store.samples import Sample
+
+TOP_TOKENS = 8
+"""How many of the target's likeliest tokens are kept for each token of a reply."""
+CONTEXT_TOKENS = 768
+REPLY_TOKENS = 512
+_OPENING_TOKENS = 64
+"""A context that is too long loses its middle. Its opening stays, since models attend to it whatever follows."""
+_TOKENS_PER_REPLY_TOKEN = 4
+"""How many tokens an example may have for each one of its reply, before they are charged to the round's budget."""
+
+
+@dataclass(frozen=True, repr=False)  # it must not reach a log
+class Example:
+    """A stretch of a reply, with the tokens that lead up to it."""
+
+    context: Sequence[int]
+    reply: Sequence[int]
+    temperature: float
+    top_ids: torch.Tensor  # [reply, TOP_TOKENS]
+    top_logprobs: torch.Tensor  # [reply, TOP_TOKENS], and -inf where the sample has none
+
+    @property
+    def cost_tokens(self) -> int:
+        """What it takes from a round's budget, so that long prompts cannot make the round long."""
+        return max(len(self.reply), (len(self.context) + len(self.reply)) // _TOKENS_PER_REPLY_TOKEN)
+
+
+def cut(sample: Sample) -> Iterator[Example]:
+    tokens = [*sample.prompt, *sample.reply]
+    no_rows: list[list[int]] = [[]] * len(sample.reply)
+    for start in range(0, len(sample.reply), REPLY_TOKENS):
+        context = tokens[: len(sample.prompt) + start]
+        if len(context) > CONTEXT_TOKENS:
+            context = context[:_OPENING_TOKENS] + context[_OPENING_TOKENS - CONTEXT_TOKENS :]
+        stretch = slice(start, start + REPLY_TOKENS)
+        yield Example(
+            context=context,
+            reply=sample.reply[stretch],
+            temperature=sample.temperature,
+            top_ids=_padded((sample.top_ids or no_rows)[stretch], 0, torch.int64),
+            top_logprobs=_padded((sample.top_logprobs or no_rows)[stretch], -torch.inf, torch.float32),
+        )
+
+
+def reply_tokens(examples: Sequence[Example]) -> int:
+    return sum(len(example.reply) for example in examples)
+
+
+def _padded(rows: Sequence[Sequence[float]], filler: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor([[*row, *[filler] * TOP_TOKENS][:TOP_TOKENS] for row in rows], dtype=dtype)
