@@ -136,7 +136,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def _load(source: ModelSource, fields: dict[str, Any]) -> Any:
-    """Gives transformers the tensors and no folder, so that it reads no other file and runs none of the model's code."""
+    """Gives transformers tensors and no folder, so that it reads no other file and runs no code of the model's."""
     Weights(source.folder, torch.float32)  # It refuses files that are missing or cut short.
     tensors: Tensors = {}
     for name in shard_names(source.folder):

@@ -58,7 +58,7 @@ def learn(
     should_stop: Callable[[], bool] = lambda: False,
     clock: Callable[[], float] = time.monotonic,
 ) -> Card:
-    """Runs or resumes a round, and returns the card of the draft that it wrote. `should_stop` is asked between steps."""
+    """Runs or resumes a round, and returns the card of the new draft. `should_stop` is asked between steps."""
     with _startup_errors(), TemporaryDirectory(prefix="specfleet-learn-") as scratch:
         output = Output(settings.out, Path(scratch))
         card = output.finished_card() if settings.reuse else None

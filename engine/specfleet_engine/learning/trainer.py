@@ -12,9 +12,12 @@ from specfleet_engine.learning.loss import Loss, distillation_loss
 from specfleet_engine.learning.model import LOGIT_ROWS, Draft, Tensors
 
 _EPOCHS = 2
+_LEAST_STEPS = 48
+_MOST_EPOCHS = 8
+"""A small dataset gets more epochs, since a few steps would move the draft too little."""
 _STEP_TOKENS = 384
 """The reply tokens of one step."""
-_RELATIVE_RATE = 3.0
+_RELATIVE_RATE = 1.2
 _WARM_UP_SHARE = 0.05
 _TOKENS_PER_EMBEDDING = 3
 """With fewer reply tokens than this for each row, the embeddings and the LM head stay as they are."""
@@ -31,7 +34,8 @@ class Trainer:
         self.done_steps = 0
         self._draft = draft
         self._loss = loss
-        self._batches = [batch for epoch in range(_EPOCHS) for batch in _shuffled_batches(examples, seed=epoch)]
+        epochs = min(_MOST_EPOCHS, max(_EPOCHS, round(_LEAST_STEPS * _STEP_TOKENS / reply_tokens(examples))))
+        self._batches = [batch for epoch in range(epochs) for batch in _shuffled_batches(examples, seed=epoch)]
         self.steps = len(self._batches)
         model = draft.model
         if reply_tokens(examples) < _TOKENS_PER_EMBEDDING * draft.source.full_config.vocabulary:
@@ -64,7 +68,7 @@ class Trainer:
         return float(mean_loss)
 
     def state(self) -> Tensors:
-        """Returns what `restore` needs, after at least one step. Adam's moments lose nothing that matters in 16 bits."""
+        """Returns what `restore` needs, after at least one step. Adam's moments need no more than 16 bits."""
         tensors = {}
         for name, parameter in self._parameters.items():
             tensors[name] = parameter.detach().contiguous().cpu()
