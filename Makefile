@@ -36,7 +36,7 @@ soak: $(VENV)/.dev  ## 20 minutes of traffic and faults on a local cluster; SPEC
 bench: install  ## our server beside vLLM, llama.cpp and transformers; BENCH_ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.compare --prompts "$(PROMPTS)" $(BENCH_ARGS)
 
-gpu-check: export PYTHONPATH := api:engine:.$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTHONPATH := api:engine:plugin:.$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export TRITON_INTERPRET := 0
 gpu-check:  ## the cuda back end's tests and timings, with the host's own torch, triton, transformers and pytest
 	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU" or 0)'

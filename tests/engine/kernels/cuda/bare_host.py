@@ -50,7 +50,7 @@ class BareHost:
     def python(self, *arguments):
         """Runs Python in the repository, with the import path that `make gpu-check` sets."""
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-        environment["PYTHONPATH"] = "api:engine:."
+        environment["PYTHONPATH"] = "api:engine:plugin:."
         return subprocess.run([self._python, *arguments], cwd=_ROOT, env=environment, capture_output=True, text=True)
 
 
