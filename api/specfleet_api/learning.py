@@ -27,8 +27,8 @@ class RoundReport:
 class StoreReport:
     """What a store holds for one target and one base draft, after `specfleet sync-store`."""
 
-    promoted: int = 0
+    promoted: int
     """The version that is named as promoted. 0 is the base draft."""
-    versions: tuple[int, ...] = ()
-    new_tokens: int = 0
+    versions: tuple[int, ...]
+    new_tokens: int
     """The reply tokens in samples that are newer than every version."""

@@ -215,6 +215,11 @@ class Draft(Model):
     def choice(self) -> DraftChoice:
         return DraftChoice(self.model, self.revision, self.quantization)
 
+    @property
+    def alone(self) -> "Draft":
+        """The model and its format, without where it runs or whether it learns."""
+        return self.model_copy(update={"pool": None, "learning": None})
+
 
 class Speculation(Model):
     model_config = cel_rule("self.k <= self.maxK", "k must not be above maxK; lower k (4 unless set) or raise maxK")
@@ -453,8 +458,8 @@ class Spec(Model):
     @property
     def swappable(self) -> Draft | None:
         """The draft, if engines can take another while they serve."""
-        fixed = self.runtime is not RuntimeName.SPECFLEET or self.pool or self.target.tensor_parallel > 1
-        return None if fixed else self.draft
+        fixed = self.runtime is not RuntimeName.SPECFLEET or self.pool
+        return self.draft.alone if self.draft and not fixed else None
 
 
 class Metadata(Model):

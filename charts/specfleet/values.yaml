@@ -49,7 +49,7 @@ engine:
   allowedPullSecrets: []
   # ConfigMaps that engine pods may read.
   allowedConfigMaps: []
-  # Claims that they may mount, besides those named for models.
+  # Claims that they may mount, besides those named for models or drafts.
   allowedClaims: []
 
 vllm:

@@ -2,7 +2,20 @@
 
 import typer
 
-from specfleet_cli.commands import bench, cluster, demo, draft, gateway, learn, operator, plan, serve, simulate, top
+from specfleet_cli.commands import (
+    bench,
+    cluster,
+    demo,
+    draft,
+    gateway,
+    learn,
+    operator,
+    plan,
+    serve,
+    simulate,
+    sync_store,
+    top,
+)
 
 app = typer.Typer(
     help="Speculative decoding on Kubernetes.",
@@ -21,3 +34,4 @@ app.command("simulate")(simulate.command)
 app.add_typer(cluster.app, name="cluster")
 app.command("demo")(demo.command)
 app.add_typer(bench.app, name="bench")
+app.command("sync-store", hidden=True)(sync_store.command)

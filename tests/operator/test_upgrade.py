@@ -148,6 +148,9 @@ def test_the_next_pass_builds_the_status_that_the_release_would_have(stored):
     # The release stored defaults too, and lacked the keys that only remember the spec.
     state = PolicyState.load(status)
     state = state.replace(target=None, fixed_draft=None, scale=state.scale.replace(unused_replicas=None))
+    if stored is STORED["nodes"]:  # several ranks can now swap their draft, so it is recorded
+        assert state.swap.serving.model == "org/small"
+        state = state.replace(swap=state.swap.replace(serving=None, starts=()))
     expected = stored["nextPass"]["status"]
     assert state.to_stored() == PolicyState.model_validate(expected["state"]).to_stored()
     assert status.to_manifest() | {"state": expected["state"]} == expected

@@ -8,7 +8,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "specfleet.labels" . | nindent 4 }}
 ---
-# It deletes only a Deployment that is no longer wanted: a gateway's, a pool's, or that of engines without a draft.
+# It deletes only its trainer Job, and a Deployment that is no longer wanted, such as a gateway's or a trial's.
 # The garbage collector does the rest.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $role }}
@@ -28,6 +28,13 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch, create, delete]
+  # Engines do without a learning store whose claim would keep them from starting.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
   - apiGroups: [""]
     resources: [services, configmaps]
     verbs: [get, list, watch, create, patch]

@@ -11,7 +11,7 @@ from specfleet_operator.runtimes.registry import RUNTIMES
 
 async def configure_engines(control: ControlClient, observed: Observation, decision: Decision) -> tuple[str, ...]:
     """Sends each ready pod what it should have and does not report. Returns a message for each call that failed."""
-    pods = [(pod, pod.ip) for pod in observed.ready if pod.ip]
+    pods = [(pod, pod.ip) for pod in (*observed.pods, *observed.trial_pods) if pod.ready and pod.ip]
     workers = draft_worker_addresses(pod.ip for pod in observed.draft_workers if pod.ready and pod.ip)
     calls = []
     for pod, ip in pods:

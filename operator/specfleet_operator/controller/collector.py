@@ -59,6 +59,9 @@ class _QueueCollector(Collector):
         k = gauge("k", "The draft depth in force. 0 in fallback.")
         fallback_below = gauge("fallback_below", "The acceptance rate in spec.speculation.fallbackBelow.")
         slo = gauge("slo_seconds", "The objectives in spec.slo.", "objective")
+        version = gauge("draft_version", "The learned version of the draft that serves. 0 is the base draft.")
+        acceptance = gauge("draft_acceptance", "Each version's acceptance rate when it last served.", "version")
+        speedup = gauge("draft_speedup", "Each version's speed over plain decoding's when it last served.", "version")
         condition = gauge(
             "condition", "1 if the condition Ready, Stalled or Degraded is true, and else 0.", "condition", "reason"
         )
@@ -86,12 +89,29 @@ class _QueueCollector(Collector):
                 (desired, spec.replicas if wanted is None else wanted),
                 (k, status.speculation.k if status.speculation else None),
                 (fallback_below, spec.speculation.fallback_below),
+                (version, status.learning.version if status.learning else None),
             ):
                 if value is not None:
                     family.add_metric(labels, value)
+            for each_version in status.learning.versions if status.learning else ():
+                for family, value in ((acceptance, each_version.acceptance_rate), (speedup, each_version.speedup)):
+                    if value is not None:
+                        family.add_metric([*labels, str(each_version.version)], value)
             for objective, latency in spec.slo or ():
                 if latency:
                     slo.add_metric([*labels, objective], latency_s(latency))
             for action, count in reconciler.status_writer.decision_counts.items():
                 decisions.add_metric([*labels, action], count)
-        yield from (replicas, ready, desired, k, fallback_below, slo, condition, decisions)
+        yield from (
+            replicas,
+            ready,
+            desired,
+            k,
+            fallback_below,
+            slo,
+            version,
+            acceptance,
+            speedup,
+            condition,
+            decisions,
+        )

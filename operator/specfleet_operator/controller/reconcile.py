@@ -10,6 +10,7 @@ from specfleet_api.resource import Control, SpeculativeDeployment
 from specfleet_operator.apply.applier import Applier
 from specfleet_operator.apply.deletion_cost import set_deletion_costs
 from specfleet_operator.apply.engines import configure_engines
+from specfleet_operator.apply.trainer import apply_trainer
 from specfleet_operator.apply.worker_groups import apply_worker_groups
 from specfleet_operator.causes import Stall
 from specfleet_operator.controller.failures import FailureReporter
@@ -21,7 +22,7 @@ from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide, hold
 from specfleet_operator.policy.recovery import decide_from_stored
 from specfleet_operator.policy.state import Decision, PolicyState
-from specfleet_operator.render.children import render
+from specfleet_operator.render.children import render, render_trainer
 from specfleet_operator.render.images import ImagePolicy
 from specfleet_operator.render.pod import pod_settings
 from specfleet_operator.runtimes.control import ControlClient
@@ -60,7 +61,8 @@ class Reconciler:
         if isinstance(deployment, UnreadableResource):
             remedy = "correct it, or install the operator of the same release as the CRD"
             raise Stall("SpecUnreadable", f"{deployment.problem}; {remedy}")
-        observed = await self.observer.observe(deployment, pod_settings(deployment.spec))
+        applied = PolicyState.load(deployment.status).pod_settings
+        observed = await self.observer.observe(deployment, pod_settings(deployment.spec, applied))
         now = time.time()
         deciding = partial(decide, deployment.spec, observed, now=now)
         recovered = decide_from_stored(deciding, deployment.status, observed, now=now, damage=self.cache.damage)
@@ -96,7 +98,11 @@ class Reconciler:
             if await apply_worker_groups(self._kube, observed):
                 self.observer.invalidate()
         unreached = await configure_engines(self._control, observed, decision)
-        return Outcome(image, restored, unreached, gateway_image=gateway_image)
+        job = render_trainer(deployment, decision, self._images.choose_for_trainer(deployment.spec, image), observed)
+        wrote, refusal = await apply_trainer(self._kube, job, observed, keep_ended=deployment.spec.learning is not None)
+        if wrote:
+            self.observer.invalidate()
+        return Outcome(image, restored, unreached, gateway_image=gateway_image, trainer_refusal=refusal)
 
 
 def _with_state(deployment: SpeculativeDeployment, state: PolicyState) -> SpeculativeDeployment:

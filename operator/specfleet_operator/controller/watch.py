@@ -15,7 +15,7 @@ from specfleet_operator.kube.client import CREDENTIALS_TTL_S, RESOURCES, ApiErro
 
 log = logging.getLogger(__name__)
 
-_CHILDREN = ("Deployment", "ReplicaSet", "Pod", "Service", "ConfigMap", "PodDisruptionBudget")
+_CHILDREN = ("Deployment", "ReplicaSet", "Pod", "Service", "ConfigMap", "PodDisruptionBudget", "Job")
 
 
 class WatchBroken(Exception):

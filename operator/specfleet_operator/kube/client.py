@@ -26,6 +26,8 @@ RESOURCES = {
     "StatefulSet": ("apps", "v1", "statefulsets"),
     "ReplicaSet": ("apps", "v1", "replicasets"),
     "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Job": ("batch", "v1", "jobs"),
+    "PersistentVolumeClaim": ("", "v1", "persistentvolumeclaims"),
     "Lease": ("coordination.k8s.io", "v1", "leases"),
     **{kind: ("", "v1", f"{kind.lower()}s") for kind in ("Pod", "Service", "ConfigMap", "Secret", "Event")},
     "Namespace": ("", "v1", "namespaces"),
@@ -111,10 +113,13 @@ class KubeClient:
             "PATCH", _path_of(manifest), query, body=manifest, content_type="application/merge-patch+json"
         )
 
-    async def delete(self, manifest: Manifest) -> None:
-        """Deletes this very object, and not a later one of the same name."""
+    async def delete(self, manifest: Manifest, *, pods_first: bool = False) -> None:
+        """Deletes this very object, and not a later one of its name. With `pods_first`, it stays until they go."""
         metrics.WRITES.labels(manifest["kind"]).inc()
-        await self._request("DELETE", _path_of(manifest), body={"preconditions": {"uid": manifest["metadata"]["uid"]}})
+        options: Manifest = {"preconditions": {"uid": manifest["metadata"]["uid"]}}
+        if pods_first:
+            options["propagationPolicy"] = "Foreground"
+        await self._request("DELETE", _path_of(manifest), body=options)
 
     async def set_status(self, namespace: str, name: str, uid: str, status: Manifest) -> Manifest:
         """Replaces every field but `alerts`, so that a pass cannot undo an alert that arrived meanwhile."""

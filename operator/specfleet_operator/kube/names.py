@@ -9,6 +9,9 @@ GATEWAY = "gateway"
 DRAFT = "draft"
 PLAIN = "plain"
 """Only on the Deployment of the engines that run without their draft. Its pods are labelled as engines."""
+TRIAL = "trial"
+"""Likewise, only on the Deployment of the extra replica that runs a draft on trial."""
+TRAINER = "trainer"
 
 PDB = "PodDisruptionBudget"
 PODS_SERVICE = "pods/Service"
@@ -17,6 +20,10 @@ PLAIN_DEPLOYMENT = f"{PLAIN}/Deployment"
 """The `child_key` of the Deployment of the engines that run without their draft."""
 UNLOADED_LABELS = {f"{GROUP}/draft": "unloaded"}
 """On the pods of that Deployment."""
+TRIAL_DEPLOYMENT = f"{TRIAL}/Deployment"
+TRIAL_LABELS = {f"{GROUP}/draft": "trial"}
+"""On the pods of that Deployment."""
+TRAINER_JOB = f"{TRAINER}/Job"
 TOKEN_KEY = "token"
 """The key of the control token in the Secret."""
 POLICY_KEY = "policy"
@@ -30,6 +37,7 @@ MODEL_VARIABLE = "SPECFLEET_MODEL"
 SCRATCH_VOLUME = "scratch"
 SHM_VOLUME = "shm"
 CACHE_VOLUME = "model-cache"
+STORE_VOLUME = "specfleet-store"
 PLUGIN_VOLUME = "specfleet-plugin"
 PLUGIN_FOLDER = "/opt/specfleet"
 """Where that volume is mounted. It holds the files that a runtime's image lacks."""
@@ -50,6 +58,10 @@ TOKEN_ANNOTATION = f"{GROUP}/token-digest"
 """On a pod, which reads its control token once, so that a new token must change the template."""
 DRAFT_ANNOTATION = f"{GROUP}/draft"
 """On an engine pod: a change replaces the pods that cannot take a new draft while they serve."""
+STORE_ANNOTATION = f"{GROUP}/store"
+"""On an engine pod of a resource that learns: a digest of what it takes from the store, which no spec says."""
+TASK_ANNOTATION = f"{GROUP}/task"
+"""On the trainer Job: the id of its task."""
 IMAGE_ANNOTATION = f"{GROUP}/image"
 """On the gateway's Deployment: the image last applied, which is put back if somebody edits the template."""
 KEPT_ANNOTATION = f"{GROUP}/kept"
@@ -82,6 +94,9 @@ def child_names(name: str) -> dict[str, str]:
 
 def component_child_names(name: str, component: str) -> dict[str, str]:
     """The names of an optional component's objects, by `child_key`."""
+    if component == TRAINER:
+        # A Job's name is also a label's value, which has at most 63 characters.
+        return {TRAINER_JOB: f"{name}-{TRAINER}" if len(name) <= 55 else f"{name[:46]}-{digest(name)[:8]}-{TRAINER}"}
     other_kinds = {GATEWAY: ("ServiceAccount", "Role", "RoleBinding", PDB, "Deployment"), PLUGIN: ("ConfigMap",)}
     return {f"{component}/{kind}": f"{name}-{component}" for kind in other_kinds.get(component, ("Deployment",))}
 

@@ -120,5 +120,6 @@ def _urgent_fields(status: Status) -> object:
         [(condition.type, condition.status, condition.reason) for condition in status.conditions],
         (status.replicas, status.ready_replicas, status.url, status.image),
         status.speculation and status.speculation.k,
+        status.learning and (status.learning.phase, status.learning.version),
         status.decisions,
     )

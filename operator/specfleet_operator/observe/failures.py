@@ -9,7 +9,7 @@ from specfleet_api.resource import COMPONENT_LABEL
 from specfleet_api.settings import EXIT_CANNOT_START, EXIT_TRY_AGAIN
 from specfleet_operator.causes import Cause, Setback
 from specfleet_operator.kube.manifests import Manifest
-from specfleet_operator.kube.names import ENGINE, GATEWAY
+from specfleet_operator.kube.names import ENGINE, GATEWAY, TRAINER
 
 _MESSAGE_LIMIT = 1000
 """The most characters of a container's message that reach a condition."""
@@ -28,6 +28,7 @@ _SHORT_OF_MEMORY = {
     "engine": ("engine", "raise resources.limits.memory or lower kvCache.size"),
     "gateway": ("gateway", "raise gateway.resources.limits.memory"),
     "draft": ("draft worker", "raise draft.pool.resources.limits.memory or lower draft.pool.kvSize"),
+    "trainer": ("trainer", "raise draft.learning.resources.limits.memory"),
 }
 """By component: what to call it, and the remedy when it is OOMKilled."""
 _DOWNLOAD_FAILED = "cannot download model"
@@ -137,6 +138,13 @@ def _main_failure(container: Manifest, component: str) -> Cause | None:
         message = f"the {who} exited with {ended['exitCode']}: {_error_line(ended) or 'see its log'}"
         return Cause("EngineCrashing", message[:_MESSAGE_LIMIT]) if ended["exitCode"] else None
     return None
+
+
+def job_pod_failure(pod: Manifest) -> str | None:
+    """Why a Job's pod, which is never restarted, has failed."""
+    container = main_container(pod["status"].get("containerStatuses", []))
+    failure = _main_failure(container | {"restartCount": _CRASH_RESTARTS}, TRAINER)
+    return failure.message if failure else None
 
 
 def eviction_before(pod: Manifest, pods: Sequence[Manifest]) -> Cause | None:

@@ -19,6 +19,10 @@ from specfleet_operator.kube.names import (
     PLAIN,
     PLAIN_DEPLOYMENT,
     TOKEN_KEY,
+    TRAINER,
+    TRAINER_JOB,
+    TRIAL,
+    TRIAL_DEPLOYMENT,
     child_names,
     component_child_names,
     kind_of,
@@ -30,6 +34,7 @@ from specfleet_operator.observe.platform import read_platform
 from specfleet_operator.observe.pods import owned_pods
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation, Pod
+from specfleet_operator.observe.trainer import claim_problem, is_unbound, read_trainer
 from specfleet_operator.observe.worker_groups import find_groups, with_workers
 from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.registry import RUNTIMES
@@ -79,12 +84,21 @@ class Observer:
             # Watches see only labelled objects, so a name that we do not hold can change hands unseen.
             missing = _wanted_names(deployment).keys() - self._cached.children.keys()
             complete = missing == ({PDB} if self._cached.pdb_name_taken else set())
+            # No watch tells of a claim either, and the engines must get it as soon as it comes.
+            complete = complete and not self._cached.store_problem
             self._valid_for = version if complete and changes == self._changes else None
         observed = self._cached
-        pods, gateway_stats = await asyncio.gather(
-            self._scraper.scrape(observed.pods), self._scraper.gateway_stats(_gateways_to_scrape(deployment, observed))
+        engines, gateway_stats = await asyncio.gather(
+            self._scraper.scrape((*observed.pods, *observed.trial_pods)),
+            self._scraper.gateway_stats(_gateways_to_scrape(deployment, observed)),
         )
-        return replace(observed, pods=pods, gateway_stats=gateway_stats, alerts=tuple(deployment.status.alerts or ()))
+        return replace(
+            observed,
+            pods=engines[: len(observed.pods)],
+            trial_pods=engines[len(observed.pods) :],
+            gateway_stats=gateway_stats,
+            alerts=tuple(deployment.status.alerts or ()),
+        )
 
     async def _read(self, deployment: SpeculativeDeployment, settings_digest: str) -> Observation:
         namespace = deployment.metadata.namespace
@@ -96,9 +110,13 @@ class Observer:
         optional = {f"{component}/Deployment": f"{name}-{component}" for component in (GATEWAY, DRAFT)}
         extra = {key: child for key, child in optional.items() if key not in names and so_far.made_before(key)}
         # The plain Deployment's pods may be all that serve, so it is looked for even if the main one's list is lost.
-        unloads = Capability.UNLOAD_DRAFT in RUNTIMES[deployment.spec.runtime].capabilities
-        if unloads or so_far.made_before(PLAIN_DEPLOYMENT):
+        capabilities = RUNTIMES[deployment.spec.runtime].capabilities
+        if Capability.UNLOAD_DRAFT in capabilities or so_far.made_before(PLAIN_DEPLOYMENT):
             extra[PLAIN_DEPLOYMENT] = f"{name}-{PLAIN}"
+        if Capability.SWAP_DRAFT not in capabilities or so_far.made_before(TRIAL_DEPLOYMENT):
+            extra |= component_child_names(name, TRIAL)
+        if deployment.spec.learning or so_far.made_before(TRAINER_JOB):
+            extra |= component_child_names(name, TRAINER)
         existing |= await self._fetch(namespace, extra)
         ours = {key: child for key, child in existing.items() if controller_uid(child) == deployment.metadata.uid}
         foreign = tuple(
@@ -116,12 +134,14 @@ class Observer:
             other_pdb=any(pdb_covers(pdb, pod_labels) for pdb in other_pdbs),
             other_gateway_pdb=any(pdb_covers(pdb, labels(name, GATEWAY)) for pdb in other_pdbs),
             plain_name_taken=PLAIN_DEPLOYMENT in existing and PLAIN_DEPLOYMENT not in ours,
+            trial_name_taken=TRIAL_DEPLOYMENT in existing and TRIAL_DEPLOYMENT not in ours,
             pdb_name_taken=PDB in existing and PDB not in ours,
             gateways=gateways,
             stopping_gateways=stopping_gateways,
             draft_workers=draft_workers,
             platform=await read_platform(self._kube, deployment),
         )
+        observed = await self._with_learning(deployment, observed)
         has_engines = "Deployment" in ours or PLAIN_DEPLOYMENT in ours
         return await self._with_engines(deployment, observed, settings_digest) if has_engines else observed
 
@@ -147,6 +167,19 @@ class Observer:
         pods, replica_sets = await self._list(deployment, component, "Pod", "ReplicaSet")
         return [tuple(owned_pods(live, replica_sets, pods, None, stopping=stopping)) for stopping in (False, True)]
 
+    async def _with_learning(self, deployment: SpeculativeDeployment, observed: Observation) -> Observation:
+        job = observed.children.get(TRAINER_JOB)
+        if job:
+            (pods,) = await self._list(deployment, TRAINER, "Pod")
+            observed = replace(observed, trainer=read_trainer(job, pods))
+        learning = deployment.spec.learning
+        name = learning.store.claim_name if learning else None
+        if name is None:
+            return observed
+        claim = await self._kube.get("PersistentVolumeClaim", deployment.metadata.namespace, name)
+        unbound = claim is not None and is_unbound(claim, time.time())
+        return replace(observed, store_problem=claim_problem(name, claim), store_unbound=unbound)
+
     async def _with_engines(
         self, deployment: SpeculativeDeployment, observed: Observation, settings_digest: str
     ) -> Observation:
@@ -159,13 +192,25 @@ class Observer:
             pods += [replace(pod, unloaded=True) for pod in owned_pods(plain, replica_sets, labelled, settings_digest)]
             stopping = owned_pods(plain, replica_sets, labelled, None, stopping=True)
             observed = replace(observed, unloaded_pods_stop=bool(stopping))
+        replicas = len(pods)
+        trial = observed.children.get(TRIAL_DEPLOYMENT)
+        if trial:
+            pods += owned_pods(trial, replica_sets, labelled, settings_digest)
+            stopping = owned_pods(trial, replica_sets, labelled, None, stopping=True)
+            observed = replace(observed, trial_pods_stop=bool(stopping))
         if any(pod.leads for pod in pods):
             groups = find_groups(pods, labelled, replica_sets, *await self._list(deployment, ENGINE, "StatefulSet"))
             by_leader = {group.leader["metadata"]["uid"]: group for group in groups}
             failed = list(self._failed_workers.values())
             pods = [with_workers(pod, by_leader.get(pod.uid), failed) for pod in pods]
         has_workers = any(pod["metadata"]["labels"].get(ROLE_LABEL) == WORKER for pod in labelled)
-        return replace(observed, pods=tuple(pods), groups=tuple(groups), has_workers=has_workers)
+        return replace(
+            observed,
+            pods=tuple(pods[:replicas]),
+            trial_pods=tuple(pods[replicas:]),
+            groups=tuple(groups),
+            has_workers=has_workers,
+        )
 
 
 def _wanted_names(deployment: SpeculativeDeployment) -> dict[str, str]:

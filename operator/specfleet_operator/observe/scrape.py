@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
-from operator import sub
+from operator import attrgetter, sub
 
 import aiohttp
 from yarl import URL
@@ -104,10 +104,11 @@ def _minus(new: Collection[float], old: Collection[float]) -> tuple[float, ...] 
 def _traffic_since(new: Traffic | None, old: Traffic | None, seconds: float) -> Traffic | None:
     if not (new and old):
         return None
-    counts = _minus((new.finished, new.tokens, new.preemptions), (old.finished, old.tokens, old.preemptions))
+    counters = attrgetter("finished", "tokens", "preemptions", "captured_tokens")
+    counts = _minus(counters(new), counters(old))
     if counts is None:
         return None
-    finished, tokens, preemptions = counts
+    finished, tokens, preemptions, captured_tokens = counts
     first_token, per_token = (
         dict(zip(after, _minus(after.values(), before.values()) or (), strict=False))
         for after, before in ((new.first_token, old.first_token), (new.per_token, old.per_token))
@@ -120,6 +121,7 @@ def _traffic_since(new: Traffic | None, old: Traffic | None, seconds: float) -> 
         finished=finished,
         tokens=tokens,
         preemptions=preemptions,
+        captured_tokens=captured_tokens,
         first_token=first_token,
         per_token=per_token,
     )

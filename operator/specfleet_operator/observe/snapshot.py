@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from specfleet_api.learning import RoundReport, StoreReport
 from specfleet_api.resource import RuntimeName
 from specfleet_api.status import Alert
 from specfleet_operator.causes import Cause
@@ -87,6 +88,18 @@ class WorkerGroup:
 
 
 @dataclass(frozen=True)
+class TrainerJob:
+    """The trainer Job. It has ended if it has a report or a failure."""
+
+    task: str
+    """The id of the task that it was made for."""
+    report: RoundReport | StoreReport | None = None
+    failure: str | None = None
+    waiting: str | None = None
+    """Why its pod does not start."""
+
+
+@dataclass(frozen=True)
 class Observation:
     """Everything that a pass knows of the cluster. The policy and the rendering read nothing else of it."""
 
@@ -111,6 +124,15 @@ class Observation:
     """Whether any worker pod exists. Those of a leader that is stopping count too."""
     unloaded_pods_stop: bool = False
     """Whether any pod of the plain Deployment is stopping."""
+    trial_pods: tuple[Pod, ...] = ()
+    """The extra engine pods that run a draft on trial. They serve, but count as no replicas."""
+    trial_pods_stop: bool = False
+    trial_name_taken: bool = False
+    trainer: TrainerJob | None = None
+    store_problem: str | None = None
+    """Why no pod could mount the learning store's claim."""
+    store_unbound: bool = False
+    """Whether that claim has long been without a volume. Only the trainer waits for it."""
     gateways: tuple[Pod, ...] = ()
     stopping_gateways: tuple[Pod, ...] = ()
     draft_workers: tuple[Pod, ...] = ()

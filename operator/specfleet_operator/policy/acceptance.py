@@ -32,7 +32,7 @@ def update_acceptance(
     spec: Spec, observed: Observation, stats: AcceptanceStats, *, in_fallback: bool, now: float
 ) -> AcceptanceStats:
     """Adds this pass's counts to the decayed older ones. A new target, draft or runtime starts from none."""
-    draft = spec.draft and spec.draft.model_copy(update={"pool": None}).to_manifest()
+    draft = spec.draft and spec.draft.alone.to_manifest()
     runtime = [] if spec.runtime is RuntimeName.SPECFLEET else [spec.runtime]  # stored digests leave the default out
     models = digest([spec.target.model, spec.target.revision, draft, *runtime])
     if models != stats.models:

@@ -59,7 +59,9 @@ def follow_regime(spec: Spec, stats: AcceptanceStats, state: PolicyState, now: f
 
 def _basis(spec: Spec, unloaded: bool) -> str:
     """A digest of what a replica's capacity depends on. One without the draft has more room for requests."""
-    settings = spec.model_dump(mode="json", exclude=_FLEET_SETTINGS)
+    settings = spec.model_dump(mode="json", exclude=_FLEET_SETTINGS | {"storage_secret"})
+    if spec.draft:
+        del settings["draft"]["learning"]
     if spec.runtime is RuntimeName.SPECFLEET:  # it takes none of these, and stored digests leave them out
         del settings["runtime"], settings["vllm"], settings["target"]["pipeline_parallel"]
     return digest(settings | {"draft": None} if unloaded else settings)

@@ -1,12 +1,28 @@
 """Puts the rules together: what the spec demands, then what alerts ask for, then what the measurements suggest."""
 
+from dataclasses import replace
+
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.resource import Control, Spec
+from specfleet_operator.kube.names import TRIAL_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy import alerts, capacity, draft_swap, model_changes, rollout, scale, speculation_k, unload
+from specfleet_operator.policy import (
+    alerts,
+    capacity,
+    draft_swap,
+    learning,
+    model_changes,
+    named_draft,
+    rollout,
+    scale,
+    speculation_k,
+    unload,
+)
 from specfleet_operator.policy.acceptance import update_acceptance, update_trend
+from specfleet_operator.policy.learning_state import Purpose, Trial
 from specfleet_operator.policy.state import Change, Decision, KState, PolicyState, ScaleState
 from specfleet_operator.policy.traffic import update_traffic
+from specfleet_operator.policy.trial import without_other_drafts
 
 ADVICE_LASTS_S = 900
 """Advice is not repeated if like advice was due this recently."""
@@ -18,10 +34,10 @@ def decide(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     """Decides K, fallback, the replicas and the draft for one pass."""
     if spec.control is Control.PAUSED:
         return hold(spec, observed, state, now)
-    state, rolled = model_changes.follow_spec(spec, state)
-    swap, swapped = draft_swap.follow_spec(spec, observed, state.swap)
-    serving_spec = draft_swap.in_force(spec, swap)
-    state = _measure(serving_spec, observed, state.replace(swap=swap), now)
+    trial = state.trial
+    state, drafted = _choose_draft(spec, observed, state, now)
+    serving_spec = draft_swap.in_force(spec, state.swap)
+    state = _measure(serving_spec, observed, state, trial, now)
     state, demanded = _follow_spec(serving_spec, observed, state, now)
     state, alerted = alerts.respond(serving_spec, observed, state, now)
     tune = _act if spec.control is Control.ACTIVE else _advise
@@ -29,7 +45,7 @@ def decide(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     k_state = speculation_k.choose_prober(serving_spec, observed, state.evidence, state.depth, now=now)
     unload_state, unloaded = unload.follow(serving_spec, observed, state, now)
     state = state.replace(depth=k_state, unload=unload_state)
-    return _decision(spec, observed, state, [rolled, swapped, *demanded, *alerted, *tuned, unloaded])
+    return _decision(spec, observed, state, [*drafted, *demanded, *alerted, *tuned, unloaded])
 
 
 def hold(spec: Spec, observed: Observation, state: PolicyState, now: float) -> Decision:
@@ -37,10 +53,29 @@ def hold(spec: Spec, observed: Observation, state: PolicyState, now: float) -> D
     k_state = state.depth.replace(off_since=None, turning=None)
     scale_state = state.scale.without_timers().replace(floor_met_at=None)
     state = state.replace(depth=k_state, scale=scale_state, unload=state.unload.replace(since=None))
-    return _decision(spec, observed, _measure(draft_swap.in_force(spec, state.swap), observed, state, now), [])
+    state = _measure(draft_swap.in_force(spec, state.swap), observed, state, state.trial, now)
+    return _decision(spec, observed, state, [])
 
 
-def _measure(spec: Spec, observed: Observation, state: PolicyState, now: float) -> PolicyState:
+def _choose_draft(
+    spec: Spec, observed: Observation, state: PolicyState, now: float
+) -> tuple[PolicyState, list[Change | None]]:
+    """Follows the spec's models, and then learns a better version of the draft."""
+    state, judged = named_draft.follow(spec, observed, state, now)
+    state, rolled = model_changes.follow_spec(spec, state)
+    on_trial = state.trial is not None and state.trial.purpose is Purpose.NAMED
+    swap, swapped = draft_swap.follow_spec(spec, observed, state.swap, on_trial=on_trial)
+    version = state.learning.serving
+    state, learnt = learning.follow(spec, observed, state.replace(swap=swap), now)
+    if state.learning.serving != version:
+        state = model_changes.forget_measurements(state, restart_k=state.depth.k == 0)
+    return state, [judged, rolled, swapped, *learnt]
+
+
+def _measure(spec: Spec, observed: Observation, state: PolicyState, trial: Trial | None, now: float) -> PolicyState:
+    """`trial` is as it stood while the pods made these counts."""
+    learned = state.learning.name_of(state.learning.serving)
+    observed = without_other_drafts(observed, trial, learned)
     stats = update_acceptance(spec, observed, state.evidence, in_fallback=state.depth.k == 0, now=now)
     return state.replace(
         evidence=stats.replace(trend=update_trend(observed, stats.trend, state.depth.in_force, now)),
@@ -122,14 +157,33 @@ def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: li
     main, plain = unload.split_replicas(
         spec, observed, state.unload, replicas=replicas, max_unavailable=max_unavailable
     )
+    policy = Policy(Mode(spec.speculation.mode.lower()), state.depth.in_force, lookup=spec.speculation.lookup)
     return Decision(
         state=state,
-        policy=Policy(Mode(spec.speculation.mode.lower()), state.depth.in_force, lookup=spec.speculation.lookup),
+        policy=policy,
         replicas=replicas,
         max_unavailable=max_unavailable,
         changes=tuple(filter(None, changes)),
         limit=scale.limit(spec, observed, state.scale, state.flow),
-        swaps=draft_swap.swap_requests(spec, observed, state.swap),
+        swaps=draft_swap.swap_requests(spec, observed, state),
         plain_replicas=plain,
         displaced_replicas=replicas - main,
+        trial_replicas=_trial_replicas(observed, state.trial),
+        trial_policies=_trial_policies(spec, state, policy),
     )
+
+
+def _trial_replicas(observed: Observation, trial: Trial | None) -> int | None:
+    """The gateway knows a pod by its owners, so the trial's Deployment stays until its pod has drained."""
+    if trial and not trial.takes_turns and not observed.trial_name_taken:
+        return 1
+    remains = observed.requested_of(TRIAL_DEPLOYMENT) or observed.trial_pods or observed.trial_pods_stop
+    return 0 if remains else None
+
+
+def _trial_policies(spec: Spec, state: PolicyState, policy: Policy) -> dict[str, Policy]:
+    """A fallback that the incumbent has caused does not bind the challenger. An alert does."""
+    trial = state.trial
+    if not (trial and trial.challengers_turn) or state.depth.k > 0:
+        return {}
+    return {trial.pod: replace(policy, k=state.depth.replace(k=spec.speculation.k).in_force)}

@@ -1,13 +1,14 @@
 """Changes the draft while serving. One replica, the canary, tries it, and only then do the others get it."""
 
 import math
+from dataclasses import replace
 
 from specfleet_api.resource import Draft, Spec
 from specfleet_api.settings import DraftChoice
 from specfleet_operator.causes import Cause, Setback
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.observe.snapshot import Observation, Pod
-from specfleet_operator.policy.state import Change, DraftCanary, SwapState
+from specfleet_operator.policy.state import Change, DraftCanary, PolicyState, SwapState
 from specfleet_operator.runtimes.reading import DraftAttempt
 
 _DRAFT_FAILURES = ("EngineCannotStart", "DownloadFailed", "OutOfMemory")
@@ -23,8 +24,12 @@ def target_key(spec: Spec) -> str:
     return digest([spec.target.model, spec.target.revision])
 
 
-def follow_spec(spec: Spec, observed: Observation, swap: SwapState) -> tuple[SwapState, Change | None]:
-    """Moves the serving draft toward the spec's, and records which draft a new pod starts with."""
+def follow_spec(
+    spec: Spec, observed: Observation, swap: SwapState, *, on_trial: bool = False
+) -> tuple[SwapState, Change | None]:
+    """Moves the serving draft toward the spec's, unless that is `on_trial`, and records what a new pod starts with."""
+    if on_trial:
+        return swap, None
     swap, change = _follow(spec, observed, swap)
     if swap.serving is None:
         return swap.replace(trial=None), change
@@ -43,8 +48,10 @@ def _follow(spec: Spec, observed: Observation, swap: SwapState) -> tuple[SwapSta
     pods = _current_ready_pods(observed)
     change = _describe(swap.serving.choice, wanted.choice)
     for pod in pods:
-        if pod.reading.draft == wanted.choice:
-            return swap.replace(serving=wanted), Change("SwapDraft", f"{change}: pod {pod.name} serves with it")
+        if _base(pod.reading.draft) == wanted.choice and not (swap.trial and _has_crashed(observed, swap.trial)):
+            return swap.replace(serving=wanted, judged=""), Change(
+                "SwapDraft", f"{change}: pod {pod.name} serves with it"
+            )
     canary = swap.trial if swap.trial and swap.trial.draft == wanted else None
     failed = any(pod.current and pod.failure and pod.failure.reason in _DRAFT_FAILURES for pod in observed.pods)
     # Once there is a canary, the new draft may be what brought the pods down.
@@ -70,7 +77,7 @@ def _choose_canary(wanted: Draft, observed: Observation, canary: DraftCanary | N
     if not able:
         return canary
     # A pod that is already loading the draft comes first.
-    chosen = min(able, key=lambda pod: _latest_draft(pod) != wanted.choice)
+    chosen = min(able, key=lambda pod: _base(_latest_draft(pod)) != wanted.choice)
     return DraftCanary(draft=wanted, pod=chosen.name, restarts=chosen.restarts)
 
 
@@ -83,20 +90,24 @@ def in_force(spec: Spec, swap: SwapState) -> Spec:
     return spec.model_copy(update={"draft": swap.serving}) if spec.swappable and swap.serving else spec
 
 
-def swap_requests(spec: Spec, observed: Observation, swap: SwapState) -> dict[str, DraftChoice]:
-    """The pods to tell of the spec's draft in this pass: the canary alone, and then a share at a time."""
+def swap_requests(spec: Spec, observed: Observation, state: PolicyState) -> dict[str, DraftChoice]:
+    """The drafts to tell pods of now. A trial's pod and a canary come alone, and the rest a share at a time."""
     if spec.swappable is None:
         return {}
-    wanted = spec.swappable.choice
+    swap = state.swap
+    trial = state.trial
+    wanted = state.learning.version_of(spec.swappable.choice)
     pods = list(filter(_can_swap, _current_ready_pods(observed)))
-    pending = [pod for pod in pods if _latest_draft(pod) != wanted]
+    turns = {pod.name: trial.draft_in_turn for pod in pods if trial and pod.name == trial.pod}
+    pending = [pod for pod in pods if pod.name not in turns and _latest_draft(pod) != wanted]
     if spec.swappable != swap.serving:
-        chosen = swap.trial.pod if swap.trial and not _has_crashed(observed, swap.trial) else None
+        chosen = swap.trial.pod if swap.trial and not turns and not _has_crashed(observed, swap.trial) else None
         pending = [pod for pod in pending if pod.name == chosen]
     else:
-        loading = sum(pod.reading.attempt == DraftAttempt(wanted) for pod in pods)
+        loading = sum(pod.name not in turns and pod.reading.attempt == DraftAttempt(wanted) for pod in pods)
         pending = pending[: max(0, math.ceil(_LOADING_SHARE * len(pods)) - loading)]
-    return {pod.name: wanted for pod in pending}
+    due = {pod.name: turns[pod.name] for pod in pods if pod.name in turns and _latest_draft(pod) != turns[pod.name]}
+    return due | {pod.name: wanted for pod in pending}
 
 
 def verdict(spec: Spec, observed: Observation, swap: SwapState) -> tuple[bool | None, Cause]:
@@ -106,7 +117,7 @@ def verdict(spec: Spec, observed: Observation, swap: SwapState) -> tuple[bool | 
     pods = _current_ready_pods(observed)
     if spec.pool:
         return _pool_verdict(wanted, spec.pool.replicas, observed)
-    if swap.trial and swap.trial.draft == spec.draft and _has_crashed(observed, swap.trial):
+    if swap.trial and swap.trial.draft == spec.swappable and _has_crashed(observed, swap.trial):
         cause = f"pod {swap.trial.pod} has restarted since it was told to load {wanted}; delete it to try again"
         return False, Cause("DraftRefused", cause)
     for pod in pods:
@@ -121,7 +132,7 @@ def verdict(spec: Spec, observed: Observation, swap: SwapState) -> tuple[bool | 
     older = sum(not pod.current and _has_another(pod, wanted) for pod in observed.ready)
     if older and not spec.swappable:
         return False, Cause("RollingOut", f"{older} of {len(observed.ready)} replicas have another draft than {wanted}")
-    behind = sum(_can_swap(pod) and pod.reading.draft != wanted for pod in pods)
+    behind = sum(_can_swap(pod) and _base(pod.reading.draft) != wanted for pod in pods)
     if spec.swappable and (behind or spec.swappable != swap.serving):
         return False, Cause("Swapping", f"{behind or len(pods)} of {len(pods)} replicas have yet to load {wanted}")
     return True, Cause("Loaded", f"the draft is {wanted}")
@@ -161,3 +172,8 @@ def _can_swap(pod: Pod) -> bool:
 def _latest_draft(pod: Pod) -> DraftChoice | None:
     """The draft that the pod was last told to load, or else the one that it serves with."""
     return pod.reading.attempt.draft if pod.reading.attempt else pod.reading.draft
+
+
+def _base(draft: DraftChoice | None) -> DraftChoice | None:
+    """The draft as a spec names it, whichever learned version it is."""
+    return draft and replace(draft, learned="")

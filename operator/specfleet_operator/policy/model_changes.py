@@ -8,7 +8,7 @@ from specfleet_operator.policy.state import AcceptanceStats, Change, PolicyState
 
 def follow_spec(spec: Spec, state: PolicyState) -> tuple[PolicyState, Change | None]:
     """Records the spec's models. Call it before `draft_swap.follow_spec`, which has the drafts that need no new pod."""
-    draft = spec.draft and spec.draft.model_copy(update={"pool": None})
+    draft = spec.draft and spec.draft.alone
     recorded = state.replace(runtime=spec.runtime, target=spec.target, fixed_draft=None if spec.swappable else draft)
     old = state.target
     if old is None:
@@ -20,10 +20,13 @@ def follow_spec(spec: Spec, state: PolicyState) -> tuple[PolicyState, Change | N
     if old_draft and draft and not swaps:
         edits += _edits("draft", old_draft, draft)
     if (old.quantization, old.dtype) != (spec.target.quantization, spec.target.dtype):
-        # The target now chooses other tokens, at another cost. Any other basis makes K start again.
-        depth = state.depth.replace(basis=digest(state.depth.basis))
-        recorded = recorded.replace(evidence=AcceptanceStats(), depth=depth)
+        recorded = forget_measurements(recorded, restart_k=True)  # it now chooses other tokens, at another cost
     return recorded, Change("RollOut", ", ".join(edits)) if edits else None
+
+
+def forget_measurements(state: PolicyState, *, restart_k: bool) -> PolicyState:
+    basis = digest(state.depth.basis) if restart_k else state.depth.basis  # any other basis makes K start again
+    return state.replace(evidence=AcceptanceStats(), depth=state.depth.replace(basis=basis))
 
 
 def _edits(path: str, old: Target | Draft, new: Target | Draft) -> list[str]:

@@ -18,9 +18,10 @@ from specfleet_api.resource import REPLICA_LIMIT, Draft, RuntimeName, Target
 from specfleet_api.settings import DraftChoice
 from specfleet_api.status import AlertAction, Status
 from specfleet_operator.causes import Cause
+from specfleet_operator.policy.learning_state import LearningState, Trial
 from specfleet_operator.policy.state_fields import Amount, Digest, StateModel, Time
 
-_INTERDEPENDENT = {"evidence", "flow", "depth", "scale"}
+_INTERDEPENDENT = {"evidence", "flow", "depth", "scale", "trial", "learning"}
 """The parts whose fields mean nothing apart, so that one bad value resets all of the part."""
 
 
@@ -231,6 +232,8 @@ class SwapState(StateModel):
     """By `target_key`, newest first: the draft that a pod starts with. Pods of an older template need theirs."""
     restart: Digest = ""
     """A digest of the last draft for which pods had to be replaced."""
+    judged: Digest = ""
+    """A digest of the two drafts in the last trial of one that the spec named."""
 
 
 class UnloadState(StateModel):
@@ -260,6 +263,8 @@ class PolicyState(StateModel):
     """By the alert's fingerprint."""
     swap: SwapState = SwapState()
     unload: UnloadState = UnloadState()
+    trial: Trial | None = None
+    learning: LearningState = LearningState()
     runtime: RuntimeName = RuntimeName.SPECFLEET
     """The spec's runtime as last seen."""
     target: Target | None = None
@@ -314,6 +319,10 @@ class Decision:
     """The replicas of the plain Deployment, whose pods lack the draft. None if there is to be no such Deployment."""
     displaced_replicas: int = 0
     """By how many the main Deployment is short of `replicas`, since the plain one serves in its place."""
+    trial_replicas: int | None = None
+    """The replicas of the trial's Deployment. None if there is to be no such Deployment."""
+    trial_policies: dict[str, Policy] = field(default_factory=dict)
+    """By pod: the policy of one that runs a challenger while the others are in fallback."""
 
     @property
     def main_replicas(self) -> int:
@@ -321,5 +330,5 @@ class Decision:
         return self.replicas - self.displaced_replicas
 
     def policy_for(self, pod: str) -> Policy:
-        """The policy of one pod. Only the prober's differs from `policy`."""
-        return replace(self.policy, probe=pod == self.state.depth.prober)
+        """The policy of one pod. Only the prober's and a challenger's differ from `policy`."""
+        return self.trial_policies.get(pod) or replace(self.policy, probe=pod == self.state.depth.prober)

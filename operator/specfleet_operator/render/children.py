@@ -13,6 +13,7 @@ from specfleet_operator.kube.names import (
     PODS_SERVICE,
     POLICY_KEY,
     TOKEN_KEY,
+    TRAINER_JOB,
     child_names,
     component_child_names,
     kind_of,
@@ -28,6 +29,7 @@ from specfleet_operator.render.pdb import pdb_spec
 from specfleet_operator.render.plugin import plugin_children
 from specfleet_operator.render.pod import draft_config
 from specfleet_operator.render.service import pods_service_spec, routes_through_gateway, service_spec
+from specfleet_operator.render.trainer import trainer_job
 from specfleet_operator.runtimes.registry import RUNTIMES
 
 
@@ -73,9 +75,20 @@ def render(
 
     # A Deployment that is about to be deleted stays on the list, so that it is looked for until it has gone.
     leaving = sorted(key for key in observed.children.keys() - optional.keys() if key.endswith("/Deployment"))
-    listed = ",".join([*bodies, "Deployment", *optional, *leaving])
+    trainer = [TRAINER_JOB] if spec.learning or TRAINER_JOB in observed.children else []
+    listed = ",".join([*bodies, "Deployment", *optional, *leaving, *trainer])
     main = merge(main, {"metadata": {"annotations": {CHILDREN_ANNOTATION: listed}}})
     return [_child(deployment, key, body) for key, body in (bodies | optional | {"Deployment": main}).items()]
+
+
+def render_trainer(
+    deployment: SpeculativeDeployment, decision: Decision, image: str, observed: Observation
+) -> Manifest | None:
+    """The trainer Job, if it has a task."""
+    learning = decision.state.learning
+    if learning.task is None:
+        return None
+    return _child(deployment, TRAINER_JOB, trainer_job(deployment, learning, image, observed.platform))
 
 
 def _child(deployment: SpeculativeDeployment, key: str, body: Manifest) -> Manifest:

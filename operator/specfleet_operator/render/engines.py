@@ -1,10 +1,21 @@
-"""Builds the engines' Deployments: the main one and, while the draft is unloaded, the plain one."""
+"""Builds the engines' Deployments: the main one, the plain one while the draft is unloaded, and a trial's."""
+
+from dataclasses import replace
 
 from specfleet_api.resource import Spec, SpeculativeDeployment
-from specfleet_operator.kube.manifests import Manifest
-from specfleet_operator.kube.names import DRAFT_ANNOTATION, PLAIN_DEPLOYMENT, UNLOADED_LABELS, labels
+from specfleet_operator.kube.manifests import Manifest, digest
+from specfleet_operator.kube.names import (
+    DRAFT_ANNOTATION,
+    PLAIN_DEPLOYMENT,
+    STORE_ANNOTATION,
+    TRIAL_DEPLOYMENT,
+    TRIAL_LABELS,
+    UNLOADED_LABELS,
+    labels,
+)
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy.state import Decision
+from specfleet_operator.policy.learning_state import Purpose
+from specfleet_operator.policy.state import Decision, PolicyState
 from specfleet_operator.render.gateway import gateways_lag
 from specfleet_operator.render.layout import (
     has_rolled_out,
@@ -17,6 +28,8 @@ from specfleet_operator.render.merge import merge
 from specfleet_operator.render.parts import deployment_body
 from specfleet_operator.render.plugin import can_mount
 from specfleet_operator.render.pod import engine_template
+from specfleet_operator.render.store import EngineStore, target_folder
+from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.registry import RUNTIMES
 
 
@@ -25,17 +38,28 @@ def engine_deployments(
 ) -> dict[str, Manifest]:
     """Their bodies, by `child_key`.
 
-    The main one's selector matches the plain one's pods too. Kubernetes tells them apart by their owners.
+    The main one's selector matches the others' pods too. Kubernetes tells them apart by their owners.
     """
     name = deployment.metadata.name
     spec = deployment.spec
-    restart = decision.state.swap.restart
+    state = decision.state
 
     def body(key: str, replicas: int) -> Manifest:
+        own_labels, waits = _KINDS[key]
+        store = _store(deployment, state, observed, key)
         with_draft = key != PLAIN_DEPLOYMENT
-        own_labels = {} if with_draft else UNLOADED_LABELS
-        template = engine_template(name, spec, image, token, platform=observed.platform, with_draft=with_draft)
-        metadata = {"labels": own_labels, "annotations": {DRAFT_ANNOTATION: restart} if restart else {}}
+        template = engine_template(
+            name,
+            spec,
+            image,
+            token,
+            platform=observed.platform,
+            with_draft=with_draft,
+            store=store if with_draft or not store else replace(store, learned=""),
+            applied_settings=state.pod_settings,
+        )
+        annotations = {DRAFT_ANNOTATION: state.swap.restart, STORE_ANNOTATION: digest(vars(store)) if store else ""}
+        metadata = {"labels": own_labels, "annotations": {key: text for key, text in annotations.items() if text}}
         wanted = deployment_body(
             labels(name) | own_labels,
             merge(template, {"metadata": metadata}),
@@ -44,21 +68,43 @@ def engine_deployments(
             max_unavailable=decision.max_unavailable,
         )
         live = observed.children.get(key)
-        waits = _main_waits if with_draft else _plain_waits
         if live and waits(spec, decision, wanted, observed):
             return with_live_template(wanted, live)
         can_start = live and can_mount(live, RUNTIMES[spec.runtime].files(), observed)
         return keep_running_template(wanted, live if can_start else None)
 
-    bodies = {"Deployment": body("Deployment", decision.main_replicas)}
-    if decision.plain_replicas is not None:
-        bodies[PLAIN_DEPLOYMENT] = body(PLAIN_DEPLOYMENT, decision.plain_replicas)
-    return bodies
+    counts = {
+        "Deployment": decision.main_replicas,
+        PLAIN_DEPLOYMENT: decision.plain_replicas,
+        TRIAL_DEPLOYMENT: decision.trial_replicas,
+    }
+    return {key: body(key, replicas) for key, replicas in counts.items() if replicas is not None}
+
+
+def _store(
+    deployment: SpeculativeDeployment, state: PolicyState, observed: Observation, key: str
+) -> EngineStore | None:
+    """Engines do without a claim that would keep them from starting. One that can swap drafts starts on the base."""
+    spec = deployment.spec
+    if not spec.learning or observed.store_problem or observed.store_unbound:
+        return None
+    folder = target_folder(deployment.metadata.namespace, deployment.metadata.name, spec)
+    if Capability.SWAP_DRAFT in RUNTIMES[spec.runtime].capabilities:
+        return EngineStore(folder)
+    if key == TRIAL_DEPLOYMENT and state.trial:
+        return EngineStore(folder, state.trial.challenger.learned)
+    return EngineStore(folder, state.learning.name_of(state.learning.serving))
 
 
 def _main_waits(spec: Spec, decision: Decision, wanted: Manifest, observed: Observation) -> bool:
-    """A new runtime waits for the gateways, which must be able to front it first. A new template waits for its turn."""
+    """A new runtime waits for the gateways, which must be able to front it first. A new template waits for its turn.
+
+    It also waits for the trial of a draft that the spec names, whose control the present pods are.
+    """
     main = observed.children["Deployment"]
+    trial = decision.state.trial
+    if trial and trial.purpose is Purpose.NAMED and not trial.takes_turns:
+        return True
     if runtime_of(main) is not spec.runtime and gateways_lag(spec, observed):
         return True
     return not makes_same_pods(main, wanted) and _next_to_roll(decision, wanted, observed) != "Deployment"
@@ -72,6 +118,11 @@ def _plain_waits(spec: Spec, decision: Decision, wanted: Manifest, observed: Obs
     return not makes_same_pods(plain, wanted) and _next_to_roll(decision, wanted, observed) != PLAIN_DEPLOYMENT
 
 
+def _trial_waits(spec: Spec, decision: Decision, wanted: Manifest, observed: Observation) -> bool:
+    """On its way out the trial's Deployment only shrinks."""
+    return not decision.trial_replicas
+
+
 def _next_to_roll(decision: Decision, wanted: Manifest, observed: Observation) -> str:
     """The `child_key` of the Deployment that may take a new template.
 
@@ -83,3 +134,11 @@ def _next_to_roll(decision: Decision, wanted: Manifest, observed: Observation) -
     if not (main and plain and decision.state.unload.active and has_rolled_out(main)):
         return "Deployment"
     return PLAIN_DEPLOYMENT if makes_same_pods(main, wanted) or not has_rolled_out(plain) else "Deployment"
+
+
+_KINDS = {
+    "Deployment": ({}, _main_waits),
+    PLAIN_DEPLOYMENT: (UNLOADED_LABELS, _plain_waits),
+    TRIAL_DEPLOYMENT: (TRIAL_LABELS, _trial_waits),
+}
+"""By `child_key`: the labels that only its pods have, and whether it keeps its live template for now."""

@@ -17,6 +17,7 @@ from specfleet_operator.kube.names import (
     PLAIN_DEPLOYMENT,
     SCRATCH_VOLUME,
     SHM_VOLUME,
+    TRIAL,
     labels,
     runtime_labels,
 )
@@ -84,7 +85,7 @@ def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Ob
     if runtime is RuntimeName.SPECFLEET:
         image = _image(image, observed)
     else:
-        deployments.append(f"{name}-{PLAIN}")
+        deployments += [f"{name}-{PLAIN}", f"{name}-{TRIAL}"]
     rules = [
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": ["apps"], "resources": ["replicasets"], "verbs": ["get"]},

@@ -65,6 +65,9 @@ class ImagePolicy:
         stays = live and runtime_of(live) is RuntimeName.VLLM and _same_settings(deployment)
         return (annotation(live, IMAGE_ANNOTATION) if live and stays else "") or self.default
 
+    def choose_for_trainer(self, spec: Spec, engine_image: str) -> str:
+        return engine_image if spec.runtime is RuntimeName.SPECFLEET else self.default
+
     def _default_for(self, spec: Spec) -> str:
         if spec.runtime is RuntimeName.SPECFLEET:
             return self.default
@@ -73,7 +76,8 @@ class ImagePolicy:
 
 def _same_settings(deployment: SpeculativeDeployment) -> bool:
     """Whether the spec's part in the engines' template is the one that was last applied."""
-    return PolicyState.load(deployment.status).pod_settings == pod_settings(deployment.spec)
+    applied = PolicyState.load(deployment.status).pod_settings
+    return applied == pod_settings(deployment.spec, applied)
 
 
 def _repository(image: str) -> str:

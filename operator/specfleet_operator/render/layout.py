@@ -16,6 +16,7 @@ from specfleet_operator.kube.names import (
     LAYOUT_ANNOTATION,
     MODEL_VARIABLE,
     SETTINGS_ANNOTATION,
+    STORE_ANNOTATION,
     TOKEN_ANNOTATION,
 )
 
@@ -95,7 +96,9 @@ def _container(template: Manifest) -> Manifest:
 
 def _origin(template: Manifest) -> list[str]:
     """What, beside the spec's settings, replaces the pods when it changes."""
-    return [image_of(template), annotation(template, TOKEN_ANNOTATION), annotation(template, DRAFT_ANNOTATION)]
+    origin = [image_of(template), annotation(template, TOKEN_ANNOTATION), annotation(template, DRAFT_ANNOTATION)]
+    store = annotation(template, STORE_ANNOTATION)
+    return [*origin, store] if store else origin  # stored digests of this list have no store
 
 
 def _parts(template: Manifest, pod_fields: Sequence[str]) -> list[object]:

@@ -160,14 +160,15 @@ def config_variable(name: str, variable: str, key: str) -> Manifest:
 
 def token_variables(name: str, spec: Spec) -> list[Manifest]:
     """The control token and any hub token, for a pod that loads a model."""
-    variables = [_secret_variable(CONTROL_TOKEN_ENV, child_names(name)["Secret"], TOKEN_KEY)]
-    if spec.hub_token_secret:
-        variables.append(_secret_variable("HF_TOKEN", spec.hub_token_secret, HUB_TOKEN_KEY))
-    return variables
+    return [secret_variable(CONTROL_TOKEN_ENV, child_names(name)["Secret"], TOKEN_KEY), *hub_token_variables(spec)]
+
+
+def hub_token_variables(spec: Spec) -> list[Manifest]:
+    return [secret_variable("HF_TOKEN", spec.hub_token_secret, HUB_TOKEN_KEY)] if spec.hub_token_secret else []
 
 
 def api_key_variables(spec: Spec) -> list[Manifest]:
-    return [_secret_variable(API_KEY_ENV, spec.api_key_secret, API_KEY_ENV)] if spec.api_key_secret else []
+    return [secret_variable(API_KEY_ENV, spec.api_key_secret, API_KEY_ENV)] if spec.api_key_secret else []
 
 
 def tracing_variables(spec: Spec) -> list[Manifest]:
@@ -203,5 +204,6 @@ def model_cache_overlay(cache: ModelCache | None) -> Manifest:
     return {"spec": {"containers": [container], "volumes": [{"name": CACHE_VOLUME} | volume]}}
 
 
-def _secret_variable(name: str, secret: str, key: str) -> Manifest:
-    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+def secret_variable(name: str, secret: str, key: str, *, optional: bool = False) -> Manifest:
+    source = {"name": secret, "key": key} | ({"optional": True} if optional else {})
+    return {"name": name, "valueFrom": {"secretKeyRef": source}}

@@ -36,27 +36,42 @@ from specfleet_operator.render.parts import (
 )
 from specfleet_operator.render.plugin import plugin_overlay
 from specfleet_operator.render.requests import engine_requests, with_default_requests
+from specfleet_operator.render.store import EngineStore, store_overlay
 from specfleet_operator.runtimes.registry import RUNTIMES
 from specfleet_operator.runtimes.specfleet import (
     DRAFT_VARIABLES,
     draft_flags,
+    engine_settings,
 )
 
 _OPTIONAL_POD_FIELDS = {"api_key_secret", "model_cache", "pod_template", "tracing"}
 """These enter the settings digest only when they are set. A new field belongs here, so that digests stay the same."""
+_CAPTURE_FIELDS = {"store", "sample_ratio", "retention", "max_size"}
 _UNRECORDED_PAUSE_S = 3
 """Likewise, the pause before a stop enters the digest only when it is not this."""
 
 
-def pod_settings(spec: Spec) -> str:
-    """A digest of the parts of a spec whose change replaces the pods."""
-    start = RUNTIMES[spec.runtime].settings(spec)
+def pod_settings(spec: Spec, applied: str = "") -> str:
+    """A digest of the parts of a spec whose change replaces the pods. `applied` is the last one.
+
+    Running pods of several ranks may have their draft in their template. They keep that digest while it holds.
+    """
+    if spec.swappable and spec.target.tensor_parallel > 1:
+        with_draft = _settings_digest(spec, engine_settings(spec, spec.swappable).to_args())
+        if applied == with_draft:
+            return applied
+    return _settings_digest(spec, RUNTIMES[spec.runtime].settings(spec))
+
+
+def _settings_digest(spec: Spec, start: object) -> str:
     resources = container_resources(spec.resources, _gpus_per_pod(spec))
     settings = [start, resources, spec.image, spec.hub_token_secret, grace_period_s(spec.rollout)]
     optional = spec.model_dump(mode="json", include=_OPTIONAL_POD_FIELDS, exclude_none=True)
     optional = {name: value for name, value in optional.items() if value}
     if pause_s(spec.rollout) != _UNRECORDED_PAUSE_S:
         optional["pause_s"] = pause_s(spec.rollout)
+    if spec.learning:
+        optional["capture"] = [spec.learning.model_dump(mode="json", include=_CAPTURE_FIELDS), spec.storage_secret]
     return digest([*settings, optional] if optional else settings)
 
 
@@ -72,15 +87,24 @@ def draft_config(spec: Spec, swap: SwapState) -> dict[str, str]:
 
 
 def engine_template(
-    name: str, spec: Spec, image: str, token: str, *, platform: Platform, with_draft: bool = True
+    name: str,
+    spec: Spec,
+    image: str,
+    token: str,
+    *,
+    platform: Platform,
+    with_draft: bool = True,
+    store: EngineStore | None = None,
+    applied_settings: str = "",
 ) -> Manifest:
     """`spec` must have passed `check_spec`."""
     runtime = RUNTIMES[spec.runtime]
+    store_args = store.args(spec.learning) if store and spec.learning else []
     container = {
         "name": ENGINE,
         "image": image,
         "env": [config_variable(name, POLICY_ENV, POLICY_KEY), *token_variables(name, spec)],
-        **runtime.container(name, spec, with_draft=with_draft),
+        **runtime.container(name, spec, with_draft=with_draft, store_args=store_args),
     }
     resources = with_default_requests(container_resources(spec.resources, _gpus_per_pod(spec)), engine_requests(spec))
     template = merge_all(
@@ -90,7 +114,7 @@ def engine_template(
             resources=resources,
             rollout=spec.rollout,
             token=token,
-            settings=pod_settings(spec),
+            settings=pod_settings(spec, applied_settings),
         ),
         env_overlay(ENGINE, runtime.variables(spec, resources)),
         plugin_overlay(name, runtime.files()),
@@ -98,6 +122,7 @@ def engine_template(
         env_overlay(ENGINE, [*tracing_variables(spec), *_draft_variables(name, spec)]),
         model_cache_overlay(spec.model_cache),
         env_overlay(ENGINE, api_key_variables(spec)),
+        store_overlay(name, spec) if store else {},
         _leader_overlay(spec),
         pod_template_overlay(spec.pod_template),
     )

@@ -15,6 +15,7 @@ from specfleet_operator.runtimes.base import CPU_KV_SIZE
 from specfleet_operator.runtimes.registry import RUNTIMES
 
 GATEWAY_REQUESTS = {"cpu": "250m", "memory": "384Mi"}
+SYNC_REQUESTS = {"cpu": "100m", "memory": "192Mi"}
 
 _GIB = 2**30
 _CORES_PER_RANK = 2
@@ -26,6 +27,8 @@ _SCRATCH_BYTES = 1 * _GIB
 """The disk for logs and compiled kernels."""
 _UNNAMED_TARGET_PARAMETERS = {"cuda": 4e9, "cpu": 1e9}
 _UNNAMED_DRAFT_PARAMETERS = 1e9
+_TRAINING_BYTES = 18
+"""For each parameter in training: the weight, its gradient and two moments in float32, and a copy in 16 bits."""
 _MOST_PARAMETERS = 2e12
 _DRAFT_SHARE = 0.25
 """The room for a draft, as a share of the target's. It ignores the draft's name, since a new draft restarts no pod."""
@@ -67,6 +70,15 @@ def draft_worker_requests(spec: Spec, draft: Draft, pool: DraftPool) -> dict[str
         memory_bytes = _CPU_RANK_BYTES + loaded_bytes + parse_bytes(pool.kv_size or CPU_KV_SIZE)
     download_bytes = parameters * _parameter_bytes(draft.model) if _downloads(spec, draft.model) else 0
     return _requests(_CORES_PER_RANK, memory_bytes, download_bytes)
+
+
+def trainer_requests(spec: Spec, device: str) -> dict[str, str]:
+    assert spec.draft
+    target_parameters = _parameters(spec.target.model, _UNNAMED_TARGET_PARAMETERS[spec.device])
+    parameters = _parameters(spec.draft.model, min(_UNNAMED_DRAFT_PARAMETERS, _DRAFT_SHARE * target_parameters))
+    state_bytes = parameters * _TRAINING_BYTES
+    memory_bytes = _GPU_RANK_BYTES if device == "cuda" else 2 * _CPU_RANK_BYTES + state_bytes
+    return _requests(_CORES_PER_RANK, memory_bytes, download_bytes=state_bytes)  # a checkpoint passes through the disk
 
 
 def with_default_requests(resources: Manifest, defaults: dict[str, str]) -> Manifest:

@@ -1,6 +1,6 @@
 """What the operator asks of a runtime, which is the inference server in the engines' pods."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -27,6 +27,8 @@ class Capability(Enum):
     """Tries a poor draft often enough to be judged on a full sample."""
     FREE_DEPTH = auto()
     """Spends no time or KV on draft levels that do not pay, so a lower K never makes it faster."""
+    QUANTISES_DRAFT = auto()
+    """May round a draft whose quantization is auto."""
     GRPC = auto()
     """Serves the gRPC API."""
 
@@ -66,10 +68,11 @@ class Runtime(Protocol):
     def settings(self, spec: Spec) -> object:
         """What it takes from the spec at start, as JSON. A change replaces the pods, so no release may make one."""
 
-    def container(self, name: str, spec: Spec, *, with_draft: bool) -> Manifest:
+    def container(self, name: str, spec: Spec, *, with_draft: bool, store_args: Sequence[str] = ()) -> Manifest:
         """The command, arguments, ports and probes for the resource `name`.
 
-        `with_draft` is false only under `Capability.UNLOAD_DRAFT`.
+        `with_draft` is false only under `Capability.UNLOAD_DRAFT`. `store_args` are the flags for a
+        learning store, which all runtimes share.
         """
 
     def variables(self, spec: Spec, resources: Manifest) -> list[Manifest]:

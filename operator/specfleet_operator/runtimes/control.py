@@ -31,7 +31,9 @@ class ControlClient:
         return await self._call(ip, token, "SetPolicy", message)
 
     async def set_draft(self, ip: str, token: str, draft: DraftChoice) -> str | None:
-        message = pb.DraftChoice(model=draft.model, revision=draft.revision or "", quantization=draft.quantization)
+        message = pb.DraftChoice(
+            model=draft.model, revision=draft.revision or "", quantization=draft.quantization, learned=draft.learned
+        )
         return await self._call(ip, token, "SetDraft", message)
 
     async def set_draft_pool(self, ip: str, token: str, workers: Sequence[str]) -> str | None:

@@ -9,6 +9,7 @@ from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import DraftChoice, DraftQuantization
 from specfleet_operator.runtimes.prometheus import is_usable, read_histogram, read_samples, read_series
 from specfleet_operator.runtimes.reading import (
+    CaptureState,
     DraftAttempt,
     GatewayReading,
     Reading,
@@ -20,9 +21,9 @@ from specfleet_operator.runtimes.reading import (
 _LOAD = (metrics.KV_USAGE, metrics.RUNNING, metrics.WAITING)
 _SPECULATION = (metrics.TRIALS, metrics.HITS, metrics.DECODE_SECONDS, metrics.PLAIN_SECONDS)
 _TRAFFIC = (metrics.GENERATION_TOKENS, metrics.PREEMPTIONS)
-_INFO = (metrics.POLICY, metrics.DRAFT, metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.PLUGIN)
+_INFO = (metrics.POLICY, metrics.DRAFT, metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.PLUGIN, metrics.CAPTURE)
 _REQUESTS = (metrics.REQUEST_SUCCESS, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
-_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, metrics.LEVEL_COST)
+_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, metrics.LEVEL_COST, metrics.CAPTURED_TOKENS)
 """Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
 _RATIOS = (metrics.KV_USAGE, metrics.LEVEL_COST)
 """The series of these are averaged. Those of any other metric are added."""
@@ -93,6 +94,7 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
     if not policy:
         missing.append(metrics.POLICY)
     draft = page.labels.get(metrics.DRAFT)
+    capture = page.labels.get(metrics.CAPTURE)
     load = None
     if page.has(*_LOAD):
         load = ReplicaLoad(values[metrics.KV_USAGE], int(values[metrics.RUNNING]), int(values[metrics.WAITING]))
@@ -105,6 +107,7 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
         levels=tuple(read_series(page.text, metrics.TRIALS_PER_POSITION, "position").values()) or None,
         traffic=_traffic(page, load, refused) if load else None,
         draft=_draft_choice(draft) if draft else None,
+        capture=CaptureState(capture.get("state", ""), capture.get("reason", "")[:_TEXT_LIMIT]) if capture else None,
     )
 
 
@@ -118,6 +121,7 @@ def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
         finished=finished,
         tokens=page.values[metrics.GENERATION_TOKENS],
         preemptions=page.values[metrics.PREEMPTIONS],
+        captured_tokens=page.values.get(metrics.CAPTURED_TOKENS, 0),
         first_token=read_histogram(page.text, metrics.TIME_TO_FIRST_TOKEN),
         per_token=read_histogram(page.text, metrics.TIME_PER_OUTPUT_TOKEN),
     )
@@ -125,7 +129,7 @@ def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
 
 def _draft_choice(labels: dict[str, str]) -> DraftChoice:
     quantization = DraftQuantization(labels.get("quantization", "auto"))
-    return DraftChoice(labels.get("model", ""), labels.get("revision") or None, quantization)
+    return DraftChoice(labels.get("model", ""), labels.get("revision") or None, quantization, labels.get("learned", ""))
 
 
 def _policy(labels: dict[str, str]) -> Policy | None:

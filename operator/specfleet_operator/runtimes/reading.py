@@ -43,6 +43,7 @@ class Traffic:
     preemptions: float = 0
     first_token: Histogram = field(default_factory=dict)
     per_token: Histogram = field(default_factory=dict)
+    captured_tokens: float = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ class DraftAttempt:
 
     draft: DraftChoice
     error: str = ""
+
+
+@dataclass(frozen=True)
+class CaptureState:
+    """The labels of `specfleet_capture_info`."""
+
+    state: str
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,7 @@ class Reading:
     attempt: DraftAttempt | None = None
     pool: tuple[str, ...] | None = None
     """The addresses of the draft workers that it has been given."""
+    capture: CaptureState | None = None
     fixed_because: str | None = None
     """Why it takes no policy and serves at the K that it started with, if that is so."""
 

@@ -1,7 +1,7 @@
 """The bundled engine as a runtime."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.resource import Draft, Spec
@@ -29,6 +29,7 @@ class Specfleet:
             Capability.FALLBACK_FREES_KV,
             Capability.DENSE_TRIALS,
             Capability.FREE_DEPTH,
+            Capability.QUANTISES_DRAFT,
             Capability.GRPC,
         }
     )
@@ -40,11 +41,11 @@ class Specfleet:
     def settings(self, spec: Spec) -> object:
         return [*(DRAFT_REFERENCES if spec.swappable else ()), *_start_settings(spec).to_args()]
 
-    def container(self, name: str, spec: Spec, *, with_draft: bool) -> Manifest:
+    def container(self, name: str, spec: Spec, *, with_draft: bool, store_args: Sequence[str] = ()) -> Manifest:
         return {
             # With the flag, an engine whose key is missing or empty refuses to start, where it would serve everyone.
             "command": ["specfleet", "serve", *(["--require-api-key"] if spec.api_key_secret else [])],
-            "args": serve_args(name, _start_settings(spec), swappable_draft=spec.swappable is not None),
+            "args": [*store_args, *serve_args(name, _start_settings(spec), swappable_draft=spec.swappable is not None)],
             "ports": container_ports(http=HTTP_PORT, grpc=GRPC_PORT, control=CONTROL_PORT),
             **probes(),
         }

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -19,6 +19,7 @@ from specfleet_operator.runtimes.pages import parse_vllm
 from specfleet_operator.runtimes.reading import Reading
 
 PACKAGE = "specfleet_vllm"
+_STORE_PACKAGE = "specfleet_store"
 POLICY_PATH = "/specfleet/policy"
 
 _GIB = 2**30
@@ -62,10 +63,10 @@ class Vllm:
     def settings(self, spec: Spec) -> object:
         # The spec's own values, so that a release can turn them into other flags and restart no pod.
         taken = {"runtime", "target", "draft", "device", "kv_cache", "batching"}
-        values = spec.model_dump(mode="json", include=taken, exclude_defaults=True)
+        values = spec.model_dump(mode="json", include=taken, exclude={"draft": {"learning"}}, exclude_defaults=True)
         return [values, _further_args(spec), spec.speculation.max_k if _speculates(spec) else 0]
 
-    def container(self, name: str, spec: Spec, *, with_draft: bool) -> Manifest:
+    def container(self, name: str, spec: Spec, *, with_draft: bool, store_args: Sequence[str] = ()) -> Manifest:
         model = spec.target.model
         options = _options(spec)
         if with_draft and _speculates(spec):
@@ -80,6 +81,7 @@ class Vllm:
             *(["--kv-cache-dtype-skip-layers", *map(str, layers)] if layers else []),
             *([] if spec.kv_cache.prefix_caching else ["--no-enable-prefix-caching"]),
             *_further_args(spec),
+            *store_args,
         ]
         checks = probes()
         checks["startupProbe"]["failureThreshold"] = _NEVER  # vLLM answers nothing until it has loaded
@@ -120,9 +122,10 @@ class Vllm:
 
 @cache
 def _plugin_files() -> dict[str, str]:
-    package = Path(str(files(PACKAGE)))
+    packages = [Path(str(files(name))) for name in (PACKAGE, _STORE_PACKAGE)]
     return {
         path.relative_to(package.parent).as_posix(): path.read_text(encoding="utf-8")
+        for package in packages
         for path in sorted(package.rglob("*.py"))
     }
 

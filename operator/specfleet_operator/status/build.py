@@ -15,6 +15,7 @@ from specfleet_operator.policy.traffic import unmeasured
 from specfleet_operator.render.pod import pod_settings
 from specfleet_operator.render.service import scale_selector
 from specfleet_operator.status.health import Outcome, Verdict, conditions, first_few, fixed_k_cause, health
+from specfleet_operator.status.learning import learning_status, learning_verdict
 
 __all__ = ["Outcome", "build_status"]
 
@@ -30,13 +31,16 @@ def build_status(
     metadata = deployment.metadata
     previous = deployment.status
     time = datetime.fromtimestamp(int(now), UTC)
-    state = decision.state.replace(pod_settings=pod_settings(spec)) if outcome.image else decision.state
+    state = decision.state
+    if outcome.image:
+        state = state.replace(pod_settings=pod_settings(spec, state.pod_settings))
     verdicts = health(spec, observed, decision, outcome, previous=previous, now=now) | {
         "Speculating": _speculating(spec, observed, decision),
         "MetricsAvailable": _metrics(spec, observed, decision),
         "ScalingLimited": _scaling(spec, decision),
     }
     verdicts |= {"DraftLoaded": draft_swap.verdict(spec, observed, state.swap)} if spec.draft else {}
+    verdicts |= {"Learning": learning_verdict(spec, observed, state, outcome.trainer_refusal)} if spec.learning else {}
     made = [DecisionRecord(time=time, action=c.action, reason=c.reason) for c in (*decision.changes, *outcome.restored)]
     return Status(
         observed_generation=metadata.generation,
@@ -47,6 +51,7 @@ def build_status(
         url=f"http://{metadata.name}.{metadata.namespace}.svc:{HTTP_PORT}" if "Service" in observed.children else None,
         image=outcome.image or previous.image,
         speculation=_speculation(spec, _k_in_force(observed, decision), state.evidence, now),
+        learning=learning_status(spec.learning, state) if spec.learning else None,
         kv_usage=_rounded(kv_usage(observed)),
         decisions=[*previous.decisions, *made][-_KEPT_DECISIONS:],
         alerts=previous.alerts,

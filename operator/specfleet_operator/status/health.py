@@ -16,7 +16,9 @@ from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy import draft_swap, rollout, unload
+from specfleet_operator.policy.learning_state import Purpose
 from specfleet_operator.policy.state import Change, Decision
+from specfleet_operator.status.learning import learning_trouble
 from specfleet_operator.status.obstacles import Obstacle, Outlook, held_up_draft_worker, worst_obstacle
 
 PATIENCE_S = 600
@@ -40,6 +42,8 @@ class Outcome:
     stall: Cause | None = None
     gateway_image: str | None = None
     """The image that the gateways are to run, if it is not `image`."""
+    trainer_refusal: str | None = None
+    """Why the API server has refused the trainer Job."""
 
 
 def health(
@@ -74,7 +78,10 @@ def health(
         "Stalled": (False, _FINE),
     }
     trouble = _draft_trouble(spec, observed, decision, now) or _held_at_another_k(observed, decision)
-    degraded = obstacle.cause if obstacle else trouble or _unreached(outcome)
+    trouble = (
+        trouble or _unreached(outcome) or learning_trouble(spec, observed, decision.state, outcome.trainer_refusal)
+    )
+    degraded = obstacle.cause if obstacle else trouble
     return verdicts | {"Degraded": (True, degraded)} if degraded else verdicts
 
 
@@ -216,6 +223,9 @@ def _progress(spec: Spec, observed: Observation, decision: Decision, outcome: Ou
     wanted_gateways = spec.gateway.replicas if spec.gateway else 0
     if decision.limit and decision.limit.reason == "Unschedulable":
         return decision.limit
+    trial = decision.state.trial
+    if trial and trial.purpose is Purpose.NAMED:
+        return Cause("SwappingDraft", f"{trial.challenger} is on trial for a few minutes, and then takes over")
     if outdated:
         return Cause("RollingOut", f"{count}, and {outdated} of an older template remain")
     moving = _moving(observed, decision)

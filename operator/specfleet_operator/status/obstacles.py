@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from specfleet_api.kube.conditions import true_condition
 from specfleet_operator.causes import Cause, Setback
-from specfleet_operator.kube.names import kind_of
+from specfleet_operator.kube.names import TRIAL_DEPLOYMENT, kind_of
 from specfleet_operator.observe.snapshot import Observation, Pod
 
 SLOW_START_S = 600
@@ -59,7 +59,8 @@ def _obstacles(observed: Observation, now: float) -> Iterator[Obstacle]:
         if obstacle:
             yield obstacle
     for key, child in observed.children.items():
-        refused = true_condition(child.get("status", {}), "ReplicaFailure") if kind_of(key) == "Deployment" else None
+        is_needed = kind_of(key) == "Deployment" and key != TRIAL_DEPLOYMENT
+        refused = true_condition(child.get("status", {}), "ReplicaFailure") if is_needed else None
         if refused:
             yield Obstacle.of(Cause("PodsRefused", refused.get("message", "")))
 

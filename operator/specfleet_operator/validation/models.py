@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
-from specfleet_operator.kube.names import CACHE_VOLUME, ENGINE, PLUGIN_VOLUME, SCRATCH_VOLUME, SHM_VOLUME
+from specfleet_operator.kube.names import CACHE_VOLUME, ENGINE, PLUGIN_VOLUME, SCRATCH_VOLUME, SHM_VOLUME, STORE_VOLUME
 from specfleet_operator.validation import rules
 
 CONFLICT = "conflict"
@@ -132,7 +132,7 @@ class _Volume(_Closed):
         sources = {to_camel(name) for name in self.model_fields_set} - {"name"}
         if self.name == CACHE_VOLUME:
             raise _conflict(f": the volume {self.name} is the operator's; use spec.modelCache, or another name")
-        if self.name == PLUGIN_VOLUME:
+        if self.name in (PLUGIN_VOLUME, STORE_VOLUME):
             raise _conflict(f": the volume {self.name} is the operator's; use another name")
         if self.name in (SCRATCH_VOLUME, SHM_VOLUME) and sources - {"emptyDir"}:
             raise _conflict(f": the volume {self.name} is the operator's and stays an emptyDir; use another name")

@@ -12,10 +12,10 @@ from specfleet_operator.causes import Stall
 from specfleet_operator.render.merge import without_nulls
 from specfleet_operator.validation.allowlist import Allowlist
 from specfleet_operator.validation.models import CONFLICT, GatewayPodTemplate, PodTemplate
-from specfleet_operator.validation.rules import SECRETS_RULE, ClaimName, HostPath
+from specfleet_operator.validation.rules import SECRETS_RULE, ClaimName, HostPath, StoreClaimName
 
 _ADAPTERS: dict[Any, TypeAdapter[Any]] = {
-    kind: TypeAdapter(kind) for kind in (HostPath, ClaimName, PodTemplate, GatewayPodTemplate)
+    kind: TypeAdapter(kind) for kind in (HostPath, ClaimName, StoreClaimName, PodTemplate, GatewayPodTemplate)
 }
 
 _REMEDIES = {
@@ -60,9 +60,12 @@ def check_spec(spec: Spec, allowlist: Allowlist) -> None:
         check("HostPathNotAllowed", HostPath, "modelCache.hostPath", cache.host_path)
     if cache and cache.claim_name:
         check("ClaimNotAllowed", ClaimName, "modelCache.claimName", cache.claim_name)
+    if spec.learning and spec.learning.store.claim_name:
+        check("ClaimNotAllowed", StoreClaimName, "draft.learning.store.claimName", spec.learning.store.claim_name)
     for kind, path, owner in (
         (PodTemplate, "podTemplate", spec),
         (PodTemplate, "draft.pool.podTemplate", spec.pool),
+        (PodTemplate, "draft.learning.podTemplate", spec.learning),
         (GatewayPodTemplate, "gateway.podTemplate", spec.gateway),
     ):
         if owner and owner.pod_template:

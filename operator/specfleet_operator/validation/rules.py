@@ -41,9 +41,11 @@ ANNOTATIONS = (
 RUNTIME_CLASSES = ("nvidia",)
 CLAIMS = ("models", "models-*", "*-models", "model-cache", "*-model-cache")
 """Mounting a claim hands its files to the pod's group. Whoever makes a claim offers it by giving it such a name."""
+STORE_CLAIMS = ("drafts", "drafts-*", "*-drafts")
+"""Likewise for a learning store. No `podTemplate` may mount one, since it holds other resources' samples too."""
 MOUNT_ROOTS = ("/mnt", "/models", "/data")
 """A mount elsewhere could cover the engine's code with a downloaded file."""
-SECRETS_RULE = "a Secret reaches a pod only through hubTokenSecret and apiKeySecret"
+SECRETS_RULE = "a Secret reaches a pod only through hubTokenSecret, apiKeySecret and storageSecret"
 _OPERATOR_LABELS = (f"{GROUP}/*", COMPONENT_LABEL, "pod-template-hash")
 _OPERATOR_ENV = ("SPECFLEET_*", "HF_TOKEN")
 
@@ -127,10 +129,15 @@ def _listed_host_path(path: str, info: ValidationInfo) -> str:
     return path
 
 
-def _listed_claim(name: object, info: ValidationInfo) -> object:
-    if not matches(name, (*CLAIMS, *allowlist_of(info).claims)):
-        raise ValueError(f"is not named as a store of models ({', '.join(CLAIMS)}) and {_not_listed('claims')}")
-    return name
+def _listed_claim(contents: str, patterns: Sequence[str]) -> AfterValidator:
+    def validate(name: object, info: ValidationInfo) -> object:
+        if not matches(name, (*patterns, *allowlist_of(info).claims)):
+            raise ValueError(
+                f"is not named as a store of {contents} ({', '.join(patterns)}) and {_not_listed('claims')}"
+            )
+        return name
+
+    return AfterValidator(validate)
 
 
 # These take Any, so that a value of the wrong type gets the rule's own message, which names the remedy.
@@ -148,7 +155,8 @@ PullSecretName = Annotated[Any, _listed("pull_secrets")]
 ServiceAccountName = Annotated[Any, _listed("service_accounts", "default")]
 ConfigMapName = Annotated[Any, _listed("config_maps")]
 """None is open by default: an engine's error can quote a variable or a file, and the status then shows it."""
-ClaimName = Annotated[Any, AfterValidator(_listed_claim)]
+ClaimName = Annotated[Any, _listed_claim("models", CLAIMS)]
+StoreClaimName = Annotated[Any, _listed_claim("drafts", STORE_CLAIMS)]
 HostPath = Annotated[Any, AfterValidator(_plain_path), AfterValidator(_listed_host_path)]
 MountPath = Annotated[Any, AfterValidator(_plain_path), AfterValidator(_under_mount_root)]
 NonRootId = Annotated[Any, AfterValidator(_not_root)]

@@ -16,9 +16,7 @@ SYSTEM = {"role": "system", "content": "Be helpful. " * 300}
 
 
 def idle_replicas(count):
-    return [
-        SimpleNamespace(name=f"pod-{number}", load=0, draft="", report=pb.Report()) for number in range(count)
-    ]
+    return [SimpleNamespace(name=f"pod-{number}", load=0, draft="", report=pb.Report()) for number in range(count)]
 
 
 def hashes(**body):

@@ -1,0 +1,68 @@
+"""Gives engines and the trainer their way to a learning store."""
+
+from dataclasses import dataclass
+
+from specfleet_api.resource import Learning, Spec
+from specfleet_api.util.duration import seconds
+from specfleet_api.util.quantity import parse_bytes
+from specfleet_operator.kube.containers import literal_variables
+from specfleet_operator.kube.manifests import Manifest
+from specfleet_operator.kube.names import ENGINE, STORE_VOLUME
+from specfleet_operator.policy.draft_swap import target_key
+from specfleet_operator.render.parts import env_overlay, secret_variable
+
+_MOUNT = "/store"
+_SECRET_KEYS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+)
+
+
+def store_root(namespace: str, name: str, settings: Learning) -> str:
+    """The resource's own part of the store, as its pods see it."""
+    url = settings.store.url
+    return f"{url.rstrip('/')}/{namespace}/{name}" if url else _MOUNT
+
+
+def target_folder(namespace: str, name: str, spec: Spec) -> str:
+    """Where the samples and the drafts of the spec's target lie."""
+    assert spec.learning
+    return f"{store_root(namespace, name, spec.learning)}/{target_key(spec)}"
+
+
+@dataclass(frozen=True)
+class EngineStore:
+    """What an engine takes from the store."""
+
+    folder: str
+    learned: str = ""
+    """The version to start with, on a runtime that cannot swap drafts."""
+
+    def args(self, settings: Learning) -> list[str]:
+        return [
+            f"--capture={self.folder}",
+            f"--capture-ratio={settings.sample_ratio}",
+            f"--capture-retention={seconds(settings.retention)}s",
+            f"--capture-max-size={parse_bytes(settings.max_size)}",
+            *([f"--learned-draft={self.learned}"] if self.learned else []),
+        ]
+
+
+def store_overlay(name: str, spec: Spec) -> Manifest:
+    """Mounts the resource's folder of the claim, or passes the bucket's credentials."""
+    assert spec.learning
+    claim = spec.learning.store.claim_name
+    if claim:
+        mount = {"name": STORE_VOLUME, "mountPath": _MOUNT, "subPath": name}
+        volume = {"name": STORE_VOLUME, "persistentVolumeClaim": {"claimName": claim}}
+        return {"spec": {"containers": [{"name": ENGINE, "volumeMounts": [mount]}], "volumes": [volume]}}
+    # Without this, the client would take the node's own identity from the metadata service.
+    variables = literal_variables({"AWS_EC2_METADATA_DISABLED": "true"})
+    secret = spec.storage_secret
+    if secret:
+        # All are optional, so that an engine starts without the Secret, and only loses samples.
+        variables += [secret_variable(key, secret, key, optional=True) for key in _SECRET_KEYS]
+    return env_overlay(ENGINE, variables)
