@@ -30,6 +30,7 @@ _FLEET_SETTINGS: dict[str, Any] = {
     "control": True,
     "replicas": True,
     "rollout": True,
+    "storage_secret": True,
     "gateway": {"replicas"},
     "speculation": {"unload_after"},
 }
@@ -59,7 +60,7 @@ def follow_regime(spec: Spec, stats: AcceptanceStats, state: PolicyState, now: f
 
 def _basis(spec: Spec, unloaded: bool) -> str:
     """A digest of what a replica's capacity depends on. One without the draft has more room for requests."""
-    settings = spec.model_dump(mode="json", exclude=_FLEET_SETTINGS | {"storage_secret"})
+    settings = spec.model_dump(mode="json", exclude=_FLEET_SETTINGS)
     if spec.draft:
         del settings["draft"]["learning"]
     if spec.runtime is RuntimeName.SPECFLEET:  # it takes none of these, and stored digests leave them out
