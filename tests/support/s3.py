@@ -8,7 +8,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import boto3
 import rattler
+from botocore.config import Config
 
 from specfleet_cli.cluster.tools import CHANNEL, cached
 from tests.support.waiting import eventually
@@ -58,7 +60,7 @@ class S3Server:
 
     def __enter__(self):
         command = [rclone(), "serve", "s3", self._buckets, "--addr=127.0.0.1:0", f"--auth-key={_KEY_ID},{_SECRET}"]
-        command += ["--config=", "--dir-cache-time=0", f"--cache-dir={self._log.parent}"]
+        command += ["--config=", f"--cache-dir={self._log.parent}"]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
@@ -67,6 +69,8 @@ class S3Server:
             self.__exit__()
             raise
         self.environment = client_environment(self.endpoint)
+        session = boto3.Session(_KEY_ID, _SECRET, region_name=self.environment["AWS_DEFAULT_REGION"])
+        self._client = session.client("s3", endpoint_url=self.endpoint, config=Config(proxies={}))
         return self
 
     def __exit__(self, *_):
@@ -81,11 +85,11 @@ class S3Server:
     def new_bucket(self):
         """Returns the `s3://` URL of a new, empty bucket."""
         name = f"bucket-{secrets.token_hex(4)}"
-        (self._buckets / name).mkdir()
+        self._client.create_bucket(Bucket=name)
         return f"s3://{name}"
 
     def folder(self, url):
-        """Where the server keeps the objects under an `s3://` URL, as plain files."""
+        """Where the server keeps the objects under an `s3://` URL, as plain files. It does not notice changes there."""
         return self._buckets / url.removeprefix("s3://")
 
     @contextmanager
