@@ -31,6 +31,7 @@ class S3Store:
                 Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp())
                 for page in pages
                 for item in page.get("Contents", [])
+                if not item["Key"].endswith("/")  # consoles and file gateways mark a folder so
             )
 
     def read(self, key: str) -> bytes:

@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 S3_SCHEME = "s3://"
+_FILE_MODE = 0o660
+_FOLDER_MODE = 0o2770
+"""With the set-group-ID bit, so that new files belong to the folder's group and not to their writer's."""
+_LOST_AND_FOUND = "lost+found"
+"""A folder at the top of many volumes, which only root may read."""
 
 
 class Entry(NamedTuple):
@@ -46,20 +51,16 @@ def open_store(location: str) -> Store:
 
 
 class FolderStore:
-    """Implements `Store`. Only the owner and the group may read its files, since they hold user data."""
+    """Implements `Store`. Its files hold user data, so only their owner and group may read them.
+
+    The group may also write and delete, since the pods that share a volume need not have the same user.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def entries(self, folder: str = "") -> list[Entry]:
-        found = []
-        for parent, _, names in os.walk(self.root / folder, onerror=_raise_unless_missing):
-            for name in names:
-                path = Path(parent, name)
-                with suppress(FileNotFoundError):
-                    stat = path.stat()
-                    found.append(Entry(path.relative_to(self.root).as_posix(), stat.st_size, stat.st_mtime))
-        return sorted(found)
+        return sorted(self._walk(f"{folder}/" if folder else ""))
 
     def read(self, key: str) -> bytes:
         return (self.root / key).read_bytes()
@@ -82,19 +83,43 @@ class FolderStore:
                 for parent in Path(key).parents[:-2]:
                     (self.root / parent).rmdir()
 
+    def _walk(self, prefix: str) -> Iterator[Entry]:
+        """Passes over whatever another process deletes meanwhile."""
+        with suppress(FileNotFoundError), os.scandir(self.root / prefix) as children:
+            for child in children:
+                if child.is_dir(follow_symlinks=False):
+                    if child.name != _LOST_AND_FOUND:
+                        yield from self._walk(f"{prefix}{child.name}/")
+                    continue
+                with suppress(FileNotFoundError):
+                    stat = child.stat()
+                    yield Entry(prefix + child.name, stat.st_size, stat.st_mtime)
+
     @contextmanager
     def _replacing(self, key: str) -> Iterator[Path]:
         path = self.root / key
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(path.parent)
         part = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
         try:
-            part.touch(mode=0o660)
+            part.touch(mode=_FILE_MODE)
+            _set_mode(part, _FILE_MODE)
             yield part
             part.replace(path)
         finally:
             part.unlink(missing_ok=True)
 
 
-def _raise_unless_missing(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError):
-        raise error
+def _make_folder(path: Path) -> None:
+    """Makes a folder and its missing parents. One that exists keeps its mode."""
+    if path.is_dir():
+        return
+    _make_folder(path.parent)
+    with suppress(FileExistsError):
+        path.mkdir(mode=_FOLDER_MODE)
+        _set_mode(path, _FOLDER_MODE)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    """Gives back what the umask has taken."""
+    with suppress(OSError):  # some network file systems have fixed modes
+        path.chmod(mode)

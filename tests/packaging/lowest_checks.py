@@ -9,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from specfleet_cli.main import app
+from specfleet_store.store import open_store
 from tests.support.engine import oracle_greedy
 from tests.support.gguf import convert
 from tests.support.paths import ROOT
@@ -22,6 +23,12 @@ def test_every_module_can_be_imported(root):
     # The kernels' C libraries lie among the modules.
     names = [module.name for module in modules if not re.search(r"\.(__main__|lib\w+)$", module.name)]
     assert [importlib.import_module(name).__name__ for name in names] == names != []
+
+
+def test_the_store_works_with_a_bucket(s3_url):
+    store = open_store(s3_url)
+    store.write("a/b", b"data")
+    assert [store.read(entry.key) for entry in store.entries("a")] == [b"data"]
 
 
 def test_the_commands_show_their_help_and_plan_runs(tiny):

@@ -83,7 +83,7 @@ def test_the_lowest_versions_that_are_allowed_work(tmp_path):
     assert lowest.items() <= installed.items()
     for name in BORROWED:
         borrow(name, site)
-    roots = [str(ROOT / root) for root in ("api", "gateway", "engine", "operator", "cli")]
+    roots = [str(ROOT / root) for root in ("api", "gateway", "engine", "operator", "plugin", "cli")]
     (site / "specfleet.pth").write_text("\n".join(roots))
 
     command = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow and not full"]

@@ -24,7 +24,8 @@ def test_a_wheel_built_from_the_source_archive_holds_every_file_and_warns_of_not
     for root in ("api", "gateway", "engine", "operator", "cli"):
         packaged = (path for path in files(f"{root}/specfleet_{root}") if "csrc" not in path.parts)
         expected |= {str(path.relative_to(source / root)): path for path in packaged}
-    expected |= {str(path.relative_to(source / "plugin")): path for path in files("plugin/specfleet_vllm")}
+    for package in ("specfleet_store", "specfleet_vllm"):
+        expected |= {str(path.relative_to(source / "plugin")): path for path in files(f"plugin/{package}")}
     assert "specfleet_cli/bundled/examples/gitops/kustomize/base/chat.yaml" in expected
     with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected.keys()
