@@ -39,7 +39,7 @@ from specfleet_api.settings import (
     Quantization,
 )
 from specfleet_api.status import Status
-from specfleet_api.validation import memory_rules, resources_rules
+from specfleet_api.validation import STORAGE_SECRET_MESSAGE, memory_rules, resources_rules
 from specfleet_api.vllm import FLAG_RULE
 from specfleet_api.vllm_rules import runtime_rules
 
@@ -381,7 +381,7 @@ class Spec(Model):
         "minReplicas 0 needs spec.gateway, which holds requests while a replica starts",
         {
             "rule": "!has(self.storageSecret) || self.?draft.?learning.?store.?url.hasValue()",
-            "message": "storageSecret is for draft.learning.store.url; set that, or remove storageSecret",
+            "message": STORAGE_SECRET_MESSAGE,
         },
         *memory_rules(),
         *runtime_rules(),

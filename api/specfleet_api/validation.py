@@ -24,6 +24,7 @@ ENGINE_MEMORY_MESSAGE = (
     "resources.limits.memory must be above kvCache.hostOffload.size plus, on a CPU, kvCache.size for each"
     " process, and leave room for the weights; raise the limit or lower those sizes"
 )
+STORAGE_SECRET_MESSAGE = "storageSecret is for draft.learning.store.url; set that, or remove storageSecret"
 POOL_MEMORY_MESSAGE = (
     "on a CPU, draft.pool.resources.limits.memory must be above draft.pool.kvSize, and leave room for the"
     " weights; raise the limit or lower the size"

@@ -38,6 +38,10 @@ def limits(**amounts):
     return {"resources": {"limits": amounts}}
 
 
+def learning(**fields):
+    return {"draft": {"model": "d", "learning": {"store": {"claimName": "drafts"}} | fields}}
+
+
 def pool(**fields):
     return {"draft": {"model": "org/small", "pool": fields}}
 
@@ -109,6 +113,16 @@ def test_the_server_fills_in_the_defaults_of_the_models(cluster, spec):
         (limits(memory=2**30) | {"kvCache": {"hostOffload": {"size": "2G"}}}, "above kvCache.hostOffload.size"),
         (pool(device="cpu", kvSize="4Gi", **limits(memory="1Gi")), "must be above draft.pool.kvSize"),
         ({"target": {"model": "a", "tensorParallel": 3, "nodes": 2}}, "must be a multiple of nodes"),
+        (learning(store={}), "exactly one of claimName and url"),
+        (learning(store={"url": "https://bucket/drafts"}), "write s3://BUCKET/PREFIX"),
+        (learning(store={"url": "s3://bucket/../other"}), "write s3://BUCKET/PREFIX"),
+        (learning(retention="7d"), "such as 30m or 168h"),
+        (learning(retention="0h"), "a duration above zero"),
+        (learning(sampleRatio=10), "spec.draft.learning.sampleRatio"),
+        (learning(roundTokens=10), "spec.draft.learning.roundTokens"),
+        (learning(**limits(memory="512m")), "limits.memory is under 1Mi"),
+        ({"draft": learning()["draft"] | {"pool": {}}}, "remove pool or learning"),
+        (learning() | {"storageSecret": "s3"}, "or remove storageSecret"),
         ({"runtime": "vllm"}, 'supported values: "Specfleet", "vLLM"'),
         ({"serviceAccountName": "admin"}, 'unknown field "spec.serviceAccountName"'),
     ],

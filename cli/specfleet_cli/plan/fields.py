@@ -13,8 +13,10 @@ from pydantic import ValidationError
 from specfleet_api.fields import Model
 from specfleet_api.resource import (
     Autoscaling,
+    Draft,
     KvCache,
     KvEviction,
+    LearningStore,
     ModelCache,
     Resources,
     Rollout,
@@ -23,6 +25,7 @@ from specfleet_api.resource import (
     Target,
 )
 from specfleet_api.settings import KvDtype
+from specfleet_api.validation import STORAGE_SECRET_MESSAGE
 from specfleet_api.vllm_rules import refusals
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.size_rules import broken_memory_rules, broken_resources_rules
@@ -124,6 +127,8 @@ def _broken_rules(part: Model, path: str) -> Iterator[str]:
         yield from (f"{path}: {message}" for message in broken_resources_rules(part))
     if isinstance(part, Spec):
         yield from (f"{path}: {message}" for message in (*broken_memory_rules(part), *refusals(part)))
+        if part.storage_secret and not (part.learning and part.learning.store.url):
+            yield f"{path}: {STORAGE_SECRET_MESSAGE}"
     for name, field in type(part).model_fields.items():
         child = getattr(part, name)
         if isinstance(child, Model):
@@ -141,6 +146,10 @@ def _satisfies_cel_rule(part: Model) -> bool:
             return part.max_surge + part.max_unavailable > 0
         case ModelCache():
             return (part.claim_name is None) != (part.host_path is None)
+        case LearningStore():
+            return (part.claim_name is None) != (part.url is None)
+        case Draft():
+            return not (part.pool and part.learning)
         case Target():
             return part.ranks % part.nodes == 0
         case Speculation():

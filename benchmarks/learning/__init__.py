@@ -1,0 +1,1 @@
+"""A fleet that learns a better draft from its own traffic."""
