@@ -197,6 +197,8 @@ class Request:
     """
     end_user: str = ""
     """If it is set, other end users share only the work on the leading system messages and the tools."""
+    store: bool = True
+    """If it is false, an engine does not capture the reply."""
 
     def __post_init__(self) -> None:
         if not -(2**63) <= self.priority < 2**63:

@@ -155,6 +155,8 @@ class CaptureSettings:
 
     def __post_init__(self) -> None:
         _check_fields(self)
+        if self.capture and "://" in self.capture and not re.match(r"s3://[^/]", self.capture):
+            raise StartupError(f"--capture takes a folder or s3://BUCKET/PREFIX, not {self.capture!r}")
         for name, parsed in (("capture_retention", "retention_s"), ("capture_max_size", "max_bytes")):
             try:
                 if not getattr(self, parsed):

@@ -307,6 +307,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
     END_USER_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the served model."""
     text: _builtins.str
@@ -322,6 +323,8 @@ class GenerateRequest(_message.Message):
     """Requests with the same one share one turn of the scheduler. If it is empty, the request is its own caller."""
     end_user: _builtins.str
     """If it is set, other end users share only the work on the leading system messages and the tools."""
+    store: _builtins.bool
+    """If it is false, an engine does not capture the reply. Absent, it is true in `Generate` and false in `Relay`."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -347,13 +350,19 @@ class GenerateRequest(_message.Message):
         priority: _builtins.int = ...,
         caller: _builtins.str = ...,
         end_user: _builtins.str = ...,
+        store: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bare_text", b"bare_text", "chat", b"chat", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_store", b"_store", "bare_text", b"bare_text", "chat", b"chat", "prompt", b"prompt", "sampling", b"sampling", "store", b"store", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare_text", b"bare_text", "cache_salt", b"cache_salt", "caller", b"caller", "chat", b"chat", "end_user", b"end_user", "fingerprint", b"fingerprint", "generated", b"generated", "model", b"model", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_store", b"_store", "bare_text", b"bare_text", "cache_salt", b"cache_salt", "caller", b"caller", "chat", b"chat", "end_user", b"end_user", "fingerprint", b"fingerprint", "generated", b"generated", "model", b"model", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "store", b"store", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__store: _TypeAlias = _typing.Literal["store"]  # noqa: Y015
+    _WhichOneofArgType__store: _TypeAlias = _typing.Literal["_store", b"_store"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "tokens", "bare_text"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__store) -> _WhichOneofReturnType__store | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015

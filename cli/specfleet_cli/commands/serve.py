@@ -1,7 +1,7 @@
-"""`specfleet serve`: one engine. Its engine flags come from the fields of `EngineSettings`."""
+"""`specfleet serve`: one engine. Most of its flags come from the fields of `EngineSettings` and `CaptureSettings`."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -14,6 +14,7 @@ from specfleet_api.settings import (
     LOG_REQUESTS_ENV,
     RANK_PORT,
     STUCK_S,
+    CaptureSettings,
     EngineSettings,
     StartupError,
     checked_addresses,
@@ -24,6 +25,7 @@ from specfleet_gateway.util.auth import ApiKey
 
 
 @servers.with_settings(EngineSettings, "Engine")
+@servers.with_settings(CaptureSettings, "Capture")
 def command(
     *,
     host: servers.Host = "127.0.0.1",
@@ -51,11 +53,12 @@ def command(
         bool, option("--log-requests", "Print a line of JSON for each request.", envvar=LOG_REQUESTS_ENV)
     ] = False,
     stuck_after: servers.StuckAfter = STUCK_S,
-    **engine: Any,
+    **flags: Any,
 ) -> None:
     """Serve one model over the OpenAI API and gRPC."""
     with servers.starting():
-        settings, policy = resolve(engine)
+        capture = CaptureSettings(**{setting.name: flags.pop(setting.name) for setting in fields(CaptureSettings)})
+        settings, policy = resolve(flags)
         secret = servers.api_key(api_key, require_api_key)
         key = None if secret is None else ApiKey(secret)
         draft_workers = checked_addresses(draft_worker or (), "--draft-worker")
@@ -77,6 +80,7 @@ def command(
             draft_workers=draft_workers,
             log_requests=log_requests,
             stuck_s=stuck_after,
+            capture=capture,
         )
         raise typer.Exit(serve(settings, policy, options))
 

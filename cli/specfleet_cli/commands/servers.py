@@ -95,7 +95,7 @@ def with_settings(settings: Any, panel: str, only: Collection[str] = ()) -> Call
 
     def add_flags(command: Command) -> Command:
         added = [_parameter(setting, panel) for setting in fields(settings) if not only or setting.name in only]
-        own = list(inspect.signature(command).parameters.values())[:-1]
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
         own = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
         command.__signature__ = inspect.Signature([*added, *own])  # type: ignore[attr-defined]
         return command

@@ -101,7 +101,7 @@ def _assemble(
         pool=pool,
         scheduler=Scheduler(pool, target, policy, stats=rank.stats, errors=errors, clock=clock),
         speculator=speculator,
-        verifier=Verifier(target, hidden_states),
+        verifier=Verifier(target, hidden_states, cheap_top_k=rank.kernels.cheap_top_k),
         metrics=StepMetrics(rank.stats, pool, speculator, target.costs),
         draft_loader=None if rank.head else DraftLoader(settings, rank, pool, first=draft, leader=leader),
     )

@@ -6,6 +6,7 @@ import torch
 
 from specfleet_engine.executor.model_runner import LogitsHook, ModelRunner
 from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.sampling.top_tokens import TOP_TOKENS
 from specfleet_engine.scheduling.batch import Batch, DraftTrees, VerifyResult
 from specfleet_engine.scheduling.draft_tree import DraftTree
 from specfleet_engine.scheduling.sequence import Sequence
@@ -23,15 +24,18 @@ class NonFiniteLogits(FloatingPointError):
 class Verifier:
     """Runs the target over the scheduled tokens and the draft trees, and finds the path that it accepts in each."""
 
-    def __init__(self, runner: ModelRunner, hidden_states: HiddenStates | None = None) -> None:
+    def __init__(self, runner: ModelRunner, hidden_states: HiddenStates | None, *, cheap_top_k: bool) -> None:
         self.runner = runner
         self.hidden_states = hidden_states
         """Where the target's hidden states are saved, if the draft is a trained head that reads them."""
+        self.cheap_top_k = cheap_top_k
+        """Whether a sequence may have `top_tokens`. See `Kernels`."""
 
     def verify(self, batch: Batch, trees: DraftTrees) -> VerifyResult:
         forward_batch = []
         hooks: dict[int, LogitsHook] = {}
         sampled_nodes = []
+        width = 1
         for index, (sequence, count) in enumerate(batch.scheduled_tokens.items()):
             tree = trees[sequence]
             seq_slice = _slice(sequence, count, tree, batch.observed_tokens.get(sequence, 0))
@@ -40,14 +44,19 @@ class Verifier:
             sampled_nodes.append(num_nodes)
             if (sequence.logits_processor or sequence.logprobs) and seq_slice.sampling_metadata:
                 hooks[index] = partial(_process_logits, sequence, tree, num_nodes)
+            if sequence.top_tokens:
+                width = TOP_TOKENS
 
-        results = self.runner.run(forward_batch, hooks=hooks)
+        results = self.runner.run(forward_batch, width, hooks)
 
         paths = {}
         broken = []
         for sequence, rows, num_nodes in zip(batch.scheduled_tokens, results, sampled_nodes, strict=True):
-            sampled = [top_k.tokens[0] for top_k in rows[len(rows) - num_nodes :]]
+            node_rows = rows[len(rows) - num_nodes :]
+            sampled = [top_k.tokens[0] for top_k in node_rows]
             paths[sequence] = trees[sequence].accept(sampled, _blocked_by_grammar(sequence, trees[sequence]))
+            if sequence.top_tokens:
+                sequence.top_tokens.record(sequence.output_tokens, [node_rows[node] for node in paths[sequence].nodes])
             if not all(top_k.probabilities[0] for top_k in rows):
                 broken.append(sequence)
         if broken:

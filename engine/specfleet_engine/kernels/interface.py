@@ -200,6 +200,8 @@ class Kernels(ModelBackend, Protocol):
     device: torch.device
     fast_int8: bool
     """Whether int8 weights are multiplied faster than 16-bit ones."""
+    cheap_top_k: bool
+    """Whether `sample` finds a row's best eight tokens in about the time of one, and breaks ties as it does for one."""
 
     def allocate(self, size_bytes: int) -> torch.Tensor: ...
 

@@ -182,6 +182,7 @@ class ReferenceKernels:
 
     name = "reference"
     fast_int8 = False
+    cheap_top_k = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -11,6 +11,7 @@ from specfleet_engine.kernels.sampling import noise_key
 from specfleet_engine.kv.pool import PageTable
 from specfleet_engine.sampling.logits_processor import LogitsProcessor
 from specfleet_engine.sampling.logprobs import Logprobs
+from specfleet_engine.sampling.top_tokens import TopTokens
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 
 if TYPE_CHECKING:  # That module needs llguidance, which an engine may do without.
@@ -63,6 +64,7 @@ class Sequence:
             self.eos_token_ids |= eos_token_ids
         self.logits_processor: LogitsProcessor | None = None
         self.logprobs: Logprobs | None = None
+        self.top_tokens: TopTokens | None = None
         self.detokenizer = detokenizer
         self._max_len = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))
 

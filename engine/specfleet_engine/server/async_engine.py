@@ -13,6 +13,7 @@ from specfleet_api.generation import Chat, Chunk, ModelInfo, Overloaded, Prompt,
 from specfleet_api.policy import Policy
 from specfleet_api.settings import STUCK_S, EngineSettings
 from specfleet_engine.server.bounded_executor import BoundedExecutor
+from specfleet_engine.server.capture import Capture
 from specfleet_engine.server.metrics import RequestMetrics
 from specfleet_engine.server.output_stream import RESPONSE_BUFFER_BYTES, OutputStream
 from specfleet_engine.server.places import Places
@@ -50,6 +51,7 @@ class EngineGenerator:
         telemetry: Telemetry | None = None,
         stuck_s: float = STUCK_S,
         buffer_bytes: int = RESPONSE_BUFFER_BYTES,
+        capture: Capture | None = None,
     ) -> None:
         loop = asyncio.get_running_loop()
         self._settings = settings
@@ -57,6 +59,7 @@ class EngineGenerator:
         self._telemetry = telemetry or Telemetry("specfleet-engine")
         self._stuck_s = stuck_s
         self._buffer_bytes = buffer_bytes
+        self._capture = capture
 
         max_requests = settings.max_sequences + settings.max_queue
         self._places = Places(max_requests)
@@ -120,6 +123,7 @@ class EngineGenerator:
         executor = self._executor_for(length, request.sampling.has_grammar)
         sequence = await executor.run(lambda: engine.prepare(request), stream.caller)
         stream.timer.sequence = sequence
+        stream.selected = bool(self._capture and self._capture.select(request, sequence))
         self._step_thread.add(sequence)
         await stream.get()
 
@@ -129,6 +133,9 @@ class EngineGenerator:
                 await self._resume(stream)
             chunk = await stream.get()
             assert chunk
+            # Not sooner: a reply that is left unread may yet be resumed, and so captured, on another replica.
+            if chunk.finish_reason and stream.selected and self._capture:
+                self._capture.add(stream.request, stream.timer.sequence)
             yield chunk
             if chunk.finish_reason:
                 return
@@ -242,6 +249,8 @@ class EngineGenerator:
 
     def _on_loaded(self, engine: Engine) -> None:
         self.engine = engine
+        if self._capture:
+            self._capture.start(engine)
         self.loaded.set_result(None)
 
     def _on_step(self, report: StepReport) -> None:

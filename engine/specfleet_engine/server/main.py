@@ -6,7 +6,7 @@ import asyncio
 import logging
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -14,10 +14,11 @@ from prometheus_client import CollectorRegistry, disable_created_metrics
 
 from specfleet_api.policy import Policy
 from specfleet_api.proto.specfleet_pb2_grpc import add_ControlServicer_to_server, add_ReplicaServicer_to_server
-from specfleet_api.settings import RANK_PORT, RETIRE_S, STUCK_S, EngineSettings, StartupError
+from specfleet_api.settings import RANK_PORT, RETIRE_S, STUCK_S, CaptureSettings, EngineSettings, StartupError
 from specfleet_engine.distributed.channel import RankLost, Rendezvous
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.server.async_engine import EngineGenerator
+from specfleet_engine.server.capture import Capture
 from specfleet_engine.server.control_service import ControlService, control_token, rank_key
 from specfleet_engine.server.draft_control import DraftControl
 from specfleet_engine.server.metrics import EngineCollector, RequestMetrics
@@ -48,6 +49,7 @@ class ServerOptions:
     draft_workers: tuple[str, ...] = ()
     log_requests: bool = False
     stuck_s: float = STUCK_S
+    capture: CaptureSettings = field(default_factory=CaptureSettings)
 
 
 def serve(settings: EngineSettings, policy: Policy, options: ServerOptions) -> int:
@@ -101,14 +103,20 @@ class _EngineServer:
 
         registry = CollectorRegistry()
         self._telemetry = Telemetry("specfleet-engine", options.log_requests)
+        self._capture = Capture(options.capture, settings.model) if options.capture.capture else None
+        if self._capture:
+            registry.register(self._capture)
         self._generator = EngineGenerator(
             settings,
             load=lambda: _load(settings, policy, self._leader),
             metrics=RequestMetrics(registry, settings.model),
             telemetry=self._telemetry,
             stuck_s=options.stuck_s,
+            capture=self._capture,
         )
-        self._draft_control = DraftControl(settings, self._generator, self._token)
+        self._draft_control = DraftControl(
+            settings, self._generator, self._token, store_location=options.capture.capture
+        )
         registry.register(self._draft_control)
         registry.register(EngineCollector(settings, lambda: self._generator.engine))
 
@@ -203,6 +211,8 @@ class _EngineServer:
         closing = [self._front.close()]
         if self._control:
             closing.append(self._control.stop(None))
+        if self._capture:
+            closing.append(asyncio.to_thread(self._capture.close))
         await asyncio.gather(*closing)
         self._draft_control.close()
         self._telemetry.close()

@@ -33,6 +33,8 @@ class OutputStream:
         """Its id in the engine. Each resume takes a new one, so that a chunk from before it is not mistaken."""
         self.has_chunks = False
         self.suspended = False
+        self.selected = False
+        """Whether the reply is to be captured once it has finished."""
         self._buffer_bytes = buffer_bytes
         self._buffered_bytes = 0
         self._queue: asyncio.Queue[tuple[Chunk | Exception | None, int]] = asyncio.Queue()

@@ -39,6 +39,7 @@ def read_request(message: pb.GenerateRequest, origin: Origin) -> Request:
         priority=message.priority,
         caller=short_salt(message.caller),
         end_user=short_salt(message.end_user),
+        store=message.store or not message.HasField("store"),
     )
 
 
@@ -100,6 +101,7 @@ def write_options(request: Request) -> pb.GenerateRequest:
     message.priority = request.priority
     message.caller = request.caller
     message.end_user = request.end_user
+    message.store = request.store
     return message
 
 

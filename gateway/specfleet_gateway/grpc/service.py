@@ -61,6 +61,8 @@ class GenerationService(GenerationServicer):
         await authorize(context, self._api_key)
         writer = ReplyWriter(context, self._limits)
         async for relayed in requests:
+            if not relayed.request.HasField("store"):  # A gateway that does not know the field may have dropped it.
+                relayed.request.store = False
             headers = {REQUEST_ID: relayed.request_id, TRACEPARENT: relayed.traceparent}
             await self._generate(relayed.request, headers, context, writer, confirm_admission=True)
 

@@ -122,6 +122,8 @@ class GenerationBody(Body):
     response_format: ResponseFormat = ResponseFormat(type="text")
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)
     cache_salt: Text = ""
+    # Under another name, so that `store: true` stays unsupported: it asks for a reply that can be fetched later.
+    may_store: bool = Field(default=True, alias="store")
     user: Text = ""
     safety_identifier: Text = ""
     prompt_cache_key: Text = ""
@@ -164,6 +166,7 @@ class GenerationBody(Body):
             priority=self.priority,
             caller=secrets.token_hex(16),
             end_user=self.end_user,
+            store=self.may_store,
         )
         return [
             replace(common, id=f"{completion_id}-{index}", prompt=prompt, sampling=sampling)

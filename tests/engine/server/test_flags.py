@@ -10,6 +10,7 @@ from specfleet_api.settings import (
     EXIT_CANNOT_START,
     HOST_ENV,
     Backend,
+    CaptureSettings,
     Device,
     DraftQuantization,
     Dtype,
@@ -119,6 +120,28 @@ def test_the_api_key_flag_wins_over_the_variable(parse, monkeypatch):
 )
 def test_an_unusable_api_key_never_leaves_the_server_open(flags, env, cause):
     result = CliRunner().invoke(app, ["serve", "m", *flags], env=env)
+    assert result.exit_code == EXIT_CANNOT_START
+    assert cause in result.output
+
+
+def test_the_capture_flags_become_its_settings(parse):
+    flags = ["--capture=s3://b/p", "--capture-ratio=0.5", "--capture-retention=2h", "--capture-max-size=5Mi"]
+    assert parse("m", *flags)[2].capture == CaptureSettings("s3://b/p", 0.5, "2h", "5Mi")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--capture-ratio=0.5"], "--capture-ratio needs"),
+        (["--capture=gs://bucket"], "--capture takes"),
+        (["--capture=s3://"], "--capture takes"),
+        (["--capture=d", "--capture-ratio=2"], "--capture-ratio"),
+        (["--capture=d", "--capture-retention=soon"], "--capture-retention"),
+        (["--capture=d", "--capture-max-size=0"], "--capture-max-size"),
+    ],
+)
+def test_a_wrong_capture_flag_is_named(flags, cause):
+    result = CliRunner().invoke(app, ["serve", "m", *flags])
     assert result.exit_code == EXIT_CANNOT_START
     assert cause in result.output
 

@@ -8,6 +8,7 @@ from tests.support.server import Server
 
 ENGINES = NAMES - GATEWAYS - WORKERS - ONLY_VLLM
 WITH_A_SWAP_OR_A_POOL = {metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.DRAFT_WORKERS}
+WITH_CAPTURE = {metrics.CAPTURE, metrics.CAPTURED_TOKENS, metrics.CAPTURE_LOST_TOKENS}
 
 
 def totals(server):
@@ -20,7 +21,7 @@ def totals(server):
 def test_every_declared_metric_is_exported_with_the_model_name(server):
     samples = server.samples()
     exported = {s.name.removesuffix("_bucket").removesuffix("_count").removesuffix("_sum") for s in samples}
-    assert exported == ENGINES - WITH_A_SWAP_OR_A_POOL
+    assert exported == ENGINES - WITH_A_SWAP_OR_A_POOL - WITH_CAPTURE
     assert {sample.labels["model_name"] for sample in samples} == {server.model}
 
 

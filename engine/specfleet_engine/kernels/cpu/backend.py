@@ -28,6 +28,7 @@ class CpuKernels:
     device = torch.device("cpu")
     prefill_tokens = 384
     fast_int8 = True
+    cheap_top_k = True
 
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"cpu ({variant})"

@@ -29,6 +29,7 @@ class CudaKernels:
 
     prefill_tokens = 2048
     fast_int8 = True
+    cheap_top_k = False
 
     def __init__(
         self,
