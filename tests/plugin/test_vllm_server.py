@@ -14,6 +14,8 @@ from specfleet_store.drafts import CARD, DRAFTS
 from tests.plugin.server_checks import (
     FLAGS,
     KEY,
+    TOKEN,
+    VARIABLES,
     check_cache_scope,
     check_capture,
     check_drain,
@@ -27,6 +29,8 @@ from tests.support.paths import ROOT
 from tests.support.tiny_models import save_model
 
 pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.vllm]
+
+LEARNED = "0123456789abcdef/v1"
 
 
 @pytest.fixture
@@ -53,27 +57,45 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
         assert server.wait() == 0
 
 
-def test_replies_are_captured_and_a_learned_draft_serves(model, tmp_path):
-    store = tmp_path / "store"
-    name = "0123456789abcdef/v1"
-    useless = save_model(tmp_path / "base", seed=1, head_dim=32)
-    Path(save_model(store / DRAFTS / name, head_dim=32), CARD).write_text("{}")  # It has the target's weights.
-    draft = json.dumps({"model": str(useless), "revision": "abc", "num_speculative_tokens": 2})
-    flags = [f"--capture={store}", f"--learned-draft={name}", f"--speculative-config={draft}"]
-    variables = vllm.variables(SPECFLEET_POLICY='{"mode": "fixed", "k": 2}')
-    with serving(command(model, "--served-model-name=chat", *FLAGS, *flags), variables, tmp_path / "log") as started:
-        client, server = started
-        body = {"prompt": "Hello", "max_tokens": 30, "ignore_eos": True, "temperature": 0}
-        assert client.post("/v1/completions", headers=KEY, json=body).is_success
-        page = client.get("/metrics").text
-        counts = dict(re.findall(r"^specfleet_speculation_(hits|trials)_total\S* (.*)", page, re.M))
-        assert float(counts["hits"]) > 0.9 * float(counts["trials"])
-        assert re.search(f'draft_info{{learned="{name}",model="{useless}".*revision="abc"', page)
+@pytest.fixture
+def learning(model, tmp_path):
+    """The command of a server whose base draft is useless, and whose learned one has the target's weights."""
+    base = save_model(tmp_path / "base", seed=1, head_dim=32)
+    Path(save_model(tmp_path / "store" / DRAFTS / LEARNED, head_dim=32), CARD).write_text("{}")
+    draft = json.dumps({"model": str(base), "revision": "abc", "num_speculative_tokens": 2})
+    flags = [f"--capture={tmp_path}/store", f"--learned-draft={LEARNED}", f"--speculative-config={draft}"]
+    return command(model, "--served-model-name=chat", *FLAGS, *flags)
 
-        check_capture(client, store, AutoTokenizer.from_pretrained(model))
+
+def check_that_the_learned_draft_serves(client):
+    assert client.put("/specfleet/policy", headers=TOKEN, json={"mode": "fixed", "k": 2}).is_success
+    body = {"prompt": "Hello", "max_tokens": 30, "ignore_eos": True, "temperature": 0}
+    assert client.post("/v1/completions", headers=KEY, json=body).is_success
+    page = client.get("/metrics").text
+    counts = dict(re.findall(r"^specfleet_speculation_(hits|trials)_total\S* (.*)", page, re.M))
+    assert float(counts["hits"]) > 0.9 * float(counts["trials"])
+    assert re.search(f'draft_info{{learned="{LEARNED}",model="[^"]*/base".*revision="abc"', page)
+
+
+def test_replies_are_captured_and_a_learned_draft_serves(model, learning, tmp_path):
+    with serving(learning, vllm.variables(), tmp_path / "log") as (client, server):
+        check_that_the_learned_draft_serves(client)
+        check_capture(client, tmp_path / "store", AutoTokenizer.from_pretrained(model))
         check_drain(client, server, tokens=200)
         assert server.wait() == 0
-    assert len(stored_samples(store)[-1]["reply"]) == 200
+    assert len(stored_samples(tmp_path / "store")[-1]["reply"]) == 200
+
+
+def test_a_learned_draft_serves_on_two_nodes(learning, tmp_path):
+    group = ["--tensor-parallel-size=2", "--nnodes=2", "--distributed-executor-backend=mp", "--master-addr=127.0.0.1"]
+    variables = vllm.variables(VLLM_ENABLE_V1_MULTIPROCESSING="1", OMP_NUM_THREADS="1")
+    worker = subprocess.Popen([*learning, *group, "--headless", "--node-rank=1"], env=variables | VARIABLES)
+    try:
+        with serving([*learning, *group], variables, tmp_path / "log") as (client, server):
+            check_that_the_learned_draft_serves(client)
+        assert (server.wait(), worker.wait()) == (0, 0)
+    finally:
+        worker.terminate()
 
 
 def cause_of_failure(*arguments):
