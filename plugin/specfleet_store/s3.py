@@ -9,7 +9,7 @@ from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from specfleet_store.store import S3_SCHEME, Entry
+from specfleet_store.entry import Entry
 
 _CONFIG = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3})
 
@@ -19,7 +19,7 @@ class S3Store:
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
-        self._bucket, _, self._prefix = f"{self._url}/".removeprefix(S3_SCHEME).partition("/")
+        self._bucket, _, self._prefix = f"{self._url}/".partition("://")[2].partition("/")
         with self._as_os_errors(""):
             self._client = boto3.Session().client("s3", config=_CONFIG)
 

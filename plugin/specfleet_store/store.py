@@ -6,7 +6,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from specfleet_store.entry import Entry as Entry
 
 S3_SCHEME = "s3://"
 _FILE_MODE = 0o660
@@ -14,13 +16,6 @@ _FOLDER_MODE = 0o2770
 """With the set-group-ID bit, so that new files belong to the folder's group and not to their writer's."""
 _LOST_AND_FOUND = "lost+found"
 """A folder at the top of many volumes, which only root may read."""
-
-
-class Entry(NamedTuple):
-    key: str
-    size_bytes: int
-    modified_at: float
-    """In seconds since the epoch."""
 
 
 class Store(Protocol):
