@@ -26,6 +26,7 @@ from specfleet_engine.checkpoint.tied_head import HEAD_WEIGHT, TABLE_WEIGHT
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.kernels.quantised import to_int8
+from specfleet_engine.learning.attention import IMPLEMENTATION, Blocks
 from specfleet_engine.learning.batches import Pack
 from specfleet_engine.loader.backend_selection import find_obstacle
 from specfleet_engine.loader.source import ModelSource, open_source, quantise
@@ -76,14 +77,10 @@ class Draft:
 
     def states(self, pack: Pack, weights: Tensors | None = None) -> torch.Tensor:
         """Returns the last hidden state before each reply token, as [rows, hidden]. `weights` replace its own."""
-        visible = pack.visible
-        window = self.source.full_config.window
-        if window:
-            visible = visible & (pack.positions[:, None] - pack.positions < window)
         inputs = {
             "input_ids": pack.tokens[None],
             "position_ids": pack.positions[None],
-            "attention_mask": visible[None, None],
+            "blocks": Blocks.of(pack, self.source.full_config.window),
             "use_cache": False,
         }
         body = {name.removeprefix("model."): value for name, value in (weights or {}).items() if name != HEAD_WEIGHT}
@@ -151,7 +148,7 @@ def _load(source: ModelSource, fields: dict[str, Any]) -> Any:
         config=config,
         state_dict=tensors,
         dtype=torch.float32,
-        attn_implementation="sdpa",
+        attn_implementation=IMPLEMENTATION,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )

@@ -163,6 +163,7 @@ class _Round:
         log_at = 0.0
         while trainer.done_steps < trainer.steps:
             loss = trainer.step()
+            stopping = self._should_stop()
             now = self._clock()
             progress = replace(progress, done_steps=trainer.done_steps, training_s=now - started_at)
             if now >= log_at or trainer.done_steps == trainer.steps:
@@ -171,7 +172,6 @@ class _Round:
                     "Step %d of %d: loss %.3f, about %.0f s left.", trainer.done_steps, trainer.steps, loss, left_s
                 )
                 log_at = now + _LOG_EVERY_S
-            stopping = self._should_stop()
             if stopping or now >= checkpoint_at:
                 self._output.write_checkpoint(progress, trainer.state())
                 checkpoint_at = now + max(_CHECKPOINT_EVERY_S, (self._clock() - now) / _CHECKPOINT_SHARE)
