@@ -1,4 +1,4 @@
-"""The stages of the demo. After `kubectl apply` it only sends requests: every change is the operator's own."""
+"""The stages of the demo. It sends requests, and asks once for learning: every other change is the operator's own."""
 
 import gc
 import shlex
@@ -12,12 +12,13 @@ from pathlib import Path
 import httpx
 import yaml
 
-from specfleet_api.resource import RuntimeName, SpeculativeDeployment
+from specfleet_api.resource import RuntimeName, Spec, SpeculativeDeployment
 from specfleet_api.settings import StartupError
 from specfleet_cli.cluster.lifecycle import LocalCluster
 from specfleet_cli.cluster.paths import BUNDLED, ClusterError
 from specfleet_cli.cluster.signals import uninterrupted
 from specfleet_cli.cluster.tools import fetch_tools
+from specfleet_cli.demo.learning import LearningStage
 from specfleet_cli.demo.screen import Screen
 from specfleet_cli.demo.traffic import DemoClients, StreamError
 from specfleet_cli.demo.watcher import DemoError, ResourceWatcher
@@ -46,7 +47,7 @@ def run(screen: Screen, example: Path = EXAMPLE) -> None:
     traffic = DemoClients(resource.metadata.name)
     keep_logs = False
     try:
-        screen.heading("1/7  A local Kubernetes cluster")
+        screen.heading(_stage_title(resource.spec, 1, "A local Kubernetes cluster"))
         cluster.up(["operator.interval=1"], gpus=0, attached=True, vllm_env=vllm_env)
         Stages(cluster, resource, traffic, screen).run(example)
     except ClusterError as error:
@@ -61,6 +62,15 @@ def run(screen: Screen, example: Path = EXAMPLE) -> None:
     screen.say("The cluster is down and its folder is removed. For one that stays up:")
     flags = ["--vllm-env", str(vllm_env)] if vllm_env else []
     screen.command(shlex.join(["specfleet", "cluster", "up", "--dir", "my-cluster", *flags]), "")
+
+
+def _shows_learning(spec: Spec) -> bool:
+    """Under vLLM, a round would start three more pods, and each takes minutes on a CPU."""
+    return spec.runtime != RuntimeName.VLLM
+
+
+def _stage_title(spec: Spec, number: int, title: str) -> str:
+    return f"{number}/{8 if _shows_learning(spec) else 7}  {title}"
 
 
 def _download(resource: SpeculativeDeployment, screen: Screen) -> None:
@@ -93,12 +103,13 @@ def _isolate_with_vllm(screen: Screen) -> Path:
 
 
 class Stages:
-    """Stages 2 to 7, on a running cluster. Each changes the traffic, and waits for the operator to respond."""
+    """The stages on a running cluster. Each changes the traffic, and waits for the operator to respond."""
 
     def __init__(
         self, cluster: LocalCluster, resource: SpeculativeDeployment, traffic: DemoClients, screen: Screen
     ) -> None:
         self._cluster = cluster
+        self._name = resource.metadata.name
         self._spec = resource.spec
         self._traffic = traffic
         self._screen = screen
@@ -112,10 +123,12 @@ class Stages:
         self._recover()
         self._scale_up()
         self._scale_down()
+        if _shows_learning(self._spec):
+            self._learn()
         self._summarise()
 
     def _apply(self, example: Path) -> None:
-        self._screen.heading("2/7  From kubectl apply to an answer")
+        self._heading(2, "From kubectl apply to an answer")
         self._screen.command(f"kubectl apply -f {example.name}", self._cluster.kubectl("apply", "-f", str(example)))
         self._screen.say("The operator starts an engine pod, which loads the target and the draft.")
         watcher = self._watcher
@@ -131,8 +144,10 @@ class Stages:
             raise DemoError(f"the first request failed: {error}") from error
 
     def _settle_k(self) -> None:
-        self._screen.heading("3/7  K settles")
-        self._screen.say("From here on only the traffic changes. Each timed action is a decision by the operator.")
+        self._heading(3, "K settles")
+        self._screen.say(
+            "In the next stages only the traffic changes. Each timed action is a decision by the operator."
+        )
         self._screen.say(
             f"One client asks for code, which the draft guesses well. K starts at {self._spec.speculation.k}."
         )
@@ -143,7 +158,7 @@ class Stages:
         self._keep_status_line()
 
     def _fall_back(self) -> None:
-        self._screen.heading("4/7  Fallback")
+        self._heading(4, "Fallback")
         self._screen.say(
             "The client now asks for stories in other languages, which the draft guesses badly. This example sets"
             f" fallbackBelow to a strict {self._spec.speculation.fallback_below:g}."
@@ -155,7 +170,7 @@ class Stages:
         self._keep_status_line()
 
     def _recover(self) -> None:
-        self._screen.heading("5/7  Recovery")
+        self._heading(5, "Recovery")
         self._screen.say(
             "Back to code. The engine still tries the draft on an occasional request, which reveals the change."
         )
@@ -163,7 +178,7 @@ class Stages:
         self._watcher.until_decided("Resume")
 
     def _scale_up(self) -> None:
-        self._screen.heading("6/7  Scale-up")
+        self._heading(6, "Scale-up")
         self._screen.say(
             f"{_CROWD_CLIENTS} clients at once fill the KV pool and queue up. Both replicas share this machine's cores,"
             " so the second adds room but no speed here."
@@ -174,13 +189,17 @@ class Stages:
         self._kubectl("get", "pods")
 
     def _scale_down(self) -> None:
-        self._screen.heading("7/7  Scale-down")
+        self._heading(7, "Scale-down")
         self._screen.say("The crowd leaves, and one client stays.")
         self._traffic.set_load(CODE, clients=1)
         self._watcher.until_decided("ScaleDown")
         self._watcher.until(
             "the spare pod to drain", lambda: len(self._watcher.pods) == self._watcher.status.replicas == 1
         )
+
+    def _learn(self) -> None:
+        self._heading(8, "A better draft")
+        LearningStage(self._cluster, self._name, self._traffic, self._watcher, self._screen).run()
 
     def _summarise(self) -> None:
         self._traffic.stop()
@@ -190,6 +209,9 @@ class Stages:
         answered = self._traffic.answered.total()
         decided = len(self._watcher.decisions)
         self._screen.say(f"The operator made {decided} decisions. {answered} requests were answered, and none failed.")
+
+    def _heading(self, number: int, title: str) -> None:
+        self._screen.heading(_stage_title(self._spec, number, title))
 
     def _keep_status_line(self) -> None:
         self._screen.status_line(self._watcher.status_line(), keep=True)

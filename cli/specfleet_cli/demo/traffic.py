@@ -70,9 +70,10 @@ class DemoClients:
         """Sends one request, and yields the pieces of its reply. `number` picks the prompt and the seed."""
         body = {
             "model": self._model,
-            # The few prompts recur. Without a salt, n-gram lookup would draft each answer from an earlier one.
-            "cache_salt": uuid.uuid4().hex,
-            "messages": [{"role": "user", "content": workload.prompts[number % len(workload.prompts)]}],
+            # Each request has a cache scope of its own, or n-gram lookup would draft its answer from an earlier one.
+            # A salt also keeps the reply from being captured.
+            "user" if workload.may_be_captured else "cache_salt": uuid.uuid4().hex,
+            "messages": [{"role": "user", "content": workload.prompt(number)}],
             "temperature": workload.temperature,
             "max_tokens": workload.max_tokens,
             "seed": number,

@@ -1,14 +1,14 @@
 """Follows the demo's resource through the API server, and shows each decision as it appears."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import httpx
 
 from specfleet_api.kube.conditions import is_ready
-from specfleet_api.resource import GROUP, PLURAL, VERSION, SpeculativeDeployment
-from specfleet_api.status import DecisionRecord, Status
+from specfleet_api.resource import COMPONENT_LABEL, GROUP, PLURAL, VERSION, SpeculativeDeployment
+from specfleet_api.status import DecisionRecord, LearningPhase, Status
 from specfleet_cli.cluster.credentials import admin_client
 from specfleet_cli.cluster.paths import ClusterError, ClusterPaths
 from specfleet_cli.demo.screen import Screen
@@ -28,6 +28,7 @@ class ResourceWatcher:
     def __init__(self, layout: ClusterPaths, name: str, traffic: DemoClients, screen: Screen) -> None:
         self.status = Status()
         self.pods: list[dict[str, Any]] = []
+        """The engines' pods."""
         self.decisions: list[DecisionRecord] = []
         self.decided_at = time.monotonic()
         """When the latest decision was first seen, on the monotonic clock."""
@@ -41,12 +42,19 @@ class ResourceWatcher:
     def k(self) -> int | None:
         return self.status.speculation.k if self.status.speculation else None
 
-    def until(self, what: str, happened: Callable[[], object]) -> None:
-        """Polls once a second until `happened` is true. `what` names the event in the error after `_PATIENCE_S`."""
+    def until(self, what: str, happened: Callable[[], object], unless: Collection[str] = ()) -> None:
+        """Polls once a second until `happened` is true. `what` names the event in an error.
+
+        The wait fails after `_PATIENCE_S`, or at a new decision whose action is in `unless`.
+        """
+        known = len(self.decisions)
         deadline = time.monotonic() + _PATIENCE_S
         with self._screen.watching():
             while True:
                 self._poll()
+                for decision in self.decisions[known:]:
+                    if decision.action in unless:
+                        raise DemoError(f"waited for {what}, but got {decision.action}: {decision.reason}")
                 if happened():
                     return
                 if time.monotonic() > deadline:
@@ -54,13 +62,13 @@ class ResourceWatcher:
                 self._screen.status_line(self.status_line())
                 time.sleep(1)
 
-    def until_decided(self, action: str) -> None:
+    def until_decided(self, action: str, unless: Collection[str] = ()) -> None:
         """Waits for a new decision with this action. Earlier ones do not count."""
         known = len(self.decisions)
-        self.until(f"a {action} decision", lambda: action in [d.action for d in self.decisions[known:]])
+        self.until(f"a {action} decision", lambda: action in [d.action for d in self.decisions[known:]], unless)
 
     def status_line(self) -> str:
-        """One line with the replicas, K, acceptance, speed-up, KV usage and throughput, as far as they are known."""
+        """One line with the replicas, K, acceptance, speed-up, KV usage, throughput and learning, where known."""
         status = self.status
         speculation = status.speculation
         parts = [f"ready {status.ready_replicas or 0}/{status.replicas or 0}"]
@@ -75,6 +83,11 @@ class ResourceWatcher:
         tokens_per_s = self._traffic.tokens_per_s()
         if tokens_per_s:
             parts.append(f"{tokens_per_s:.0f} tok/s")
+        learning = status.learning
+        if learning and learning.phase == LearningPhase.COLLECTING:
+            parts.append(f"captured {learning.new_tokens}/{learning.round_tokens}")
+        elif learning:
+            parts.append(learning.phase.lower())
         return "  ".join(parts)
 
     def _get(self, path: str) -> Any:
@@ -87,7 +100,7 @@ class ResourceWatcher:
         """Reads the cluster and shows new decisions. Raises DemoError on a stall or a failed request."""
         resource = self._get(f"/apis/{GROUP}/{VERSION}/namespaces/default/{PLURAL}/{self._name}")
         self.status = SpeculativeDeployment.model_validate(resource).status
-        self.pods = self._get("/api/v1/namespaces/default/pods")["items"]
+        self.pods = self._get(f"/api/v1/namespaces/default/pods?labelSelector={COMPONENT_LABEL}=engine")["items"]
         self._traffic.addresses = [pod["status"]["podIP"] for pod in self.pods if _is_serving(pod)]
         for decision in self.status.decisions:
             if decision not in self.decisions:

@@ -1,4 +1,4 @@
-"""Two kinds of request: one that the draft guesses well, and one that it guesses badly."""
+"""The kinds of request: one that the draft guesses well, one that it guesses badly, and one that it can learn."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,11 @@ class Workload:
     prompts: tuple[str, ...]
     temperature: float
     max_tokens: int
+    may_be_captured: bool = False
+
+    def prompt(self, number: int) -> str:
+        """The prompt of the request with this number. `{reference}` stands for a number that differs in each."""
+        return self.prompts[number % len(self.prompts)].format(reference=4000 + number)
 
 
 CODE = Workload(
@@ -34,4 +39,16 @@ STORIES = Workload(
     ),
     temperature=1,
     max_tokens=64,
+)
+
+# No prompt recurs, but the answers follow a few patterns, which a few seconds of training can pick up.
+HELP_DESK = Workload(
+    (
+        "My order {reference} has not arrived. What can I do?",
+        "I have just opened account {reference}. How do I get started?",
+        "Why was invoice {reference} charged twice?",
+    ),
+    temperature=0,
+    max_tokens=48,
+    may_be_captured=True,
 )
