@@ -13,7 +13,9 @@ import typer
 
 from specfleet_api.learning import RoundReport
 from specfleet_api.settings import Device, DraftQuantization, StartupError, describe
+from specfleet_api.util.heap import keep_freed_memory
 from specfleet_cli.commands import extras, servers
+from specfleet_store.store import S3_SCHEME
 
 _MODULES = ("torch", "transformers", "safetensors", "boto3")
 _SIGNAL_EXIT = 128
@@ -47,6 +49,8 @@ def command(
         for flag, value in (("DIR", store), ("--draft", draft), ("--out", out)):
             if not value.strip():
                 raise StartupError(f"{flag} is empty")
+            if "://" in value and not value.startswith(S3_SCHEME):
+                raise StartupError(f"{flag} is {value!r:.200}, but the only kind of URL that works is {S3_SCHEME}")
         if report and not os.access(report if report.exists() else report.parent, os.W_OK):
             raise StartupError(f"cannot write the report to {report}")
         extras.require("learn", "engine", _MODULES, StartupError)
@@ -98,6 +102,7 @@ class _Signals:
 def _prepare_process() -> None:
     """Sets up logging, and threads that neither exceed the container's cores nor spin against an engine on them."""
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # OpenMP reads this when PyTorch is imported.
+    keep_freed_memory()
     import torch
     from transformers.utils import logging as transformers_logging
 
