@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.learning.card import Card
-from specfleet_engine.learning.examples import Example, cut, reply_tokens
+from specfleet_engine.learning.examples import Example, cut, first_within, reply_tokens
 from specfleet_engine.learning.reader import Contents, read_samples
 from specfleet_store.samples import Origin, SampleFile
 from specfleet_store.store import Store
@@ -79,7 +79,7 @@ def select(
     `pieces` is the draft's tokenizer, and `vocabulary` the number of its embeddings.
     """
     newest_first = sorted((file for file in files if file.complete), key=lambda file: file.key, reverse=True)
-    source = _Source(store, vocabulary)
+    source = _Source(store, pieces, vocabulary)
     origin, newest_sample_at = source.newest_origin(newest_first)
     _check_tokenizer(origin, pieces)
     learnt_until = parent.newest_sample_at if parent and parent.target == origin.target else -1
@@ -88,9 +88,9 @@ def select(
     old_files.sort(key=lambda file: _hash(file.key.encode()))  # a shuffle, so that every age has a part
 
     wanted_tokens = max_tokens / (1 - _HELD_OUT_SHARE)
-    old = source.gather(old_files, origin, _OLD_SHARE * wanted_tokens, is_old=True)
+    old = source.gather(old_files, origin.target, _OLD_SHARE * wanted_tokens, is_old=True)
     new_tokens = wanted_tokens - min(_cost(old), _OLD_SHARE * wanted_tokens)
-    new = source.gather(new_files, origin, new_tokens, is_old=False)
+    new = source.gather(new_files, origin.target, new_tokens, is_old=False)
     _check_amount(new, source.skipped, has_old=bool(old_files))
     old = _within(old, min(_cost(new), new_tokens) * _OLD_SHARE / (1 - _OLD_SHARE))
 
@@ -108,7 +108,7 @@ def select(
     room_tokens = max_tokens - sum(example.cost_tokens for example in old_examples)
     return Dataset(
         target=origin.target,
-        training=_first(_examples(reply for reply in training if not reply.is_old), room_tokens) + old_examples,
+        training=first_within(_examples(reply for reply in training if not reply.is_old), room_tokens) + old_examples,
         held_out=_bounded(scored),
         held_out_by_prompt=by_prompt,
         old_tokens=reply_tokens(old_examples),
@@ -121,10 +121,11 @@ def select(
 class _Source:
     """Reads files of samples, and keeps count of what it skips."""
 
-    def __init__(self, store: Store, vocabulary: int) -> None:
+    def __init__(self, store: Store, pieces: Mapping[int, str], vocabulary: int) -> None:
         self.skipped = Skipped()
         self.keys: set[str] = set()
         self._store = store
+        self._pieces = pieces
         self._vocabulary = vocabulary
 
     def newest_origin(self, newest_first: Sequence[SampleFile]) -> tuple[Origin, float]:
@@ -135,7 +136,7 @@ class _Source:
         corrupt = f", and {self.skipped.corrupt_files} files are corrupt" if self.skipped.corrupt_files else ""
         raise StartupError(f"too little data: the store has no samples{corrupt}; name the one that --capture fills")
 
-    def gather(self, files: Sequence[SampleFile], origin: Origin, wanted_tokens: float, is_old: bool) -> list[Reply]:
+    def gather(self, files: Sequence[SampleFile], target: str, wanted_tokens: float, is_old: bool) -> list[Reply]:
         """Reads files in turn, each from its last sample, until their replies cost `wanted_tokens`."""
         replies: list[Reply] = []
         tokens = 0
@@ -143,12 +144,13 @@ class _Source:
             contents = self._read(file)
             if not contents:
                 continue
-            if contents.origin != origin:
+            if contents.origin.target != target or _differing_tokens(contents.origin, self._pieces):
                 self.skipped.other_target_samples += len(contents.samples) + contents.corrupt_lines
                 continue
             self.skipped.corrupt_samples += contents.corrupt_lines
             for sample in reversed(contents.samples):
-                replies.append(Reply(_hash(array("q", sample.prompt).tobytes()), list(cut(sample)), is_old))
+                examples = list(cut(sample, replies[-1].examples[0].context if replies else ()))
+                replies.append(Reply(_hash(array("q", sample.prompt).tobytes()), examples, is_old))
                 tokens += _cost(replies[-1:])
                 if tokens >= wanted_tokens and not _is_too_few(replies):
                     return replies
@@ -165,14 +167,18 @@ class _Source:
         return contents
 
 
+def _differing_tokens(origin: Origin, pieces: Mapping[int, str]) -> list[str]:
+    return [token for token, piece in origin.pieces.items() if pieces.get(int(token), "") != piece]
+
+
 def _check_tokenizer(origin: Origin, pieces: Mapping[int, str]) -> None:
-    for token, piece in origin.pieces.items():
-        own = pieces.get(int(token), "")
-        if own != piece:
-            raise StartupError(
-                f"the draft needs the tokenizer of {origin.target:.200}, which gave the samples, but token {token} is"
-                f" {piece!r:.80} there and {own!r:.80} in the draft"
-            )
+    tokens = _differing_tokens(origin, pieces)
+    if tokens:
+        token = tokens[0]
+        raise StartupError(
+            f"the draft needs the tokenizer of {origin.target:.200}, which gave the samples, but token {token} is"
+            f" {origin.pieces[token]!r:.80} there and {pieces.get(int(token))!r:.80} in the draft"
+        )
 
 
 def _is_too_few(replies: Sequence[Reply]) -> bool:
@@ -219,7 +225,7 @@ def _without_copies(replies: Iterable[Reply]) -> list[Reply]:
 
 def _bounded(held_out: Sequence[Reply]) -> list[list[Example]]:
     """Keeps `HELD_OUT_TOKENS`, and so little of a long reply that several others have room."""
-    shortened = [reply._replace(examples=_first(reply.examples, HELD_OUT_TOKENS / 8)) for reply in held_out]
+    shortened = [reply._replace(examples=first_within(reply.examples, HELD_OUT_TOKENS / 8)) for reply in held_out]
     return [reply.examples for reply in _within(shortened, HELD_OUT_TOKENS)]
 
 
@@ -232,15 +238,6 @@ def _within(replies: Iterable[Reply], budget_tokens: float) -> list[Reply]:
             kept.append(reply)
             budget_tokens -= cost_tokens
     return kept
-
-
-def _first(examples: Sequence[Example], budget_tokens: float) -> list[Example]:
-    """Returns the leading examples that fit the budget, and at least one."""
-    for index, example in enumerate(examples):
-        budget_tokens -= example.cost_tokens
-        if budget_tokens < 0:
-            return list(examples[: max(1, index)])
-    return list(examples)
 
 
 def _examples(replies: Iterable[Reply]) -> list[Example]:

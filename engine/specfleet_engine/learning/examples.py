@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 import torch
 
@@ -15,6 +17,8 @@ _OPENING_TOKENS = 64
 """A context that is too long loses its middle. Its opening stays, since models attend to it whatever follows."""
 _TOKENS_PER_REPLY_TOKEN = 4
 """How many tokens an example may have for each one of its reply, before they are charged to the round's budget."""
+_SHARERS = 8
+"""About how many examples in a pack divide the work of a start that they share."""
 
 
 @dataclass(frozen=True, repr=False)  # it must not reach a log
@@ -26,14 +30,17 @@ class Example:
     temperature: float
     top_ids: torch.Tensor  # [reply, TOP_TOKENS]
     top_logprobs: torch.Tensor  # [reply, TOP_TOKENS], and -inf where the sample has none
+    shared_tokens: int
+    """How far its context agrees with that of the sample before it, as through a system prompt."""
 
     @property
     def cost_tokens(self) -> int:
         """What it takes from a round's budget, so that long prompts cannot make the round long."""
-        return max(len(self.reply), (len(self.context) + len(self.reply)) // _TOKENS_PER_REPLY_TOKEN)
+        own_tokens = len(self.context) - self.shared_tokens + len(self.reply)
+        return max(len(self.reply), (own_tokens + self.shared_tokens // _SHARERS) // _TOKENS_PER_REPLY_TOKEN)
 
 
-def cut(sample: Sample) -> Iterator[Example]:
+def cut(sample: Sample, previous_context: Sequence[int] = ()) -> Iterator[Example]:
     tokens = [*sample.prompt, *sample.reply]
     no_rows: list[list[int]] = [[]] * len(sample.reply)
     for start in range(0, len(sample.reply), REPLY_TOKENS):
@@ -47,11 +54,21 @@ def cut(sample: Sample) -> Iterator[Example]:
             temperature=sample.temperature,
             top_ids=_padded((sample.top_ids or no_rows)[stretch], 0, torch.int64),
             top_logprobs=_padded((sample.top_logprobs or no_rows)[stretch], -torch.inf, torch.float32),
+            shared_tokens=sum(takewhile(bool, map(eq, context, previous_context))),
         )
 
 
 def reply_tokens(examples: Sequence[Example]) -> int:
     return sum(len(example.reply) for example in examples)
+
+
+def first_within(examples: Sequence[Example], budget_tokens: float) -> list[Example]:
+    """Returns the leading examples that fit the budget, and at least one."""
+    for index, example in enumerate(examples):
+        budget_tokens -= example.cost_tokens
+        if budget_tokens < 0:
+            return list(examples[: max(1, index)])
+    return list(examples)
 
 
 def _padded(rows: Sequence[Sequence[float]], filler: float, dtype: torch.dtype) -> torch.Tensor:

@@ -61,7 +61,7 @@ class Output:
             ours = tuple(self._partial.read(_PUBLISHING).decode(errors="replace").split())
         except FileNotFoundError:
             ours = ()
-        keys = [entry.key for entry in self._folder.entries()]
+        keys = [entry.key for entry in self._folder.entries() if entry.key]  # S3's console marks a folder with no key.
         if CARD in keys:
             raise StartupError(f"{self._location} holds a learned draft already; name another --out, or add --reuse")
         if not all(key.startswith(ours) for key in keys):

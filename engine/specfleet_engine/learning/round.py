@@ -19,7 +19,7 @@ from specfleet_engine.learning.examples import reply_tokens
 from specfleet_engine.learning.model import Draft, open_trainable
 from specfleet_engine.learning.output import Output, Progress
 from specfleet_engine.learning.scoring import margin, score
-from specfleet_engine.learning.trainer import Trainer
+from specfleet_engine.learning.trainer import Trainer, epochs_for
 from specfleet_engine.loader.backend_selection import choose_device
 from specfleet_engine.loader.source import ModelSource
 from specfleet_store.drafts import CARD, download_draft
@@ -98,7 +98,9 @@ class _Round:
         tokens = [reply_tokens(reply) for reply in dataset.held_out]
         acceptance_before = sum(progress.accepted_before) / sum(tokens)
         log.info("Acceptance before training is %.3f (quantization: %s).", acceptance_before, draft.quantization)
-        progress = self._train(Trainer(draft, dataset.training, acceptance_before), progress)
+        trainer = Trainer(draft, dataset.training, acceptance=acceptance_before, epochs=epochs_for(dataset.training))
+        progress = self._train(trainer, progress)
+        del trainer  # Scoring needs the memory of Adam's moments.
         accepted_after = score(draft, dataset.held_out)
         card = Card(
             trained_tokens=reply_tokens(dataset.training),
@@ -217,7 +219,7 @@ def _startup_errors() -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
-            "training ran out of memory; it needs about 20 bytes for each weight of the draft"
+            "training ran out of memory; it needs about 30 bytes for each weight of the draft"
         ) from error
     except (OSError, SafetensorError) as error:
         is_lasting = isinstance(error, OSError) and error.errno in _LASTING_ERRORS

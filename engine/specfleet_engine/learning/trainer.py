@@ -14,27 +14,36 @@ from specfleet_engine.learning.model import LOGIT_ROWS, Draft, Tensors
 _EPOCHS = 2
 _LEAST_STEPS = 48
 _MOST_EPOCHS = 8
-"""A small dataset gets more epochs, since a few steps would move the draft too little."""
 _STEP_TOKENS = 384
 """The reply tokens of one step."""
-_RELATIVE_RATE = 1.2
+_RELATIVE_RATE = 1.5
 _WARM_UP_SHARE = 0.05
 _TOKENS_PER_EMBEDDING = 3
 """With fewer reply tokens than this for each row, the embeddings and the LM head stay as they are."""
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def epochs_for(examples: Sequence[Example]) -> int:
+    """A small dataset gets more epochs, since a few steps would move the draft too little."""
+    return min(_MOST_EPOCHS, max(_EPOCHS, round(_LEAST_STEPS * _STEP_TOKENS / reply_tokens(examples))))
+
+
 class Trainer:
-    """Tunes a draft in place with Adam. The same draft, examples and `acceptance` give the same steps."""
+    """Tunes a draft in place with Adam. The same arguments give the same steps."""
 
     def __init__(
-        self, draft: Draft, examples: Sequence[Example], acceptance: float, loss: Loss = distillation_loss
+        self,
+        draft: Draft,
+        examples: Sequence[Example],
+        *,
+        acceptance: float,
+        epochs: int,
+        loss: Loss = distillation_loss,
     ) -> None:
         """`acceptance` is the draft's before training."""
         self.done_steps = 0
         self._draft = draft
         self._loss = loss
-        epochs = min(_MOST_EPOCHS, max(_EPOCHS, round(_LEAST_STEPS * _STEP_TOKENS / reply_tokens(examples))))
         self._batches = [batch for epoch in range(epochs) for batch in _shuffled_batches(examples, seed=epoch)]
         self.steps = len(self._batches)
         model = draft.model

@@ -18,7 +18,7 @@ def finish(process):
     return process.returncode, output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_sigterm_fails_the_command_and_the_next_one_resumes_and_reports(tiny, store, few_prompts, tmp_path):
     write_samples(store, few_prompts[0], greedy_samples(tiny.target, 600), captured_at=2000)
     report = tmp_path / "termination-log"

@@ -10,6 +10,7 @@ from specfleet_engine.learning.examples import CONTEXT_TOKENS, REPLY_TOKENS, rep
 from specfleet_store.samples import Origin, Sample, sample_files, write_samples
 from specfleet_store.store import FolderStore
 
+PIECES = {7: "seven", 8: "eight"}
 ORIGIN = Origin("org/target", {"7": "seven"})
 
 
@@ -25,7 +26,7 @@ def write(store, at, prompts, length=20, origin=ORIGIN):
 def choose(store, max_tokens=100_000, learnt_until=None, files=None, parent_target=ORIGIN.target):
     parent = SimpleNamespace(target=parent_target, newest_sample_at=learnt_until) if learnt_until else None
     files = files or sample_files(store)
-    return select(store, files, pieces={7: "seven"}, vocabulary=10_000, max_tokens=max_tokens, parent=parent)
+    return select(store, files, pieces=PIECES, vocabulary=10_000, max_tokens=max_tokens, parent=parent)
 
 
 def prompts_of(dataset):
@@ -103,6 +104,11 @@ def test_long_prompts_are_cut_and_charged_to_the_budget(store):
     assert 6000 < sum(len(example.context) for example in dataset.training) <= 4 * 2000
 
 
+def test_a_system_prompt_that_all_share_is_hardly_charged(store):
+    write_samples(store, ORIGIN, [Sample([*range(700), last], [1] * 40) for last in range(100)], captured_at=1)
+    assert reply_tokens(choose(store, max_tokens=2000).training) > 1600
+
+
 def test_a_long_reply_is_trained_on_in_stretches(store):
     write_samples(store, ORIGIN, [Sample([first], [*range(1300)]) for first in range(10)], captured_at=1)
     stretches = choose(store).training[:3]
@@ -122,6 +128,13 @@ def test_other_targets_and_corrupt_or_pruned_files_are_passed_over(store, tmp_pa
     dataset = choose(store, files=files)
     assert (dataset.target, ages_of(dataset)) == (ORIGIN.target, {3, 4})
     assert vars(dataset.skipped) == {"corrupt_samples": 1, "corrupt_files": 1, "other_target_samples": 30}
+
+
+def test_the_runtimes_may_name_different_pieces_of_one_tokenizer(store):
+    write(store, 1, range(100), origin=Origin(ORIGIN.target, {"8": "eight"}))
+    write(store, 2, range(100), origin=Origin(ORIGIN.target, {"8": "acht"}))
+    write(store, 3, range(100))
+    assert ages_of(choose(store)) == {1, 3}
 
 
 def test_too_little_data_is_an_error(store):
