@@ -128,7 +128,7 @@ class Draft:
 
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return any("bf16" in variant for variant in usable_variants())
 
 
@@ -143,7 +143,8 @@ def _load(source: ModelSource, fields: dict[str, Any]) -> Any:
             raise StartupError(f"{name} in {source.folder} has values that are not finite floats; fetch it again")
     # A field such as attn_implementation can name a kernel on the hub.
     config = AutoConfig.for_model(**{name: value for name, value in fields.items() if "implementation" not in name})
-    model, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model, found = model_class.from_pretrained(
         None,
         config=config,
         state_dict=tensors,
