@@ -82,6 +82,8 @@ def _parameter_row(parameter: Any) -> Row:
 
 def _subcommands(group: Any, path: str) -> Iterator[tuple[str, Any]]:
     for name, command in getattr(group, "commands", {}).items():
+        if command.hidden:
+            continue
         yield f"{path} {name}", command
         yield from _subcommands(command, f"{path} {name}")
 

@@ -66,6 +66,12 @@ _NEEDS = {
             "vLLM runs the draft in the engine's pod; remove draft.pool, or use runtime: Specfleet",
         ),
         _Need(
+            "self.device == 'cuda' || has(self.image) || !self.?draft.?learning.?store.?url.hasValue()",
+            lambda spec: spec.device == "cuda" or spec.image or not (spec.learning and spec.learning.store.url),
+            "a bucket needs boto3, which vLLM's CPU build does not bring; use draft.learning.store.claimName, or name"
+            " an image that has it",
+        ),
+        _Need(
             "self.device == 'cuda' || self.kvCache.dtype in ['auto', 'fp8']",
             lambda spec: spec.device == "cuda" or spec.kv_cache.dtype in ("auto", "fp8"),
             "on a CPU, vLLM has no int8 or fp4 KV cache; set kvCache.dtype to auto or fp8",

@@ -41,6 +41,9 @@ _EXAMPLES = {
     "unrouteDelay": "1m30s",
     "holdTimeout": "1m30s",
     "unloadAfter": "1m30s",
+    "retention": "168h or 30m",
+    "maxSize": "2Gi or 2G",
+    "url": "s3://bucket/prefix",
 }
 """A valid value for each field that has a pattern, which an error shows in place of the regular expression."""
 
