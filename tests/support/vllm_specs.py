@@ -51,6 +51,7 @@ REFUSED = [
     (VLLM | {"draft": {"model": "d", "quantization": "int8"}}, "remove draft.quantization"),
     (ON_CPU | {"draft": {"model": "d", "quantization": "fp8"}}, "remove draft.quantization"),
     (VLLM | {"draft": {"model": "d", "pool": {}}}, "remove draft.pool"),
+    (ON_CPU | {"draft": {"model": "d", "learning": {"store": {"url": "s3://bucket"}}}}, "needs boto3"),
     (ON_CPU | {"kvCache": {"dtype": "int8"}}, "set kvCache.dtype to auto or fp8"),
     (VLLM | {"kvCache": {"dtype": "fp8", "fullPrecisionLayers": [0, -1]}}, "without negative numbers"),
     (ON_CPU | {"kvCache": {"hostOffload": {"size": "1Gi"}}}, "remove kvCache.hostOffload,"),

@@ -909,6 +909,9 @@ spec:
                 == 'fp8' && self.device == 'cuda')
             - message: 'vLLM runs the draft in the engine''s pod; remove draft.pool, or use runtime: Specfleet'
               rule: self.runtime != 'vLLM' || (!has(self.draft) || !has(self.draft.pool))
+            - message: a bucket needs boto3, which vLLM's CPU build does not bring; use draft.learning.store.claimName, or
+                name an image that has it
+              rule: self.runtime != 'vLLM' || (self.device == 'cuda' || has(self.image) || !self.?draft.?learning.?store.?url.hasValue())
             - message: on a CPU, vLLM has no int8 or fp4 KV cache; set kvCache.dtype to auto or fp8
               rule: self.runtime != 'vLLM' || (self.device == 'cuda' || self.kvCache.dtype in ['auto', 'fp8'])
             - message: vLLM counts layers only from the first; write kvCache.fullPrecisionLayers without negative numbers
