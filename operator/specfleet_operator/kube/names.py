@@ -32,6 +32,8 @@ MODEL_KEY = "model"
 """The key, in the ConfigMap, of the target's name."""
 MODEL_VARIABLE = "SPECFLEET_MODEL"
 """Holds that name in a gateway's pod, so that a new target does not change the gateway's template."""
+LEARNED_FLAG = "--learned-draft"
+"""Names the version that an engine starts with, on a runtime that cannot swap drafts."""
 
 # The volumes that the operator adds to a pod.
 SCRATCH_VOLUME = "scratch"

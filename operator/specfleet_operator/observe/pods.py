@@ -6,7 +6,7 @@ from dataclasses import replace
 from specfleet_api.kube.owners import controller_uid, is_owner_chain
 from specfleet_api.resource import LEADER, ROLE_LABEL, RuntimeName
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
-from specfleet_operator.kube.names import NODES_ANNOTATION, SETTINGS_ANNOTATION
+from specfleet_operator.kube.names import LEARNED_FLAG, NODES_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.failures import container_failure, epoch_s, eviction_before, main_container
 from specfleet_operator.observe.snapshot import Pod
 
@@ -59,6 +59,7 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
     ready = conditions.get("Ready", {}).get("status") == "True"
     scheduled = conditions.get("PodScheduled", {})
     container = main_container(pod["status"].get("containerStatuses", []))
+    declared = main_container(pod["spec"]["containers"])
     changed_at = conditions.get("Ready", {}).get("lastTransitionTime", "")
     failure, failure_until = (None, None) if ready else container_failure(pod, changed_at)
     started_at = container.get("state", {}).get("running", {}).get("startedAt")
@@ -70,7 +71,8 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
         ready=ready,
         current=current,
         restarts=container.get("restartCount", 0),
-        requests=main_container(pod["spec"]["containers"]).get("resources", {}).get("requests", {}),
+        starts_learned=any(arg.startswith(f"{LEARNED_FLAG}=") for arg in declared.get("args", [])),
+        requests=declared.get("resources", {}).get("requests", {}),
         failure=failure,
         failure_until=failure_until,
         waiting=None if ready else _waiting(container, scheduled),

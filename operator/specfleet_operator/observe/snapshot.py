@@ -65,6 +65,13 @@ class Pod:
     runtime: RuntimeName = RuntimeName.SPECFLEET
     unloaded: bool = False
     """Whether it is of the plain Deployment, and so was started without the draft."""
+    starts_learned: bool = False
+    """Whether it was told to start with a learned version."""
+
+    @property
+    def lacks_version(self) -> bool:
+        """Whether it could not read that version, and so has the base draft for as long as it runs."""
+        return self.starts_learned and self.reading.draft is not None and not self.reading.draft.learned
 
     @property
     def takes_policy(self) -> bool:
@@ -153,6 +160,11 @@ class Observation:
     def fixed_k_pods(self) -> list[Pod]:
         """Those of `drafting` that serve at the K that they started with, whatever the policy is."""
         return [pod for pod in self.drafting if pod.reading.fixed_because is not None]
+
+    @property
+    def has_trained_head(self) -> bool:
+        """Whether engines that would capture say that their draft is a trained head."""
+        return any(pod.reading.capture and pod.reading.capture.state == "head" for pod in self.drafting)
 
     def made_before(self, key: str) -> bool:
         """Whether the last apply made the child with this `child_key`. If not, its absence is no deletion."""

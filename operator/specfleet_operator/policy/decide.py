@@ -182,8 +182,8 @@ def _trial_replicas(observed: Observation, trial: Trial | None) -> int | None:
 
 
 def _trial_policies(spec: Spec, state: PolicyState, policy: Policy) -> dict[str, Policy]:
-    """A fallback that the incumbent has caused does not bind the challenger. An alert does."""
+    """The trial's pod drafts in all its turns, even while the others are in fallback, unless an alert forbids it."""
     trial = state.trial
-    if not (trial and trial.challengers_turn) or state.depth.k > 0:
+    if trial is None or state.depth.k > 0:
         return {}
     return {trial.pod: replace(policy, k=state.depth.replace(k=spec.speculation.k).in_force)}

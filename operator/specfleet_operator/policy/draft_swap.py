@@ -106,8 +106,12 @@ def swap_requests(spec: Spec, observed: Observation, state: PolicyState) -> dict
     else:
         loading = sum(pod.name not in turns and pod.reading.attempt == DraftAttempt(wanted) for pod in pods)
         pending = pending[: max(0, math.ceil(_LOADING_SHARE * len(pods)) - loading)]
+    # While the spec's draft is refused or on trial, a new pod still gets the version of the one that serves.
+    serving = state.learning.version_of(swap.serving.choice) if swap.serving else wanted
+    on_base = [pod for pod in pods if serving.learned and serving != wanted and _latest_draft(pod) == _base(serving)]
     due = {pod.name: turns[pod.name] for pod in pods if pod.name in turns and _latest_draft(pod) != turns[pod.name]}
-    return due | {pod.name: wanted for pod in pending}
+    behind = {pod.name: serving for pod in on_base if pod.name not in turns}
+    return behind | due | {pod.name: wanted for pod in pending}
 
 
 def verdict(spec: Spec, observed: Observation, swap: SwapState) -> tuple[bool | None, Cause]:

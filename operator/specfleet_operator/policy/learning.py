@@ -45,7 +45,8 @@ def follow(
     if trial and trial.purpose is not Purpose.NAMED and not _still_wanted(spec, observed, state, learning, trial):
         trial = None
     if settings is None or observed.store_problem:
-        return state.replace(learning=learning.replace(serving=0, task=None), trial=trial), [restarted]
+        learning = learning.replace(serving=0, task=None, synced="")  # a claim that comes back may be another
+        return state.replace(learning=learning, trial=trial), [restarted]
 
     learning = _collect(learning, observed, state)
     learning, reported = _take_report(learning, observed, now)
@@ -85,6 +86,7 @@ def _follow_spec(spec: Spec, state: PolicyState) -> _Step:
         change = Change("RevertDraft", f"version {old.serving} -> 0: {cause}") if old.serving else None
     if learning.settings != digest(settings.to_manifest()):
         learning = learning.replace(settings=digest(settings.to_manifest()), backoff=0, sync_failures=0, untried_at=0)
+        learning = learning.replace(synced="") if learning.sync_failure else learning
     if learning.task and learning.task.version and not _may_learn(spec, settings):
         learning = learning.replace(task=None)
     return learning.replace(base=base.choice), change
@@ -148,6 +150,8 @@ def _take_report(learning: LearningState, observed: Observation, now: float) -> 
         return learning, None
     learning = learning.replace(task=None)
     if task.version is None:
+        if job.report and any(pod.lacks_version for pod in observed.drafting):  # the store works again
+            learning = learning.replace(reloads=learning.reloads + 1)
         return store_sync.finish(learning, task, job, now)
     learning = learning.replace(trained_at=now)
     if not isinstance(job.report, RoundReport):
@@ -227,13 +231,15 @@ def _start_next(
     is_training = learning.task and learning.task.version
     if state.trial or is_training or not learning.adopted or settings.pinned_version is not None:
         return state, None
-    if spec.speculation.mode is SpeculationMode.DISABLED:
+    if spec.speculation.mode is SpeculationMode.DISABLED or observed.has_trained_head:
         return state, None
     can_try = _may_learn(spec, settings) and _can_try(spec, state) and has_traffic(observed, state.evidence, now)
-    can_try = can_try and all(pod.current for pod in observed.pods)
+    can_try = can_try and all(pod.current and not pod.lacks_version for pod in observed.pods)
     if learning.awaits_trial and now - learning.untried_at >= RETRY_TRIAL_S:
         return _start_trial(spec, state, Purpose.CANDIDATE, learning.best, now) if can_try else (state, None)
     if _round_is_due(settings, learning, now):
+        if not observed.ready:  # only a pod can tell whether the draft is a head
+            return state, None
         learning, change = _start_round(spec, learning, now)
         return state.replace(learning=learning), change
     if can_try and learning.previous is not None and _recheck_is_due(learning, now):

@@ -166,6 +166,8 @@ class LearningState(StateModel):
     synced_at: Time = 0
     sync_failures: _Backoff = 0
     sync_failure: Annotated[str, Field(max_length=2000)] = ""
+    reloads: Annotated[int, Field(ge=0)] = 0
+    """How often pods have been replaced because they had started without their version."""
     recent: Tally = Tally()
     """The serving version's last few thousand trials."""
     usual_acceptance: Amount | None = None

@@ -322,7 +322,7 @@ class Decision:
     trial_replicas: int | None = None
     """The replicas of the trial's Deployment. None if there is to be no such Deployment."""
     trial_policies: dict[str, Policy] = field(default_factory=dict)
-    """By pod: the policy of one that runs a challenger while the others are in fallback."""
+    """By pod: the policy of one that runs a trial while the others are in fallback."""
 
     @property
     def main_replicas(self) -> int:
@@ -330,5 +330,5 @@ class Decision:
         return self.replicas - self.displaced_replicas
 
     def policy_for(self, pod: str) -> Policy:
-        """The policy of one pod. Only the prober's and a challenger's differ from `policy`."""
+        """The policy of one pod. Only the prober's and that of a trial's pod differ from `policy`."""
         return self.trial_policies.get(pod) or replace(self.policy, probe=pod == self.state.depth.prober)

@@ -205,10 +205,11 @@ def _may_be_the_replica(trial: Trial) -> bool:
     """Without turns, a lead may be the replica's own. Versions cost the same, so a real one shows in acceptance too."""
     ours = trial.challenger_total
     theirs = trial.incumbent_total
-    if trial.takes_turns or trial.purpose is Purpose.NAMED or theirs.acceptance is None:
+    if trial.takes_turns or trial.purpose is Purpose.NAMED:
         return False
-    error = math.hypot(uncertainty(0.5, max(1, ours.trials)), uncertainty(0.5, theirs.trials))
-    return (ours.acceptance or 0) - theirs.acceptance <= error
+    # In fallback the control has only a probe's few trials, and the error is then wide.
+    error = math.hypot(*(uncertainty(0.5, max(1, tally.trials)) for tally in (ours, theirs)))
+    return ours.hits / max(1, ours.trials) - theirs.hits / max(1, theirs.trials) <= error
 
 
 def _out_of_time(trial: Trial, now: float) -> Verdict | None:

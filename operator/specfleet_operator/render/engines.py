@@ -93,7 +93,7 @@ def _store(
         return EngineStore(folder)
     if key == TRIAL_DEPLOYMENT and state.trial:
         return EngineStore(folder, state.trial.challenger.learned)
-    return EngineStore(folder, state.learning.name_of(state.learning.serving))
+    return EngineStore(folder, state.learning.name_of(state.learning.serving), state.learning.reloads)
 
 
 def _main_waits(spec: Spec, decision: Decision, wanted: Manifest, observed: Observation) -> bool:

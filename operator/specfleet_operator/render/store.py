@@ -7,7 +7,7 @@ from specfleet_api.util.duration import seconds
 from specfleet_api.util.quantity import parse_bytes
 from specfleet_operator.kube.containers import literal_variables
 from specfleet_operator.kube.manifests import Manifest
-from specfleet_operator.kube.names import ENGINE, STORE_VOLUME
+from specfleet_operator.kube.names import ENGINE, LEARNED_FLAG, STORE_VOLUME
 from specfleet_operator.policy.draft_swap import target_key
 from specfleet_operator.render.parts import env_overlay, secret_variable
 
@@ -40,6 +40,8 @@ class EngineStore:
     folder: str
     learned: str = ""
     """The version to start with, on a runtime that cannot swap drafts."""
+    reloads: int = 0
+    """A change replaces the pods, which then try again to read that version."""
 
     def args(self, settings: Learning) -> list[str]:
         return [
@@ -47,7 +49,7 @@ class EngineStore:
             f"--capture-ratio={settings.sample_ratio}",
             f"--capture-retention={seconds(settings.retention)}s",
             f"--capture-max-size={parse_bytes(settings.max_size)}",
-            *([f"--learned-draft={self.learned}"] if self.learned else []),
+            *([f"{LEARNED_FLAG}={self.learned}"] if self.learned else []),
         ]
 
 

@@ -70,7 +70,7 @@ def trainer_job(deployment: SpeculativeDeployment, learning: LearningState, imag
         {"spec": {"restartPolicy": "Never", "tolerations": [GPU_TOLERATION] if spec.device == "cuda" else []}},
         env_overlay(ENGINE, literal_variables(thread_variables(resources))),
         store_overlay(name, spec),
-        model_cache_overlay(spec.model_cache if is_round else None),
+        model_cache_overlay(spec.model_cache),
         pod_template_overlay(spec.pod_template if settings.pod_template is None else settings.pod_template),
     )
     # Last, since a `podTemplate` that is shared with the engines may tune their probes.

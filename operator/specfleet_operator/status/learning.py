@@ -73,6 +73,9 @@ def _faults(settings: Learning, observed: Observation, state: PolicyState, refus
             yield Cause("StoreFailing", f"pod {pod.name} loses its samples: {capture.reason}")
         if attempt and attempt.error and attempt.draft.learned:
             yield Cause("StoreFailing", f"pod {pod.name} cannot load {attempt.draft}: {attempt.error}")
+        if pod.lacks_version:
+            problem = f"pod {pod.name} could not read version {learning.serving}, and serves with the base draft"
+            yield Cause("StoreFailing", f"{problem} until the store has next been synced; delete it to try at once")
     if learning.failure:
         yield Cause("TrainFailed", learning.failure)
     pin = settings.pinned_version
@@ -83,7 +86,7 @@ def _faults(settings: Learning, observed: Observation, state: PolicyState, refus
 
 def _chosen_pause(spec: Spec, settings: Learning, observed: Observation) -> Cause | None:
     """What in the spec keeps a resource from learning."""
-    if any(pod.reading.capture and pod.reading.capture.state == "head" for pod in observed.drafting):
+    if observed.has_trained_head:
         return Cause("TrainedHead", "the draft is a trained head, which cannot be tuned, so nothing is captured")
     if settings.pinned_version is not None:
         return Cause("Pinned", f"pinnedVersion is {settings.pinned_version}, so no other is trained")

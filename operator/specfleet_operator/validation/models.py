@@ -78,7 +78,7 @@ class _Variable(_Closed):
 
 
 class _VolumeMount(_Closed):
-    name: str | None = None
+    name: rules.MountName = None
     mount_path: rules.MountPath = None
     sub_path: str | None = None
     read_only: Any = None

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, ValidationInfo
 
 from specfleet_api.resource import COMPONENT_LABEL, GROUP
 from specfleet_api.settings import STUCK_ENV
-from specfleet_operator.kube.names import ENGINE
+from specfleet_operator.kube.names import ENGINE, STORE_VOLUME
 from specfleet_operator.validation.allowlist import Allowlist
 
 ENV = (
@@ -156,7 +156,14 @@ ServiceAccountName = Annotated[Any, _listed("service_accounts", "default")]
 ConfigMapName = Annotated[Any, _listed("config_maps")]
 """None is open by default: an engine's error can quote a variable or a file, and the status then shows it."""
 ClaimName = Annotated[Any, _listed_claim("models", CLAIMS)]
-StoreClaimName = Annotated[Any, _listed_claim("drafts", STORE_CLAIMS)]
+StoreClaimName = Annotated[
+    Any,
+    _not_reserved(CLAIMS, "is named as a store of models, which any resource may mount whole"),
+    _listed_claim("drafts", STORE_CLAIMS),
+]
+MountName = Annotated[
+    str | None, _not_reserved([STORE_VOLUME], "is the operator's, and holds other resources' samples too")
+]
 HostPath = Annotated[Any, AfterValidator(_plain_path), AfterValidator(_listed_host_path)]
 MountPath = Annotated[Any, AfterValidator(_plain_path), AfterValidator(_under_mount_root)]
 NonRootId = Annotated[Any, AfterValidator(_not_root)]

@@ -7,7 +7,8 @@ import pytest
 
 from specfleet_api.learning import StoreReport
 from specfleet_api.settings import DraftChoice
-from specfleet_operator.policy import learning, trial
+from specfleet_operator.observe.snapshot import TrainerJob
+from specfleet_operator.policy import learning, store_sync, trial
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.runtimes.reading import CaptureState, DraftAttempt, Reading
 from tests.support.learning_fleet import BASE, LEARNING, LearningFleet, version_of
@@ -307,3 +308,42 @@ def test_going_back_calls_a_named_drafts_trial_off_and_keeps_the_learned_version
     assert version_of(fleet.state.trial.incumbent) == 1
     fleet.edit(draft=fields)
     assert not {"JudgeDraft", "SwapDraft", "RevertDraft"} & set(fleet.play(15)) and fleet.versions == [1]
+
+
+@each_fleet
+def test_a_fallback_gives_a_worse_draft_no_advantage(fields):
+    fleet = LearningFleet({0: 0.4, 1: 0.33}, speculation={"fallbackBelow": 0.6}, **fields)
+    fleet.held_out[1] = 0.9
+    assert fleet.until(*VERDICTS).action == "RejectDraft" and fleet.k == 0
+
+
+@pytest.mark.parametrize("cure", ["a change of the settings", "a new claim"])
+def test_the_store_is_synced_at_once_after(cure):
+    fleet = promoted()
+    fleet.learn(roundTokens=10**8)
+    fleet.play(120)
+    if cure == "a new claim":
+        fleet.run(1, store_problem="the claim drafts does not exist")
+    else:
+        fleet.job_failure = "the trainer was OOMKilled"
+        fleet.run(1, interval=store_sync.LONGEST_PERIOD_S)
+        fleet.step()
+        fleet.job_failure = None
+        fleet.learn(resources={"limits": {"memory": "8Gi"}})
+    fleet.play(10)
+    assert fleet.now == fleet.state.learning.synced_at and fleet.condition("Learning").status == "True"
+
+
+def test_samples_from_before_a_trained_head_start_no_round():
+    fleet = LearningFleet({0: 0.6})
+    report = TrainerJob(fleet.state.learning.task.id, StoreReport(0, (), 10**6))
+    assert fleet.run(2, trainer=report) == fleet.run(2, pod(reading=Reading(IDLE, capture=CaptureState("head")))) == []
+
+
+def test_a_new_pod_gets_the_version_while_the_specs_draft_is_refused():
+    fleet = promoted()
+    version = fleet.pods["a"].draft
+    fleet.edit(draft=fleet.fields["draft"] | {"model": OTHER.model})
+    canary = pod("a", reading=Reading(IDLE, draft=version, attempt=DraftAttempt(OTHER, "no such model")))
+    fleet.run(1, canary, pod("new", reading=Reading(IDLE, draft=BASE)))
+    assert fleet.decision.swaps == {"new": version}

@@ -4,13 +4,15 @@ import pytest
 
 from specfleet_operator.causes import Stall
 from specfleet_operator.kube.names import TRIAL_DEPLOYMENT, child_key
-from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.observe.snapshot import Observation, Pod, TrainerJob
+from specfleet_operator.policy.store_sync import LONGEST_PERIOD_S
 from specfleet_operator.render.children import render, render_trainer
+from specfleet_operator.runtimes.reading import Reading
 from specfleet_operator.validation.allowlist import Allowlist
 from specfleet_operator.validation.pod_template import check_spec
-from tests.support.learning_fleet import LEARNING, LearningFleet
-from tests.support.operator import resource
-from tests.support.rendering import USUAL, pod, rendered, template
+from tests.support.learning_fleet import BASE, LEARNING, LearningFleet
+from tests.support.operator import IDLE, resource
+from tests.support.rendering import USUAL, engine, pod, rendered, template
 
 S3 = {"store": {"url": "s3://bucket/drafts/"}}
 
@@ -52,11 +54,11 @@ def test_engines_start_without_a_claim_that_cannot_be_mounted(seen):
 
 
 def test_a_bucket_is_reached_only_with_the_named_secret():
-    engine = template(storageSecret="s3", **learns(**S3))["spec"]["containers"][0]
-    variables = {each["name"]: each for each in engine["env"]}
+    main = template(storageSecret="s3", **learns(**S3))["spec"]["containers"][0]
+    variables = {each["name"]: each for each in main["env"]}
     assert variables["AWS_EC2_METADATA_DISABLED"]["value"] == "true"
     assert variables["AWS_SECRET_ACCESS_KEY"]["valueFrom"]["secretKeyRef"]["name"] == "s3"
-    assert engine["args"][0].startswith("--capture=s3://bucket/drafts/team/chat/")
+    assert main["args"][0].startswith("--capture=s3://bucket/drafts/team/chat/")
 
 
 def test_the_trainer_is_as_restricted_as_an_engine_and_holds_no_control_token():
@@ -64,10 +66,10 @@ def test_the_trainer_is_as_restricted_as_an_engine_and_holds_no_control_token():
     assert "nvidia.com/gpu" not in str(container(job(fleet))) and container(job(fleet))["command"][1] == "sync-store"
     fleet.until("TrainDraft")
     trainer = job(fleet)
-    engine = children(fleet)["Deployment"]
+    engines = children(fleet)["Deployment"]
     for field in ("securityContext", "automountServiceAccountToken", "nodeSelector", "tolerations"):
-        assert trainer["spec"]["template"]["spec"][field] == engine["spec"]["template"]["spec"][field]
-    assert container(trainer)["securityContext"] == container(engine)["securityContext"]
+        assert trainer["spec"]["template"]["spec"][field] == engines["spec"]["template"]["spec"][field]
+    assert container(trainer)["securityContext"] == container(engines)["securityContext"]
     assert container(trainer)["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert [each["name"] for each in container(trainer)["env"] if "valueFrom" in each] == ["HF_TOKEN"]
     assert not {"readinessProbe", "lifecycle", "ports"} & container(trainer).keys()
@@ -78,6 +80,8 @@ def test_the_trainer_is_as_restricted_as_an_engine_and_holds_no_control_token():
     ("fields", "complaint"),
     [
         (learns(store={"claimName": "database"}), "draft.learning.store.claimName"),
+        (learns(store={"claimName": "models-drafts"}), "is named as a store of models"),
+        ({"podTemplate": engine(volumeMounts=[{"name": "specfleet-store", "mountPath": "/data"}])}, "other resources"),
         (learns(podTemplate=pod(hostNetwork=True)), "draft.learning.podTemplate.spec.hostNetwork"),
         ({"podTemplate": pod(volumes=[{"name": "a", "persistentVolumeClaim": {"claimName": "drafts"}}])}, "drafts"),
         ({"podTemplate": pod(volumes=[{"name": "specfleet-store", "emptyDir": {}}])}, "is the operator's"),
@@ -122,3 +126,17 @@ def test_under_vllm_the_old_pods_stay_for_the_trial_of_a_named_draft():
 def test_a_new_draft_replaces_no_pod_of_several_ranks():
     ranks = {"target": {"model": "org/big", "tensorParallel": 2}}
     assert template(**ranks) == template(draft={"model": "org/other"}, **ranks)
+
+
+def test_a_vllm_pod_that_started_without_its_version_is_named_and_replaced_after_a_sync():
+    fleet = LearningFleet({0: 0.6, 1: 0.8}, runtime="vLLM")
+    fleet.until("PromoteDraft")
+    fleet.learn(roundTokens=10**8)
+    fleet.play(120)
+    before = children(fleet)["Deployment"]["spec"]["template"]
+    straggler = Pod("a", starts_learned=True, reading=Reading(IDLE, draft=BASE))
+    fleet.run(1, straggler, interval=LONGEST_PERIOD_S)
+    assert "could not read version 1" in fleet.condition("Degraded").message
+    fleet.run(1, straggler, trainer=TrainerJob(fleet.state.learning.task.id, fleet.store))
+    after = children(fleet)["Deployment"]["spec"]["template"]
+    assert after["spec"] == before["spec"] and after["metadata"] != before["metadata"]
