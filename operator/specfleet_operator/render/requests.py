@@ -27,8 +27,10 @@ _SCRATCH_BYTES = 1 * _GIB
 """The disk for logs and compiled kernels."""
 _UNNAMED_TARGET_PARAMETERS = {"cuda": 4e9, "cpu": 1e9}
 _UNNAMED_DRAFT_PARAMETERS = 1e9
-_TRAINING_BYTES = 18
-"""For each parameter in training: the weight, its gradient and two moments in float32, and a copy in 16 bits."""
+_TRAINING_BYTES = 30
+"""The peak memory of training, for each parameter: weights, gradients, Adam's moments and a checkpoint's copy."""
+_CHECKPOINT_BYTES = 12
+"""The disk for each parameter, since the draft and its checkpoint pass through it."""
 _MOST_PARAMETERS = 2e12
 _DRAFT_SHARE = 0.25
 """The room for a draft, as a share of the target's. It ignores the draft's name, since a new draft restarts no pod."""
@@ -76,9 +78,10 @@ def trainer_requests(spec: Spec, device: str) -> dict[str, str]:
     assert spec.draft
     target_parameters = _parameters(spec.target.model, _UNNAMED_TARGET_PARAMETERS[spec.device])
     parameters = _parameters(spec.draft.model, min(_UNNAMED_DRAFT_PARAMETERS, _DRAFT_SHARE * target_parameters))
-    state_bytes = parameters * _TRAINING_BYTES
-    memory_bytes = _GPU_RANK_BYTES if device == "cuda" else 2 * _CPU_RANK_BYTES + state_bytes
-    return _requests(_CORES_PER_RANK, memory_bytes, download_bytes=state_bytes)  # a checkpoint passes through the disk
+    checkpoint_bytes = parameters * _CHECKPOINT_BYTES
+    on_cpu_bytes = _CPU_RANK_BYTES + parameters * _TRAINING_BYTES
+    memory_bytes = _GPU_RANK_BYTES + checkpoint_bytes if device == "cuda" else on_cpu_bytes
+    return _requests(_CORES_PER_RANK, memory_bytes, checkpoint_bytes)
 
 
 def with_default_requests(resources: Manifest, defaults: dict[str, str]) -> Manifest:
