@@ -13,3 +13,5 @@ spec:
     learning:
       store: {claimName: drafts}
   device: cpu
+  resources:
+    requests: {ephemeral-storage: 5Gi}

@@ -92,26 +92,23 @@ def in_force(spec: Spec, swap: SwapState) -> Spec:
 
 def swap_requests(spec: Spec, observed: Observation, state: PolicyState) -> dict[str, DraftChoice]:
     """The drafts to tell pods of now. A trial's pod and a canary come alone, and the rest a share at a time."""
-    if spec.swappable is None:
-        return {}
     swap = state.swap
     trial = state.trial
-    wanted = state.learning.version_of(spec.swappable.choice)
+    if spec.swappable is None or swap.serving is None:
+        return {}
+    serving = state.learning.version_of(swap.serving.choice)
     pods = list(filter(_can_swap, _current_ready_pods(observed)))
-    turns = {pod.name: trial.draft_in_turn for pod in pods if trial and pod.name == trial.pod}
-    pending = [pod for pod in pods if pod.name not in turns and _latest_draft(pod) != wanted]
-    if spec.swappable != swap.serving:
-        chosen = swap.trial.pod if swap.trial and not turns and not _has_crashed(observed, swap.trial) else None
-        pending = [pod for pod in pending if pod.name == chosen]
-    else:
-        loading = sum(pod.name not in turns and pod.reading.attempt == DraftAttempt(wanted) for pod in pods)
-        pending = pending[: max(0, math.ceil(_LOADING_SHARE * len(pods)) - loading)]
-    # While the spec's draft is refused or on trial, a new pod still gets the version of the one that serves.
-    serving = state.learning.version_of(swap.serving.choice) if swap.serving else wanted
-    on_base = [pod for pod in pods if serving.learned and serving != wanted and _latest_draft(pod) == _base(serving)]
-    due = {pod.name: turns[pod.name] for pod in pods if pod.name in turns and _latest_draft(pod) != turns[pod.name]}
-    behind = {pod.name: serving for pod in on_base if pod.name not in turns}
-    return behind | due | {pod.name: wanted for pod in pending}
+    own_drafts = {}
+    if trial:
+        own_drafts = {trial.pod: trial.draft_in_turn}
+    elif swap.trial and not _has_crashed(observed, swap.trial):
+        own_drafts = {swap.trial.pod: state.learning.version_of(swap.trial.draft.choice)}
+    others = [pod for pod in pods if pod.name not in own_drafts]
+    loading = sum(pod.reading.attempt == DraftAttempt(serving) for pod in others)
+    behind = [pod for pod in others if _latest_draft(pod) != serving]
+    due = behind[: max(0, math.ceil(_LOADING_SHARE * len(pods)) - loading)]
+    wanted = own_drafts | {pod.name: serving for pod in due}
+    return {pod.name: wanted[pod.name] for pod in pods if pod.name in wanted and _latest_draft(pod) != wanted[pod.name]}
 
 
 def verdict(spec: Spec, observed: Observation, swap: SwapState) -> tuple[bool | None, Cause]:
