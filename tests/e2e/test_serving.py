@@ -137,6 +137,7 @@ def test_an_engine_that_cannot_start_stalls_with_its_own_message_until_corrected
     assert chat.complete(chat.ips()[0]).usage.completion_tokens == 48
 
 
+@pytest.mark.full
 def test_the_idle_pod_stops_first_although_it_is_the_older(cluster, namespace, tiny):
     chat = Resource(cluster, namespace, on_cpu(tiny.target))
     chat.condition("Ready")

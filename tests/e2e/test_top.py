@@ -86,6 +86,7 @@ def terminal(env, *command):
         os.close(inner)
 
 
+@pytest.mark.full
 def test_resources_are_chosen_as_kubectl_chooses_them(cluster, namespace, env, tmp_path):
     idle(cluster, namespace, "a")
     idle(cluster, namespace, "b").kubectl("label", "specdep/b", "team=search")

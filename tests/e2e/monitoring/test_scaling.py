@@ -36,6 +36,7 @@ def test_every_example_applies(cluster, namespace):
         assert json.loads(cluster.kubectl("get", "--raw", path))["spec"]["replicas"] == 1
 
 
+@pytest.mark.full
 def test_the_hpa_follows_the_engines_requests_up_and_down(cluster, namespace):
     """The test plays the adapter: it runs the example's query, and serves the value as the external metrics API."""
     hpa = example("hpa.yaml")

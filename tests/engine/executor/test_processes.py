@@ -113,6 +113,7 @@ def test_a_replica_on_two_nodes_takes_a_draft_and_its_worker_ends_when_the_leade
         assert ending(worker) == (1, "error: the leader has gone")
 
 
+@pytest.mark.full
 def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_no_rank(tmp_path, tiny, monkeypatch):
     """The store's path is relative, so each node has its own."""
     ours = tmp_path / "first/store"

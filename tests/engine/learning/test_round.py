@@ -187,6 +187,7 @@ def test_a_draft_that_cannot_be_trained_is_refused_and_nothing_is_left(tiny, set
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_samples_drafts_and_checkpoints_may_all_be_in_a_bucket(settings, few_prompts, s3_url):
     bucket = open_store(s3_url)
     write_samples(bucket, *few_prompts, captured_at=1000)

@@ -165,6 +165,7 @@ def stop(server):
     assert server.process.wait() == 0 and "Traceback" not in server.stderr
 
 
+@pytest.mark.full
 def test_a_server_outlives_a_broken_store_obeys_every_front_end_and_flushes_as_it_drains(tiny, tmp_path):
     volume = tmp_path / "volume"
     volume.touch()

@@ -16,6 +16,7 @@ from tests.support.tiny_models import other_tokenizer
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.full
 def test_a_worker_needs_the_token_may_be_killed_and_forgets_a_dead_target(tmp_path, tiny):
     with draft_worker(tmp_path, tiny.draft) as first:
         flags = [f"--draft-worker={first.grpc_address}", "--mode=fixed"]

@@ -117,6 +117,7 @@ def used_bytes():
     return measure().sizes[7]
 
 
+@pytest.mark.full
 async def test_a_client_that_leaves_costs_no_memory(stub):
     """Cancelling the call's own read loses 96 bytes or more each time."""
 
