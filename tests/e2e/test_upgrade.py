@@ -62,7 +62,8 @@ def test_an_upgrade_restarts_no_pod_and_keeps_k_replicas_and_decisions(cluster, 
                 (each["metadata"]["name"], key): value
                 for each in items("configmaps,secrets")
                 for key, value in each["data"].items()
-                if key != MODEL_KEY  # no pod of that release reads it
+                # No pod of that release reads the model's name, and none of several ranks the draft's.
+                if key != MODEL_KEY and not (each["metadata"]["name"] == "nodes-policy" and "DRAFT" in key)
             },
         )
 
@@ -82,7 +83,11 @@ def test_an_upgrade_restarts_no_pod_and_keeps_k_replicas_and_decisions(cluster, 
             assert status["speculation"]["k"] == stored["speculation"]["k"]
             assert status["decisions"] == stored["decisions"]
             assert status.get("alerts") == stored.get("alerts")
-            assert SwapState(**status["state"]["swap"]) == SwapState(**stored["state"]["swap"])
+            swap = SwapState(**status["state"]["swap"])
+            if resource.name == "nodes":  # several ranks can now swap their draft, so it is recorded
+                assert swap.serving.model == "org/small"
+                swap = swap.replace(serving=None, starts=())
+            assert swap == SwapState(**stored["state"]["swap"])
             assert (
                 status["state"]["scale"].get("capacities", {}).keys() == stored["state"]["scale"]["capacities"].keys()
             )
