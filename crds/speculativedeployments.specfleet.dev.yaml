@@ -338,7 +338,7 @@ spec:
                         minimum: 0
                         type: number
                       roundTokens:
-                        default: 30000
+                        default: 60000
                         description: The new reply tokens that start a round of training. It takes more as gains shrink.
                         maximum: 1000000000
                         minimum: 1000

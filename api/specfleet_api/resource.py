@@ -173,7 +173,7 @@ class Learning(Model):
     store: LearningStore = Field(description="Where samples and learned drafts are kept. Both are user data.")
     sample_ratio: float = _from_setting("capture_ratio", settings=CaptureSettings)
     round_tokens: int = Field(
-        default=30_000,
+        default=60_000,
         ge=1000,
         le=10**9,
         description="The new reply tokens that start a round of training. It takes more as gains shrink.",

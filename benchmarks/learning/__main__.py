@@ -18,7 +18,7 @@ from specfleet_cli.bench.prompts import Prompt, read_prompts
 from specfleet_cli.cluster.paths import ClusterError
 from specfleet_engine.checkpoint.hub import fetch
 
-_AFTER_S = 60
+_AFTER_S = 150
 
 
 def _arguments() -> argparse.Namespace:
@@ -30,12 +30,12 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--remove-layers", type=int, nargs="+", default=[], help="damages the draft first")
     parser.add_argument("--learned", help="a draft that is already learned, so that no fleet runs")
-    parser.add_argument("--round-tokens", type=command.count, default=30_000)
+    parser.add_argument("--round-tokens", type=command.count, help="by default, the resource's own default")
     parser.add_argument("--promotions", type=command.count, default=1, help="how many to wait for")
     parser.add_argument("--minutes", type=float, default=45, help="the longest wait")
     parser.add_argument("--clients", type=command.count, default=4)
     parser.add_argument("--max-tokens", type=command.count, default=80)
-    parser.add_argument("--unseen", type=command.count, default=40, help="the prompts that are compared")
+    parser.add_argument("--unseen", type=command.count, default=80, help="the prompts that are compared")
     parser.add_argument("--history", type=command.count, default=48, help="the replies that lookup has seen before")
     parser.add_argument("--per-group", type=command.count, default=3)
     return parser.parse_args()
@@ -71,7 +71,9 @@ def main() -> None:
 
 def _learn(args: argparse.Namespace, draft: str, traffic: list[Prompt], out: Path) -> tuple[str, list[tuple[int, str]]]:
     """Runs the fleet. Returns the learned draft's folder, and the fleet's replies."""
-    learning = {"store": {"claimName": "drafts"}, "roundTokens": args.round_tokens}
+    learning: dict[str, object] = {"store": {"claimName": "drafts"}}
+    if args.round_tokens:
+        learning["roundTokens"] = args.round_tokens
     spec = {
         "target": {"model": args.model, "dtype": "bfloat16", "maxModelLen": 4096},
         "draft": {"model": draft, "learning": learning},
