@@ -1,9 +1,8 @@
-"""An engine's throughput under the operator, over its throughput when it is left alone: adaptive, at maxK.
+"""An engine's throughput under the operator, over that of an engine left alone: adaptive, at maxK.
 
-A shared machine's speed drifts by more than the two differ. So they take short turns on one engine, in pairs that serve
-the same requests, and in alternating order. One operator runs through all of an engine's scenarios, from the spec's
-default K, so each scenario inherits the K that the last one left. It sees the counts of both turns, and its policy is
-in force only in its own.
+A shared machine's speed drifts by more than the two differ. So two engines serve the same requests at the same time, on
+one core each. Two processes also differ in speed, so all is played twice, with their roles exchanged. In a play, one
+operator runs through the scenarios from the spec's default K, and each scenario inherits the K that the last one left.
 """
 
 import asyncio
@@ -15,12 +14,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from statistics import geometric_mean
 from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.control.prompts import GROUPS, RUSSIAN
 from benchmarks.control.rig import Rig, engines, meanwhile
 from benchmarks.control.sections import save_ascii_only
-from benchmarks.figures import markdown_table, median_interval, spread
+from benchmarks.figures import markdown_table
 from specfleet_api.policy import Policy
 from specfleet_api.settings import EngineSettings
 
@@ -36,8 +38,8 @@ class Phase(NamedTuple):
     """A turn sends so many requests at once, waits for them, and goes on to the next number."""
     prompts: Sequence[str] | None = None
     """By default, those of --group."""
-    length: float = 1
-    """As a multiple of --seconds."""
+    length: float = 0.5
+    """In one play, as a multiple of --seconds."""
 
 
 class Scenario(NamedTuple):
@@ -49,24 +51,28 @@ SCENARIOS = {
     "crowd": Scenario((Phase((_CROWD,)),)),
     "hard": Scenario((Phase((1,), GROUPS["translation"]),)),
     "easy": Scenario((Phase((1,)),)),
-    "collapse": Scenario((Phase((1,), length=0.25), Phase((1,), RUSSIAN, length=0.75), Phase((1,)))),
+    "collapse": Scenario((Phase((1,), length=0.25), Phase((1,), RUSSIAN, length=0.75), Phase((1,), length=1))),
     "short-pool": Scenario((Phase((_CROWD,)),), short_pool=True),
     "bursts": Scenario((Phase((_CROWD, 1, 1)),), short_pool=True),
 }
 """A crowd comes first and easy prompts follow hard ones, so that a K which they had lowered would cost the most."""
 
 
-class Pair(NamedTuple):
-    """Two turns on the same requests."""
+class Turn(NamedTuple):
+    """One set of requests, on both engines."""
 
     operated_s: float
     alone_s: float
     k: int
-    """The operator's, as its turn began."""
+    """The operator's, as the turn began."""
+
+
+Play = dict[str, list[Turn]]
+"""By scenario."""
 
 
 async def alone(settings: EngineSettings, args: Namespace) -> None:
-    """Throughput under the operator over that of an engine left alone, in each scenario. It takes 7 * --seconds."""
+    """Throughput under the operator over that of an engine left alone, in each scenario. It takes 9 * --seconds."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         save_ascii_only(str(settings.draft), Path(folder))
@@ -76,42 +82,62 @@ async def alone(settings: EngineSettings, args: Namespace) -> None:
             names = [name for name, each in SCENARIOS.items() if name in args.only and each.short_pool == short_pool]
             if not names:
                 continue
-            async with engines(engine) as rig:
-                await _serve(rig, Phase((1,)), args, number=0)  # the first request is slow under any policy
-                async with meanwhile(rig.operate(Policy.k)):
-                    rows += [await _measure(rig, name, args) for name in names]
-    header = ["Scenario", "Pairs", "Median (95% interval)", "Median (range)", "Over all turns", "The operator's K"]
-    print(markdown_table(header, rows))
+            async with engines(engine, replicas=2) as both, meanwhile(both.rotate_cores()):
+                rigs = [both.only(0), both.only(1)]
+                # The first request is slow under any policy.
+                await asyncio.gather(*(_serve(rig, Phase((1,)), args, number=0) for rig in rigs))
+                plays = [await _play(operated, left, names, args) for operated, left in (rigs, rigs[::-1])]
+            rows += [_row(name, [play[name] for play in plays]) for name in names]
+    print(markdown_table(["Scenario", "Turns", "Ratio (95% interval)", "In each play", "The operator's K"], rows))
 
 
-async def _measure(rig: Rig, name: str, args: Namespace) -> list[str]:
-    """Runs a scenario, and returns its row. A loss in a few pairs shows only in the ratio over all turns."""
-    print(f"{name}:", flush=True)
-    pairs = [pair for phase in SCENARIOS[name].phases for pair in await _take_turns(rig, phase, args)]
-    ratios = [pair.alone_s / pair.operated_s for pair in pairs]
-    overall = sum(pair.alone_s for pair in pairs) / sum(pair.operated_s for pair in pairs)
-    turns_by_k = Counter(pair.k for pair in pairs)
-    held = ", ".join(f"{k} in {turns / len(pairs):.0%}" for k, turns in turns_by_k.most_common())
-    median = median_interval(ratios, 3, "x")
-    print(f"  {median} over {len(pairs)} pairs", flush=True)
-    return [name, str(len(pairs)), median, spread(ratios, unit="x"), f"{overall:.3f}x", held]
+async def _play(operated: Rig, left: Rig, names: Sequence[str], args: Namespace) -> Play:
+    play: Play = {}
+    await left.set_policy(left.settings.policy)
+    async with meanwhile(operated.operate(Policy.k)):
+        for name in names:
+            print(f"{name}:", flush=True)
+            play[name] = []
+            for phase in SCENARIOS[name].phases:
+                play[name] += await _take_turns(operated, left, phase, args)
+            print(f"  {_ratio(np.array(play[name])):.3f}x over {len(play[name])} turns", flush=True)
+    return play
 
 
-async def _take_turns(rig: Rig, phase: Phase, args: Namespace) -> list[Pair]:
-    """Runs the number of pairs that comes nearest to filling the phase. Each set of requests gets both orders."""
-    pairs = []
+async def _take_turns(operated: Rig, left: Rig, phase: Phase, args: Namespace) -> list[Turn]:
+    """Runs the number of turns that comes nearest to filling the phase."""
+    turns = []
     started = time.monotonic()
-    for index in count():
-        seconds = {}
-        for left_alone in (True, False) if index % 2 else (False, True):
-            await rig.leave_alone(left_alone)
-            if not left_alone:
-                k = rig.policy.k
-            seconds[left_alone] = await _serve(rig, phase, args, number=index // 2)
-        pairs.append(Pair(operated_s=seconds[False], alone_s=seconds[True], k=k))
-        if time.monotonic() - started + sum(seconds.values()) / 2 > phase.length * args.seconds:
+    for number in count():
+        k = operated.policy.k
+        operated_s, alone_s = await asyncio.gather(*(_serve(rig, phase, args, number) for rig in (operated, left)))
+        turns.append(Turn(operated_s, alone_s, k))
+        if time.monotonic() - started + operated_s / 2 > phase.length * args.seconds:
             break
-    return pairs
+    return turns
+
+
+def _row(name: str, plays: Sequence[Sequence[Turn]]) -> list[object]:
+    """The ratio is the geometric mean of the plays'. Its interval is from a bootstrap of each play's turns."""
+    tables = [np.array(turns) for turns in plays]
+    ratios = [float(_ratio(table)) for table in tables]
+    rng = np.random.default_rng(0)
+    resampled = [_ratio(rng.choice(table, (2000, len(table)))) for table in tables]
+    low, high = np.percentile(np.exp(np.log(resampled).mean(axis=0)), [2.5, 97.5])
+    turns_by_k = Counter(turn.k for turns in plays for turn in turns)
+    return [
+        name,
+        turns_by_k.total(),
+        f"{geometric_mean(ratios):.3f}x ({low:.3f} to {high:.3f})",
+        " and ".join(f"{ratio:.3f}x" for ratio in ratios),
+        ", ".join(f"{k} in {turns / turns_by_k.total():.0%}" for k, turns in turns_by_k.most_common()),
+    ]
+
+
+def _ratio(turns: np.ndarray) -> np.ndarray:
+    """The time alone over the time under the operator, for [..., turns, the fields of `Turn`]."""
+    operated_s, alone_s, _ = np.moveaxis(turns.sum(axis=-2), -1, 0)
+    return np.asarray(alone_s / operated_s)
 
 
 async def _serve(rig: Rig, phase: Phase, args: Namespace, number: int) -> float:

@@ -52,8 +52,6 @@ class Rig:
         self._session = session
         self._decision = Decision(PolicyState(), settings.policy, len(pods), 0)
         """The operator's last."""
-        self._left_alone = False
-        self._configuring = asyncio.Lock()
         self.decisions: list[tuple[float, Change]] = []
         self.pids: list[int] = []
 
@@ -67,7 +65,6 @@ class Rig:
         rig = copy.copy(self)
         rig.pods = [self.pods[index]]
         rig.pids = [self.pids[index]]
-        rig._configuring = asyncio.Lock()
         return rig
 
     async def rotate_cores(self) -> None:
@@ -95,15 +92,7 @@ class Rig:
         raise SystemExit(f"the engine exited with {process.returncode}")
 
     async def set_policy(self, policy: Policy) -> None:
-        await self._send(Decision(PolicyState(), policy, len(self.pods), 0))
-
-    async def leave_alone(self, left_alone: bool) -> None:
-        """Puts the engines' own policy in force, or the operator's again. The operator goes on deciding either way."""
-        async with self._configuring:
-            self._left_alone = left_alone
-            await (self.set_policy(self.settings.policy) if left_alone else self._send(self._decision))
-
-    async def _send(self, decision: Decision) -> None:
+        decision = Decision(PolicyState(), policy, len(self.pods), 0)
         if problems := await configure_engines(ControlClient(60, self._control_port), self._seen(self.pods), decision):
             raise SystemExit(problems[0])
 
@@ -126,14 +115,9 @@ class Rig:
         self.decisions = []
         while True:
             due = time.monotonic() + INTERVAL_S
-            async with self._configuring:
-                pods = await scraper.scrape(self.pods)
-                if self._left_alone:  # or the policy would drop these counts, as those of a pod at another K
-                    pods = [replace(pod, reading=replace(pod.reading, policy=None)) for pod in pods]
-                seen = self._seen(pods)
-                self._decision = decide(spec, seen, self._decision.state, time.time())
-                if not self._left_alone:
-                    await configure_engines(control, seen, self._decision)
+            seen = self._seen(await scraper.scrape(self.pods))
+            self._decision = decide(spec, seen, self._decision.state, time.time())
+            await configure_engines(control, seen, self._decision)
             for change in self._decision.changes:
                 self.decisions.append((time.monotonic() - started, change))
                 print(f"  {self.decisions[-1][0]:4.0f} s  {change.action}  {change.reason}", flush=True)
