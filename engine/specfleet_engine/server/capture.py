@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from specfleet_api import metrics as names
 from specfleet_api.generation import FinishReason, Request
 from specfleet_api.settings import CaptureSettings
 from specfleet_engine.sampling.top_tokens import TopTokens
-from specfleet_engine.server.metrics import engine_gauge
+from specfleet_engine.server.metrics import engine_counter, engine_gauge
 from specfleet_store.recorder import Recorder
 from specfleet_store.samples import Origin, Sample
 
@@ -89,9 +88,7 @@ class Capture(Collector):
             (names.CAPTURED_TOKENS, "Reply tokens that have been written as samples.", recorder.captured_tokens),
             (names.CAPTURE_LOST_TOKENS, "Reply tokens that were sampled and then lost.", recorder.lost_tokens),
         ):
-            counter = CounterMetricFamily(name, text, labels=["model_name"])
-            counter.add_metric([self._model_name], tokens)
-            yield counter
+            yield engine_counter(self._model_name, name, text, tokens)
 
 
 def _goes_on_elsewhere(request: Request, sequence: Sequence) -> bool:

@@ -157,6 +157,13 @@ class EngineCollector(Collector):
         yield engine_gauge(self._model_name, names.POLICY, "The policy in force.", 1, **policy)
 
 
+def engine_counter(model_name: str, name: str, text: str, value: float) -> Metric:
+    """Builds a counter with one sample."""
+    family = CounterMetricFamily(name, text, labels=["model_name"])
+    family.add_metric([model_name], value)
+    return family
+
+
 def engine_gauge(model_name: str, name: str, text: str, value: float, /, **labels: object) -> Metric:
     """Builds a gauge with one sample."""
     family = GaugeMetricFamily(name, text, labels=["model_name", *labels])

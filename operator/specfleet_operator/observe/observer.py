@@ -84,9 +84,9 @@ class Observer:
             # Watches see only labelled objects, so a name that we do not hold can change hands unseen.
             missing = _wanted_names(deployment).keys() - self._cached.children.keys()
             complete = missing == ({PDB} if self._cached.pdb_name_taken else set())
-            # No watch tells of a claim either, and the engines must get it as soon as it comes.
-            complete = complete and not self._cached.store_problem
             self._valid_for = version if complete and changes == self._changes else None
+        elif self._cached.store_problem:  # no watch tells of a claim, and the engines must get it as soon as it comes
+            self._cached = await self._with_claim(deployment, self._cached)
         observed = self._cached
         engines, gateway_stats = await asyncio.gather(
             self._scraper.scrape((*observed.pods, *observed.trial_pods)),
@@ -141,7 +141,8 @@ class Observer:
             draft_workers=draft_workers,
             platform=await read_platform(self._kube, deployment),
         )
-        observed = await self._with_learning(deployment, observed)
+        observed = await self._with_trainer(deployment, observed)
+        observed = await self._with_claim(deployment, observed)
         has_engines = "Deployment" in ours or PLAIN_DEPLOYMENT in ours
         return await self._with_engines(deployment, observed, settings_digest) if has_engines else observed
 
@@ -167,11 +168,14 @@ class Observer:
         pods, replica_sets = await self._list(deployment, component, "Pod", "ReplicaSet")
         return [tuple(owned_pods(live, replica_sets, pods, None, stopping=stopping)) for stopping in (False, True)]
 
-    async def _with_learning(self, deployment: SpeculativeDeployment, observed: Observation) -> Observation:
+    async def _with_trainer(self, deployment: SpeculativeDeployment, observed: Observation) -> Observation:
         job = observed.children.get(TRAINER_JOB)
-        if job:
-            (pods,) = await self._list(deployment, TRAINER, "Pod")
-            observed = replace(observed, trainer=read_trainer(job, pods))
+        if not job:
+            return observed
+        (pods,) = await self._list(deployment, TRAINER, "Pod")
+        return replace(observed, trainer=read_trainer(job, pods))
+
+    async def _with_claim(self, deployment: SpeculativeDeployment, observed: Observation) -> Observation:
         learning = deployment.spec.learning
         name = learning.store.claim_name if learning else None
         if name is None:

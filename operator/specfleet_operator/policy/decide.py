@@ -1,10 +1,7 @@
 """Puts the rules together: what the spec demands, then what alerts ask for, then what the measurements suggest."""
 
-from dataclasses import replace
-
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.resource import Control, Spec
-from specfleet_operator.kube.names import TRIAL_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy import (
     alerts,
@@ -19,10 +16,10 @@ from specfleet_operator.policy import (
     unload,
 )
 from specfleet_operator.policy.acceptance import update_acceptance, update_trend
-from specfleet_operator.policy.learning_state import Purpose, Trial
+from specfleet_operator.policy.learning_state import Trial
 from specfleet_operator.policy.state import Change, Decision, KState, PolicyState, ScaleState
 from specfleet_operator.policy.traffic import update_traffic
-from specfleet_operator.policy.trial import without_other_drafts
+from specfleet_operator.policy.trial import trial_policies, trial_replicas, without_other_drafts
 
 ADVICE_LASTS_S = 900
 """Advice is not repeated if like advice was due this recently."""
@@ -63,7 +60,7 @@ def _choose_draft(
     """Follows the spec's models, and then learns a better version of the draft."""
     state, judged = named_draft.follow(spec, observed, state, now)
     state, rolled = model_changes.follow_spec(spec, state)
-    on_trial = state.trial is not None and state.trial.purpose is Purpose.NAMED
+    on_trial = state.trial is not None and state.trial.is_named
     swap, swapped = draft_swap.follow_spec(spec, observed, state.swap, on_trial=on_trial)
     version = state.learning.serving
     state, learnt = learning.follow(spec, observed, state.replace(swap=swap), now)
@@ -168,22 +165,6 @@ def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: li
         swaps=draft_swap.swap_requests(spec, observed, state),
         plain_replicas=plain,
         displaced_replicas=replicas - main,
-        trial_replicas=_trial_replicas(observed, state.trial),
-        trial_policies=_trial_policies(spec, state, policy),
+        trial_replicas=trial_replicas(observed, state.trial),
+        trial_policies=trial_policies(spec, state, policy),
     )
-
-
-def _trial_replicas(observed: Observation, trial: Trial | None) -> int | None:
-    """The gateway knows a pod by its owners, so the trial's Deployment stays until its pod has drained."""
-    if trial and not trial.takes_turns and not observed.trial_name_taken:
-        return 1
-    remains = observed.requested_of(TRIAL_DEPLOYMENT) or observed.trial_pods or observed.trial_pods_stop
-    return 0 if remains else None
-
-
-def _trial_policies(spec: Spec, state: PolicyState, policy: Policy) -> dict[str, Policy]:
-    """The trial's pod drafts in all its turns, even while the others are in fallback, unless an alert forbids it."""
-    trial = state.trial
-    if trial is None or state.depth.k > 0:
-        return {}
-    return {trial.pod: replace(policy, k=state.depth.replace(k=spec.speculation.k).in_force)}

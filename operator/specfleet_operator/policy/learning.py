@@ -42,7 +42,7 @@ def follow(
     settings = spec.learning
     learning, restarted = _follow_spec(spec, state)
     trial = state.trial
-    if trial and trial.purpose is not Purpose.NAMED and not _still_wanted(spec, observed, state, learning, trial):
+    if trial and not trial.is_named and not _still_wanted(spec, observed, state, learning, trial):
         trial = None
     if settings is None or observed.store_problem:
         learning = learning.replace(serving=0, task=None, synced="")  # a claim that comes back may be another
@@ -51,7 +51,7 @@ def follow(
     learning = _collect(learning, observed, state)
     learning, reported = _take_report(learning, observed, now)
     judged = None
-    if trial and trial.purpose is not Purpose.NAMED:
+    if trial and not trial.is_named:
         trial, verdict = advance(trial, observed, now)
         if verdict:
             learning, judged = _conclude(learning, trial, verdict, now)

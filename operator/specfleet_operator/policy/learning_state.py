@@ -102,6 +102,11 @@ class Trial(StateModel):
     """When the pod last decoded, or was chosen."""
 
     @property
+    def is_named(self) -> bool:
+        """Whether the spec names the challenger, which then takes over whatever the verdict is."""
+        return self.purpose is Purpose.NAMED
+
+    @property
     def challengers_turn(self) -> bool:
         """The order is ABBA, so that a steady drift in the traffic favours neither draft."""
         first_half = self.first_turn is None

@@ -21,7 +21,7 @@ def follow(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     )
     wanted = state.learning.version_of(spec.draft.choice) if spec.draft and can_try and not spec.pool else None
     trial = state.trial
-    if trial is None or trial.purpose is not Purpose.NAMED:
+    if trial is None or not trial.is_named:
         started = _start(spec, observed, state, wanted, now) if wanted else None
         return state.replace(trial=started or trial), None
     if trial.challenger != wanted:

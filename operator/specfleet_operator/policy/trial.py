@@ -11,12 +11,15 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from statistics import fmean, stdev
 
+from specfleet_api.policy import Policy
+from specfleet_api.resource import Spec
 from specfleet_operator.causes import Setback
+from specfleet_operator.kube.names import TRIAL_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.acceptance import uncertainty
-from specfleet_operator.policy.learning_state import Purpose, Tally, Trial, Turn
+from specfleet_operator.policy.learning_state import Tally, Trial, Turn
 from specfleet_operator.policy.rollout import has_waited
-from specfleet_operator.policy.state import AcceptanceStats
+from specfleet_operator.policy.state import AcceptanceStats, PolicyState
 
 TURN_REPLIES = 8
 """A turn lasts for this many replies, and as many as run at once, so that turns are nearly independent."""
@@ -101,7 +104,7 @@ def _obstacle(trial: Trial, pod: Pod | None, observed: Observation, now: float) 
     """Why the trial cannot go on."""
     if not trial.takes_turns and observed.trial_name_taken:
         return Verdict(Result.UNTRIED, "was not tried: another's Deployment has this resource's name with -trial")
-    is_urgent = trial.purpose is Purpose.NAMED  # the spec's draft waits for it
+    is_urgent = trial.is_named  # the spec's draft waits for it
     if pod is None:
         gives_up = is_urgent and now - trial.began_at > IDLE_S
         return Verdict(Result.UNTRIED, "was not tried: there is no pod for it") if gives_up else None
@@ -186,7 +189,7 @@ def _log_ratio(one: Tally, other: Tally) -> float:
 def _judge(trial: Trial) -> Verdict | None:
     """The test on the pairs so far. None if it is not due, or more pairs may yet tell."""
     pairs = len(trial.log_ratios)
-    last = NAMED_PAIRS if trial.purpose is Purpose.NAMED else max(T_BY_PAIRS)
+    last = NAMED_PAIRS if trial.is_named else max(T_BY_PAIRS)
     if pairs not in T_BY_PAIRS and pairs < last:
         return None
     mean = fmean(trial.log_ratios)
@@ -205,7 +208,7 @@ def _may_be_the_replica(trial: Trial) -> bool:
     """Without turns, a lead may be the replica's own. Versions cost the same, so a real one shows in acceptance too."""
     ours = trial.challenger_total
     theirs = trial.incumbent_total
-    if trial.takes_turns or trial.purpose is Purpose.NAMED:
+    if trial.takes_turns or trial.is_named:
         return False
     # In fallback the control has only a probe's few trials, and the error is then wide.
     error = math.hypot(*(uncertainty(0.5, max(1, tally.trials)) for tally in (ours, theirs)))
@@ -215,7 +218,7 @@ def _may_be_the_replica(trial: Trial) -> bool:
 def _out_of_time(trial: Trial, now: float) -> Verdict | None:
     serving = trial.settled or trial.takes_turns or bool(trial.challenger_total.decode_s)
     is_over = now - max(trial.began_at, trial.paired_at) > PAIR_LIMIT_S
-    if trial.purpose is Purpose.NAMED and serving:
+    if trial.is_named and serving:
         is_over = now - trial.began_at > NAMED_LIMIT_S or now - trial.decoded_at > IDLE_S
     if not is_over:
         return None
@@ -251,3 +254,19 @@ def without_other_drafts(observed: Observation, trial: Trial | None, learned: st
         for pod in observed.pods
     )
     return replace(observed, pods=tuple(pods))
+
+
+def trial_replicas(observed: Observation, trial: Trial | None) -> int | None:
+    """The gateway knows a pod by its owners, so the trial's Deployment stays until its pod has drained."""
+    if trial and not trial.takes_turns and not observed.trial_name_taken:
+        return 1
+    remains = observed.requested_of(TRIAL_DEPLOYMENT) or observed.trial_pods or observed.trial_pods_stop
+    return 0 if remains else None
+
+
+def trial_policies(spec: Spec, state: PolicyState, policy: Policy) -> dict[str, Policy]:
+    """The trial's pod drafts in all its turns, even while the others are in fallback, unless an alert forbids it."""
+    trial = state.trial
+    if trial is None or state.depth.k > 0:
+        return {}
+    return {trial.pod: replace(policy, k=state.depth.replace(k=spec.speculation.k).in_force)}

@@ -14,7 +14,6 @@ from specfleet_operator.kube.names import (
     labels,
 )
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy.learning_state import Purpose
 from specfleet_operator.policy.state import Decision, PolicyState
 from specfleet_operator.render.gateway import gateways_lag
 from specfleet_operator.render.layout import (
@@ -58,6 +57,7 @@ def engine_deployments(
             store=store if with_draft or not store else replace(store, learned=""),
             applied_settings=state.pod_settings,
         )
+        # Plain pods are annotated with the version too, since `makes_same_pods` compares them with the main ones.
         annotations = {DRAFT_ANNOTATION: state.swap.restart, STORE_ANNOTATION: digest(vars(store)) if store else ""}
         metadata = {"labels": own_labels, "annotations": {key: text for key, text in annotations.items() if text}}
         wanted = deployment_body(
@@ -103,7 +103,7 @@ def _main_waits(spec: Spec, decision: Decision, wanted: Manifest, observed: Obse
     """
     main = observed.children["Deployment"]
     trial = decision.state.trial
-    if trial and trial.purpose is Purpose.NAMED and not trial.takes_turns:
+    if trial and trial.is_named and not trial.takes_turns:
         return True
     if runtime_of(main) is not spec.runtime and gateways_lag(spec, observed):
         return True

@@ -16,7 +16,6 @@ from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy import draft_swap, rollout, unload
-from specfleet_operator.policy.learning_state import Purpose
 from specfleet_operator.policy.state import Change, Decision
 from specfleet_operator.status.learning import learning_trouble
 from specfleet_operator.status.obstacles import Obstacle, Outlook, held_up_draft_worker, worst_obstacle
@@ -224,7 +223,7 @@ def _progress(spec: Spec, observed: Observation, decision: Decision, outcome: Ou
     if decision.limit and decision.limit.reason == "Unschedulable":
         return decision.limit
     trial = decision.state.trial
-    if trial and trial.purpose is Purpose.NAMED:
+    if trial and trial.is_named:
         return Cause("SwappingDraft", f"{trial.challenger} is on trial for a few minutes, and then takes over")
     if outdated:
         return Cause("RollingOut", f"{count}, and {outdated} of an older template remain")

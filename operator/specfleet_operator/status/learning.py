@@ -7,7 +7,6 @@ from specfleet_api.status import LearningPhase, LearningStatus
 from specfleet_operator.causes import Cause
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.learning import round_tokens
-from specfleet_operator.policy.learning_state import Purpose
 from specfleet_operator.policy.state import PolicyState
 
 
@@ -46,7 +45,7 @@ def learning_trouble(spec: Spec, observed: Observation, state: PolicyState, refu
 
 
 def _phase(state: PolicyState) -> LearningPhase:
-    if state.trial and state.trial.purpose is not Purpose.NAMED:
+    if state.trial and not state.trial.is_named:
         return LearningPhase.TRIAL
     task = state.learning.task
     return LearningPhase.TRAINING if task and task.version else LearningPhase.COLLECTING
