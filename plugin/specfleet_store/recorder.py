@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from specfleet_store.samples import Origin, Sample, prune_samples, write_samples
+from specfleet_store.samples import DISCARD, Origin, Sample, SampleFile, prune_samples, write_samples
 from specfleet_store.store import Store, open_store
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class Recorder:
         self._flush_lock = threading.Lock()
         self._flush_began: float | None = None
         self._store: Store | None = None
+        self._discard_mark: bytes | None = None
         self._unpruned_bytes = 0
         self._prune_at = float("-inf")
 
@@ -122,11 +123,10 @@ class Recorder:
             try:
                 store = self._store = self._store or open_store(self._location)
                 self._prune_if_due(store)  # first, since that may be what makes room
-                if samples:
-                    self._unpruned_bytes += write_samples(store, self._origin, samples, since)
-                    self.captured_tokens += unwritten_tokens
-                    unwritten_tokens = 0
-                    self._prune_if_due(store)
+                file = write_samples(store, self._origin, samples, since) if samples else None
+                unwritten_tokens = 0
+                self._keep_unless_discarded(store, file)
+                self._prune_if_due(store)
             except Exception as error:
                 # The message of any other error might quote a sample.
                 cause = str(error) if isinstance(error, OSError | ImportError) else type(error).__name__
@@ -135,6 +135,19 @@ class Recorder:
                 self._recover(has_written=bool(samples))
             finally:
                 self._flush_began = None
+
+    def _keep_unless_discarded(self, store: Store, file: SampleFile | None) -> None:
+        """Samples that were waiting during a discard go too. The mark is read after the write, so that none escapes."""
+        try:
+            mark = store.read(DISCARD)
+        except FileNotFoundError:
+            mark = b""
+        if file and self._discard_mark not in (None, mark):
+            store.delete([file.key])
+        elif file:
+            self._unpruned_bytes += file.size_bytes
+            self.captured_tokens += file.reply_tokens
+        self._discard_mark = mark
 
     def _fail(self, cause: str, lost_tokens: int) -> None:
         with self._lock:

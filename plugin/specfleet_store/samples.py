@@ -13,6 +13,8 @@ from typing import NamedTuple
 from specfleet_store.store import Store
 
 SAMPLES = "samples"
+DISCARD = "discard"
+"""Beside the samples' folder, a file that changes just before they are all discarded."""
 FORMAT = 1
 _KEY = re.compile(rf"{SAMPLES}/(\d{{13}})-[0-9a-f]{{8}}-(\d+)\.jsonl(\.[0-9a-f]{{8}}\.part)?")
 _PIECES = 32
@@ -41,9 +43,14 @@ class Sample:
     reply: Sequence[int]
     temperature: float = 0
     top_ids: Sequence[Sequence[int]] | None = None
-    """For each token of the reply, the target's likeliest tokens, best first. A row may be empty."""
+    """For each token of a greedy reply, the target's likeliest tokens, best first. A row may be empty."""
     top_logprobs: Sequence[Sequence[float]] | None = None
     """Their log probabilities at temperature 1."""
+    seed: int | None = None
+    """Of a sampled reply, from an engine whose draft shares the target's noise. The next fields complete its draws."""
+    choice: int = 0
+    top_p: float = 1
+    top_k: int = 0
 
 
 class SampleFile(NamedTuple):
@@ -56,13 +63,14 @@ class SampleFile(NamedTuple):
     """False for what a writer is still writing, or left behind when it was killed."""
 
 
-def write_samples(store: Store, origin: Origin, samples: Sequence[Sample], captured_at: float) -> int:
-    """Writes one new file, and returns its size in bytes."""
+def write_samples(store: Store, origin: Origin, samples: Sequence[Sample], captured_at: float) -> SampleFile:
+    """Writes one new file."""
     records = [{"format": FORMAT} | vars(origin), *map(vars, samples)]
     data = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
     tokens = sum(len(sample.reply) for sample in samples)
-    store.write(f"{SAMPLES}/{int(captured_at * 1000):013d}-{secrets.token_hex(4)}-{tokens}.jsonl", data)
-    return len(data)
+    key = f"{SAMPLES}/{int(captured_at * 1000):013d}-{secrets.token_hex(4)}-{tokens}.jsonl"
+    store.write(key, data)
+    return SampleFile(key, len(data), captured_at, tokens, complete=True)
 
 
 def sample_files(store: Store) -> list[SampleFile]:

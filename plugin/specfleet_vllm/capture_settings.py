@@ -36,6 +36,8 @@ def read(args: Namespace) -> CaptureSettings | None:
             if getattr(args, name) != default:
                 raise StartupError(f"--{name.replace('_', '-')} needs a folder or URL in --capture")
         return None
+    if "://" in args.capture and not re.match(r"s3://[^/]", args.capture):
+        raise StartupError(f"--capture must be a folder or s3://BUCKET/PREFIX, not {args.capture!r}")
     if not 0 <= args.capture_ratio <= 1:
         raise StartupError(f"--capture-ratio must be from 0 to 1, not {args.capture_ratio}")
     retention_s = _seconds(args.capture_retention)

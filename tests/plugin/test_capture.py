@@ -233,6 +233,8 @@ def test_the_flags_mean_what_they_do_for_the_bundled_engine(fields):
 @pytest.mark.parametrize(
     "flag",
     [
+        "--capture=gs://bucket/prefix",
+        "--capture=s3:///prefix",
         "--capture-ratio=2",
         "--capture-ratio=nan",
         "--capture-retention=7d",

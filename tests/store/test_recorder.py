@@ -35,22 +35,19 @@ def write(recorder, sample=SAMPLE):
 
 def test_closing_writes_what_waits_as_json_lines(location):
     recorder = recorder_of(location)
-    recorder.add(SAMPLE)
-    recorder.add(Sample((6,), (7, 8), 0.5, top_ids=[[], [8, 9]], top_logprobs=[[], [-0.1, -2.5]]))
+    recorder.add(Sample([1, 2, 3], [4, 5], 0.5, seed=9))
+    recorder.add(Sample((6,), (7, 8), top_ids=[[], [8, 9]], top_logprobs=[[], [-0.1, -2.5]]))
     recorder.start()
     recorder.close(timeout_s=240)
     store = open_store(location)
     [file] = sample_files(store)
+    defaults = {"choice": 0, "top_p": 1, "top_k": 0}
     assert list(map(json.loads, store.read(file.key).splitlines())) == [
         {"format": 1, "target": "target", "pieces": {"7": "seven"}},
-        {"prompt": [1, 2, 3], "reply": [4, 5], "temperature": 0, "top_ids": None, "top_logprobs": None},
-        {
-            "prompt": [6],
-            "reply": [7, 8],
-            "temperature": 0.5,
-            "top_ids": [[], [8, 9]],
-            "top_logprobs": [[], [-0.1, -2.5]],
-        },
+        {"prompt": [1, 2, 3], "reply": [4, 5], "temperature": 0.5, "top_ids": None, "top_logprobs": None, "seed": 9}
+        | defaults,
+        {"prompt": [6], "reply": [7, 8], "temperature": 0, "top_ids": [[], [8, 9]], "seed": None}
+        | {"top_logprobs": [[], [-0.1, -2.5]], **defaults},
     ]
     assert (file.reply_tokens, recorder.captured_tokens, recorder.lost_tokens, recorder.error) == (4, 4, 0, "")
 

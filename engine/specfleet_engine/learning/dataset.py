@@ -1,6 +1,7 @@
 """Chooses the replies that a round trains on, and those that it holds out."""
 
 import hashlib
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ _HELD_OUT_SHARE = 0.1
 _LEAST_HELD_OUT = 4
 _OLD_SHARE = 0.25
 """The part of a round that repeats what the draft has learnt before."""
+_VISIBLE_ASCII = re.compile("[!-~]")
 
 
 class Reply(NamedTuple):
@@ -168,7 +170,12 @@ class _Source:
 
 
 def _differing_tokens(origin: Origin, pieces: Mapping[int, str]) -> list[str]:
-    return [token for token, piece in origin.pieces.items() if pieces.get(int(token), "") != piece]
+    """Only visible ASCII is compared. Tokenizer libraries spell the rest differently, such as "Ġthe" and " the"."""
+    return [
+        token
+        for token, piece in origin.pieces.items()
+        if _VISIBLE_ASCII.findall(pieces.get(int(token), "")) != _VISIBLE_ASCII.findall(piece)
+    ]
 
 
 def _check_tokenizer(origin: Origin, pieces: Mapping[int, str]) -> None:

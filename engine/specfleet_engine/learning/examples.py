@@ -7,6 +7,8 @@ from operator import eq
 
 import torch
 
+from specfleet_engine.kernels.forward_batch import GREEDY, SamplingMetadata
+from specfleet_engine.kernels.sampling import noise_key
 from specfleet_store.samples import Sample
 
 TOP_TOKENS = 8
@@ -30,6 +32,8 @@ class Example:
     temperature: float
     top_ids: torch.Tensor  # [reply, TOP_TOKENS]
     top_logprobs: torch.Tensor  # [reply, TOP_TOKENS], and -inf where the sample has none
+    sampling: Sequence[SamplingMetadata]
+    """For each token of the reply, how the runtime would have drawn the draft's guess at it."""
     shared_tokens: int
     """How far its context agrees with that of the sample before it, as through a system prompt."""
 
@@ -54,6 +58,7 @@ def cut(sample: Sample, previous_context: Sequence[int] = ()) -> Iterator[Exampl
             temperature=sample.temperature,
             top_ids=_padded((sample.top_ids or no_rows)[stretch], 0, torch.int64),
             top_logprobs=_padded((sample.top_logprobs or no_rows)[stretch], -torch.inf, torch.float32),
+            sampling=[_draft_sampling(sample, position) for position in range(len(sample.reply))[stretch]],
             shared_tokens=sum(takewhile(bool, map(eq, context, previous_context))),
         )
 
@@ -69,6 +74,14 @@ def first_within(examples: Sequence[Example], budget_tokens: float) -> list[Exam
         if budget_tokens < 0:
             return list(examples[: max(1, index)])
     return list(examples)
+
+
+def _draft_sampling(sample: Sample, position: int) -> SamplingMetadata:
+    """A sampled reply without a seed comes from vLLM, which drafts greedily."""
+    if sample.seed is None:
+        return GREEDY
+    key = noise_key(sample.seed, position, sample.choice)
+    return SamplingMetadata(sample.temperature, sample.top_p, sample.top_k, key)
 
 
 def _padded(rows: Sequence[Sequence[float]], filler: float, dtype: torch.dtype) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Brings one resource's store in step with its status, and deletes what is no longer needed.
 
     discard                             the last value of `draft.learning.discard`
+    TARGET/discard                      the same once it has changed, for the engines
     TARGET/samples/
     TARGET/drafts/LINEAGE/promoted      the promoted version's number
     TARGET/drafts/LINEAGE/vNUMBER/
@@ -15,14 +16,13 @@ from dataclasses import dataclass
 
 from specfleet_api.learning import StoreReport
 from specfleet_store.drafts import CARD, DRAFTS
-from specfleet_store.samples import SAMPLES, prune_samples
+from specfleet_store.samples import DISCARD, SAMPLES, prune_samples
 from specfleet_store.store import Entry, Store, open_store
 
 KEPT_VERSIONS = 3
 """The newest versions stay, so that one can be pinned."""
 KEPT_LINEAGES = 3
 """Of earlier targets and base drafts, so many keep their promoted version, for a rollback."""
-_DISCARD = "discard"
 _PROMOTED = "promoted"
 _SAMPLE_KEY = re.compile(rf"([0-9a-f]{{16}})/{SAMPLES}/[^/]+")
 _DRAFT_KEY = re.compile(rf"([0-9a-f]{{16}}/{DRAFTS}/[0-9a-f]{{16}})/(?:{_PROMOTED}|v([0-9]{{1,7}})(\.partial)?/(.+))")
@@ -45,11 +45,12 @@ class Wanted:
 def sync_store(location: str, wanted: Wanted, now: float) -> StoreReport:
     """Raises OSError if the store cannot be read or written."""
     store = open_store(location)
-    if _read_number(store, _DISCARD) != wanted.discard:
+    if _read_number(store, DISCARD) != wanted.discard:
+        store.write(f"{wanted.target}/{DISCARD}", str(wanted.discard).encode())
         store.delete(
             each.key for each in store.entries() if _SAMPLE_KEY.fullmatch(each.key) or _DRAFT_KEY.fullmatch(each.key)
         )
-    store.write(_DISCARD, str(wanted.discard).encode())  # also shows early that the store cannot be written
+    store.write(DISCARD, str(wanted.discard).encode())  # also shows early that the store cannot be written
     current = f"{wanted.target}/{DRAFTS}/{wanted.lineage}"
     if wanted.promoted is not None:
         store.write(f"{current}/{_PROMOTED}", str(wanted.promoted).encode())

@@ -54,13 +54,24 @@ def _sample(record: dict[str, Any], vocabulary: int) -> Sample | None:
         temperature=record.get("temperature", 0),
         top_ids=record.get("top_ids"),
         top_logprobs=record.get("top_logprobs"),
+        seed=record.get("seed"),
+        choice=record.get("choice", 0),
+        top_p=record.get("top_p", 1),
+        top_k=record.get("top_k", 0),
     )
     has_text = all(tokens and _are_ids(tokens, vocabulary) for tokens in (sample.prompt, sample.reply))
-    if not has_text or not _is_within(sample.temperature, 0, 1000):
+    if not has_text or not _has_sound_sampling(sample):
         return None
     if sample.top_ids is None and sample.top_logprobs is None:
         return sample
     return sample if _has_sound_top(sample, vocabulary) else None
+
+
+def _has_sound_sampling(sample: Sample) -> bool:
+    integers = (0 if sample.seed is None else sample.seed, sample.choice, sample.top_k)
+    if not all(type(value) is int and -(2**63) <= value < 2**63 for value in integers):
+        return False
+    return _is_within(sample.temperature, 0, 1000) and _is_within(sample.top_p, 0, 1)
 
 
 def _has_sound_top(sample: Sample, vocabulary: int) -> bool:

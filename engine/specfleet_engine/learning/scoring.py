@@ -2,49 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 
-from specfleet_engine.learning.batches import Labels, packs
+from specfleet_engine.kernels.sampling import sample_rows
+from specfleet_engine.learning.batches import packs
 from specfleet_engine.learning.examples import Example, reply_tokens
 from specfleet_engine.learning.model import LOGIT_ROWS, Draft
-
-_LEAST_TEMPERATURE = 0.01
-"""Below this, a reply counts as greedy."""
 
 
 @torch.no_grad()
 def score(draft: Draft, replies: Sequence[Sequence[Example]]) -> list[float]:
-    """Returns how many tokens of each reply the draft would have had accepted, in the format that it is served in."""
+    """Returns how many tokens of each reply the draft would have guessed, in the format that it is served in."""
+    examples = [example for reply in replies for example in reply]
+    sampling = (row for example in examples for row in example.sampling)
     weights = draft.served_weights()
-    accepted = []
-    for pack in packs([example for reply in replies for example in reply], draft.device):
-        states = draft.states(pack, weights)
-        for rows, labels in zip(states.split(LOGIT_ROWS), pack.labels.split(LOGIT_ROWS), strict=True):
-            accepted.append(acceptance(draft.logits(rows, weights), labels))
-    return [float(part.sum()) for part in torch.cat(accepted).split([reply_tokens(reply) for reply in replies])]
-
-
-def acceptance(logits: torch.Tensor, labels: Labels) -> torch.Tensor:
-    """Returns each row's chance of acceptance.
-
-    For a sampled reply it is the overlap sum(min(p, q)) at the reply's temperature, over the target's likeliest tokens.
-    Otherwise it is whether the draft's first choice is the reply's token. That also holds for a sampled reply without
-    log probabilities, since it comes from vLLM, which drafts greedily.
-    """
-    is_right = (logits.argmax(1) == labels.tokens).float()
-    is_known = labels.top_logprobs.isfinite()
-    has_overlap = (labels.temperatures >= _LEAST_TEMPERATURE) & is_known.any(1)
-    if not has_overlap.any():
-        return is_right
-    temperatures = labels.temperatures.clamp_min(_LEAST_TEMPERATURE)[:, None]
-    # The rest of the target's probability is taken to lie on tokens as likely as the last one that is known.
-    last = labels.top_logprobs.masked_fill(~is_known, 0).amin(1, keepdim=True)
-    rest = (1 - labels.top_logprobs.exp().sum(1, keepdim=True)).clamp_min(0)
-    tail = rest.log() - last + last / temperatures
-    target = torch.cat([labels.top_logprobs / temperatures, tail], 1).softmax(1)[:, :-1]
-    drafted = (logits / temperatures).softmax(1).gather(1, labels.top_ids)
-    return torch.where(has_overlap, torch.minimum(target, drafted).sum(1), is_right)
+    guesses = []
+    for pack in packs(examples, draft.device):
+        for states in draft.states(pack, weights).split(LOGIT_ROWS):
+            rows = list(islice(sampling, len(states)))
+            drawn = sample_rows(draft.logits(states, weights), rows, draft.source.tokenizer.size, width=1)
+            guesses += [top_k.tokens[0] for top_k in drawn]
+    hits = torch.tensor(guesses) == torch.tensor([token for example in examples for token in example.reply])
+    return [float(part.sum()) for part in hits.split([reply_tokens(reply) for reply in replies])]
 
 
 def margin(before: Sequence[float], after: Sequence[float], tokens: Sequence[int]) -> float:

@@ -69,6 +69,10 @@ class Capture(Collector):
             temperature=sequence.sampling.temperature,
             top_ids=top_ids,
             top_logprobs=top_logprobs,
+            seed=None if sequence.greedy else sequence.seed,
+            choice=sequence.sampling.choice,
+            top_p=sequence.sampling.top_p,
+            top_k=sequence.sampling.top_k,
         )
         self._recorder.add(sample)
 

@@ -137,6 +137,13 @@ def test_the_runtimes_may_name_different_pieces_of_one_tokenizer(store):
     assert ages_of(choose(store)) == {1, 3}
 
 
+def test_a_piece_may_be_spelt_as_the_text_that_it_stands_for(store):
+    write(store, 1, range(100), origin=Origin(ORIGIN.target, {"7": " the", "8": "é"}))
+    files = sample_files(store)
+    dataset = select(store, files, pieces={7: "Ġthe", 8: "Ã©"}, vocabulary=1000, max_tokens=1000, parent=None)
+    assert ages_of(dataset) == {1}
+
+
 def test_too_little_data_is_an_error(store):
     with pytest.raises(StartupError, match="too little data: the store has no samples"):
         choose(store)

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from specfleet_cli.main import app
 from specfleet_store.drafts import CARD
+from specfleet_store.recorder import Recorder
 from specfleet_store.samples import Origin, Sample, sample_files, write_samples
 from specfleet_store.store import open_store
 
@@ -72,9 +73,21 @@ def test_discard_deletes_all_that_was_learnt_once_and_nothing_else(root):
     sync(root, "--promoted=1")
     (root / "notes.txt").write_text("mine")
     assert sync(root, discard=1) == {"promoted": 0, "versions": [], "new_tokens": 0}
-    assert sorted(path.name for path in root.rglob("*") if path.is_file()) == ["discard", "notes.txt"]
+    assert sorted(path.name for path in root.rglob("*") if path.is_file()) == ["discard", "discard", "notes.txt"]
     add_sample(root, 0)
     assert sync(root, discard=1)["new_tokens"] == 3 and sample_files(store)
+
+
+def test_discard_reaches_the_samples_that_still_wait_in_an_engine(root):
+    sync(root)
+    recorder = Recorder(str(root / TARGET), Origin("org/big", {}), ratio=1, retention_s=3600, max_bytes=1 << 30)
+    recorder.flush()
+    recorder.add(Sample([1], [2, 3, 4]))
+    sync(root, discard=1)
+    recorder.flush()
+    recorder.add(Sample([1], [5, 6]))
+    recorder.flush()
+    assert (sync(root, discard=1)["new_tokens"], recorder.captured_tokens) == (2, 2)
 
 
 def test_a_damaged_marker_deletes_nothing(root):

@@ -10,9 +10,9 @@ from scipy import stats
 from specfleet_api.settings import DraftQuantization
 from specfleet_engine.learning.batches import Labels, packs
 from specfleet_engine.learning.examples import cut
-from specfleet_engine.learning.loss import target_distribution
+from specfleet_engine.learning.loss import distillation_loss, target_distribution
 from specfleet_engine.learning.model import Draft, open_trainable
-from specfleet_engine.learning.scoring import acceptance, margin, score
+from specfleet_engine.learning.scoring import margin, score
 from specfleet_engine.llm import LLM
 from specfleet_store.samples import Sample
 from tests.support.engine import oracle_logits
@@ -72,21 +72,12 @@ def test_a_score_counts_the_first_choices_of_each_reply(tiny):
     assert score(load(tiny.target), [[*cut(samples[0]), *cut(samples[1])], [*cut(wrong)]]) == [2, 0]
 
 
-@pytest.mark.parametrize("temperature", [0.5, 1, 1.5])
-def test_a_sampled_reply_is_scored_by_the_rate_of_rejection_sampling(temperature):
-    target = torch.tensor([0.5, 0.3, 0.15, 0.05])
-    logits = torch.tensor([0.0, 1.0, -1.0, 0.5])
-    p, q = ((scores / temperature).softmax(0) for scores in (target.log(), logits))
-    generator = torch.Generator().manual_seed(0)
-    drafted = q.multinomial(100_000, replacement=True, generator=generator)
-    simulated = (torch.rand(100_000, generator=generator) < (p / q)[drafted]).float().mean()
-    labels = labels_of([0], temperature, target.tolist())
-    assert float(acceptance(logits[None], labels)) == pytest.approx(float(simulated), abs=0.01)
-
-
-def test_a_sampled_reply_without_logprobs_is_scored_by_the_first_choice():
-    logits = torch.tensor([[0.0, 1.0, -1.0]] * 2)
-    assert acceptance(logits, labels_of([1, 2], 1, [0, 0])).tolist() == [1, 0]
+@pytest.mark.parametrize("temperature", [0.6, 1, 1.5])
+def test_sampled_replies_leave_a_draft_that_is_the_target_as_it_is(temperature):
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().requires_grad_()
+    losses = distillation_loss(logits.expand(4, -1), labels_of([0, 1, 2, 3], temperature, [0, 0]))
+    (losses * (logits.detach() / temperature).softmax(0)).sum().backward()
+    assert logits.grad.abs().max() < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -95,8 +86,7 @@ def test_a_sampled_reply_without_logprobs_is_scored_by_the_first_choice():
         pytest.param(0, 0, [0.6, 0.2], [0.9, 0.1, 0], id="greedy"),
         pytest.param(1, 0, [0.6, 0.2], [0, 1, 0], id="overruled by a grammar"),
         pytest.param(0, 0, [0, 0], [1, 0, 0], id="no logprobs"),
-        pytest.param(1, 0.7, [0.6, 0.2], [0.6, 0.2, 0], id="sampled"),
-        pytest.param(2, 0.7, [0.6, 0.2], [0.6, 0.2, 1], id="sampled from the tail"),
+        pytest.param(0, 0.7, [0.6, 0.2], [1, 0, 0], id="sampled"),
     ],
 )
 def test_what_the_draft_is_taught(token, temperature, top, expected):

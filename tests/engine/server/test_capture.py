@@ -12,11 +12,14 @@ from prometheus_client import CollectorRegistry
 from specfleet_api import metrics
 from specfleet_api.generation import Request, RequestFailed, Sampling
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_api.settings import CaptureSettings, EngineSettings
+from specfleet_api.settings import CaptureSettings, DraftQuantization, EngineSettings
+from specfleet_engine.learning.examples import cut
+from specfleet_engine.learning.model import Draft, open_trainable
+from specfleet_engine.learning.scoring import score
 from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.capture import Capture
 from specfleet_engine.server.metrics import RequestMetrics
-from specfleet_store.samples import sample_files
+from specfleet_store.samples import Sample, sample_files
 from specfleet_store.store import open_store
 from tests.support.engine import MIXED, build, fixed, oracle_logits, solo
 from tests.support.front_end import serving, until
@@ -93,6 +96,19 @@ async def test_replies_are_unchanged_and_only_unedited_greedy_ones_have_top_toke
     assert [index for index, sample in enumerate(samples) if sample["top_ids"]] == [0, 1, 6]
     for index in (0, 1, 6):
         assert_has_the_targets_top_tokens(tiny.target, samples[index])
+
+
+async def test_a_sampled_reply_is_scored_with_the_noise_that_drew_it(engine, tiny, tmp_path):
+    requests = [
+        request_for(40, "a", temperature=1.5),
+        request_for(40, "b", temperature=2, seed=-3, choice=2, top_k=20, top_p=0.8),
+    ]
+    async with capturing(engine, tmp_path) as generator:
+        await asyncio.gather(*(reply_to(generator, request) for request in requests))
+    samples = [Sample(**record) for record in read_samples(tmp_path)]
+    target = Draft(open_trainable(tiny.target, None), torch.device("cpu"), DraftQuantization.NONE)
+    assert min(score(target, [list(cut(sample)) for sample in samples])) >= 32  # bfloat16 products flip a few
+    assert max(score(target, [list(cut(replace(sample, seed=None))) for sample in samples])) <= 20
 
 
 async def test_the_reference_back_end_captures_tokens_alone(tiny, tmp_path):
