@@ -156,8 +156,13 @@ class DraftSwap:
     def _restart_standby_timer(self) -> None:
         def release() -> None:
             with self._loading_lock:
-                if self._standby_timer is threading.current_thread():
-                    self._loader.release_standby()
+                if self._standby_timer is not threading.current_thread():
+                    return
+                attempt = self._attempt
+                is_opening_another = attempt and not attempt.error and attempt.choice != self.current
+                if not is_opening_another:
+                    self._loader.forget_learned(but=self.current.learned if self.current else "")
+                self._loader.release_standby()
 
         self.close()
         self._standby_timer = threading.Timer(self._standby_s, release)

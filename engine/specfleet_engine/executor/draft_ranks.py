@@ -62,6 +62,12 @@ class DraftRanks:
         if self._leader:
             self._leader.answers(self._leader.ask("keep_only", list(numbers)))
 
+    def forget_learned(self, but: str) -> None:
+        """Lets go of the copy of every learned draft but the one of this name."""
+        self._shards.sources.forget_learned(but)
+        if self._leader:
+            self._leader.answers(self._leader.ask("forget_learned", but))
+
     def _on_ranks(self, draft: OpenedDraft, own_part: Callable[[], Any], verb: str, *arguments: object) -> list[Any]:
         """Does the leader's part while the workers do theirs. It returns each rank's result, once all have ended."""
         if self._leader is None or draft.source.ranks == 1:
@@ -88,6 +94,9 @@ def answer(shards: DraftShards, question: tuple[Any, ...], on_leader_node: bool)
     verb, subject, *arguments = question
     if verb == "keep_only":
         shards.keep_only(subject)
+        return None
+    if verb == "forget_learned":
+        shards.sources.forget_learned(subject)
         return None
     choice = _choice(subject, on_leader_node)
     if verb == "open":

@@ -66,6 +66,11 @@ class DraftSources:
         with self._opened_lock:
             self._opened.pop(choice, None)
 
+    def forget_learned(self, but: str) -> None:
+        """Forgets every learned draft but the one of this name."""
+        with self._opened_lock:
+            self._opened = {choice: each for choice, each in self._opened.items() if choice.learned in ("", but)}
+
     def recall(self, choice: DraftChoice) -> ModelSource | None:
         """Returns a remembered draft if its files are unchanged. It asks neither the hub nor the store."""
         opened = self._opened.get(choice)

@@ -104,6 +104,10 @@ class DraftLoader:
             self._standby = None
             self.release_unused()
 
+    def forget_learned(self, but: str) -> None:
+        """Has the other learned drafts' copies removed from the disk, once they are released. They are user data."""
+        self._ranks.forget_learned(but)
+
     def release_serving(self) -> None:
         """Frees the draft that was serving, once the engine has let go of it."""
         self._serving = None

@@ -120,6 +120,14 @@ def test_learned_drafts_are_copied_once_and_only_two_copies_are_kept(tmp_path, t
     eventually(lambda: gc.collect() is not None and not list(copies.iterdir()))
 
 
+def test_the_copy_of_a_learned_draft_goes_with_the_standby(tmp_path, tiny, copies):
+    store = tmp_path / "store"
+    with idle_swap(build(tiny.target, tiny.draft, kv_size="8Mi"), store_location=str(store), standby_s=0) as swap:
+        assert not change(swap, learned(store, tiny.useless_draft, 1)) and len(list(copies.iterdir())) == 1
+        assert not change(swap, DraftChoice(tiny.draft))
+        eventually(lambda: gc.collect() is not None and not list(copies.iterdir()))
+
+
 def test_a_learned_draft_that_cannot_be_had_leaves_the_old_one(tmp_path, tiny, copies):
     store = tmp_path / "store"
     engine = build(tiny.target, tiny.target, kv_size="8Mi", draft_quantization="none")

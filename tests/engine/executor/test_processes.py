@@ -146,6 +146,7 @@ def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_
             assert re.search(r"model.safetensors.* \(rank 1 on", change(swap, other))
             assert swap.current == perfect and acceptance_of(engine) == 1
             assert len(engine.draft_loader.shards.loaded) == 1
+            engine.draft_loader.forget_learned(but=perfect.learned)
 
             learned(theirs, tiny.draft, 2)
             assert not change(swap, other)
