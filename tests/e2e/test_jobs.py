@@ -74,6 +74,23 @@ def test_a_job_ends_with_its_exit_code_and_its_termination_message(jobs):
     assert jobs.condition("refused", "Failed")["reason"] == "PodFailurePolicy"
 
 
+def test_a_pod_is_ready_only_once_its_readiness_gate_is_open(jobs, cluster):
+    main = {"name": "main", "image": "unused", "command": ["sleep", "600"]}
+    spec = {"containers": [main], "readinessGates": [{"conditionType": "example.com/open"}]}
+    path = f"/api/v1/namespaces/{jobs.namespace}/pods"
+    cluster.request("POST", path, json={"metadata": {"name": "gated"}, "spec": spec})
+
+    def holds(kind):
+        conditions = jobs.get("pod", "gated")["status"].get("conditions", [])
+        return any((each["type"], each["status"]) == (kind, "True") for each in conditions)
+
+    eventually(lambda: holds("ContainersReady"))
+    assert not holds("Ready")
+    opened = '{"status": {"conditions": [{"type": "example.com/open", "status": "True"}]}}'
+    cluster.kubectl("-n", jobs.namespace, "patch", "pod", "gated", "--subresource=status", "-p", opened)
+    eventually(lambda: holds("Ready"))
+
+
 def test_a_pod_that_is_deleted_before_it_starts_counts_as_failed(jobs):
     absent = [{"secretRef": {"name": "absent"}}]
     jobs.create("stuck", "true", spec={"podReplacementPolicy": "Failed"}, envFrom=absent)

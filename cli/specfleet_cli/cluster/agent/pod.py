@@ -27,14 +27,19 @@ class PodWorker:
         self._start_time = timestamp()
         self._conditions: dict[str, Json] = {}
         self._reported: Json = {}
+        self._gates = [gate["conditionType"] for gate in sandbox.pod["spec"].get("readinessGates", [])]
+        self._gates_open = not self._gates
 
     def update(self, pod: Json) -> None:
         """Takes in the pod as the API server has it."""
         self.sandbox.pod["metadata"] = pod["metadata"]
         if "deletionTimestamp" in pod["metadata"]:
             self.sandbox.delete(max(_MIN_GRACE_S, pod["metadata"].get("deletionGracePeriodSeconds", 0)))
-        # The controller manager clears Ready on the pods of a node that fell silent, so it is reported again.
         seen = {condition["type"]: condition["status"] for condition in pod["status"].get("conditions", [])}
+        if self._gates_open != all(seen.get(gate) == "True" for gate in self._gates):
+            self._gates_open = not self._gates_open
+            self.sandbox.status_changed.set()
+        # The controller manager clears Ready on the pods of a node that fell silent, so it is reported again.
         if "Ready" in self._conditions and seen.get("Ready") != self._conditions["Ready"]["status"]:
             self._reported = {}
             self.sandbox.status_changed.set()
@@ -88,7 +93,7 @@ class PodWorker:
     def _status(self) -> Json:
         statuses = [container.status for container in self.containers]
         ready = all(status["ready"] for status in statuses)
-        for kind, holds in {"Initialized": True, "ContainersReady": ready, "Ready": ready}.items():
+        for kind, holds in {"Initialized": True, "ContainersReady": ready, "Ready": ready and self._gates_open}.items():
             if self._conditions.get(kind, {}).get("status") != str(holds):
                 self._conditions[kind] = {"type": kind, "status": str(holds), "lastTransitionTime": timestamp()}
         return {
