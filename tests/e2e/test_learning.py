@@ -63,6 +63,16 @@ def test_a_missing_claim_costs_only_the_samples(cluster, namespace):
 
 
 @pytest.mark.full
+def test_a_claim_that_is_deleted_is_let_go_by_the_engines_and_the_last_job(cluster, namespace):
+    create_claim(cluster, namespace)
+    chat = Resource(cluster, namespace, STAND_IN | {"draft": {"model": "org/small", "learning": LEARNING}})
+    chat.until(lambda status: status.get("state", {}).get("learning", {}).get("adopted"))
+    cluster.kubectl("-n", namespace, "delete", "pvc", "drafts", "--wait=false")
+    eventually(lambda: not cluster.get("-n", namespace, "pvc", "drafts", missing_ok=True))
+    assert not chat.items("jobs")
+
+
+@pytest.mark.full
 def test_a_useless_draft_is_trained_out_of_fallback_whatever_is_killed(cluster, namespace, pair):
     create_claim(cluster, namespace)
     spec = learning_spec(pair, replicas=2)

@@ -99,7 +99,9 @@ class Reconciler:
                 self.observer.invalidate()
         unreached = await configure_engines(self._control, observed, decision)
         job = render_trainer(deployment, decision, self._images.choose_for_trainer(deployment.spec, image), observed)
-        wrote, refusal = await apply_trainer(self._kube, job, observed, keep_ended=deployment.spec.learning is not None)
+        # Even a pod that has ended keeps its claim from being deleted.
+        keep_ended = deployment.spec.learning is not None and not observed.store_problem
+        wrote, refusal = await apply_trainer(self._kube, job, observed, keep_ended=keep_ended)
         if wrote:
             self.observer.invalidate()
         return Outcome(image, restored, unreached, gateway_image=gateway_image, trainer_refusal=refusal)

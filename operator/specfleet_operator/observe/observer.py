@@ -173,7 +173,7 @@ class Observer:
         if not job:
             return observed
         (pods,) = await self._list(deployment, TRAINER, "Pod")
-        return replace(observed, trainer=read_trainer(job, pods))
+        return replace(observed, trainer=read_trainer(job, pods, time.time()))
 
     async def _with_claim(self, deployment: SpeculativeDeployment, observed: Observation) -> Observation:
         learning = deployment.spec.learning

@@ -16,13 +16,15 @@ from specfleet_operator.observe.snapshot import TrainerJob
 
 BINDING_S = 300
 """A new claim has this long to be bound. Some are bound only once a pod mounts them."""
+STARTING_S = 300
+"""A Job has this long to make its pod, and the pod to start its container."""
 _MOST_VERSIONS = 32
 _MOST_TOKENS = 10**12
 _ROUND = TypeAdapter(RoundReport)
 _STORE = TypeAdapter(StoreReport)
 
 
-def read_trainer(job: Manifest, labelled_pods: Sequence[Manifest]) -> TrainerJob | None:
+def read_trainer(job: Manifest, labelled_pods: Sequence[Manifest], now: float) -> TrainerJob | None:
     """Returns None for a Job that is being deleted."""
     if "deletionTimestamp" in job["metadata"]:
         return None
@@ -43,9 +45,23 @@ def read_trainer(job: Manifest, labelled_pods: Sequence[Manifest]) -> TrainerJob
     if failed:
         causes = filter(None, map(job_pod_failure, pods))
         return TrainerJob(task, failure=next(causes, failed.get("message", "its Job has failed")[:1000]))
-    pending = [read_pod(pod, current=True) for pod in pods if pod["status"].get("phase") == "Pending"]
-    waits = (pod.unschedulable or (pod.failure.message if pod.failure else None) for pod in pending)
+    if not pods and _age_s(job, now) > STARTING_S:
+        return TrainerJob(task, waiting="its Job has made none, as under a full ResourceQuota; see the Job's Events")
+    waits = (_wait(pod, now) for pod in pods if pod["status"].get("phase") == "Pending")
     return TrainerJob(task, waiting=next(filter(None, waits), None))
+
+
+def _wait(pending: Manifest, now: float) -> str | None:
+    pod = read_pod(pending, current=True)
+    if pod.failure:
+        return pod.failure.message
+    if pod.unschedulable is None and _age_s(pending, now) > STARTING_S:
+        return f"it has been {pod.waiting or 'Pending'} for over {STARTING_S // 60} minutes; see its Events"
+    return pod.unschedulable
+
+
+def _age_s(manifest: Manifest, now: float) -> float:
+    return now - (epoch_s(manifest["metadata"].get("creationTimestamp")) or now)
 
 
 def _report(message: str) -> RoundReport | StoreReport | None:
@@ -72,5 +88,4 @@ def claim_problem(name: str, claim: Manifest | None) -> str | None:
 
 def is_unbound(claim: Manifest, now: float) -> bool:
     """Whether a claim has had its time to be bound, and is not. Engines must not wait for it, but the Job may."""
-    age_s = now - (epoch_s(claim["metadata"].get("creationTimestamp")) or now)
-    return claim.get("status", {}).get("phase") != "Bound" and age_s > BINDING_S
+    return claim.get("status", {}).get("phase") != "Bound" and _age_s(claim, now) > BINDING_S

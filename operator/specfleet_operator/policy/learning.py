@@ -9,9 +9,9 @@ from specfleet_api.resource import Control, Learning, Spec, SpeculationMode
 from specfleet_api.status import DraftVersion, VersionOutcome
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy import store_sync
+from specfleet_operator.policy import recheck, store_sync
 from specfleet_operator.policy.draft_swap import target_key
-from specfleet_operator.policy.learning_state import MAX_BACKOFF, LearningState, Purpose, Tally, Task, Trial
+from specfleet_operator.policy.learning_state import RECENT_TRIALS, LearningState, Purpose, Tally, Task, Trial
 from specfleet_operator.policy.state import Change, FallbackCause, PolicyState
 from specfleet_operator.policy.trial import Result, Verdict, advance, has_traffic
 from specfleet_operator.runtimes.base import Capability
@@ -25,12 +25,8 @@ FALL = 0.1
 """Acceptance has fallen once it is this far under its usual rate."""
 FALLEN_SHARE = 0.25
 """A round then needs only this share of its tokens."""
-RECHECK_S = 600
-"""A version that seems to do worse than its parent meets it again after RECHECK_S * 2 ^ rechecks."""
 RETRY_TRIAL_S = 1800
 """The pause after a trial that lacked traffic or a node."""
-RECENT_TRIALS = 4000
-"""The memory of `LearningState.recent`. It is judged once it is half full."""
 
 _Step = tuple[LearningState, Change | None]
 
@@ -48,7 +44,7 @@ def follow(
         learning = learning.replace(serving=0, task=None, synced="")  # a claim that comes back may be another
         return state.replace(learning=learning, trial=trial), [restarted]
 
-    learning = _collect(learning, observed, state)
+    learning = store_sync.notice_reloaded(_collect(learning, observed, state), observed)
     learning, reported = _take_report(learning, observed, now)
     judged = None
     if trial and not trial.is_named:
@@ -126,20 +122,19 @@ def _collect(learning: LearningState, observed: Observation, state: PolicyState)
     recent += learning.recent.scaled(min(1, room / max(1, learning.recent.trials)))
     learning = learning.replace(tokens=learning.tokens + captured, recent=recent)
 
-    rate = _recent_acceptance(learning)
+    rate = learning.recent_acceptance
     usual = rate if learning.usual_acceptance is None else learning.usual_acceptance
     fell_back = state.depth.k == 0 and state.depth.rest is FallbackCause.ACCEPTANCE and bool(state.depth.switched_at)
     fallen = fell_back or (rate is not None and usual is not None and rate < usual - FALL)
-    is_news = fallen and not learning.fallen and not learning.failure  # new traffic is a new chance of a large gain
-    learning = learning.replace(usual_acceptance=usual, fallen=fallen, backoff=0 if is_news else learning.backoff)
+    if fallen and not learning.fallen:
+        learning = recheck.note_fall(learning) if learning.promoted else learning
+        if not learning.failure:  # new traffic is a new chance of a large gain
+            learning = learning.replace(backoff=0)
+    learning = learning.replace(usual_acceptance=usual, fallen=fallen)
     shown = learning.figures(learning.serving)
     if rate is not None or not (shown and shown.speedup):
         learning = learning.with_figures(learning.serving, recent)
     return learning
-
-
-def _recent_acceptance(learning: LearningState) -> float | None:
-    return learning.recent.acceptance if learning.recent.trials >= RECENT_TRIALS / 2 else None
 
 
 def _take_report(learning: LearningState, observed: Observation, now: float) -> _Step:
@@ -150,9 +145,7 @@ def _take_report(learning: LearningState, observed: Observation, now: float) -> 
         return learning, None
     learning = learning.replace(task=None)
     if task.version is None:
-        if job.report and any(pod.lacks_version for pod in observed.drafting):  # the store works again
-            learning = learning.replace(reloads=learning.reloads + 1)
-        return store_sync.finish(learning, task, job, now)
+        return store_sync.finish(learning, task, job, observed, now)
     learning = learning.replace(trained_at=now)
     if not isinstance(job.report, RoundReport):
         failure = job.failure or "it gave no report"
@@ -192,19 +185,18 @@ def _conclude(learning: LearningState, trial: Trial, verdict: Verdict, now: floa
     reason = f"beside version {old}, version {version} {verdict.reason}"
     wins = verdict.result is Result.FASTER
     if trial.purpose is Purpose.PARENT:
+        learning = recheck.note_trial(learning, version, tried=verdict.result is not Result.UNTRIED, now=now)
         if not wins:
-            rechecks = min(MAX_BACKOFF, learning.rechecks + 1)
-            return learning.replace(rechecks=rechecks, checked_at=now), Change("KeepDraft", reason)
-        learning = learning.with_entry(old, outcome=VersionOutcome.REVERTED)
-        reverted = learning.replace(promoted=version, previous=None, best=version, awaits_trial=False, backoff=0)
-        return reverted, Change("RevertDraft", reason)
+            return learning, Change("KeepDraft", reason)
+        return learning.reverted_to(version).replace(backoff=0, rechecks=0), Change("RevertDraft", reason)
     if verdict.result is Result.UNTRIED:
         return learning.replace(untried_at=now), Change("KeepDraft", reason)
     learning = learning.with_entry(version, outcome=VersionOutcome.PROMOTED if wins else VersionOutcome.REJECTED)
     learning = learning.replace(awaits_trial=False)
     if wins:
         learning = learning.replace(backoff=0) if verdict.gain >= GOOD_GAIN else learning.backed_off()
-        promoted = learning.replace(promoted=version, previous=old, rechecks=0, checked_at=now)
+        rivals = tuple(each for each in learning.rivals if each != old)
+        promoted = learning.replace(promoted=version, previous=old, rivals=rivals, rechecks=0, checked_at=now)
         return promoted, Change("PromoteDraft", reason)
     # Under a heavy load no draft is much faster than another, so what such a version has learnt is kept.
     best = version if verdict.result is Result.EQUAL else old
@@ -226,24 +218,23 @@ def _serve(settings: Learning, learning: LearningState, *, announce: bool) -> _S
 def _start_next(
     spec: Spec, settings: Learning, observed: Observation, state: PolicyState, now: float
 ) -> tuple[PolicyState, Change | None]:
-    """Starts what is due: a candidate's trial, a round, or a recheck of the parent. Only one runs at a time."""
+    """Starts what is due: a candidate's trial, an earlier version's, or a round. No round starts during a trial."""
     learning = state.learning
-    is_training = learning.task and learning.task.version
-    if state.trial or is_training or not learning.adopted or settings.pinned_version is not None:
+    if state.trial or not learning.adopted or settings.pinned_version is not None:
         return state, None
     if spec.speculation.mode is SpeculationMode.DISABLED or observed.has_trained_head:
         return state, None
     can_try = _may_learn(spec, settings) and _can_try(spec, state) and has_traffic(observed, state.evidence, now)
     can_try = can_try and all(pod.current and not pod.lacks_version for pod in observed.pods)
-    if learning.awaits_trial and now - learning.untried_at >= RETRY_TRIAL_S:
+    is_training = learning.task and learning.task.version
+    if learning.awaits_trial and not is_training and now - learning.untried_at >= RETRY_TRIAL_S:
         return _start_trial(spec, state, Purpose.CANDIDATE, learning.best, now) if can_try else (state, None)
-    if _round_is_due(settings, learning, now):
-        if not observed.ready:  # only a pod can tell whether the draft is a head
-            return state, None
+    rival = recheck.due_rival(learning, now)
+    if can_try and rival is not None:  # even during a round, which may take hours, or never get a node
+        return _start_trial(spec, state, Purpose.PARENT, rival, now)
+    if _round_is_due(settings, learning, now) and observed.ready:  # only a pod can tell whether the draft is a head
         learning, change = _start_round(spec, learning, now)
         return state.replace(learning=learning), change
-    if can_try and learning.previous is not None and _recheck_is_due(learning, now):
-        return _start_trial(spec, state, Purpose.PARENT, learning.previous, now)
     return state, None
 
 
@@ -266,16 +257,6 @@ def _start_round(spec: Spec, learning: LearningState, now: float) -> _Step:
         return learning.replace(advised=True), None if learning.advised else advice
     task = Task(started_at=now, version=version, parent=learning.best, tokens=learning.tokens)
     return learning.replace(task=task, advised=False), change
-
-
-def _recheck_is_due(learning: LearningState, now: float) -> bool:
-    """The parent's figures are from other traffic, so they can only call for a trial, and never for a revert."""
-    parent = learning.figures(learning.previous)
-    rate = _recent_acceptance(learning)
-    behind = False
-    if parent and rate is not None:
-        behind = rate < (parent.acceptance_rate or 0) or (learning.recent.speedup or 0) < (parent.speedup or 0)
-    return (behind or learning.fallen) and now - learning.checked_at >= RECHECK_S * 2**learning.rechecks
 
 
 def _start_trial(

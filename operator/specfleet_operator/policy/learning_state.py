@@ -15,6 +15,8 @@ from specfleet_store.drafts import learned_name
 
 MAX_BACKOFF = 8
 """Bounds the doubling of every delay and threshold of learning."""
+RECENT_TRIALS = 4000
+"""The memory of `LearningState.recent`. It is judged once it is half full."""
 _LEAST_TRIALS = 64
 _KEPT_HISTORY = 10
 
@@ -59,7 +61,7 @@ class Purpose(StrEnum):
     CANDIDATE = "candidate"
     """A round of training."""
     PARENT = "parent"
-    """It served before the promoted version."""
+    """It is an ancestor of the promoted version: the one before, or the base draft."""
     NAMED = "named"
     """The spec."""
 
@@ -173,12 +175,16 @@ class LearningState(StateModel):
     sync_failure: Annotated[str, Field(max_length=2000)] = ""
     reloads: Annotated[int, Field(ge=0)] = 0
     """How often pods have been replaced because they had started without their version."""
+    reloaded: Version = 0
+    """The version for which they were last replaced, until they have it."""
     recent: Tally = Tally()
     """The serving version's last few thousand trials."""
     usual_acceptance: Amount | None = None
     """Its acceptance rate soon after it was promoted, or after the last round."""
     fallen: bool = False
     """Whether acceptance is well under that, or has caused a fallback."""
+    rivals: Annotated[tuple[Version, ...], Field(max_length=2)] = ()
+    """The earlier versions that have not been tried again since acceptance fell."""
     rechecks: _Backoff = 0
     """The trials that the promoted version has won against `previous`."""
     checked_at: Time = 0
@@ -186,6 +192,10 @@ class LearningState(StateModel):
     history: tuple[DraftVersion, ...] = ()
     advised: bool = False
     """Under Advisory control, whether the round that is due has been advised."""
+
+    @property
+    def recent_acceptance(self) -> float | None:
+        return self.recent.acceptance if self.recent.trials >= RECENT_TRIALS / 2 else None
 
     def name_of(self, version: int) -> str:
         return learned_name(self.lineage, version)
@@ -202,6 +212,11 @@ class LearningState(StateModel):
 
     def backed_off(self) -> Self:
         return self.replace(backoff=min(MAX_BACKOFF, self.backoff + 1))
+
+    def reverted_to(self, version: int) -> Self:
+        """Gives up the promoted version, and what has been tuned from it, for an earlier one."""
+        learning = self.with_entry(self.promoted, outcome=VersionOutcome.REVERTED)
+        return learning.replace(promoted=version, previous=0 if version else None, best=version, awaits_trial=False)
 
     def with_figures(self, version: int, tally: Tally) -> Self:
         """Records what a version has done on live traffic, if that is enough to show."""

@@ -92,7 +92,11 @@ def tune(
             scale = record_overload(traffic, scale, now)
         return scale, change
 
-    fewer = max(scale_down_target(spec, demand, traffic, scale), bounds.min_replicas, scale.floor)
+    # A trial's extra replica carries its share of the load only until the verdict.
+    with_trial = 1 + len(observed.trial_pods) / max(1, replicas)
+    fewer = max(
+        math.ceil(scale_down_target(spec, demand, traffic, scale) * with_trial), bounds.min_replicas, scale.floor
+    )
     if not fewer and (demand.requests or traffic.tokens or not observed.gateway_stats.idle):
         fewer = 1
     if fewer < replicas and all(pod.reading.load for pod in observed.ready):

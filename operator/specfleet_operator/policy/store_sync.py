@@ -9,7 +9,7 @@ from specfleet_api.resource import Learning
 from specfleet_api.status import VersionOutcome
 from specfleet_api.util.duration import seconds
 from specfleet_operator.kube.manifests import digest
-from specfleet_operator.observe.snapshot import TrainerJob
+from specfleet_operator.observe.snapshot import Observation, TrainerJob
 from specfleet_operator.policy.learning_state import MAX_BACKOFF, LearningState, Task
 from specfleet_operator.policy.state import Change
 
@@ -40,7 +40,9 @@ def start_if_due(settings: Learning, learning: LearningState, now: float) -> Lea
     return learning.replace(task=Task(started_at=now, content=content)) if is_due else learning
 
 
-def finish(learning: LearningState, task: Task, job: TrainerJob, now: float) -> tuple[LearningState, Change | None]:
+def finish(
+    learning: LearningState, task: Task, job: TrainerJob, observed: Observation, now: float
+) -> tuple[LearningState, Change | None]:
     """Takes in what a sync has found."""
     report = job.report
     if not isinstance(report, StoreReport):
@@ -50,7 +52,31 @@ def finish(learning: LearningState, task: Task, job: TrainerJob, now: float) -> 
     learning = learning.replace(
         stored=report.versions, synced=task.content, synced_at=now, sync_failures=0, sync_failure=""
     )
-    return _forget_lost(learning) if learning.adopted else _adopt(learning, report, now)
+    learning, change = _forget_lost(learning) if learning.adopted else _adopt(learning, report, now)
+    if change or not any(pod.current and pod.lacks_version for pod in observed.drafting):
+        return learning, change
+    return _reload(learning)
+
+
+def notice_reloaded(learning: LearningState, observed: Observation) -> LearningState:
+    """Forgets a reload once the pods have their version."""
+    drafts = [pod.reading.draft for pod in observed.drafting]
+    name = learning.name_of(learning.reloaded)
+    return (
+        learning.replace(reloaded=0) if drafts and all(each and each.learned == name for each in drafts) else learning
+    )
+
+
+def _reload(learning: LearningState) -> tuple[LearningState, Change | None]:
+    """Replaces pods that lack their version, now that the store works. If that did not help, gives it up."""
+    version = learning.serving
+    if version != learning.reloaded:
+        change = Change("RollOut", f"pods could not read version {version}, and the store works again")
+        return learning.replace(reloads=learning.reloads + 1, reloaded=version), change
+    if version != learning.promoted:  # it is pinned
+        return learning, None
+    learning = learning.reverted_to(learning.previous or 0)
+    return learning, Change("RevertDraft", f"version {version} -> {learning.promoted}: new pods cannot read it either")
 
 
 def _content(settings: Learning, learning: LearningState) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from statistics import fmean, stdev
 
+from specfleet_api.kube.conditions import true_condition
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
 from specfleet_operator.causes import Setback
@@ -104,6 +105,9 @@ def _obstacle(trial: Trial, pod: Pod | None, observed: Observation, now: float) 
     """Why the trial cannot go on."""
     if not trial.takes_turns and observed.trial_name_taken:
         return Verdict(Result.UNTRIED, "was not tried: another's Deployment has this resource's name with -trial")
+    refused = true_condition(observed.children.get(TRIAL_DEPLOYMENT, {}).get("status", {}), "ReplicaFailure")
+    if refused and pod is None:
+        return Verdict(Result.UNTRIED, f"was not tried: the extra replica is refused: {refused.get('message', '')}")
     is_urgent = trial.is_named  # the spec's draft waits for it
     if pod is None:
         gives_up = is_urgent and now - trial.began_at > IDLE_S

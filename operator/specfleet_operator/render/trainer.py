@@ -1,6 +1,6 @@
 """Builds the trainer Job, which runs one round of training or one sync of the store."""
 
-from specfleet_api.resource import Learning, Rollout, Spec, SpeculativeDeployment
+from specfleet_api.resource import GROUP, Learning, Rollout, Spec, SpeculativeDeployment
 from specfleet_api.settings import EXIT_CANNOT_START, DraftQuantization
 from specfleet_operator.kube.containers import literal_variables, probes
 from specfleet_operator.kube.manifests import Manifest, escape_variables
@@ -33,6 +33,8 @@ _ROUNDS_OF_TOKENS = 2
 """A round trains on at most this many times `roundTokens`, which bounds its time."""
 _STOPPING = Rollout(drain_timeout="30s")
 _SERVER_FIELDS = (*probes(), "lifecycle")
+_NEVER_READY = {"conditionType": f"{GROUP}/serves"}
+"""Nothing sets this condition. A user's Service may select a `podTemplate`'s labels, and must skip this pod."""
 _FAILURE_RULES = [
     {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
     {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [EXIT_CANNOT_START]}},
@@ -68,6 +70,7 @@ def trainer_job(deployment: SpeculativeDeployment, learning: LearningState, imag
         base_template(labels(name, TRAINER), container, resources=resources, rollout=_STOPPING, token="", settings=""),
         # The engines' template may hold it to their nodes, even where it needs no GPU.
         {"spec": {"restartPolicy": "Never", "tolerations": [GPU_TOLERATION] if spec.device == "cuda" else []}},
+        {"spec": {"readinessGates": [_NEVER_READY]}},
         env_overlay(ENGINE, literal_variables(thread_variables(resources))),
         store_overlay(name, spec),
         model_cache_overlay(spec.model_cache),

@@ -41,7 +41,7 @@ def learning_verdict(spec: Spec, observed: Observation, state: PolicyState, refu
 
 def learning_trouble(spec: Spec, observed: Observation, state: PolicyState, refusal: str | None) -> Cause | None:
     """The first fault that keeps a resource from learning. Answers do not need learning, so it stalls nothing."""
-    return next(_faults(spec.learning, observed, state, refusal), None) if spec.learning else None
+    return next(_faults(spec, spec.learning, observed, state, refusal), None) if spec.learning else None
 
 
 def _phase(state: PolicyState) -> LearningPhase:
@@ -51,7 +51,9 @@ def _phase(state: PolicyState) -> LearningPhase:
     return LearningPhase.TRAINING if task and task.version else LearningPhase.COLLECTING
 
 
-def _faults(settings: Learning, observed: Observation, state: PolicyState, refusal: str | None) -> Iterator[Cause]:
+def _faults(
+    spec: Spec, settings: Learning, observed: Observation, state: PolicyState, refusal: str | None
+) -> Iterator[Cause]:
     learning = state.learning
     if observed.store_problem:
         yield Cause("StoreMissing", f"{observed.store_problem}, so the engines run without it")
@@ -75,7 +77,7 @@ def _faults(settings: Learning, observed: Observation, state: PolicyState, refus
         if pod.lacks_version:
             problem = f"pod {pod.name} could not read version {learning.serving}, and serves with the base draft"
             yield Cause("StoreFailing", f"{problem} until the store has next been synced; delete it to try at once")
-    if learning.failure:
+    if learning.failure and not _chosen_pause(spec, settings, observed):
         yield Cause("TrainFailed", learning.failure)
     pin = settings.pinned_version
     if pin and learning.adopted and pin not in learning.stored:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specfleet_api.learning import RoundReport
-from specfleet_operator.observe.trainer import BINDING_S, claim_problem, is_unbound, read_trainer
+from specfleet_operator.observe.trainer import BINDING_S, STARTING_S, claim_problem, is_unbound, read_trainer
 
 ROUND = {"trained_tokens": 9, "held_out_tokens": 3, "acceptance_before": 0.5, "acceptance_after": 0.7, "margin": 0.1}
 STORE = {"promoted": 1, "versions": [1], "new_tokens": 0}
@@ -26,8 +26,8 @@ def ended_pod(message, exit_code=0, owner="job", **ended):
 
 
 def test_only_the_jobs_own_pod_can_report():
-    assert read_trainer(job("Complete"), [ended_pod(json.dumps(ROUND))]).report == RoundReport(**ROUND)
-    assert read_trainer(job("Complete"), [ended_pod(json.dumps(ROUND), owner="other")]).report is None
+    assert read_trainer(job("Complete"), [ended_pod(json.dumps(ROUND))], now=0).report == RoundReport(**ROUND)
+    assert read_trainer(job("Complete"), [ended_pod(json.dumps(ROUND), owner="other")], now=0).report is None
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_only_the_jobs_own_pod_can_report():
     ],
 )
 def test_an_impossible_report_is_a_failure(report):
-    found = read_trainer(job("Complete"), [ended_pod(json.dumps(report))])
+    found = read_trainer(job("Complete"), [ended_pod(json.dumps(report))], now=0)
     assert found.report is None and "without a report" in found.failure
 
 
@@ -58,7 +58,20 @@ def test_an_impossible_report_is_a_failure(report):
     ],
 )
 def test_a_failure_names_its_cause(pods, cause):
-    assert cause in read_trainer(job("Failed"), pods).failure
+    assert cause in read_trainer(job("Failed"), pods, now=0).failure
+
+
+@pytest.mark.parametrize("has_pod", [False, True])
+def test_a_trainer_that_does_not_start_is_named_in_time(has_pod):
+    metadata = {"uid": "job", "name": "trainer", "creationTimestamp": "1970-01-01T00:00:01Z"}
+    creating = {"name": "engine", "state": {"waiting": {"reason": "ContainerCreating"}}}
+    pod = {
+        "metadata": metadata | {"ownerReferences": [{"uid": "job", "controller": True}]},
+        "spec": {"containers": [{"name": "engine"}]},
+        "status": {"phase": "Pending", "containerStatuses": [creating]},
+    }
+    early, late = (read_trainer({"metadata": metadata}, [pod] * has_pod, now) for now in (STARTING_S, 2 * STARTING_S))
+    assert early.waiting is None and ("ContainerCreating" if has_pod else "ResourceQuota") in late.waiting
 
 
 def test_a_new_claim_has_time_to_be_bound():

@@ -7,8 +7,9 @@ import pytest
 
 from specfleet_api.learning import StoreReport
 from specfleet_api.settings import DraftChoice
-from specfleet_operator.observe.snapshot import TrainerJob
-from specfleet_operator.policy import learning, store_sync, trial
+from specfleet_operator.kube.names import TRIAL_DEPLOYMENT
+from specfleet_operator.observe.snapshot import Pod, TrainerJob
+from specfleet_operator.policy import learning, recheck, store_sync, trial
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.runtimes.reading import CaptureState, DraftAttempt, Reading
 from tests.support.learning_fleet import BASE, LEARNING, LearningFleet, version_of
@@ -126,12 +127,34 @@ def test_a_version_that_comes_to_do_worse_than_its_parent_is_reverted(fields):
     assert set(fleet.versions) == {0} and fleet.store.promoted == 0 and outcomes(fleet)[1] == "Reverted"
 
 
+@pytest.mark.parametrize("job_hangs", [False, True], ids=["rounds gain nothing", "the round hangs"])
+def test_after_a_fall_the_parent_is_tried_whatever_training_does(job_hangs):
+    fleet = LearningFleet({0: 0.45, 1: 0.85})
+    fleet.until("PromoteDraft")
+    fleet.play(200)
+    fleet.job_hangs = job_hangs
+    fleet.rates = dict.fromkeys(fleet.rates, 0.62) | {0: 0.8}
+    assert "version 0 is faster" in fleet.until("RevertDraft", within_s=2 * recheck.RECHECK_S).reason
+
+
+@pytest.mark.parametrize("parent_rate", [0.35, 0.6], ids=["parent loses", "parent wins"])
+def test_after_a_fall_the_base_draft_is_tried_too(parent_rate):
+    fleet = LearningFleet({0: 0.4, 1: 0.6, 2: 0.85})
+    fleet.until("PromoteDraft")
+    fleet.until("PromoteDraft")
+    fleet.learn(roundTokens=10**8)
+    fleet.play(200)
+    fleet.rates = dict.fromkeys(fleet.rates, 0.45) | {0: 0.8, 1: parent_rate}
+    fleet.play(3 * recheck.RECHECK_S)
+    assert fleet.versions == [0]
+
+
 def test_traffic_that_is_harder_for_both_versions_reverts_nothing():
     fleet = promoted()
     fleet.learn(roundTokens=10**8)
     fleet.rates |= {0: 0.3, 1: 0.5}
     assert "version 0 is slower" in fleet.until("KeepDraft", "RevertDraft").reason
-    assert "TryDraft" not in fleet.play(learning.RECHECK_S) and fleet.versions == [1]
+    assert "TryDraft" not in fleet.play(recheck.RECHECK_S) and fleet.versions == [1]
 
 
 def test_a_pinned_version_serves_and_nothing_is_trained():
@@ -198,6 +221,41 @@ def test_a_failed_round_is_reported_and_tried_again_later():
     assert "version 1 from version 0" in fleet.until("TrainDraft").reason and fleet.now - failed_at >= learning.REST_S
     fleet.until("PromoteDraft")
     assert fleet.condition("Learning").status == "True"
+
+
+def test_a_failed_round_is_no_fault_once_training_is_off():
+    fleet = LearningFleet({0: 0.6})
+    fleet.until("TrainDraft")
+    fleet.job_failure = "the trainer was OOMKilled"
+    fleet.until("TrainFailed")
+    fleet.job_failure = None
+    fleet.learn(pinnedVersion=0)
+    fleet.play(30)
+    assert fleet.condition("Learning").reason == "Pinned" and fleet.condition("Degraded") is None
+
+
+def test_under_vllm_a_version_that_new_pods_cannot_read_either_is_given_up():
+    fleet = promoted(runtime="vLLM")
+    fleet.learn(roundTokens=10**8)
+    fleet.play(120)
+    straggler = Pod("a", starts_learned=True, reading=Reading(IDLE, draft=BASE))
+
+    def sync():
+        fleet.run(1, straggler, interval=store_sync.LONGEST_PERIOD_S)
+        return fleet.run(1, straggler, trainer=TrainerJob(fleet.state.learning.task.id, fleet.store))
+
+    assert sync() == ["RollOut"]
+    fleet.play(10)  # these pods have it
+    assert (sync(), sync()) == (["RollOut"], ["RevertDraft"]) and fleet.state.learning.serving == 0
+
+
+def test_under_vllm_a_trial_whose_replica_is_refused_says_so():
+    fleet = LearningFleet({0: 0.6, 1: 0.8}, runtime="vLLM")
+    fleet.until("TryDraft")
+    status = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}]}
+    refused = {"metadata": {}, "spec": {"replicas": 1}, "status": status}
+    assert fleet.run(1, children={TRIAL_DEPLOYMENT: refused}) == ["KeepDraft"]
+    assert "exceeded quota" in fleet.changes[-1].reason
 
 
 def test_nothing_is_trained_until_the_store_can_be_synced():

@@ -78,6 +78,13 @@ def test_replicas_whose_batches_are_full_stay_although_kv_is_low():
     assert fleet.run(50, *(pod(name, load=ReplicaLoad(0.01, 3, 0)) for name in "ab")) == []
 
 
+def test_no_replica_goes_for_the_load_that_a_trials_replica_has_taken():
+    fleet = scaled_to(2)
+    pods = [pod(name, load=ReplicaLoad(0.3, 2, 0)) for name in "ab"]
+    assert fleet.run(50, *pods, trial_pods=(pod("extra"),)) == []
+    assert fleet.run(50, *pods) == ["ScaleDown"]
+
+
 def test_a_pod_without_metrics_stops_scale_down_but_not_scale_up():
     fleet = scaled_to(3)
     assert fleet.run(50, pod("a"), pod("b"), pod("c", reading=BLIND)) == []

@@ -73,6 +73,7 @@ def test_the_trainer_is_as_restricted_as_an_engine_and_holds_no_control_token():
     assert container(trainer)["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert [each["name"] for each in container(trainer)["env"] if "valueFrom" in each] == ["HF_TOKEN"]
     assert not {"readinessProbe", "lifecycle", "ports"} & container(trainer).keys()
+    assert trainer["spec"]["template"]["spec"]["readinessGates"] == [{"conditionType": "specfleet.dev/serves"}]
     assert trainer["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/component"] == "trainer"
 
 
