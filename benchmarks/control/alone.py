@@ -17,8 +17,6 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import numpy as np
-
 from benchmarks.control.prompts import GROUPS, RUSSIAN
 from benchmarks.control.rig import Rig, engines, meanwhile
 from benchmarks.control.sections import save_ascii_only
@@ -29,6 +27,8 @@ from specfleet_api.settings import EngineSettings
 _REPLY_TOKENS = 32
 _CROWD = 8
 _SHORT_POOL_MODEL_LEN = 256
+_ABORT_S = 1
+"""The time that an engine gets to drop the requests that the end of a phase has cut off."""
 
 
 class Phase(NamedTuple):
@@ -88,7 +88,7 @@ async def alone(settings: EngineSettings, args: Namespace) -> None:
                 await asyncio.gather(*(_serve(rig, Phase((1,)), args, number=0) for rig in rigs))
                 plays = [await _play(operated, left, names, args) for operated, left in (rigs, rigs[::-1])]
             rows += [_row(name, [play[name] for play in plays]) for name in names]
-    print(markdown_table(["Scenario", "Turns", "Ratio (95% interval)", "In each play", "The operator's K"], rows))
+    print(markdown_table(["Scenario", "Turns", "Geometric mean", "In each play", "The operator's K"], rows))
 
 
 async def _play(operated: Rig, left: Rig, names: Sequence[str], args: Namespace) -> Play:
@@ -100,44 +100,44 @@ async def _play(operated: Rig, left: Rig, names: Sequence[str], args: Namespace)
             play[name] = []
             for phase in SCENARIOS[name].phases:
                 play[name] += await _take_turns(operated, left, phase, args)
-            print(f"  {_ratio(np.array(play[name])):.3f}x over {len(play[name])} turns", flush=True)
+            print(f"  {_ratio(play[name]):.3f}x over {len(play[name])} turns", flush=True)
     return play
 
 
 async def _take_turns(operated: Rig, left: Rig, phase: Phase, args: Namespace) -> list[Turn]:
-    """Runs the number of turns that comes nearest to filling the phase."""
-    turns = []
-    started = time.monotonic()
-    for number in count():
-        k = operated.policy.k
-        operated_s, alone_s = await asyncio.gather(*(_serve(rig, phase, args, number) for rig in (operated, left)))
-        turns.append(Turn(operated_s, alone_s, k))
-        if time.monotonic() - started + operated_s / 2 > phase.length * args.seconds:
-            break
-    return turns
+    """Returns the turns that both engines have served. Neither waits, which would give the other its bandwidth."""
+    seconds: dict[Rig, list[float]] = {operated: [], left: []}
+    depths = []
+
+    async def keep_serving(rig: Rig) -> None:
+        for number in count():
+            if rig is operated:
+                depths.append(rig.policy.k)
+            seconds[rig].append(await _serve(rig, phase, args, number))
+
+    await asyncio.sleep(_ABORT_S)
+    async with meanwhile(*map(keep_serving, seconds)):
+        await asyncio.sleep(phase.length * args.seconds)
+        turns = max(1, *map(len, seconds.values()))
+        while min(map(len, seconds.values())) < turns:
+            await asyncio.sleep(0.05)
+    return list(map(Turn, seconds[operated], seconds[left], depths))
 
 
 def _row(name: str, plays: Sequence[Sequence[Turn]]) -> list[object]:
-    """The ratio is the geometric mean of the plays'. Its interval is from a bootstrap of each play's turns."""
-    tables = [np.array(turns) for turns in plays]
-    ratios = [float(_ratio(table)) for table in tables]
-    rng = np.random.default_rng(0)
-    resampled = [_ratio(rng.choice(table, (2000, len(table)))) for table in tables]
-    low, high = np.percentile(np.exp(np.log(resampled).mean(axis=0)), [2.5, 97.5])
+    ratios = [_ratio(turns) for turns in plays]
     turns_by_k = Counter(turn.k for turns in plays for turn in turns)
     return [
         name,
         turns_by_k.total(),
-        f"{geometric_mean(ratios):.3f}x ({low:.3f} to {high:.3f})",
+        f"{geometric_mean(ratios):.3f}x",
         " and ".join(f"{ratio:.3f}x" for ratio in ratios),
         ", ".join(f"{k} in {turns / turns_by_k.total():.0%}" for k, turns in turns_by_k.most_common()),
     ]
 
 
-def _ratio(turns: np.ndarray) -> np.ndarray:
-    """The time alone over the time under the operator, for [..., turns, the fields of `Turn`]."""
-    operated_s, alone_s, _ = np.moveaxis(turns.sum(axis=-2), -1, 0)
-    return np.asarray(alone_s / operated_s)
+def _ratio(turns: Sequence[Turn]) -> float:
+    return sum(turn.alone_s for turn in turns) / sum(turn.operated_s for turn in turns)
 
 
 async def _serve(rig: Rig, phase: Phase, args: Namespace, number: int) -> float:
