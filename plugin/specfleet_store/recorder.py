@@ -124,8 +124,11 @@ class Recorder:
                 store = self._store = self._store or open_store(self._location)
                 self._prune_if_due(store)  # first, since that may be what makes room
                 file = write_samples(store, self._origin, samples, since) if samples else None
-                unwritten_tokens = 0
-                self._keep_unless_discarded(store, file)
+                if file:
+                    self._unpruned_bytes += file.size_bytes
+                    self.captured_tokens += file.reply_tokens
+                    unwritten_tokens = 0
+                self._follow_discard(store, file)
                 self._prune_if_due(store)
             except Exception as error:
                 # The message of any other error might quote a sample.
@@ -136,7 +139,7 @@ class Recorder:
             finally:
                 self._flush_began = None
 
-    def _keep_unless_discarded(self, store: Store, file: SampleFile | None) -> None:
+    def _follow_discard(self, store: Store, file: SampleFile | None) -> None:
         """Samples that were waiting during a discard go too. The mark is read after the write, so that none escapes."""
         try:
             mark = store.read(DISCARD)
@@ -144,9 +147,6 @@ class Recorder:
             mark = b""
         if file and self._discard_mark not in (None, mark):
             store.delete([file.key])
-        elif file:
-            self._unpruned_bytes += file.size_bytes
-            self.captured_tokens += file.reply_tokens
         self._discard_mark = mark
 
     def _fail(self, cause: str, lost_tokens: int) -> None:

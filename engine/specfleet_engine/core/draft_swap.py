@@ -114,6 +114,8 @@ class DraftSwap:
             with self._loading_lock:
                 if wanted():
                     self._swap(draft)
+                else:
+                    self._restart_standby_timer()  # which will remove the copy
         except Exception as error:
             cause = " ".join(_describe(error).split())
             log.warning("Cannot change the draft to %s: %s", choice, cause)
@@ -159,10 +161,11 @@ class DraftSwap:
                 if self._standby_timer is not threading.current_thread():
                     return
                 attempt = self._attempt
-                is_opening_another = attempt and not attempt.error and attempt.choice != self.current
-                if not is_opening_another:
+                if attempt and not attempt.error and attempt.choice != self.current:  # another is being opened
+                    self._restart_standby_timer()
+                else:
                     self._loader.forget_learned(but=self.current.learned if self.current else "")
-                self._loader.release_standby()
+                    self._loader.release_standby()
 
         self.close()
         self._standby_timer = threading.Timer(self._standby_s, release)

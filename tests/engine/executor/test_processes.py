@@ -121,6 +121,7 @@ def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_
     perfect = learned(ours, tiny.target, 1)
     learned(theirs, tiny.target, 1)
     monkeypatch.chdir(ours.parent)
+    monkeypatch.setitem(ENV, "TMPDIR", str(theirs.parent))
     expected = solo(build(tiny.target, kv_size="8Mi"), MIXED)
     place = {"device": "cpu", "dtype": "float32", "kv_size": "16Mi", "threads": 1}
     settings = EngineSettings(tiny.target, draft=tiny.draft, tensor_parallel=2, nodes=2, **place)
@@ -146,7 +147,6 @@ def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_
             assert re.search(r"model.safetensors.* \(rank 1 on", change(swap, other))
             assert swap.current == perfect and acceptance_of(engine) == 1
             assert len(engine.draft_loader.shards.loaded) == 1
-            engine.draft_loader.forget_learned(but=perfect.learned)
 
             learned(theirs, tiny.draft, 2)
             assert not change(swap, other)
@@ -159,6 +159,11 @@ def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_
                 assert run(engine, MIXED, fixed(3)) == expected and swap.current == other
                 pipe.write("{}")
             assert not outcome(swap) and acceptance_of(engine) == 1
+
+            assert len(list(theirs.parent.glob("specfleet-draft-*"))) == 2
+            engine.draft_loader.forget_learned(but=perfect.learned)
+            engine.draft_loader.release_standby()
+            assert len(list(theirs.parent.glob("specfleet-draft-*"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_discard_reaches_the_samples_that_still_wait_in_an_engine(root):
     recorder.flush()
     recorder.add(Sample([1], [5, 6]))
     recorder.flush()
-    assert (sync(root, discard=1)["new_tokens"], recorder.captured_tokens) == (2, 2)
+    assert sync(root, discard=1)["new_tokens"] == 2
 
 
 def test_a_damaged_marker_deletes_nothing(root):
