@@ -45,7 +45,7 @@ def follow(
         return state.replace(learning=learning, trial=trial), [restarted]
 
     learning = store_sync.notice_reloaded(_collect(learning, observed, state), observed)
-    learning, reported = _take_report(learning, observed, now)
+    learning, reported = _take_report(settings, learning, observed, now)
     judged = None
     if trial and not trial.is_named:
         trial, verdict = advance(trial, observed, now)
@@ -137,16 +137,15 @@ def _collect(learning: LearningState, observed: Observation, state: PolicyState)
     return learning
 
 
-def _take_report(learning: LearningState, observed: Observation, now: float) -> _Step:
+def _take_report(settings: Learning, learning: LearningState, observed: Observation, now: float) -> _Step:
     """Ends the task if its Job has ended."""
     task = learning.task
     job = observed.trainer
     if task is None or job is None or job.task != task.id or not (job.report or job.failure):
         return learning, None
-    learning = learning.replace(task=None)
     if task.version is None:
-        return store_sync.finish(learning, task, job, observed, now)
-    learning = learning.replace(trained_at=now)
+        return store_sync.finish(settings, learning, job, observed, now=now)
+    learning = learning.replace(task=None, trained_at=now)
     if not isinstance(job.report, RoundReport):
         failure = job.failure or "it gave no report"
         learning = learning.backed_off().replace(failure=failure)
@@ -159,7 +158,7 @@ def _check_held_out(learning: LearningState, task: Task, version: int, report: R
         tokens=max(0, learning.tokens - task.tokens),
         stored=(*learning.stored, version),
         failure="",
-        usual_acceptance=None,
+        usual_acceptance=None if learning.fallen else learning.usual_acceptance,
     )
     parent = learning.figures(task.parent)
     if parent and parent.held_out_acceptance is None:

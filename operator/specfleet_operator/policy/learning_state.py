@@ -180,13 +180,13 @@ class LearningState(StateModel):
     recent: Tally = Tally()
     """The serving version's last few thousand trials."""
     usual_acceptance: Amount | None = None
-    """Its acceptance rate soon after it was promoted, or after the last round."""
+    """Its acceptance rate soon after it was promoted, or after the round that followed its last fall."""
     fallen: bool = False
     """Whether acceptance is well under that, or has caused a fallback."""
     rivals: Annotated[tuple[Version, ...], Field(max_length=2)] = ()
     """The earlier versions that have not been tried again since acceptance fell."""
     rechecks: _Backoff = 0
-    """The trials that the promoted version has won against `previous`."""
+    """How often the wait for such a trial has doubled. See `recheck.py`."""
     checked_at: Time = 0
     """When the two were last compared."""
     history: tuple[DraftVersion, ...] = ()
@@ -214,9 +214,10 @@ class LearningState(StateModel):
         return self.replace(backoff=min(MAX_BACKOFF, self.backoff + 1))
 
     def reverted_to(self, version: int) -> Self:
-        """Gives up the promoted version, and what has been tuned from it, for an earlier one."""
+        """Gives up the promoted version for an earlier one. A candidate still gets its trial."""
         learning = self.with_entry(self.promoted, outcome=VersionOutcome.REVERTED)
-        return learning.replace(promoted=version, previous=0 if version else None, best=version, awaits_trial=False)
+        best = self.best if self.awaits_trial else version
+        return learning.replace(promoted=version, previous=0 if version else None, best=best)
 
     def with_figures(self, version: int, tally: Tally) -> Self:
         """Records what a version has done on live traffic, if that is enough to show."""

@@ -41,21 +41,22 @@ def start_if_due(settings: Learning, learning: LearningState, now: float) -> Lea
 
 
 def finish(
-    learning: LearningState, task: Task, job: TrainerJob, observed: Observation, now: float
+    settings: Learning, learning: LearningState, job: TrainerJob, observed: Observation, *, now: float
 ) -> tuple[LearningState, Change | None]:
-    """Takes in what a sync has found."""
+    """Takes in what the sync in `learning.task` has found."""
+    assert learning.task
+    content = learning.task.content
+    learning = learning.replace(task=None)
     report = job.report
     if not isinstance(report, StoreReport):
         failures = min(MAX_BACKOFF, learning.sync_failures + 1)
         failure = job.failure or "it gave no report"
-        return learning.replace(synced_at=now, sync_failures=failures, sync_failure=failure), None
-    learning = learning.replace(
-        stored=report.versions, synced=task.content, synced_at=now, sync_failures=0, sync_failure=""
-    )
+        return learning.replace(synced_at=now, sync_failures=failures, sync_failure=failure, reloaded=0), None
+    learning = learning.replace(stored=report.versions, synced=content, synced_at=now, sync_failures=0, sync_failure="")
     learning, change = _forget_lost(learning) if learning.adopted else _adopt(learning, report, now)
     if change or not any(pod.current and pod.lacks_version for pod in observed.drafting):
         return learning, change
-    return _reload(learning)
+    return _reload(settings, learning)
 
 
 def notice_reloaded(learning: LearningState, observed: Observation) -> LearningState:
@@ -67,14 +68,12 @@ def notice_reloaded(learning: LearningState, observed: Observation) -> LearningS
     )
 
 
-def _reload(learning: LearningState) -> tuple[LearningState, Change | None]:
+def _reload(settings: Learning, learning: LearningState) -> tuple[LearningState, Change | None]:
     """Replaces pods that lack their version, now that the store works. If that did not help, gives it up."""
     version = learning.serving
-    if version != learning.reloaded:
+    if version != learning.reloaded or version == settings.pinned_version:
         change = Change("RollOut", f"pods could not read version {version}, and the store works again")
         return learning.replace(reloads=learning.reloads + 1, reloaded=version), change
-    if version != learning.promoted:  # it is pinned
-        return learning, None
     learning = learning.reverted_to(learning.previous or 0)
     return learning, Change("RevertDraft", f"version {version} -> {learning.promoted}: new pods cannot read it either")
 

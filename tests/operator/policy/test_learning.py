@@ -137,6 +137,36 @@ def test_after_a_fall_the_parent_is_tried_whatever_training_does(job_hangs):
     assert "version 0 is faster" in fleet.until("RevertDraft", within_s=2 * recheck.RECHECK_S).reason
 
 
+def test_a_fall_just_before_a_round_ends_is_still_noticed():
+    fleet = LearningFleet({0: 0.45, 1: 0.85})
+    fleet.until("PromoteDraft")
+    fleet.until("RejectDraft")
+    fleet.until("TrainDraft")
+    fleet.play(10)
+    fleet.rates = dict.fromkeys(fleet.rates, 0.7) | {0: 0.85}
+    fleet.until("RevertDraft")
+
+
+def test_a_round_that_wins_during_the_parents_trial_still_gets_its_own():
+    fleet = promoted()
+    fleet.until("TrainDraft")
+    fleet.job_hangs = True
+    fleet.rates = dict.fromkeys(fleet.rates, 0.4) | {0: 0.7, fleet.state.learning.task.version: 0.9}
+    fleet.until("TryDraft")
+    fleet.job_hangs = False
+    fleet.until("RevertDraft")
+    assert "beside version 0" in fleet.until(*VERDICTS, within_s=600).reason and fleet.state.learning.serving > 1
+
+
+def test_trials_of_an_earlier_version_that_get_no_replica_grow_rarer():
+    fleet = promoted(runtime="vLLM")
+    fleet.learn(roundTokens=10**8)
+    fleet.play(200)
+    fleet.rates[1] = 0.5
+    fleet.seen = {"trial_name_taken": True}
+    assert fleet.play(8 * recheck.RECHECK_S).count("TryDraft") == 3
+
+
 @pytest.mark.parametrize("parent_rate", [0.35, 0.6], ids=["parent loses", "parent wins"])
 def test_after_a_fall_the_base_draft_is_tried_too(parent_rate):
     fleet = LearningFleet({0: 0.4, 1: 0.6, 2: 0.85})
@@ -240,12 +270,14 @@ def test_under_vllm_a_version_that_new_pods_cannot_read_either_is_given_up():
     fleet.play(120)
     straggler = Pod("a", starts_learned=True, reading=Reading(IDLE, draft=BASE))
 
-    def sync():
+    def sync(failure=None):
         fleet.run(1, straggler, interval=store_sync.LONGEST_PERIOD_S)
-        return fleet.run(1, straggler, trainer=TrainerJob(fleet.state.learning.task.id, fleet.store))
+        job = TrainerJob(fleet.state.learning.task.id, None if failure else fleet.store, failure)
+        return fleet.run(1, straggler, trainer=job)
 
     assert sync() == ["RollOut"]
     fleet.play(10)  # these pods have it
+    assert (sync(), sync("the store is down again")) == (["RollOut"], [])
     assert (sync(), sync()) == (["RollOut"], ["RevertDraft"]) and fleet.state.learning.serving == 0
 
 
