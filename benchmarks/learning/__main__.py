@@ -18,8 +18,6 @@ from specfleet_cli.bench.prompts import Prompt, read_prompts
 from specfleet_cli.cluster.paths import ClusterError
 from specfleet_engine.checkpoint.hub import fetch
 
-_AFTER_S = 150
-
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -33,6 +31,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--round-tokens", type=command.count, help="by default, the resource's own default")
     parser.add_argument("--promotions", type=command.count, default=1, help="how many to wait for")
     parser.add_argument("--minutes", type=float, default=45, help="the longest wait")
+    parser.add_argument("--seconds-after", type=float, default=150, help="traffic after the last promotion")
     parser.add_argument("--clients", type=command.count, default=4)
     parser.add_argument("--max-tokens", type=command.count, default=80)
     parser.add_argument("--unseen", type=command.count, default=80, help="the prompts that are compared")
@@ -86,7 +85,7 @@ def _learn(args: argparse.Namespace, draft: str, traffic: list[Prompt], out: Pat
         clients=args.clients,
         promotions=args.promotions,
         limit_s=60 * args.minutes,
-        after_s=_AFTER_S,
+        after_s=args.seconds_after,
     )
     try:
         history, learned = run_fleet(plan, out)
