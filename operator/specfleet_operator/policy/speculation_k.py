@@ -30,6 +30,8 @@ UNUSED_SHARE = 0.01
 """A cap may fall to the first level that fewer than this share of drafts could reach. It rises at RARE_SHARE."""
 FORESEEN_LEVELS = 16
 """Acceptance alone holds a cap no higher. So long a chain seldom pays, and the engines show it if it does."""
+UNTRIED_DECODE_S = 2
+"""After this much decoding with too few trials, the engines are leaving the draft out, as they do for a crowd."""
 MIN_GAIN_TO_RAISE = 1.02
 """Without counts by level, as from a runtime that exports none, K is raised only for this predicted gain."""
 MIN_GAIN_TO_LOWER = 1.04
@@ -111,9 +113,11 @@ def _adjust_cap(trend: Trend, k_state: KState, *, max_k: int, now: float) -> tup
     A cap that has become too low costs speed for one pass, and it is lowered at most once in RELOWER_SETTLE_S.
     """
     rate = acceptance_rate(trend)
-    if rate is None:
-        return k_state.replace(off_since=None), None
     k = k_state.k
+    if rate is None:
+        if k < max_k and k_state.tuned_for is None and trend.decode_s >= UNTRIED_DECODE_S:
+            return _move(k_state, max_k, "RaiseK", "the draft is hardly tried, so K would only limit lookup")
+        return k_state.replace(off_since=None), None
     reach = _possible_reach(trend, rate)
     measured = f"acceptance {rate:.2f} over {trend.trials:.0f} trials"
     if k < max_k and reach[-1] >= RARE_SHARE:

@@ -254,6 +254,19 @@ def test_a_cap_falls_only_after_ten_minutes_of_poor_acceptance_and_rises_in_one_
     assert (fleet.run(1, pod(rate=0.9, levels=reaching(0.9, 7, steps=40))), fleet.k) == (["RaiseK"], 16)
 
 
+def test_the_starting_cap_is_lifted_while_engines_decode_without_the_draft():
+    fleet = Fleet()
+    assert fleet.run(12, pod(levels=reaching(0, 0))) == []
+    crowded = pod(rate=0.5, trials=2, levels=reaching(0.5, 1, steps=2))
+    assert (fleet.run(1, crowded), fleet.k) == (["RaiseK"], 16)
+
+
+def test_a_cap_that_measurements_chose_stays_while_the_draft_is_hardly_tried():
+    fleet = Fleet(speculation={"k": 16})
+    assert fleet.run(6, pod(rate=0.4, levels=reaching(0.4, 16))) == ["LowerK"]
+    assert fleet.run(12, pod(rate=0.5, trials=2, levels=reaching(0.5, 1, steps=2))) == []
+
+
 def test_a_cap_stays_up_for_the_few_requests_that_draft_deep():
     fleet = Fleet(speculation={"k": 16})
     mixed = tuple(map(sum, zip(reaching(0.3, 16), reaching(0.95, 16, steps=3), strict=True)))
