@@ -137,6 +137,8 @@ class DraftSwap:
         if self._displaced:
             self.current = None
         self._loader.release_unused()
+        if not (self._standby_timer and self._standby_timer.is_alive()):
+            self._restart_standby_timer()  # which will remove the copy
         raise failure
 
     def _install(self, draft: OpenedDraft) -> None:

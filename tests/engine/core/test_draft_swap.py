@@ -128,6 +128,19 @@ def test_the_copy_of_a_learned_draft_goes_with_the_standby(tmp_path, tiny, copie
         eventually(lambda: gc.collect() is not None and not list(copies.iterdir()))
 
 
+def test_the_copy_of_a_learned_draft_that_fails_to_warm_up_goes_too(tmp_path, tiny, copies, monkeypatch):
+    def fail(*_):
+        assert list(copies.iterdir())
+        raise MemoryError
+
+    store = tmp_path / "store"
+    engine = build(tiny.target, tiny.draft, kv_size="8Mi")
+    monkeypatch.setattr(engine.draft_loader, "_make_runner", fail)
+    with idle_swap(engine, store_location=str(store), standby_s=0) as swap:
+        assert "MemoryError" in change(swap, learned(store, tiny.useless_draft, 1))
+        eventually(lambda: gc.collect() is not None and not list(copies.iterdir()))
+
+
 def test_a_learned_draft_that_cannot_be_had_leaves_the_old_one(tmp_path, tiny, copies):
     store = tmp_path / "store"
     engine = build(tiny.target, tiny.target, kv_size="8Mi", draft_quantization="none")
