@@ -22,7 +22,7 @@ GOOD_GAIN = 1.05
 REST_S = 300
 """After such rounds, the next waits REST_S * 2 ^ (backoff - 1)."""
 FALL = 0.1
-"""Acceptance has fallen once it is this far under its usual rate."""
+"""Acceptance has fallen once it is this far under its usual rate. It has recovered within half of that."""
 FALLEN_SHARE = 0.25
 """A round then needs only this share of its tokens."""
 RETRY_TRIAL_S = 1800
@@ -125,7 +125,8 @@ def _collect(learning: LearningState, observed: Observation, state: PolicyState)
     rate = learning.recent_acceptance
     usual = rate if learning.usual_acceptance is None else learning.usual_acceptance
     fell_back = state.depth.k == 0 and state.depth.rest is FallbackCause.ACCEPTANCE and bool(state.depth.switched_at)
-    fallen = fell_back or (rate is not None and usual is not None and rate < usual - FALL)
+    margin = FALL / 2 if learning.fallen else FALL
+    fallen = fell_back or (rate is not None and usual is not None and rate < usual - margin)
     if fallen and not learning.fallen:
         learning = recheck.note_fall(learning) if learning.promoted else learning
         if not learning.failure:  # new traffic is a new chance of a large gain

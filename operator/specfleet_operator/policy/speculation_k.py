@@ -116,7 +116,8 @@ def _adjust_cap(trend: Trend, k_state: KState, *, max_k: int, now: float) -> tup
     k = k_state.k
     if rate is None:
         if k < max_k and k_state.tuned_for is None and trend.decode_s >= UNTRIED_DECODE_S:
-            return _move(k_state, max_k, "RaiseK", "the draft is hardly tried, so K would only limit lookup")
+            reason = "the draft is hardly tried, so K would only limit lookup"
+            return _move(k_state.replace(tuned_for=1), max_k, "RaiseK", reason)
         return k_state.replace(off_since=None), None
     reach = _possible_reach(trend, rate)
     measured = f"acceptance {rate:.2f} over {trend.trials:.0f} trials"

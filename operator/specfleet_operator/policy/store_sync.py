@@ -71,9 +71,11 @@ def notice_reloaded(learning: LearningState, observed: Observation) -> LearningS
 def _reload(settings: Learning, learning: LearningState) -> tuple[LearningState, Change | None]:
     """Replaces pods that lack their version, now that the store works. If that did not help, gives it up."""
     version = learning.serving
-    if version != learning.reloaded or version == settings.pinned_version:
+    if version != learning.reloaded:
         change = Change("RollOut", f"pods could not read version {version}, and the store works again")
         return learning.replace(reloads=learning.reloads + 1, reloaded=version), change
+    if version == settings.pinned_version:
+        return learning, None
     learning = learning.reverted_to(learning.previous or 0)
     return learning, Change("RevertDraft", f"version {version} -> {learning.promoted}: new pods cannot read it either")
 

@@ -76,7 +76,7 @@ def _faults(
             yield Cause("StoreFailing", f"pod {pod.name} cannot load {attempt.draft}: {attempt.error}")
         if pod.lacks_version:
             problem = f"pod {pod.name} could not read version {learning.serving}, and serves with the base draft"
-            yield Cause("StoreFailing", f"{problem} until the store has next been synced; delete it to try at once")
+            yield Cause("StoreFailing", f"{problem}; delete it to try again at once")
     if learning.failure and not _chosen_pause(spec, settings, observed):
         yield Cause("TrainFailed", learning.failure)
     pin = settings.pinned_version

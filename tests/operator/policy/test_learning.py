@@ -158,13 +158,17 @@ def test_a_round_that_wins_during_the_parents_trial_still_gets_its_own():
     assert "beside version 0" in fleet.until(*VERDICTS, within_s=600).reason and fleet.state.learning.serving > 1
 
 
-def test_trials_of_an_earlier_version_that_get_no_replica_grow_rarer():
+@pytest.mark.parametrize("rates", [(0.5, 0.5), (0.66, 0.72)], ids=["a deep fall", "around the threshold"])
+def test_trials_of_an_earlier_version_that_get_no_replica_grow_rarer(rates):
     fleet = promoted(runtime="vLLM")
     fleet.learn(roundTokens=10**8)
     fleet.play(200)
-    fleet.rates[1] = 0.5
     fleet.seen = {"trial_name_taken": True}
-    assert fleet.play(8 * recheck.RECHECK_S).count("TryDraft") == 3
+    decisions = []
+    for rate in rates * 8:
+        fleet.rates[1] = rate
+        decisions += fleet.play(recheck.RECHECK_S // 2)
+    assert decisions.count("TryDraft") == 3
 
 
 @pytest.mark.parametrize("parent_rate", [0.35, 0.6], ids=["parent loses", "parent wins"])
@@ -279,6 +283,18 @@ def test_under_vllm_a_version_that_new_pods_cannot_read_either_is_given_up():
     fleet.play(10)  # these pods have it
     assert (sync(), sync("the store is down again")) == (["RollOut"], [])
     assert (sync(), sync()) == (["RollOut"], ["RevertDraft"]) and fleet.state.learning.serving == 0
+
+
+def test_under_vllm_pods_roll_only_once_for_a_pinned_version_that_they_cannot_read():
+    fleet = promoted(runtime="vLLM")
+    fleet.learn(pinnedVersion=1)
+    fleet.play(120)
+    straggler = Pod("a", starts_learned=True, reading=Reading(IDLE, draft=BASE))
+    decisions = []
+    for _ in range(3):
+        fleet.run(1, straggler, interval=store_sync.LONGEST_PERIOD_S)
+        decisions += fleet.run(1, straggler, trainer=TrainerJob(fleet.state.learning.task.id, fleet.store))
+    assert decisions == ["RollOut"] and fleet.state.learning.serving == 1
 
 
 def test_under_vllm_a_trial_whose_replica_is_refused_says_so():

@@ -261,6 +261,12 @@ def test_the_starting_cap_is_lifted_while_engines_decode_without_the_draft():
     assert (fleet.run(1, crowded), fleet.k) == (["RaiseK"], 16)
 
 
+def test_a_cap_that_was_lifted_for_a_crowd_is_slow_to_fall():
+    fleet = Fleet()
+    assert fleet.run(1, pod(rate=0.5, trials=2, levels=reaching(0.5, 1, steps=2))) == ["RaiseK"]
+    assert fleet.run(60, pod(rate=0.4, levels=reaching(0.4, 16))) == []
+
+
 def test_a_cap_that_measurements_chose_stays_while_the_draft_is_hardly_tried():
     fleet = Fleet(speculation={"k": 16})
     assert fleet.run(6, pod(rate=0.4, levels=reaching(0.4, 16))) == ["LowerK"]
