@@ -107,7 +107,7 @@ class KState(StateModel):
     off_since: Time | None = None
     """Since when K has been clearly too low (if `raising`) or too high."""
     tuned_for: Amount | None = None
-    """The acceptance rate at which measurements last moved K."""
+    """The acceptance rate at which measurements last moved K, or 1 if K was lifted to `max_k` without a rate."""
     rest: FallbackCause = FallbackCause.ACCEPTANCE
     """The cause of the last fallback."""
     turning: FallbackCause | None = None
