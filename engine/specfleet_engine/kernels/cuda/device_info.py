@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from specfleet_engine.kernels.cuda.graphs import Body, capture_graphs
+
 
 @dataclass(frozen=True)
 class DeviceInfo:
@@ -30,23 +32,40 @@ class DeviceInfo:
         limits = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
         return cls(device, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, limits["max_shared_mem"])
 
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether it has programmatic dependent launch, by which a kernel starts before the previous one ends."""
+        return self.capability >= 90
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:
-        """Launches a kernel. One that takes `OVERLAP` uses programmatic dependent launch from sm_90 on.
-
-        Such a kernel may start before the previous one ends, so it must call `wait_for_previous` before it uses data.
-        """
+        """Launches a kernel. One that takes `OVERLAP` must call `wait_for_previous` before it uses data."""
         if "OVERLAP" in kernel.arg_names:
-            overlap = self.capability >= 90
-            constants["OVERLAP"] = overlap
-            constants["launch_pdl"] = overlap
+            constants["OVERLAP"] = self.overlaps_kernels
+            constants["launch_pdl"] = self.overlaps_kernels
         self.run(kernel, grid, args, constants)
 
     def run(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], constants: dict[str, object]) -> None:
         """Hands a launch to Triton. A subclass may record it instead."""
         kernel[grid](*args, **constants)
+
+    def gemm(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
+        """Has cuBLAS write `x @ weight.T` to `out`, which is float32."""
+        if x.is_cuda and x.dtype != torch.float32:
+            torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
+        else:
+            torch.mm(x.float(), weight.T.float(), out=out)
+
+    def capture(self, bodies: list[Body], metadata: torch.Tensor, keep_alive: object = None) -> list[Body]:
+        """Returns a function for each body, which repeats its launches on the batch that `metadata` then holds."""
+        return capture_graphs(bodies, keep_alive) if self.device.type == "cuda" else bodies
+
+    def synchronize(self) -> None:
+        """Waits for all that has been launched. Other threads run meanwhile."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
 
 @triton.jit

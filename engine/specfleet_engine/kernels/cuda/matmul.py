@@ -1,4 +1,7 @@
-"""Matrix products: cuBLAS for float weights, and a Triton kernel for quantised ones, which cuBLAS cannot take."""
+"""Matrix products: a Triton kernel for quantised weights and for passes of few rows, and cuBLAS for the rest.
+
+With few rows a product only streams its weights. Ours starts to fetch them while the kernel before it still runs.
+"""
 
 import math
 
@@ -20,6 +23,10 @@ _BLOCKS_PER_PROCESSOR = 1.8
 """A product is split along its inputs (split-K) until it has this many blocks for each multiprocessor."""
 _MAX_PARTS = 8
 """The most parts of such a split."""
+_MAX_STREAMING_ROWS = 64
+"""With more rows of 16-bit weights, cuBLAS is as fast on an H100."""
+_PREFETCH_LINES = tl.constexpr(8)
+"""How many 128-byte cache lines of each output's weights are fetched ahead."""
 
 
 def matrix_arguments(device_info: DeviceInfo, matrix: Compact, tile_inputs: int) -> dict[str, object]:
@@ -49,27 +56,29 @@ def multiply(
 
     If `out` is given, the product is written to it in one part.
     """
-    if matrix.scales is not None:
-        return _launch(device_info, x, matrix, out, gated=False)
+    if _suits_our_kernel(device_info, x, matrix):
+        return launch_product(device_info, x, matrix, out, gated=False)
     out = device_info.empty(1, len(x), len(matrix.weight)) if out is None else out
-    if x.is_cuda and x.dtype != torch.float32:
-        torch.mm(x, matrix.weight.T, out_dtype=torch.float32, out=out[0])
-    else:
-        torch.mm(x.float(), matrix.weight.T.float(), out=out[0])
+    device_info.gemm(x, matrix.weight, out[0])
     return out
 
 
 def swiglu(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> torch.Tensor:
     """Returns `silu(gate(x)) * up(x)`, as [rows, outputs / 2] in the dtype of `x`."""
-    if matrix.scales is not None:
-        return _launch(device_info, x, matrix, None, gated=True)[0]
+    if _suits_our_kernel(device_info, x, matrix):
+        return launch_product(device_info, x, matrix, None, gated=True)[0]
     return activate(device_info, x @ matrix.weight.T)
 
 
-def _launch(
+def _suits_our_kernel(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> bool:
+    streaming = device_info.overlaps_kernels and x.dtype != torch.float32 and len(x) <= _MAX_STREAMING_ROWS
+    return streaming or matrix.scales is not None
+
+
+def launch_product(
     device_info: DeviceInfo, x: torch.Tensor, matrix: Compact, out: torch.Tensor | None, gated: bool
 ) -> torch.Tensor:
-    """Chooses the tile sizes and the number of parts for a quantised matrix, and launches the product."""
+    """Chooses the tile sizes and the number of parts, and launches our kernel."""
     x = x if matrix.order is None else x.index_select(1, matrix.order)
     rows, inputs = x.shape
     projections = 2 if gated else 1
@@ -77,8 +86,10 @@ def _launch(
     is_float32 = x.dtype == torch.float32
     tile_rows = 16 if is_float32 else min(max(16, triton.next_power_of_2(rows)), 128)
     tile_inputs = 32 if is_float32 else _TILE_INPUTS
-    column_bytes = _STAGES * (_TILE_OUTPUTS * projections + tile_rows * x.itemsize)
-    while tile_inputs > 32 and (tile_inputs > inputs or tile_inputs * column_bytes > device_info.shared_bytes / 2):
+    column_bytes = _STAGES * (_TILE_OUTPUTS * projections * matrix.weight.itemsize + tile_rows * x.itemsize)
+    # Two blocks share a multiprocessor, unless one block's two projections of 16 bits keep the memory busy.
+    room_bytes = device_info.shared_bytes // (1 if gated and matrix.scales is None else 2)
+    while tile_inputs > 32 and (tile_inputs > inputs or tile_inputs * column_bytes > room_bytes):
         tile_inputs //= 2
     grid = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, _TILE_OUTPUTS))
     steps = triton.cdiv(inputs, tile_inputs)
@@ -134,9 +145,11 @@ def _multiply(
     """The grid is (tile of rows, tile of outputs, part)."""
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    wait_for_previous(OVERLAP)
     start = tl.program_id(2) * PART_INPUTS
     channel = (output % OUTPUTS).to(tl.int64)
+    if OVERLAP:
+        _prefetch_weights(weight, channel, start, KIND, INPUTS)
+    wait_for_previous(OVERLAP)
     total = matmul_tile(
         x, row, row < rows, weight, scales, factors, zeros, levels, channel, start,
         KIND, GROUP, RUN, OUTPUTS, INPUTS, PART_INPUTS, TILE_INPUTS, GATED,
@@ -144,6 +157,19 @@ def _multiply(
     launch_dependents(OVERLAP)
     at = (tl.program_id(2) * rows + row[None, :]) * OUTPUTS + output[:, None]
     tl.store(y + at, total, (row[None, :] < rows) & (output[:, None] < OUTPUTS))
+
+
+@triton.jit
+def _prefetch_weights(
+    weight: tl.tensor, channel: tl.tensor, start: tl.tensor, KIND: tl.constexpr, INPUTS: tl.constexpr
+) -> None:
+    """Starts to bring each channel's first weights from `start` into the L2 cache."""
+    PER_ELEMENT: tl.constexpr = 2 if KIND == "int4" else 1
+    WIDTH: tl.constexpr = INPUTS // PER_ELEMENT
+    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+    column = tl.minimum(start // PER_ELEMENT + LINE * tl.arange(0, _PREFETCH_LINES), WIDTH - 1)
+    lines = weight + channel[:, None] * WIDTH + column[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """Runs a model's forward pass as CUDA graphs, one for each padded shape. All are captured at start."""
 
-import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from specfleet_engine.kernels.cuda import attention, matmul
 from specfleet_engine.kernels.cuda.attention_scores import CudaScoreBuffers
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
+from specfleet_engine.kernels.cuda.graphs import Body
 from specfleet_engine.kernels.cuda.layout import GraphShape, encode_batch, max_metadata_length
 from specfleet_engine.kernels.cuda.ops import CudaOps
 from specfleet_engine.kernels.cuda.pages import PageViews
@@ -70,16 +70,21 @@ class CudaProgram:
             self.shapes = sorted(
                 [*self.shapes, *(shape._replace(return_attention_scores=True) for shape in self.shapes)]
             )
-        self._replays = {shape: partial(self.run_graph_body, shape) for shape in self.shapes}
+        largest_first = self.shapes[::-1]
+        self._upload(encode_batch([], largest_first[0], 1))  # all padding, which suits the smaller shapes too
+        bodies: list[Body] = [partial(self.run_graph_body, shape) for shape in largest_first]
+        replays = device_info.capture(bodies, self._upload.buffer, keep_alive=self._process_group)
+        self._replays = dict(zip(largest_first, replays, strict=True))
         if device_info.device.type == "cuda":
-            self._capture()
+            for rows in self._graph_rows:
+                self.compute_logits(rows)  # compiles its kernel
 
     def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
         self.stage(forward_batch)
         logits = self.run()
-        if not len(logits) and logits.is_cuda:
+        if not len(logits):
             # No sampling will wait for this pass, so its time would otherwise be counted in the next one's.
-            torch.cuda.current_stream().synchronize()
+            self._device_info.synchronize()
         return logits
 
     @property
@@ -129,40 +134,3 @@ class CudaProgram:
             self._tilings, rows if rows > _MAX_NARROW_TILING_ROWS else min(longest_slice, rows)
         )
         return GraphShape(rows, tiling, return_attention_scores)
-
-    def _capture(self) -> None:
-        """Captures every graph, largest first, so that the smaller ones reuse its memory.
-
-        Each shape is run once before its capture, which compiles its kernels.
-        """
-        stream = torch.cuda.Stream()
-        memory = torch.cuda.graph_pool_handle()
-        graphs: list[torch.cuda.CUDAGraph] = []
-        if self._process_group:
-            weakref.finalize(self, _reset_graphs, graphs, self._process_group)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for shape in reversed(self.shapes):
-                self._upload(encode_batch([], shape, 1))
-                self.run_graph_body(shape)
-                graph = torch.cuda.CUDAGraph()
-                graphs.append(graph)
-                graph.capture_begin(memory, capture_error_mode="thread_local")
-                try:
-                    self.run_graph_body(shape)
-                finally:
-                    graph.capture_end()
-                self._replays[shape] = partial(graph.replay)
-        torch.cuda.current_stream().wait_stream(stream)
-        for rows in self._graph_rows:
-            self.compute_logits(rows)
-        torch.cuda.empty_cache()
-
-
-def _reset_graphs(graphs: list[torch.cuda.CUDAGraph], _process_group: object) -> None:
-    """Frees the graphs while the argument keeps their process group alive.
-
-    NCCL hangs if its group is destroyed while a graph holds one of its collectives.
-    """
-    for graph in graphs:
-        graph.reset()

@@ -46,10 +46,12 @@ class DownloadBuffer:
 
     def __init__(self, device_info: DeviceInfo, capacity: int) -> None:
         self.buffer = device_info.empty(capacity, dtype=torch.int64).zero_()
+        self._device_info = device_info
         self._pinned_buffer = _pinned(device_info, capacity)
         self._view = self._pinned_buffer.numpy()
 
     def __call__(self, count: int) -> NDArray[np.int64]:
         """Waits for all queued GPU work, and returns the buffer's first `count` values."""
-        self._pinned_buffer[:count].copy_(self.buffer[:count])
+        self._pinned_buffer[:count].copy_(self.buffer[:count], non_blocking=True)
+        self._device_info.synchronize()
         return self._view[:count]

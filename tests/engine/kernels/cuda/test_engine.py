@@ -222,7 +222,7 @@ def test_a_gpu_gets_the_cuda_back_end_and_a_pool_that_leaves_room_for_passes(tmp
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    allowed = 3 << 30
+    allowed = max(3 << 30, torch.cuda.mem_get_info()[1] // 16)  # the least memory fraction is 0.05
     engine = build(model, device="auto", memory_fraction=allowed / torch.cuda.mem_get_info()[1])
     assert "on the cuda (" in caplog.text
     run(engine, [ask("x" * 1900)] * 3)

@@ -26,6 +26,17 @@ def test_products_plain_and_gated(dtype, int8, rows, outputs, inputs):
     assert error(matmul.swiglu(DEVICE_INFO, x, matrix), functional.silu(gate) * up) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_our_kernel_takes_16_bit_weights(dtype):
+    x = normal(5, 576, dtype=dtype)
+    matrix = Compact(normal(130, 576, dtype=dtype, seed=1) / 24)
+    exact = x.double() @ matrix.weight.double().T
+    assert error(matmul.launch_product(DEVICE_INFO, x, matrix, None, gated=False).sum(0), exact) < 2e-5
+    gate, up = exact.chunk(2, dim=1)
+    (gated,) = matmul.launch_product(DEVICE_INFO, x, matrix, None, gated=True)
+    assert error(gated, functional.silu(gate) * up) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
 def test_products_of_every_form_of_codes(dtype, form):
