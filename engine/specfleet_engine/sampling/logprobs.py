@@ -1,27 +1,41 @@
-"""Log probabilities for one request, from the target's logits before any logits processor has edited them."""
+"""Log probabilities, from the target's logits before any logits processor has edited them."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
-from specfleet_api.generation import Logprob
-from specfleet_engine.sampling.time_budget import UNLIMITED
+from specfleet_api.generation import MAX_TOP_LOGPROBS, Logprob
+from specfleet_engine.sampling.batching import row_pieces, upload
+from specfleet_engine.sampling.time_budget import UNLIMITED, TimeBudget
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
+
+_ROW_WEIGHT = 10
+"""A request's share of the time for scoring a batch is in proportion to tokens * (_ROW_WEIGHT + top)."""
+
+_new_logprob = partial(tuple.__new__, Logprob)
+"""Makes a `Logprob` of a tuple with all its fields. Unlike the constructor, it runs no Python code."""
 
 
 class Logprobs:
-    """Computes the log probability of each output token, with the `top` likeliest alternatives.
+    """The log probabilities that one request asks for: each output token's, with the `top` likeliest alternatives.
 
-    If a `prompt` is given, it does the same for the prompt's tokens.
+    If a `prompt` is given, it collects the same for the prompt's tokens. `HeldLogits` computes them.
     """
 
     def __init__(self, tokenizer: Tokenizer, top: int, prompt: list[int] | None) -> None:
         self.budget = UNLIMITED
         """Pays for the scoring."""
+        self.top = min(top, tokenizer.size)
         self._tokenizer = tokenizer
-        self._top = min(top, tokenizer.size)
         self._prompt_tokens = prompt or []
         self.prompt = [Logprob(token, tokenizer.token_bytes(token), None) for token in self._prompt_tokens[:1]]
         """The prompt's log probabilities so far. The first token has none, because nothing comes before it."""
-        self._tree_logits: torch.Tensor | None = None
+        self._held: HeldLogits | None = None
 
     @property
     def needs_prompt_logits(self) -> bool:
@@ -35,32 +49,105 @@ class Logprobs:
         """
         num_scored = len(self.prompt)
         new_rows = rows[num_scored - 1 - first :]
-        with self.budget.spend():
-            self.prompt += self._score(new_rows, self._prompt_tokens[num_scored : num_scored + len(new_rows)])
+        tokens = self._prompt_tokens[num_scored : num_scored + len(new_rows)]
+        held = HeldLogits(new_rows, [LogprobRows(self, 0, len(new_rows))], copy=False)
+        self.prompt += held.score([(range(len(tokens)), tokens)])[0]
 
     def hold_logits(self, rows: torch.Tensor) -> None:
         """Keeps a copy of this step's logits, [tree nodes, vocabulary], until the accepted path is known."""
-        self._tree_logits = rows.clone()
+        self._held = HeldLogits(rows, [LogprobRows(self, 0, len(rows))])
 
     def score_path(self, nodes: list[int], tokens: tuple[int, ...]) -> tuple[Logprob, ...]:
         """Scores the `tokens` that were sampled at the accepted `nodes`, and frees the held logits."""
-        rows = self._tree_logits
-        self._tree_logits = None
-        assert rows is not None
-        with self.budget.spend():
-            return tuple(self._score(rows[nodes[: len(tokens)]], list(tokens)))
+        held = self._held
+        self._held = None
+        assert held is not None
+        return held.score([(nodes, tokens)])[0]
 
-    def _score(self, rows: torch.Tensor, tokens: list[int]) -> list[Logprob]:
-        if not tokens:
-            return []
+    def describe(self, token: int, value: float, top_ids: list[int], top_values: list[float]) -> Logprob:
+        """Makes a token's `Logprob`, with as many of the alternatives as the request wants."""
         token_bytes = self._tokenizer.token_bytes
-        logprobs = rows.float().log_softmax(1)
-        chosen = logprobs[torch.arange(len(tokens)), tokens].tolist()
-        top = logprobs.topk(self._top)
-        results = []
-        for token, value, ids, values in zip(tokens, chosen, top.indices.tolist(), top.values.tolist(), strict=True):
-            alternatives = tuple(
-                Logprob(top_id, token_bytes(top_id), top_value) for top_id, top_value in zip(ids, values, strict=True)
-            )
-            results.append(Logprob(token, token_bytes(token), value, alternatives))
-        return results
+        ids = top_ids[: self.top]
+        fields = zip(ids, map(token_bytes, ids), top_values, repeat(()), strict=False)
+        return _new_logprob((token, token_bytes(token), value, tuple(map(_new_logprob, fields))))
+
+
+class LogprobRows(NamedTuple):
+    """One request's rows in the logits of a pass: one for each node of its draft tree."""
+
+    logprobs: Logprobs
+    first_row: int
+    num_rows: int
+
+
+class HeldLogits:
+    """The unedited logits of the requests that want log probabilities, kept until their accepted paths are known."""
+
+    def __init__(self, logits: torch.Tensor, requests: Sequence[LogprobRows], *, copy: bool = True) -> None:
+        """Copies the requests' rows of `logits`, [rows, vocabulary], without waiting for the device.
+
+        Without `copy` it takes no memory, but those rows must not change until they are scored.
+        """
+        self._logprobs = [request.logprobs for request in requests]
+        self._first_rows = [request.first_row for request in requests]
+        self._logits = logits
+        if copy and requests:
+            rows: list[int] = []
+            for index, (_, first_row, num_rows) in enumerate(requests):
+                self._first_rows[index] = len(rows)
+                rows += range(first_row, first_row + num_rows)
+            indexes = upload([np.array(rows, np.int64)], len(rows), torch.int64, logits.device)
+            self._logits = logits.index_select(0, indexes)
+
+    def score(self, paths: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[tuple[Logprob, ...]]:
+        """Scores each request's tokens, with one read from the device.
+
+        `paths` has, for each request in order, its accepted nodes and the tokens that were sampled at them. A node
+        counts from the request's first row. Nodes beyond the last token are ignored.
+        """
+        rows: list[int] = []
+        tokens: list[int] = []
+        owners: list[Logprobs] = []
+        spans = []
+        weights: dict[TimeBudget, int] = defaultdict(int)
+        for logprobs, first_row, (nodes, sampled) in zip(self._logprobs, self._first_rows, paths, strict=True):
+            spans.append(slice(len(rows), len(rows) + len(sampled)))
+            for index, token in enumerate(sampled):
+                rows.append(first_row + nodes[index])
+                tokens.append(token)
+                owners.append(logprobs)
+            weights[logprobs.budget] += len(sampled) * (_ROW_WEIGHT + logprobs.top)
+        if not rows:
+            return [()] * len(paths)
+        with TimeBudget.spend_together(weights):
+            scores = _read_scores(self._logits, rows, tokens, max(logprobs.top for logprobs in self._logprobs))
+            results = tuple(map(Logprobs.describe, owners, tokens, *scores))
+            return [results[span] for span in spans]
+
+
+def _read_scores(
+    logits: torch.Tensor, rows: list[int], tokens: list[int], top: int
+) -> tuple[list[float], list[list[int]], list[list[float]]]:
+    """Returns each token's log probability in its row, and the ids and log probabilities of the row's `top` best."""
+    vocabulary = logits.shape[1]
+    # Which of several equal values `topk` takes depends on k, so k does not follow what the batch asks for.
+    k = min(MAX_TOP_LOGPROBS, vocabulary) if top else 0
+    indexes = upload([rows, tokens], 2 * len(rows), torch.int64, logits.device).view(2, -1)
+    pieces = [_score_piece(logits, indexes[:, part], k) for part in row_pieces(len(rows), vocabulary)]
+    scores = torch.cat(pieces).cpu().numpy()  # [rows, 1 + 2 * k]
+    top_values = scores[:, 1 : 1 + k]
+    top_ids = scores[:, 1 + k :].astype(np.int64)
+    # The order that `topk` gives to equal values may depend on the number of rows. Here the lower id comes first.
+    best = (np.arange(len(rows))[:, None], np.lexsort((top_ids, -top_values))[:, :top])
+    return scores[:, 0].tolist(), top_ids[best].tolist(), top_values[best].tolist()
+
+
+def _score_piece(logits: torch.Tensor, indexes: torch.Tensor, k: int) -> torch.Tensor:
+    """For each row, the token's log probability, the `k` best, and their ids, which float32 holds exactly."""
+    rows, tokens = indexes.unbind()
+    logprobs = logits.index_select(0, rows).float().log_softmax(1)  # [rows, vocabulary]
+    chosen = logprobs.gather(1, tokens.unsqueeze(1))
+    if not k:
+        return chosen
+    best = logprobs.topk(k, sorted=False)
+    return torch.cat([chosen, best.values, best.indices.float()], dim=1)

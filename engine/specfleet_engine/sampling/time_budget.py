@@ -1,7 +1,7 @@
 """Bounds the host time that one caller's grammars and log probabilities take from the steps."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 _BURST_S = 0.05
@@ -49,6 +49,24 @@ class TimeBudget:
         finally:
             self._balance_s -= self._timer() - started
             self.elapsed_s += self._clock() - started_at
+
+    @staticmethod
+    @contextmanager
+    def spend_together(weights: "Mapping[TimeBudget, int]") -> Iterator[None]:
+        """Divides the time of batched work among one or more budgets, by their weights. They have the same clocks."""
+        first = next(iter(weights))
+        started_at = first._clock()
+        started = first._timer()
+        try:
+            yield
+        finally:
+            spent_s = first._timer() - started
+            elapsed_s = first._clock() - started_at
+            total = sum(weights.values())
+            for budget, weight in weights.items():
+                share = weight / total
+                budget._balance_s -= share * spent_s
+                budget.elapsed_s += share * elapsed_s
 
     def earn(self, earned_s: float) -> None:
         self._balance_s = min(self._balance_s + earned_s, max(_BURST_S, earned_s))
