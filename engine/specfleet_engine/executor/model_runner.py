@@ -8,7 +8,7 @@ import torch
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.kernels.forward_batch import WARMUP_SAMPLING, Branch, ForwardBatch, TopK, dummy_batch
-from specfleet_engine.kernels.interface import AttentionScores, DeviceDrafter, KvCache, ModelBackend
+from specfleet_engine.kernels.interface import AttentionScores, Compiled, DeviceDrafter, KvCache, ModelBackend
 from specfleet_engine.kv.pool import PageTable
 from specfleet_engine.models.head import Head
 from specfleet_engine.models.llama import Llama
@@ -33,8 +33,9 @@ class ModelRunner:
         spare_page: int = 0,
         *,
         costs: CostCurve | None = None,
+        program: Compiled | None = None,
     ) -> None:
-        """Warms the model up, and times it unless its `costs` are known.
+        """Compiles the model unless its `program` is given, warms it up, and times it unless its `costs` are known.
 
         That overwrites `spare_page`, which no request may hold.
         """
@@ -58,7 +59,7 @@ class ModelRunner:
         self._cache = cache
         self._vocabulary = vocabulary
         self._spare_page = spare_page
-        self._program = kernels.compile(model, cache, max_tokens)
+        self._program = program or kernels.compile(model, cache, max_tokens)
         self.logits: Callable[[ForwardBatch], torch.Tensor] = self._program
         """Runs a pass, without sampling."""
         kernels.sample(self._forward(dummy_batch(1, page=spare_page)), [WARMUP_SAMPLING], vocabulary, 2)

@@ -43,6 +43,7 @@ class CudaKernels:
         self.name = f"cuda (sm_{device_info.capability})"
         self.device = device_info.device
         self.device_info = device_info
+        self.vocabulary = vocabulary
         self._sampler = Sampler(device_info, max_tokens, vocabulary)
         self._upload = UploadBuffer(device_info, max_tokens * SAMPLING_LENGTH.value + 1)
         self._download = DownloadBuffer(device_info, max_tokens * K_LIMIT * RECORD.value)
