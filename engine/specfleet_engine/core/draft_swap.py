@@ -22,8 +22,10 @@ _RETRY_S = 300
 """A failure is forgotten after this long, so that the operator asks again. A download may have been at fault."""
 _STANDBY_S = 600
 """The draft that was replaced stays in memory for this long, since a trial or a revert comes back to it."""
-_PAGE_WAIT_S = 0.05
-"""Warming up the new model needs a free KV page, and this is the pause between tries."""
+_PAUSE_S = 0.025
+"""Steps wait for about this long at a time while the new model's graphs are captured."""
+_RESUME_S = 0.05
+"""Steps then run for this long, as they do between tries to get the free KV page that its warm-up needs."""
 _MAX_ERROR_CHARS = 500
 
 BetweenSteps = Callable[[Callable[["Engine"], Any]], Future[Any]]
@@ -142,7 +144,7 @@ class DraftSwap:
         raise failure
 
     def _install(self, draft: OpenedDraft) -> None:
-        make_proposer = self._loader.read(draft)
+        make_proposer = self._loader.read(draft, _PAUSE_S)
 
         def switch(engine: Engine) -> bool:
             proposer = make_proposer()
@@ -151,7 +153,7 @@ class DraftSwap:
             return proposer is not None
 
         while not self._between_steps(switch).result():
-            time.sleep(_PAGE_WAIT_S)
+            time.sleep(_RESUME_S)
         self.current = draft.choice
         self._displaced = None
         log.info("The draft is now %s.", draft.choice)

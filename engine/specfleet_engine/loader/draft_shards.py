@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from specfleet_api.settings import DraftQuantization, EngineSettings, StartupError
+from specfleet_api.settings import Backend, DraftQuantization, EngineSettings, StartupError
 from specfleet_api.util.heap import trim_heap
 from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.checkpoint.weights import Weights
@@ -56,6 +56,7 @@ class DraftShards:
         target, self._target_cache = loaded_rank.models_and_caches[0]
         self._settings = settings
         self._kernels = loaded_rank.kernels
+        self._backend = loaded_rank.kernels.name.split()[0]
         self._process_group = loaded_rank.process_group
         self._pool_size = loaded_rank.pool_size
         self._tokenizer = loaded_rank.tokenizer
@@ -68,6 +69,7 @@ class DraftShards:
         self.loaded: dict[int, DraftShard] = {}
         self._caches: dict[DraftShape, KvCache] = {}
         """Drafts of one shape share a view of the pool, since a back end may keep each view that it has seen."""
+        self._compiled_shapes: set[DraftShape] = set()
 
         source = loaded_rank.draft_source
         if source and settings.draft_choice:
@@ -75,6 +77,7 @@ class DraftShards:
             for model, cache in loaded_rank.models_and_caches[1:]:
                 self.loaded[FIRST_DRAFT] = DraftShard(model, cache, self._needed_bytes(source))
                 self._caches[shape_of(source)] = cache
+                self._compiled_shapes.add(shape_of(source))
 
     @property
     def held_bytes(self) -> int:
@@ -93,7 +96,10 @@ class DraftShards:
         return needed_bytes + _MARGIN_BYTES <= free_bytes
 
     def load(self, number: int, source: ModelSource) -> DraftShard:
-        """Reads this rank's weights. It makes no collective call, so the ranks may serve meanwhile."""
+        """Reads this rank's weights, and compiles their kernels.
+
+        It runs no pass and makes no collective call, so the ranks may serve meanwhile.
+        """
         dtype = self._target_cache.dtype
         shape = shape_of(source)
         with self._on_own_device(), memory_errors():
@@ -106,6 +112,9 @@ class DraftShards:
                     page_tokens=self._page_tokens(source),
                     max_len=self._max_len,
                 )
+            if shape not in self._compiled_shapes:
+                self._precompile(model, self._caches[shape])
+                self._compiled_shapes.add(shape)
         self.loaded[number] = DraftShard(model, self._caches[shape], self._needed_bytes(source))
         return self.loaded[number]
 
@@ -121,13 +130,22 @@ class DraftShards:
         shard_draft(source, self._settings.tensor_parallel)
         evicting = self._settings.eviction is not None
         fit_draft(source, self._tokenizer, self._kernels, quantization=quantization, evicting=evicting)
-        backend = self._kernels.name.split()[0]
         with self._on_own_device():
-            obstacle = find_obstacle(backend, self._kernels.device, [source.config])
+            obstacle = find_obstacle(self._backend, self._kernels.device, [source.config])
         if obstacle:
-            raise StartupError(f"the {backend} back end cannot run it: {obstacle}")
+            raise StartupError(f"the {self._backend} back end cannot run it: {obstacle}")
         if not self._page_tokens(source):
             raise StartupError("its KV for a token is larger than the pool's pages allow; start a new engine with it")
+
+    def _precompile(self, model: Llama, cache: KvCache) -> None:
+        """Has Triton compile on this thread what the model's first passes would otherwise compile between two steps."""
+        if not (cache.memory.is_cuda and self._backend == Backend.CUDA):
+            return
+        from specfleet_engine.kernels.cuda.backend import CudaKernels  # A CPU host need not have Triton.
+        from specfleet_engine.loader.precompile import precompile
+
+        assert isinstance(self._kernels, CudaKernels)
+        precompile(self._kernels, model, cache, max_tokens=self._max_tokens, vocabulary=self._tokenizer.size)
 
     def _on_own_device(self) -> AbstractContextManager[object]:
         """A new thread's current GPU is the first, whichever the rank uses."""

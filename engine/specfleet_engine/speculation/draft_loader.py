@@ -1,6 +1,8 @@
 """Loads another draft model beside a running engine, and makes its proposer."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -11,7 +13,8 @@ from specfleet_engine.executor.draft_ranks import DraftRanks, OpenedDraft
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.executor.mirror import mirrored
 from specfleet_engine.executor.model_runner import ModelRunner
-from specfleet_engine.kernels.interface import ModelBackend
+from specfleet_engine.kernels.cuda.graphs import deferred_captures
+from specfleet_engine.kernels.interface import Compiled, ModelBackend
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.loader.draft_shards import FIRST_DRAFT, DraftShape, DraftShards, shape_of
 from specfleet_engine.loader.rank import LoadedRank
@@ -74,30 +77,17 @@ class DraftLoader:
         self.release_standby()
         return self._ranks.fits_beside(draft)
 
-    def read(self, draft: OpenedDraft) -> Callable[[], DraftModelProposer | None]:
-        """Loads the weights, and returns a function to call between two steps. Its proposer must then serve.
+    def read(self, draft: OpenedDraft, pause_s: float = math.inf) -> Callable[[], DraftModelProposer | None]:
+        """Loads the weights and compiles their kernels. Returns a function to call between two steps.
 
-        That function runs the model, for which it needs a free page. It returns None while there is none.
+        Call that function until it returns a proposer, which must then serve. It returns None after it has captured
+        graphs for `pause_s`, and while there is no free page on which to run the model.
         """
         if self._is_standby(draft):
             return self._recall_standby
         number = next(self._numbers)
         self._ranks.load(number, draft)
-
-        def make_proposer() -> DraftModelProposer | None:
-            if not self._pool.make_room(1):
-                return None
-            page = self._pool.take()
-            try:
-                runner = self._make_runner(number, draft.source, page)
-            finally:
-                self._pool.release(page)
-            proposer = draft_model(self._kernels, runner, self._pool, self._stats)
-            self._standby = self._serving
-            self._serving = _LoadedDraft(number, draft.source, proposer)
-            return proposer
-
-        return make_proposer
+        return partial(next, self._start(number, draft.source, pause_s))
 
     def release_standby(self) -> None:
         if self._standby:
@@ -127,7 +117,29 @@ class DraftLoader:
         self._serving = recalled
         return recalled.proposer
 
-    def _make_runner(self, number: int, source: ModelSource, spare_page: int) -> ModelRunner:
+    def _start(self, number: int, source: ModelSource, pause_s: float) -> Iterator[DraftModelProposer | None]:
+        """Does the work that no step may overlap. It yields None wherever steps may run, and at last the proposer."""
+        program = None
+        if source.ranks == 1:  # The ranks capture a sharded draft together, in one command.
+            model, cache, _ = self.shards.loaded[number]
+            with memory_errors():
+                with deferred_captures() as captures:
+                    program = self._kernels.compile(model, cache, self._max_tokens)
+                while not captures.run(pause_s):  # These passes are all padding, so they write to no page.
+                    yield None
+        while not self._pool.make_room(1):
+            yield None
+        page = self._pool.take()
+        try:
+            runner = self._make_runner(number, source, page, program)
+        finally:
+            self._pool.release(page)
+        proposer = draft_model(self._kernels, runner, self._pool, self._stats)
+        self._standby = self._serving
+        self._serving = _LoadedDraft(number, source, proposer)
+        yield proposer
+
+    def _make_runner(self, number: int, source: ModelSource, spare_page: int, program: Compiled | None) -> ModelRunner:
         model, cache, _ = self.shards.loaded[number]
         leader = self._leader if source.ranks > 1 else None
         backend: ModelBackend = self._kernels
@@ -137,7 +149,14 @@ class DraftLoader:
         try:
             with memory_errors():
                 runner = ModelRunner(
-                    model, backend, cache, self._max_tokens, self._vocabulary, spare_page, costs=self._costs.get(shape)
+                    model,
+                    backend,
+                    cache,
+                    self._max_tokens,
+                    self._vocabulary,
+                    spare_page,
+                    costs=self._costs.get(shape),
+                    program=program,
                 )
         except Exception as error:
             if leader:  # The ranks may no longer be at the same collective operation.
