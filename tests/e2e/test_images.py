@@ -151,6 +151,10 @@ def test_the_engine_image_suits_a_gpu_pod(engine):
     assert models.startswith(engine.moved(home))
 
 
+def test_the_engine_image_has_the_libraries_that_nccl_loads_for_rdma(engine):
+    assert engine.stage.has("apt-get", "install", "libibverbs1", "ibverbs-providers")
+
+
 def test_triton_can_build_with_what_the_engine_image_has(engine, tmp_path):
     """PyTorch's CPU build brings no Triton, so the tests' own is lent to the image's Python."""
     (tmp_path / "triton").symlink_to(find_spec("triton").submodule_search_locations[0])
