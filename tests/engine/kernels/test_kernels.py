@@ -110,6 +110,27 @@ def test_bfloat16_products_hold_for_the_largest_sums_and_for_outliers(tiny, buil
     assert ((run([rig.line([*range(32)])]) - exact).abs() <= 2e-4 * lengths.outer(lengths)).all()
 
 
+@pytest.mark.parametrize("build", [build for build in BUILDS if build != "avx2"])  # which rounds to fixed point
+@pytest.mark.parametrize(("outliers", "compressible"), [(0, True), (60, True), (5000, False)])
+def test_every_bfloat16_weight_is_kept_exactly(tiny, build, outliers, compressible):
+    """The inputs are the rows of an identity matrix, so the outputs are the weights themselves."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(200, 416, generator=generator)
+    weight[7] = 0
+    places = torch.randperm(weight.numel(), generator=generator)[:outliers]
+    weight.view(-1)[places] *= torch.randint(-60, 60, (outliers,), generator=generator).exp2()
+    weight = weight.bfloat16()
+    identity = torch.eye(416, dtype=torch.bfloat16)
+    rig = Rig(tiny.target, build)
+    matrix = rig.kernels.pack(weight, int8=False)
+    run = rig.kernels.compile(
+        lambda ops: ops.linear(ops.select_logit_rows(ops.embed(identity)), matrix), rig.cache, 416
+    )
+    assert torch.equal(run([rig.line([*range(416)])])[:, :200], weight.T.float())
+    bits_per_weight = 8 * matrix.words.nbytes / (matrix.outputs * matrix.inputs)
+    assert bits_per_weight == (12 if compressible and build == "avx512_bf16" else 16)
+
+
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("vocabulary", [250, 5003])
 def test_cpu_samples_equal_the_reference_and_never_a_padding_id(build, vocabulary):

@@ -19,6 +19,8 @@ VARIANTS = (
 """The builds of the library. Each needs every instruction that the previous one needs. setup.py has their flags."""
 EXPERT_ROW_BYTES = 16
 """The size of an `ExpertRow` of csrc/ops.h."""
+OUTLIER_BYTES = 8
+"""The size of an `Outlier` of csrc/compressed.c."""
 
 
 class WeightEncoding(IntEnum):
@@ -29,11 +31,12 @@ class WeightEncoding(IntEnum):
     F16 = 2
     I8 = 3
     I16 = 4
-    FP8 = 5
-    FP4 = 6
-    G8 = 7  # 8-bit codes in groups
-    G4 = 8  # 4-bit codes in groups
-    T4 = 9  # 4-bit indices into a table, in groups
+    B12 = 5  # bfloat16, compressed to 12 bits without loss
+    FP8 = 6
+    FP4 = 7
+    G8 = 8  # 8-bit codes in groups
+    G4 = 9  # 4-bit codes in groups
+    T4 = 10  # 4-bit indices into a table, in groups
 
 
 FORMATS = {
@@ -112,6 +115,12 @@ class Groups(ctypes.Structure):
     _fields_ = _typed(c_void_p, "scales factors table") + _typed(c_int64, "group has_zeros")
 
 
+class Compressed(ctypes.Structure):
+    """Everything but the panels of a matrix of compressed bfloat16."""
+
+    _fields_ = _typed(c_void_p, "high_bytes starts outliers")
+
+
 class Op(ctypes.Structure):
     """One recorded operation. Its kind decides what each pointer means."""
 
@@ -135,6 +144,8 @@ def load(variant: str) -> ctypes.CDLL:
         ("lanes", c_int64, []),
         ("streams", c_int64, []),
         ("has_i16", c_int64, []),
+        ("has_b12", c_int64, []),
+        ("compress", c_int64, [c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_int64]),
         ("staged_floats", c_int64, [c_int64, c_int64]),
         ("team_start", c_void_p, [c_int64]),
         ("team_stop", None, [c_void_p]),

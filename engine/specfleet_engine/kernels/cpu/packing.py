@@ -1,4 +1,4 @@
-"""Packs weights in the layouts that csrc/linear.c and csrc/groups.h read.
+"""Packs weights in the layouts that csrc/linear.c, csrc/groups.h and csrc/compressed.c read.
 
 A word is 32 bits of one output's weights. A panel holds the weights of two SIMD vectors of outputs, as
 [word, 2, lanes], so that a thread reads them as one stream.
@@ -17,6 +17,11 @@ from specfleet_engine.kernels.cpu.library import FORMATS, WeightEncoding
 from specfleet_engine.kernels.cpu.memory import Arena
 from specfleet_engine.kernels.quantised import GROUP, Quantised, Weight, split_scales, to_int8
 
+_WEIGHTS_PER_OUTLIER = 512
+"""A matrix is compressed only if at most one weight in this many is an outlier. Each costs as much as 64 others."""
+_SAMPLED_WEIGHTS = 2**18
+"""About how many of a matrix's weights choose its codes."""
+
 
 class Packed(NamedTuple):
     """A matrix as the cpu back end holds it."""
@@ -29,15 +34,15 @@ class Packed(NamedTuple):
     """Padded to whole panels."""
     order: torch.Tensor | None = None
     """See `Quantised.order`."""
-    groups: library.Groups | None = None
+    metadata: library.Groups | library.Compressed | None = None
     pointed_at: tuple[torch.Tensor, ...] = ()
-    """Keeps alive the tensors that `groups` points to."""
+    """Keeps alive the tensors that `metadata` points to."""
 
     @property
     def extra(self) -> int:
         """The address that a matrix product takes as `Op.extra`."""
-        if self.groups:
-            return ctypes.addressof(self.groups)
+        if self.metadata:
+            return ctypes.addressof(self.metadata)
         return 0 if self.scales is None else self.scales.data_ptr()
 
 
@@ -45,9 +50,11 @@ class Packer:
     """Packs weights for one build of the library, whose vector width decides the layout."""
 
     def __init__(self, build: ctypes.CDLL) -> None:
+        self._build = build
         self._lanes: int = build.specfleet_lanes()
         self._streams: int = build.specfleet_streams()
         self._has_i16 = bool(build.specfleet_has_i16())
+        self._has_b12 = bool(build.specfleet_has_b12())
         self._arena = Arena()
 
     def pack(self, weight: Weight, int8: bool, gated: bool) -> Packed:
@@ -78,11 +85,40 @@ class Packer:
         return weight[outputs] if gated else weight
 
     def _pack_floats(self, weight: torch.Tensor) -> Packed:
+        if weight.dtype == torch.bfloat16 and self._has_b12:
+            compressed = self._compress(weight.contiguous())
+            if compressed:
+                return compressed
         scales = None
         if weight.dtype == torch.bfloat16 and self._has_i16:
             weight, scales = to_fixed_point(weight)
         words = self._to_panels(weight, self._streams)
         return Packed(words, scales, FORMATS[weight.dtype], inputs=weight.shape[1], outputs=len(weight))
+
+    def _compress(self, weight: torch.Tensor) -> Packed | None:
+        """Packs bfloat16 in 12 bits a weight, without loss. Returns None if too many weights would be outliers."""
+        outputs, inputs = weight.shape
+        panels = outputs // (2 * self._lanes)
+        max_outliers = weight.numel() // _WEIGHTS_PER_OUTLIER
+        high_bytes = _choose_high_bytes(weight)
+        words = torch.empty(1, panels, inputs * 3 // 8, 2 * self._lanes, dtype=torch.int32)
+        starts = torch.empty(panels + 1, dtype=torch.int64)
+        outliers = torch.empty(max_outliers, library.OUTLIER_BYTES, dtype=torch.uint8)
+        metadata = library.Compressed(high_bytes.data_ptr(), starts.data_ptr(), outliers.data_ptr())
+        if not self._build.specfleet_compress(
+            weight.data_ptr(), panels, inputs, words.data_ptr(), ctypes.byref(metadata), max_outliers
+        ):
+            return None
+        tables = tuple(map(self._copy_to_arena, (high_bytes, starts, outliers[: starts[-1]])))
+        return Packed(
+            self._copy_to_arena(words),
+            scales=None,
+            format=WeightEncoding.B12,
+            inputs=inputs,
+            outputs=outputs,
+            metadata=library.Compressed(*(table.data_ptr() for table in tables)),
+            pointed_at=tables,
+        )
 
     def _pack_groups(self, weight: Quantised) -> Packed:
         if weight.group % GROUP:
@@ -119,7 +155,7 @@ class Packer:
             inputs=inputs,
             outputs=outputs,
             order=weight.order,
-            groups=groups,
+            metadata=groups,
             pointed_at=(group_table, table),
         )
 
@@ -131,3 +167,11 @@ class Packer:
     def _copy_to_arena(self, source: torch.Tensor) -> torch.Tensor:
         memory = self._arena.take(source.nbytes + -source.nbytes % 64)[: source.nbytes]  # whole cache lines
         return memory.view(source.dtype).view(source.shape).copy_(source)
+
+
+def _choose_high_bytes(weight: torch.Tensor) -> torch.Tensor:
+    """Returns what the 16 codes of a compressed matrix stand for: 0, and the commonest high bytes of its weights."""
+    sampled_rows = weight[:: 1 + weight.numel() // _SAMPLED_WEIGHTS]
+    counts = torch.bincount(sampled_rows.view(torch.uint8)[:, 1::2].flatten(), minlength=256)
+    commonest = 1 + counts[1:].argsort(descending=True, stable=True)[:15]
+    return functional.pad(commonest, (1, 0)).to(torch.uint8)

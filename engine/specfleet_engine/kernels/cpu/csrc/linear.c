@@ -4,11 +4,10 @@
  * weights of two vectors of outputs, so a thread reads memory as one stream. Inputs are first staged as
  * [chunk][row][...] in the form that the products want. Every row is summed in the same order, whatever the batch.
  */
-#include "dots.h"
-#include "groups.h"
-#include "ops.h"
+#include "linear.h"
 
-#define CHUNK 128       /* words of a panel that stay in the first-level cache while all rows use them */
+#include "groups.h"
+
 #define CHUNK_BLOCKS (4 * CHUNK / BLOCK_INPUTS) /* in a chunk of weights in groups */
 #define BLOCK_ROWS 96   /* rows for one reading of the weights */
 
@@ -23,14 +22,6 @@
 #endif
 #define WORD_VECTORS (2 / STREAMS) /* of a word, in each stream */
 #define WORD_BYTES (WORD_VECTORS * (int64_t)sizeof(vu))
-
-/* Bytes of prefetch, and its locality. Processors with this mix of instructions are nearly all AMD's, which stream
- * fastest past the caches. Intel's keep more requests in flight for the second level. */
-#if AVX512 && BF16_DOT && !defined(__AMX_BF16__)
-enum { AHEAD = 8192, LOCALITY = 0 };
-#else
-enum { AHEAD = 4096, LOCALITY = 2 };
-#endif
 
 #if AVX512 || NEON /* 32 registers */
 #define TILE_ROWS(format) ((format) == I8 ? 6 : 12)
@@ -116,7 +107,7 @@ void stage_row(const Op *op, const Batch *batch, int64_t row) {
             for (int i = 0; i < count; i += size, about += 2, staged += group_words(format) * parts_of(format))
                 if (format == I8) stage_bytes((const vf *)(x + i), staged, about, I8);
                 else stage_shorts((const vf *)(x + i), MIN(size, count - i) / LANES, staged, about);
-        } else if (format == BF16 && BF16_DOT)
+        } else if ((format == BF16 && BF16_DOT) || format == B12)
             for (int i = 0; i < count; i += LANES) store(staged, i, load(x, i, F32), BF16);
         else memcpy(staged, x, count * sizeof(float));
     }
@@ -239,7 +230,13 @@ INLINE int64_t panels_of(const Op *op) { return op->y_width / (op->kind == LINEA
 
 int64_t panel_items(const Op *op, const Batch *batch) { return panels_of(op) * CEIL_DIV(rows_of(op, batch), BLOCK_ROWS); }
 
-/* `x` is staged. `extra` is the `Groups`, or for other integers each output's scale. */
+/* Each output's scale, or null if the format has none. */
+INLINE const vf *output_scales(const Op *op) {
+    if (is_grouped(op->format)) return (const vf *)((const Groups *)op->extra)->scales;
+    return is_integer(op->format) ? op->extra : NULL;
+}
+
+/* `x` is staged. `extra` is the `Groups` or the `Compressed`, or for other integers each output's scale. */
 void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
     int64_t all_rows = rows_of(op, batch), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
     int64_t first = all_rows * block / blocks, rows = all_rows * (block + 1) / blocks - first;
@@ -260,13 +257,16 @@ void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
 #if HAS_I16
     case I16: multiply_block(sums, weights, apart, x, words, rows, all_rows, I16); break;
 #endif
+#if HAS_B12
+    case B12: multiply_compressed(sums, op, panel, x, rows, all_rows); break;
+#endif
     case FP8: multiply_groups(sums, op, panel, x, rows, all_rows, FP8); break;
     case G8: multiply_groups(sums, op, panel, x, rows, all_rows, G8); break;
     case G4: multiply_groups(sums, op, panel, x, rows, all_rows, G4); break;
     case T4: multiply_groups(sums, op, panel, x, rows, all_rows, T4); break;
     default: multiply_block(sums, weights, apart, x, words, rows, all_rows, I8);
     }
-    const vf *scales = is_grouped(op->format) ? (const vf *)((const Groups *)op->extra)->scales : op->extra;
+    const vf *scales = output_scales(op);
     for (int64_t r = 0; r < rows; r++) {
         vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
         if (scales) a *= scales[2 * panel], b *= scales[2 * panel + 1];

@@ -33,8 +33,9 @@ typedef uint32_t vu __attribute__((vector_size(LANES * 4), aligned(4), may_alias
 typedef uint16_t vh __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
 typedef int8_t vb __attribute__((vector_size(LANES), aligned(1), may_alias));
 
-/* The last three are weights in groups: 8-bit codes, 4-bit codes, and 4-bit places in a table. So is FP8 as a weight. */
-typedef enum { F32, BF16, F16, I8, I16, FP8, FP4, G8, G4, T4 } Format;
+/* B12 is compressed BF16. The last three are weights in groups: 8-bit codes, 4-bit codes, and 4-bit places in a table.
+ * So is FP8 as a weight. */
+typedef enum { F32, BF16, F16, I8, I16, B12, FP8, FP4, G8, G4, T4 } Format;
 
 INLINE int format_bytes(Format format) { return format == F32 ? 4 : format == I8 || format >= FP8 ? 1 : 2; }
 INLINE vf splat(float x) { return x - (vf){0}; }
