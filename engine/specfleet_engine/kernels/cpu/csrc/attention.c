@@ -22,7 +22,7 @@ INLINE void to_operand(float *row, int64_t count, int for_values, Format format)
 
 /* Each read also prefetches the same place in a later block, which spreads the requests evenly. */
 INLINE vu cached(const char *data, const char *later, int64_t at, Format format) {
-    __builtin_prefetch(later + at * pair_of(format) * format_bytes(format), 0, 2);
+    prefetch_kv(later + at * pair_of(format) * format_bytes(format));
     return pair_of(format) == 2 ? *(const vu *)(data + 4 * at) : (vu)load(data, at, format);
 }
 

@@ -21,6 +21,16 @@ INLINE int pair_of(Format format) {
     return 1;
 }
 
+/* Starts to read a line of the cache. Each group of rows asks again for lines that are already in the first level, which
+ * is slow on AMD's processors if the hint names the second. Those with this mix of instructions are nearly all AMD's. */
+INLINE void prefetch_kv(const char *line) {
+#if AVX512 && BF16_DOT && !defined(__AMX_BF16__)
+    __builtin_prefetch(line, 0, 3);
+#else
+    __builtin_prefetch(line, 0, 2);
+#endif
+}
+
 INLINE int64_t half_block_bytes(const LayerCache *cache) { return BLOCK * cache->head_bytes; }
 
 INLINE char *block_at(const LayerCache *cache, const int64_t *pages, int64_t head, uint32_t block) {

@@ -20,7 +20,7 @@ INLINE void score_codes(float *scores, int64_t stride, const float *queries, con
         sum[r][v] = accumulate(sum[r][v], key[v], queries[r * dim + first + (d)]);
         const int64_t start = BLOCK * code_bytes(first, format);
         for (int64_t line = 0; line < code_bytes(group, format); line += 4) {
-            __builtin_prefetch(later + start + line * BLOCK, 0, 2);
+            prefetch_kv(later + start + line * BLOCK);
             UNROLL for (int i = 0; i < 4; i++) {
                 const Codes *codes = (const Codes *)(keys + start) + line + i;
                 ADD_KEYS(format == FP4 ? *codes << 4 : *codes, line + i)
@@ -28,7 +28,7 @@ INLINE void score_codes(float *scores, int64_t stride, const float *queries, con
                 ADD_KEYS(*codes, line + i + RUN / 2)
             }
         }
-        __builtin_prefetch(later + scales, 0, 2);
+        prefetch_kv(later + scales);
         decode_scales(key, keys + scales, format);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
             vf *score = (vf *)(scores + r * stride) + v;
@@ -44,7 +44,7 @@ INLINE void mix_runs(float *mixed, vf weights[][RUN_VECTORS], const char *values
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < runs * RUN_VECTORS; v++)
         sum[r][v] = ((vf *)(mixed + r * dim))[v];
     for (int key = 0; key < keys; key++) {
-        __builtin_prefetch(later + key * code_bytes(dim, format), 0, 2);
+        prefetch_kv(later + key * code_bytes(dim, format));
         UNROLL for (int run = 0; run < runs; run++) {
             decode(value, codes_at(values + key * code_bytes(dim, format), run * RUN, format), format);
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
@@ -64,7 +64,7 @@ INLINE void mix_codes(float *mixed, const float *weights, int64_t stride, const 
     int64_t scales = BLOCK * code_bytes(dim, format);
     for (int64_t first = 0; first < dim; first += group, scales += BLOCK * scale_bytes(format)) {
         vf scale[RUN_VECTORS], scaled[MOST_ROWS][RUN_VECTORS];
-        __builtin_prefetch(later + scales, 0, 2);
+        prefetch_kv(later + scales);
         decode_scales(scale, values + scales, format);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < RUN_VECTORS; v++)
             scaled[r][v] = load(weights, r * stride + v * LANES, F32) * scale[v];
