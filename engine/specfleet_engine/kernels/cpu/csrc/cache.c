@@ -82,12 +82,25 @@ void store_kv(const Op *op, const Batch *batch, int64_t item) {
     }
 }
 
+/* Starts to read a slot's key, which is spread over its whole half of the block, and its value. */
+INLINE void prefetch_slot(const LayerCache *cache, const int64_t *pages, int64_t head, int64_t slot) {
+    char *block = block_at(cache, pages, head, slot / BLOCK);
+    for (int is_value = 0; is_value < 2; is_value++) {
+        Strip strip = strip_of(cache, block, slot, is_value);
+        for (int64_t at = 0; at < strip.count * strip.step * strip.size; at += 64) __builtin_prefetch(strip.start + at);
+    }
+}
+
 /* Copies slot `moves[2i]` to slot `moves[2i + 1]`, in order, in every layer. */
 EXPORT void specfleet_move(const LayerCache *caches, int64_t layers, const int64_t *pages, const int64_t *moves, int64_t count) {
     for (const LayerCache *cache = caches; cache < caches + layers; cache++)
         for (int64_t head = 0; head < cache->kv_heads; head++)
             for (int64_t i = 0; i < count; i++) {
                 int64_t old = moves[2 * i], new = moves[2 * i + 1];
+                if (head + 1 < cache->kv_heads) {
+                    prefetch_slot(cache, pages, head + 1, old);
+                    prefetch_slot(cache, pages, head + 1, new);
+                }
                 char *from = block_at(cache, pages, head, old / BLOCK), *to = block_at(cache, pages, head, new / BLOCK);
                 for (int is_value = 0; is_value < 2; is_value++) {
                     copy_strip(strip_of(cache, to, new, is_value), strip_of(cache, from, old, is_value));
