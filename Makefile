@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard engine/specfleet_engine/kernels/cpu/csrc/*)
+HOST := engine/specfleet_engine/host
+C_SOURCES := $(wildcard engine/specfleet_engine/kernels/cpu/csrc/* $(HOST)/csrc/*)
 PROMPTS ?= cli/specfleet_cli/bench/prompts.jsonl
 # One worker more than two cores, since the cluster tests mostly wait.
 WORKERS ?= 3
@@ -38,10 +39,14 @@ bench: install  ## our server beside vLLM, llama.cpp and transformers; BENCH_ARG
 
 gpu-check: export PYTHONPATH := api:engine:plugin:.$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export TRITON_INTERPRET := 0
-gpu-check:  ## the cuda back end's tests and timings, with the host's own torch, triton, transformers and pytest
+gpu-check: $(HOST)/libhost.abi3.so  ## the cuda back end's tests and timings, with the host's own torch, triton, transformers and pytest
 	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU" or 0)'
 	$(PYTHON) -m pytest -q -W "ignore:Unknown config option" tests/engine/kernels/cuda --ignore tests/engine/kernels/cuda/test_without_a_gpu.py; \
 		tests=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tests
+
+# An install builds this too, but `make gpu-check` installs nothing.
+$(HOST)/libhost.abi3.so: $(wildcard $(HOST)/csrc/*)
+	$(CC) -O2 -std=gnu11 -shared -fPIC -o $@ $(filter %.c,$^) -lm
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -67,7 +72,7 @@ $(VENV)/.created:
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.created pyproject.toml setup.py constraints.txt $(KERNELS)
+$(VENV)/.installed: $(VENV)/.created pyproject.toml setup.py constraints.txt $(C_SOURCES)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[all]"
 	touch $@
 

@@ -1,4 +1,4 @@
-"""Builds the CPU kernels, once for each instruction set. They use neither Python's ABI nor torch's."""
+"""Builds the host library, and the CPU kernels once for each instruction set. None uses Python's ABI or torch's."""
 
 import platform
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("engine/specfleet_engine/kernels/cpu/csrc")
 FLAGS = ["-O3", "-std=gnu11", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -32,19 +31,24 @@ class BuildVariants(build_ext):
             self.build_temp = shared
 
 
+def library(package: str, name: str, flags: list[str]) -> Extension:
+    sources = Path("engine", *package.split("."), "csrc")
+    return Extension(
+        f"{package}.lib{name}",
+        sources=sorted(map(str, sources.glob("*.c"))),
+        depends=sorted(map(str, sources.glob("*.h"))),
+        extra_compile_args=[*FLAGS, *flags],
+        extra_link_args=["-pthread"],
+        libraries=["m"],
+        py_limited_api=True,
+        optional=True,  # the operator installs without a compiler, and only the engine needs these
+    )
+
+
 setup(
     cmdclass={"build_ext": BuildVariants},
     ext_modules=[
-        Extension(
-            f"specfleet_engine.kernels.cpu.lib{name}",
-            sources=sorted(map(str, SOURCES.glob("*.c"))),
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
-            extra_compile_args=[*FLAGS, *flags],
-            extra_link_args=["-pthread"],
-            libraries=["m"],
-            py_limited_api=True,
-            optional=True,  # the operator installs without a compiler; the engine then warns and uses plain PyTorch
-        )
-        for name, flags in VARIANTS.items()
+        library("specfleet_engine.host", "host", []),
+        *(library("specfleet_engine.kernels.cpu", name, flags) for name, flags in VARIANTS.items()),
     ],
 )

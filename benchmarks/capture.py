@@ -28,7 +28,7 @@ from specfleet_api import metrics
 from specfleet_cli.bench.errors import BenchError
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import GREEDY
+from specfleet_engine.kernels.forward_batch import GREEDY, pack_sampling
 from specfleet_engine.sampling.top_tokens import TOP_TOKENS, TopTokens
 from specfleet_store.recorder import Recorder
 from specfleet_store.samples import Origin, Sample
@@ -56,8 +56,8 @@ def cpu_cost(vocabulary: int, folder: Path) -> CpuCost:
     """Times capture's own work on one thread, as the least of many runs."""
     kernels = CpuKernels(usable_variants()[-1], threads=1)
     logits = 3 * torch.randn(_REPLY_TOKENS, -(-vocabulary // 64) * 64)  # the sampler reads whole vectors
-    sampling = [GREEDY] * _REPLY_TOKENS
-    rows = kernels.sample(logits, sampling, vocabulary, TOP_TOKENS)
+    sampling = pack_sampling([GREEDY] * _REPLY_TOKENS)
+    rows = kernels.sample(logits, sampling, vocabulary, TOP_TOKENS)().rows()
     reply = [row.tokens[0] for row in rows]
     recorder = Recorder(str(folder), Origin("", {}), ratio=1, retention_s=3600, max_bytes=1 << 30)
 

@@ -20,7 +20,7 @@ from benchmarks.shapes import RandomWeights, save_shape
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
@@ -57,10 +57,11 @@ def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, seq_slice: SequenceS
     kernels.write_page(cache, 0, torch.randn(cache.page_shape).bfloat16())
     memory[1:] = memory[0]
     run = kernels.compile(model, cache, len(seq_slice.tokens))
+    forward_batch = ForwardBatch.of([seq_slice])
 
     def seconds() -> float:
         started = time.perf_counter()
-        run([seq_slice])
+        run(forward_batch)
         return time.perf_counter() - started
 
     seconds()

@@ -19,7 +19,7 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.loader.source import quantise
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
@@ -41,17 +41,19 @@ def specfleet_perplexity(folder: Path, chunks: torch.Tensor, kind: Quantization)
     sampling_metadata = [GREEDY] * (CHUNK_TOKENS // 2)
     for chunk in chunks:
         logits = run(
-            [
-                SequenceSlice(
-                    [0],
-                    0,
-                    tokens=chunk.tolist(),
-                    positions=[*range(CHUNK_TOKENS)],
-                    context_len=CHUNK_TOKENS,
-                    masks=[],
-                    sampling_metadata=sampling_metadata,
-                )
-            ]
+            ForwardBatch.of(
+                [
+                    SequenceSlice(
+                        [0],
+                        0,
+                        tokens=chunk.tolist(),
+                        positions=[*range(CHUNK_TOKENS)],
+                        context_len=CHUNK_TOKENS,
+                        masks=[],
+                        sampling_metadata=sampling_metadata,
+                    )
+                ]
+            )
         )
         losses.append(functional.cross_entropy(logits[:-1, : config.vocabulary], chunk[CHUNK_TOKENS // 2 + 1 :]).item())
     return math.exp(sum(losses) / len(losses))

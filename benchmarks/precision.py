@@ -13,7 +13,7 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.util import host
@@ -44,7 +44,7 @@ def specfleet_logits(folder: Path, tokens: list[int], build: str) -> torch.Tenso
         masks=[],
         sampling_metadata=[GREEDY] * count,
     )
-    return run([seq_slice])[:, : config.vocabulary].clone()
+    return run(ForwardBatch.of([seq_slice]))[:, : config.vocabulary].clone()
 
 
 def main() -> None:

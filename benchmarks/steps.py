@@ -21,7 +21,7 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.core.build import load_engine
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.executor.model_runner import ModelRunner
-from specfleet_engine.kernels.forward_batch import SamplingMetadata, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 
 SIZES = (1, 4, 8, 12, 16, 24, 32, 64)
 CONTEXT_TOKENS = 128
@@ -79,10 +79,11 @@ def pass_ms(runner: ModelRunner, size: int) -> float:
     end = CONTEXT_TOKENS + size
     pages = [*range(end // runner.page_tokens + 1)]
     positions = [*range(CONTEXT_TOKENS, end)]
-    started = time.perf_counter()
-    runner.logits(
-        [SequenceSlice(pages, CONTEXT_TOKENS, positions, positions, end, [], [SamplingMetadata(0, 1, 0, 0)] * size)]
+    forward_batch = ForwardBatch.of(
+        [SequenceSlice(pages, CONTEXT_TOKENS, positions, positions, end, [], [GREEDY] * size)]
     )
+    started = time.perf_counter()
+    runner.logits(forward_batch)
     return 1e3 * (time.perf_counter() - started)
 
 

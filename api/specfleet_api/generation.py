@@ -233,7 +233,7 @@ class Resolved:
     """All that end the reply: the request's `stop_token_ids`, and the model's own unless it has `ignore_eos`."""
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # A frozen one takes five times as long to make, and a step makes one for each request.
 class Chunk:
     """What one step added to a reply. `text` may lag `token_ids`, inside a character or a possible stop string."""
 

@@ -29,6 +29,8 @@ class Policy:
     """In fallback, try the draft now and then, so that its acceptance is still measured."""
     lookup: bool = True
     """In adaptive mode, also draft by n-gram lookup in earlier text. It goes on in fallback."""
+    time_per_output_token_s: float = 0
+    """In adaptive mode, the objective past which no request's drafts may push another. 0 means that there is none."""
 
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, int) or not 0 <= self.k <= K_LIMIT:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,7 +29,10 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
     from benchmarks.gpu import attention, steps
     from benchmarks.gpu.attention import Case
     from benchmarks.gpu.timing import Bench
+    from benchmarks.host import steps as host_steps
+    from benchmarks.host.rig import Rig
     from benchmarks.shapes import save_shape
+    from specfleet_api.generation import Sampling
     from specfleet_engine.models.hf_config import read_config
 
     if not dry and not torch.cuda.is_available():
@@ -38,8 +42,6 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
     print(f"{name}; torch {torch.__version__}, triton {triton.__version__}; {bench.bytes_per_s / 1e9:,.0f} GB/s")
     names = ["tiny"] if dry else ["8B", "1B"]
     configs = {name: read_config(save_shape(folder / name, name)) for name in names}
-    target = folder / names[0]
-    draft = folder / names[-1]
     config = configs[names[0]]
     short_context = 20 if dry else 1000
     long_context = 40 if dry else 8000
@@ -62,9 +64,17 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
         ]
         steps.passes(bench, configs, cases)
     if "engine" in sections:
-        engine = steps.load(bench, target, draft)
-        steps.plain_steps(bench, engine, config, [short_context, long_context])
-        steps.speculation(bench, engine, loads=[1] if dry else [1, 4, 16, 64], tokens=3 if dry else 128)
+        if dry:
+            rig = Rig.modelled(folder, prompt_tokens=short_context, reply_tokens=8, kv_size="64Mi")
+        else:
+            rig = Rig.on_gpu(folder, prompt_tokens=short_context, reply_tokens=400)
+        steps.plain_steps(bench, rig.engine, config, [short_context, long_context])
+        rig.warm_up()
+        timer = host_steps.PhaseTimer(rig)
+        host_steps.report(rig, [1, 2] if dry else [1, 32, 128, 256], "with a draft that shares the noise", timer)
+        greedy = replace(rig, sampling=Sampling(0, max_tokens=8 if dry else 128))
+        host_steps.report(greedy, [1] if dry else [1, 32], "with a draft that is never right", timer)
+        steps.divergence(rig, requests=2 if dry else 8, tokens=3 if dry else 32)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import attention
 from specfleet_engine.kernels.cuda.layout import GraphShape, Tiling, encode_batch
 from specfleet_engine.kernels.cuda.pages import PageViews
-from specfleet_engine.kernels.forward_batch import SequenceSlice
+from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.config import ModelConfig
 
@@ -79,7 +79,7 @@ def time_paged_attention(bench: Bench, pages: PageViews, case: Case, tiling: Til
     shape = GraphShape(
         case.sequences * case.rows, tiling or attention.choose_tiling(attention.tilings(device_info, cache), case.rows)
     )
-    metadata = torch.tensor(encode_batch(batch, shape, BLOCK_TOKENS), device=device_info.device)
+    metadata = torch.tensor(encode_batch(ForwardBatch.of(batch), shape, BLOCK_TOKENS), device=device_info.device)
     queries = device_info.empty(shape.rows, cache.heads * cache.head_dim, dtype=cache.dtype).normal_()
 
     def work() -> None:

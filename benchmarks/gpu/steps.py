@@ -1,37 +1,28 @@
 """Times forward passes and whole engine steps on the wall clock, with Python's overhead and the read of the tokens."""
 
 import random
-import statistics
-import time
 from functools import partial
 from itertools import count
-from pathlib import Path
+from os.path import commonprefix
 
 import torch
 
 from benchmarks.gpu.attention import Case
 from benchmarks.gpu.timing import Bench, heading, show, wall_s
+from benchmarks.host.rig import PLAIN, Rig
 from benchmarks.shapes import RandomWeights
 from specfleet_api.generation import Request, Sampling
 from specfleet_api.policy import Mode, Policy
-from specfleet_api.settings import Backend, Device, Dtype, EngineSettings
-from specfleet_engine.core.build import load_engine
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.cuda.backend import CudaKernels
-from specfleet_engine.kernels.forward_batch import GREEDY
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.llama import Llama
 
-PLAIN = Policy(Mode.DISABLED, 0)
 FIXED = Policy(Mode.FIXED, 4)
-ADAPTIVE = Policy(Mode.ADAPTIVE, 16, lookup=False)
-_LOGIT_STD = 0.3
-"""The standard deviation of the random models' logits."""
-_DRAFT_TEMPERATURES = {"good": 1.0, "useless": 0.05}
-"""Two random models agree only through the noise that they share. So the temperature sets the draft's acceptance."""
-_REQUEST_IDS = map(str, count())
+_REQUEST_IDS = map("step-{}".format, count())
 
 
 def passes(bench: Bench, configs: dict[str, ModelConfig], cases: list[Case]) -> None:
@@ -72,20 +63,12 @@ def _time_passes(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case
         runs.append(
             partial(
                 runner.run,
-                [seq_slice._replace(tokens=tokens(), sampling_metadata=sampling_metadata) for seq_slice in slices],
+                ForwardBatch.of(
+                    [each._replace(tokens=tokens(), sampling_metadata=sampling_metadata) for each in slices]
+                ),
             )
         )
     return [wall_s(run, 1 if bench.dry else 15) for run in runs]
-
-
-def load(bench: Bench, target: Path, draft: Path) -> Engine:
-    small = {"max_tokens": 16, "kv_size": "1Mi"} if bench.dry else {}
-    dtype = Dtype(str(bench.dtype).removeprefix("torch."))
-    device = bench.device_info.device
-    settings = EngineSettings(
-        str(target), draft=str(draft), dtype=dtype, device=Device(device.type), backend=Backend.CUDA, **small
-    )  # type: ignore[arg-type]
-    return load_engine(settings, lambda _, dtype: RandomWeights(dtype, device, _LOGIT_STD))
 
 
 def submit(engine: Engine, prompt_tokens: int, sampling: Sampling) -> str:
@@ -109,36 +92,31 @@ def plain_steps(bench: Bench, engine: Engine, config: ModelConfig, contexts: lis
         show(f"{context:,}", name, f"{1e3 * seconds:.2f}", bench.bandwidth_share(size_bytes, seconds))
 
 
-def speculation(bench: Bench, engine: Engine, loads: list[int], tokens: int) -> None:
-    """Prints speculation's speedup at each number of requests. `tokens` is the length of each prompt and reply."""
-    columns = ("Draft", "Acceptance", "Requests", "Plain, tokens/s", "Fixed K = 4", "Adaptive", "Range")
-    heading("Speculation with synthetic acceptance, against plain decoding", *columns)
-    for draft, temperature in _DRAFT_TEMPERATURES.items():
-        sampling = Sampling(temperature, max_tokens=tokens)
-        for _ in range(0 if bench.dry else 2):  # calibration starts from real models' confidence
-            _serve(engine, ADAPTIVE, 4, sampling)
-        for requests in loads:
-            hits = engine.stats.hits
-            trials = engine.stats.trials
-            rounds = [
-                [_serve(engine, policy, requests, sampling) for policy in (PLAIN, FIXED, ADAPTIVE)]
-                for _ in range(1 if bench.dry else 3)
-            ]
-            fixed, adaptive = ([times[0] / times[index] for times in rounds] for index in (1, 2))
-            show(
-                *(draft, f"{(engine.stats.hits - hits) / (engine.stats.trials - trials):.2f}", requests),
-                f"{requests * tokens / statistics.median(times[0] for times in rounds):,.0f}",
-                *(f"{statistics.median(ratios):.2f}x" for ratios in (fixed, adaptive)),
-                f"{min(adaptive):.2f} to {max(adaptive):.2f}",
-            )
+def divergence(rig: Rig, requests: int, tokens: int) -> None:
+    """Prints how often rounding changes a greedy reply. Random weights have more near ties than trained ones."""
+    prompts = rig.prompts(requests)
 
+    def replies(policy: Policy, batch_size: int) -> list[list[int]]:
+        rig.engine.set_policy(policy)
+        salt = next(_REQUEST_IDS)  # so that no run takes another's KV
+        sequences = [
+            rig.engine.prepare(Request(next(_REQUEST_IDS), prompt, Sampling(0, max_tokens=tokens), cache_salt=salt))
+            for prompt in prompts
+        ]
+        for first in range(0, requests, batch_size):
+            for sequence in sequences[first : first + batch_size]:
+                rig.engine.add(sequence)
+            while rig.engine.busy:
+                rig.engine.step()
+        return [sequence.tokens[sequence.prompt_tokens :] for sequence in sequences]
 
-def _serve(engine: Engine, policy: Policy, requests: int, sampling: Sampling) -> float:
-    """Returns the seconds that a batch of requests takes from start to end."""
-    engine.set_policy(policy)
-    for _ in range(requests):
-        submit(engine, sampling.max_tokens or 1, sampling)
-    started = time.perf_counter()
-    while engine.busy:
-        engine.step()
-    return time.perf_counter() - started
+    heading(f"Greedy replies of {tokens} tokens that part from a lone, plain run's", "Run", "Replies", "Of the tokens")
+    alone = replies(PLAIN, 1)
+    for name, policy, batch_size in (
+        ("Alone again", PLAIN, 1),
+        ("Batched", PLAIN, requests),
+        ("Alone, K = 4", FIXED, 1),
+    ):
+        shared = [len(commonprefix(pair)) for pair in zip(alone, replies(policy, batch_size), strict=True)]  # noqa: RUF071
+        parted = sum(length < tokens for length in shared)
+        show(name, f"{parted} of {requests}", f"{parted / (sum(shared) + parted):.1%}")

@@ -9,6 +9,9 @@ class SteadyGoodput(GoodputTracker):
 
     speedup = 1
 
+    def rest_steps(self, planning_s, plain_step_s):
+        return 0
+
     def update_lag(self, batch, trees, outputs, propose_s):
         super().update_lag(batch, trees, outputs, 0)
 

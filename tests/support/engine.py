@@ -13,6 +13,7 @@ from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.core.build import load_engine
 from specfleet_engine.executor.cost_model import PassSize
+from tests.support.trees import split_trees
 
 torch.set_num_threads(1)  # on tiny tensors or a busy machine, threads only wait for each other
 
@@ -45,7 +46,7 @@ def watch_trees(engine):
     """A list that gains every tree that the engine verifies."""
     seen = []
     verify = engine.verifier.verify
-    engine.verifier.verify = lambda batch, trees: seen.extend(trees.values()) or verify(batch, trees)
+    engine.verifier.verify = lambda batch, trees: seen.extend(split_trees(trees)) or verify(batch, trees)
     return seen
 
 

@@ -37,6 +37,7 @@ def abort(step_thread, request_id):
 def load(*args):
     wait_at("load")
     engine = real_load(*args)
+    from specfleet_engine.kernels.forward_batch import unpack_sampling
     from tests.support.costs import assume_costs  # late, like the engine itself, so that the ports open first
 
     assume_costs(engine)
@@ -63,11 +64,11 @@ def load(*args):
         wait_at("encode")
         return real_encode(prompt)
 
-    def sample(logits, sampling_metadata, *sizes):
-        if any(each.top_k == POISON for each in sampling_metadata) and (gates / "poison").exists():
+    def sample(logits, sampling, *sizes):
+        if any(each.top_k == POISON for each in unpack_sampling(sampling)) and (gates / "poison").exists():
             prompts = [engine.tokenizer.decode(each.tokens) for each in engine.scheduler.running]
             raise RuntimeError("the draw broke") from KeyError(prompts)
-        return real_sample(logits, sampling_metadata, *sizes)
+        return real_sample(logits, sampling, *sizes)
 
     kernels = engine.runner._kernels
     engine.step = step

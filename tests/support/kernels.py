@@ -11,12 +11,12 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice, pack_sampling
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from specfleet_engine.scheduling.draft_tree import DraftTree
 from tests.support.tiny_models import VOCAB
+from tests.support.trees import Tree
 
 BUILDS = usable_variants()
 BACKENDS = ["reference", *BUILDS]
@@ -36,6 +36,11 @@ def full_only(*values):
 
 def kernels_for(backend):
     return ReferenceKernels(torch.device("cpu")) if backend == "reference" else CpuKernels(backend, threads=3)
+
+
+def sample(kernels, logits, sampling_metadata, vocabulary, width):
+    """Each row's `TopK`."""
+    return kernels.sample(logits, pack_sampling(sampling_metadata), vocabulary, width)().rows()
 
 
 @dataclass
@@ -70,7 +75,7 @@ class Rig:
         self.other_pages = pages[16:]
 
     def logits(self, *slices):
-        return self._logits(list(slices))[:, : self.vocabulary].float().clone()
+        return self._logits(ForwardBatch.of(slices))[:, : self.vocabulary].float().clone()
 
     def line(self, tokens, start=0, pages=None):
         """A slice of plain context tokens, each of which gets logits."""
@@ -104,10 +109,10 @@ def some_tokens(count, seed=0):
 
 
 def random_tree(root, nodes):
-    tree = DraftTree(root)
+    tree = Tree(root)
     rng = random.Random(nodes)
     while tree.num_drafts < nodes:
-        tree.add(rng.randrange(max(0, tree.num_drafts - 5), tree.num_drafts + 1), rng.randrange(VOCAB), 0.5)
+        tree.add(rng.randrange(max(0, tree.num_drafts - 5), tree.num_drafts + 1), rng.randrange(VOCAB))
     return tree
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specfleet_api.settings import KvDtype
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_formats import HeadFormat
 
@@ -48,7 +48,7 @@ class AttentionModel:
         self.tables = tables.to(dtype)
         self._rows = self.tables.flatten(2).to(device)
         self._identity = kernels.pack(torch.eye(heads * dim, dtype=dtype), int8=False)
-        self.run = kernels.compile(self._forward, self.cache, 128)
+        self.program = kernels.compile(self._forward, self.cache, 128)
         self.free = random.Random(0).sample(range(pages), pages)
 
     def _forward(self, ops):
@@ -83,6 +83,9 @@ class AttentionModel:
 
     def read(self, pages):
         return torch.cat([self.kernels.read_page(self.cache, page) for page in pages]).cpu()
+
+    def run(self, slices):
+        return self.program(ForwardBatch.of(slices))
 
     def dense(self, context, seq_slice):
         """The last layer's output, and each token's mean weights. `context` is the tokens in the earlier slots."""
@@ -144,7 +147,7 @@ class KvChecks:
         # Alone, the first seq_slice has its keys split among blocks on a GPU.
         for slices, attention_scores in ((slice(4), expected), (slice(1), expected[:1]), (slice(1, 2), [])):
             assert worst_row_error(model.run(batch[slices]), torch.cat(outputs[slices])) < 2e-5
-            for scores, wanted in zip(model.run.attention_scores, attention_scores, strict=True):
+            for scores, wanted in zip(model.program.attention_scores, attention_scores, strict=True):
                 assert scores.dtype == "float32" and worst_row_error(scores, wanted) < 2e-5
 
     @pytest.mark.parametrize("kind", KvDtype)

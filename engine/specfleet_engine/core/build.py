@@ -13,14 +13,17 @@ from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.core.input_processor import InputProcessor
+from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.executor.mirror import mirror_tier, mirrored
 from specfleet_engine.executor.model_runner import ModelRunner
+from specfleet_engine.host.library import host
 from specfleet_engine.kernels.interface import ModelBackend
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.kv.pool import PagePool
+from specfleet_engine.loader.backend_selection import MakeKernels, choose_kernels
 from specfleet_engine.loader.rank import LoadedRank, load_rank
 from specfleet_engine.loader.source import memory_errors
 from specfleet_engine.scheduling.compaction import KvBudget
@@ -41,21 +44,29 @@ def load_engine(
     *,
     return_attention_scores: bool = False,
     leader: Leader | None = None,
+    make_kernels: MakeKernels = choose_kernels,
     clock: Callable[[], float] = time.perf_counter,
     host_timer: Callable[[], float] = time.thread_time,
 ) -> Engine:
     """Loads the models, and assembles an engine around them.
 
-    `read` opens a model's weights. `return_attention_scores` prepares for eviction by attention, even if the settings
-    ask for none. `clock` times the steps, and `host_timer` each caller's grammars and log probabilities. With tensor
-    parallelism and no `leader`, this starts the other ranks, which end when the engine is garbage collected.
+    `read` opens a model's weights, and `make_kernels` gives the back end. `return_attention_scores` prepares for
+    eviction by attention, even if the settings ask for none. `clock` times the steps, and `host_timer` each caller's
+    grammars and log probabilities. With tensor parallelism and no `leader`, this starts the other ranks, which end
+    when the engine is garbage collected.
     """
-    if settings.tensor_parallel > 1 and (read is not Weights or return_attention_scores):
+    host()  # It raises if it is missing, before the models are loaded.
+    if settings.tensor_parallel > 1 and (read, make_kernels, return_attention_scores) != (
+        Weights,
+        choose_kernels,
+        False,
+    ):
         raise ValueError(
-            "the other ranks load from the settings alone, so they cannot follow `read` or `return_attention_scores`"
+            "the other ranks load from the settings alone,"
+            " so they cannot follow `read`, `make_kernels` or `return_attention_scores`"
         )
     if settings.tensor_parallel == 1 or leader:
-        rank = load_rank(settings, read, return_attention_scores, leader)
+        rank = load_rank(settings, read, return_attention_scores, leader, make_kernels=make_kernels)
         return _assemble(settings, rank, leader, clock=clock, host_timer=host_timer)
     leader = Leader(settings)
     try:
@@ -94,6 +105,7 @@ def _assemble(
     places = min(settings.max_sequences, target.max_tokens)
     policy = FairPolicy(places=places, pages=pool.pages, timer=host_timer, clock=clock)
     speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock)
+    overlap = Overlap(rank.kernels.asynchronous)
     engine = Engine(
         info=rank.info,
         tokenizer=rank.tokenizer,
@@ -101,8 +113,9 @@ def _assemble(
         pool=pool,
         scheduler=Scheduler(pool, target, policy, stats=rank.stats, errors=errors, clock=clock),
         speculator=speculator,
-        verifier=Verifier(target, hidden_states, cheap_top_k=rank.kernels.cheap_top_k),
+        verifier=Verifier(target, hidden_states, overlap, cheap_top_k=rank.kernels.cheap_top_k),
         metrics=StepMetrics(rank.stats, pool, speculator, target.costs),
+        overlap=overlap,
         draft_loader=None if rank.head else DraftLoader(settings, rank, pool, first=draft, leader=leader),
     )
     if settings.eviction:

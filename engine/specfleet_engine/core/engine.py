@@ -1,8 +1,12 @@
 """The engine and its step. Start reading here."""
 
+from functools import partial
+
 from specfleet_api.generation import Chunk, ModelInfo, Request
 from specfleet_api.policy import Policy
 from specfleet_engine.core.input_processor import InputProcessor
+from specfleet_engine.core.output_processor import OutputProcessor
+from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
 from specfleet_engine.kv.pool import PageKind, PagePool, PageTable
@@ -32,6 +36,7 @@ class Engine:
         speculator: Speculator,
         verifier: Verifier,
         metrics: StepMetrics,
+        overlap: Overlap,
         draft_loader: DraftLoader | None,
     ) -> None:
         self.info = info
@@ -44,12 +49,17 @@ class Engine:
         """The target model's runner."""
         self.metrics = metrics
         self.stats = metrics.stats
+        self.overlap = overlap
+        self.output_processor = OutputProcessor(overlap, scheduler.errors)
         self.draft_loader = draft_loader
         """None if this engine's draft cannot be swapped."""
         self._input_processor = input_processor
 
     def step(self) -> list[Chunk]:
-        """Runs the target once over a batch, and returns the new tokens of each request that made any."""
+        """Runs the target once over a batch, and returns the chunks that are ready.
+
+        On a GPU, a step's tokens are turned into chunks during the next step's pass, unless they end their reply.
+        """
         if not self.busy:
             return []
         batch = self.scheduler.schedule(defer=self.speculator.choose_deferred)
@@ -58,9 +68,12 @@ class Engine:
         result = self.verifier.verify(batch, trees)
         outputs = self.scheduler.commit(batch, result)
         timing = self.speculator.update(batch, result, outputs)
-        self.scheduler.free_pages()
-        self.metrics.record(result, outputs, timing)
-        return list(outputs.values())
+        self.scheduler.free_pages(outputs)
+        self.output_processor.add(result, outputs)
+        self.overlap.defer(partial(self.metrics.record, result, outputs, timing))
+        if not self.busy:
+            self.overlap.run()
+        return self.output_processor.take()
 
     @property
     def busy(self) -> bool:
@@ -77,6 +90,7 @@ class Engine:
         """Drops a request, if it has not finished."""
         sequence = self.scheduler.sequences.get(request_id)
         if sequence:
+            self.output_processor.discard(request_id)
             self.scheduler.remove(sequence)
             self.speculator.forget(sequence)
             self.metrics.update_gauges()

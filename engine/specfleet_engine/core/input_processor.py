@@ -87,7 +87,8 @@ class InputProcessor:
         # Cached pages hold no logits, so a prompt that is scored bypasses the prefix cache.
         table.salt = encoded.salt if self._prefix_caching and not scores_prompt else None
 
-        if sequence.extend(self._tokenizer.check_ids(request.generated, "generated")).finish_reason:
+        sequence.extend(self._tokenizer.check_ids(request.generated, "generated"))
+        if sequence.take_chunk().finish_reason:  # the client has had that chunk
             raise InvalidRequest("generated", "generated already ends the request, so nothing is left to resume")
         return sequence
 

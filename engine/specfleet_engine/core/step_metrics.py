@@ -1,6 +1,7 @@
 """Counts what each step did. Nothing that is computed here steers the engine."""
 
-from specfleet_api.generation import Chunk
+import numpy as np
+
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.scheduling.batch import StepOutputs, VerifyResult
@@ -26,9 +27,11 @@ class StepMetrics:
 
     def record(self, result: VerifyResult, outputs: StepOutputs, timing: DecodeTiming | None) -> None:
         """Counts one step. Only a step without prefill has a `timing`."""
-        for sequence, chunk in outputs.items():
-            self._count_tokens(sequence, chunk)
-            self._count_drafts(result.trees[sequence].num_drafts, len(result.paths[sequence].nodes) - 1)
+        self.stats.generation_tokens += int(outputs.emitted.sum())
+        for sequence in outputs.started:
+            self._count_prompt(sequence)
+        if result.trees.num_drafts:
+            self._count_drafts(result)
         if timing:
             self.stats.decode_seconds += timing.step_s
             self.stats.plain_seconds += timing.plain_step_s * timing.tokens_per_sequence
@@ -42,23 +45,18 @@ class StepMetrics:
         if self._speculator.draft_costs is None:
             self.stats.level_cost = None
 
-    def _count_tokens(self, sequence: Sequence, chunk: Chunk) -> None:
-        self.stats.generation_tokens += len(chunk.token_ids)
-        is_first_output = chunk.completion_tokens == len(chunk.token_ids)
-        if is_first_output:
-            self.stats.prompt_tokens += sequence.prompt_tokens
-            if sequence.kv.salt is not None:
-                self.stats.prefix_queries += sequence.prompt_tokens
-                self.stats.prefix_hits += sequence.cached_tokens
+    def _count_prompt(self, sequence: Sequence) -> None:
+        self.stats.prompt_tokens += sequence.prompt_tokens
+        if sequence.kv.salt is not None:
+            self.stats.prefix_queries += sequence.prompt_tokens
+            self.stats.prefix_hits += sequence.cached_tokens
 
-    def _count_drafts(self, drafted: int, accepted: int) -> None:
-        if not drafted:
-            return
-        self.stats.drafts += 1
-        self.stats.draft_tokens += drafted
-        self.stats.accepted_tokens += accepted
-        for position in range(accepted):
-            self.stats.accepted_per_position[position] += 1
+    def _count_drafts(self, result: VerifyResult) -> None:
+        self.stats.drafts += int(np.count_nonzero(result.trees.sizes > 1))
+        self.stats.draft_tokens += result.trees.num_drafts
+        for position, count in enumerate(np.bincount(result.trees.depths[result.paths.rows])[1:].tolist()):
+            self.stats.accepted_tokens += count
+            self.stats.accepted_per_position[position] += count
 
     def _update_level_cost(self, plain_pass: PassSize) -> None:
         """Smooths what one more draft token for each sequence adds to a step. The operator chooses K from it.

@@ -1,14 +1,18 @@
 """Verification: the target model's one forward pass in a step."""
 
-from functools import partial
-
+import numpy as np
 import torch
 
-from specfleet_engine.executor.model_runner import LogitsHook, ModelRunner
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_api.generation import Logprob
+from specfleet_engine.core.overlap import Overlap
+from specfleet_engine.core.target_batch import target_batch
+from specfleet_engine.executor.model_runner import ModelRunner
+from specfleet_engine.kernels.forward_batch import Choices, ForwardBatch
+from specfleet_engine.sampling.logits_processor import LogitsEdit, edit_logits
+from specfleet_engine.sampling.logprobs import HeldLogits, LogprobRows
 from specfleet_engine.sampling.top_tokens import TOP_TOKENS
-from specfleet_engine.scheduling.batch import Batch, DraftTrees, VerifyResult
-from specfleet_engine.scheduling.draft_tree import DraftTree
+from specfleet_engine.scheduling.batch import Batch, BatchState, VerifyResult
+from specfleet_engine.scheduling.draft_trees import AcceptedPaths, DraftTrees
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.proposers.hidden_states import HiddenStates
 
@@ -24,90 +28,97 @@ class NonFiniteLogits(FloatingPointError):
 class Verifier:
     """Runs the target over the scheduled tokens and the draft trees, and finds the path that it accepts in each."""
 
-    def __init__(self, runner: ModelRunner, hidden_states: HiddenStates | None, *, cheap_top_k: bool) -> None:
+    def __init__(
+        self, runner: ModelRunner, hidden_states: HiddenStates | None, overlap: Overlap, *, cheap_top_k: bool
+    ) -> None:
         self.runner = runner
         self.hidden_states = hidden_states
         """Where the target's hidden states are saved, if the draft is a trained head that reads them."""
         self.cheap_top_k = cheap_top_k
         """Whether a sequence may have `top_tokens`. See `Kernels`."""
+        self._overlap = overlap
 
     def verify(self, batch: Batch, trees: DraftTrees) -> VerifyResult:
-        forward_batch = []
-        hooks: dict[int, LogitsHook] = {}
-        sampled_nodes = []
-        width = 1
-        for index, (sequence, count) in enumerate(batch.scheduled_tokens.items()):
-            tree = trees[sequence]
-            seq_slice = _slice(sequence, count, tree, batch.observed_tokens.get(sequence, 0))
-            forward_batch.append(seq_slice)
-            num_nodes = len(tree.tokens) if count == sequence.pending else 0  # none in the middle of a prompt
-            sampled_nodes.append(num_nodes)
-            if (sequence.logits_processor or sequence.logprobs) and seq_slice.sampling_metadata:
-                hooks[index] = partial(_process_logits, sequence, tree, num_nodes)
-            if sequence.top_tokens:
-                width = TOP_TOKENS
+        state = batch.state
+        forward_batch = target_batch(batch, trees)
+        extras = _LogitsExtras(state, trees, forward_batch)
+        choices = self.runner.run(forward_batch, extras.width, extras.process, meanwhile=self._overlap.run)
 
-        results = self.runner.run(forward_batch, width, hooks)
+        finite = choices.probabilities[:, 0] > 0
+        if not finite.all():
+            owners = forward_batch.owners[forward_batch.scored_rows()[~finite]]
+            raise NonFiniteLogits([state.sequences[owner] for owner in np.unique(owners)])
+        sampled = choices.tokens[:, 0]
+        if state.prefilling:  # a root in the middle of a prompt has no sample, and any value will do
+            sampled = np.append(sampled, 0)[extras.root_rows[trees.owners] + trees.offsets]
+        paths = trees.accept(sampled, extras.usable)
 
-        paths = {}
-        broken = []
-        for sequence, rows, num_nodes in zip(batch.scheduled_tokens, results, sampled_nodes, strict=True):
-            node_rows = rows[len(rows) - num_nodes :]
-            sampled = [top_k.tokens[0] for top_k in node_rows]
-            paths[sequence] = trees[sequence].accept(sampled, _blocked_by_grammar(sequence, trees[sequence]))
-            if sequence.top_tokens:
-                sequence.top_tokens.record(sequence.output_tokens, [node_rows[node] for node in paths[sequence].nodes])
-            if not all(top_k.probabilities[0] for top_k in rows):
-                broken.append(sequence)
-        if broken:
-            raise NonFiniteLogits(broken)
-        if self.hidden_states:
-            self.hidden_states.save(zip(paths, forward_batch, paths.values(), strict=True))
         scores = self.runner.attention_scores if batch.observed_tokens else []
-        return VerifyResult(trees, paths, dict(zip(batch.observed_tokens, scores, strict=True)))
+        logprobs = extras.record(choices, paths)
+        result = VerifyResult(trees, paths, logprobs, dict(zip(batch.observed_tokens, scores, strict=True)))
+        if self.hidden_states:
+            self.hidden_states.save(state.sequences, forward_batch, result)
+        return result
 
 
-def _slice(sequence: Sequence, count: int, tree: DraftTree, observed_tokens: int) -> SequenceSlice:
-    """A sequence's part of the pass: its next `count` known tokens, then its draft nodes."""
-    table = sequence.kv
-    first = table.num_computed_tokens
-    end = first + count
-    node_positions = [end - 1 + depth for depth in tree.depths]
-    sampling = []
-    if count == sequence.pending:
-        sampling = [sequence.sampling_metadata(position) for position in node_positions]
-    if sequence.logprobs and sequence.logprobs.needs_prompt_logits:
-        # Prompt log probabilities need every row's logits, and only a sampled row gets any.
-        sampling = [GREEDY] * (count - len(sampling)) + sampling
-    return SequenceSlice(
-        pages=table.pages,
-        start=table.computed,
-        tokens=sequence.tokens[first:end] + tree.tokens[1:],
-        positions=[*range(first, end), *node_positions[1:]],
-        context_len=table.computed + count,
-        masks=tree.attention_masks(),
-        sampling_metadata=sampling,
-        observed_tokens=observed_tokens + tree.num_drafts if observed_tokens else 0,
-    )
+class _LogitsExtras:
+    """The work on one pass's logits that only some requests ask for: edits, log probabilities and runners-up."""
 
+    def __init__(self, state: BatchState, trees: DraftTrees, forward_batch: ForwardBatch) -> None:
+        self._state = state
+        self._trees = trees
+        self._scored = forward_batch.scored
+        self.root_rows = forward_batch.scored.cumsum() - trees.sizes
+        """Where each sequence's tree begins among the logits."""
+        self.usable = state.samples[trees.owners]
+        """For each row of the trees, whether what is sampled there may be emitted."""
+        self._asking = {
+            index: sequence
+            for index, sequence in enumerate(state.sequences)
+            if sequence.logits_processor or sequence.logprobs or sequence.top_tokens
+        }
+        self.width = TOP_TOKENS if any(sequence.top_tokens for sequence in self._asking.values()) else 1
+        self.process = self._process if self._asking else None
+        self._held: HeldLogits | None = None
 
-def _process_logits(sequence: Sequence, tree: DraftTree, num_nodes: int, logits: torch.Tensor) -> None:
-    """Records log probabilities, then applies the request's logits processor.
+    def _process(self, logits: torch.Tensor) -> None:
+        """Scores the prompts that ask for it, holds the logits of the others, and then applies the edits."""
+        edits = []
+        held = []
+        edits_held = False
+        for index, sequence in self._asking.items():
+            root_row = self.root_rows.item(index)
+            size = self._trees.sizes.item(index) if self._state.samples[index] else 0
+            end_row = root_row + self._trees.sizes.item(index)
+            if sequence.logprobs and self._scored[index] > size:
+                prompt_logits = logits[end_row - self._scored.item(index) : end_row - size]
+                sequence.logprobs.read_prompt(sequence.kv.num_computed_tokens, prompt_logits)
+            if sequence.logprobs and size:
+                held.append(LogprobRows(sequence.logprobs, root_row, size))
+                edits_held |= sequence.logits_processor is not None
+            if sequence.logits_processor and size:
+                edits.append(LogitsEdit(sequence.logits_processor, root_row, self._trees.paths_to_rows(index)))
+            if sequence.grammar and size > 1:
+                # Where the grammar gives no mask, what is sampled is unconstrained.
+                for row, path in enumerate(edits[-1].paths[1:], self._trees.roots.item(index) + 1):
+                    self.usable[row] = sequence.grammar.allowed(path) is not None
+        self._held = HeldLogits(logits, held, copy=edits_held or logits.is_cpu) if held else None
+        edit_logits(logits, edits)
 
-    `logits` is [prompt rows + num_nodes, vocabulary].
-    """
-    prompt_logits, tree_logits = logits.split([len(logits) - num_nodes, num_nodes])
-    if sequence.logprobs and len(prompt_logits):
-        sequence.logprobs.read_prompt(sequence.kv.num_computed_tokens, prompt_logits)
-    if sequence.logprobs and num_nodes:
-        sequence.logprobs.hold_logits(tree_logits)
-    if sequence.logits_processor and num_nodes:
-        sequence.logits_processor.edit([tree.path_tokens(node) for node in range(num_nodes)], tree_logits)
-
-
-def _blocked_by_grammar(sequence: Sequence, tree: DraftTree) -> tuple[int, ...]:
-    """The draft nodes after which the grammar gives no mask. What was sampled there is unconstrained."""
-    grammar = sequence.grammar
-    if not grammar:
-        return ()
-    return tuple(node for node in range(1, len(tree.tokens)) if grammar.allowed(tree.path_tokens(node)) is None)
+    def record(self, choices: Choices, paths: AcceptedPaths) -> dict[Sequence, tuple[Logprob, ...]]:
+        """Keeps the runners-up along the accepted paths, and returns the paths' log probabilities."""
+        if not (self._held or self.width > 1):
+            return {}
+        all_nodes = self._trees.offsets[paths.rows].tolist()
+        all_tokens = paths.tokens.tolist()
+        bounds = [0, *paths.lengths.cumsum().tolist()]
+        scored = {}
+        for index, sequence in self._asking.items():
+            path = slice(bounds[index], bounds[index + 1])
+            if sequence.logprobs and all_nodes[path]:
+                scored[sequence] = (all_nodes[path], all_tokens[path])
+            if sequence.top_tokens:
+                rows = [self.root_rows.item(index) + node for node in all_nodes[path]]
+                top = Choices(choices.tokens[rows], choices.probabilities[rows])
+                sequence.top_tokens.record(sequence.output_tokens, top.rows())
+        return dict(zip(scored, self._held.score(list(scored.values())), strict=True)) if self._held else {}

@@ -70,10 +70,12 @@ def leader_settings(settings: EngineSettings) -> dict[str, str | None]:
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
-    """Builds no object but the tuples of a `ForwardBatch`, so that no message can run code."""
+    """Builds no object but the inputs of a pass, so that no message can run code."""
+
+    _ALLOWED = ("ForwardBatch", "BeamSearch", "unpack_arrays")
 
     def find_class(self, module: str, name: str) -> Any:
-        if module != "specfleet_engine.kernels.forward_batch" or name not in ("SequenceSlice", "SamplingMetadata"):
+        if module != "specfleet_engine.kernels.forward_batch" or name not in self._ALLOWED:
             raise pickle.UnpicklingError(f"a message may not hold {module}.{name}")
         return super().find_class(module, name)
 

@@ -14,7 +14,6 @@ from specfleet_api.policy import Mode, Policy
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.kv.eviction_policies import Positions, SlidingWindow, TokenScores
 from specfleet_engine.sampling.logits_processor import LogitsProcessor
-from specfleet_engine.scheduling.draft_tree import ROOT
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.proposer import Proposer
 from specfleet_engine.speculation.sizing import Sizer
@@ -65,8 +64,9 @@ class _TeacherForcing(LogitsProcessor):
         self._sequence = sequence
         self._text = text
         self._quality = quality
+        self.hook = self._force
 
-    def edit(self, paths: list[tuple[int, ...]], rows: torch.Tensor) -> None:
+    def _force(self, paths: list[tuple[int, ...]], rows: torch.Tensor) -> None:
         tokens = [self._text[len(self._sequence.tokens) + len(path)] for path in paths]
         each_row = torch.arange(len(rows))
         logprobs = rows.float().log_softmax(1)
@@ -83,10 +83,10 @@ class _TextProposer(Proposer):
         self._text = text
 
     def propose(self, sizer: Sizer) -> bool:
-        for sequence, tree in sizer.trees.items():
-            node = ROOT
-            for token in self._text[len(sequence.tokens) : -1][:_CHAIN_TOKENS]:
-                node = tree.add(node, token, 1)
+        for root in sizer.speculating:
+            node = root
+            for token in self._text[len(sizer.sequences[root].tokens) : -1][:_CHAIN_TOKENS]:
+                node = sizer.forest.add(node, token, 1)
         return False  # no other proposer needs another turn
 
 

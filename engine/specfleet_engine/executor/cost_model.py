@@ -1,11 +1,15 @@
 """Predicts how long a model's forward pass takes. It is timed at start, and corrected by real passes."""
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from specfleet_engine.kernels.forward_batch import ForwardBatch
+from specfleet_engine.util.arrays import Floats, Ints
 
 _TIMED_SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _COMPUTE_BOUND_RATIO = 2.5
@@ -26,11 +30,8 @@ class PassSize(NamedTuple):
 
     @classmethod
     def of(cls, forward_batch: ForwardBatch) -> "PassSize":
-        return cls(
-            tokens=sum(len(seq_slice.tokens) for seq_slice in forward_batch),
-            keys=sum(seq_slice.start for seq_slice in forward_batch),
-            pairs=sum(seq_slice.start * len(seq_slice.tokens) for seq_slice in forward_batch),
-        )
+        starts = forward_batch.starts
+        return cls(len(forward_batch.tokens), keys=int(starts.sum()), pairs=int(starts @ forward_batch.sizes))
 
 
 class CostCurve:
@@ -53,6 +54,7 @@ class CostCurve:
         self._pair_s = pair_share * seconds[-1] / sizes[-1]
         self.slowdown = 1.0
         """How much slower the machine is now than when it was timed."""
+        self._rates_by_tokens: dict[int, list[float]] = {}
         self._recent_rates: list[float] = []
         """The mean of `_learning_rates` over the passes from which `slowdown` was learnt."""
 
@@ -78,6 +80,18 @@ class CostCurve:
             matmul_s = self._seconds[index] * (1 - fraction) + self._seconds[index + 1] * fraction
         return self.slowdown * (matmul_s + self._key_s * size.keys + self._pair_s * size.pairs)
 
+    def seconds_of_each(self, tokens: Ints, pairs: Ints) -> Floats:
+        """The same for many passes, without the time for keys."""
+        matmul_s = np.interp(tokens, self.sizes, self._seconds) * np.maximum(tokens / self.sizes[-1], 1)
+        return self.slowdown * (matmul_s + self._pair_s * pairs)
+
+    def pack(self) -> bytes:
+        """The curve as host/csrc/sizing.c reads it."""
+        points = [0.0] * (2 * len(self.sizes))
+        points[::2] = self.sizes
+        points[1::2] = self._seconds
+        return array("d", [len(self.sizes), self.slowdown, self._key_s, self._pair_s, *points]).tobytes()
+
     def observe(self, size: PassSize, seconds: float) -> None:
         """Corrects the curve by a real pass.
 
@@ -87,7 +101,9 @@ class CostCurve:
         """
         ratio = min(max(seconds / self.seconds(size), 0.5), 2)
         self.slowdown *= ratio**_GLOBAL_LEARNING_RATE
-        rates = self._learning_rates(size.tokens)
+        if size.tokens not in self._rates_by_tokens:
+            self._rates_by_tokens[size.tokens] = self._learning_rates(size.tokens)
+        rates = self._rates_by_tokens[size.tokens]
         self._recent_rates = self._recent_rates or list(rates)
         for index, rate in enumerate(rates):
             novelty = rate - self._recent_rates[index]

@@ -4,7 +4,7 @@ Workers keep no state of requests. The page numbers and slots in a command mean 
 a model by its number: 0 for the target, and a new one for each draft that is loaded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +15,14 @@ from specfleet_api.settings import EngineSettings
 from specfleet_engine.distributed.collectives import Collectives
 from specfleet_engine.executor import draft_ranks
 from specfleet_engine.executor.leader import Leader
-from specfleet_engine.kernels.forward_batch import WARMUP_SAMPLING, Branch, ForwardBatch, SamplingMetadata, TopK
+from specfleet_engine.kernels.forward_batch import (
+    WARMUP_SAMPLING,
+    BeamSearch,
+    Branches,
+    Choices,
+    ForwardBatch,
+    pack_sampling,
+)
 from specfleet_engine.kernels.interface import (
     AttentionScores,
     Compiled,
@@ -28,6 +35,7 @@ from specfleet_engine.kernels.interface import (
 from specfleet_engine.kv.offload import HostTier
 from specfleet_engine.loader.draft_shards import DraftShards
 from specfleet_engine.loader.rank import LoadedRank
+from specfleet_engine.util.arrays import Ints
 
 _TARGET = 0
 
@@ -68,7 +76,7 @@ class CommandRunner:
                 if model in self._sampler_not_compiled:
                     # A worker samples only in `grow`, so it compiles the sampler here, before a request needs it.
                     self._sampler_not_compiled.remove(model)
-                    kernels.sample(logits, [WARMUP_SAMPLING] * len(logits), self._vocabulary, 2)
+                    kernels.sample(logits, pack_sampling([WARMUP_SAMPLING] * len(logits)), self._vocabulary, 2)()
             case "grow", model, *arguments if isinstance(kernels, DeviceDrafter):
                 kernels.grow(self._programs[model], *arguments)
             case "move", model, pages, moves:
@@ -133,7 +141,7 @@ class _MirroredProgram:
         self._leader.send("pass", self.model, forward_batch)
         logits = self.local(forward_batch)
         self.attention_scores = []
-        if any(seq_slice.observed_tokens for seq_slice in forward_batch):
+        if forward_batch.observed_tokens is not None:
             self._leader.send("attention_scores", self.model)
             self.attention_scores = _mean_attention_scores(self.local, self._process_group)
         return logits
@@ -148,12 +156,11 @@ class _MirroredBackend:
         self._leader = leader
         self._model = model
         self.prefill_tokens = kernels.prefill_tokens
+        self.max_scored_rows = kernels.max_scored_rows
 
-    def sample(
-        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
-    ) -> list[TopK]:
+    def sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Callable[[], Choices]:
         """Runs on the leader alone, which has every rank's logits."""
-        return self._kernels.sample(logits, sampling_metadata, vocabulary, width)
+        return self._kernels.sample(logits, sampling, vocabulary, width)
 
     def flush(self) -> None:
         self._leader.send("flush")
@@ -165,8 +172,8 @@ class _MirroredBackend:
             self._kernels.compile(forward, cache, max_tokens), self._model, self._leader, self._process_group
         )
 
-    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
-        self._leader.send("move", self._model, pages, moves)
+    def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
+        self._leader.send("move", self._model, list(pages), moves)
         self._kernels.move(cache, pages, moves)
 
 
@@ -174,9 +181,14 @@ class _MirroredDeviceDrafter(_MirroredBackend):
     """A mirrored back end that is also a `DeviceDrafter`."""
 
     def grow(
-        self, logits: Callable[[ForwardBatch], torch.Tensor], levels: list[ForwardBatch], vocabulary: int, width: int
-    ) -> list[Branch]:
+        self,
+        logits: Callable[[ForwardBatch], torch.Tensor],
+        roots: ForwardBatch,
+        search: BeamSearch,
+        vocabulary: int,
+        width: int,
+    ) -> Branches:
         """Every rank has the same logits and the same noise, so each grows the same tree without being told."""
         assert isinstance(logits, _MirroredProgram) and isinstance(self._kernels, DeviceDrafter)
-        self._leader.send("grow", logits.model, levels, vocabulary, width)
-        return self._kernels.grow(logits.local, levels, vocabulary, width)
+        self._leader.send("grow", logits.model, roots, search, vocabulary, width)
+        return self._kernels.grow(logits.local, roots, search, vocabulary, width)

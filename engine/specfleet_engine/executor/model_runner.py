@@ -1,13 +1,21 @@
 """Runs one model's forward passes, and samples from their logits."""
 
 import time
-from collections.abc import Callable, Mapping
-from itertools import islice
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.kernels.forward_batch import WARMUP_SAMPLING, Branch, ForwardBatch, TopK, dummy_batch
+from specfleet_engine.kernels.forward_batch import (
+    WARMUP_SAMPLING,
+    BeamSearch,
+    Branches,
+    Choices,
+    ForwardBatch,
+    dummy_batch,
+    pack_sampling,
+)
 from specfleet_engine.kernels.interface import AttentionScores, Compiled, DeviceDrafter, KvCache, ModelBackend
 from specfleet_engine.kv.pool import PageTable
 from specfleet_engine.models.head import Head
@@ -17,7 +25,7 @@ _ATTENTION_SLOWDOWN = 3
 """How much longer a multiplication takes in attention than in a packed matrix."""
 
 LogitsHook = Callable[[torch.Tensor], None]
-"""Is given one sequence's logits, [rows, vocabulary], before they are sampled from. It may change them in place."""
+"""Is given a pass's logits, [scored rows, vocabulary], before they are sampled from. It may change them in place."""
 
 
 class ModelRunner:
@@ -42,6 +50,8 @@ class ModelRunner:
         config = model.config
         self.max_tokens = max_tokens
         """The most tokens in one pass."""
+        self.max_scored_rows = min(max_tokens, kernels.max_scored_rows)
+        """The most of them that get logits."""
         self.prefill_tokens = kernels.prefill_tokens
         self.page_tokens = cache.page_tokens
         self.max_len = len(cache.rope)
@@ -62,7 +72,9 @@ class ModelRunner:
         self._program = program or kernels.compile(model, cache, max_tokens)
         self.logits: Callable[[ForwardBatch], torch.Tensor] = self._program
         """Runs a pass, without sampling."""
-        kernels.sample(self._forward(dummy_batch(1, page=spare_page)), [WARMUP_SAMPLING], vocabulary, 2)
+        kernels.sample(
+            self._forward(dummy_batch(1, page=spare_page)), pack_sampling([WARMUP_SAMPLING]), vocabulary, 2
+        )()
         self.costs = costs or self._measure_costs(model)
 
     @property
@@ -71,37 +83,50 @@ class ModelRunner:
         return self._program.attention_scores
 
     def run(
-        self, forward_batch: ForwardBatch, width: int = 1, hooks: Mapping[int, LogitsHook] | None = None
-    ) -> list[list[TopK]]:
-        """Runs a pass. For each sequence, returns the best `width` tokens of each sampled row.
+        self,
+        forward_batch: ForwardBatch,
+        width: int = 1,
+        hook: LogitsHook | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Choices:
+        """Runs a pass, and returns the best `width` tokens of each scored row.
 
-        `hooks` are keyed by the sequences' indexes in the batch.
+        `meanwhile` is called once all has been launched, before the wait for the device.
         """
         started = time.perf_counter()
-        rows = iter(self._sample(forward_batch, width, hooks))
+        wait = self._launch(forward_batch, width, hook)
+        size = PassSize.of(forward_batch)
         # The curve is for decoding and verifying. A prefill computes few logits, so it is cheaper by the token.
-        if all(2 * len(seq_slice.sampling_metadata) >= len(seq_slice.tokens) for seq_slice in forward_batch):
-            self.costs.observe(PassSize.of(forward_batch), time.perf_counter() - started)
-        return [list(islice(rows, len(seq_slice.sampling_metadata))) for seq_slice in forward_batch]
+        decoding = len(forward_batch.sampling) == size.tokens or (2 * forward_batch.scored >= forward_batch.sizes).all()
+        if meanwhile:
+            meanwhile()
+        choices = wait()
+        if decoding:
+            self.costs.observe(size, time.perf_counter() - started)
+        return choices
 
-    def grow(self, levels: list[ForwardBatch], width: int) -> list[Branch]:
+    def grow(self, roots: ForwardBatch, search: BeamSearch, width: int) -> Branches:
         """Drafts several levels of trees on the device, without waiting between them. See `DeviceDrafter`."""
         assert isinstance(self._kernels, DeviceDrafter)
         started = time.perf_counter()
-        branches = self._kernels.grow(self.logits, levels, self._vocabulary, width)
-        sizes = [PassSize.of(level) for level in levels]
-        mean_size = PassSize(*(sum(column) // len(levels) for column in zip(*sizes, strict=True)))
-        self.costs.observe(mean_size, (time.perf_counter() - started) / len(levels))
+        branches = self._kernels.grow(self.logits, roots, search, self._vocabulary, width)
+        levels = 1 + len(search.sequences)
+        tokens = (len(roots.tokens) + search.beam * int(search.sequences.sum())) // levels
+        sequences = (len(roots.sizes) + int(search.sequences.sum())) / levels
+        context = int(roots.starts.sum()) // len(roots.sizes)
+        mean_size = PassSize(tokens, keys=round(sequences * context), pairs=tokens * context)
+        self.costs.observe(mean_size, (time.perf_counter() - started) / levels)
         return branches
 
-    def keep(self, table: PageTable, slots: list[int]) -> None:
-        """Moves the KV of the tree nodes in `slots` into place, as the table's next computed tokens."""
-        moves = [(slot, target) for target, slot in enumerate(slots, table.computed) if slot != target]
-        if moves:
+    def keep(self, table: PageTable, offsets: list[int]) -> None:
+        """Makes these slots, counted from the end of the table's computed tokens, its next computed tokens."""
+        if offsets and offsets[-1] >= len(offsets):  # they rise, so otherwise each is in its place
+            first = table.computed
+            moves = [(first + offset, first + target) for target, offset in enumerate(offsets) if offset != target]
             self._kernels.move(self._cache, table.pages, moves)
-        table.computed += len(slots)
+        table.computed += len(offsets)
 
-    def rearrange(self, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def rearrange(self, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         """Moves KV between slots at once, and apart from any queued moves.
 
         Use it where the moves read pages that are about to be freed, or write to pages that have just been freed.
@@ -121,18 +146,14 @@ class ModelRunner:
         """The logits to sample from, [sampled rows, vocabulary or more]."""
         return self.logits(forward_batch)
 
-    def _sample(
-        self, forward_batch: ForwardBatch, width: int, hooks: Mapping[int, LogitsHook] | None = None
-    ) -> list[TopK]:
+    def _launch(self, forward_batch: ForwardBatch, width: int, hook: LogitsHook | None = None) -> Callable[[], Choices]:
         logits = self._forward(forward_batch)
-        if hooks:
-            rows_per_sequence = [len(seq_slice.sampling_metadata) for seq_slice in forward_batch]
+        if not len(forward_batch.sampling):
+            return lambda: Choices(np.empty((0, width), np.int64), np.empty((0, width)))
+        if hook:
             with torch.inference_mode():
-                parts = logits[:, : self._vocabulary].split(rows_per_sequence)
-                for index, hook in hooks.items():
-                    hook(parts[index])
-        sampling = [row for seq_slice in forward_batch for row in seq_slice.sampling_metadata]
-        return self._kernels.sample(logits, sampling, self._vocabulary, width) if sampling else []
+                hook(logits[:, : self._vocabulary])
+        return self._kernels.sample(logits, forward_batch.sampling, self._vocabulary, width)
 
     def _measure_costs(self, model: Llama | Head) -> CostCurve:
         config = model.config
@@ -145,5 +166,5 @@ class ModelRunner:
     def _time_pass(self, tokens: int) -> float:
         forward_batch = dummy_batch(tokens, self._vocabulary, self._spare_page)
         started = time.perf_counter()
-        self._sample(forward_batch, 1)
+        self._launch(forward_batch, 1)()
         return time.perf_counter() - started

@@ -1,6 +1,6 @@
 """The protocols that a back end implements. A model is written once, against `Ops`, and runs on every back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from specfleet_api.settings import KvDtype
-from specfleet_engine.kernels.forward_batch import Branch, ForwardBatch, SamplingMetadata, TopK
+from specfleet_engine.kernels.forward_batch import BeamSearch, Branches, Choices, ForwardBatch
 from specfleet_engine.kernels.kv_formats import HeadFormat
 from specfleet_engine.kernels.quantised import Weight
+from specfleet_engine.util.arrays import Ints
 
 BLOCK_TOKENS = 16
 """Every model's page holds a multiple of this many tokens."""
@@ -173,16 +174,20 @@ class ModelBackend(Protocol):
 
     prefill_tokens: int
     """The best size of a prefill chunk. A longer one would run no faster, and would delay the running requests."""
+    max_scored_rows: int
+    """The most rows of a pass that may get logits."""
 
     def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> Compiled:
         """Prepares a model for batches of up to `max_tokens` tokens."""
 
-    def sample(
-        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
-    ) -> list[TopK]:
-        """Returns each row's best `width` tokens below `vocabulary`, after noise. May overwrite the logits."""
+    def sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Callable[[], Choices]:
+        """Starts to find each row's best `width` tokens below `vocabulary`, after noise.
 
-    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+        `sampling` is as in a `ForwardBatch`. The function that it returns waits for the device, and gives the result.
+        Logits on a CPU may be overwritten.
+        """
+
+    def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         """Copies the KV of each (source, destination) slot of the page table `pages`, in order.
 
         A page may be listed twice, but no move may read what another move of the call wrote. The copies may be deferred
@@ -200,6 +205,8 @@ class Kernels(ModelBackend, Protocol):
     device: torch.device
     fast_int8: bool
     """Whether int8 weights are multiplied faster than 16-bit ones."""
+    asynchronous: bool
+    """Whether a pass runs on a device, while the host goes on."""
     cheap_top_k: bool
     """Whether `sample` finds a row's best eight tokens in about the time of one, and breaks ties as it does for one."""
 
@@ -227,11 +234,14 @@ class DeviceDrafter(Protocol):
     """A back end that drafts a whole tree on its device, so that the host waits once and not at every level."""
 
     def grow(
-        self, logits: Callable[[ForwardBatch], torch.Tensor], levels: list[ForwardBatch], vocabulary: int, width: int
-    ) -> list[Branch]:
-        """Runs one pass of the compiled model `logits` for each level, and returns every sampled row in order.
+        self,
+        logits: Callable[[ForwardBatch], torch.Tensor],
+        roots: ForwardBatch,
+        search: BeamSearch,
+        vocabulary: int,
+        width: int,
+    ) -> Branches:
+        """Runs the compiled model `logits` on the roots, which sample once for each sequence, and then on each level.
 
-        The first level samples once for each sequence. Each later level holds a prefix of those sequences, with the
-        same number of rows for each, at most `width`. The back end fills in those rows' tokens and masks as a beam
-        search: it takes the children of the previous level whose paths are likeliest.
+        The beam is at most `width`. A level's rows are the children of the previous level whose paths are likeliest.
         """

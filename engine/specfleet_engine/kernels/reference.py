@@ -1,20 +1,18 @@
 """The back end in plain PyTorch. It runs on any device, and is the oracle for the others."""
 
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 from torch.nn import functional
 
-from specfleet_engine.kernels.forward_batch import (
-    MAX_TREE_NODES,
-    ForwardBatch,
-    SamplingMetadata,
-    SequenceSlice,
-    TopK,
-    scored_rows,
-)
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, Choices, ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import AttentionScores, Forward, KvCache, Mixture, ProcessGroup
 from specfleet_engine.kernels.kv_formats import HeadFormat
 from specfleet_engine.kernels.quantised import Compact, Weight, to_compact
 from specfleet_engine.kernels.sampling import sample_rows
+from specfleet_engine.util.arrays import Ints
 
 
 def _pages(cache: KvCache) -> torch.Tensor:
@@ -28,7 +26,7 @@ def _layer(cache: KvCache, layer: int) -> torch.Tensor:
     return torch.unflatten(heads, 2, (2, cache.kv_heads, -1))
 
 
-def _locate(cache: KvCache, pages: list[int], slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _locate(cache: KvCache, pages: Sequence[int], slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The page of each slot, and its offset in that page."""
     return torch.tensor(pages, device=slots.device)[slots // cache.page_tokens], slots % cache.page_tokens
 
@@ -39,8 +37,8 @@ class _AttentionView:
     def __init__(self, seq_slice: SequenceSlice, cache: KvCache) -> None:
         slots = torch.arange(seq_slice.start + len(seq_slice.tokens), device=cache.memory.device)
         self.pages, self.offsets = _locate(cache, seq_slice.pages, slots)
-        rows = torch.tensor(list(seq_slice.rows()), device=slots.device)
-        _, positions, _, visible_len, masks = rows[:, :, None].unbind(1)  # each [tokens, 1]
+        positions, masks = torch.tensor([seq_slice.positions, seq_slice.row_masks()], device=slots.device)[:, :, None]
+        visible_len = (slots[seq_slice.start :, None] + 1).clamp_max(seq_slice.context_len)  # [tokens, 1]
         tree_index = slots - visible_len  # [tokens, slots]
         self.visible = (tree_index < 0) | ((masks >> tree_index.clamp(0, MAX_TREE_NODES)) & 1).bool()
         if cache.window:
@@ -108,7 +106,7 @@ class _ReferenceOps:
         return torch.cat(outputs)
 
     def select_logit_rows(self, x: torch.Tensor) -> torch.Tensor:
-        return x[scored_rows(self.forward_batch)]
+        return x[self.forward_batch.scored_rows().tolist()]
 
     def norm_heads(self, qkv: torch.Tensor, weights: torch.Tensor, epsilon: float) -> torch.Tensor:
         heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
@@ -162,7 +160,7 @@ class _ReferenceProgram:
         self.attention_scores: list[AttentionScores] = []
 
     def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
-        observed = any(seq_slice.observed_tokens for seq_slice in forward_batch)
+        observed = forward_batch.observed_tokens is not None
         assert self._cache.return_attention_scores or not observed, "observed tokens need return_attention_scores"
         ops = _ReferenceOps(forward_batch, self._cache)
         logits = self._forward(ops)
@@ -182,6 +180,8 @@ class ReferenceKernels:
 
     name = "reference"
     fast_int8 = False
+    max_scored_rows = sys.maxsize
+    asynchronous = False
     cheap_top_k = False
 
     def __init__(self, device: torch.device) -> None:
@@ -200,12 +200,10 @@ class ReferenceKernels:
     def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> _ReferenceProgram:
         return _ReferenceProgram(forward, cache)
 
-    def sample(
-        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
-    ) -> list[TopK]:
-        return sample_rows(logits, sampling_metadata, vocabulary, width)
+    def sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Callable[[], Choices]:
+        return partial(sample_rows, logits, sampling, vocabulary, width)
 
-    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         sources, destinations = torch.tensor(moves, dtype=torch.int64, device=self.device).view(-1, 2).T
         memory = _pages(cache)
         memory[_locate(cache, pages, destinations)] = memory[_locate(cache, pages, sources)]

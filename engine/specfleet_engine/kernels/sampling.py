@@ -11,7 +11,8 @@ import struct
 
 import torch
 
-from specfleet_engine.kernels.forward_batch import SamplingMetadata, TopK
+from specfleet_engine.kernels.forward_batch import Choices, SamplingMetadata, unpack_sampling
+from specfleet_engine.util.arrays import Ints
 
 _LOW_BITS = 0xFFFFFFFF
 
@@ -53,15 +54,10 @@ def _noisy_scores(scores: torch.Tensor, metadata: SamplingMetadata) -> torch.Ten
     return scores + metadata.temperature * gumbel(metadata.key, len(scores), scores.device)
 
 
-def sample_rows(
-    logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
-) -> list[TopK]:
+def sample_rows(logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Choices:
     """Implements `ModelBackend.sample`."""
-    scores = torch.stack(
-        [
-            _noisy_scores(row[:vocabulary].float(), metadata)
-            for row, metadata in zip(logits, sampling_metadata, strict=True)
-        ]
-    )
+    rows = zip(logits, unpack_sampling(sampling), strict=True)
+    scores = torch.stack([_noisy_scores(row[:vocabulary].float(), metadata) for row, metadata in rows])
     tokens = scores.topk(width).indices if width > 1 else scores.argmax(1, keepdim=True)
-    return list(map(TopK, tokens.tolist(), scores.softmax(1).gather(1, tokens).nan_to_num(0).tolist()))
+    probabilities = scores.softmax(1).gather(1, tokens).nan_to_num(0).double()
+    return Choices(tokens.cpu().numpy(), probabilities.cpu().numpy())

@@ -4,6 +4,7 @@ A page with a key is cached: it is read-only, and any table may share it. When t
 free, but keeps its content until it is needed for something else, least recently used first.
 """
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from enum import IntEnum, auto
@@ -235,7 +236,7 @@ class PageTable:
         """Whether the pool may empty this table to make room, as it may a draft's."""
         self.salt = salt
         """Without one, a table shares nothing."""
-        self.pages: list[int] = []
+        self.pages = array("q")
         self.computed = 0
         """How many leading slots hold the sequence's own tokens. Slots past them are scratch space for a tree."""
         self.dropped = 0
@@ -264,11 +265,14 @@ class PageTable:
 
     def grow(self, slots: int) -> bool:
         """Takes free pages to have `slots` in all. If there are too few, it takes none and returns False."""
+        if slots <= len(self.pages) * self.page_tokens:
+            return True
         missing = self.pages_short(slots)
         if missing > self.pool.free:
             return False
-        self.pages += [self.pool.take() for _ in range(missing)]
-        if self.reclaimable and self.pages:
+        for _ in range(missing):
+            self.pages.append(self.pool.take())
+        if self.reclaimable:
             self.pool.reclaimable_tables.setdefault(self)
         return True
 
@@ -277,8 +281,9 @@ class PageTable:
 
         The last page goes first, so that the cache evicts the end of a prefix before its beginning.
         """
-        self.computed = min(self.computed, slots)
-        while self.slots - self.page_tokens >= slots:
+        if self.computed > slots:
+            self.computed = slots
+        while (len(self.pages) - 1) * self.page_tokens >= slots:
             self.pool.release(self.pages.pop())
         if not self.pages:
             self.dropped = 0

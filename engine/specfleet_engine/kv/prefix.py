@@ -46,6 +46,8 @@ def attach(table: PageTable, found: CachedPages) -> None:
     for page in reversed(shared[len(table.pages) :]):
         if page is not None:
             pool.release(page)
+    if table.reclaimable and table.pages:
+        pool.reclaimable_tables.setdefault(table)
     discard_swapped(table)
     table.computed = min(found.computed, table.slots)
     table.dropped = found.dropped

@@ -6,6 +6,7 @@ from itertools import islice
 
 import torch
 
+from specfleet_engine.kernels.forward_batch import pack_sampling
 from specfleet_engine.kernels.sampling import sample_rows
 from specfleet_engine.learning.batches import packs
 from specfleet_engine.learning.examples import Example, reply_tokens
@@ -21,9 +22,9 @@ def score(draft: Draft, replies: Sequence[Sequence[Example]]) -> list[float]:
     guesses = []
     for pack in packs(examples, draft.device):
         for states in draft.states(pack, weights).split(LOGIT_ROWS):
-            rows = list(islice(sampling, len(states)))
+            rows = pack_sampling(islice(sampling, len(states)))
             drawn = sample_rows(draft.logits(states, weights), rows, draft.source.tokenizer.size, width=1)
-            guesses += [top_k.tokens[0] for top_k in drawn]
+            guesses += drawn.tokens[:, 0].tolist()
     hits = torch.tensor(guesses) == torch.tensor([token for example in examples for token in example.reply])
     return [float(part.sum()) for part in hits.split([reply_tokens(reply) for reply in replies])]
 

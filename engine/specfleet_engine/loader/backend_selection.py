@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
@@ -20,6 +21,9 @@ log = logging.getLogger(__name__)
 
 _GPU_PASS_TOKENS = 2048
 """A larger pass runs no faster, and its graphs and logits would take memory from the KV pool."""
+
+MakeKernels = Callable[[EngineSettings, torch.device, list[ModelConfig]], Kernels]
+"""Returns the back end that is to run these models."""
 
 
 def choose_device(settings: EngineSettings, local_rank: int = 0) -> torch.device:

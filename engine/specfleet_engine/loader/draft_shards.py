@@ -161,7 +161,8 @@ class DraftShards:
         if self._target_cache.memory.is_cuda:
             logits = source.config.logits
             gathered_logits = 2 * source.ranks * logits if source.ranks > 1 else 0
-            needed_bytes += torch.float32.itemsize * self._max_tokens * (logits + gathered_logits)
+            scored_rows = min(self._max_tokens, self._kernels.max_scored_rows)
+            needed_bytes += torch.float32.itemsize * scored_rows * (logits + gathered_logits)
         return needed_bytes
 
     def _free_bytes(self) -> int:

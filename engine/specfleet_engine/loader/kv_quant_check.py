@@ -5,7 +5,7 @@ import logging
 import torch
 
 from specfleet_api.settings import EngineSettings, KvDtype
-from specfleet_engine.kernels.forward_batch import GREEDY, SequenceSlice
+from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS, Kernels
 from specfleet_engine.loader.opened_models import OpenedModels
 from specfleet_engine.models.llama import Llama
@@ -56,7 +56,7 @@ def divergence(
         memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(dtype, cache_dtype, layers)).view(pages, -1)
         cache = config.cache(memory, dtype, BLOCK_TOKENS, count, kv_dtype=cache_dtype, full_layers=layers)
         program = kernels.compile(model, cache, count)
-        logprobs.append(program([seq_slice])[:, : config.vocabulary].float().log_softmax(dim=1))
+        logprobs.append(program(ForwardBatch.of([seq_slice]))[:, : config.vocabulary].float().log_softmax(dim=1))
     exact, quantised = logprobs  # [tokens, vocabulary]
     return float((exact.exp() * (exact - quantised)).sum(dim=1).mean())
 

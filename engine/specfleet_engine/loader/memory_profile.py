@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from specfleet_engine.kernels.forward_batch import GREEDY, dummy_batch
+from specfleet_engine.kernels.forward_batch import GREEDY, dummy_batch, pack_sampling
 from specfleet_engine.kernels.interface import Forward, Kernels, KvCache
 
 MARGIN_BYTES = 256 << 20
@@ -31,8 +31,8 @@ def profile_run(kernels: Kernels, passes: Iterable[LargestPass], free_before_byt
     free_bytes(device)
     torch.cuda.reset_peak_memory_stats(device)
     programs = [(kernels.compile(model, cache, tokens), tokens) for model, cache, tokens in passes]
-    for logits in (program(dummy_batch(tokens)) for program, tokens in programs):
-        kernels.sample(logits, [GREEDY] * len(logits), logits.shape[1], 1)
+    for logits in (program(dummy_batch(min(tokens, kernels.max_scored_rows))) for program, tokens in programs):
+        kernels.sample(logits, pack_sampling([GREEDY] * len(logits)), logits.shape[1], 1)()
     released_bytes = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
     peak_bytes = free_before_bytes - torch.cuda.mem_get_info(device)[0] + released_bytes
     del programs, logits

@@ -9,7 +9,7 @@ from specfleet_engine.distributed.channel import RankGroup
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader import memory_profile
-from specfleet_engine.loader.backend_selection import choose_device, choose_kernels, pass_tokens
+from specfleet_engine.loader.backend_selection import MakeKernels, choose_device, choose_kernels, pass_tokens
 from specfleet_engine.loader.draft import check_draft, fit_draft, open_draft, shard_draft
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
@@ -47,6 +47,7 @@ def open_models(
     return_attention_scores: bool,
     rank_group: RankGroup | None,
     quantization: DraftQuantization | None,
+    make_kernels: MakeKernels = choose_kernels,
 ) -> OpenedModels:
     """Downloads the models, and makes every check that needs neither weights nor a memory plan."""
     device = choose_device(settings, rank_group.local_rank if rank_group else 0)
@@ -69,7 +70,7 @@ def open_models(
     if head:
         configs.append(head.config.layer)
     with memory_errors():
-        kernels = choose_kernels(settings, device, configs)
+        kernels = make_kernels(settings, device, configs)
 
     if draft:
         fit_draft(draft, target.tokenizer, kernels, quantization=settings.draft_quantization, evicting=evicting)

@@ -18,6 +18,7 @@ from specfleet_engine.kernels.interface import Kernels, KvCache
 from specfleet_engine.kv.budget import PoolSize
 from specfleet_engine.kv.offload import HostTier
 from specfleet_engine.loader import memory_profile
+from specfleet_engine.loader.backend_selection import MakeKernels, choose_kernels
 from specfleet_engine.loader.head_source import Heads
 from specfleet_engine.loader.kv_quant_check import check_kv_formats
 from specfleet_engine.loader.memory_plan import MemoryPlan, plan_memory
@@ -58,13 +59,15 @@ def load_rank(
     return_attention_scores: bool = False,
     rank_group: RankGroup | None = None,
     quantization: DraftQuantization | None = None,
+    *,
+    make_kernels: MakeKernels = choose_kernels,
 ) -> LoadedRank:
     """Opens the models, plans their memory, and loads them. Raises `StartupError` for what cannot work.
 
     `read` opens a model's weights. `return_attention_scores` prepares for eviction by attention.
     `quantization` is given by a draft worker, whose only model takes the target's place.
     """
-    opened = open_models(settings, return_attention_scores, rank_group, quantization)
+    opened = open_models(settings, return_attention_scores, rank_group, quantization, make_kernels)
     plan = plan_memory(settings, opened)
     return _load(settings, opened, plan, read=read, rank_group=rank_group)
 

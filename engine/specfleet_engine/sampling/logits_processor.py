@@ -67,10 +67,6 @@ class LogitsProcessor:
             self._seen.push(token)
         return self.grammar.push(token) if self.grammar else None
 
-    def edit(self, paths: Paths, rows: torch.Tensor) -> None:
-        """Edits `rows`, which is [len(paths), vocabulary], in place."""
-        edit_logits(rows, [LogitsEdit(self, 0, paths)])
-
     def plan(self, edits: _BatchEdits, first_row: int, paths: Paths) -> None:
         """Adds the edits of the request's rows to those of the batch. It touches no tensor."""
         sampling = self._sampling

@@ -35,7 +35,6 @@ class Logprobs:
         self._prompt_tokens = prompt or []
         self.prompt = [Logprob(token, tokenizer.token_bytes(token), None) for token in self._prompt_tokens[:1]]
         """The prompt's log probabilities so far. The first token has none, because nothing comes before it."""
-        self._held: HeldLogits | None = None
 
     @property
     def needs_prompt_logits(self) -> bool:
@@ -52,17 +51,6 @@ class Logprobs:
         tokens = self._prompt_tokens[num_scored : num_scored + len(new_rows)]
         held = HeldLogits(new_rows, [LogprobRows(self, 0, len(new_rows))], copy=False)
         self.prompt += held.score([(range(len(tokens)), tokens)])[0]
-
-    def hold_logits(self, rows: torch.Tensor) -> None:
-        """Keeps a copy of this step's logits, [tree nodes, vocabulary], until the accepted path is known."""
-        self._held = HeldLogits(rows, [LogprobRows(self, 0, len(rows))])
-
-    def score_path(self, nodes: list[int], tokens: tuple[int, ...]) -> tuple[Logprob, ...]:
-        """Scores the `tokens` that were sampled at the accepted `nodes`, and frees the held logits."""
-        held = self._held
-        self._held = None
-        assert held is not None
-        return held.score([(nodes, tokens)])[0]
 
     def describe(self, token: int, value: float, top_ids: list[int], top_values: list[float]) -> Logprob:
         """Makes a token's `Logprob`, with as many of the alternatives as the request wants."""

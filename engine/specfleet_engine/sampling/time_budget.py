@@ -80,6 +80,8 @@ def refill(budgets: Iterable[TimeBudget], step_s: float) -> None:
     """Pays out a step's earnings. The budgets' own work earns nothing, or it would pay for more of itself."""
     earners = []
     for budget in budgets:
+        if budget.full and not budget.elapsed_s:
+            continue
         step_s -= budget.elapsed_s
         budget.elapsed_s = 0
         if not budget.full:

@@ -71,7 +71,7 @@ def compact(runner: ModelRunner, table: PageTable, kept: NDArray[np.int64]) -> b
     if not has_room:
         return False
 
-    old_pages = list(table.pages)
+    old_pages = table.pages[:]
     cached = [index for index in written if pool.key_of(old_pages[index]) and index not in shared]
     copied = [*shared, *cached][: pool.free]  # while there is room, the prefix stays in the prefix cache
     for index in copied:

@@ -83,7 +83,7 @@ class FairPolicy:
 
     def on_step(self, step_s: float) -> None:
         """`step_s` includes `fill`, which computes masks."""
-        refill((caller.host_time for caller in self._running_callers), step_s)
+        refill([caller.host_time for caller in self._running_callers], step_s)
 
     def fill(self, plan: StepPlan, admit: Admit) -> None:
         """Shares out the next step, admitting sequences while it has room for their prompts."""
@@ -93,10 +93,22 @@ class FairPolicy:
             for caller in running:
                 caller.host_time.forgive()
         max_work = plan.work.step_work * (1 if len(running) == 1 else _SHARED_DECODE_SHARE)
+        prefilling = set()
         for caller in running:
+            if len(caller.running) == 1:  # the usual case, in which there are no turns to take
+                (sequence,) = caller.running
+                if not sequence.decoding:
+                    prefilling.add(caller)
+                elif not caller.host_time.exhausted:
+                    plan.add_decode(sequence)
+                continue
             # Where `max_tokens` is small, one caller's choices would leave no token for a newcomer's prompt.
             _fill_decodes(plan, caller, max_work, max_tokens=plan.spare_tokens if alone else plan.spare_tokens // 2 + 1)
-        self._fill_prefills(plan, admit)
+            if caller.prefilling():
+                prefilling.add(caller)
+        self._fill_prefills(
+            plan, admit, [each for each in self._callers.values() if each.waiting or each in prefilling]
+        )
 
     def victim(self) -> Sequence:
         """The sequence to preempt when the running ones have outgrown the pool.
@@ -158,8 +170,7 @@ class FairPolicy:
         """The dominant share: of whichever resource is the scarcer for this holding."""
         return max(places / self.places, pages / self._pages)
 
-    def _fill_prefills(self, plan: StepPlan, admit: Admit) -> None:
-        in_line = [caller for caller in self._callers.values() if caller.waiting or caller.prefilling()]
+    def _fill_prefills(self, plan: StepPlan, admit: Admit, in_line: list[Caller]) -> None:
         in_line.sort(key=attrgetter("priority", "ticket"))
         admissions = Admissions(plan, admit, self._running_callers)
         for _, group in groupby(in_line, attrgetter("priority")):
@@ -187,5 +198,6 @@ def _fill_decodes(plan: StepPlan, caller: Caller, max_work: float, max_tokens: i
     for sequence in [sequence for sequence in caller.running if sequence.decoding][:max_tokens]:
         if work >= max_work or caller.host_time.exhausted:
             return
-        work += plan.add_decode(sequence)
+        plan.add_decode(sequence)
+        work += plan.work.decode_work(plan.work.context(sequence.kv.computed))
         caller.running[sequence] = caller.running.pop(sequence)

@@ -6,15 +6,17 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-from specfleet_api.generation import Chunk, InvalidRequest
+import numpy as np
+
+from specfleet_api.generation import InvalidRequest
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
 from specfleet_engine.kv import prefix
 from specfleet_engine.kv.pool import CachedPages, PagePool
 from specfleet_engine.scheduling.admission import Shortfall
-from specfleet_engine.scheduling.batch import Batch, DraftTrees, Proposal, StepOutputs, VerifyResult
+from specfleet_engine.scheduling.batch import Batch, Proposal, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.compaction import KvBudget
-from specfleet_engine.scheduling.draft_tree import DraftTree
+from specfleet_engine.scheduling.draft_trees import DraftTrees
 from specfleet_engine.scheduling.evictor import Evictor
 from specfleet_engine.scheduling.policy import FairPolicy
 from specfleet_engine.scheduling.sequence import Sequence
@@ -123,11 +125,15 @@ class Scheduler:
         """Chooses the next batch. Of the chosen sequences, `defer` names those that should skip this pass."""
         self._step_began = self._clock()
         self._make_room_for_running()
-        plan = StepPlan(self._work, self._runner.max_tokens, self._runner.prefill_tokens)
+        runner = self._runner
+        # If logits are scarcer than tokens, one row of them is kept for each place in the batch.
+        kept_rows = min(self.policy.places, runner.max_tokens - runner.max_scored_rows)
+        plan = StepPlan(self._work, runner.max_tokens, runner.prefill_tokens, runner.max_scored_rows - kept_rows)
         self.policy.fill(plan, admit=partial(self._admit, plan))
         self._update_gauges()
         scheduled = self._next_to_run_alone() or plan.tokens
-        spare_tokens = self._runner.max_tokens - sum(scheduled.values())
+        spare_rows = runner.max_scored_rows - len(scheduled) - plan.scored_tokens
+        spare_tokens = max(0, min(runner.max_tokens - sum(scheduled.values()), spare_rows))
         started_at = self._clock()
         # From here on, an error can be retried, so the batch is recorded before it is complete.
         self._uncommitted = Batch(scheduled, spare_tokens, deferred=(), observed_tokens={}, started_at=started_at)
@@ -143,55 +149,82 @@ class Scheduler:
 
         Drafts take only free pages, so they never cause a preemption.
         """
-        reserved: dict[Sequence, set[int]] = {}
-        for sequence, node in proposal.nodes:
-            nodes = reserved.setdefault(sequence, set())
-            if len(nodes) < MAX_TREE_NODES and sequence.kv.grow(sequence.slots + len(nodes) + 1):
-                nodes.add(node)
         if self._runner.on_gpu:
             self._pool.save_ahead(_OFFLOAD_AHEAD_PAGES)
-        trees = {}
-        for sequence in batch.scheduled_tokens:
-            if sequence in reserved:
-                trees[sequence] = proposal.trees[sequence].subtree(reserved[sequence])
-            else:
-                trees[sequence] = DraftTree(sequence.tokens[-1])
-        return trees
+        trees = DraftTrees(*proposal)
+        if not trees.num_drafts:
+            return trees
+        state = batch.state
+        slots = state.slots[trees.owners] + trees.offsets - 1
+        opening = ((slots % self._runner.page_tokens == 0) & (trees.offsets > 0)).nonzero()[0]
+        max_offsets = np.full(len(trees.sizes), MAX_TREE_NODES)
+        for row in opening[trees.ranks[opening].argsort()].tolist():
+            owner = trees.owners.item(row)
+            offset = trees.offsets.item(row)
+            if offset <= max_offsets[owner] and not state.sequences[owner].kv.grow(slots.item(row) + 1):
+                max_offsets[owner] = offset - 1
+        unplaced = trees.ranks[trees.offsets > max_offsets[trees.owners]]
+        return DraftTrees(proposal.forest, np.delete(proposal.nodes, unplaced)) if len(unplaced) else trees
 
     def commit(self, batch: Batch, result: VerifyResult) -> StepOutputs:
         """Appends the accepted tokens, keeps their KV, and frees the slots of the rejected drafts."""
         self._uncommitted = None
-        outputs: dict[Sequence, Chunk] = {}
-        for sequence, path in result.paths.items():
+        paths = result.paths
+        outputs = StepOutputs([], paths.lengths.copy(), [], [])
+        tokens = paths.tokens.tolist()
+        offsets = (result.trees.offsets[paths.rows] - 1).tolist()  # of their slots, from the end of the known tokens
+        end = 0
+        sequences = zip(
+            batch.scheduled_tokens.items(), paths.lengths.tolist(), result.trees.sizes.tolist(), strict=True
+        )
+        for index, ((sequence, count), length, tree_size) in enumerate(sequences):
+            first = end
+            end += length
+            before = len(sequence.tokens)
             try:
-                chunk = sequence.extend(path.tokens, path.nodes) if path.tokens else None
-                self._keep_accepted_kv(sequence, batch, result)
+                sequence.extend(tokens[first:end])
+                sequence.kv.computed += count
+                self._keep_accepted_kv(sequence, offsets[first + 1 : end], batch, result)
             except Exception as error:
+                outputs.emitted[index] = 0
                 self.errors.report(sequence, error)
                 continue
-            if chunk:
-                if batch.scheduled_tokens[sequence] > 1 or sequence.output_tokens == len(chunk.token_ids):
-                    self._prompts.on_prefilled(sequence)
-                    self.policy.on_prefilled(sequence)
-                outputs[sequence] = chunk
-                sequence.drafted += result.trees[sequence].num_drafts
-                sequence.accepted += len(path.nodes) - 1
+            if not length:
+                continue
+            outputs.sequences.append(sequence)
+            if tree_size > 1:
+                sequence.drafted += tree_size - 1
+                sequence.accepted += length - 1
+            if count > 1 or before == sequence.prompt_tokens:
+                self._prompts.on_prefilled(sequence)
+                self.policy.on_prefilled(sequence)
+            if sequence.first_token_at is None:
+                sequence.first_token_at = self._clock()
+                sequence.first_token_count = sequence.output_tokens
+            if before == sequence.prompt_tokens:
+                outputs.started.append(sequence)
+            if sequence.finish_reason:
+                outputs.emitted[index] = len(sequence.tokens) - before
+                outputs.finished.append(sequence)
         self.policy.on_step(self._clock() - self._step_began)
         return outputs
 
-    def free_pages(self) -> None:
+    def free_pages(self, outputs: StepOutputs) -> None:
         """Removes the finished sequences, and evicts from those that are over their KV budget.
 
         It comes after the draft has freed its trees, or an eviction might reclaim draft pages without need.
         """
-        for sequence in [sequence for sequence in self.running if sequence.finish_reason]:
+        for sequence in outputs.finished:
             self.remove(sequence)
         if self.evictor:
             self._evict(self.evictor)
 
     def _make_room_for_running(self) -> None:
         """Preempts sequences until the others have pages for their known tokens."""
-        for sequence in list(self.running):
+        page_tokens = self._runner.page_tokens
+        for sequence in [
+            each for each in self.running if len(each.tokens) - each.kv.dropped > len(each.kv.pages) * page_tokens
+        ]:
             while sequence in self.running and not self._allocate(sequence):
                 self._preempt(self.policy.victim())
 
@@ -262,16 +295,17 @@ class Scheduler:
         self._stats.preemptions += 1
         self._update_gauges()
 
-    def _keep_accepted_kv(self, sequence: Sequence, batch: Batch, result: VerifyResult) -> None:
+    def _keep_accepted_kv(self, sequence: Sequence, offsets: list[int], batch: Batch, result: VerifyResult) -> None:
         """Moves the accepted nodes' KV into place behind the known tokens, and frees the rest of the tree."""
         table = sequence.kv
-        accepted = result.paths[sequence].nodes[1:]
-        table.computed += batch.scheduled_tokens[sequence]
         if self.evictor and sequence in batch.observed_tokens:
-            self.evictor.observe(sequence, result.attention_scores[sequence], batch.observed_tokens[sequence], accepted)
-        self._runner.keep(table, [table.computed + node - 1 for node in accepted])
-        table.truncate(sequence.slots)
-        prefix.cache_pages(table, sequence.tokens)
+            nodes = [offset + 1 for offset in offsets]
+            self.evictor.observe(sequence, result.attention_scores[sequence], batch.observed_tokens[sequence], nodes)
+        if result.trees.num_drafts:
+            self._runner.keep(table, offsets)
+            table.truncate(len(sequence.tokens) - table.dropped)
+        if table.computed >= (table.num_cached_pages + 1) * table.page_tokens:
+            prefix.cache_pages(table, sequence.tokens)
 
     def _evict(self, evictor: Evictor) -> None:
         """Brings each sequence within its KV budget, preempting others if that needs pages."""

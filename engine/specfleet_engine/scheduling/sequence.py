@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from specfleet_api.cache_scope import CacheScope
-from specfleet_api.generation import Chunk, FinishReason, Request, Resolved
-from specfleet_engine.kernels.forward_batch import GREEDY, SamplingMetadata
+from specfleet_api.generation import Chunk, FinishReason, Logprob, Request, Resolved
+from specfleet_engine.kernels.forward_batch import GREEDY, SamplingMetadata, pack_sampling
 from specfleet_engine.kernels.sampling import noise_key
 from specfleet_engine.kv.pool import PageTable
 from specfleet_engine.sampling.logits_processor import LogitsProcessor
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # That module needs llguidance, which an engine may do withou
     from specfleet_engine.sampling.grammar import Grammar
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
+_KEY_BYTES = 8
 
 
 class Sequence:
@@ -66,7 +67,17 @@ class Sequence:
         self.logprobs: Logprobs | None = None
         self.top_tokens: TopTokens | None = None
         self.detokenizer = detokenizer
-        self._max_len = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))
+        self.max_len = min(max_len, len(prompt) + (self.sampling.max_tokens or max_len))
+        self.first_token_at: float | None = None
+        """When this engine made its first token, on the engine's clock."""
+        self.first_token_count = 0
+        """How long its output was then. It is above 1 for a reply that began elsewhere."""
+        unkeyed = SamplingMetadata(self.sampling.temperature, self.sampling.top_p, self.sampling.top_k, 0)
+        self.packed_sampling = pack_sampling([GREEDY if self.greedy else unkeyed]).tobytes()
+        self._detokenized_tokens = len(prompt)
+        self._chunked_tokens = len(prompt)
+        self._noise_keys = b""
+        self._first_noise_key = 0
 
     @property
     def grammar(self) -> "Grammar | None":
@@ -88,7 +99,8 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.pending == 1 and self.output_tokens > 0
+        length = len(self.tokens)
+        return length - self.kv.computed - self.kv.dropped == 1 and length > self.prompt_tokens
 
     @property
     def speculates(self) -> bool:
@@ -97,7 +109,7 @@ class Sequence:
     @property
     def max_depth(self) -> int:
         """The deepest draft that does not run past the last token that this request may have."""
-        return self._max_len - len(self.tokens) - 1
+        return self.max_len - len(self.tokens) - 1
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         """How to sample the token after the one at `position`. The target and the draft get the same noise."""
@@ -106,41 +118,61 @@ class Sequence:
         key = noise_key(self.seed, position + 1 - self.prompt_tokens, self.sampling.choice)
         return SamplingMetadata(self.sampling.temperature, self.sampling.top_p, self.sampling.top_k, key)
 
-    def extend(self, tokens: list[int], nodes: list[int] | None = None) -> Chunk:
-        """Appends tokens up to the first that finishes the request. They were sampled at these `nodes` of a tree."""
-        before = len(self.tokens)
+    def noise_keys(self, count: int) -> bytes:
+        """The keys of the next `count` output positions, each of 8 bytes. None is hashed twice."""
+        first = len(self.tokens) - self.prompt_tokens
+        keys = self._noise_keys[_KEY_BYTES * (first - self._first_noise_key) :]
+        for position in range(first + len(keys) // _KEY_BYTES, first + count):
+            keys += noise_key(self.seed, position, self.sampling.choice).to_bytes(_KEY_BYTES, "little")
+        self._noise_keys = keys
+        self._first_noise_key = first
+        return keys[: _KEY_BYTES * count]
+
+    def extend(self, tokens: list[int]) -> None:
+        """Appends tokens up to the first that finishes the request."""
+        known = self.tokens
         for token in tokens:
-            self.finish_reason = self._append(token)
-            if self.finish_reason:
-                break
-        added = tuple(self.tokens[before:])
+            known.append(token)
+            reason = None
+            if token in self.eos_token_ids or (self.sampling.stop and self._detokenize()):
+                reason = FinishReason.STOP
+            elif len(known) >= self.max_len:
+                reason = FinishReason.LENGTH
+            if self.logits_processor:
+                reason = self.logits_processor.push(token) or reason
+            if reason:
+                self.finish_reason = reason
+                return
+
+    def take_chunk(self, logprobs: tuple[Logprob, ...] = ()) -> Chunk:
+        """Returns what has been added to the reply since the last chunk."""
+        known = self.tokens
+        before = self._chunked_tokens
+        self._chunked_tokens = len(known)
+        self._detokenize()
         chunk = Chunk(
-            request_id=self.id,
-            token_ids=added,
-            text=self.detokenizer.take(last=self.finish_reason is not None),
+            self.id,
+            tuple(known[before:]),
+            self.detokenizer.take(self.finish_reason is not None),
             prompt_tokens=self.prompt_tokens,
-            completion_tokens=self.output_tokens,
+            completion_tokens=len(known) - self.prompt_tokens,
             finish_reason=self.finish_reason,
             cached_tokens=self.cached_tokens,
+            logprobs=logprobs[: len(known) - before],
             in_thought=self.in_thought,
-            resolved=self._resolved() if added and before == self.prompt_tokens else None,
         )
-        if not (self.logprobs and nodes):
-            return chunk
-        prompt_logprobs = tuple(self.logprobs.prompt) if before == self.prompt_tokens else ()
-        return replace(chunk, logprobs=self.logprobs.score_path(nodes, added), prompt_logprobs=prompt_logprobs)
+        return self._as_first(chunk) if before == self.prompt_tokens < len(known) else chunk
 
-    def _resolved(self) -> Resolved:
-        return Resolved(tuple(self.tokens[: self.prompt_tokens]), self.sampling, self.eos_token_ids)
+    def _detokenize(self) -> bool:
+        """Gives the detokenizer the tokens that it lacks. Returns whether it has found a stop string."""
+        while self._detokenized_tokens < len(self.tokens):
+            token = self.tokens[self._detokenized_tokens]
+            self._detokenized_tokens += 1
+            if token not in self.eos_token_ids:
+                self.detokenizer.push(token, self._detokenized_tokens - self.prompt_tokens > self.sampling.min_tokens)
+        return self.detokenizer.stopped
 
-    def _append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
-        is_eos = token in self.eos_token_ids
-        if not is_eos:
-            self.detokenizer.push(token, may_stop=self.output_tokens > self.sampling.min_tokens)
-        grammar_finish = self.logits_processor.push(token) if self.logits_processor else None
-        if grammar_finish:
-            return grammar_finish
-        if is_eos or self.detokenizer.stopped:
-            return FinishReason.STOP
-        return FinishReason.LENGTH if len(self.tokens) >= self._max_len else None
+    def _as_first(self, chunk: Chunk) -> Chunk:
+        """Adds what only the chunk with the first token carries."""
+        resolved = Resolved(tuple(self.tokens[: self.prompt_tokens]), self.sampling, self.eos_token_ids)
+        return replace(chunk, resolved=resolved, prompt_logprobs=tuple(self.logprobs.prompt) if self.logprobs else ())

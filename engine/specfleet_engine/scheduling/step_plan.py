@@ -48,33 +48,41 @@ class WorkModel:
 class StepPlan:
     """The tokens that each sequence computes in the next step. Decoding comes first, and prompts get the rest."""
 
-    def __init__(self, work: WorkModel, max_tokens: int, max_prefill_tokens: int) -> None:
+    def __init__(self, work: WorkModel, max_tokens: int, max_prefill_tokens: int, max_scored_tokens: int) -> None:
+        """`max_scored_tokens` bounds the prompt tokens whose log probabilities are computed."""
         self.work = work
         self.tokens: dict[Sequence, int] = {}
         self.spare_tokens = max_tokens
         self._max_prefill_tokens = max_prefill_tokens
+        self._max_scored_tokens = max_scored_tokens
+        self.scored_tokens = 0
         self._prefill_tokens = 0
         self._prefill_work = 0.0
 
-    def add_decode(self, sequence: Sequence) -> float:
-        """Adds the sequence's last token, and returns its work."""
-        _compute_mask(sequence)
+    def add_decode(self, sequence: Sequence) -> None:
+        """Adds the sequence's last token."""
+        if sequence.logits_processor:
+            _compute_mask(sequence)
         self.tokens[sequence] = 1
         self.spare_tokens -= 1
-        return self.work.decode_work(self.work.context(sequence.kv.computed))
 
     def has_prefill_room(self, share: float) -> bool:
         """Whether prompts have taken less than this share of what they may."""
-        return self._prefill_tokens_left(share) > 0 and self._prefill_work_left(share) >= 1
+        has_logits = self.scored_tokens < self._max_scored_tokens
+        return has_logits and self._prefill_tokens_left(share) > 0 and self._prefill_work_left(share) >= 1
 
     def add_prefill(self, sequence: Sequence, share: float) -> None:
         """Adds to the sequence's chunk, until it ends the prompt or prompts have taken this share."""
         _compute_mask(sequence)
         planned = self.tokens.get(sequence, 0)
         context = self.work.context(sequence.kv.computed + planned)
-        factor = _SCORED_TOKEN_FACTOR if sequence.logprobs and sequence.logprobs.needs_prompt_logits else 1
+        scored = sequence.logprobs and sequence.logprobs.needs_prompt_logits
+        factor = _SCORED_TOKEN_FACTOR if scored else 1
         affordable = max(1, self.work.chunk_tokens(context, self._prefill_work_left(share) / factor))
         count = min(sequence.pending - planned, self._prefill_tokens_left(share), affordable)
+        if scored:
+            count = min(count, self._max_scored_tokens - self.scored_tokens)
+            self.scored_tokens += count
         self.tokens[sequence] = planned + count
         self.spare_tokens -= count
         self._prefill_tokens += count

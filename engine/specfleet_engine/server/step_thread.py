@@ -88,6 +88,7 @@ class StepThread:
         result: Future[T] = Future()
 
         def command(engine: Engine) -> None:
+            engine.overlap.run()  # the work may take long
             if result.set_running_or_notify_cancel():
                 try:
                     result.set_result(work(engine))
@@ -111,7 +112,7 @@ class StepThread:
                 self.step_began = time.monotonic()
                 chunks = isolator.step()
                 self.step_began = None
-                self._report(chunks, self._refuse_overflow(engine))
+                self._report(engine, chunks, self._refuse_overflow(engine))
         except BaseException as error:
             self._on_exit(error)
         else:
@@ -120,8 +121,11 @@ class StepThread:
     def _run_commands(self, engine: Engine) -> bool:
         """Runs commands until none is left and the engine has work. Returns False if the thread should stop."""
         while not (engine.busy and self._commands.empty()):
+            if not engine.busy:
+                engine.overlap.run()
             command = self._commands.get()
             if command is None:
+                engine.overlap.run()
                 return False
             self.step_began = time.monotonic()
             command(engine)
@@ -152,9 +156,15 @@ class StepThread:
                 refused.append(sequence.id)
         return refused
 
-    def _report(self, chunks: list[Chunk], refused: list[str]) -> None:
-        if chunks or refused or self._arrivals or self._failed:
-            report = StepReport(list(self._arrivals), refused, chunks, self._failed)
-            self._arrivals.clear()
-            self._failed = {}
-            self._on_step(report)
+    def _report(self, engine: Engine, chunks: list[Chunk], refused: list[str]) -> None:
+        """The event loop needs the GIL to stream the chunks. So it gets them when this thread next waits for a GPU."""
+        report = StepReport(list(self._arrivals), refused, chunks, self._failed)
+        self._arrivals.clear()
+        self._failed = {}
+
+        def send() -> None:
+            report.chunks.extend(engine.output_processor.take())
+            if report.chunks or report.admitted or report.refused or report.failed:
+                self._on_step(report)
+
+        engine.overlap.defer(send)

@@ -1,13 +1,15 @@
 """Estimates how likely draft tokens are to be accepted, and learns from which were."""
 
 import math
+from array import array
 from operator import mul
+
+from specfleet_engine.host.library import host, writable
 
 Features = tuple[float, ...]
 
-_LEARNING_RATE = 0.3
-_GRADIENT_DECAY = 0.998
 _MAX_LOGIT = 30
+_INITIAL_SQUARED_GRADIENT = 10.0
 _PRIOR_SAMPLES = 4
 _RECENT_TRIALS = 32
 _SHIFT_LOG_ODDS = 1.8
@@ -18,37 +20,32 @@ class Calibration:
     """An online multinomial logistic regression over the tokens proposed at one node, and "none of them".
 
     probability(i) = exp(weights . features(i)) / (1 + sum over j of exp(weights . features(j)))
+
+    host/csrc/predictions.c applies it to a draft model's choices. The methods here are for a node's only candidate.
     """
 
     def __init__(self, weights: Features) -> None:
-        self.weights = list(weights)
-        self._squared_gradients = [10.0] * len(weights)
+        self._width = len(weights)
+        self._state = array("d", [*weights, *[_INITIAL_SQUARED_GRADIENT] * len(weights)])
+        self.pointer = writable(self._state)
+        """The calibration as the C library takes it."""
 
-    def probabilities(self, candidates: list[Features]) -> list[float]:
-        odds = [math.exp(min(_MAX_LOGIT, sum(map(mul, self.weights, features)))) for features in candidates]
-        total = 1 + sum(odds)
-        return [each / total for each in odds]
+    def probability(self, features: Features) -> float:
+        odds = math.exp(min(_MAX_LOGIT, sum(map(mul, self._state, features))))
+        return odds / (1 + odds)
 
-    def learn(self, candidates: list[Features], accepted: list[bool]) -> None:
-        """Takes one gradient step on the log-likelihood.
-
-        As in AdaGrad, each weight's step is divided by the size of its recent gradients, so features need no scaling.
-        """
-        errors = [hit - probability for hit, probability in zip(accepted, self.probabilities(candidates), strict=True)]
-        for index, feature in enumerate(zip(*candidates, strict=True)):
-            gradient = sum(map(mul, errors, feature))
-            squares = max(1, _GRADIENT_DECAY * self._squared_gradients[index]) + gradient * gradient
-            self._squared_gradients[index] = squares
-            self.weights[index] += _LEARNING_RATE * gradient / math.sqrt(squares)
+    def learn(self, features: Features, accepted: bool) -> None:
+        assert len(features) == self._width
+        host().specfleet_learn(self.pointer, self._width, array("d", features).tobytes(), 1, 0 if accepted else -1)
 
 
 class MovingAverage:
     """An exponential moving average over about `window` samples, such as an acceptance rate.
 
-    The prior counts as a few samples. If it is itself an average, such as the whole engine's, it gets each sample too.
+    The prior counts as a few samples.
     """
 
-    def __init__(self, prior: "float | MovingAverage", window: float) -> None:
+    def __init__(self, prior: float, window: float) -> None:
         self._prior = prior
         self._decay = 1 - 1 / window
         self._sum = 0.0
@@ -56,14 +53,18 @@ class MovingAverage:
 
     @property
     def value(self) -> float:
-        prior = self._prior.value if isinstance(self._prior, MovingAverage) else self._prior
+        return self.value_given(self._prior)
+
+    def value_given(self, prior: float) -> float:
+        """The average with another prior, such as the whole engine's current rate."""
         return (self._sum + _PRIOR_SAMPLES * prior) / (self._count + _PRIOR_SAMPLES)
 
-    def add(self, sample: float) -> None:
-        self._sum = self._decay * self._sum + sample
-        self._count = self._decay * self._count + 1
-        if isinstance(self._prior, MovingAverage):
-            self._prior.add(sample)
+    def add(self, total: float, count: int = 1) -> None:
+        """Adds `count` samples, at least one, each of `total / count`."""
+        decay = self._decay**count
+        weight = (1 - decay) / (1 - self._decay)
+        self._sum = decay * self._sum + weight * total / count
+        self._count = decay * self._count + weight
 
 
 class ShiftingRate(MovingAverage):
@@ -73,9 +74,9 @@ class ShiftingRate(MovingAverage):
         super().__init__(prior, window)
         self._recent = MovingAverage(prior, _RECENT_TRIALS)
 
-    def add(self, sample: float) -> None:
-        super().add(sample)
-        self._recent.add(sample)
+    def add(self, total: float, count: int = 1) -> None:
+        super().add(total, count)
+        self._recent.add(total, count)
         if abs(log_odds(self._recent.value) - log_odds(self.value)) > _SHIFT_LOG_ODDS:
             self._sum = self._recent._sum
             self._count = self._recent._count

@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.scheduling.batch import Batch, DraftTrees, StepOutputs
-from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.scheduling.batch import Batch, StepOutputs
+from specfleet_engine.scheduling.draft_trees import DraftTrees
 
 _SMOOTHING = 0.05
 _MAX_PROPOSING_STEPS = 2
 """Proposing counts as at most this many plain steps of lag. More is a stall, which the trees did not cause."""
+_FRUITLESS_SHARE = 0.01
+"""Planning that leads to no draft may take this share of the time."""
+_MAX_REST_STEPS = 16
 
 
 class DecodeTiming(NamedTuple):
@@ -37,23 +40,41 @@ class GoodputTracker:
         """
         return max(1, self._tokens_per_sequence / self._relative_step_time)
 
+    def rest_steps(self, planning_s: float, plain_step_s: float) -> int:
+        """How many steps to decode plainly after planning has taken this long, and found nothing to draft."""
+        return min(int(planning_s / (_FRUITLESS_SHARE * plain_step_s)), _MAX_REST_STEPS)
+
     def update_speedup(
-        self, batch: Batch, trees: DraftTrees, outputs: StepOutputs, *, propose_s: float, verify_s: float
+        self,
+        batch: Batch,
+        trees: DraftTrees,
+        outputs: StepOutputs,
+        *,
+        propose_s: float,
+        verify_s: float,
+        catch_up_s: float,
     ) -> DecodeTiming | None:
-        """Counts a step and returns its timing, unless it held a prefill, which would distort both."""
-        if len(outputs) != sum(batch.scheduled_tokens.values()):
+        """Counts a step and returns its timing, unless it held a prefill, which would distort both.
+
+        `catch_up_s` is the part of proposing in which the draft read prompts. It is paid once, so the rate omits it.
+        """
+        state = batch.state
+        if len(outputs.sequences) != state.known_tokens:
             return None
-        plain_pass = _plain_pass([*batch.scheduled_tokens, *batch.deferred])
+        keys = int(state.slots.sum())
+        all_keys = keys + sum(sequence.slots for sequence in batch.deferred)
+        plain_pass = PassSize(state.known_tokens + len(batch.deferred), all_keys, all_keys)
         plain_pass_s = self._costs.seconds(plain_pass)
+        tree_pass = PassSize(len(trees.tokens), keys, int(state.slots @ trees.sizes))
         timing = DecodeTiming(
             step_s=propose_s + verify_s,
-            tokens_per_sequence=sum(len(chunk.token_ids) for chunk in outputs.values()) / plain_pass.tokens,
+            tokens_per_sequence=int(outputs.emitted.sum()) / plain_pass.tokens,
             plain_pass=plain_pass,
-            plain_step_s=verify_s * plain_pass_s / self._costs.seconds(_tree_pass(trees)),
+            plain_step_s=verify_s * plain_pass_s / self._costs.seconds(tree_pass),
         )
         # The sizer multiplies the speed-up by the curve's plain rate, so it is taken against the curve.
-        speculated = batch.deferred or any(tree.num_drafts for tree in trees.values())
-        relative_step_time = timing.step_s / (plain_pass_s if speculated else verify_s)
+        speculated = batch.deferred or trees.num_drafts
+        relative_step_time = (timing.step_s - catch_up_s) / (plain_pass_s if speculated else verify_s)
         self._relative_step_time += _SMOOTHING * (relative_step_time - self._relative_step_time)
         self._tokens_per_sequence += _SMOOTHING * (timing.tokens_per_sequence - self._tokens_per_sequence)
         return timing
@@ -65,34 +86,18 @@ class GoodputTracker:
 
         The target's times come from its cost curve, or the machine's noise would pass for lag.
         """
-        emitted = dict.fromkeys(batch.deferred, 0)
-        for sequence, chunk in outputs.items():
-            is_first_output = sequence.output_tokens == len(chunk.token_ids)
-            if batch.scheduled_tokens[sequence] == 1 and not is_first_output:
-                emitted[sequence] = len(chunk.token_ids)
-        if not emitted:
+        state = batch.state
+        decoding = state.decoding.nonzero()[0]
+        count = len(decoding) + len(batch.deferred)
+        if not count:
             return
-        known_tokens = sum(batch.scheduled_tokens.values())
-        draft_tokens = sum(tree.num_drafts for tree in trees.values())
-        draft_pairs = sum(tree.num_drafts * sequence.slots for sequence, tree in trees.items())
-        with_drafts_s = self._costs.seconds(PassSize(known_tokens + draft_tokens, 0, draft_pairs))
-        without_drafts_s = self._costs.seconds(PassSize(known_tokens + len(batch.deferred), 0, 0))
-        plain_s = self._costs.seconds(_plain_pass(list(emitted)))
+        draft_pairs = int(state.slots @ (trees.sizes - 1))
+        with_drafts_s = self._costs.seconds(PassSize(state.known_tokens + trees.num_drafts, 0, draft_pairs))
+        without_drafts_s = self._costs.seconds(PassSize(state.known_tokens + len(batch.deferred), 0, 0))
+        keys = int(state.slots @ state.decoding) + sum(sequence.slots for sequence in batch.deferred)
+        plain_s = self._costs.seconds(PassSize(count, keys, keys))
         plain_tokens = 1 + min(propose_s / plain_s, _MAX_PROPOSING_STEPS) + (with_drafts_s - without_drafts_s) / plain_s
-        for sequence, tokens in emitted.items():
-            sequence.lag_tokens += plain_tokens - tokens
-
-
-def _tree_pass(trees: DraftTrees) -> PassSize:
-    """The pass that verifies these trees."""
-    return PassSize(
-        tokens=sum(len(tree.tokens) for tree in trees.values()),
-        keys=sum(sequence.slots for sequence in trees),
-        pairs=sum(sequence.slots * len(tree.tokens) for sequence, tree in trees.items()),
-    )
-
-
-def _plain_pass(sequences: list[Sequence]) -> PassSize:
-    """The pass that decodes one token for each sequence."""
-    keys = sum(sequence.slots for sequence in sequences)
-    return PassSize(len(sequences), keys, keys)
+        for index, lag in zip(decoding.tolist(), (plain_tokens - outputs.emitted[decoding]).tolist(), strict=True):
+            state.sequences[index].lag_tokens += lag
+        for sequence in batch.deferred:
+            sequence.lag_tokens += plain_tokens

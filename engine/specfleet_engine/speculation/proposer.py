@@ -1,13 +1,24 @@
 """The protocols that sources of draft tokens implement."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from specfleet_api.policy import Policy
 from specfleet_engine.executor.cost_model import CostCurve
 from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_engine.scheduling.draft_forest import DraftForest
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.sizing import Sizer
+from specfleet_engine.util.arrays import Ints
+
+
+class Emitted(NamedTuple):
+    """The tokens that a step has added to its sequences, path after path."""
+
+    forest: DraftForest
+    nodes: Ints
+    """The node after which each token was sampled."""
+    tokens: Ints
 
 
 class Proposer(Protocol):
@@ -17,11 +28,11 @@ class Proposer(Protocol):
     """
 
     def propose(self, sizer: Sizer) -> bool:
-        """Adds nodes to `sizer.trees`, and says whether it did. Proposers take turns until none adds any."""
+        """Adds nodes to `sizer.forest`, and says whether it did. Proposers take turns until none adds any."""
         raise NotImplementedError
 
-    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Learns from the tokens that the target emitted in this step. The sequence already holds them."""
+    def accept(self, emitted: Emitted) -> None:
+        """Learns from the tokens that the target emitted in a step in which it had a turn. The sequences hold them."""
         return
 
     def forget(self, sequence: Sequence) -> None:

@@ -8,41 +8,44 @@ cost: the tokens that the engine would otherwise have made, at its recent rate. 
 Taking the set with the largest gain gives the highest goodput in the long run. The rate is never below plain
 decoding's, so no step is expected to be slower than plain decoding.
 
-A longer step delays every request, though only some gain from it. So while a request lags behind plain decoding, the
-other requests' tokens are given a value below 1.
+`neighbours` sets the token values, and bounds the time that drafts may add.
 """
 
-from itertools import accumulate
+import ctypes
+import math
 from typing import NamedTuple
 
+import numpy as np
+
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
+from specfleet_engine.host.library import Prices, host, writable
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
 from specfleet_engine.scheduling.batch import Batch, Proposal
-from specfleet_engine.scheduling.draft_tree import ROOT, DraftTree
-from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.scheduling.draft_forest import DraftForest
+from specfleet_engine.speculation.neighbours import allowance
+from specfleet_engine.util.arrays import Floats, Ints, ints
 
-_HOST_S_PER_NODE = 2e-5
+_HOST_S_PER_NODE = 2e-6
 _MIN_PROBABILITY = 0.02
 """A less likely node is never verified, however cheap that would be."""
-_TOLERATED_LAG_TOKENS = 0.5
-_TOLERATED_LAG_SHARE = 0.03
-_WEIGHT_PER_LAG_TOKEN = 4
-MAX_LAG_WEIGHT = 8
-"""The cap keeps one request with a useless draft from stopping a large batch's speculation."""
+_SAMPLE_COUNTS = (1, 4, 16, 64)
+"""The least cost of a node is taken from these numbers of nodes, since a curve is noisy from one to the next."""
+_NO_VALUES = np.zeros(0)
 
 
-class Candidate(NamedTuple):
-    """A node that may be verified."""
+class Outlook(NamedTuple):
+    """What drafting for each sequence of the batch is expected to bring."""
 
-    probability: float
-    sequence: Sequence
-    node: int
-    """Negative for a node that a proposer has not drafted yet, and only wants to know the worth of."""
+    acceptance: Floats
+    net_acceptance: Floats
+    """The same, less the cost of a catch-up in tokens for each step."""
+    max_depths: Ints
+    """None is negative."""
 
 
 class Selection(NamedTuple):
-    candidates: list[Candidate]
-    """Best first."""
+    nodes: Ints
+    """Best first. The expected ones are numbered after those of the forest."""
     gain: float
     """The tokens that they are expected to yield beyond their opportunity cost."""
 
@@ -50,94 +53,113 @@ class Selection(NamedTuple):
 class Sizer:
     """One step's draft trees, and the rule that says which of their nodes pay for their time.
 
-    Proposers add nodes to `trees`, and ask it whether further drafting would pay.
+    Proposers add nodes to `forest`, and ask it whether further drafting would pay.
     """
 
-    def __init__(self, batch: Batch, costs: CostCurve, speedup: float, fixed: bool) -> None:
-        sequences = batch.scheduled_tokens
-        self.trees = {sequence: DraftTree(sequence.tokens[-1]) for sequence in sequences if sequence.speculates}
+    def __init__(self, batch: Batch, costs: CostCurve, *, speedup: float, fixed: bool, objective_s: float = 0) -> None:
+        state = batch.state
+        self.state = state
+        self.sequences = state.sequences
+        self.forest = DraftForest(state.root_tokens)
+        self.speculating: list[int] = state.speculates.nonzero()[0].tolist()
+        """The sequences that may have drafts. A sequence's index in the batch is also its root."""
         self.fixed = fixed
         """Whether every node is verified, whatever it costs. Time then counts as free."""
-        self.prefilling = not all(sequence.decoding for sequence in sequences)
-        """Whether prompts are being computed, so that more sequences will soon be decoding."""
-        self._costs = costs
-        self._max_nodes = min(batch.spare_tokens, MAX_TREE_NODES * len(self.trees))
-        self._known_tokens = sum(sequences.values())
-        self._pass_without_drafts_s = costs.seconds(PassSize(self._known_tokens, 0, 0))
-        self._token_values = token_values([each for each in (*sequences, *batch.deferred) if each.decoding])
-        self._cost_by_count = [0.0]
-        keys = sum(sequence.slots for sequence in self.trees)
-        self._mean_context_len = keys // max(1, len(self.trees))
-
-        decoding = len(self.trees) + len(batch.deferred)
+        self.drafting_s = 0.0
+        """The time of the draft's passes so far, by its cost curve. Proposers add to it."""
+        self.busy = False
+        """Whether a proposer has begun work that it must go on with in the next step, even if no node comes of it."""
+        self.catching_up = False
+        """Whether the draft reads prompts in this step. That time is prefill, so it counts as nobody's lag."""
+        keys = int(state.slots @ state.speculates)
+        mean_context_len = keys // len(self.speculating)
+        decoding = len(self.speculating) + len(batch.deferred)
         keys += sum(sequence.slots for sequence in batch.deferred)
-        self.plain_tokens_per_s = 0 if fixed else decoding / costs.seconds(PassSize(decoding, keys, keys))
+        self.plain_step_s = costs.seconds(PassSize(decoding, keys, keys))
+        self.plain_tokens_per_s = 0 if fixed else decoding / self.plain_step_s
         self.tokens_per_s = speedup * self.plain_tokens_per_s
         """The opportunity cost of time."""
-        self.min_probability = 0 if fixed else max(_MIN_PROBABILITY, self._least_cost_per_node())
+
+        self.token_values = np.ones(len(self.sequences))
+        self._prices = Prices(
+            target=costs.pack(),
+            token_values=self.token_values.tobytes(),
+            known_tokens=state.known_tokens,
+            mean_context_len=mean_context_len,
+            max_nodes=min(batch.spare_tokens, MAX_TREE_NODES * len(self.speculating)),
+            fixed=fixed,
+            node_host_s=_HOST_S_PER_NODE,
+            tokens_per_s=self.tokens_per_s,
+            spare_s=math.inf,
+        )
+        self.min_probability = 0 if fixed else max(_MIN_PROBABILITY, self.tokens_per_s * self._least_node_s())
         """No less likely node can pay for its verification."""
+        self._prices.min_probability = self.min_probability
+        if self.has_room and not fixed and np.count_nonzero(state.decoding) + len(batch.deferred) > 1:
+            self._mind_neighbours(batch, objective_s)
 
     @property
     def has_room(self) -> bool:
         """Whether any node could pay. In a large batch, not even a certain one does."""
         return self.min_probability < 1
 
-    def candidates(self) -> list[Candidate]:
-        """The draft nodes so far that may pay."""
-        return [
-            Candidate(probability, sequence, node)
-            for sequence, tree in self.trees.items()
-            for node, probability in enumerate(tree.probabilities)
-            if node != ROOT and probability >= self.min_probability
-        ]
+    def coverage(self, depth: int) -> Floats:
+        """For each sequence, the probability that one of its nodes at this depth that may pay is accepted."""
+        forest = self.forest
+        counted = (forest.depths == depth) & (forest.probabilities >= self.min_probability)
+        return np.bincount(forest.owners, forest.probabilities * counted).astype(float)
 
-    def coverage(self, candidates: list[Candidate]) -> dict[tuple[Sequence, int], float]:
-        """For each sequence and depth, the probability that one of the candidates at that depth is accepted."""
-        coverage: dict[tuple[Sequence, int], float] = {}
-        for probability, sequence, node in candidates:
-            key = (sequence, self.trees[sequence].depths[node])
-            coverage[key] = coverage.get(key, 0) + probability
-        return coverage
+    def select(self, expected: Floats = _NO_VALUES, drafting_s: float = 0) -> Selection:
+        """The nodes with the largest gain, if `drafting_s` more were spent on drafting some that are `expected`.
 
-    def select(self, candidates: list[Candidate]) -> Selection:
-        """The candidates with the largest gain. A parent is at least as likely as its children, so it ranks first."""
-        ranked = sorted(candidates, key=self._expected_value, reverse=True)[: self._max_nodes]
-        totals = accumulate(map(self._expected_value, ranked), initial=0.0)
-        gain, count = max((total - self._cost_tokens(count), count) for count, total in enumerate(totals))
-        return Selection(ranked[:count], gain)
+        Those are given by their values: the probability of each, times its sequence's token value.
+        """
+        candidates = np.empty((len(self.forest) + len(expected), 2), np.int64)
+        gain = ctypes.c_double()
+        count = host().specfleet_select(
+            self._prices,
+            self.forest.struct,
+            *(expected.tobytes(), len(expected)),
+            self.drafting_s + drafting_s,
+            *(writable(candidates), gain),
+        )
+        return Selection(candidates[:count, 1], gain.value)
+
+    def choose_depths(self, draft_costs: CostCurve, outlook: Outlook, beam: int) -> Ints:
+        """How deep a beam search would pay for each sequence. It counts the search's time as spent."""
+        candidates = np.empty((len(self.forest) + 2 * int(outlook.max_depths.sum()), 2), np.int64)
+        depths = np.empty(len(self.sequences), np.int64)
+        self.drafting_s += host().specfleet_choose_depths(
+            self._prices,
+            self.forest.struct,
+            *(draft_costs.pack(), beam),
+            *(array.tobytes() for array in (*outlook, self.state.slots)),
+            *(writable(candidates), writable(depths)),
+        )
+        return depths
 
     def proposal(self) -> Proposal:
-        selected = self.select(self.candidates()).candidates
-        return Proposal(self.trees, [(sequence, node) for _, sequence, node in selected])
+        return Proposal(self.forest, self.select().nodes)
 
-    def _expected_value(self, candidate: Candidate) -> float:
-        return candidate.probability * self._token_values[candidate.sequence]
+    def _least_node_s(self) -> float:
+        counts = [count for count in _SAMPLE_COUNTS if count <= self._prices.max_nodes]
+        return float(
+            min([host().specfleet_verify_seconds(self._prices, count) / count for count in counts], default=math.inf)
+        )
 
-    def _least_cost_per_node(self) -> float:
-        counts = [count for count in (1, 4, 16, 64) if count <= max(1, self._max_nodes)]
-        return min(self._raw_cost_tokens(count) / count for count in counts)
-
-    def _cost_tokens(self, count: int) -> float:
-        """The opportunity cost of verifying `count` nodes. It never falls as they grow, though a noisy curve may."""
-        known = self._cost_by_count
-        while len(known) <= count:
-            known.append(max(known[-1], self._raw_cost_tokens(len(known))))
-        return known[count]
-
-    def _raw_cost_tokens(self, count: int) -> float:
-        pass_s = self._costs.seconds(PassSize(self._known_tokens + count, 0, self._mean_context_len * count))
-        return self.tokens_per_s * (pass_s + count * _HOST_S_PER_NODE - self._pass_without_drafts_s)
-
-
-def token_values(sequences: list[Sequence]) -> dict[Sequence, float]:
-    """What one token of each sequence counts for. It is never above 1, so that the batch as a whole still gains.
-
-    weight = min(8, 1 + 4 * (lag beyond half a token and 3% of the output))
-    value = min(1, weight / mean weight)
-    """
-    weights = []
-    for sequence in sequences:
-        excess = sequence.lag_tokens - _TOLERATED_LAG_TOKENS - _TOLERATED_LAG_SHARE * sequence.output_tokens
-        weights.append(min(MAX_LAG_WEIGHT, 1 + _WEIGHT_PER_LAG_TOKEN * max(0, excess)))
-    mean = sum(weights) / max(1, len(weights))
-    return {sequence: min(1, weight / mean) for sequence, weight in zip(sequences, weights, strict=True)}
+    def _mind_neighbours(self, batch: Batch, objective_s: float) -> None:
+        state = self.state
+        decoding = state.decoding.nonzero()[0]
+        sequences = [self.sequences[index] for index in decoding.tolist()] if state.prefilling else self.sequences
+        output_tokens = np.concatenate(
+            (state.output_tokens[decoding], ints(each.output_tokens for each in batch.deferred))
+        )
+        token_values, self._prices.spare_s = allowance(
+            [*sequences, *batch.deferred],
+            output_tokens,
+            plain_step_s=self.plain_step_s,
+            objective_s=objective_s,
+            now=batch.started_at,
+        )
+        self.token_values[decoding] = token_values[: len(decoding)]
+        self._prices.token_values = self.token_values.tobytes()

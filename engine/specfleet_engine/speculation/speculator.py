@@ -1,18 +1,23 @@
 """The speculator, which turns the policy into draft trees."""
 
+import logging
 from collections.abc import Callable, Collection
 
 from specfleet_api.policy import Mode, Policy
 from specfleet_engine.executor.cost_model import CostCurve
 from specfleet_engine.scheduling.batch import Batch, Proposal, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.compaction import KvBudget
+from specfleet_engine.scheduling.draft_forest import DraftForest
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.scheduling.sequence_errors import SequenceErrors
 from specfleet_engine.speculation.goodput import DecodeTiming, GoodputTracker
-from specfleet_engine.speculation.proposer import DraftProposer, Proposer
+from specfleet_engine.speculation.proposer import DraftProposer, Emitted, Proposer
 from specfleet_engine.speculation.proposers.grammar import GrammarProposer
 from specfleet_engine.speculation.proposers.ngram import NgramProposer
 from specfleet_engine.speculation.sizing import Sizer
+from specfleet_engine.util.arrays import ints
+
+log = logging.getLogger(__name__)
 
 
 class Speculator:
@@ -29,7 +34,7 @@ class Speculator:
     ) -> None:
         self.policy = Policy(Mode.DISABLED, 0)
         self.draft = draft
-        self.proposers: list[Proposer] = [NgramProposer(), GrammarProposer()]
+        self.proposers: list[Proposer] = [NgramProposer(clock), GrammarProposer()]
         """In the order of their turns. The draft is last, so that it runs only where the cheap ones fall short."""
         if draft:
             self.proposers.append(draft)
@@ -39,6 +44,9 @@ class Speculator:
         self._errors = errors
         self._clock = clock
         self._proposed_at = 0.0
+        self._sizer: Sizer | None = None
+        """That of this step, if the proposers have had turns in it."""
+        self._rest_steps = 0
 
     def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
         """Lets the draft begin the step, and returns the sequences that it wants to draft for during this pass."""
@@ -46,13 +54,12 @@ class Speculator:
 
     def propose(self, batch: Batch) -> Proposal:
         """Grows the trees, and ranks the nodes that are worth verifying."""
-        proposal = Proposal()
-        if self.policy.mode != Mode.DISABLED and any(sequence.speculates for sequence in batch.scheduled_tokens):
-            sizer = Sizer(batch, self._target_costs, self.goodput.speedup, fixed=self.policy.mode == Mode.FIXED)
-            contributors = self._take_turns(sizer)
-            proposal = sizer.proposal()
-            if self.draft:
-                self.draft.probe(sizer, drafted=self.draft in contributors)
+        self._rest_steps = max(-1, self._rest_steps - 1)
+        self._sizer = None
+        if self.policy.mode != Mode.DISABLED and self._rest_steps < 0 and batch.state.speculates.any():
+            proposal = self._plan(batch)
+        else:
+            proposal = Proposal(DraftForest(batch.state.root_tokens), ints(()))
         self._proposed_at = self._clock()
         return proposal
 
@@ -61,23 +68,22 @@ class Speculator:
 
         Returns the step's timing, unless it held a prefill.
         """
-        for sequence, chunk in outputs.items():
-            try:
-                self.accept(sequence, list(chunk.token_ids))
-            except Exception as error:
-                self._errors.report(sequence, error)
-            if sequence.finish_reason:
-                self.forget(sequence)
+        sizer = self._sizer
+        self._sizer = None
+        if sizer:
+            self._accept(batch, result, outputs)
+        for sequence in outputs.finished:
+            self.forget(sequence)
         propose_s = self._proposed_at - batch.started_at
         verify_s = self._clock() - self._proposed_at
         if self.draft:
             self.draft.end_step(propose_s + verify_s)
-        self.goodput.update_lag(batch, result.trees, outputs, propose_s)
-        return self.goodput.update_speedup(batch, result.trees, outputs, propose_s=propose_s, verify_s=verify_s)
-
-    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
-        for proposer in self.proposers:
-            proposer.accept(sequence, tokens)
+        catch_up_s = max(0, propose_s - sizer.drafting_s) if sizer and sizer.catching_up else 0
+        if sizer or batch.deferred:
+            self.goodput.update_lag(batch, result.trees, outputs, propose_s - catch_up_s)
+        return self.goodput.update_speedup(
+            batch, result.trees, outputs, propose_s=propose_s, verify_s=verify_s, catch_up_s=catch_up_s
+        )
 
     def forget(self, sequence: Sequence) -> None:
         for proposer in self.proposers:
@@ -95,6 +101,7 @@ class Speculator:
         if policy.k > self._max_k:
             raise ValueError(f"k is {policy.k}, and this engine's --max-k is {self._max_k}")
         self.policy = policy
+        self._rest_steps = 0
         for proposer in self.proposers:
             proposer.set_policy(policy)
 
@@ -110,6 +117,49 @@ class Speculator:
     def set_kv_budget(self, kv_budget: KvBudget | None) -> None:
         if self.draft:
             self.draft.set_kv_budget(kv_budget)
+
+    def _plan(self, batch: Batch) -> Proposal:
+        started_at = self._clock()
+        self._sizer = sizer = Sizer(
+            batch,
+            self._target_costs,
+            speedup=self.goodput.speedup,
+            fixed=self.policy.mode == Mode.FIXED,
+            objective_s=self.policy.time_per_output_token_s,
+        )
+        contributors = self._take_turns(sizer)
+        proposal = sizer.proposal()
+        planning_s = self._clock() - started_at
+        if self.draft:
+            self.draft.probe(sizer, drafted=self.draft in contributors)
+        if not (
+            len(proposal.nodes)
+            or sizer.drafting_s
+            or sizer.busy
+            or sizer.catching_up
+            or sizer.fixed
+            or batch.state.prefilling
+        ):
+            self._rest_steps = self.goodput.rest_steps(planning_s, sizer.plain_step_s)
+        return proposal
+
+    def _accept(self, batch: Batch, result: VerifyResult, outputs: StepOutputs) -> None:
+        trees = result.trees
+        rows, tokens, _ = result.paths
+        if outputs.finished or self._errors.collected:
+            kept = trees.depths[rows] < outputs.emitted[trees.owners[rows]]
+            rows = rows[kept]
+            tokens = tokens[kept]
+        emitted = Emitted(trees.forest, trees.nodes[rows], tokens)
+        try:
+            for proposer in self.proposers:
+                proposer.accept(emitted)
+        except Exception:
+            if not self._errors.collecting:
+                raise
+            log.exception("a proposer raised, and starts afresh on this batch")  # it cannot have changed an answer
+            for sequence in batch.scheduled_tokens:
+                self.forget(sequence)
 
     def _take_turns(self, sizer: Sizer) -> set[Proposer]:
         """Lets the proposers extend each other's nodes until none has more to add. Returns those that added any."""

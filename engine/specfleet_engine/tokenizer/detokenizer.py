@@ -23,6 +23,8 @@ class IncrementalDetokenizer:
         """Tokens that are already text and serve as context, and then the pending ones."""
         self._read_offset = len(self._window)
         """Where the pending tokens begin in the window."""
+        self._after_whole_token = False
+        """Whether nothing is pending, and the last token was whole. The next whole one then needs no decoder."""
         self._unstoppable_text = ""
         """Unsent text from before `min_tokens` was reached, in which stop strings do not count."""
         self._text = ""
@@ -32,9 +34,15 @@ class IncrementalDetokenizer:
 
     def push(self, token: int, may_stop: bool = True) -> None:
         """Adds an output token. Without `may_stop`, no stop string can begin in the text so far."""
-        if token not in self._tokenizer.hidden_ids:
+        text = self._tokenizer.whole_text(token)
+        if text and self._after_whole_token:
+            self._window = [token]
+            self._read_offset = 1
+            self._append(text, may_stop)
+        elif token not in self._tokenizer.hidden_ids:
             self._window.append(token)
             self._decode_pending(force=len(self._window) - self._read_offset >= _MAX_PENDING_TOKENS, may_stop=may_stop)
+            self._after_whole_token = bool(text) and self._read_offset == len(self._window)
 
     def take(self, last: bool) -> str:
         """Returns the new text that is safe to send. With `last`, that is all of it.
@@ -43,7 +51,7 @@ class IncrementalDetokenizer:
         """
         if last and not self.stopped:
             self._decode_pending(force=True)
-        safe = len(self._text) if last else self._partial_stop_start()
+        safe = len(self._text) if last or not self._stops else self._partial_stop_start()
         text = self._unstoppable_text + self._text[:safe]
         self._unstoppable_text = ""
         self._text = self._text[safe:]
@@ -54,19 +62,24 @@ class IncrementalDetokenizer:
         before, after = self._decode_window()
         if not force and (after.endswith(_REPLACEMENT) or after == before):
             return
-        searched = len(self._text)
-        # `before` is not a prefix of `after` if the prompt ended inside a character.
-        self._text += after[len(commonprefix([before, after])) :]  # noqa: RUF071
         del self._window[: self._read_offset]
         self._read_offset = len(self._window)
+        # `before` is not a prefix of `after` if the prompt ended inside a character.
+        self._append(after[len(commonprefix([before, after])) :], may_stop)  # noqa: RUF071
+
+    def _append(self, text: str, may_stop: bool) -> None:
+        """Adds to the unsent text, and cuts it at a stop string."""
+        searched = len(self._text)
+        self._text += text
         if not may_stop:
             self._unstoppable_text += self._text
             self._text = ""
-        found = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
-        starts = [start for start in found if start >= 0]
-        if starts:
-            self._text = self._text[: min(starts)]
-            self.stopped = True
+        if self._stops:
+            found = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
+            starts = [start for start in found if start >= 0]
+            if starts:
+                self._text = self._text[: min(starts)]
+                self.stopped = True
 
     def _decode_window(self) -> list[str]:
         """Returns the window's text without and with the pending tokens."""
@@ -84,7 +97,7 @@ class IncrementalDetokenizer:
 
         The text before that is sent, so each character is ruled out only once, however long the stop strings are.
         """
-        for start in range(len(self._text) if self._stops else 0):
+        for start in range(len(self._text)):
             ending = self._text[start:]
             index = bisect_left(self._stops, ending)  # if any stop string begins with the ending, this one does
             if index < len(self._stops) and self._stops[index].startswith(ending):

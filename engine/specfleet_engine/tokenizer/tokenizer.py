@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import re
 import secrets
 from collections.abc import Callable, Iterable
@@ -30,6 +31,13 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
+_PIECEWISE_DECODERS = (
+    ["ByteLevel"],
+    ["Metaspace"],
+    ["Replace", "ByteFallback", "Fuse"],
+    ["Replace", "ByteFallback", "Fuse", "Strip"],
+)
+"""The decoders of GPT-2 and SentencePiece vocabularies. Only at the start of a text do they look beyond a token."""
 _TRAILING_SPACE_TOKENS = 16
 """How many tokens of white space may follow the opening of a thought at the end of a prompt."""
 
@@ -55,6 +63,10 @@ class Tokenizer:
         self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
+        self._token_bytes: dict[int, bytes] = {}
+        self._whole_texts: dict[int, str] = {}
+        decoder = json.loads(self._tokenizer.decoder.__getstate__()) if self._tokenizer.decoder else {"type": None}
+        self._is_piecewise = [step["type"] for step in decoder.get("decoders", [decoder])] in _PIECEWISE_DECODERS
         self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
         special_ids = {token.content: index for index, token in added.items() if token.special}
         specials = list(special_ids)
@@ -76,6 +88,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token stands for, which may be only a part of a character."""
+        if token not in self._token_bytes:
+            self._token_bytes[token] = self._spell(token)
+        return self._token_bytes[token]
+
+    def _spell(self, token: int) -> bytes:
         text = self.vocabulary.get(token, "")
         if token in self._added_ids:
             return text.encode()
@@ -84,6 +101,17 @@ class Tokenizer:
         # SentencePiece writes a single byte as <0xNN>, and a space as U+2581.
         byte = re.fullmatch(r"<0x([0-9A-F]{2})>", text)
         return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()
+
+    def whole_text(self, token: int) -> str:
+        """Returns the text that a token adds after another whole token. It is empty unless this one is whole too.
+
+        A whole token is an ordinary one of complete characters, under a decoder that treats each token by itself.
+        """
+        if token not in self._whole_texts:
+            once, twice = (self._tokenizer.decode([token] * count) for count in (1, 2))
+            whole = self._is_piecewise and once and "\ufffd" not in twice and token not in self._added_ids
+            self._whole_texts[token] = twice[len(once) :] if whole else ""
+        return self._whole_texts[token]
 
     def check_size(self, prompt: Prompt, limit_tokens: int) -> None:
         """Refuses a prompt that cannot fit, without the time and memory that tokenising it would take."""

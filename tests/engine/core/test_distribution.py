@@ -13,10 +13,11 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specfleet_engine.kernels.sampling import gumbel, noise_key
-from specfleet_engine.scheduling.draft_tree import DraftTree
+from specfleet_engine.scheduling.draft_trees import DraftTrees
 from tests.support.costs import assume_costs
 from tests.support.engine import adaptive, ask, build, fixed, forked, oracle_logits, run, watch_trees
 from tests.support.tiny_models import save_model
+from tests.support.trees import split_trees
 
 pytestmark = pytest.mark.slow
 
@@ -99,15 +100,17 @@ def test_the_same_check_fails_a_biased_rule(tiny, rough_draft, sampler, monkeypa
     verify = sampler.verifier.verify
     rng = random.Random(0)
 
-    def accept_by_rule(sequence, tree, sampled, blocked):
-        for node, token in enumerate(tree.tokens[1:]):
-            before = (*sequence.tokens, *tree.tokens[1 : node + 1])
-            sampled[node] = rule(probabilities(tiny.target, before), probabilities(rough_draft, before), token, rng)
-        return DraftTree.accept(tree, sampled, blocked)
+    def accept_by_rule(batch, trees, sampled, usable):
+        sampled = sampled.copy()
+        for sequence, root, tree in zip(batch.scheduled_tokens, trees.roots, split_trees(trees), strict=True):
+            for node, token in enumerate(tree.tokens[1:]):
+                before = (*sequence.tokens, *tree.tokens[1 : node + 1])
+                target, draft = (probabilities(model, before) for model in (tiny.target, rough_draft))
+                sampled[root + node] = rule(target, draft, token, rng)
+        return DraftTrees.accept(trees, sampled, usable)
 
     def verify_by_rule(batch, trees):
-        for sequence, tree in trees.items():
-            tree.accept = partial(accept_by_rule, sequence, tree)
+        trees.accept = partial(accept_by_rule, batch, trees)
         return verify(batch, trees)
 
     monkeypatch.setattr(sampler.verifier, "verify", verify_by_rule)

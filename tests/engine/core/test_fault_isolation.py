@@ -8,7 +8,12 @@ from specfleet_engine.core.fault_isolation import FaultIsolator
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, fixed, join, run, solo, submit
 
-REQUESTS = [ask(LOOP), ask("Once upon", 0.8, seed=3), ask("A long prompt. " * 9, frequency_penalty=0.5), ask("b")]
+REQUESTS = [
+    ask(LOOP),
+    ask("Once upon", 0.8, seed=3),
+    ask("A long prompt. " * 9, 0.5, seed=1, frequency_penalty=0.5),
+    ask("b"),
+]
 
 
 @pytest.fixture
@@ -45,7 +50,7 @@ def finish(engine, sabotage):
 @pytest.mark.parametrize("policy", [fixed(3), adaptive()])
 @pytest.mark.parametrize("call", [0, 2])
 @pytest.mark.parametrize(
-    ("part", "method"), [(None, "sampling_metadata"), ("logits_processor", "edit"), ("detokenizer", "push")]
+    ("part", "method"), [(None, "noise_keys"), ("logits_processor", "plan"), ("detokenizer", "push")]
 )
 def test_the_others_give_their_own_answers(engine, policy, part, method, call):
     expected = dict(enumerate(solo(engine, REQUESTS)))
@@ -55,9 +60,7 @@ def test_the_others_give_their_own_answers(engine, policy, part, method, call):
     assert replies == {index: expected[index] for index in (0, 1, 3)}
 
 
-@pytest.mark.parametrize(
-    ("part", "method"), [("speculator", "accept"), ("scheduler", "_keep_accepted_kv"), ("evictor", "evict")]
-)
+@pytest.mark.parametrize(("part", "method"), [("scheduler", "_keep_accepted_kv"), ("evictor", "evict")])
 def test_so_do_they_if_keeping_its_tokens_raises(tiny, part, method):
     engine = build(tiny.target, tiny.draft, max_tokens=64, eviction="H2O", kv_budget=512)
     expected = dict(enumerate(solo(engine, REQUESTS)))
@@ -115,6 +118,12 @@ def test_a_broken_draft_fails_nobody(engine):
     assert finish(engine, lambda _: break_from(engine.speculator.draft.runner, "logits", 7)) == (expected, {})
 
 
+def test_a_draft_that_raises_while_it_keeps_its_tokens_fails_nobody(engine):
+    expected = dict(enumerate(solo(engine, REQUESTS)))
+    engine.set_policy(fixed(3))
+    assert finish(engine, lambda _: break_from(engine.speculator.draft.cache, "keep", 7)) == (expected, {})
+
+
 def test_an_error_while_the_draft_begins_a_step_fails_nobody(engine):
     expected = dict(enumerate(solo(engine, REQUESTS)))
     engine.set_policy(fixed(3))
@@ -142,8 +151,8 @@ def test_a_broken_target_is_not_blamed_on_requests(engine):
         finish(engine, lambda _: break_from(engine.runner, "logits", 4))
 
 
-@pytest.mark.parametrize("method", ["sampling_metadata", "extend"])
+@pytest.mark.parametrize("method", ["noise_keys", "extend"])
 def test_with_nobody_to_tell_the_step_raises(engine, method):
-    break_from(submit(engine, ask("a"), "a"), method, 0)
+    break_from(submit(engine, ask("a", 1), "a"), method, 0)
     with pytest.raises(ZeroDivisionError):
         engine.step()

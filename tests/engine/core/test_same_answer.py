@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from specfleet_api.generation import Chat, Message
@@ -75,18 +76,18 @@ def test_forked_trees_from_any_proposer_change_nothing(engine, monkeypatch):
         """Hides the true continuation behind wrong branches, so that every accepted node has to be moved."""
 
         def propose(self, sizer):
-            bare = {
-                sequence: tree for sequence, tree in sizer.trees.items() if sequence.max_depth and not tree.num_drafts
-            }
-            for sequence, tree in bare.items():
-                node = 0
+            forest = sizer.forest
+            for root in sizer.speculating:
+                sequence = sizer.sequences[root]
+                node = root
                 for token in expected[int(sequence.id)].tokens[sequence.output_tokens :][: min(4, sequence.max_depth)]:
-                    tree.add(tree.add(node, (token + 1) % VOCAB, 1), token, 1)
-                    node = tree.add(node, token, 0.9)
-            return bool(bare)
+                    forest.add(forest.add(node, (token + 1) % VOCAB, 1), token, 1)
+                    node = forest.add(node, token, 0.9)
+            return False
 
     def record_paths(batch, result):
-        walked.extend(path.nodes for path in result.paths.values())
+        offsets = result.trees.offsets[result.paths.rows]
+        walked.extend(path.tolist() for path in np.split(offsets, result.paths.lengths.cumsum()))
         return commit(batch, result)
 
     walked = []

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.checkpoint.hub import fetch
-from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, SamplingMetadata
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, SamplingMetadata
 from specfleet_engine.kernels.sampling import noise_key
 from tests.support.engine import oracle_logits
 from tests.support.kernels import (
@@ -19,6 +19,7 @@ from tests.support.kernels import (
     kernels_for,
     path_to,
     random_tree,
+    sample,
     some_tokens,
 )
 from tests.support.tiny_models import save_model
@@ -107,7 +108,7 @@ def test_bfloat16_products_hold_for_the_largest_sums_and_for_outliers(tiny, buil
     run = rig.kernels.compile(lambda ops: ops.linear(ops.select_logit_rows(ops.embed(table)), matrix), rig.cache, 32)
     exact = table.double() @ table.double().T
     lengths = table.double().norm(dim=1)
-    assert ((run([rig.line([*range(32)])]) - exact).abs() <= 2e-4 * lengths.outer(lengths)).all()
+    assert ((run(ForwardBatch.of([rig.line([*range(32)])])) - exact).abs() <= 2e-4 * lengths.outer(lengths)).all()
 
 
 @pytest.mark.parametrize("build", [build for build in BUILDS if build != "avx2"])  # which rounds to fixed point
@@ -126,7 +127,7 @@ def test_every_bfloat16_weight_is_kept_exactly(tiny, build, outliers, compressib
     run = rig.kernels.compile(
         lambda ops: ops.linear(ops.select_logit_rows(ops.embed(identity)), matrix), rig.cache, 416
     )
-    assert torch.equal(run([rig.line([*range(416)])])[:, :200], weight.T.float())
+    assert torch.equal(run(ForwardBatch.of([rig.line([*range(416)])]))[:, :200], weight.T.float())
     bits_per_weight = 8 * matrix.words.nbytes / (matrix.outputs * matrix.inputs)
     assert bits_per_weight == (12 if compressible and build == "avx512_bf16" else 16)
 
@@ -139,9 +140,9 @@ def test_cpu_samples_equal_the_reference_and_never_a_padding_id(build, vocabular
     logits = 3 * torch.randn(len(sampling_metadata), 5024, generator=torch.Generator().manual_seed(0))
     logits[::2] -= 40
     logits[:, vocabulary:] = 100
-    expected = kernels_for("reference").sample(logits, sampling_metadata, vocabulary, 3)
+    expected = sample(kernels_for("reference"), logits, sampling_metadata, vocabulary, 3)
     for got, wanted in zip(
-        kernels_for(build).sample(logits.clone(), sampling_metadata, vocabulary, 3), expected, strict=True
+        sample(kernels_for(build), logits.clone(), sampling_metadata, vocabulary, 3), expected, strict=True
     ):
         possible = sum(probability > 1e-20 for probability in wanted.probabilities)
         assert got.tokens[:possible] == wanted.tokens[:possible]
@@ -176,5 +177,5 @@ def test_one_logit_that_is_nan_or_infinite_leaves_its_row_no_probability(build, 
     logits = torch.randn(6, 320, generator=torch.Generator().manual_seed(0))
     logits[:3, 77] = bad
     logits[3:, 300] = bad  # past the vocabulary
-    rows = kernels_for(build).sample(logits, sampling_metadata * 2, 290, 2)
+    rows = sample(kernels_for(build), logits, sampling_metadata * 2, 290, 2)
     assert [row.probabilities[0] > 0 for row in rows] == [False] * 3 + [True] * 3

@@ -33,7 +33,7 @@ class TestEveryBuild(KvChecks):
         seq_slice = slice_of(model.take(60), 0, range(60), MASKS)
         unobserved = model.run([seq_slice]).clone()
         assert torch.equal(model.run([seq_slice._replace(observed_tokens=6)]), unobserved)
-        assert worst_row_error(model.run.attention_scores[0], model.dense([], seq_slice)[1][-6:]) < 0.01
+        assert worst_row_error(model.program.attention_scores[0], model.dense([], seq_slice)[1][-6:]) < 0.01
 
     def test_thousands_of_slots_move_at_once(self, kernels):
         model = AttentionModel(kernels, KvDtype.INT8, pages=200)

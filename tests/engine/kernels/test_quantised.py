@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from specfleet_api.settings import EngineSettings, StartupError
+from specfleet_engine.kernels.forward_batch import ForwardBatch
 from specfleet_engine.kernels.quantised import to_fp8, to_int4, to_int8
 from specfleet_engine.loader.rank import load_rank
 from tests.support.costs import assume_costs
@@ -20,7 +21,7 @@ def products(rig, x, weight, gated):
         rig.cache,
         len(x),
     )
-    return lambda rows: program([rig.line(rows)]).clone()
+    return lambda rows: program(ForwardBatch.of([rig.line(rows)])).clone()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

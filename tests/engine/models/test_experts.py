@@ -78,11 +78,12 @@ def test_the_cost_curve_sees_that_more_tokens_read_more_experts(tmp_path, monkey
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
 
     def read_experts(_, forward_batch, width):
-        ids = torch.tensor([token for seq_slice in forward_batch for token in seq_slice.tokens])
+        ids = torch.tensor(forward_batch.tokens)
         (scores,) = oracle(folder)(ids[:, None], output_router_logits=True).router_logits
         clock.now += len(scores.topk(2).indices.unique())
+        return lambda: None
 
-    monkeypatch.setattr("specfleet_engine.executor.model_runner.ModelRunner._sample", read_experts)
+    monkeypatch.setattr("specfleet_engine.executor.model_runner.ModelRunner._launch", read_experts)
     monkeypatch.setattr("specfleet_engine.executor.model_runner.time", clock)
     costs = build(folder, kv_size="8Mi").runner.costs
     assert costs.seconds(PassSize(8, 0, 0)) > 4 * costs.seconds(PassSize(1, 0, 0))

@@ -4,9 +4,10 @@ import pytest
 
 from specfleet_api.generation import Chat, InvalidRequest, Request
 from specfleet_api.policy import Mode, Policy
+from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kv.pool import PagePool, PageTable
 from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS
-from tests.support.engine import LOOP, PLAIN, ask, build, fixed, run, solo, submit
+from tests.support.engine import LOOP, PLAIN, ask, build, fixed, run, solo, stream, submit
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
 
@@ -172,4 +173,16 @@ def test_draft_pages_are_reclaimed_only_if_that_is_enough():
     assert not pool.make_room(3)
     assert pool.free == 0
     assert pool.make_room(1)
-    assert (len(older.pages), younger.pages, pool.free) == (1, [], 1)
+    assert (len(older.pages), len(younger.pages), pool.free) == (1, 0, 1)
+
+
+def test_no_pass_scores_more_rows_than_the_back_end_has_logits_for(tiny, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "max_scored_rows", 24)
+    engine = build(tiny.target, tiny.draft, max_sequences=8)
+    scored = []
+    for runner in (engine.runner, engine.speculator.draft.runner):
+        runner.logits = lambda batch, logits=runner.logits: scored.append(len(batch.sampling)) or logits(batch)
+    requests = [ask("x" * 70, max_tokens=12, logprobs=0, prompt_logprobs=index < 2) for index in range(8)]
+    replies = stream(engine, requests, fixed(8))
+    assert max(scored) == 24
+    assert [len(chunks[0].prompt_logprobs) for chunks in replies[:3]] == [replies[0][0].prompt_tokens] * 2 + [0]

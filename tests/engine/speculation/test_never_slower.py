@@ -4,10 +4,11 @@ import random
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.speculation.sizing import token_values
+from specfleet_engine.speculation.neighbours import allowance
 from tests.support.costs import fix_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, fixed, run, submit
 
@@ -98,10 +99,34 @@ def test_a_request_that_gains_nothing_pays_little_for_its_neighbours_trees(besid
     assert rate / plain_rate > 4
 
 
-def test_one_such_request_does_not_slow_a_large_batch(beside, monkeypatch):
-    rate = beside(31, adaptive(), width=8, tokens=20)[1]
-    monkeypatch.setattr("specfleet_engine.speculation.sizing.MAX_LAG_WEIGHT", 1)
-    assert rate / beside(31, adaptive(), width=8, tokens=20)[1] > 0.95
+@pytest.mark.parametrize("width", [2, 4, 8])
+def test_nor_over_half_as_much_again_in_a_large_batch_which_still_gains(beside, width):
+    (seconds, rate) = beside(31, adaptive(), width)
+    (plain_s, plain_rate) = beside(31, PLAIN, width)
+    assert seconds / plain_s < 1.5
+    assert rate / plain_rate > 1.2
+
+
+def test_no_neighbours_drafts_push_a_request_past_its_time_per_token(beside):
+    plain_s = beside(31, PLAIN, width=4)[0] / 40
+    unbounded_s = beside(31, adaptive(), width=4)[0] / 40
+    (seconds, rate) = beside(31, adaptive(time_per_output_token_s=1.25 * plain_s), width=4)
+    assert seconds / 40 < 1.25 * plain_s < unbounded_s
+    assert rate > 1.3 * 31 / plain_s
+
+
+@pytest.mark.parametrize(("reply_tokens", "least_speedup"), [(200, 1.2), (12, 0.98)])
+def test_the_draft_starts_under_load_if_the_replies_are_long_enough_to_repay_it(
+    charged, clock, reply_tokens, least_speedup
+):
+    def seconds(policy):
+        engine = charged("target", width=8)
+        run(engine, traffic(1, 8, 8, max_tokens=reply_tokens)[0], policy)
+        clock.now = 0.0
+        run(engine, traffic(2, 32, 800, max_tokens=reply_tokens)[1], policy)
+        return clock.now
+
+    assert seconds(PLAIN) / seconds(adaptive(lookup=False)) > least_speedup
 
 
 def test_a_resumed_request_does_not_lag_by_its_own_prompt(charged):
@@ -121,7 +146,7 @@ def test_a_resumed_request_does_not_lag_by_its_own_prompt(charged):
 @pytest.mark.parametrize(("stall_s", "lag_tokens"), [(0, 0), (0.08, 1), (5, 2)])
 def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clock, stall_s, lag_tokens):
     engine = charged("target")
-    engine.set_policy(PLAIN)
+    engine.set_policy(adaptive(0, lookup=False))
     sequence = submit(engine, ask("Once"), "one")
     propose = engine.speculator.propose
     engine.step()
@@ -137,8 +162,9 @@ def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clo
 
 @pytest.mark.parametrize(("lag_tokens", "value"), [(-5, 1), (3.5, 1), (4, 0.5), (100, 2 / 9)])
 def test_lag_past_the_slack_lowers_a_neighbours_token_value_and_raises_none(lag_tokens, value):
-    behind, neighbour = (Mock(lag_tokens=lag, output_tokens=100) for lag in (lag_tokens, 0))
-    assert token_values([behind, neighbour]) == {behind: 1, neighbour: pytest.approx(value)}
+    sequences = [Mock(lag_tokens=lag) for lag in (lag_tokens, 0)]
+    values, _ = allowance(sequences, np.array([100, 100]), plain_step_s=1, objective_s=0, now=0)
+    assert values.tolist() == [1, pytest.approx(value)]
 
 
 def test_an_engine_that_has_lost_its_draft_reports_no_level_cost(charged):

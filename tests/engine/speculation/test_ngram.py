@@ -1,10 +1,11 @@
 """Drafting by repeating earlier text."""
 
-from dataclasses import replace
+import itertools
 
+import numpy as np
 import pytest
 
-from specfleet_engine.speculation.proposers.ngram import STORE_TOKENS, OutputStore
+from specfleet_engine.speculation.proposers.output_store import NEXT, STORE_TOKENS, OutputStore
 from tests.support.costs import assume_costs
 from tests.support.engine import adaptive, ask, build, fixed, join, solo, stream, watch_draft
 
@@ -44,11 +45,8 @@ def test_a_request_drafts_from_its_own_prompt(tiny):
     verify = engine.verifier.verify
 
     def copy_the_prompt(batch, trees):
-        paths = {
-            sequence: tree.accept([prompt[sequence.output_tokens + depth] for depth in tree.depths])
-            for sequence, tree in trees.items()
-        }
-        return replace(verify(batch, trees), paths=paths)
+        copied = np.array(prompt)[batch.state.output_tokens[trees.owners] + trees.depths]
+        return verify(batch, trees)._replace(paths=trees.accept(copied, np.ones(len(copied), bool)))
 
     engine.verifier.verify = copy_the_prompt
     assert steps(engine, ask(prompt, max_tokens=50)) < 10
@@ -76,6 +74,18 @@ def test_the_store_is_bounded_and_forgets_the_oldest_first():
     store = OutputStore()
     for index in range(100):
         store.add(str(index % 50), chr(index) * 1000)
-    assert (store.read("0"), store.read("49")[:-1]) == ("", chr(99) * 1000)
+    assert not (store.occurrences("0", chr(50) * 2) or store.occurrences("48", chr(99) * 2))
+    assert store.occurrences("49", chr(99) * 2).endswith(chr(99) * 24 + NEXT + chr(99))
     store.add("long", "x" * 2 * STORE_TOKENS)
-    assert (store.tokens, store.read("49")) == (STORE_TOKENS, "")
+    assert (store.tokens, store.occurrences("49", chr(99) * 2)) == (STORE_TOKENS, "")
+
+
+@pytest.mark.parametrize(("search_s", "most_share"), [(1e-6, 1), (0.01, 0.2)])
+def test_searches_that_find_nothing_are_rationed_by_what_they_cost(tiny, search_s, most_share):
+    """The clock moves on at each reading, so a search takes `search_s`. A step of the model takes 0.08 s."""
+    engine = assume_costs(build(tiny.target, clock=itertools.count(0, search_s).__next__))
+    store = engine.speculator.proposers[0].store
+    searches = []
+    store.occurrences = lambda *_: searches.append(1) or ""
+    count = len(stream(engine, [ask("Once", temperature=2, seed=1, max_tokens=1000)])[0])
+    assert most_share / 10 < len(searches[-count:]) / count <= most_share

@@ -80,8 +80,8 @@ def test_k_bounds_the_draft_models_depth(tiny):
 def test_calibration_learns_how_often_a_candidate_is_right(hits_in_ten):
     calibration = Calibration((3.0,))
     for trial in range(20_000):
-        calibration.learn([(1.0,)], [trial % 10 < hits_in_ten])
-    assert calibration.probabilities([(1.0,)]) == [pytest.approx(hits_in_ten / 10, abs=0.03)]
+        calibration.learn((1.0,), trial % 10 < hits_in_ten)
+    assert calibration.probability((1.0,)) == pytest.approx(hits_in_ten / 10, abs=0.03)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0.9, 0.1), (0.05, 0.9), (0.7, 0.7)])
@@ -119,7 +119,7 @@ def test_only_a_nearly_certain_token_of_another_proposer_spares_the_draft(tiny, 
     engine.set_policy(adaptive(1, lookup=False))
     passes = watch_draft(engine)
     lookup = engine.speculator.proposers[0]
-    lookup.propose = lambda sizer: [tree.add(0, 7, probability) for tree in sizer.trees.values() if not tree.num_drafts]
+    lookup.propose = lambda sizer: len(sizer.forest) == 1 and sizer.forest.add(0, 7, probability)
     submit(engine, ask("a"), "a")
     engine.step(), engine.step()
     assert bool(passes) == drafts

@@ -40,7 +40,8 @@ def chat(text="Hi", thinking=None):
 )
 def test_a_reply_begins_in_a_thought_only_if_the_template_leaves_one_open(prepare, ending, text, in_thought):
     sequence = prepare(TEMPLATE + ending, chat(text))
-    assert sequence.extend([40]).in_thought == in_thought
+    sequence.extend([40])
+    assert sequence.take_chunk().in_thought == in_thought
     assert prepare(TEMPLATE + ending, tuple(sequence.tokens[:-1])).in_thought == in_thought
 
 

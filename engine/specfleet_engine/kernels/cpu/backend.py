@@ -1,10 +1,13 @@
 """The entry point of the cpu back end."""
 
 import ctypes
+import sys
 import weakref
 from array import array
-from itertools import chain, starmap
+from collections.abc import Callable, Sequence
+from itertools import chain
 
+import numpy as np
 import torch
 
 from specfleet_engine.kernels.cpu import library
@@ -12,9 +15,10 @@ from specfleet_engine.kernels.cpu.library import FORMATS, Op, OpKind
 from specfleet_engine.kernels.cpu.memory import allocate
 from specfleet_engine.kernels.cpu.packing import Packed, Packer
 from specfleet_engine.kernels.cpu.program import CpuProgram, address, layer_caches
-from specfleet_engine.kernels.forward_batch import SamplingMetadata, TopK
+from specfleet_engine.kernels.forward_batch import Choices
 from specfleet_engine.kernels.interface import Forward, KvCache
 from specfleet_engine.kernels.quantised import Weight
+from specfleet_engine.util.arrays import Ints
 
 WIDTH_MULTIPLE = 32
 """A model's widths must be multiples of this, since the kernels have no remainder loops."""
@@ -28,6 +32,8 @@ class CpuKernels:
     device = torch.device("cpu")
     prefill_tokens = 384
     fast_int8 = True
+    max_scored_rows = sys.maxsize
+    asynchronous = False
     cheap_top_k = True
 
     def __init__(self, variant: str, threads: int) -> None:
@@ -55,25 +61,19 @@ class CpuKernels:
             forward, cache, max_tokens, staged_floats=self._library.specfleet_staged_floats, run=self._run
         )
 
-    def sample(
-        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
-    ) -> list[TopK]:
-        size = len(sampling_metadata) * width
-        tokens = array("q", [0]) * size
-        probabilities = array("d", [0.0]) * size
-        output = library.SampleOutput(vocabulary, width, address(tokens), address(probabilities))
-        params = (library.SamplingParams * len(sampling_metadata))(*starmap(library.SamplingParams, sampling_metadata))
+    def sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Callable[[], Choices]:
+        sampling = np.ascontiguousarray(sampling)
+        choices = Choices(np.empty((len(sampling), width), np.int64), np.empty((len(sampling), width)))
+        output = library.SampleOutput(vocabulary, width, choices.tokens.ctypes.data, choices.probabilities.ctypes.data)
         if self._scratch.numel() < logits.numel():
             self._scratch = torch.empty(logits.numel())
         op = Op(OpKind.SAMPLE, x_width=logits.stride(0), x=logits.data_ptr(), y=self._scratch.data_ptr())
-        op.weight = ctypes.addressof(params)
+        op.weight = sampling.ctypes.data
         op.extra = ctypes.addressof(output)
-        self._run((Op * 1)(op), library.CBatch(len(sampling_metadata)))
-        return [
-            TopK(tokens[i : i + width].tolist(), probabilities[i : i + width].tolist()) for i in range(0, size, width)
-        ]
+        self._run((Op * 1)(op), library.CBatch(len(sampling)))
+        return lambda: choices
 
-    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         table = array("q", pages)
         slots = array("q", chain.from_iterable(moves))
         self._library.specfleet_move(layer_caches(cache), cache.layers, address(table), address(slots), len(moves))

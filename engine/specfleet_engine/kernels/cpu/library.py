@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import platform
-from ctypes import c_double, c_int64, c_uint64, c_void_p
+from ctypes import c_double, c_int64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
@@ -89,12 +89,6 @@ class LayerCache(ctypes.Structure):
         *_typed(c_void_p, "memory rope"),
         *_typed(c_int64, "page_bytes page_tokens heads kv_heads head_dim head_bytes format window"),
     )
-
-
-class SamplingParams(ctypes.Structure):
-    """The C form of a `SamplingMetadata`."""
-
-    _fields_ = _typed(c_double, "temperature top_p") + _typed(c_int64, "top_k") + _typed(c_uint64, "key")
 
 
 class SampleOutput(ctypes.Structure):

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -18,7 +19,7 @@ from specfleet_engine.kernels.cpu.attention_scores import CpuScoreBuffers
 from specfleet_engine.kernels.cpu.library import FORMATS, KV_FORMATS, Op, OpKind
 from specfleet_engine.kernels.cpu.memory import allocate
 from specfleet_engine.kernels.cpu.packing import Packed
-from specfleet_engine.kernels.forward_batch import ForwardBatch, scored_rows
+from specfleet_engine.kernels.forward_batch import ForwardBatch
 from specfleet_engine.kernels.interface import AttentionScores, Forward, KvCache, Mixture, ProcessGroup
 
 _TILE_QUERIES = 48
@@ -244,33 +245,28 @@ class CpuProgram:
         self.attention_scores: list[AttentionScores] = []
 
     def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
-        rows = array("q")
-        pages = array("q")
-        tiles = array("q")
-        scored = array("q", scored_rows(forward_batch))
-        count = 0
-        for seq_slice in forward_batch:
-            size = len(seq_slice.tokens)
-            # C checks no bounds.
-            assert seq_slice.start + size <= len(seq_slice.pages) * self._cache.page_tokens
-            assert count + size <= len(self._logits)
-            for row in seq_slice.rows():
-                rows.extend((*row, len(pages)))
-            for first in range(0, size, self._tile_rows):
-                tiles.extend((count + first, min(self._tile_rows, size - first)))
-            pages.extend(seq_slice.pages)
-            count += size
+        count = len(forward_batch.tokens)
+        slots = forward_batch.slots()
+        tables = forward_batch.tables[forward_batch.owners]
+        # C checks no bounds.
+        assert count <= len(self._logits)
+        assert (tables + slots // self._cache.page_tokens).max(initial=-1) < len(forward_batch.pages)
+        visible_lens = forward_batch.visible_lens(slots)
+        columns = (forward_batch.tokens, forward_batch.positions, slots, visible_lens, forward_batch.masks, tables)
+        rows = np.array(columns).T.copy()
+        tiles = np.array(forward_batch.tiles(self._tile_rows)).T.copy()
+        scored = forward_batch.scored_rows()
         batch = library.CBatch(
             row_count=count,
             scored_count=len(scored),
-            tile_count=len(tiles) // 2,
-            rows=address(rows),
-            scored=address(scored),
-            pages=address(pages),
-            tiles=address(tiles),
+            tile_count=len(tiles),
+            rows=rows.ctypes.data,
+            scored=scored.ctypes.data,
+            pages=forward_batch.pages.ctypes.data,
+            tiles=tiles.ctypes.data,
         )
         score_buffers = None
-        if any(seq_slice.observed_tokens for seq_slice in forward_batch):
+        if forward_batch.observed_tokens is not None:
             score_buffers = CpuScoreBuffers(forward_batch, self._cache, self._tile_rows)
             batch.score_targets = address(score_buffers.targets)
         for ops, callback in self._segments:

@@ -15,8 +15,10 @@ from specfleet_engine.kernels.cuda.layout import ITEM, MASK, MAX_SPLITS, MERGE, 
 from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.interface import KvCache
 
-_TUNED_TILINGS = {16: (64, 2, 4, 5), 64: (64, 2, 4, 5), 128: (64, 1, 8, 5)}
-"""Maps a tile's lanes to (keys read at a time, blocks for each multiprocessor, warps, pipeline stages)."""
+_TUNED_TILINGS = {16: (4, 3), 64: (4, 3), 128: (8, 3)}
+"""Maps a tile's lanes to (warps, pipeline stages)."""
+_KEYS = 128
+"""The keys that are read at a time, if they fit. Every tiling reads as many, so that all round a row's sums alike."""
 _MAX_MERGE_BLOCKS = 128
 """The most blocks of `_merge` for each head. A block takes several rows if there are more."""
 _MAX_TILE_VALUES = 1 << 14
@@ -28,17 +30,16 @@ def tilings(device_info: DeviceInfo, cache: KvCache) -> list[Tiling]:
 
     A float32 model gets only one, since its products do not use tensor cores and gain nothing from wide tiles.
     """
-    usable: list[Tiling] = []
     group = cache.heads // cache.kv_heads
-    for lanes, (keys, blocks, warps, stages) in _TUNED_TILINGS.items():
-        head_bytes = cache.head_dim * cache.dtype.itemsize
-        while keys > 16 and (lanes + 2 * keys * (stages // 2 + 1)) * head_bytes > device_info.shared_bytes:
-            keys //= 2
-        too_wide = cache.dtype == torch.float32 or lanes * cache.head_dim > _MAX_TILE_VALUES
-        if lanes >= group and not (usable and too_wide):
-            items = max(1, blocks * device_info.processors // cache.kv_heads)
-            usable.append(Tiling(lanes, rows=lanes // group, keys=keys, items=items, warps=warps, stages=stages))
-    return usable
+    lane_counts = [lanes for lanes in _TUNED_TILINGS if lanes >= group]
+    wider = [lanes for lanes in lane_counts[1:] if lanes * cache.head_dim <= _MAX_TILE_VALUES]
+    lane_counts = lane_counts[:1] if cache.dtype == torch.float32 else lane_counts[:1] + wider
+    keys = _KEYS
+    head_bytes = cache.head_dim * cache.dtype.itemsize
+    while keys > 16 and (lane_counts[-1] + 4 * keys) * head_bytes > device_info.shared_bytes:
+        keys //= 2
+    splits = min(max(2, device_info.processors // cache.kv_heads), MAX_SPLITS.value)
+    return [Tiling(lanes, lanes // group, keys, splits, *_TUNED_TILINGS[lanes]) for lanes in lane_counts]
 
 
 def choose_tiling(tilings: list[Tiling], rows: int) -> Tiling:
@@ -67,7 +68,7 @@ def attend(
     cache = pages.cache
     rows = len(queries)
     output = torch.empty_like(queries)
-    partial_rows = tiling.items * min(rows, tiling.rows)
+    partial_rows = tiling.partial_rows(rows)
     partials = device_info.empty(partial_rows, cache.heads, cache.head_dim)
     partial_log_sums = device_info.empty(partial_rows, cache.heads)
     device_info.launch(
@@ -89,7 +90,7 @@ def attend(
         num_stages=tiling.stages,
     )
     grid = (cache.heads, min(rows, _MAX_MERGE_BLOCKS))
-    splits = min(triton.next_power_of_2(tiling.items), MAX_SPLITS.value)
+    splits = triton.next_power_of_2(tiling.splits)
     device_info.launch(
         _merge,
         grid,
@@ -101,6 +102,7 @@ def attend(
         HEADS=cache.heads,
         DIM=cache.head_dim,
         SPLITS=splits,
+        num_warps=1,
     )
     return output
 

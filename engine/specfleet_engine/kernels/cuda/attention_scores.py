@@ -36,7 +36,8 @@ class CudaScoreBuffers:
 
     def start(self, forward_batch: ForwardBatch) -> bool:
         """Zeroes the scores of a new batch. Returns whether it has any observed token."""
-        self._shapes = [seq_slice.attention_scores_shape for seq_slice in forward_batch if seq_slice.observed_tokens]
+        slices = () if forward_batch.observed_tokens is None else forward_batch
+        self._shapes = [seq_slice.attention_scores_shape for seq_slice in slices if seq_slice.observed_tokens]
         self._host_scores = []
         if self._shapes:
             self._offsets = [0, *accumulate(map(math.prod, self._shapes))]

@@ -1,27 +1,35 @@
 """The entry point of the cuda back end."""
 
-import struct
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 
 from specfleet_api.policy import K_LIMIT
 from specfleet_engine.kernels import quantised
-from specfleet_engine.kernels.cuda import sampling
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.moves import MAX_LAUNCH_MOVES, MoveQueue
 from specfleet_engine.kernels.cuda.pages import PageViews, move_slots
 from specfleet_engine.kernels.cuda.program import CudaProgram
-from specfleet_engine.kernels.cuda.sampling import MAX_TOP_K, ORIGIN, PROBABILITIES, RECORD, SAMPLING_LENGTH, Sampler
+from specfleet_engine.kernels.cuda.sampling import (
+    MAX_TOP_K,
+    ORIGIN,
+    PROBABILITIES,
+    RECORD,
+    SAMPLING_LENGTH,
+    Sampler,
+    branch,
+)
 from specfleet_engine.kernels.cuda.transfer import DownloadBuffer, UploadBuffer
-from specfleet_engine.kernels.forward_batch import Branch, ForwardBatch, SamplingMetadata, TopK
+from specfleet_engine.kernels.forward_batch import BeamSearch, Branches, Choices, ForwardBatch
 from specfleet_engine.kernels.interface import Forward, KvCache
 from specfleet_engine.kernels.quantised import Compact
+from specfleet_engine.util.arrays import Ints, ints
 
-_SAMPLING_STRUCT = struct.Struct("<ddqQ")
-"""A `SamplingMetadata` as the sampling kernels read it."""
+_SCORED_ROWS_PER_SEQUENCE = 3
+_MIN_SCORED_ROWS = 512
+"""A row of logits takes half a megabyte. Beyond about this many rows a pass is compute-bound, and drafts do not pay."""
 
 
 class CudaKernels:
@@ -29,6 +37,7 @@ class CudaKernels:
 
     prefill_tokens = 2048
     fast_int8 = True
+    asynchronous = True
     cheap_top_k = False
 
     def __init__(
@@ -44,6 +53,7 @@ class CudaKernels:
         self.device = device_info.device
         self.device_info = device_info
         self.vocabulary = vocabulary
+        self.max_scored_rows = max(_MIN_SCORED_ROWS, _SCORED_ROWS_PER_SEQUENCE * (max_sequences or max_tokens))
         self._sampler = Sampler(device_info, max_tokens, vocabulary)
         self._upload = UploadBuffer(device_info, max_tokens * SAMPLING_LENGTH.value + 1)
         self._download = DownloadBuffer(device_info, max_tokens * K_LIMIT * RECORD.value)
@@ -61,46 +71,54 @@ class CudaKernels:
 
     def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> CudaProgram:
         # These launches change nothing. They compile their kernels, so that no request waits for that.
-        move_slots(self.device_info, PageViews.of(cache), self._upload(array("q", [0, 0])), 1)
-        sampling.branch(
-            self.device_info, self._upload.buffer, self._records, self._records, sequences=1, beam=0, level=1
-        )
+        move_slots(self.device_info, PageViews.of(cache), self._upload(ints([0, 0])), 1)
+        branch(self.device_info, self._upload.buffer, self._records, self._records, sequences=1, beam=0, level=1)
         return CudaProgram(
-            self.device_info, forward, cache, max_tokens, before_pass=self.flush, max_sequences=self._max_sequences
+            self.device_info,
+            forward,
+            cache,
+            max_tokens,
+            before_pass=self.flush,
+            max_sequences=self._max_sequences,
+            max_scored_rows=self.max_scored_rows,
         )
 
-    def sample(
-        self, logits: torch.Tensor, sampling_metadata: list[SamplingMetadata], vocabulary: int, width: int
-    ) -> list[TopK]:
-        self._sample(logits, sampling_metadata, vocabulary, width, records=self._records)
-        return [branch.choices for branch in self._read(len(sampling_metadata), width)]
+    def sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Callable[[], Choices]:
+        self._sample(logits, sampling, vocabulary, width, records=self._records)
+        wait = self._download(len(sampling) * RECORD.value)
+        return lambda: _choices(wait(), width)
 
     def grow(
-        self, logits: Callable[[ForwardBatch], torch.Tensor], levels: list[ForwardBatch], vocabulary: int, width: int
-    ) -> list[Branch]:
+        self,
+        logits: Callable[[ForwardBatch], torch.Tensor],
+        roots: ForwardBatch,
+        search: BeamSearch,
+        vocabulary: int,
+        width: int,
+    ) -> Branches:
         assert isinstance(logits, CudaProgram)
         previous_records = self._records
         count = 0
-        for level, forward_batch in enumerate(levels):
+        for level, forward_batch in enumerate(chain([roots], search.levels(roots))):
             metadata = logits.stage(forward_batch)
             records = self._records[count:]
             if level:
-                sampling.branch(
+                branch(
                     self.device_info,
                     metadata,
                     previous_records,
                     records,
-                    sequences=len(forward_batch),
-                    beam=len(forward_batch[0].tokens),
+                    sequences=len(forward_batch.sizes),
+                    beam=search.beam,
                     level=level,
                 )
-            sampling_metadata = [row for seq_slice in forward_batch for row in seq_slice.sampling_metadata]
-            self._sample(logits.run(), sampling_metadata, vocabulary, width, records=records)
+            self._sample(logits.run(), forward_batch.sampling, vocabulary, width, records=records)
             previous_records = records
-            count += len(sampling_metadata)
-        return self._read(count, width)
+            count += len(forward_batch.sampling)
+        flat = self._download(count * RECORD.value)()
+        return Branches(*np.divmod(flat[ORIGIN.value :: RECORD.value], MAX_TOP_K.value), _choices(flat, width))
 
-    def move(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         """Defers the moves until the next pass of any model, so that one launch serves the whole batch."""
         self._moves.add(cache, pages, moves)
 
@@ -115,23 +133,14 @@ class CudaKernels:
         self.flush()
         PageViews.of(cache).write(page, values.to(self.device))
 
-    def _sample(
-        self,
-        logits: torch.Tensor,
-        sampling_metadata: list[SamplingMetadata],
-        vocabulary: int,
-        width: int,
-        records: torch.Tensor,
-    ) -> None:
+    def _sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int, records: torch.Tensor) -> None:
         """Launches the sampler, which writes to `records`. It does not wait for the GPU."""
-        on_device = self._upload(array("q", b"".join([_SAMPLING_STRUCT.pack(*row) for row in sampling_metadata])))
-        truncate = any(row.temperature and (row.top_p < 1 or row.top_k > 0) for row in sampling_metadata)
-        self._sampler(logits, on_device, vocabulary, width, truncate=truncate, records=records)
+        temperatures, top_ps, top_ks, _ = sampling.view(np.float64).T
+        truncate = bool(temperatures.any() and ((top_ps < 1) | (top_ks.view(np.int64) > 0)).any())
+        self._sampler(logits, self._upload(sampling.ravel()), vocabulary, width, truncate=truncate, records=records)
 
-    def _read(self, rows: int, width: int) -> list[Branch]:
-        """Waits for the GPU, and decodes the first `rows` records."""
-        records = self._download(rows * RECORD.value).reshape(rows, -1)
-        tokens = records[:, :width].tolist()
-        probabilities = records.view(np.float64)[:, PROBABILITIES.value : PROBABILITIES.value + width].tolist()
-        parents, ranks = np.divmod(records[:, ORIGIN.value], MAX_TOP_K.value)
-        return list(map(Branch, parents.tolist(), ranks.tolist(), map(TopK, tokens, probabilities)))
+
+def _choices(flat_records: Ints, width: int) -> Choices:
+    records = flat_records.reshape(-1, RECORD.value)
+    probabilities = records.view(np.float64)[:, PROBABILITIES.value : PROBABILITIES.value + width]
+    return Choices(records[:, :width].copy(), probabilities.copy())

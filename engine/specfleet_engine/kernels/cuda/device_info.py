@@ -1,6 +1,8 @@
 """Describes the GPU that kernels are tuned for, and launches them on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +11,15 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from specfleet_engine.kernels.cuda.graphs import Body, capture_graphs
+from specfleet_engine.kernels.cuda.layout import GraphShape
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """The properties of a GPU that decide tile sizes and instructions. Every kernel is launched through it."""
+    """The properties of a GPU that decide tile sizes and instructions. All work on it goes through this class.
+
+    So a subclass can stand in for a GPU, or time one.
+    """
 
     device: torch.device
     capability: int
@@ -58,14 +64,20 @@ class DeviceInfo:
         else:
             torch.mm(x.float(), weight.T.float(), out=out)
 
-    def capture(self, bodies: list[Body], metadata: torch.Tensor, keep_alive: object = None) -> list[Body]:
-        """Returns a function for each body, which repeats its launches on the batch that `metadata` then holds."""
+    def capture(
+        self, body: Callable[[GraphShape], None], shapes: list[GraphShape], metadata: torch.Tensor, keep_alive: object
+    ) -> list[Body]:
+        """Returns a function for each shape, which repeats the body's launches on the batch that is then in `metadata`.
+
+        See `capture_graphs`.
+        """
+        bodies: list[Body] = [partial(body, shape) for shape in shapes]
         return capture_graphs(bodies, keep_alive) if self.device.type == "cuda" else bodies
 
-    def synchronize(self) -> None:
-        """Waits for all that has been launched. Other threads run meanwhile."""
+    def synchronize(self, event: torch.cuda.Event | None = None) -> None:
+        """Waits for an event, or for all that has been launched. Other threads run meanwhile."""
         if self.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+            (event or torch.cuda.current_stream()).synchronize()
 
 
 @triton.jit

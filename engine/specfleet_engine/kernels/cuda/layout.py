@@ -15,12 +15,14 @@ A pool slot is `page * page_tokens + offset`. A padding row has the pool slot -1
 """
 
 from array import array
-from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import triton.language as tl
 
-from specfleet_engine.kernels.forward_batch import ForwardBatch, scored_rows
+from specfleet_engine.host.library import Batch, host, writable
+from specfleet_engine.kernels.forward_batch import ForwardBatch
+from specfleet_engine.util.arrays import Ints
 
 # The length of each kind of entry, in int64.
 HEADER = tl.constexpr(4)
@@ -38,7 +40,9 @@ SELECTED = tl.constexpr(HEADER.value + 5)
 
 MAX_SPLITS = tl.constexpr(64)
 """The most items that one row's keys are split among."""
-_PADDING_ROW = array("q", [0, 0, -1, 0, 0, 0])
+_MAX_SPLIT_ROWS = 512
+"""Partial results have room for this many rows with every split. In a pass that needs more, the rest are not split."""
+_BATCH_ARRAYS = ("pages", "tables", "starts", "sizes", "context_lens", "scored", "tokens", "positions", "masks")
 
 
 class Tiling(NamedTuple):
@@ -50,14 +54,20 @@ class Tiling(NamedTuple):
     """The tokens in a tile."""
     keys: int
     """The keys that are read at a time."""
-    items: int
-    """How many units of work for each KV head keep every multiprocessor busy."""
+    splits: int
+    """The most items that a tile is split into. So many for each KV head keep every multiprocessor busy."""
     warps: int
     stages: int
+    split_keys: int = 512
+    """An item has at least this many keys, unless it is the last of its tile."""
 
     def blocks(self, rows: int) -> int:
         """The blocks to launch for each KV head. If a batch has more items, a block takes several."""
-        return self.items + min(rows - 1, 4 * rows // self.rows)
+        return min(rows * self.splits, max(4 * self.splits, 8 * rows // self.rows))
+
+    def partial_rows(self, rows: int) -> int:
+        """The room for partial results in a pass of this many rows."""
+        return self.splits * min(rows, _MAX_SPLIT_ROWS)
 
 
 class GraphShape(NamedTuple):
@@ -68,53 +78,30 @@ class GraphShape(NamedTuple):
     return_attention_scores: bool = False
 
 
-def max_metadata_length(rows: int, pages: int, items: int) -> int:
+def max_metadata_length(rows: int, pages: int, partial_rows: int) -> int:
     """The greatest length that the metadata can have."""
-    return int(HEADER.value + rows * (ROW.value + 1 + MERGE.value) + pages + (rows + items) * ITEM.value)
+    return int(HEADER.value + rows * (ROW.value + 1 + MERGE.value) + pages + (rows + partial_rows) * ITEM.value)
 
 
 def encode_batch(
-    forward_batch: ForwardBatch, shape: GraphShape, page_tokens: int, window: int | None = None
-) -> "array[int]":
-    """Encodes a batch, padded to `shape`."""
-    metadata = array("q", [0] * HEADER.value)
-    tables = array("q")
-    tiles = []
-    row_length = ROW.value + 1 if shape.return_attention_scores else ROW.value
-    tables_offset = HEADER.value + shape.rows * row_length
-    tile_rows = shape.tiling.rows
-    count = 0
-    for seq_slice in forward_batch:
-        pages = seq_slice.pages
-        size = len(seq_slice.tokens)
-        for token, position, slot, visible_len, mask in seq_slice.rows():
-            pool_slot = pages[slot // page_tokens] * page_tokens + slot % page_tokens
-            metadata.extend((token, position, pool_slot, visible_len, mask, 0))
-        for first in range(0, size, tile_rows):
-            rows = min(tile_rows, size - first)
-            slot = seq_slice.start + first
-            first_key = 0
-            if window:
-                window_start = min(seq_slice.positions[first : first + rows]) + 1 - window
-                first_key = max(0, min(seq_slice.context_len, window_start))
-            table = tables_offset + len(tables)
-            first_masked = min(slot + 1, seq_slice.context_len)
-            tiles.append((slot + rows - first_key, count + first, rows, table, first_masked, first_key))
-        tables.fromlist(pages[: -(-(seq_slice.start + size) // page_tokens)])  # only the pages that are read
-        count += size
-    assert count <= shape.rows
-    metadata += _PADDING_ROW * (shape.rows - count)
-    for index, row in enumerate(scored_rows(forward_batch)):
-        metadata[SELECTED.value + index * ROW.value] = row
+    forward_batch: ForwardBatch, shape: GraphShape, page_tokens: int, window: int | None = None, out: Ints | None = None
+) -> Ints:
+    """Encodes a batch, padded to `shape`, into the start of `out` if that is given. See host/csrc/layout.c."""
+    tiling = shape.tiling
+    partial_rows = tiling.partial_rows(shape.rows)
+    max_length = max_metadata_length(shape.rows, len(forward_batch.pages), partial_rows)
+    out = np.empty(max_length, np.int64) if out is None else out
+    assert len(forward_batch.tokens) <= shape.rows and max_length <= len(out)
+    arrays = [getattr(forward_batch, name).tobytes() for name in _BATCH_ARRAYS]
+    batch = Batch(*arrays, len(forward_batch.pages), len(forward_batch.sizes))
+    sizes = (shape.rows, shape.return_attention_scores, page_tokens, window or 0)
+    splitting = (tiling.rows, tiling.keys, tiling.splits, tiling.split_keys, partial_rows)
+    length = host().specfleet_encode_batch(batch, array("q", sizes + splitting).tobytes(), writable(out))
     if shape.return_attention_scores:
-        metadata.extend(_score_targets(forward_batch) + [-1] * (shape.rows - count))
-    metadata += tables
-    items, merges = _split_keys(sorted(tiles, reverse=True), shape.tiling)
-    items_offset = len(metadata)
-    merges_offset = items_offset + len(items) * ITEM.value
-    metadata[: HEADER.value] = array("q", (len(items), items_offset, len(merges), merges_offset))
-    metadata.extend(chain(*items, *merges))
-    return metadata
+        targets = _score_targets(forward_batch)
+        first = HEADER.value + shape.rows * ROW.value
+        out[first : first + shape.rows] = targets + [-1] * (shape.rows - len(targets))
+    return out[:length]
 
 
 def _score_targets(forward_batch: ForwardBatch) -> list[int]:
@@ -128,30 +115,3 @@ def _score_targets(forward_batch: ForwardBatch) -> list[int]:
             targets += [start + row * slots for row in seq_slice.attention_scores_rows()]
             start += rows * slots
     return targets
-
-
-def _split_keys(
-    tiles: list[tuple[int, int, int, int, int, int]], tiling: Tiling
-) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-    """Turns tiles into items and merges, as FlashDecoding does, so that one long context does not idle the GPU.
-
-    A tile is (keys, first row, rows, table offset, first key that may be masked, first key). Its keys are split into
-    `tiling.items * keys / all tiles' keys` items, at least 1 and at most `MAX_SPLITS`.
-    """
-    items: list[tuple[int, ...]] = []
-    merges: list[tuple[int, ...]] = []
-    total = sum(tile[0] for tile in tiles)
-    partial = 0
-    for keys, first, rows, table, first_masked, first_key in tiles:
-        splits = min(max(1, keys * tiling.items // total), MAX_SPLITS.value)
-        split_keys = -(-keys // (splits * tiling.keys)) * tiling.keys
-        end = first_key + keys
-        if split_keys >= keys:
-            items.append((first, rows, table, first_key, end, first_masked, -1))
-            continue
-        starts = range(first_key, end, split_keys)
-        merges += [(first + row, partial + row, rows, len(starts)) for row in range(rows)]
-        for start in starts:
-            items.append((first, rows, table, start, min(start + split_keys, end), first_masked, partial))
-            partial += rows
-    return items, merges

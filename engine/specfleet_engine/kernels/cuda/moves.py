@@ -1,12 +1,13 @@
 """Defers copies of KV slots, so that one launch serves a whole batch."""
 
-from array import array
+from collections.abc import Sequence
 from itertools import accumulate, chain
 
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.pages import PageViews, move_slots
 from specfleet_engine.kernels.cuda.transfer import UploadBuffer
 from specfleet_engine.kernels.interface import KvCache
+from specfleet_engine.util.arrays import ints
 
 MAX_LAUNCH_MOVES = 1 << 14
 """The most moves in one launch, which sizes their upload buffer."""
@@ -26,7 +27,7 @@ class MoveQueue:
         self._touched_pages: set[int] = set()
         self._count = 0
 
-    def add(self, cache: KvCache, pages: list[int], moves: list[tuple[int, int]]) -> None:
+    def add(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         page_tokens = cache.page_tokens
         if cache not in self._pending:
             self._pending[cache] = PageViews.of(cache), []
@@ -46,7 +47,7 @@ class MoveQueue:
         for pages, calls in self._pending.values():
             if calls:
                 starts = accumulate(map(len, calls), initial=len(calls) + 1)
-                move_slots(self._device_info, pages, self._upload(array("q", chain(starts, *calls))), len(calls))
+                move_slots(self._device_info, pages, self._upload(ints(chain(starts, *calls))), len(calls))
                 calls.clear()
         self._touched_pages.clear()
         self._count = 0

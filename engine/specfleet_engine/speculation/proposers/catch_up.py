@@ -1,17 +1,67 @@
-"""Spreads the draft's prefill over steps, so that a long prompt or many choices do not stall the running streams."""
+"""The draft's prefill: when it would be repaid, and how it is spread over steps so as not to stall the streams."""
 
 from collections.abc import Collection
 
+import numpy as np
+
+from specfleet_engine.executor.cost_model import CostCurve
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kv import prefix
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.scheduling.step_plan import WorkModel
+from specfleet_engine.speculation.calibration import MovingAverage
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
+from specfleet_engine.speculation.sizing import Sizer
+from specfleet_engine.util.arrays import Floats, Ints
 
 INLINE_BACKLOG_TOKENS = 8
 """A backlog this short is computed in the pass of the first level. A longer one needs a catch-up of its own."""
 _CHUNKS_PER_STEP = 4
 """A draft is several times smaller than its target, so this many of its chunks take no longer than one of those."""
+_USUAL_REPLY_TOKENS = 40
+"""The prior for a reply's length."""
+_FREE_CATCH_UP_TOKENS = 2
+"""A catch-up that takes no longer than this many plainly decoded tokens may start at once."""
+_OUTPUT_PER_CATCH_UP_TOKEN = 4
+"""A dearer one waits until output_tokens >= 4 * (cost_tokens - 2), since a short reply may never repay it."""
+
+
+class CatchUpPrice:
+    """Spreads the cost of a catch-up over the rest of its reply, whose length it guesses from the recent ones."""
+
+    def __init__(self, costs: CostCurve) -> None:
+        self._costs = costs
+        self._reply_tokens = MovingAverage(prior=_USUAL_REPLY_TOKENS, window=100)
+
+    @property
+    def usual_reply_tokens(self) -> float:
+        return self._reply_tokens.value
+
+    def count_reply(self, output_tokens: int) -> None:
+        self._reply_tokens.add(output_tokens)
+
+    def tokens_per_step(self, sizer: Sizer, backlogs: Ints, acceptance: Floats) -> Floats:
+        """What each sequence's catch-up would cost it in each remaining step. It is 1 for one that must wait.
+
+        cost_tokens = the batch's plain tokens/s * the catch-up's time
+        remaining tokens = max(usual reply - output, output), within the request's limit
+        remaining steps = remaining tokens / (1 + acceptance)
+
+        In a batch, a reply that ends too soon costs each request a small part of the catch-up. So there the usual
+        length may stand in for the output that a lone request has to show.
+        """
+        state = sizer.state
+        behind = backlogs > INLINE_BACKLOG_TOKENS
+        if state.prefilling:  # the larger batch that is coming may have no use for the draft
+            return behind.astype(float)
+        cost_tokens = sizer.plain_tokens_per_s * self._costs.seconds_of_each(backlogs, backlogs * state.slots // 2)
+        remaining = np.maximum(self.usual_reply_tokens - state.output_tokens, state.output_tokens)
+        remaining = np.minimum(remaining, state.max_depths).clip(min=1)
+        shown = np.minimum(remaining, len(sizer.speculating) * state.output_tokens)
+        waits = np.maximum(shown, state.output_tokens) < _OUTPUT_PER_CATCH_UP_TOKEN * (
+            cost_tokens - _FREE_CATCH_UP_TOKENS
+        )
+        return np.where(waits, 1, cost_tokens * (1 + acceptance) / remaining) * behind
 
 
 class CatchUpBudget:

@@ -5,11 +5,12 @@ import time
 import numpy as np
 
 from specfleet_engine.executor.model_runner import ModelRunner
-from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice
+from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice, join_tables
 from specfleet_engine.kv import prefix
 from specfleet_engine.kv.pool import CachedPages, PagePool, PageTable
 from specfleet_engine.scheduling.compaction import SINK_TOKENS, KvBudget, compact, slot_positions
 from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.util.arrays import Ints, expand_runs, ints
 from specfleet_engine.util.stats import Stats
 
 
@@ -35,9 +36,9 @@ class DraftCache:
 
     def backlog(self, sequence: Sequence, uncached: int = 1) -> int:
         """How many known tokens the draft has yet to compute."""
-        table = self._table(sequence)
-        if table.pages:
-            computed = table.num_computed_tokens
+        table = self.tables.get(sequence)
+        if table and table.pages:
+            computed = table.computed + table.dropped
         else:
             if uncached > 1 or sequence not in self._prefix_hits:
                 self._prefix_hits[sequence] = self._cached_prefix(sequence, uncached).computed
@@ -53,8 +54,9 @@ class DraftCache:
         An empty table starts only if `headroom_pages` stay free, since a catch-up is wasted if its pages are reclaimed
         at once.
         """
-        table = self._table(sequence)
-        self._slide_window(sequence, table)
+        table = self.tables.get(sequence) or self._table(sequence)
+        if self.kv_budget or not table.pages:
+            self._slide_window(sequence, table)
         if not table.pages:
             cached = self._cached_prefix(sequence, uncached)
             needed_pages = table.pages_short(tokens - table.dropped) - self._pool.in_use(cached.keys)
@@ -68,9 +70,10 @@ class DraftCache:
     def keep(self, sequence: Sequence, slots: list[int]) -> None:
         """Keeps the accepted nodes in these slots, counted from the end of the known tokens, and frees the others."""
         table = self.tables[sequence]
-        self._runner.keep(table, [table.computed + slot for slot in slots])
+        self._runner.keep(table, slots)
         table.truncate(len(sequence.tokens) - table.dropped)
-        prefix.cache_pages(table, sequence.tokens)
+        if table.computed >= (table.num_cached_pages + 1) * table.page_tokens:
+            prefix.cache_pages(table, sequence.tokens)
 
     def release(self, sequence: Sequence) -> None:
         """Frees a sequence's pages. The full ones stay in the prefix cache."""
@@ -87,20 +90,20 @@ class DraftCache:
 
     def catch_up(self, ends: dict[Sequence, int]) -> None:
         """Computes each sequence's tokens up to the given position, in as few passes as they fit into."""
-        forward_batch: ForwardBatch = []
+        slices: list[SequenceSlice] = []
         room = self._runner.max_tokens
         for sequence, end in ends.items():
             table = self.tables[sequence]
-            while table.num_computed_tokens < end:
+            while table.computed + table.dropped < end:
                 chunk = self.advance(sequence, min(end, table.num_computed_tokens + room), sampled_rows=0)
-                forward_batch.append(chunk)
+                slices.append(chunk)
                 room -= len(chunk.tokens)
                 if not room:
-                    self._runner.run(forward_batch)
-                    forward_batch = []
+                    self._runner.run(ForwardBatch.of(slices))
+                    slices = []
                     room = self._runner.max_tokens
-        if forward_batch:
-            self._runner.run(forward_batch)
+        if slices:
+            self._runner.run(ForwardBatch.of(slices))
 
     def advance(self, sequence: Sequence, end: int, sampled_rows: int) -> SequenceSlice:
         """The slice that computes the known tokens up to `end`. They count as computed, so the caller must run it."""
@@ -116,6 +119,30 @@ class DraftCache:
             context_len=table.computed,
             masks=[],
             sampling_metadata=[sequence.sampling_metadata(position) for position in range(end - sampled_rows, end)],
+        )
+
+    def advance_all(self, sequences: list[Sequence], sampling: Ints) -> ForwardBatch:
+        """The same for all of each sequence's known tokens, with the last of them sampled."""
+        tables = [self.tables[sequence] for sequence in sequences]
+        tokens: list[int] = []
+        values: list[int] = []
+        for sequence, table in zip(sequences, tables, strict=True):
+            first_position = table.computed + table.dropped
+            tokens += sequence.tokens[first_position:]
+            values += (table.computed, first_position, len(sequence.tokens) - first_position)
+            table.computed = len(sequence.tokens) - table.dropped
+        starts, first_positions, sizes = ints(values).reshape(-1, 3).T
+        owners, offsets = expand_runs(sizes)
+        return ForwardBatch(
+            *join_tables([table.pages for table in tables]),
+            starts=starts,
+            sizes=sizes,
+            context_lens=starts + sizes,
+            scored=np.ones_like(sizes),
+            tokens=ints(tokens),
+            positions=first_positions[owners] + offsets,
+            masks=np.zeros_like(owners),
+            sampling=sampling,
         )
 
     def _table(self, sequence: Sequence) -> PageTable:

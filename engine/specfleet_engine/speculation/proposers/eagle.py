@@ -1,16 +1,17 @@
 """The proposer that runs an EAGLE-3 head."""
 
+from itertools import chain
+
 import torch
 
-from specfleet_engine.kernels.forward_batch import SequenceSlice, TopK
+from specfleet_engine.kernels.forward_batch import Choices, SequenceSlice
 from specfleet_engine.kv.pool import CachedPages, PagePool, PageTable
-from specfleet_engine.scheduling.draft_tree import ROOT
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
 from specfleet_engine.speculation.proposers.draft_model import Frontier
 from specfleet_engine.speculation.proposers.head import HeadProposer, HeadRunner
 from specfleet_engine.speculation.proposers.hidden_states import PagedStates
-from specfleet_engine.speculation.proposers.tree_growth import GrowingTree
+from specfleet_engine.speculation.proposers.tree_growth import TreeGrowth
 from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.util.stats import Stats
 
@@ -50,37 +51,32 @@ class EagleProposer(HeadProposer):
         self.cache = _EagleCache(runner, target_states, pool, stats)
         self._input_states = runner.input_states
         self._pass_outputs = outputs
-        self._node_outputs: dict[Sequence, dict[int, torch.Tensor]] = {}
+        self._node_outputs: dict[int, torch.Tensor] = {}
         """The head's hidden state at each node that it has expanded in this step."""
 
-    def forget(self, sequence: Sequence) -> None:
-        self._node_outputs.pop(sequence, None)
-        super().forget(sequence)
-
-    def _reserve(self, frontier: Frontier, headroom_pages: int) -> Frontier:
+    def _reserve(self, sizer: Sizer, frontier: Frontier) -> Frontier:
         """Leaves out the nodes whose parents have no output yet."""
-        ready = {}
-        for sequence, nodes in frontier.items():
-            growing = self._growing[sequence]
-            parents = growing.tree.parents
-            ready[sequence] = [node for node in nodes if node == ROOT or parents[node] in growing.predictions]
-        return super()._reserve(ready, headroom_pages)
+        parents = sizer.forest.parents
+        expanded = sizer.forest.expanded
+        ready = {
+            root: [node for node in nodes if node == root or expanded[parents[node]]]
+            for root, nodes in frontier.items()
+        }
+        return super()._reserve(sizer, ready)
 
-    def _predict(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
-        results = super()._predict(sizer, frontier)
-        outputs = iter(self._pass_outputs[: sum(map(len, results))].clone().split(1))
-        for sequence, nodes in frontier.items():
-            self._node_outputs.setdefault(sequence, {}).update(zip(nodes, outputs, strict=False))
-        return results
+    def _predict(self, sizer: Sizer, frontier: Frontier) -> Choices:
+        if not sizer.forest.expanded.any():
+            self._node_outputs.clear()
+        choices = super()._predict(sizer, frontier)
+        outputs = self._pass_outputs[: len(choices.tokens)].clone().split(1)
+        self._node_outputs.update(zip(chain(*frontier.values()), outputs, strict=True))
+        return choices
 
-    def _slice(self, growing: GrowingTree, nodes: list[int]) -> SequenceSlice:
-        seq_slice = super()._slice(growing, nodes)
-        for node in nodes:
-            if node != ROOT:
-                self._input_states.append(self._node_outputs[growing.sequence][growing.tree.parents[node]])
+    def _slice(self, growth: TreeGrowth, root: int, nodes: list[int]) -> SequenceSlice:
+        seq_slice = super()._slice(growth, root, nodes)
+        self._input_states += [self._node_outputs[growth.forest.parents.item(node)] for node in nodes if node != root]
         return seq_slice
 
-    def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
+    def _keep_accepted(self, sequence: Sequence, slots: list[int]) -> None:
         """Keeps no draft node. The head computes the accepted tokens again, now from the target's hidden states."""
-        del self._node_outputs[growing.sequence]
-        self.cache.keep(growing.sequence, [])
+        self.cache.keep(sequence, [])

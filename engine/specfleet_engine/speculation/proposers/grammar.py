@@ -1,10 +1,15 @@
 """Jump-forward decoding: the proposer that drafts what a request's grammar forces."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from specfleet_api.policy import K_LIMIT, Mode, Policy
 from specfleet_engine.speculation.proposer import Proposer
 from specfleet_engine.speculation.sizing import Sizer
+
+if TYPE_CHECKING:  # That module needs llguidance, which an engine may do without.
+    from specfleet_engine.sampling.grammar import Grammar
 
 
 class GrammarProposer(Proposer):
@@ -19,25 +24,38 @@ class GrammarProposer(Proposer):
     def propose(self, sizer: Sizer) -> bool:
         if not (self._enabled and sizer.has_room):
             return False
+        forest = sizer.forest
+        grammars = {
+            root: grammar
+            for root in sizer.speculating
+            if (processor := sizer.sequences[root].logits_processor)
+            and (grammar := processor.grammar)
+            and grammar.allowed(()) is not None
+        }
         added = False
-        for sequence, tree in sizer.trees.items():
-            grammar = sequence.grammar
-            if not grammar or grammar.allowed(()) is None:
-                continue
-            max_depth = min(sequence.max_depth, K_LIMIT)
-            # The list grows during the loop, so a run of forced tokens is followed to its end.
-            for node, probability in enumerate(tree.probabilities):
-                if probability < sizer.min_probability or tree.depths[node] >= max_depth:
-                    continue
-                allowed = grammar.allowed(tree.path_tokens(node))
-                if allowed is None:  # nothing can follow this node, so verifying it would gain nothing
-                    tree.add(tree.parents[node], tree.tokens[node], 0)
-                    continue
-                for token in tree.children[node]:
-                    if not allowed[token]:
-                        tree.add(node, token, 0)
-                if np.count_nonzero(allowed) == 1:
-                    forced = int(allowed.argmax())
-                    added |= forced not in tree.children[node]
-                    tree.add(node, forced, 1)
+        node = 0
+        while grammars and node < len(forest):  # it grows meanwhile, so a run of forced tokens is followed to its end
+            grammar = grammars.get(forest.owners.item(node))
+            if grammar:
+                added |= _constrain(sizer, grammar, node)
+            node += 1
         return added
+
+
+def _constrain(sizer: Sizer, grammar: "Grammar", node: int) -> bool:
+    """Checks one node, whose parent has been checked. Returns whether it has added a child."""
+    forest = sizer.forest
+    if forest.probabilities[node] < sizer.min_probability:
+        return False
+    path = forest.path_tokens(node)
+    allowed = grammar.allowed(path)
+    if allowed is None:  # it is forbidden, or nothing can follow it, so verifying it would gain nothing
+        forest.add(forest.parents.item(node), path[-1], 0)
+        return False
+    if len(path) >= min(sizer.state.max_depths[forest.owners[node]], K_LIMIT) or np.count_nonzero(allowed) != 1:
+        return False
+    forced = int(allowed.argmax())
+    child = forest.child(node, forced)
+    if child is None or forest.edge_probabilities[child] < 1:
+        forest.add(node, forced, 1)
+    return child is None

@@ -36,7 +36,7 @@ class HeadProposer(DraftModelProposer):
 
     def _next_pass(self, sizer: Sizer, frontier: Frontier) -> Frontier:
         for level in _split_by_depth(sizer, frontier):
-            reserved = self._reserve(level, headroom_pages=len(sizer.trees))
+            reserved = self._reserve(sizer, level)
             if reserved:
                 return reserved
         return {}
@@ -49,8 +49,8 @@ class HeadProposer(DraftModelProposer):
 def _split_by_depth(sizer: Sizer, frontier: Frontier) -> list[Frontier]:
     """A frontier for each depth, shallowest first."""
     levels: dict[int, Frontier] = {}
-    for sequence, nodes in frontier.items():
+    for root, nodes in frontier.items():
         for node in nodes:
-            level = levels.setdefault(sizer.trees[sequence].depths[node], {})
-            level.setdefault(sequence, []).append(node)
+            level = levels.setdefault(sizer.forest.depths.item(node), {})
+            level.setdefault(root, []).append(node)
     return [levels[depth] for depth in sorted(levels)]

@@ -2,22 +2,22 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
 from typing import Protocol
 
+import numpy as np
 import torch
 
-from specfleet_engine.kernels.forward_batch import SequenceSlice
+from specfleet_engine.kernels.forward_batch import ForwardBatch
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kv.pool import PageTable
-from specfleet_engine.scheduling.draft_tree import AcceptedPath
+from specfleet_engine.scheduling.batch import VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
 
 
 class HiddenStates(Protocol):
     """A store for the hidden states that each of the target's passes leaves in an output buffer."""
 
-    def save(self, verified: Iterable[tuple[Sequence, SequenceSlice, AcceptedPath]]) -> None:
+    def save(self, sequences: list[Sequence], forward_batch: ForwardBatch, result: VerifyResult) -> None:
         """Saves the states of the last pass's known and accepted tokens. The trees must still have their slots."""
 
 
@@ -35,18 +35,18 @@ class PagedStates:
         page_tails = cache.memory[:, kv_bytes : kv_bytes + state_bytes].view(pass_outputs.dtype)
         self._pages = torch.unflatten(page_tails, 1, (cache.page_tokens, -1))  # [pages, page_tokens, hidden]
 
-    def save(self, verified: Iterable[tuple[Sequence, SequenceSlice, AcceptedPath]]) -> None:
-        copies = []  # the page, the offset in it, and the row of the pass
-        first_row = 0
-        for _, seq_slice, path in verified:
-            known_rows = seq_slice.context_len - seq_slice.start
-            accepted_rows = [known_rows - 1 + node for node in path.nodes[1:]]
-            for slot, row in enumerate([*range(known_rows), *accepted_rows], seq_slice.start):
-                index, offset = divmod(slot, self._page_tokens)
-                copies.append((seq_slice.pages[index], offset, first_row + row))
-            first_row += len(seq_slice.tokens)
-        pages, offsets, rows = torch.tensor(copies, device=self._pass_outputs.device).view(-1, 3).T
-        self._pages[pages, offsets] = self._pass_outputs[rows]
+    def save(self, sequences: list[Sequence], forward_batch: ForwardBatch, result: VerifyResult) -> None:
+        trees = result.trees
+        accepted = result.paths.rows[trees.depths[result.paths.rows] > 0]
+        accepted_owners = trees.owners[accepted]
+        slots = forward_batch.slots()
+        known = (slots < forward_batch.context_lens[forward_batch.owners]).nonzero()[0]
+        root_rows = forward_batch.sizes.cumsum() - trees.sizes
+        rows = np.concatenate((known, root_rows[accepted_owners] + trees.offsets[accepted]))
+        slots = np.concatenate((slots[known], forward_batch.context_lens[accepted_owners] + trees.depths[accepted] - 1))
+        pages = forward_batch.pages[forward_batch.tables[forward_batch.owners[rows]] + slots // self._page_tokens]
+        copies = torch.from_numpy(np.array((pages, slots % self._page_tokens, rows))).to(self._pass_outputs.device)
+        self._pages[copies[0], copies[1]] = self._pass_outputs[copies[2]]
 
     def read(self, table: PageTable, first: int, end: int) -> list[torch.Tensor]:
         """The states in the slots from `first` up to `end`, as a view of [tokens, hidden] for each page."""
@@ -67,14 +67,9 @@ class RecentStates:
         self.by_sequence: defaultdict[Sequence, deque[torch.Tensor]] = defaultdict(lambda: deque(maxlen=max_states))
         """Each state is [1, hidden], and the latest comes last."""
 
-    def save(self, verified: Iterable[tuple[Sequence, SequenceSlice, AcceptedPath]]) -> None:
-        owners = []
-        rows = []
-        end_row = 0
-        for sequence, seq_slice, path in verified:
-            end_row += len(seq_slice.sampling_metadata)
-            root_row = end_row - 1 - len(seq_slice.masks)
-            owners += [sequence] * len(path.nodes)
-            rows += [root_row + node for node in path.nodes]
-        for sequence, state in zip(owners, self._pass_outputs[rows].split(1), strict=False):
-            self.by_sequence[sequence].append(state)
+    def save(self, sequences: list[Sequence], forward_batch: ForwardBatch, result: VerifyResult) -> None:
+        trees = result.trees
+        owners = trees.owners[result.paths.rows]
+        rows = (forward_batch.scored.cumsum() - trees.sizes)[owners] + trees.offsets[result.paths.rows]
+        for owner, state in zip(owners.tolist(), self._pass_outputs[rows.tolist()].split(1), strict=False):
+            self.by_sequence[sequences[owner]].append(state)

@@ -2,16 +2,18 @@
 
 import math
 
-from specfleet_engine.kernels.forward_batch import SequenceSlice, TopK
+import numpy as np
+
+from specfleet_engine.kernels.forward_batch import Choices, ForwardBatch, SequenceSlice
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
-from specfleet_engine.speculation.proposers.draft_model import Frontier, Outlook
+from specfleet_engine.speculation.proposers.draft_model import Frontier
 from specfleet_engine.speculation.proposers.head import HeadProposer, HeadRunner
 from specfleet_engine.speculation.proposers.hidden_states import RecentStates
 from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS
-from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, GrowingTree
-from specfleet_engine.speculation.sizing import Sizer
+from specfleet_engine.speculation.proposers.tree_growth import BRANCHING
+from specfleet_engine.speculation.sizing import Outlook, Sizer
 from specfleet_engine.util.stats import Stats
 
 
@@ -50,30 +52,33 @@ class MedusaProposer(HeadProposer):
         states = self._target_states[sequence]
         end = len(sequence.tokens) - 1
         self._runners[0].input_states += list(states)[-count - 1 : -1]
-        (predicted,) = self.runner.run([self._blank_slice(sequence, list(range(end - count, end)))], BRANCHING)
+        predicted = self.runner.run(
+            ForwardBatch.of([self._blank_slice(sequence, list(range(end - count, end)))]), BRANCHING
+        )
         self._count_probe(self._acceptance(sequence), predicted, sequence.tokens[-count:])
         self._drop_used_states(sequence)
         return True
 
-    def _outlook(self, sequence: Sequence, sizer: Sizer) -> Outlook:
-        acceptance, max_depth = super()._outlook(sequence, sizer)
-        if not self._target_states[sequence]:  # it has resumed from the prefix cache, and made no token here yet
-            return Outlook(acceptance, 0)
-        return Outlook(acceptance, min(max_depth, len(self._runners)))
+    def _outlook(self, sizer: Sizer) -> Outlook:
+        outlook = super()._outlook(sizer)
+        # A sequence has no state if it has resumed from the prefix cache, and made no token here yet.
+        heads = [len(self._runners) if self._target_states.get(sequence) else 0 for sequence in sizer.sequences]
+        return outlook._replace(max_depths=np.minimum(outlook.max_depths, heads))
 
-    def _predict(self, sizer: Sizer, frontier: Frontier) -> list[list[TopK]]:
+    def _predict(self, sizer: Sizer, frontier: Frontier) -> Choices:
         """Gives each node a row of its own, since a request's logits processor depends on the node's path."""
-        depth = next(sizer.trees[sequence].depths[nodes[0]] for sequence, nodes in frontier.items())
+        depth = next(sizer.forest.depths.item(nodes[0]) for nodes in frontier.values())
         runner = self._runners[depth]
-        forward_batch = []
-        for sequence, nodes in frontier.items():
+        slices = []
+        for root, nodes in frontier.items():
+            sequence = sizer.sequences[root]
             runner.input_states += [self._target_states[sequence][-1]] * len(nodes)
             position = len(sequence.tokens) - 1 + depth
-            forward_batch.append(self._blank_slice(sequence, [position] * len(nodes)))
-        return runner.run(forward_batch, 1 if sizer.fixed else BRANCHING, self._logits_hooks(sizer, frontier))
+            slices.append(self._blank_slice(sequence, [position] * len(nodes)))
+        return runner.run(ForwardBatch.of(slices), 1 if sizer.fixed else BRANCHING, self._logits_hook(sizer, frontier))
 
-    def _keep_accepted(self, growing: GrowingTree, nodes: list[int]) -> None:
-        self._drop_used_states(growing.sequence)
+    def _keep_accepted(self, sequence: Sequence, slots: list[int]) -> None:
+        self._drop_used_states(sequence)
 
     def _drop_used_states(self, sequence: Sequence) -> None:
         """Keeps only the latest hidden state, so that a probe does not count the same trials again."""

@@ -1,84 +1,115 @@
-"""Grows a draft tree from a draft model's predictions. Local, on-device and remote drafting all use it."""
+"""Grows draft trees from a draft model's predictions. Local, on-device and remote drafting all use it."""
 
-import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from specfleet_engine.kernels.forward_batch import SequenceSlice, TopK
-from specfleet_engine.scheduling.draft_tree import ROOT, DraftTree
+import numpy as np
+
+from specfleet_engine.host.library import host, writable
+from specfleet_engine.kernels.forward_batch import BeamSearch, Branches, Choices, SequenceSlice
+from specfleet_engine.scheduling.draft_forest import DraftForest
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.calibration import Calibration, Features
+from specfleet_engine.speculation.calibration import Calibration
+from specfleet_engine.util.arrays import Ints
 
 BRANCHING = 4
 """How many tokens the draft model predicts at each node."""
 INITIAL_WEIGHTS = (0.5, 1.1, -1.1, 0.8)
-"""The calibration's weights for the features in `Prediction.of`, fitted to SmolLM2-135M drafting for the 1.7B."""
+"""The calibration's weights for the features in predictions.c, fitted to SmolLM2-135M drafting for the 1.7B."""
 LOOKAHEAD_BONUS = 1.5
 """A draft pass is valued at this many times its best children: it also yields siblings, and opens deeper levels."""
 
 
-class Prediction(NamedTuple):
-    """The tokens that may follow one node, each with its features for calibration."""
+class PathTrials(NamedTuple):
+    """How the draft did along one accepted path."""
 
-    tokens: list[int]
-    """The draft model's first choice comes first."""
-    features: list[Features]
-
-    @classmethod
-    def of(cls, top_k: TopK, proposed: dict[int, float]) -> "Prediction":
-        """Joins the model's best tokens with those that other proposers have `proposed`, given with probabilities.
-
-        A token's features are a constant, the log of the model's probability for it, the log of the probability
-        outside the model's best tokens, and -log(1 - another proposer's probability for it).
-        """
-        tail = max(1 - sum(top_k.probabilities), 1e-4)
-        probabilities = dict(zip(top_k.tokens, top_k.probabilities, strict=True))
-        for token in proposed:
-            probabilities.setdefault(token, min(tail, top_k.probabilities[-1]) / 4)
-        features: list[Features] = [
-            (1.0, math.log(max(probability, 1e-5)), math.log(tail), -math.log(1.001 - proposed.get(token, 0)))
-            for token, probability in probabilities.items()
-        ]
-        return cls(list(probabilities), features)
+    root: int
+    hits: int
+    trials: int
+    slots: list[int]
+    """The draft's KV of the tried nodes below the root."""
 
 
-@dataclass(eq=False)
-class GrowingTree:
-    """One sequence's tree in one step, with what the draft model has computed on it."""
+class TreeGrowth:
+    """The draft model's work on one step's forest."""
 
-    sequence: Sequence
-    tree: DraftTree
-    calibration: Calibration
-    predictions: dict[int, Prediction] = field(default_factory=dict)
-    """For each node that has been expanded, which means that the model has run on it."""
-    slots: dict[int, int] = field(default_factory=dict)
-    """For each of those but the root, its slot in the draft's KV, counted from the end of the known tokens."""
+    def __init__(self, forest: DraftForest, sequences: list[Sequence], calibration: Calibration) -> None:
+        self.forest = forest
+        self.sequences = sequences
+        self.used_slots = [0] * len(sequences)
+        """How many slots of the draft's KV `add_rows` has given to each sequence's nodes."""
+        self._calibration = calibration
 
-    def add_rows(self, known: SequenceSlice, nodes: list[int]) -> SequenceSlice:
-        """Extends the slice of the sequence's uncomputed known tokens with draft nodes, and gives each node a slot.
+    def add_rows(self, known: SequenceSlice, root: int, nodes: list[int]) -> SequenceSlice:
+        """Extends the slice of a sequence's uncomputed known tokens with draft nodes, and gives each node a slot.
 
         The root is the last known token, so it is in the slice already.
         """
-        seq_slice = known._replace(start=known.start + len(self.slots))
+        forest = self.forest
+        slots = forest.draft_slots
+        sequence = self.sequences[root]
+        seq_slice = known._replace(start=known.start + self.used_slots[root])
         for node in nodes:
-            if node == ROOT:
+            if node == root:
                 continue
-            self.slots[node] = len(self.slots)
-            position = len(self.sequence.tokens) - 1 + self.tree.depths[node]
-            seq_slice.tokens.append(self.tree.tokens[node])
+            slots[node] = self.used_slots[root]
+            self.used_slots[root] += 1
+            path = forest.path_nodes(node)
+            position = len(sequence.tokens) - 1 + len(path)
+            seq_slice.tokens.append(forest.tokens.item(node))
             seq_slice.positions.append(position)
-            seq_slice.masks.append(sum(1 << self.slots[each] for each in self.tree.path_nodes(node)))
-            seq_slice.sampling_metadata.append(self.sequence.sampling_metadata(position))
+            seq_slice.masks.append(sum(1 << slots.item(each) for each in path))
+            seq_slice.sampling_metadata.append(sequence.sampling_metadata(position))
         return seq_slice
 
-    def expand(self, node: int, top_k: TopK) -> list[int]:
-        """Adds the model's best tokens under a node, with calibrated probabilities. Returns their nodes, best first."""
-        tree = self.tree
-        proposed = {token: tree.edge_probabilities[child] for token, child in tree.children[node].items()}
-        prediction = Prediction.of(top_k, proposed)
-        self.predictions[node] = prediction
-        probabilities = self.calibration.probabilities(prediction.features)
-        return [
-            tree.add(node, token, probability)
-            for token, probability in zip(prediction.tokens, probabilities, strict=True)
-        ]
+    def expand(self, nodes: Ints, choices: Choices, min_probability: float) -> None:
+        """Adds the model's choices under these nodes, with calibrated probabilities, unless they are too unlikely."""
+        assert len(nodes) <= len(choices.tokens)
+        self.forest.make_room(BRANCHING * len(choices.tokens))
+        host().specfleet_expand(
+            self.forest.struct,
+            nodes.tobytes(),
+            len(nodes),
+            *_packed(choices),
+            self._calibration.pointer,
+            min_probability,
+        )
+
+    def expand_beam(self, roots: Ints, search: BeamSearch, branches: Branches, min_probability: float) -> None:
+        """Does the same for each row that a `DeviceDrafter` ran, unless the row's own node was too unlikely."""
+        self.expand(roots, branches.choices, min_probability)
+        row_nodes = np.empty(len(branches.parents), np.int64)
+        row_nodes[: len(roots)] = roots
+        host().specfleet_expand_beam(
+            self.forest.struct,
+            *(writable(row_nodes), len(roots)),
+            *(search.sequences.tobytes(), len(search.sequences), search.beam),
+            *(branches.parents.tobytes(), branches.ranks.tobytes()),
+            *_packed(branches.choices),
+            self._calibration.pointer,
+            min_probability,
+        )
+
+    def count_trials(self, nodes: Ints, tokens: Ints) -> list[PathTrials]:
+        """Compares the predictions along accepted paths with the tokens that were sampled, and calibrates by them."""
+        assert len(nodes) == len(tokens)
+        results = np.empty(3 * len(nodes), np.int64)
+        length = host().specfleet_count_trials(
+            self.forest.struct,
+            nodes.tobytes(),
+            tokens.tobytes(),
+            len(nodes),
+            self._calibration.pointer,
+            writable(results),
+        )
+        values = results[:length].tolist()
+        paths = []
+        first = 0
+        while first < length:
+            root, hits, trials = values[first : first + 3]
+            paths.append(PathTrials(root, hits, trials, values[first + 3 : first + 2 + trials]))
+            first += 2 + trials
+        return paths
+
+
+def _packed(choices: Choices) -> tuple[bytes, bytes, int]:
+    return choices.tokens.tobytes(), choices.probabilities.tobytes(), choices.tokens.shape[1]

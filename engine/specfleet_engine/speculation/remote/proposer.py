@@ -1,11 +1,13 @@
 """The proposer that gets its trees from a pool of draft workers."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+
+import numpy as np
 
 from specfleet_api.policy import Policy
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from specfleet_engine.scheduling.draft_tree import ROOT
+from specfleet_engine.kernels.forward_batch import Choices, TopK
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.calibration import MovingAverage
 from specfleet_engine.speculation.proposers.base import BaseDraftProposer
@@ -13,7 +15,8 @@ from specfleet_engine.speculation.proposers.probe import MAX_PAUSE_S, MIN_PAUSE_
 from specfleet_engine.speculation.remote.protocol import DraftNode, RequestKind, WorkerConnection
 from specfleet_engine.speculation.remote.worker_handle import DraftSpec, PendingRequest, WorkerHandle
 from specfleet_engine.speculation.remote.worker_pool import WorkerPool
-from specfleet_engine.speculation.sizing import Candidate, Sizer
+from specfleet_engine.speculation.sizing import Sizer
+from specfleet_engine.util.arrays import ints
 from specfleet_engine.util.stats import Stats
 
 _NO_ROOM_BACKOFF_TOKENS = 32
@@ -88,16 +91,17 @@ class RemoteProposer(BaseDraftProposer):
         if not self.k or self._last_sizer is sizer:
             return False
         self._last_sizer = sizer
-        specs = self._draft_specs(sizer.trees, sizer)
+        specs = self._draft_specs([sizer.sequences[root] for root in sizer.speculating], sizer)
         self._drafting_pays = self._round_trip_pays(sizer, specs)
         if self._drafting_pays:
+            sizer.busy = True
             self._send(specs, sizer)
             self._send(self._draft_specs(self._deferred, sizer), sizer)
         added = False
-        for sequence in sizer.trees:
-            nodes = self._wait_for_tree(sequence)
+        for root in sizer.speculating:
+            nodes = self._wait_for_tree(sizer.sequences[root])
             if nodes:
-                self._add_to_tree(sequence, nodes, sizer)
+                self._add_to_tree(root, nodes, sizer)
                 added = True
         return added
 
@@ -108,7 +112,9 @@ class RemoteProposer(BaseDraftProposer):
             return
         if not (self._probes_in_fallback or self.k) or not self.probe_timer.due:
             return
-        for sequence in sorted(sizer.trees, key=lambda sequence: len(sequence.tokens)):
+        for sequence in sorted(
+            (sizer.sequences[root] for root in sizer.speculating), key=lambda sequence: len(sequence.tokens)
+        ):
             assignment = self._assignments.get(sequence)
             sent_tokens = assignment.worker.sent_tokens[sequence] if assignment else 0
             unseen_output = min(sequence.output_tokens, len(sequence.tokens) - sent_tokens)
@@ -116,6 +122,7 @@ class RemoteProposer(BaseDraftProposer):
                 continue
             assignment = self._assign(sequence)
             if assignment and assignment.idle:
+                self._acceptance(sequence)  # so that the probe's trials count for it
                 spec = DraftSpec(depth=min(unseen_output, PROBE_TOKENS), acceptance=0)
                 assignment.request = assignment.worker.send(RequestKind.PROBE, {sequence: spec})
                 self.probe_timer.pause(MAX_PAUSE_S)  # until the response says how long it took
@@ -141,9 +148,11 @@ class RemoteProposer(BaseDraftProposer):
     def _finish_prefill_or_probe(self, request: PendingRequest) -> None:
         for sequence, nodes in (request.trees or {}).items():
             # The reply may have ended meanwhile. Its trials then count only for the engine's rate.
-            acceptance = self._acceptances.get(sequence) or self._overall_acceptance
             end = request.lengths[sequence]
-            self._count_probe(acceptance, [node.top_k for node in nodes], sequence.tokens[end - len(nodes) : end])
+            tokens = sequence.tokens[max(0, end - len(nodes)) : end]
+            if tokens:
+                predicted = Choices.of(_narrowed([node.top_k for node in nodes[: len(tokens)]]))
+                self._count_probe(self._acceptances.get(sequence), predicted, tokens)
             assignment = self._assignments.get(sequence)
             if assignment and assignment.request is request:
                 assignment.request = None
@@ -171,11 +180,11 @@ class RemoteProposer(BaseDraftProposer):
         if assignment:
             assignment.worker.forget(sequence)
 
-    def _draft_specs(self, sequences: Iterable[Sequence], sizer: Sizer) -> dict[Sequence, DraftSpec]:
+    def _draft_specs(self, sequences: list[Sequence], sizer: Sizer) -> dict[Sequence, DraftSpec]:
         """How to draft for each sequence whose first draft token could pay."""
         specs = {}
-        for sequence in sequences:
-            spec = DraftSpec(min(self.k, sequence.max_depth), self._acceptance(sequence).value)
+        for sequence, acceptance in zip(sequences, self._acceptance_rates(sequences).tolist(), strict=True):
+            spec = DraftSpec(min(self.k, sequence.max_depth), acceptance)
             if spec.depth > 0 and spec.acceptance >= sizer.min_probability:
                 specs[sequence] = spec
         return specs
@@ -190,17 +199,16 @@ class RemoteProposer(BaseDraftProposer):
             return False
         if sizer.fixed:
             return True
-        candidates = sizer.candidates()
-        coverage = sizer.coverage(candidates)
-        gain_without = sizer.select(candidates).gain
+        depths, rates = np.array([specs.get(sequence, (0, 0)) for sequence in sizer.sequences]).T
+        values = np.zeros(0)
+        gain_without = sizer.select().gain
         for level in range(1, self.k + 1):
-            expected = {sequence: spec.acceptance**level for sequence, spec in specs.items() if level <= spec.depth}
-            if max(expected.values(), default=0) < sizer.min_probability:
+            expected = rates**level * (level <= depths)
+            if expected.max() < sizer.min_probability:
                 break
-            for sequence, probability in expected.items():
-                candidates.append(Candidate(probability * (1 - coverage.get((sequence, level), 0)), sequence, -level))
-            wait_tokens = sizer.tokens_per_s * worker.round_trip_s(len(specs), level)
-            if sizer.select(candidates).gain - gain_without > wait_tokens:
+            values = np.concatenate((values, expected * (1 - sizer.coverage(level)) * sizer.token_values))
+            wait_s = worker.round_trip_s(len(specs), level)
+            if sizer.select(values, wait_s).gain - gain_without > sizer.tokens_per_s * wait_s:
                 return True
         return False
 
@@ -247,14 +255,21 @@ class RemoteProposer(BaseDraftProposer):
             self._backoff_until[sequence] = sequence.output_tokens + _NO_ROOM_BACKOFF_TOKENS
         return nodes
 
-    def _add_to_tree(self, sequence: Sequence, remote_nodes: list[DraftNode], sizer: Sizer) -> None:
+    def _add_to_tree(self, root: int, remote_nodes: list[DraftNode], sizer: Sizer) -> None:
         """Repeats the worker's expansions on the sequence's own tree. It skips any node that does not fit there."""
-        tree = sizer.trees[sequence]
-        growing = self._growing_tree(sequence, tree)
-        max_depth = min(self.k, sequence.max_depth)
-        local_nodes = {0: ROOT}  # by their indexes in the worker's list
+        forest = sizer.forest
+        growth = self._growth_of(sizer)
+        max_depth = min(self.k, sizer.sequences[root].max_depth)
+        local_nodes = {0: root}  # by their indexes in the worker's list
         for index, (parent, token, top_k) in enumerate(remote_nodes):
-            if index and parent in local_nodes and token in tree.children[local_nodes[parent]]:
-                local_nodes[index] = tree.children[local_nodes[parent]][token]
-            if index in local_nodes and tree.depths[local_nodes[index]] < max_depth:
-                growing.expand(local_nodes[index], top_k)
+            child = forest.child(local_nodes[parent], token) if index and parent in local_nodes else None
+            if child:
+                local_nodes[index] = child
+            if index in local_nodes and forest.depths[local_nodes[index]] < max_depth:
+                growth.expand(ints([local_nodes[index]]), Choices.of([top_k]), sizer.min_probability)
+
+
+def _narrowed(rows: list[TopK]) -> list[TopK]:
+    """Cuts the rows to one width. Only a faulty worker sends several."""
+    width = min(len(row.tokens) for row in rows)
+    return [TopK(row.tokens[:width], row.probabilities[:width]) for row in rows]

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from specfleet_api.generation import Request
 from specfleet_api.policy import K_LIMIT
@@ -11,17 +12,17 @@ from specfleet_api.settings import DraftQuantization, EngineSettings
 from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.executor.cost_model import PassSize
 from specfleet_engine.executor.model_runner import ModelRunner
-from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, SequenceSlice, TopK
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, SequenceSlice, TopK
 from specfleet_engine.kv import prefix
 from specfleet_engine.kv.pool import PagePool, PageTable
 from specfleet_engine.loader.rank import load_rank
 from specfleet_engine.loader.source import memory_errors
 from specfleet_engine.models.hf_config import read_config
-from specfleet_engine.scheduling.draft_tree import ROOT, DraftTree
+from specfleet_engine.scheduling.draft_forest import DraftForest
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.calibration import Calibration
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
-from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, INITIAL_WEIGHTS, LOOKAHEAD_BONUS, GrowingTree
+from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, INITIAL_WEIGHTS, LOOKAHEAD_BONUS, TreeGrowth
 from specfleet_engine.speculation.remote.protocol import (
     MAX_DRAFT_BACKLOG_TOKENS,
     DraftNode,
@@ -34,6 +35,7 @@ from specfleet_engine.speculation.remote.protocol import (
 )
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from specfleet_engine.util.arrays import ints
 
 _INLINE_BACKLOG_TOKENS = 8
 """This much of each sequence's backlog is computed in the pass of its root."""
@@ -66,26 +68,25 @@ class _Job:
 class _BeamSearch:
     """Grows one task's tree. At each level it expands the few likeliest children of the level before."""
 
-    def __init__(self, task: _Task) -> None:
+    def __init__(self, task: _Task, growth: TreeGrowth, root: int) -> None:
         self.task = task
-        self.growing = GrowingTree(task.sequence, DraftTree(task.sequence.tokens[-1]), _CALIBRATION)
-        self.frontier = [ROOT]
+        self.growth = growth
+        self.root = root
+        self.frontier = [root]
 
     def advance(self, predicted: list[TopK]) -> None:
-        """Adds the predictions at the frontier to the task's result, and chooses the next frontier."""
-        tree = self.growing.tree
+        """Adds the predictions at the expanded frontier to the task's result, and chooses the next frontier."""
+        forest = self.growth.forest
         request = self.task.request
         width = BRANCHING if request.tokens_per_s else 1
-        children = []
+        children: list[int] = []
         for node, top_k in zip(self.frontier, predicted, strict=True):
-            children += self.growing.expand(node, top_k)[:width]
             sent = TopK(top_k.tokens[:width], top_k.probabilities[:width])
-            if node == ROOT:
-                self.task.result.append(DraftNode(0, 0, sent))
-            else:
-                self.task.result.append(DraftNode(self._result_index(tree.parents[node]), tree.tokens[node], sent))
+            children += filter(None, [forest.child(node, token) for token in sent.tokens])
+            token = 0 if node == self.root else forest.tokens.item(node)
+            self.task.result.append(DraftNode(self._result_index(forest.parents.item(node)), token, sent))
         likely = [child for child in children if self._child_probability(child) >= request.min_probability]
-        likely.sort(key=tree.probabilities.__getitem__, reverse=True)
+        likely.sort(key=forest.probabilities.item, reverse=True)
         self.frontier = likely[: min(width, MAX_TREE_NODES + 1 - len(self.task.result))]
 
     def expected_gain(self) -> float:
@@ -94,10 +95,10 @@ class _BeamSearch:
 
     def _child_probability(self, node: int) -> float:
         """The probability that the node's best child would be accepted."""
-        return self.growing.tree.probabilities[node] * self.task.delta.acceptance
+        return float(self.growth.forest.probabilities[node]) * self.task.delta.acceptance
 
     def _result_index(self, node: int) -> int:
-        return 0 if node == ROOT else 1 + self.growing.slots[node]
+        return 0 if node == self.root else 1 + self.growth.forest.draft_slots.item(node)
 
 
 class DraftWorker:
@@ -227,8 +228,8 @@ class DraftWorker:
             prefix.cache_pages(self._cache.tables[sequence], sequence.tokens)  # for the request's other choices
             return False
         if predictions:
-            (rows,) = self.runner.run([self._cache.advance(sequence, end, sampled_rows=predictions)], BRANCHING)
-            task.result = [DraftNode(0, 0, top_k) for top_k in rows]
+            forward_batch = ForwardBatch.of([self._cache.advance(sequence, end, sampled_rows=predictions)])
+            task.result = [DraftNode(0, 0, top_k) for top_k in self.runner.run(forward_batch, BRANCHING).rows()]
         return True
 
     def _draft(self, jobs: list[_Job]) -> None:
@@ -238,7 +239,9 @@ class DraftWorker:
             for sequence, task in newest.items()
             if self._cache.backlog(sequence) <= 2 * MAX_DRAFT_BACKLOG_TOKENS and self._reserve(sequence)
         ]
-        batch_size = max(1, self.runner.max_tokens // _INLINE_BACKLOG_TOKENS)
+        batch_size = max(
+            1, min(self.runner.max_tokens // _INLINE_BACKLOG_TOKENS, self.runner.max_scored_rows // BRANCHING)
+        )
         for first in range(0, len(ready), batch_size):
             self._grow_trees(ready[first : first + batch_size])
 
@@ -248,21 +251,24 @@ class DraftWorker:
             table = self._cache.tables[sequence]
             table.computed = min(table.computed, len(sequence.tokens) - 1)
         self._cache.catch_up({sequence: len(sequence.tokens) - _INLINE_BACKLOG_TOKENS for sequence in sequences})
-        searches = [_BeamSearch(task) for task in tasks]
+        growth = TreeGrowth(DraftForest(ints(sequence.tokens[-1] for sequence in sequences)), sequences, _CALIBRATION)
+        searches = [_BeamSearch(task, growth, root) for root, task in enumerate(tasks)]
         level = 0
         while searches:
             level += 1
-            results = self.runner.run([self._slice(search) for search in searches], BRANCHING)
-            for search, predicted in zip(searches, results, strict=True):
-                search.advance(predicted)
+            choices = self.runner.run(ForwardBatch.of([self._slice(search) for search in searches]), BRANCHING)
+            growth.expand(ints(node for search in searches for node in search.frontier), choices, min_probability=0)
+            rows = iter(choices.rows())
+            for search in searches:
+                search.advance(list(islice(rows, len(search.frontier))))
             searches = self._worth_another_level([search for search in searches if self._can_deepen(search, level)])
         for sequence in sequences:
             self._cache.keep(sequence, [])
 
     def _slice(self, search: _BeamSearch) -> SequenceSlice:
         sequence = search.task.sequence
-        known = self._cache.advance(sequence, len(sequence.tokens), sampled_rows=int(search.frontier == [ROOT]))
-        return search.growing.add_rows(known, search.frontier)
+        known = self._cache.advance(sequence, len(sequence.tokens), sampled_rows=int(search.frontier == [search.root]))
+        return search.growth.add_rows(known, search.root, search.frontier)
 
     def _can_deepen(self, search: _BeamSearch, level: int) -> bool:
         """Whether a search has a frontier within its limits. If so, this takes the KV slots for it."""
@@ -270,7 +276,7 @@ class DraftWorker:
         length = len(task.sequence.tokens)
         if not search.frontier or level >= min(task.delta.depth, K_LIMIT) or length + level > self.runner.max_len:
             return False
-        tokens = length + len(search.growing.slots) + len(search.frontier)
+        tokens = length + search.growth.used_slots[search.root] + len(search.frontier)
         return self._cache.reserve(task.sequence, tokens, headroom_pages=0)
 
     def _worth_another_level(self, searches: list[_BeamSearch]) -> list[_BeamSearch]:

@@ -10,7 +10,7 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_formats import HeadFormat
-from specfleet_engine.scheduling.draft_tree import DraftTree
+from tests.support.trees import Tree
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -41,8 +41,8 @@ def dirty_cache(pages, page_tokens, heads, kv_heads, dim, dtype, kind=KvDtype.AU
 
 
 def random_tree(nodes, seed=0):
-    tree = DraftTree(0)
+    tree = Tree(0)
     rng = random.Random(seed)
     for token in range(nodes):
-        tree.add(rng.randrange(max(0, token - 5), token + 1), token, 0.5)
+        tree.add(rng.randrange(max(0, token - 5), token + 1), token)
     return tree

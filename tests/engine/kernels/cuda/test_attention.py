@@ -8,8 +8,8 @@ import torch
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import attention, pages
-from specfleet_engine.kernels.cuda.layout import GraphShape, encode_batch
-from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, SequenceSlice
+from specfleet_engine.kernels.cuda.layout import GraphShape, Tiling, encode_batch
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, SequenceSlice
 from tests.engine.kernels.cuda.support import (
     DEVICE,
     DEVICE_INFO,
@@ -103,23 +103,31 @@ class Batch:
         ).flatten(1)
         qkv = torch.cat([qkv, torch.full_like(qkv[:3], torch.nan)])  # padding
         values = encode_batch(
-            [seq_slice for _, seq_slice in slices], GraphShape(len(qkv), tiling), self.paged.cache.page_tokens
+            ForwardBatch.of([seq_slice for _, seq_slice in slices]),
+            GraphShape(len(qkv), tiling),
+            self.paged.cache.page_tokens,
         )
         metadata = torch.tensor(values, device=DEVICE)
         return metadata, pages.store(self.device_info, metadata, self.paged, LAYER, torch.stack([qkv / 2, qkv / 2]))
 
     def error(self, tiling, corrupt=lambda seq_slice: seq_slice):
-        """Attends for the new tokens and returns the worst error. `corrupt` alters each slice once it is written."""
+        """The worst error of `attend`."""
+        output = self.attend(tiling, corrupt)
+        return error(output, torch.cat([sequence.expected(self.paged) for sequence in self.sequences]))
+
+    def attend(self, tiling, corrupt=lambda seq_slice: seq_slice):
+        """Attends for the new tokens. `corrupt` alters each slice once it is written."""
         slices = [(sequence, sequence.slice(sequence.cached, len(sequence.positions))) for sequence in self.sequences]
         metadata, queries = self.write(slices, tiling)
-        expected = torch.cat([sequence.expected(self.paged) for sequence in self.sequences])
         cache = self.paged.cache
         shape = GraphShape(len(queries), tiling)
-        metadata = encode_batch([corrupt(seq_slice) for _, seq_slice in slices], shape, cache.page_tokens, cache.window)
+        metadata = encode_batch(
+            ForwardBatch.of([corrupt(seq_slice) for _, seq_slice in slices]), shape, cache.page_tokens, cache.window
+        )
         output = attention.attend(
             self.device_info, torch.tensor(metadata, device=DEVICE), self.paged, LAYER, queries, tiling
         )
-        return error(output[:-3], expected)
+        return output[:-3]
 
 
 RAGGED = [(150, 1, 9), (0, 19, 0), (31, 1, 0), (15, 2, 3)]
@@ -143,7 +151,7 @@ RAGGED = [(150, 1, 9), (0, 19, 0), (31, 1, 0), (15, 2, 3)]
 def test_ragged_trees_over_shuffled_pages_match_dense_attention(kind, heads, kv_heads, dim, page_tokens, dtype):
     batch = Batch(dirty_cache(24, page_tokens, heads, kv_heads, dim, dtype, kind), RAGGED)
     for tiling in batch.tilings:
-        assert batch.error(tiling._replace(items=12)) < 2 * TOLERANCE[dtype]
+        assert batch.error(tiling._replace(splits=12, split_keys=0)) < 2 * TOLERANCE[dtype]
     for sequence in batch.sequences:
         head = batch.paged.cache.head
         stored = sequence.stored(batch.paged)
@@ -151,10 +159,25 @@ def test_ragged_trees_over_shuffled_pages_match_dense_attention(kind, heads, kv_
         assert ((stored - defined).abs() > TOLERANCE[dtype] * stored.abs() + 1e-4).float().mean() < 0.002
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_sequences_attention_is_the_same_to_the_bit_alone_and_in_a_batch(dtype):
+    def attend(sizes):
+        batch = Batch(dirty_cache(48, 16, 2, 1, 32, dtype), sizes)
+        return batch.attend(batch.tilings[0]._replace(splits=8, keys=16, split_keys=32))
+
+    assert torch.equal(attend([(150, 1, 2)]), attend([(150, 1, 2), (200, 1, 0), (140, 2, 0)])[:3])
+
+
+def test_a_pass_with_more_partial_results_than_fit_is_still_right(monkeypatch):
+    monkeypatch.setattr(Tiling, "partial_rows", lambda *_: 10)
+    batch = Batch(dirty_cache(24, 16, 2, 1, 32, torch.float32), [(60, 1, 1), (70, 1, 3), (50, 1, 0)])
+    assert batch.error(batch.tilings[0]._replace(splits=4, keys=16, split_keys=0)) < TOLERANCE[torch.float32]
+
+
 @pytest.mark.parametrize("kind", [KvDtype.AUTO, KvDtype.FP8])
 def test_the_largest_tree_is_exact_in_float32(kind):
     batch = Batch(dirty_cache(8, 16, 2, 1, 16, torch.float32, kind), [(40, 1, MAX_TREE_NODES)])
-    assert batch.error(batch.tilings[0]._replace(items=64, keys=16)) < TOLERANCE[torch.float32]
+    assert batch.error(batch.tilings[0]._replace(splits=64, keys=16, split_keys=0)) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize(("window", "kind"), [(3, KvDtype.AUTO), (70, KvDtype.FP8)])
@@ -167,14 +190,17 @@ def test_a_window_goes_by_position_and_pages_behind_it_are_not_read(window, kind
         return seq_slice._replace(pages=[unused] * behind + seq_slice.pages[behind:])
 
     unused = min(set(range(24)).difference(*(sequence.pages for sequence in batch.sequences)))  # it reads as NaN
-    for items in (1, 24):
-        assert batch.error(batch.tilings[0]._replace(items=items, keys=16), unmap) < TOLERANCE[torch.float32]
+    for splits in (1, 24):
+        assert (
+            batch.error(batch.tilings[0]._replace(splits=splits, keys=16, split_keys=0), unmap)
+            < TOLERANCE[torch.float32]
+        )
 
 
-@pytest.mark.parametrize("items", [1, 12])
-def test_the_comparison_notices_an_ignored_mask_or_page_table(items):
+@pytest.mark.parametrize("splits", [1, 12])
+def test_the_comparison_notices_an_ignored_mask_or_page_table(splits):
     batch = Batch(dirty_cache(24, 16, 2, 1, 64, torch.float16), RAGGED)
-    tiling = batch.tilings[0]._replace(items=items)
+    tiling = batch.tilings[0]._replace(splits=splits, split_keys=0)
     batch.paged.data.nan_to_num_(0)
     assert batch.error(tiling) < 0.004
     assert (

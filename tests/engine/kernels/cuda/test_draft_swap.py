@@ -3,6 +3,7 @@
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -59,7 +60,8 @@ def variant(kernel, args, constants):
 def imitate_graphs(monkeypatch):
     """Has the interpreter go through the capture of a program's three smallest shapes, and replay none."""
 
-    def capture(self, bodies, metadata, keep_alive=None):
+    def capture(self, body, shapes, metadata, keep_alive):
+        bodies = [partial(body, shape) for shape in shapes]
         capture_graphs(bodies[-3:], keep_alive)
         return bodies
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from specfleet_api.settings import DraftChoice, KvDtype, StartupError
 from specfleet_engine.kernels.cuda.transfer import DownloadBuffer
@@ -20,13 +21,14 @@ from tests.support.engine import (
     forked,
     join,
     oracle_greedy,
+    oracle_logits,
     run,
     solo,
     stream,
     submit,
     watch_trees,
 )
-from tests.support.kernels import full_only
+from tests.support.kernels import full_only, some_tokens
 from tests.support.kv import push_out
 from tests.support.swaps import idle_swap, in_mid_reply
 from tests.support.tiny_models import MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
@@ -200,6 +202,25 @@ def test_random_traffic_on_a_cramped_engine_equals_solo_runs(tiny, reference, se
     replies = run(cramped, requests, between_steps=lambda: cramped.set_policy(rng.choice(policies)))
     assert replies == solo(reference, requests)
     assert cramped.stats.preemptions and cramped.pool.free == cramped.pool.pages
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", [PLAIN, adaptive()], ids=str)
+def test_a_greedy_token_in_bfloat16_is_the_best_in_float32_but_for_rounding(tmp_path, policy):
+    """The margin is the rounding error of transformers itself in bfloat16, which two logits may each have."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = save_model(tmp_path, head_dim=128, num_hidden_layers=2, **sizes)
+    engine = on_cuda(model, model, dtype="bfloat16", draft_quantization="int8", max_tokens=256, kv_size="64Mi")
+    prompts = [some_tokens(length, seed=length) for length in (3, 70, 600, 1100)]
+    replies = run(engine, [ask(tuple(prompt), max_tokens=LENGTH) for prompt in prompts], policy)
+    rounded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).to(DEVICE)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = [*prompt, *reply.tokens[:-1]]
+        exact = oracle_logits(model, tokens)[-LENGTH:]
+        with torch.no_grad():
+            error = (rounded(torch.tensor([tokens], device=DEVICE)).logits[0, -LENGTH:].cpu() - exact).abs().max()
+        assert (exact.amax(1) - exact[range(LENGTH), reply.tokens]).max() <= 2 * error < exact.std()
+    assert bool(engine.stats.accepted_tokens) == (policy != PLAIN)
 
 
 @pytest.mark.gpu

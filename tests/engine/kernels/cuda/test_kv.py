@@ -6,7 +6,7 @@ import torch
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.forward_batch import SequenceSlice
+from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice, dummy_batch
 from tests.engine.kernels.cuda.support import DEVICE, DEVICE_INFO
 from tests.support.engine import build
 from tests.support.kv_checks import AttentionModel, KvChecks
@@ -50,4 +50,10 @@ def test_the_metadata_has_room_for_many_sequences_that_share_their_pages(tiny, u
             list(range(128)), 2047, tokens=[0], positions=[2047], context_len=2048, masks=[], sampling_metadata=[]
         )
     ] * 12
-    assert len(runner.logits.stage(batch)) > 12 * 128
+    assert len(runner.logits.stage(ForwardBatch.of(batch))) > 12 * 128
+
+
+def test_logits_are_sized_by_the_sequences_and_not_by_the_tokens_of_a_pass(tiny, untimed):
+    runner = build(tiny.target, backend="cuda", device=DEVICE.type, max_tokens=2048, kv_size="1Mi").runner
+    logits = runner.logits(dummy_batch(1))
+    assert logits.untyped_storage().nbytes() == 768 * logits.nbytes and runner.max_scored_rows == 768

@@ -28,11 +28,11 @@ def watch_predictions(engine):
     predict = model._predict
 
     def recording(sizer, frontier):
-        results = predict(sizer, frontier)
-        for (sequence, nodes), rows in zip(frontier.items(), results, strict=True):
-            paths = map(sizer.trees[sequence].path_tokens, nodes)
-            seen.extend((tuple(sequence.tokens), path, choices) for path, choices in zip(paths, rows, strict=True))
-        return results
+        choices = predict(sizer, frontier)
+        nodes = [(sizer.sequences[root], node) for root, nodes in frontier.items() for node in nodes]
+        for (sequence, node), top_k in zip(nodes, choices.rows(), strict=True):
+            seen.append((tuple(sequence.tokens), sizer.forest.path_tokens(node), top_k))
+        return choices
 
     model._predict = recording
     return seen

@@ -1,0 +1,44 @@
+"""Turns each step's new tokens into chunks of text."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from specfleet_api.generation import Chunk, Logprob
+from specfleet_engine.core.overlap import Overlap
+from specfleet_engine.scheduling.batch import StepOutputs, VerifyResult
+from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.scheduling.sequence_errors import SequenceErrors
+
+
+class OutputProcessor:
+    """Detokenises while the device runs the next pass, and holds the chunks until they are taken."""
+
+    def __init__(self, overlap: Overlap, errors: SequenceErrors) -> None:
+        self._overlap = overlap
+        self._errors = errors
+        self._chunks: list[Chunk] = []
+
+    def add(self, result: VerifyResult, outputs: StepOutputs) -> None:
+        """A last chunk is made at once, since no further step may come in which its error would be noticed."""
+        running = outputs.sequences
+        if outputs.finished:
+            running = [sequence for sequence in running if not sequence.finish_reason]
+        self._overlap.defer(partial(self.make_chunks, running, result.logprobs))
+        self.make_chunks(outputs.finished, result.logprobs)
+
+    def take(self) -> list[Chunk]:
+        chunks = self._chunks
+        self._chunks = []
+        return chunks
+
+    def discard(self, request_id: str) -> None:
+        """Drops a request's chunks, so that none is taken for that of a later request with the same id."""
+        self._overlap.run()
+        self._chunks = [chunk for chunk in self._chunks if chunk.request_id != request_id]
+
+    def make_chunks(self, sequences: Iterable[Sequence], logprobs: Mapping[Sequence, tuple[Logprob, ...]]) -> None:
+        for sequence in sequences:
+            try:
+                self._chunks.append(sequence.take_chunk(logprobs.get(sequence, ())))
+            except Exception as error:
+                self._errors.report(sequence, error)
