@@ -1,5 +1,6 @@
 """Tokenizers and chat templates as published checkpoints have them."""
 
+import copy
 import io
 import json
 import shutil
@@ -34,11 +35,27 @@ def llama(tmp_path_factory):
     return Tokenizer(folder)
 
 
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(Path(tiny.target))
+
+
 def streamed(tokenizer, prompt, output):
     stream = IncrementalDetokenizer(tokenizer, prompt, ())
     for token in output:
         stream.push(token)
     return stream.take(last=True)
+
+
+@seeded(300)
+@given(st.booleans(), st.lists(st.integers(0, 257) | st.integers(259, 263), min_size=2, max_size=12))
+def test_whole_tokens_need_no_decoder_and_give_its_text(llama, byte_level, is_byte_level, tokens):
+    tokenizer = byte_level if is_byte_level else llama
+    tokens = [token % tokenizer.size for token in tokens]
+    always_decoding = copy.copy(tokenizer)
+    always_decoding.whole_text = lambda _: ""
+    assert streamed(tokenizer, tokens[:1], tokens[1:]) == streamed(always_decoding, tokens[:1], tokens[1:])
+    assert tokenizer.whole_text(tokenizer.encode("a")[-1]).strip() == "a"
 
 
 @seeded(300)

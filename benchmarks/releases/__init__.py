@@ -1,0 +1,1 @@
+"""Compares engines in processes of their own, in alternating turns: two releases, or two modes of this one."""
