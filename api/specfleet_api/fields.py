@@ -52,11 +52,6 @@ Quantity = Annotated[
 ]
 
 
-def latency_s(latency: str) -> float:
-    """A `Latency`, such as `150ms` or `1.5s`, in seconds."""
-    return float(latency[:-2]) / 1000 if latency.endswith("ms") else float(latency[:-1])
-
-
 def cel_rule(rule: str, message: str, *more: Rule) -> ConfigDict:
     """A model's configuration with its rules in CEL, which the API server checks at apply."""
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": [{"rule": rule, "message": message}, *more]})

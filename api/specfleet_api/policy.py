@@ -1,6 +1,7 @@
 """The settings that change while an engine serves."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
@@ -35,9 +36,15 @@ class Policy:
     def __post_init__(self) -> None:
         if isinstance(self.k, bool) or not isinstance(self.k, int) or not 0 <= self.k <= K_LIMIT:
             raise ValueError(f"k must be a whole number from 0 to {K_LIMIT}, not {self.k!r}")
+        objective_s = self.time_per_output_token_s
+        if isinstance(objective_s, bool) or not isinstance(objective_s, int | float) or not 0 <= objective_s < math.inf:
+            raise ValueError(f"time_per_output_token_s must be a number of seconds, or 0 for none, not {objective_s!r}")
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), sort_keys=True)
+        data = asdict(self)
+        if not self.time_per_output_token_s:
+            del data["time_per_output_token_s"]
+        return json.dumps(data, sort_keys=True)
 
     @classmethod
     def from_json(cls, text: str) -> "Policy":
@@ -47,6 +54,7 @@ class Policy:
             switches = {name: bool(data[name]) for name in ("probe", "lookup") if name in data}
             if any(isinstance(data[name], str) for name in switches):
                 raise ValueError("write true or false without quotes")
-            return cls(Mode(data["mode"].lower()), data["k"], **switches)
+            objective_s = data.get("time_per_output_token_s", 0)
+            return cls(Mode(data["mode"].lower()), data["k"], time_per_output_token_s=objective_s, **switches)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{text!r} is not a policy such as {cls().to_json()}: {error}") from error

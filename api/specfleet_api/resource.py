@@ -292,7 +292,10 @@ class Batching(Model):
 
 class Slo(Model):
     time_to_first_token: Latency | None = Field(default=None, description="Its 99th percentile, such as 150ms.")
-    time_per_output_token: Latency | None = Field(default=None, description="Its 99th percentile, such as 20ms.")
+    time_per_output_token: Latency | None = Field(
+        default=None,
+        description="Its 99th percentile, such as 20ms. The Specfleet runtime also sizes Adaptive drafts by it.",
+    )
 
 
 class Autoscaling(Model):

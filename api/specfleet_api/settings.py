@@ -8,7 +8,7 @@ from typing import Any
 
 from specfleet_api.policy import K_LIMIT, Mode, Policy
 from specfleet_api.util.coercion import coerce, is_whole
-from specfleet_api.util.duration import seconds
+from specfleet_api.util.duration import latency_s, seconds
 from specfleet_api.util.quantity import parse_bytes
 
 HTTP_PORT = 8000
@@ -215,6 +215,9 @@ class EngineSettings:
     )
     max_k: int = _setting(16, "The largest K that --k or Control may set.", 1, K_LIMIT)
     lookup: bool = _setting(True, "When adaptive, also draft by repeating the request's own text and recent outputs.")
+    time_per_output_token: str | None = _setting(
+        None, "When adaptive, the objective past which no request's drafts may push another, such as 20ms."
+    )
     kv_size: str | None = _setting(
         None,
         "The KV pool for target and draft together, such as 2Gi. By default, what --memory-fraction leaves on a GPU;"
@@ -252,6 +255,7 @@ class EngineSettings:
         if self.k is not None and self.k > self.max_k:
             raise StartupError(f"--k {self.k} is above --max-k {self.max_k}; lower the one or raise the other")
         for name, parsed in (
+            ("time_per_output_token", "time_per_output_token_s"),
             ("kv_size", "kv_bytes"),
             ("host_offload", "host_bytes"),
             ("full_precision_layers", "full_layers"),
@@ -302,6 +306,11 @@ class EngineSettings:
         return self.tensor_parallel // self.nodes
 
     @property
+    def time_per_output_token_s(self) -> float:
+        """0 if there is no objective."""
+        return 0 if self.time_per_output_token is None else latency_s(self.time_per_output_token)
+
+    @property
     def kv_bytes(self) -> int | None:
         return None if self.kv_size is None else parse_bytes(self.kv_size)
 
@@ -322,7 +331,8 @@ class EngineSettings:
     def policy(self) -> Policy:
         """The policy that the engine starts with."""
         usual = self.max_k if self.mode == Mode.ADAPTIVE else min(Policy.k, self.max_k)
-        return Policy(self.mode, usual if self.k is None else self.k, lookup=self.lookup)
+        k = usual if self.k is None else self.k
+        return Policy(self.mode, k, lookup=self.lookup, time_per_output_token_s=self.time_per_output_token_s)
 
     def to_args(self) -> list[str]:
         """The arguments of `specfleet serve` for these settings. No value can be taken for a flag."""

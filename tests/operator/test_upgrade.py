@@ -1,9 +1,11 @@
 """Today's operator carries on from what release 0.2.0 stored. If one of these fails, an upgrade disturbs a fleet."""
 
 import copy
+import json
 
 import pytest
 
+from specfleet_api.policy import Policy
 from specfleet_api.resource import SpeculativeDeployment
 from specfleet_api.status import Status
 from specfleet_operator.causes import Cause
@@ -60,6 +62,15 @@ def test_no_pod_is_replaced_in_the_first_pass_or_in_the_next(stored):
     assert next_pass(stored | {"children": children})[0] == children
 
 
+@pytest.mark.parametrize(("latency", "objective_s"), [("20ms", 0.02), ("1.5s", 1.5), (None, 0)])
+def test_the_time_per_output_token_reaches_a_starting_pod_and_replaces_none(latency, objective_s):
+    stored = with_spec(STORED["tuned"], slo={"timePerOutputToken": latency})
+    children, _ = next_pass(stored)
+    (config,) = (child["data"] for child in children if child["kind"] == "ConfigMap")
+    assert Policy.from_json(config["policy"]).time_per_output_token_s == objective_s
+    assert not replaced(stored, children)
+
+
 @each_resource
 def test_the_other_children_and_the_replicas_stay_as_they_were(stored):
     made = {child_key(child): child for child in next_pass(stored)[0]}
@@ -68,7 +79,9 @@ def test_the_other_children_and_the_replicas_stay_as_they_were(stored):
         if child["kind"] == "Deployment":
             assert all(now["spec"][field] == child["spec"][field] for field in ("replicas", "selector"))
         elif child["kind"] == "ConfigMap":
-            assert child["data"].items() <= now["data"].items()
+            data = child["data"] | {"policy": now["data"]["policy"]}
+            assert data.items() <= now["data"].items()
+            assert json.loads(child["data"]["policy"]).items() <= json.loads(data["policy"]).items()
         else:
             assert now == child
 

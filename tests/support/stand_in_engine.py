@@ -33,7 +33,13 @@ class StandInEngine(ControlServicer):
         self.running = 0
 
     async def SetPolicy(self, request, context):
-        self.policy = Policy(Mode(request.mode), request.k, request.probe, request.lookup)
+        self.policy = Policy(
+            Mode(request.mode),
+            request.k,
+            probe=request.probe,
+            lookup=request.lookup,
+            time_per_output_token_s=request.time_per_output_token_s,
+        )
         return request
 
     async def healthy(self, request):

@@ -47,7 +47,8 @@ class StandInVllm:
         if self.has_draft and (self.policy.k or self.policy.probe):
             self.counts[metrics.TRIALS] += TRIALS_PER_SCRAPE
             self.counts[metrics.HITS] += TRIALS_PER_SCRAPE * float(self.acceptance_file.read_text())
-        policy = ",".join(f'{name}="{str(value).lower()}"' for name, value in vars(self.policy).items())
+        labels = ("mode", "k", "probe", "lookup")
+        policy = ",".join(f'{name}="{str(getattr(self.policy, name)).lower()}"' for name in labels)
         series = self.counts | {f"{metrics.POLICY}{{{policy}}}": 1}
         replaced = [*self.counts, metrics.POLICY, *([] if self.has_draft else [metrics.DRAFT, metrics.LEVEL_COST])]
         page = re.sub(rf"(?m)^({'|'.join(replaced)}).*\n", "", RECORDED)

@@ -488,12 +488,15 @@ class Policy(_message.Message):
     K_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     LOOKUP_FIELD_NUMBER: _builtins.int
+    TIME_PER_OUTPUT_TOKEN_S_FIELD_NUMBER: _builtins.int
     mode: _builtins.str
     """`adaptive`, `fixed` or `disabled`."""
     k: _builtins.int
     probe: _builtins.bool
     lookup: _builtins.bool
     """On unless set."""
+    time_per_output_token_s: _builtins.float
+    """In adaptive mode, the seconds per output token past which no request's drafts may push another. 0 is no objective."""
     def __init__(
         self,
         *,
@@ -501,10 +504,11 @@ class Policy(_message.Message):
         k: _builtins.int = ...,
         probe: _builtins.bool = ...,
         lookup: _builtins.bool | None = ...,
+        time_per_output_token_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "lookup", b"lookup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "k", b"k", "lookup", b"lookup", "mode", b"mode", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "k", b"k", "lookup", b"lookup", "mode", b"mode", "probe", b"probe", "time_per_output_token_s", b"time_per_output_token_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lookup: _TypeAlias = _typing.Literal["lookup"]  # noqa: Y015
     _WhichOneofArgType__lookup: _TypeAlias = _typing.Literal["_lookup", b"_lookup"]  # noqa: Y015

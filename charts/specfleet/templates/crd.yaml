@@ -599,7 +599,7 @@ spec:
                     x-kubernetes-validations:
                     - message: write a time above zero in ms or s, such as 150ms or 1.5s
                       rule: self.matches(r'^([1-9][0-9]{0,5}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9][0-9]{0,2})m?s$')
-                    description: Its 99th percentile, such as 20ms.
+                    description: Its 99th percentile, such as 20ms. The Specfleet runtime also sizes Adaptive drafts by it.
                 type: object
                 description: Latencies that autoscaling adds replicas to keep.
               replicas:

@@ -87,19 +87,18 @@ def command(
 
 def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
     """Returns the settings and the initial policy. A policy in the environment overrides the flags."""
-    probe = False
     policy_json = os.environ.get(POLICY_ENV, "").strip()
-    if policy_json:
-        try:
-            given = Policy.from_json(policy_json)
-        except ValueError as error:
-            raise StartupError(f"{POLICY_ENV}: {error}") from error
-        # In a rollout that raises --max-k, an old pod can restart under the new pods' policy. It must still start.
-        k = min(given.k, max(flags["max_k"], 0))
-        flags = flags | {"mode": given.mode, "k": k, "lookup": given.lookup}
-        probe = given.probe
-    settings = EngineSettings(**flags)
-    return settings, replace(settings.policy, probe=probe)
+    if not policy_json:
+        settings = EngineSettings(**flags)
+        return settings, settings.policy
+    try:
+        given = Policy.from_json(policy_json)
+    except ValueError as error:
+        raise StartupError(f"{POLICY_ENV}: {error}") from error
+    # In a rollout that raises --max-k, an old pod can restart under the new pods' policy. It must still start.
+    k = min(given.k, max(flags["max_k"], 0))
+    flags = flags | {"mode": given.mode, "k": k, "lookup": given.lookup}
+    return EngineSettings(**flags), replace(given, k=k)
 
 
 def _run_worker_node(leader: str, port: int, settings: EngineSettings) -> NoReturn:

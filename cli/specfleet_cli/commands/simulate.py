@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from specfleet_api.fields import latency_s
-from specfleet_api.util.duration import seconds
+from specfleet_api.util.duration import latency_s, seconds
 from specfleet_cli.bench.errors import BenchError
 from specfleet_cli.bench.outputs import check_writable
 from specfleet_cli.commands import extras
@@ -77,7 +76,7 @@ def command(
 
 
 def _latency(text: str, flag: str) -> float:
-    if not (re.fullmatch(r"[0-9]+(\.[0-9]+)?m?s", text) and 0.001 <= latency_s(text) <= 60):
+    if not (re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?m?s", text) and 0.001 <= latency_s(text) <= 60):
         raise typer.BadParameter(f"expected a time from 1ms to 60s, such as 150ms, not {text!r}", param_hint=flag)
     return latency_s(text)
 

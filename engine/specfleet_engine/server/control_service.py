@@ -101,8 +101,16 @@ def _read_policy(message: pb.Policy) -> Policy:
     except ValueError:
         raise ValueError(f"mode must be one of {', '.join(Mode)}, not {message.mode!r:.80}") from None
     lookup = message.lookup if message.HasField("lookup") else True
-    return Policy(mode, message.k, message.probe, lookup)
+    return Policy(
+        mode, message.k, probe=message.probe, lookup=lookup, time_per_output_token_s=message.time_per_output_token_s
+    )
 
 
 def _write_policy(policy: Policy) -> pb.Policy:
-    return pb.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe, lookup=policy.lookup)
+    return pb.Policy(
+        mode=policy.mode.value,
+        k=policy.k,
+        probe=policy.probe,
+        lookup=policy.lookup,
+        time_per_output_token_s=policy.time_per_output_token_s,
+    )

@@ -154,6 +154,7 @@ class EngineCollector(Collector):
         shape = {"block_size": engine.stats.kv_page_tokens, "num_gpu_blocks": engine.stats.kv_pages}
         yield engine_gauge(self._model_name, names.CACHE_CONFIG, "The KV pool's shape.", 1, **shape)
         policy = {name: str(value).lower() for name, value in asdict(engine.policy).items()}
+        policy["time_per_output_token_s"] = str(float(engine.policy.time_per_output_token_s))  # 0 and 0.0 are alike
         yield engine_gauge(self._model_name, names.POLICY, "The policy in force.", 1, **policy)
 
 

@@ -16,7 +16,7 @@ async def configure_engines(control: ControlClient, observed: Observation, decis
     calls = []
     for pod, ip in pods:
         policy = decision.policy_for(pod.name)
-        if pod.takes_policy and pod.reading.policy != policy:
+        if pod.takes_policy and not pod.reading.has_policy(policy):
             calls.append((pod, "policy", RUNTIMES[pod.runtime].send_policy(control, ip, observed.token, policy)))
     for pod, ip in pods:
         if Capability.SWAP_DRAFT not in RUNTIMES[pod.runtime].capabilities:

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from specfleet_api.fields import latency_s
 from specfleet_api.resource import SpeculativeDeployment
+from specfleet_api.util.duration import latency_s
 from specfleet_operator import metrics
 from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.policy.state import PolicyState

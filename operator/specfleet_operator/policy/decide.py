@@ -2,6 +2,7 @@
 
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.resource import Control, Spec
+from specfleet_api.util.duration import latency_s
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy import (
     alerts,
@@ -154,7 +155,13 @@ def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: li
     main, plain = unload.split_replicas(
         spec, observed, state.unload, replicas=replicas, max_unavailable=max_unavailable
     )
-    policy = Policy(Mode(spec.speculation.mode.lower()), state.depth.in_force, lookup=spec.speculation.lookup)
+    objective = spec.slo.time_per_output_token if spec.slo else None
+    policy = Policy(
+        Mode(spec.speculation.mode.lower()),
+        state.depth.in_force,
+        lookup=spec.speculation.lookup,
+        time_per_output_token_s=latency_s(objective) if objective else 0,
+    )
     return Decision(
         state=state,
         policy=policy,

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
-from specfleet_api.fields import latency_s
 from specfleet_api.resource import Spec
+from specfleet_api.util.duration import latency_s
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.acceptance import decay
 from specfleet_operator.policy.state import TrafficStats

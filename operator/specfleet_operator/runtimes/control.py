@@ -27,7 +27,13 @@ class ControlClient:
         self._http_port = http_port
 
     async def set_policy(self, ip: str, token: str, policy: Policy) -> str | None:
-        message = pb.Policy(mode=policy.mode.value, k=policy.k, probe=policy.probe, lookup=policy.lookup)
+        message = pb.Policy(
+            mode=policy.mode.value,
+            k=policy.k,
+            probe=policy.probe,
+            lookup=policy.lookup,
+            time_per_output_token_s=policy.time_per_output_token_s,
+        )
         return await self._call(ip, token, "SetPolicy", message)
 
     async def set_draft(self, ip: str, token: str, draft: DraftChoice) -> str | None:

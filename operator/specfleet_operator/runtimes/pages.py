@@ -27,6 +27,7 @@ _SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, metrics.L
 """Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
 _RATIOS = (metrics.KV_USAGE, metrics.LEVEL_COST)
 """The series of these are averaged. Those of any other metric are added."""
+_OBJECTIVE_LABEL = "time_per_output_token_s"
 _TEXT_LIMIT = 1000
 """The most characters of a label that reach a condition."""
 
@@ -89,7 +90,8 @@ def parse_gateway(text: str) -> GatewayReading:
 def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading:
     """What every runtime reports. `refused` is the counter of requests that a full queue has turned away."""
     values = page.values
-    policy = _policy(page.labels.get(metrics.POLICY, {}))
+    policy_labels = page.labels.get(metrics.POLICY, {})
+    policy = _policy(policy_labels)
     missing = [name for name in required if name not in values]
     if not policy:
         missing.append(metrics.POLICY)
@@ -103,6 +105,7 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
         work=SpeculationCounts(*(values[name] for name in _SPECULATION)) if page.has(*_SPECULATION) else None,
         level_cost=values.get(metrics.LEVEL_COST),
         policy=policy,
+        takes_objective=_OBJECTIVE_LABEL in policy_labels,
         problem=f"no usable value for {', '.join(missing)}" if missing else None,
         levels=tuple(read_series(page.text, metrics.TRIALS_PER_POSITION, "position").values()) or None,
         traffic=_traffic(page, load, refused) if load else None,
@@ -134,6 +137,12 @@ def _draft_choice(labels: dict[str, str]) -> DraftChoice:
 
 def _policy(labels: dict[str, str]) -> Policy | None:
     try:
-        return Policy(Mode(labels["mode"]), int(labels["k"]), labels["probe"] == "true", labels["lookup"] == "true")
+        return Policy(
+            Mode(labels["mode"]),
+            int(labels["k"]),
+            probe=labels["probe"] == "true",
+            lookup=labels["lookup"] == "true",
+            time_per_output_token_s=float(labels.get(_OBJECTIVE_LABEL, 0)),
+        )
     except (KeyError, ValueError):
         return None

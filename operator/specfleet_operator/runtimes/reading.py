@@ -1,6 +1,6 @@
 """What a scrape of a pod yields, in terms that name no runtime's metrics."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specfleet_api.policy import Policy
 from specfleet_api.settings import DraftChoice
@@ -84,6 +84,12 @@ class Reading:
     capture: CaptureState | None = None
     fixed_because: str | None = None
     """Why it takes no policy and serves at the K that it started with, if that is so."""
+    takes_objective: bool = False
+    """Whether its policy has a time per output token. vLLM and the engine of release 0.2.0 ignore that field."""
+
+    def has_policy(self, wanted: Policy) -> bool:
+        """Whether it reports all of `wanted` that it can take."""
+        return self.policy == (wanted if self.takes_objective else replace(wanted, time_per_output_token_s=0))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import pytest
 from specfleet_api import metrics
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlStub
+from specfleet_operator.runtimes.pages import parse_specfleet
 from tests.support.server import AUTH, TOKEN, greedy
 
 START = pb.Policy(mode="fixed", k=3, lookup=True)
@@ -33,8 +34,27 @@ def test_a_policy_is_set_read_back_and_exported(server, given, lookup):
         "k": "0",
         "probe": "true",
         "lookup": str(lookup).lower(),
+        "time_per_output_token_s": "0.0",
     }
     assert server.metric(metrics.K) == 0
+
+
+@pytest.mark.parametrize("objective_s", [0, 1e-9, 20.3 / 1000, 999999.999])
+def test_the_operator_reads_back_exactly_the_objective_that_was_set(server, objective_s):
+    policy = pb.Policy(mode="adaptive", k=2, lookup=True, time_per_output_token_s=objective_s)
+    assert server.control.SetPolicy(policy, metadata=AUTH) == policy
+    reading = parse_specfleet(server.http.get("/metrics").text)
+    assert reading.takes_objective
+    assert reading.policy.time_per_output_token_s == objective_s
+
+
+@pytest.mark.parametrize("objective_s", [-1, float("nan"), float("inf")])
+def test_a_bad_objective_is_refused(server, objective_s):
+    error = refusal(
+        server.control.SetPolicy, pb.Policy(mode="fixed", time_per_output_token_s=objective_s), metadata=AUTH
+    )
+    assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "time_per_output_token_s" in error.details()
 
 
 def test_changing_k_in_mid_stream_keeps_the_text(server):

@@ -18,6 +18,7 @@ from specfleet_api.settings import (
     Eviction,
     KvDtype,
     Quantization,
+    StartupError,
 )
 from specfleet_cli.main import app
 from specfleet_engine.server import main
@@ -98,6 +99,19 @@ def test_the_policy_variable_overrides_the_flags_within_max_k(parse, monkeypatch
     monkeypatch.setenv(POLICY_ENV, Policy(Mode.FIXED, 12, lookup=False).to_json())
     settings, policy, _ = parse("m", "--mode=disabled", "--k=1", "--max-k=8")
     assert policy == settings.policy == Policy(Mode.FIXED, 8, lookup=False)
+
+
+def test_the_objective_comes_from_its_flag_unless_there_is_a_policy_variable(parse, monkeypatch):
+    assert parse("m", "--time-per-output-token=20ms")[1] == Policy(k=16, time_per_output_token_s=0.02)
+    for given in (Policy(), Policy(time_per_output_token_s=1.5)):
+        monkeypatch.setenv(POLICY_ENV, given.to_json())
+        assert parse("m", "--time-per-output-token=20ms")[1] == given
+
+
+@pytest.mark.parametrize("given", ["20", "-1ms", "nans", "", 0.02])
+def test_an_objective_that_is_no_time_is_refused_by_name(given):
+    with pytest.raises(StartupError, match="--time-per-output-token"):
+        EngineSettings("m", time_per_output_token=given)
 
 
 def test_the_api_key_flag_wins_over_the_variable(parse, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from specfleet_api import metrics
 from specfleet_api.policy import Policy
 from specfleet_api.proto import specfleet_pb2_grpc
 from specfleet_api.resource import RuntimeName
@@ -13,6 +14,7 @@ from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.runtimes.control import ControlClient, draft_worker_addresses
 from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
+from specfleet_operator.runtimes.registry import RUNTIMES
 from tests.support.operator import Fleet, pod
 
 
@@ -64,6 +66,41 @@ async def test_a_vllm_pod_gets_the_policy_over_http_whatever_the_spec_has_become
         problems = await configure_engines(ControlClient(30, http_port=server.port), observed, Fleet().decision)
     assert calls == [("PUT", "/specfleet/policy", "Bearer secret", Policy(k=4).to_json())]
     assert problems == ((f"pod wrong did not take the policy: {problem}",) if problem else ())
+
+
+@pytest.mark.parametrize(
+    ("runtime", "reported", "slo", "sent"),
+    [
+        (RuntimeName.SPECFLEET, "0.0", {"timePerOutputToken": "20ms"}, [0.02]),
+        (RuntimeName.SPECFLEET, "0.02", {"timePerOutputToken": "20ms"}, []),
+        (RuntimeName.SPECFLEET, "0.02", {"timePerOutputToken": "1.5s"}, [1.5]),
+        (RuntimeName.SPECFLEET, "0.02", None, [0]),
+        (RuntimeName.SPECFLEET, "0.0", {"timeToFirstToken": "1s"}, []),
+        (RuntimeName.SPECFLEET, None, {"timePerOutputToken": "20ms"}, []),
+        (RuntimeName.VLLM, None, {"timePerOutputToken": "20ms"}, []),
+    ],
+)
+async def test_the_objective_goes_only_to_a_pod_that_reports_another(runtime, reported, slo, sent):
+    calls = []
+
+    class Control(specfleet_pb2_grpc.ControlServicer):
+        GetPolicy = None
+
+        async def SetPolicy(self, request, context):
+            calls.append(request.time_per_output_token_s)
+            return request
+
+    server = grpc.aio.server()
+    specfleet_pb2_grpc.add_ControlServicer_to_server(Control(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    label = f',time_per_output_token_s="{reported}"' if reported else ""
+    page = f'{metrics.POLICY}{{mode="adaptive",k="4",probe="false",lookup="true"{label}}} 1\n'
+    pods = (pod("a", ip="127.0.0.1", runtime=runtime, reading=RUNTIMES[runtime].parse(page)),)
+    control = ControlClient(timeout_s=5, port=port, http_port=port)
+    problems = await configure_engines(control, Observation(pods, token="secret"), Fleet(slo=slo).decision)
+    await server.stop(None)
+    assert (calls, problems) == (sent, ())
 
 
 def test_draft_workers_of_either_family_are_named_as_an_engine_reports_them():

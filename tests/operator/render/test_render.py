@@ -26,7 +26,12 @@ def test_the_templates_change_only_with_their_layout():
 
 
 @pytest.mark.parametrize(
-    "change", [{"replicas": 3, "slo": {"timeToFirstToken": "1s"}}, {"podTemplate": {}}, {"gateway": {}}]
+    "change",
+    [
+        {"replicas": 3, "slo": {"timeToFirstToken": "1s", "timePerOutputToken": "20ms"}},
+        {"podTemplate": {}},
+        {"gateway": {}},
+    ],
 )
 def test_a_change_that_engines_do_not_see_keeps_the_template(change):
     assert template(**GPU_SPEC | change) == template(**GPU_SPEC)

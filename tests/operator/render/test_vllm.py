@@ -93,6 +93,7 @@ def test_the_settings_digest_of_a_stored_spec_never_changes():
         ({"speculation": {"mode": "Disabled"}}, False),
         ({"speculation": {"mode": "Fixed", "k": 2, "lookup": False, "unloadAfter": "1m"}}, False),
         ({"replicas": 3, "gateway": {}, "vllm": {"args": []}}, False),
+        ({"slo": {"timePerOutputToken": "20ms"}}, False),
         ({"speculation": {"maxK": 8}}, True),
         ({"draft": {"model": "org/other"}}, True),
         ({"draft": None}, True),
