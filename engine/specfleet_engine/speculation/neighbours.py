@@ -18,10 +18,12 @@ _MAX_WEIGHT = 8
 _MAX_LAG_TOKENS = 2
 _MAX_LAG_SHARE = 0.4
 """No request falls further behind plain decoding than two tokens and this share of its output."""
-_OBJECTIVE_SHARE = 0.9
-"""Drafts may use up this share of a time per token that is promised. The rest is for prompts, which stall a step."""
+_STALL_MARGIN = 1.5
+"""Prompts stall some requests more than others, so plain decoding's pace counts this many times the mean stall."""
+_HEADROOM_SHARE = 0.75
+"""Drafts may use up this share of the time by which plain decoding's pace beats the objective."""
 _CATCH_UP_SHARE = 0.5
-"""While a request is late, drafts may take this share of the time by which a plain step would beat the objective."""
+"""While a request is late, drafts may take this share of what they otherwise may."""
 
 
 class Allowance(NamedTuple):
@@ -40,21 +42,28 @@ def allowance(
 
     weight = 8 if it is late, else min(8, 1 + 4 * (lag beyond half a token and 3% of the output))
     value = min(1, weight / mean weight)
+    plain pace = plain step + 1.5 * the batch's time per token that neither plain steps nor drafts account for
+    late = slower than min(objective, plain pace + 0.75 * (objective - plain pace))
     """
     lags = np.array([sequence.lag_tokens for sequence in sequences])
     excess = np.maximum(lags - _TOLERATED_LAG_SHARE * output_tokens - _TOLERATED_LAG_TOKENS, 0)
     weights = np.minimum(1 + _WEIGHT_PER_LAG_TOKEN * excess, _MAX_WEIGHT)
     spare_s = plain_step_s * max(0, _MAX_LAG_TOKENS + float((_MAX_LAG_SHARE * output_tokens - lags).min()))
     if objective_s:
-        token_s = _OBJECTIVE_SHARE * objective_s
-        slack_s = np.array([_next_token_due_at(sequence, token_s, now) for sequence in sequences]) - now - plain_step_s
+        elapsed_s, tokens = np.array([_since_first_token(sequence, now) for sequence in sequences]).T
+        stalls_s = max(0, float((elapsed_s - plain_step_s * (tokens + lags)).sum()))
+        plain_pace_s = plain_step_s + _STALL_MARGIN * stalls_s / max(1, tokens.sum())
+        headroom_s = _HEADROOM_SHARE * (objective_s - plain_pace_s)
+        token_s = min(objective_s, plain_pace_s + headroom_s)
+        slack_s = token_s * (tokens + 1) - elapsed_s - plain_step_s
         weights[slack_s < 0] = _MAX_WEIGHT
-        if token_s > plain_step_s:  # otherwise only drafts can meet the objective
-            spare_s = min(spare_s, max(float(slack_s.min()), _CATCH_UP_SHARE * (token_s - plain_step_s)))
+        if headroom_s > 0:  # otherwise only drafts can meet the objective
+            spare_s = min(spare_s, max(float(slack_s.min()), _CATCH_UP_SHARE * headroom_s))
     return Allowance(np.minimum(weights * (len(weights) / weights.sum()), 1), spare_s)
 
 
-def _next_token_due_at(sequence: Sequence, token_s: float, now: float) -> float:
+def _since_first_token(sequence: Sequence, now: float) -> tuple[float, int]:
+    """The seconds and the tokens since its first chunk."""
     if sequence.first_token_at is None:
-        return now + token_s
-    return sequence.first_token_at + token_s * (sequence.output_tokens + 1 - sequence.first_token_count)
+        return 0, 0
+    return now - sequence.first_token_at, sequence.output_tokens - sequence.first_token_count
