@@ -31,7 +31,7 @@ class Prices(ctypes.Structure):
     _fields_ = (
         _fields(c_char_p, "target token_values")
         + _fields(c_int64, "known_tokens mean_context_len max_nodes fixed")
-        + _fields(c_double, "node_host_s tokens_per_s min_probability spare_s")
+        + _fields(c_double, "node_host_s sequence_host_s tokens_per_s min_probability spare_s")
     )
 
 

@@ -26,6 +26,8 @@ from specfleet_engine.speculation.neighbours import allowance
 from specfleet_engine.util.arrays import Floats, Ints, ints
 
 _HOST_S_PER_NODE = 2e-6
+HOST_S_PER_SEQUENCE = 1e-5
+"""What the host spends on each sequence that the draft is called for, beside the passes."""
 _MIN_PROBABILITY = 0.02
 """A less likely node is never verified, however cheap that would be."""
 _SAMPLE_COUNTS = (1, 4, 16, 64)
@@ -89,6 +91,7 @@ class Sizer:
             max_nodes=min(batch.spare_tokens, MAX_TREE_NODES * len(self.speculating)),
             fixed=fixed,
             node_host_s=_HOST_S_PER_NODE,
+            sequence_host_s=HOST_S_PER_SEQUENCE,
             tokens_per_s=self.tokens_per_s,
             spare_s=math.inf,
         )

@@ -25,7 +25,7 @@ typedef struct {
     const double *token_values; /* for each sequence */
     int64_t known_tokens, mean_context_len, max_nodes;
     int64_t fixed; /* whether every node is taken, whatever it costs */
-    double node_host_s, tokens_per_s, min_probability, spare_s;
+    double node_host_s, sequence_host_s, tokens_per_s, min_probability, spare_s;
 } Prices;
 
 /* What so many nodes add to the step. */
@@ -123,6 +123,7 @@ EXPORT double specfleet_choose_depths(const Prices *prices, const Forest *forest
         if (!deepening) return drafting_s;
         int64_t rows = level > 1 ? beam : 1;
         double level_s = pass_seconds(draft, deepening * rows, keys, keys * rows), deeper_gain;
+        if (level == 1) level_s += deepening * prices->sequence_host_s;
         int64_t taken = take_best(prices, candidates, count, drafting_s + level_s, &deeper_gain);
         if (deeper_gain - gain <= prices->tokens_per_s * level_s) return drafting_s;
         gain = deeper_gain;

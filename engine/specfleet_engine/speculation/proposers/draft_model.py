@@ -19,7 +19,7 @@ from specfleet_engine.speculation.proposers.catch_up import INLINE_BACKLOG_TOKEN
 from specfleet_engine.speculation.proposers.draft_cache import DraftCache
 from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS, ProbeTimer
 from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, LOOKAHEAD_BONUS, TreeGrowth
-from specfleet_engine.speculation.sizing import Outlook, Sizer
+from specfleet_engine.speculation.sizing import HOST_S_PER_SEQUENCE, Outlook, Sizer
 from specfleet_engine.util.arrays import ints
 from specfleet_engine.util.stats import Stats
 
@@ -188,7 +188,8 @@ class DraftModelProposer(BaseDraftProposer):
         """How long it would take to expand the frontier."""
         contexts = sizer.state.slots[list(frontier)]
         sizes = ints(map(len, frontier.values()))
-        return self.runner.costs.seconds(PassSize(int(sizes.sum()), int(contexts.sum()), int(contexts @ sizes)))
+        size = PassSize(int(sizes.sum()), int(contexts.sum()), int(contexts @ sizes))
+        return self.runner.costs.seconds(size) + HOST_S_PER_SEQUENCE * len(frontier)
 
     def _next_pass(self, sizer: Sizer, frontier: Frontier) -> Frontier:
         """The part of the frontier that the next pass expands."""

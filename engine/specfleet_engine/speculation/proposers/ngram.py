@@ -23,6 +23,9 @@ _ALLOWANCE_TOKENS = 0.005
 _MAX_CREDIT_TOKENS = 1
 _INITIAL_CREDIT_TOKENS = 0.05
 _INITIAL_SEARCH_S = 5e-6
+_STORE_S_PER_TOKEN = 1e-6
+_MAX_STORE_SHARE = 0.02
+"""Indexing outputs may take this share of the time. An engine that makes tokens faster stores only some outputs."""
 
 
 class _Match(NamedTuple):
@@ -58,6 +61,8 @@ class NgramProposer(Proposer):
         self._overall_acceptance = MovingAverage(prior=0.5, window=200)
         self._search_s = MovingAverage(prior=_INITIAL_SEARCH_S, window=100)
         self._states: dict[Sequence, _SequenceState] = {}
+        self._stored_share = 1.0
+        self._store_credit = 0.0
         self._step = 0
         self._forest: DraftForest | None = None
         self._searching: dict[int, _SequenceState] = {}
@@ -69,7 +74,10 @@ class NgramProposer(Proposer):
         self._enabled = policy.lookup and policy.mode == Mode.ADAPTIVE
 
     def propose(self, sizer: Sizer) -> bool:
-        if not (self._enabled and sizer.has_room):
+        if not self._enabled:
+            return False
+        self._stored_share = min(1, _MAX_STORE_SHARE / (_STORE_S_PER_TOKEN * sizer.tokens_per_s))
+        if not sizer.has_room:
             return False
         forest = sizer.forest
         if self._forest is not forest:
@@ -104,6 +112,9 @@ class NgramProposer(Proposer):
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
         if self._enabled and sequence.output_tokens:
+            self._store_credit += self._stored_share
+        if self._store_credit >= 1:
+            self._store_credit -= 1
             # The prompt's end is stored too, so that a similar prompt finds the output's beginning.
             start = max(0, sequence.prompt_tokens - MAX_NGRAM)
             self.store.add(store_key(sequence), _as_text(sequence.tokens[start:]))
