@@ -103,7 +103,7 @@ def main() -> None:
     weights = sum(path.stat().st_size for m in (args.model, args.draft) for path in fetch(m).glob("*.safetensors"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"speed-up, geometric mean of the groups: {geometric_mean(f.rate / p.rate for p, f in results):.2f}")
-    print(f"plain decoding: {share:.0%} of the bandwidth limit ({bandwidth / 1e9:.1f} GB/s)")
+    print(f"plain decoding: {share:.0%} of the bandwidth limit ({bandwidth / 1e9:.1f} GB/s), at 16 bits a weight")
     print(f"peak memory: {peak / GIB:.2f} GiB, for {weights / GIB:.2f} GiB of checkpoints and a 2 GiB pool")
 
 

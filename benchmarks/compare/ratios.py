@@ -65,7 +65,8 @@ def best_of_each_peer(runs: Sequence[Run], speed: Callable[[Run], float]) -> dic
 def bytes_per_s(run: Run, weight_bytes: int, token_bytes: int) -> float:
     """Returns the memory bandwidth that plain decoding achieved, for a run of one request at a time.
 
-    Each step must read weight_bytes + context tokens * token_bytes.
+    Each step must read weight_bytes + context tokens * token_bytes. A build that compresses its weights reads less, and
+    so may seem to exceed the machine's bandwidth.
     """
     contexts = [reply.prompt_tokens + generated for reply in run.replies for generated in range(1, reply.output_tokens)]
     seconds = sum(reply.decode_s for reply in run.replies)

@@ -1,5 +1,6 @@
 """Two devices for the cuda back end that account for their time: a real GPU, and a stand-in with given costs."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,8 +20,7 @@ from specfleet_engine.kernels.cuda.sampling import RECORD
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.util.arrays import Ints
 
-_SPIN_S = 1
-"""A sleep may overrun by about this much, so the last part of a wait polls."""
+_sched_yield = ctypes.CDLL(None).sched_yield
 
 
 @dataclass
@@ -159,10 +159,9 @@ class StandIn(MeteredDevice):
 
     def synchronize(self, event: torch.cuda.Event | None = None) -> None:
         began = time.perf_counter()
-        if self._queue.free_at - began > _SPIN_S:
-            time.sleep(self._queue.free_at - began - _SPIN_S)
+        # Like CUDA's own wait, this spins and lets other threads have the GIL. A core that slept would wake up cold.
         while time.perf_counter() < self._queue.free_at:
-            pass
+            _sched_yield()
         self.ledger.away_s += time.perf_counter() - began
 
     def _replay(self, model: int, rows: int, metadata: Ints) -> None:

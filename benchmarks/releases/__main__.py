@@ -83,7 +83,7 @@ def held_out(path: Path) -> dict[str, list[str]]:
 
 
 def single(args: argparse.Namespace) -> None:
-    settings = {"model": args.model, "draft": args.draft, "dtype": "bfloat16", "kv_size": "512Mi"}
+    settings = {"model": args.model, "draft": args.draft, "dtype": "bfloat16", "kv_size": "2Gi"}
     rows = []
     medians = []
     with start(sys.executable, **settings) as ours, start(args.against, **settings) as theirs:

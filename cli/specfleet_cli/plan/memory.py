@@ -8,6 +8,7 @@ from specfleet_api.util.quantity import format_bytes
 from specfleet_cli.plan.hardware import Hardware
 from specfleet_cli.plan.layout import Layout
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
+from specfleet_engine.kernels.interface import gpu_scored_rows
 from specfleet_engine.kv.budget import PoolSize, plan_host, plan_pool
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader.memory_profile import MARGIN_BYTES
@@ -123,11 +124,13 @@ def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: i
 
 def _gpu_working_bytes(layout: Layout) -> int:
     """Estimates activations and logits on a GPU, where every buffer is allocated for the largest pass."""
-    floats = sum(_activations(shard.config) + _logits(shard.config) for shard in layout.shards)
+    floats = sum(_activations(shard.config) for shard in layout.shards)
     eviction = layout.settings.eviction
     if eviction and EVICTION_POLICIES[eviction]().window != 0:
         floats += layout.max_len + MAX_TREE_NODES  # the attention scores that the eviction policy reads
-    return _FLOAT_BYTES * layout.pass_tokens * floats + MARGIN_BYTES
+    scored = min(layout.pass_tokens, gpu_scored_rows(layout.settings.max_sequences))
+    logits = sum(_logits(shard.config) for shard in layout.shards)
+    return _FLOAT_BYTES * (layout.pass_tokens * floats + scored * logits) + MARGIN_BYTES
 
 
 def _cpu_working_bytes(layout: Layout, budget: PoolSize, context: int, tokens_each: int) -> int:

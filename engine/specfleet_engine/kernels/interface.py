@@ -30,6 +30,14 @@ Row 0 is the sum over the observed context tokens, and each tree node has a row 
 """
 
 
+def gpu_scored_rows(max_sequences: int) -> int:
+    """The most rows of a pass that get logits on a GPU, where each takes about half a megabyte for good.
+
+    Beyond about 512 rows a pass is compute-bound, so more drafts would not pay.
+    """
+    return max(512, 3 * max_sequences)
+
+
 @dataclass(frozen=True, eq=False)
 class KvCache:
     """One model's view of the KV pool. Each back end chooses the layout inside a page."""

@@ -20,7 +20,7 @@ from specfleet_engine.util import host
 log = logging.getLogger(__name__)
 
 _GPU_PASS_TOKENS = 2048
-"""A larger pass runs no faster, and its graphs and logits would take memory from the KV pool."""
+"""A larger pass runs no faster, and its graphs would take memory from the KV pool."""
 
 MakeKernels = Callable[[EngineSettings, torch.device, list[ModelConfig]], Kernels]
 """Returns the back end that is to run these models."""

@@ -120,13 +120,14 @@ class Speculator:
 
     def _plan(self, batch: Batch) -> Proposal:
         started_at = self._clock()
-        self._sizer = sizer = Sizer(
+        sizer = Sizer(
             batch,
             self._target_costs,
             speedup=self.goodput.speedup,
             fixed=self.policy.mode == Mode.FIXED,
             objective_s=self.policy.time_per_output_token_s,
         )
+        self._sizer = sizer
         contributors = self._take_turns(sizer)
         proposal = sizer.proposal()
         planning_s = self._clock() - started_at

@@ -56,7 +56,7 @@ def test_every_gpu_test_is_collected_and_an_engine_runs(host):
     ("sections", "rows"),
     [
         (["attention"], ["| 2 x 40, 3 nodes |"]),
-        full_only(["passes", "engine"], ["| tiny, int8 |", "| 20 | top_p 0.9 |", "| useless |"]),
+        full_only(["passes", "engine"], ["| tiny, int8 |", "| 20 | top_p 0.9 |", "| 2 | default |", "| Batched |"]),
     ],
     ids=["attention", "passes and engine"],
 )

@@ -23,13 +23,9 @@ from specfleet_engine.kernels.cuda.sampling import (
 )
 from specfleet_engine.kernels.cuda.transfer import DownloadBuffer, UploadBuffer
 from specfleet_engine.kernels.forward_batch import BeamSearch, Branches, Choices, ForwardBatch
-from specfleet_engine.kernels.interface import Forward, KvCache
+from specfleet_engine.kernels.interface import Forward, KvCache, gpu_scored_rows
 from specfleet_engine.kernels.quantised import Compact
 from specfleet_engine.util.arrays import Ints, ints
-
-_SCORED_ROWS_PER_SEQUENCE = 3
-_MIN_SCORED_ROWS = 512
-"""A row of logits takes half a megabyte. Beyond about this many rows a pass is compute-bound, and drafts do not pay."""
 
 
 class CudaKernels:
@@ -53,7 +49,7 @@ class CudaKernels:
         self.device = device_info.device
         self.device_info = device_info
         self.vocabulary = vocabulary
-        self.max_scored_rows = max(_MIN_SCORED_ROWS, _SCORED_ROWS_PER_SEQUENCE * (max_sequences or max_tokens))
+        self.max_scored_rows = gpu_scored_rows(max_sequences or max_tokens)
         self._sampler = Sampler(device_info, max_tokens, vocabulary)
         self._upload = UploadBuffer(device_info, max_tokens * SAMPLING_LENGTH.value + 1)
         self._download = DownloadBuffer(device_info, max_tokens * K_LIMIT * RECORD.value)

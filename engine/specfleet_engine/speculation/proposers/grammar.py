@@ -25,13 +25,11 @@ class GrammarProposer(Proposer):
         if not (self._enabled and sizer.has_room):
             return False
         forest = sizer.forest
-        grammars = {
-            root: grammar
-            for root in sizer.speculating
-            if (processor := sizer.sequences[root].logits_processor)
-            and (grammar := processor.grammar)
-            and grammar.allowed(()) is not None
-        }
+        grammars = {}
+        for root in sizer.speculating:
+            processor = sizer.sequences[root].logits_processor
+            if processor and processor.grammar and processor.grammar.allowed(()) is not None:
+                grammars[root] = processor.grammar
         added = False
         node = 0
         while grammars and node < len(forest):  # it grows meanwhile, so a run of forced tokens is followed to its end
