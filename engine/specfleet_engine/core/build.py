@@ -104,8 +104,8 @@ def _assemble(
     errors = SequenceErrors()
     places = min(settings.max_sequences, target.max_tokens)
     policy = FairPolicy(places=places, pages=pool.pages, timer=host_timer, clock=clock)
-    speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock)
     overlap = Overlap(rank.kernels.asynchronous)
+    speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock, defer=overlap.defer)
     engine = Engine(
         info=rank.info,
         tokenizer=rank.tokenizer,

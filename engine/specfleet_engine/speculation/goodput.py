@@ -9,7 +9,7 @@ from specfleet_engine.scheduling.draft_trees import DraftTrees
 _SMOOTHING = 0.05
 _MAX_PROPOSING_STEPS = 2
 """Proposing counts as at most this many plain steps of lag. More is a stall, which the trees did not cause."""
-_FRUITLESS_SHARE = 0.01
+_FRUITLESS_SHARE = 0.005
 """Planning that leads to no draft may take this share of the time."""
 _MAX_REST_STEPS = 16
 

@@ -106,6 +106,10 @@ class Sizer:
         """Whether any node could pay. In a large batch, not even a certain one does."""
         return self.min_probability < 1
 
+    @property
+    def draft_has_worked(self) -> bool:
+        return bool(self.drafting_s or self.busy or self.catching_up)
+
     def coverage(self, depth: int) -> Floats:
         """For each sequence, the probability that one of its nodes at this depth that may pay is accepted."""
         forest = self.forest

@@ -31,10 +31,11 @@ class Speculator:
         max_k: int,
         errors: SequenceErrors,
         clock: Callable[[], float],
+        defer: Callable[[Callable[[], None]], None],
     ) -> None:
         self.policy = Policy(Mode.DISABLED, 0)
         self.draft = draft
-        self.proposers: list[Proposer] = [NgramProposer(clock), GrammarProposer()]
+        self.proposers: list[Proposer] = [NgramProposer(clock, defer), GrammarProposer()]
         """In the order of their turns. The draft is last, so that it runs only where the cheap ones fall short."""
         if draft:
             self.proposers.append(draft)
@@ -133,14 +134,7 @@ class Speculator:
         planning_s = self._clock() - started_at
         if self.draft:
             self.draft.probe(sizer, drafted=self.draft in contributors)
-        if not (
-            len(proposal.nodes)
-            or sizer.drafting_s
-            or sizer.busy
-            or sizer.catching_up
-            or sizer.fixed
-            or batch.state.prefilling
-        ):
+        if not (len(proposal.nodes) or sizer.fixed or sizer.draft_has_worked or batch.state.prefilling):
             self._rest_steps = self.goodput.rest_steps(planning_s, sizer.plain_step_s)
         return proposal
 

@@ -53,9 +53,11 @@ class NgramProposer(Proposer):
     not pay gets one only as often as a small allowance covers.
     """
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], defer: Callable[[Callable[[], None]], None]) -> None:
+        """`defer` puts off work that no step waits for."""
         self.store = OutputStore()
         self._clock = clock
+        self._defer = defer
         self._enabled = False
         self._calibration = Calibration(_INITIAL_WEIGHTS)
         self._overall_acceptance = MovingAverage(prior=0.5, window=200)
@@ -117,7 +119,8 @@ class NgramProposer(Proposer):
             self._store_credit -= 1
             # The prompt's end is stored too, so that a similar prompt finds the output's beginning.
             start = max(0, sequence.prompt_tokens - MAX_NGRAM)
-            self.store.add(store_key(sequence), _as_text(sequence.tokens[start:]))
+            tokens = sequence.tokens[start:]
+            self._defer(lambda: self.store.add(store_key(sequence), _as_text(tokens)))
 
     def _begin_step(self, sizer: Sizer) -> None:
         """Chooses the sequences that are in credit."""
