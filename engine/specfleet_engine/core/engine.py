@@ -58,7 +58,7 @@ class Engine:
     def step(self) -> list[Chunk]:
         """Runs the target once over a batch, and returns the chunks that are ready.
 
-        On a GPU, a step's tokens are turned into chunks during the next step's pass, unless they end their reply.
+        On a GPU, a step's tokens are turned into chunks during the next step's pass, unless they begin or end a reply.
         """
         if not self.busy:
             return []

@@ -19,12 +19,11 @@ class OutputProcessor:
         self._chunks: list[Chunk] = []
 
     def add(self, result: VerifyResult, outputs: StepOutputs) -> None:
-        """A last chunk is made at once, since no further step may come in which its error would be noticed."""
-        running = outputs.sequences
-        if outputs.finished:
-            running = [sequence for sequence in running if not sequence.finish_reason]
-        self._overlap.defer(partial(self.make_chunks, running, result.logprobs))
-        self.make_chunks(outputs.finished, result.logprobs)
+        """Makes a chunk for each sequence with new tokens. A reply's first and last are made at once."""
+        urgent = dict.fromkeys(outputs.started + outputs.finished)
+        others = [sequence for sequence in outputs.sequences if sequence not in urgent] if urgent else outputs.sequences
+        self._overlap.defer(partial(self.make_chunks, others, result.logprobs))
+        self.make_chunks(urgent, result.logprobs)
 
     def take(self) -> list[Chunk]:
         chunks = self._chunks

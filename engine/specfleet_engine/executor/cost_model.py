@@ -81,7 +81,7 @@ class CostCurve:
         return self.slowdown * (matmul_s + self._key_s * size.keys + self._pair_s * size.pairs)
 
     def seconds_of_each(self, tokens: Ints, pairs: Ints) -> Floats:
-        """The same for many passes, without the time for keys."""
+        """The times of many passes, without that for reading keys."""
         matmul_s = np.interp(tokens, self.sizes, self._seconds) * np.maximum(tokens / self.sizes[-1], 1)
         return self.slowdown * (matmul_s + self._pair_s * pairs)
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
@@ -148,9 +147,7 @@ class ModelRunner:
 
     def _launch(self, forward_batch: ForwardBatch, width: int, hook: LogitsHook | None = None) -> Callable[[], Choices]:
         logits = self._forward(forward_batch)
-        if not len(forward_batch.sampling):
-            return lambda: Choices(np.empty((0, width), np.int64), np.empty((0, width)))
-        if hook:
+        if hook and len(logits):
             with torch.inference_mode():
                 hook(logits[:, : self._vocabulary])
         return self._kernels.sample(logits, forward_batch.sampling, self._vocabulary, width)

@@ -206,7 +206,7 @@ class BeamSearch:
         for level, count in enumerate(self.sequences.tolist()):
             rows = count * beam
             yield ForwardBatch(
-                pages=roots.pages,
+                pages=roots.pages[: roots.tables[count]] if count < len(roots.tables) else roots.pages,
                 tables=roots.tables[:count],
                 starts=roots.context_lens[:count] + level * beam,
                 sizes=sizes[:count],

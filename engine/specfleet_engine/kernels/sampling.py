@@ -9,6 +9,7 @@ the draft, and a draft that is given the same key can predict it.
 import hashlib
 import struct
 
+import numpy as np
 import torch
 
 from specfleet_engine.kernels.forward_batch import Choices, SamplingMetadata, unpack_sampling
@@ -56,6 +57,8 @@ def _noisy_scores(scores: torch.Tensor, metadata: SamplingMetadata) -> torch.Ten
 
 def sample_rows(logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Choices:
     """Implements `ModelBackend.sample`."""
+    if not len(sampling):
+        return Choices(np.empty((0, width), np.int64), np.empty((0, width)))
     rows = zip(logits, unpack_sampling(sampling), strict=True)
     scores = torch.stack([_noisy_scores(row[:vocabulary].float(), metadata) for row, metadata in rows])
     tokens = scores.topk(width).indices if width > 1 else scores.argmax(1, keepdim=True)

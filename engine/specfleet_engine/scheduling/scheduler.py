@@ -127,7 +127,7 @@ class Scheduler:
         self._make_room_for_running()
         runner = self._runner
         # If logits are scarcer than tokens, one row of them is kept for each place in the batch.
-        kept_rows = min(self.policy.places, runner.max_tokens - runner.max_scored_rows)
+        kept_rows = self.policy.places if runner.max_scored_rows < runner.max_tokens else 0
         plan = StepPlan(self._work, runner.max_tokens, runner.prefill_tokens, runner.max_scored_rows - kept_rows)
         self.policy.fill(plan, admit=partial(self._admit, plan))
         self._update_gauges()
@@ -156,6 +156,7 @@ class Scheduler:
             return trees
         state = batch.state
         slots = state.slots[trees.owners] + trees.offsets - 1
+        # Only a node in a page's first slot needs a page. A tree ends where one is refused, or where its masks do.
         opening = ((slots % self._runner.page_tokens == 0) & (trees.offsets > 0)).nonzero()[0]
         max_offsets = np.full(len(trees.sizes), MAX_TREE_NODES)
         for row in opening[trees.ranks[opening].argsort()].tolist():

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
@@ -157,14 +158,19 @@ class StepThread:
         return refused
 
     def _report(self, engine: Engine, chunks: list[Chunk], refused: list[str]) -> None:
-        """The event loop needs the GIL to stream the chunks. So it gets them when this thread next waits for a GPU."""
-        report = StepReport(list(self._arrivals), refused, chunks, self._failed)
-        self._arrivals.clear()
-        self._failed = {}
+        """Tells the event loop what a step did.
 
-        def send() -> None:
-            report.chunks.extend(engine.output_processor.take())
-            if report.chunks or report.admitted or report.refused or report.failed:
-                self._on_step(report)
+        The loop needs the GIL to stream. So the chunks that the engine has put off follow in a report of their own,
+        while this thread waits for the GPU.
+        """
+        if chunks or refused or self._arrivals or self._failed:
+            report = StepReport(list(self._arrivals), refused, chunks, self._failed)
+            self._arrivals.clear()
+            self._failed = {}
+            self._on_step(report)
+        engine.overlap.defer(partial(self._report_deferred, engine))
 
-        engine.overlap.defer(send)
+    def _report_deferred(self, engine: Engine) -> None:
+        chunks = engine.output_processor.take()
+        if chunks:
+            self._on_step(StepReport(admitted=[], refused=[], chunks=chunks))

@@ -13,8 +13,10 @@ from specfleet_engine.util.arrays import Floats, Ints
 
 _TOLERATED_LAG_TOKENS = 0.5
 _TOLERATED_LAG_SHARE = 0.03
+"""Lag up to half a token and this share of a request's output is chance, and earns it no weight."""
 _WEIGHT_PER_LAG_TOKEN = 4
 _MAX_WEIGHT = 8
+"""The cap keeps one request with a useless draft from taking all value from a large batch's tokens."""
 _MAX_LAG_TOKENS = 2
 _MAX_LAG_SHARE = 0.4
 """No request falls further behind plain decoding than two tokens and this share of its output."""
@@ -33,15 +35,18 @@ class Allowance(NamedTuple):
     """What one token of each counts for. It is never above 1, so that the batch as a whole still gains."""
     spare_s: float
     """How much longer than a plain step this one may be."""
+    late: bool
+    """Whether a request is behind an objective that plain decoding would meet. The draft then reads no prompt."""
 
 
 def allowance(
     sequences: list[Sequence], output_tokens: Ints, *, plain_step_s: float, objective_s: float, now: float
 ) -> Allowance:
-    """`objective_s` is the time per output token that is promised, or 0.
+    """Weighs the sequences, and bounds the step. `objective_s` is the time per output token that is promised, or 0.
 
     weight = 8 if it is late, else min(8, 1 + 4 * (lag beyond half a token and 3% of the output))
     value = min(1, weight / mean weight)
+    spare time = plain step * the least of (2 + 0.4 * output - lag), and no more than would make a request late
     plain pace = plain step + 1.5 * the batch's time per token that neither plain steps nor drafts account for
     late = slower than min(objective, plain pace + 0.75 * (objective - plain pace))
     """
@@ -49,6 +54,7 @@ def allowance(
     excess = np.maximum(lags - _TOLERATED_LAG_SHARE * output_tokens - _TOLERATED_LAG_TOKENS, 0)
     weights = np.minimum(1 + _WEIGHT_PER_LAG_TOKEN * excess, _MAX_WEIGHT)
     spare_s = plain_step_s * max(0, _MAX_LAG_TOKENS + float((_MAX_LAG_SHARE * output_tokens - lags).min()))
+    late = False
     if objective_s:
         elapsed_s, tokens = np.array([_since_first_token(sequence, now) for sequence in sequences]).T
         stalls_s = max(0, float((elapsed_s - plain_step_s * (tokens + lags)).sum()))
@@ -59,7 +65,8 @@ def allowance(
         weights[slack_s < 0] = _MAX_WEIGHT
         if headroom_s > 0:  # otherwise only drafts can meet the objective
             spare_s = min(spare_s, max(float(slack_s.min()), _CATCH_UP_SHARE * headroom_s))
-    return Allowance(np.minimum(weights * (len(weights) / weights.sum()), 1), spare_s)
+            late = bool(slack_s.min() < 0)
+    return Allowance(np.minimum(weights * (len(weights) / weights.sum()), 1), spare_s, late)
 
 
 def _since_first_token(sequence: Sequence, now: float) -> tuple[float, int]:

@@ -73,6 +73,8 @@ class Sizer:
         """Whether a proposer has begun work that it must go on with in the next step, even if no node comes of it."""
         self.catching_up = False
         """Whether the draft reads prompts in this step. That time is prefill, so it counts as nobody's lag."""
+        self.late = False
+        """Whether a request has fallen behind an objective that it can still meet."""
         keys = int(state.slots @ state.speculates)
         mean_context_len = keys // len(self.speculating)
         decoding = len(self.speculating) + len(batch.deferred)
@@ -126,24 +128,31 @@ class Sizer:
         count = host().specfleet_select(
             self._prices,
             self.forest.struct,
-            *(expected.tobytes(), len(expected)),
+            expected.tobytes(),
+            len(expected),
             self.drafting_s + drafting_s,
-            *(writable(candidates), gain),
+            writable(candidates),
+            gain,
         )
         return Selection(candidates[:count, 1], gain.value)
 
-    def choose_depths(self, draft_costs: CostCurve, outlook: Outlook, beam: int) -> Ints:
-        """How deep a beam search would pay for each sequence. It counts the search's time as spent."""
+    def choose_depths(self, draft_costs: CostCurve, outlook: Outlook, beam: int) -> tuple[Ints, float]:
+        """How deep a beam search would pay for each sequence, and how long it would take."""
         candidates = np.empty((len(self.forest) + 2 * int(outlook.max_depths.sum()), 2), np.int64)
         depths = np.empty(len(self.sequences), np.int64)
-        self.drafting_s += host().specfleet_choose_depths(
+        drafting_s = host().specfleet_choose_depths(
             self._prices,
             self.forest.struct,
-            *(draft_costs.pack(), beam),
-            *(array.tobytes() for array in (*outlook, self.state.slots)),
-            *(writable(candidates), writable(depths)),
+            draft_costs.pack(),
+            beam,
+            outlook.acceptance.tobytes(),
+            outlook.net_acceptance.tobytes(),
+            outlook.max_depths.tobytes(),
+            self.state.slots.tobytes(),
+            writable(candidates),
+            writable(depths),
         )
-        return depths
+        return depths, drafting_s
 
     def proposal(self) -> Proposal:
         return Proposal(self.forest, self.select().nodes)
@@ -161,7 +170,7 @@ class Sizer:
         output_tokens = np.concatenate(
             (state.output_tokens[decoding], ints(each.output_tokens for each in batch.deferred))
         )
-        token_values, self._prices.spare_s = allowance(
+        token_values, self._prices.spare_s, self.late = allowance(
             [*sequences, *batch.deferred],
             output_tokens,
             plain_step_s=self.plain_step_s,

@@ -29,14 +29,15 @@ def test_replies_and_counts_are_whole_once_the_engine_is_idle(engine, expected, 
     assert engine.stats.generation_tokens == sum(len(reply.tokens) for reply in expected)
 
 
-def test_a_chunk_comes_with_the_next_step_and_the_last_at_once(engine):
+def test_a_chunk_comes_with_the_next_step_but_the_first_and_the_last_at_once(engine):
     engine.set_policy(PLAIN)
-    submit(engine, ask("a", max_tokens=3), "a")
-    assert [[chunk.completion_tokens for chunk in engine.step()] for _ in range(3)] == [[], [1], [2, 3]]
+    submit(engine, ask("a", max_tokens=4), "a")
+    assert [[chunk.completion_tokens for chunk in engine.step()] for _ in range(4)] == [[1], [], [2], [3, 4]]
 
 
 def test_an_aborted_request_leaves_no_chunk_for_a_later_one_with_its_id(engine, expected):
     submit(engine, ask("b"), "0")
+    engine.step()
     engine.step()
     engine.abort("0")
     assert run(engine, REQUESTS[:1]) == expected[:1]
@@ -46,8 +47,9 @@ def test_a_request_whose_text_raises_fails_alone(engine, expected):
     failures = {}
     isolator = FaultIsolator(engine, failures.__setitem__)
     submit(engine, REQUESTS[0], "good")
-    submit(engine, REQUESTS[1], "bad").detokenizer.push = lambda *_: 1 / 0
-    chunks = []
+    bad = submit(engine, REQUESTS[1], "bad")
+    chunks = [chunk for chunk in isolator.step() if chunk.request_id == "good"]
+    bad.detokenizer.push = lambda *_: 1 / 0
     while engine.busy:
         chunks += isolator.step()
     assert list(failures) == ["bad"] and join(chunks) == expected[0]
@@ -70,5 +72,5 @@ def test_the_server_gets_a_steps_chunks_after_the_next_pass_is_launched_and_all_
     thread.add(engine.prepare(REQUESTS[0]))
     thread.thread.start()
     thread.thread.join()
-    assert events[:5] == ["launch", "launch", 1, "launch", 1] and events[-1] is None
+    assert events[:5] == ["launch", 1, "launch", "launch", 1] and events[-1] is None
     assert join(chunks) == expected[0]

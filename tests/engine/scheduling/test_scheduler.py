@@ -176,13 +176,35 @@ def test_draft_pages_are_reclaimed_only_if_that_is_enough():
     assert (len(older.pages), len(younger.pages), pool.free) == (1, 0, 1)
 
 
-def test_no_pass_scores_more_rows_than_the_back_end_has_logits_for(tiny, monkeypatch):
+@pytest.mark.parametrize("max_tokens", [28, 512])
+def test_no_pass_scores_more_rows_than_the_back_end_has_logits_for(tiny, max_tokens, monkeypatch):
     monkeypatch.setattr(CpuKernels, "max_scored_rows", 24)
-    engine = build(tiny.target, tiny.draft, max_sequences=8)
+    engine = build(tiny.target, tiny.draft, max_sequences=8, max_tokens=max_tokens)
     scored = []
     for runner in (engine.runner, engine.speculator.draft.runner):
         runner.logits = lambda batch, logits=runner.logits: scored.append(len(batch.sampling)) or logits(batch)
-    requests = [ask("x" * 70, max_tokens=12, logprobs=0, prompt_logprobs=index < 2) for index in range(8)]
+    requests = [
+        ask("x" * (70 if index > 5 else 1), max_tokens=40, logprobs=0, prompt_logprobs=index > 5) for index in range(8)
+    ]
     replies = stream(engine, requests, fixed(8))
     assert max(scored) == 24
-    assert [len(chunks[0].prompt_logprobs) for chunks in replies[:3]] == [replies[0][0].prompt_tokens] * 2 + [0]
+    assert [len(chunks[0].prompt_logprobs) for chunks in replies[5:]] == [0] + [replies[7][0].prompt_tokens] * 2
+
+
+def test_a_draft_whose_pages_are_reclaimed_between_its_pass_and_the_commit_keeps_nothing(tiny):
+    engine = build(tiny.target, tiny.target, draft_quantization="none")
+    requests = [ask("Once upon a time")]
+    expected = run(engine, requests)
+    commit = engine.scheduler.commit
+
+    def reclaim_and_commit(*step):
+        for table in list(engine.pool.reclaimable_tables):
+            table.truncate(0)
+        return commit(*step)
+
+    engine.scheduler.commit = reclaim_and_commit
+    assert run(engine, requests, fixed(4), lambda: check_tables(engine)) == expected
+
+
+def check_tables(engine):
+    assert all(table.computed <= table.slots for table in engine.speculator.draft.cache.tables.values())

@@ -163,7 +163,7 @@ def test_proposing_counts_as_lag_but_a_stall_leaves_no_lasting_debt(charged, clo
 @pytest.mark.parametrize(("lag_tokens", "value"), [(-5, 1), (3.5, 1), (4, 0.5), (100, 2 / 9)])
 def test_lag_past_the_slack_lowers_a_neighbours_token_value_and_raises_none(lag_tokens, value):
     sequences = [Mock(lag_tokens=lag) for lag in (lag_tokens, 0)]
-    values, _ = allowance(sequences, np.array([100, 100]), plain_step_s=1, objective_s=0, now=0)
+    values, *_ = allowance(sequences, np.array([100, 100]), plain_step_s=1, objective_s=0, now=0)
     assert values.tolist() == [1, pytest.approx(value)]
 
 

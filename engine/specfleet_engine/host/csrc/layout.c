@@ -24,6 +24,16 @@ typedef struct {
 
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/* Whether every slice has rows, and pages for them. */
+static int is_in_bounds(const Batch *batch, const Shape *shape) {
+    for (int64_t slice = 0; slice < batch->num_slices; slice++) {
+        int64_t table_end = slice + 1 < batch->num_slices ? batch->tables[slice + 1] : batch->num_pages;
+        int64_t slots = (table_end - batch->tables[slice]) * shape->page_tokens;
+        if (batch->sizes[slice] < 1 || batch->starts[slice] + batch->sizes[slice] > slots) return 0;
+    }
+    return 1;
+}
+
 static void write_rows(const Batch *batch, const Shape *shape, Row *rows) {
     for (int64_t row = 0; row < shape->rows; row++) rows[row] = (Row){.pool_slot = -1};
     for (int64_t slice = 0, row = 0, selected = 0; slice < batch->num_slices; slice++) {
@@ -49,16 +59,18 @@ static Item whole_tile(const Batch *batch, const Shape *shape, int64_t slice, in
     return (Item){first_row, rows, batch->tables[slice], first_key, slot + rows, MIN(slot + 1, context_len), -1};
 }
 
-/* Fills `metadata`, all but the targets of attention scores, and returns its length.
+/* Fills `metadata`, all but the targets of attention scores, and returns its length, or 0 for a faulty batch.
  *
  * A tile's keys are split among items, as in FlashDecoding, so that one long context does not idle the GPU. The split
  * depends on the tile's own slice alone, so that the rest of the batch does not change how its sums are rounded.
+ * The exception is a pass whose partial results would not fit.
  */
 EXPORT int64_t specfleet_encode_batch(const Batch *batch, const Shape *shape, int64_t *metadata) {
     Header *header = (Header *)metadata;
     Row *rows = (Row *)(header + 1);
     int64_t *pages = (int64_t *)(rows + shape->rows) + shape->has_targets * shape->rows;
     Item *items = (Item *)(pages + batch->num_pages);
+    if (!is_in_bounds(batch, shape)) return 0;
     write_rows(batch, shape, rows);
     memcpy(pages, batch->pages, batch->num_pages * sizeof *pages);
 

@@ -70,12 +70,14 @@ class CpuKernels:
         op = Op(OpKind.SAMPLE, x_width=logits.stride(0), x=logits.data_ptr(), y=self._scratch.data_ptr())
         op.weight = sampling.ctypes.data
         op.extra = ctypes.addressof(output)
-        self._run((Op * 1)(op), library.CBatch(len(sampling)))
+        if len(sampling):
+            self._run((Op * 1)(op), library.CBatch(len(sampling)))
         return lambda: choices
 
     def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         table = array("q", pages)
         slots = array("q", chain.from_iterable(moves))
+        assert max(slots, default=-1) < len(table) * cache.page_tokens  # C checks no bounds
         self._library.specfleet_move(layer_caches(cache), cache.layers, address(table), address(slots), len(moves))
 
     def flush(self) -> None:

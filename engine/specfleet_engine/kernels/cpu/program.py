@@ -250,7 +250,8 @@ class CpuProgram:
         tables = forward_batch.tables[forward_batch.owners]
         # C checks no bounds.
         assert count <= len(self._logits)
-        assert (tables + slots // self._cache.page_tokens).max(initial=-1) < len(forward_batch.pages)
+        table_ends = np.append(forward_batch.tables[1:], len(forward_batch.pages))
+        assert (tables + slots // self._cache.page_tokens < table_ends[forward_batch.owners]).all()
         visible_lens = forward_batch.visible_lens(slots)
         columns = (forward_batch.tokens, forward_batch.positions, slots, visible_lens, forward_batch.masks, tables)
         rows = np.array(columns).T.copy()

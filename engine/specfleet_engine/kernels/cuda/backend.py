@@ -80,7 +80,8 @@ class CudaKernels:
         )
 
     def sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int) -> Callable[[], Choices]:
-        self._sample(logits, sampling, vocabulary, width, records=self._records)
+        if len(sampling):
+            self._sample(logits, sampling, vocabulary, width, records=self._records)
         wait = self._download(len(sampling) * RECORD.value)
         return lambda: _choices(wait(), width)
 

@@ -97,6 +97,7 @@ def encode_batch(
     sizes = (shape.rows, shape.return_attention_scores, page_tokens, window or 0)
     splitting = (tiling.rows, tiling.keys, tiling.splits, tiling.split_keys, partial_rows)
     length = host().specfleet_encode_batch(batch, array("q", sizes + splitting).tobytes(), writable(out))
+    assert length, "a slice is empty, or lacks pages"
     if shape.return_attention_scores:
         targets = _score_targets(forward_batch)
         first = HEADER.value + shape.rows * ROW.value

@@ -54,6 +54,7 @@ class CudaProgram:
         self._score_buffers = CudaScoreBuffers(device_info, cache, max_tokens)
         self._shape = self._shape_for(1, 1)
         self._scored_rows = 0
+        self._max_scored_rows = max_scored_rows
         self.stage(dummy_batch(0))
         output = forward(self._ops(self._shape))
         assert output.x is not None and output.matrix and not len(output.values), "a model must end in a product"
@@ -85,11 +86,7 @@ class CudaProgram:
 
     def __call__(self, forward_batch: ForwardBatch) -> torch.Tensor:
         self.stage(forward_batch)
-        logits = self.run()
-        if not len(logits):
-            # No sampling will wait for this pass, so its time would otherwise be counted in the next one's.
-            self._device_info.synchronize()
-        return logits
+        return self.run()
 
     @property
     def attention_scores(self) -> list[AttentionScores]:
@@ -100,6 +97,7 @@ class CudaProgram:
         observed = self._score_buffers.start(forward_batch)
         self._shape = self._shape_for(len(forward_batch.tokens), max(forward_batch.sizes.tolist(), default=0), observed)
         self._scored_rows = len(forward_batch.sampling)
+        assert self._scored_rows <= self._max_scored_rows
         cache = self._pages.cache
         return self._upload(
             encode_batch(forward_batch, self._shape, cache.page_tokens, cache.window, out=self._encoded)

@@ -52,7 +52,8 @@ class CatchUpPrice:
         """
         state = sizer.state
         behind = backlogs > INLINE_BACKLOG_TOKENS
-        if state.prefilling:  # the larger batch that is coming may have no use for the draft
+        # After a prefill, the larger batch that is coming may have no use for the draft.
+        if state.prefilling or sizer.late:
             return behind.astype(float)
         cost_tokens = sizer.plain_tokens_per_s * self._costs.seconds_of_each(backlogs, backlogs * state.slots // 2)
         remaining = np.maximum(self.usual_reply_tokens - state.output_tokens, state.output_tokens)

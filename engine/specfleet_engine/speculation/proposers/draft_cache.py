@@ -70,6 +70,8 @@ class DraftCache:
     def keep(self, sequence: Sequence, slots: list[int]) -> None:
         """Keeps the accepted nodes in these slots, counted from the end of the known tokens, and frees the others."""
         table = self.tables[sequence]
+        if not table.pages:  # the scheduler has reclaimed them since the draft ran
+            return
         self._runner.keep(table, slots)
         table.truncate(len(sequence.tokens) - table.dropped)
         if table.computed >= (table.num_cached_pages + 1) * table.page_tokens:
@@ -122,7 +124,7 @@ class DraftCache:
         )
 
     def advance_all(self, sequences: list[Sequence], sampling: Ints) -> ForwardBatch:
-        """The same for all of each sequence's known tokens, with the last of them sampled."""
+        """The pass that computes each sequence's backlog, and samples after it. The caller must run it."""
         tables = [self.tables[sequence] for sequence in sequences]
         tokens: list[int] = []
         values: list[int] = []

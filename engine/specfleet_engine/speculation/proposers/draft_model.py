@@ -213,12 +213,11 @@ class DraftModelProposer(BaseDraftProposer):
         headroom_pages = len(sizer.speculating)
         if self.cache.backlog(sequence) <= INLINE_BACKLOG_TOKENS and not self._catch_up_budget.resumed:
             return self.cache.reserve(sequence, tokens, headroom_pages)
-        sizer.catching_up = True
-        return (
-            self._catch_up_budget.allows(self.cache, sequence)
-            and self.cache.reserve(sequence, tokens, headroom_pages)
-            and self._catch_up_budget.pay(self.cache, sequence)
-        )
+        budget = self._catch_up_budget
+        if not (budget.allows(self.cache, sequence) and self.cache.reserve(sequence, tokens, headroom_pages)):
+            return False
+        sizer.catching_up |= self.cache.backlog(sequence) > INLINE_BACKLOG_TOKENS
+        return budget.pay(self.cache, sequence)
 
     def _predict(self, sizer: Sizer, frontier: Frontier) -> Choices:
         """Runs the model on the frontier, and returns its best tokens at each node."""

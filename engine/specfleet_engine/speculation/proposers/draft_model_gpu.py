@@ -22,13 +22,14 @@ class GpuDraftProposer(DraftModelProposer):
             return False
         growth = self._growth_of(sizer)
         beam = self._choose_beam_width(sizer)
-        depths = self._choose_depths(sizer, beam)
+        depths, drafting_s = self._choose_depths(sizer, beam)
         # Deepest first, since the back end needs each level to hold the first sequences of the level before.
         wanted = (-depths).argsort(kind="stable")[: np.count_nonzero(depths)]
         nodes = zip(wanted.tolist(), ((depths[wanted] - 1) * beam).tolist(), strict=True)
         roots = ints([root for root, count in nodes if self._make_ready(sizer, sizer.sequences[root], count)])
         if not len(roots):
             return False
+        sizer.drafting_s += drafting_s
         sequences = [sizer.sequences[root] for root in roots.tolist()]
         self._catch_up(sequences, num_nodes=len(roots))
         levels = np.arange(depths[roots[0]])[:, None]
@@ -51,7 +52,9 @@ class GpuDraftProposer(DraftModelProposer):
                 return beam
         return 1
 
-    def _choose_depths(self, sizer: Sizer, beam: int) -> Ints:
+    def _choose_depths(self, sizer: Sizer, beam: int) -> tuple[Ints, float]:
         outlook = self._outlook(sizer)
         limits = np.minimum(outlook.max_depths, 1 + MAX_TREE_NODES // beam)
-        return limits if sizer.fixed else sizer.choose_depths(self.costs, outlook._replace(max_depths=limits), beam)
+        if sizer.fixed:
+            return limits, 0
+        return sizer.choose_depths(self.costs, outlook._replace(max_depths=limits), beam)

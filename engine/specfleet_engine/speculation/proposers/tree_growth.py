@@ -81,9 +81,13 @@ class TreeGrowth:
         row_nodes[: len(roots)] = roots
         host().specfleet_expand_beam(
             self.forest.struct,
-            *(writable(row_nodes), len(roots)),
-            *(search.sequences.tobytes(), len(search.sequences), search.beam),
-            *(branches.parents.tobytes(), branches.ranks.tobytes()),
+            writable(row_nodes),
+            len(roots),
+            search.sequences.tobytes(),
+            len(search.sequences),
+            search.beam,
+            branches.parents.tobytes(),
+            branches.ranks.tobytes(),
             *_packed(branches.choices),
             self._calibration.pointer,
             min_probability,

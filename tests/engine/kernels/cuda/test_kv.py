@@ -7,7 +7,7 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice, dummy_batch
-from tests.engine.kernels.cuda.support import DEVICE, DEVICE_INFO
+from tests.engine.kernels.cuda.support import DEVICE, DEVICE_INFO, ON_GPU
 from tests.support.engine import build
 from tests.support.kv_checks import AttentionModel, KvChecks
 
@@ -57,3 +57,13 @@ def test_logits_are_sized_by_the_sequences_and_not_by_the_tokens_of_a_pass(tiny,
     runner = build(tiny.target, backend="cuda", device=DEVICE.type, max_tokens=2048, kv_size="1Mi").runner
     logits = runner.logits(dummy_batch(1))
     assert logits.untyped_storage().nbytes() == 768 * logits.nbytes and runner.max_scored_rows == 768
+
+
+@pytest.mark.parametrize("backend", ["cuda"] if ON_GPU else ["cuda", "cpu"])
+def test_a_slice_may_not_reach_into_the_next_ones_pages(tiny, untimed, backend):
+    device = DEVICE.type if backend == "cuda" else "cpu"
+    runner = build(tiny.target, backend=backend, device=device, max_tokens=16, kv_size="1Mi").runner
+    inside = SequenceSlice([1], 0, tokens=[0], positions=[0], context_len=1, masks=[], sampling_metadata=[])
+    outside = inside._replace(start=runner.page_tokens, context_len=runner.page_tokens + 1)
+    with pytest.raises(AssertionError):
+        runner.logits(ForwardBatch.of([outside, inside]))
