@@ -72,7 +72,7 @@ def swiglu(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> torch.T
 
 def _suits_our_kernel(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> bool:
     streaming = device_info.overlaps_kernels and x.dtype != torch.float32 and len(x) <= _MAX_STREAMING_ROWS
-    return streaming or matrix.scales is not None
+    return (streaming and matrix.weight.is_contiguous()) or matrix.scales is not None
 
 
 def launch_product(

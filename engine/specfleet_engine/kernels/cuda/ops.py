@@ -98,7 +98,9 @@ class CudaOps:
         )
 
     def fused_moe(self, x: LazyRows, scores: LazyRows, mixture: Mixture, add_to: LazyRows | None = None) -> LazyRows:
-        (router_logits,) = self._take_product(scores)
+        assert scores.x is not None and scores.matrix and not len(scores.values), "it must be a product"
+        whole = self.device_info.empty(1, len(scores.x), len(scores.matrix.weight))  # so that it is not split
+        (router_logits,) = matmul.multiply(self.device_info, scores.x, scores.matrix, whole)
         parts = moe.fused_moe(self.device_info, self.metadata, _materialised(x), router_logits, mixture=mixture)
         return LazyRows(_materialised(add_to) if add_to else x.values[:0], parts=parts)
 
