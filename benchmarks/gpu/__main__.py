@@ -54,7 +54,9 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
             for rows in (1, tree_rows)
             for count in sorted({1, max(1, batch // 4), batch})
         ]
-        attention.report(bench, config, [*cases, Case(1, prompt_tokens, prompt_tokens)])
+        attention.report(
+            bench, config, [*cases, Case(batch, long_context, 2 if dry else 5), Case(1, prompt_tokens, prompt_tokens)]
+        )
     if "passes" in sections:
         cases = [
             Case(1, short_context),
@@ -73,7 +75,7 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
         timer = host_steps.PhaseTimer(rig)
         host_steps.report(rig, [1, 2] if dry else [1, 32, 128, 256], "with a draft that shares the noise", timer)
         greedy = replace(rig, sampling=Sampling(0, max_tokens=8 if dry else 128))
-        host_steps.report(greedy, [1] if dry else [1, 32], "with a draft that is never right", timer)
+        host_steps.report(greedy, [1] if dry else [1, 32], "greedy, so that the draft is never right", timer)
         steps.divergence(rig, requests=2 if dry else 8, tokens=3 if dry else 32)
 
 

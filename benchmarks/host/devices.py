@@ -27,6 +27,8 @@ _sched_yield = ctypes.CDLL(None).sched_yield
 class Ledger:
     """Running totals."""
 
+    timing: bool = False
+    """Whether a real GPU records its events. It must not while graphs are captured."""
     batches: int = 0
     """How many sets of prompts have been made."""
     busy_s: float = 0
@@ -54,11 +56,6 @@ class TimedGpu(MeteredDevice):
 
     _recorded: list[torch.cuda.Event] = field(default_factory=list)
     _spare: list[torch.cuda.Event] = field(default_factory=list)
-    _timing: list[bool] = field(default_factory=list)
-
-    def start_timing(self) -> None:
-        """Call it once the graphs are captured."""
-        self._timing.append(True)
 
     def run(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], constants: dict[str, object]) -> None:
         launch = partial(super().run, kernel, grid, args, constants)
@@ -87,7 +84,7 @@ class TimedGpu(MeteredDevice):
         self._record()
 
     def _record(self) -> None:
-        if self._timing:
+        if self.ledger.timing:
             began = time.perf_counter()
             self._recorded.append(self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True))
             self._recorded[-1].record()

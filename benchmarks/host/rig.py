@@ -73,11 +73,11 @@ class Rig:
         engine = load_engine(
             settings, lambda _, dtype: RandomWeights(dtype, gpu.device, LOGIT_STD), make_kernels=gpu.make_kernels
         )
-        gpu.start_timing()
         return cls(engine, settings, gpu.ledger, Sampling(1, max_tokens=reply_tokens), prompt_tokens)
 
     def warm_up(self) -> None:
         """Gives the engine the history of one that has been serving: some replies, and a full store for lookup."""
+        self.ledger.timing = True
         self.engine.set_policy(DEFAULT)
         for _ in range(2):
             self.serve(self.prompts(_WARM_UP_REQUESTS), self.sampling)

@@ -1,5 +1,6 @@
 """Predicts how long a model's forward pass takes. It is timed at start, and corrected by real passes."""
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable
@@ -52,6 +53,8 @@ class CostCurve:
         self._seconds = seconds
         self._key_s = key_share * seconds[0]
         self._pair_s = pair_share * seconds[-1] / sizes[-1]
+        self.prefill_token_s = math.inf
+        """The time of each token in a long pass without logits, if that has been timed."""
         self.slowdown = 1.0
         """How much slower the machine is now than when it was timed."""
         self._rates_by_tokens: dict[int, list[float]] = {}
@@ -80,9 +83,10 @@ class CostCurve:
             matmul_s = self._seconds[index] * (1 - fraction) + self._seconds[index + 1] * fraction
         return self.slowdown * (matmul_s + self._key_s * size.keys + self._pair_s * size.pairs)
 
-    def seconds_of_each(self, tokens: Ints, pairs: Ints) -> Floats:
-        """The times of many passes, without that for reading keys."""
+    def prefill_seconds(self, tokens: Ints, pairs: Ints) -> Floats:
+        """The time of each of several prefills."""
         matmul_s = np.interp(tokens, self.sizes, self._seconds) * np.maximum(tokens / self.sizes[-1], 1)
+        matmul_s = np.minimum(matmul_s, self._seconds[0] + self.prefill_token_s * np.maximum(tokens, 1))
         return self.slowdown * (matmul_s + self._pair_s * pairs)
 
     def pack(self) -> bytes:

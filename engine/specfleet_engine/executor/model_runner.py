@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -158,10 +159,16 @@ class ModelRunner:
         if config.experts:
             # In a small pass, each token brings in more experts' weights. That ends only when nearly all are read.
             knee = max(knee, 4 * config.experts.count // config.experts.chosen)
-        return CostCurve.timed(self._time_pass, self.max_tokens, self.key_share, self.pair_share, knee=knee)
+        costs = CostCurve.timed(self._time_pass, self.max_tokens, self.key_share, self.pair_share, knee=knee)
+        if self.on_gpu:  # there a long prefill is much cheaper by the token than the curve's last size
+            tokens = min(self.max_tokens, self.prefill_tokens)
+            costs.prefill_token_s = min(self._time_pass(tokens, scored=False) for _ in range(2)) / tokens
+        return costs
 
-    def _time_pass(self, tokens: int) -> float:
+    def _time_pass(self, tokens: int, scored: bool = True) -> float:
         forward_batch = dummy_batch(tokens, self._vocabulary, self._spare_page)
+        if not scored:
+            forward_batch = replace(forward_batch, scored=0 * forward_batch.scored, sampling=forward_batch.sampling[:0])
         started = time.perf_counter()
         self._launch(forward_batch, 1)()
         return time.perf_counter() - started

@@ -9,16 +9,18 @@ import torch
 import triton
 import triton.language as tl
 
+from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
 from specfleet_engine.kernels.cuda.kv_formats import read_heads
 from specfleet_engine.kernels.cuda.layout import ITEM, MASK, MAX_SPLITS, MERGE, POSITION, ROW, VISIBLE_LEN, Tiling
 from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.interface import KvCache
 
-_TUNED_TILINGS = {16: (4, 3), 64: (4, 3), 128: (8, 3)}
-"""Maps a tile's lanes to (warps, pipeline stages)."""
-_KEYS = 128
-"""The keys that are read at a time, if they fit. Every tiling reads as many, so that all round a row's sums alike."""
+_WARPS = {16: 4, 64: 4, 128: 8}
+"""By a tile's lanes."""
+_PIPELINE = (128, 3)
+_EIGHT_BIT_PIPELINE = (64, 5)
+"""The keys that are read at a time if they fit, and the stages. All tilings share them, to round a row's sums alike."""
 _MAX_MERGE_BLOCKS = 128
 """The most blocks of `_merge` for each head. A block takes several rows if there are more."""
 _MAX_TILE_VALUES = 1 << 14
@@ -31,15 +33,15 @@ def tilings(device_info: DeviceInfo, cache: KvCache) -> list[Tiling]:
     A float32 model gets only one, since its products do not use tensor cores and gain nothing from wide tiles.
     """
     group = cache.heads // cache.kv_heads
-    lane_counts = [lanes for lanes in _TUNED_TILINGS if lanes >= group]
+    lane_counts = [lanes for lanes in _WARPS if lanes >= group]
     wider = [lanes for lanes in lane_counts[1:] if lanes * cache.head_dim <= _MAX_TILE_VALUES]
     lane_counts = lane_counts[:1] if cache.dtype == torch.float32 else lane_counts[:1] + wider
-    keys = _KEYS
+    keys, stages = _EIGHT_BIT_PIPELINE if cache.kv_dtype in (KvDtype.FP8, KvDtype.INT8) else _PIPELINE
     head_bytes = cache.head_dim * cache.dtype.itemsize
-    while keys > 16 and (lane_counts[-1] + 4 * keys) * head_bytes > device_info.shared_bytes:
+    while keys > 16 and (lane_counts[-1] + 2 * keys * (stages // 2 + 1)) * head_bytes > device_info.shared_bytes:
         keys //= 2
     splits = min(max(2, device_info.processors // cache.kv_heads), MAX_SPLITS.value)
-    return [Tiling(lanes, lanes // group, keys, splits, *_TUNED_TILINGS[lanes]) for lanes in lane_counts]
+    return [Tiling(lanes, lanes // group, keys, splits, _WARPS[lanes], stages) for lanes in lane_counts]
 
 
 def choose_tiling(tilings: list[Tiling], rows: int) -> Tiling:

@@ -4,6 +4,7 @@ With few rows a product only streams its weights. Ours starts to fetch them whil
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -27,6 +28,16 @@ _MAX_STREAMING_ROWS = 64
 """With more rows of 16-bit weights, cuBLAS is as fast on an H100."""
 _PREFETCH_LINES = tl.constexpr(8)
 """How many 128-byte cache lines of each output's weights are fetched ahead."""
+
+
+class _Tile(NamedTuple):
+    """How the kernel divides a product."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    stages: int = _STAGES
+    warps: int = 4
 
 
 def matrix_arguments(device_info: DeviceInfo, matrix: Compact, tile_inputs: int) -> dict[str, object]:
@@ -83,21 +94,13 @@ def launch_product(
     rows, inputs = x.shape
     projections = 2 if gated else 1
     outputs = len(matrix.weight) // projections
-    is_float32 = x.dtype == torch.float32
-    tile_rows = 16 if is_float32 else min(max(16, triton.next_power_of_2(rows)), 128)
-    tile_inputs = 32 if is_float32 else _TILE_INPUTS
-    column_bytes = _STAGES * (_TILE_OUTPUTS * projections * matrix.weight.itemsize + tile_rows * x.itemsize)
-    # Two blocks share a multiprocessor, unless one block's two projections of 16 bits keep the memory busy.
-    room_bytes = device_info.shared_bytes // (1 if gated and matrix.scales is None else 2)
-    while tile_inputs > 32 and (tile_inputs > inputs or tile_inputs * column_bytes > room_bytes):
-        tile_inputs //= 2
-    grid = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, _TILE_OUTPUTS))
-    steps = triton.cdiv(inputs, tile_inputs)
+    tile = _choose_tile(device_info, x, matrix, projections)
+    grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))
+    steps = triton.cdiv(inputs, tile.inputs)
     parts = 1
     if out is None:
-        wanted_parts = (
-            1 if gated else min(_MAX_PARTS, _BLOCKS_PER_PROCESSOR * device_info.processors / (grid[0] * grid[1]))
-        )
+        blocks = _BLOCKS_PER_PROCESSOR * device_info.processors * _TILE_OUTPUTS / tile.outputs
+        wanted_parts = 1 if gated else min(_MAX_PARTS, blocks / (grid[0] * grid[1]))
         while parts < wanted_parts and steps % (2 * parts) == 0:
             parts *= 2
         out = device_info.empty(parts, rows, outputs, dtype=x.dtype if gated else torch.float32)
@@ -105,19 +108,40 @@ def launch_product(
         _multiply,
         (*grid, parts),
         x,
-        **matrix_arguments(device_info, matrix, tile_inputs),
+        **matrix_arguments(device_info, matrix, tile.inputs),
         y=out,
         rows=rows,
         OUTPUTS=outputs,
         INPUTS=inputs,
-        PART_INPUTS=steps // parts * tile_inputs,
-        TILE_ROWS=tile_rows,
-        TILE_OUTPUTS=_TILE_OUTPUTS,
-        TILE_INPUTS=tile_inputs,
+        PART_INPUTS=steps // parts * tile.inputs,
+        TILE_ROWS=tile.rows,
+        TILE_OUTPUTS=tile.outputs,
+        TILE_INPUTS=tile.inputs,
         GATED=gated,
-        num_stages=_STAGES,
+        num_stages=tile.stages,
+        num_warps=tile.warps,
     )
     return out
+
+
+def _choose_tile(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact, projections: int) -> _Tile:
+    rows, inputs = x.shape
+    if x.dtype == torch.float32:
+        return _Tile(16, _TILE_OUTPUTS, 32)
+    tile_rows = min(max(16, triton.next_power_of_2(rows)), 128)
+    is_plain_int8 = matrix.weight.dtype == torch.int8 and matrix.factors is None
+    if is_plain_int8 and device_info.capability == 90 and inputs >= 256:  # a draft's usual form, tuned on an H100
+        if rows <= 16:
+            return _Tile(tile_rows, 32, 256, stages=3, warps=2)
+        if projections == 2 and rows <= 128:
+            return _Tile(tile_rows, _TILE_OUTPUTS, _TILE_INPUTS, stages=6 if rows <= 32 else 3)
+    tile_inputs = _TILE_INPUTS
+    column_bytes = _STAGES * (_TILE_OUTPUTS * projections * matrix.weight.itemsize + tile_rows * x.itemsize)
+    # Two blocks share a multiprocessor, unless one block's two projections of 16 bits keep the memory busy.
+    room_bytes = device_info.shared_bytes // (1 if projections == 2 and matrix.scales is None else 2)
+    while tile_inputs > 32 and (tile_inputs > inputs or tile_inputs * column_bytes > room_bytes):
+        tile_inputs //= 2
+    return _Tile(tile_rows, _TILE_OUTPUTS, tile_inputs)
 
 
 @triton.jit(do_not_specialize=["rows"])

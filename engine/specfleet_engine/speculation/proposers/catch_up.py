@@ -45,7 +45,10 @@ class CatchUpPrice:
 
         cost_tokens = the batch's plain tokens/s * the catch-up's time
         remaining tokens = max(usual reply - output, output), within the request's limit
-        remaining steps = remaining tokens / (1 + acceptance)
+        tokens per step = cost_tokens * (1 + acceptance / 2) / remaining tokens
+
+        The caller takes this from the acceptance at every depth. So the factor, which lies between those that are
+        exact for one level and for many, is less than the tokens of a step.
 
         In a batch, a reply that ends too soon costs each request a small part of the catch-up. So there the usual
         length may stand in for the output that a lone request has to show.
@@ -55,14 +58,14 @@ class CatchUpPrice:
         # After a prefill, the larger batch that is coming may have no use for the draft.
         if state.prefilling or sizer.late:
             return behind.astype(float)
-        cost_tokens = sizer.plain_tokens_per_s * self._costs.seconds_of_each(backlogs, backlogs * state.slots // 2)
+        cost_tokens = sizer.plain_tokens_per_s * self._costs.prefill_seconds(backlogs, backlogs * state.slots // 2)
         remaining = np.maximum(self.usual_reply_tokens - state.output_tokens, state.output_tokens)
         remaining = np.minimum(remaining, state.max_depths).clip(min=1)
         shown = np.minimum(remaining, len(sizer.speculating) * state.output_tokens)
         waits = np.maximum(shown, state.output_tokens) < _OUTPUT_PER_CATCH_UP_TOKEN * (
             cost_tokens - _FREE_CATCH_UP_TOKENS
         )
-        return np.where(waits, 1, cost_tokens * (1 + acceptance) / remaining) * behind
+        return np.where(waits, 1, cost_tokens * (1 + acceptance / 2) / remaining) * behind
 
 
 class CatchUpBudget:

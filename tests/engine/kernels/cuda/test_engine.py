@@ -209,7 +209,7 @@ def test_random_traffic_on_a_cramped_engine_equals_solo_runs(tiny, reference, se
 def test_a_greedy_token_in_bfloat16_is_the_best_in_float32_but_for_rounding(tmp_path, policy):
     """The margin is the rounding error of transformers itself in bfloat16, which two logits may each have."""
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 2}
-    model = save_model(tmp_path, head_dim=128, num_hidden_layers=2, **sizes)
+    model = save_model(tmp_path, head_dim=128, initializer_range=0.04, **sizes)
     engine = on_cuda(model, model, dtype="bfloat16", draft_quantization="int8", max_tokens=256, kv_size="64Mi")
     prompts = [some_tokens(length, seed=length) for length in (3, 70, 600, 1100)]
     replies = run(engine, [ask(tuple(prompt), max_tokens=LENGTH) for prompt in prompts], policy)
