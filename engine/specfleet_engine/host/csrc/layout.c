@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     int64_t rows, has_targets, page_tokens, window;
-    int64_t tile_rows, tile_keys, max_splits, split_keys, partial_rows;
+    int64_t tile_rows, max_splits, split_keys, partial_rows;
 } Shape;
 
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -82,7 +82,7 @@ EXPORT int64_t specfleet_encode_batch(const Batch *batch, const Shape *shape, in
         for (int64_t offset = (size - 1) / shape->tile_rows * shape->tile_rows; offset >= 0; offset -= shape->tile_rows) {
             Item tile = whole_tile(batch, shape, slice, end_row - size + offset, offset);
             int64_t keys = tile.end_key - tile.first_key;
-            int64_t step = MAX(ceil_div(keys, max_splits * shape->tile_keys) * shape->tile_keys, shape->split_keys);
+            int64_t step = ceil_div(keys, max_splits * shape->split_keys) * shape->split_keys;
             int is_split = step < keys && partial + ceil_div(keys, step) * tile.rows <= shape->partial_rows;
             tile.table += pages - metadata;
             if (!is_split) items[count++] = tile;

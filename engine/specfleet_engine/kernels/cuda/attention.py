@@ -16,11 +16,9 @@ from specfleet_engine.kernels.cuda.layout import ITEM, MASK, MAX_SPLITS, MERGE, 
 from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.interface import KvCache
 
-_WARPS = {16: 4, 64: 4, 128: 8}
-"""By a tile's lanes."""
-_PIPELINE = (128, 3)
-_EIGHT_BIT_PIPELINE = (64, 5)
-"""The keys that are read at a time if they fit, and the stages. All tilings share them, to round a row's sums alike."""
+_TUNED_TILINGS = {16: (128, 4, 3), 64: (64, 4, 5), 128: (64, 8, 5)}
+"""Maps a tile's lanes to (keys read at a time, warps, pipeline stages). They were tuned on an H100."""
+_EIGHT_BIT_TILINGS = _TUNED_TILINGS | {16: (64, 4, 5)}
 _MAX_MERGE_BLOCKS = 128
 """The most blocks of `_merge` for each head. A block takes several rows if there are more."""
 _MAX_TILE_VALUES = 1 << 14
@@ -32,16 +30,18 @@ def tilings(device_info: DeviceInfo, cache: KvCache) -> list[Tiling]:
 
     A float32 model gets only one, since its products do not use tensor cores and gain nothing from wide tiles.
     """
+    usable: list[Tiling] = []
     group = cache.heads // cache.kv_heads
-    lane_counts = [lanes for lanes in _WARPS if lanes >= group]
-    wider = [lanes for lanes in lane_counts[1:] if lanes * cache.head_dim <= _MAX_TILE_VALUES]
-    lane_counts = lane_counts[:1] if cache.dtype == torch.float32 else lane_counts[:1] + wider
-    keys, stages = _EIGHT_BIT_PIPELINE if cache.kv_dtype in (KvDtype.FP8, KvDtype.INT8) else _PIPELINE
     head_bytes = cache.head_dim * cache.dtype.itemsize
-    while keys > 16 and (lane_counts[-1] + 2 * keys * (stages // 2 + 1)) * head_bytes > device_info.shared_bytes:
-        keys //= 2
     splits = min(max(2, device_info.processors // cache.kv_heads), MAX_SPLITS.value)
-    return [Tiling(lanes, lanes // group, keys, splits, _WARPS[lanes], stages) for lanes in lane_counts]
+    tuned = _EIGHT_BIT_TILINGS if cache.kv_dtype in (KvDtype.FP8, KvDtype.INT8) else _TUNED_TILINGS
+    for lanes, (keys, warps, stages) in tuned.items():
+        while keys > 16 and (lanes + 2 * keys * (stages // 2 + 1)) * head_bytes > device_info.shared_bytes:
+            keys //= 2
+        too_wide = cache.dtype == torch.float32 or lanes * cache.head_dim > _MAX_TILE_VALUES
+        if lanes >= group and not (usable and too_wide):
+            usable.append(Tiling(lanes, rows=lanes // group, keys=keys, splits=splits, warps=warps, stages=stages))
+    return usable
 
 
 def choose_tiling(tilings: list[Tiling], rows: int) -> Tiling:

@@ -59,7 +59,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     split_keys: int = 512
-    """An item has at least this many keys, unless it is the last of its tile."""
+    """An item has a multiple of this many keys, unless it is the last of its tile. `keys` must divide it."""
 
     def blocks(self, rows: int) -> int:
         """The blocks to launch for each KV head. If a batch has more items, a block takes several."""
@@ -91,11 +91,12 @@ def encode_batch(
     partial_rows = tiling.partial_rows(shape.rows)
     max_length = max_metadata_length(shape.rows, len(forward_batch.pages), partial_rows)
     out = np.empty(max_length, np.int64) if out is None else out
+    assert not tiling.split_keys % tiling.keys
     assert len(forward_batch.tokens) <= shape.rows and max_length <= len(out)
     arrays = [getattr(forward_batch, name).tobytes() for name in _BATCH_ARRAYS]
     batch = Batch(*arrays, len(forward_batch.pages), len(forward_batch.sizes))
     sizes = (shape.rows, shape.return_attention_scores, page_tokens, window or 0)
-    splitting = (tiling.rows, tiling.keys, tiling.splits, tiling.split_keys, partial_rows)
+    splitting = (tiling.rows, tiling.splits, tiling.split_keys, partial_rows)
     length = host().specfleet_encode_batch(batch, array("q", sizes + splitting).tobytes(), writable(out))
     assert length, "a slice is empty, or lacks pages"
     if shape.return_attention_scores:

@@ -151,7 +151,7 @@ RAGGED = [(150, 1, 9), (0, 19, 0), (31, 1, 0), (15, 2, 3)]
 def test_ragged_trees_over_shuffled_pages_match_dense_attention(kind, heads, kv_heads, dim, page_tokens, dtype):
     batch = Batch(dirty_cache(24, page_tokens, heads, kv_heads, dim, dtype, kind), RAGGED)
     for tiling in batch.tilings:
-        assert batch.error(tiling._replace(splits=12, split_keys=0)) < 2 * TOLERANCE[dtype]
+        assert batch.error(tiling._replace(splits=12, split_keys=128)) < 2 * TOLERANCE[dtype]
     for sequence in batch.sequences:
         head = batch.paged.cache.head
         stored = sequence.stored(batch.paged)
@@ -171,13 +171,13 @@ def test_a_sequences_attention_is_the_same_to_the_bit_alone_and_in_a_batch(dtype
 def test_a_pass_with_more_partial_results_than_fit_is_still_right(monkeypatch):
     monkeypatch.setattr(Tiling, "partial_rows", lambda *_: 10)
     batch = Batch(dirty_cache(24, 16, 2, 1, 32, torch.float32), [(60, 1, 1), (70, 1, 3), (50, 1, 0)])
-    assert batch.error(batch.tilings[0]._replace(splits=4, keys=16, split_keys=0)) < TOLERANCE[torch.float32]
+    assert batch.error(batch.tilings[0]._replace(splits=4, keys=16, split_keys=16)) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize("kind", [KvDtype.AUTO, KvDtype.FP8])
 def test_the_largest_tree_is_exact_in_float32(kind):
     batch = Batch(dirty_cache(8, 16, 2, 1, 16, torch.float32, kind), [(40, 1, MAX_TREE_NODES)])
-    assert batch.error(batch.tilings[0]._replace(splits=64, keys=16, split_keys=0)) < TOLERANCE[torch.float32]
+    assert batch.error(batch.tilings[0]._replace(splits=64, keys=16, split_keys=16)) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize(("window", "kind"), [(3, KvDtype.AUTO), (70, KvDtype.FP8)])
@@ -192,7 +192,7 @@ def test_a_window_goes_by_position_and_pages_behind_it_are_not_read(window, kind
     unused = min(set(range(24)).difference(*(sequence.pages for sequence in batch.sequences)))  # it reads as NaN
     for splits in (1, 24):
         assert (
-            batch.error(batch.tilings[0]._replace(splits=splits, keys=16, split_keys=0), unmap)
+            batch.error(batch.tilings[0]._replace(splits=splits, keys=16, split_keys=16), unmap)
             < TOLERANCE[torch.float32]
         )
 
@@ -200,7 +200,7 @@ def test_a_window_goes_by_position_and_pages_behind_it_are_not_read(window, kind
 @pytest.mark.parametrize("splits", [1, 12])
 def test_the_comparison_notices_an_ignored_mask_or_page_table(splits):
     batch = Batch(dirty_cache(24, 16, 2, 1, 64, torch.float16), RAGGED)
-    tiling = batch.tilings[0]._replace(splits=splits, split_keys=0)
+    tiling = batch.tilings[0]._replace(splits=splits, split_keys=128)
     batch.paged.data.nan_to_num_(0)
     assert batch.error(tiling) < 0.004
     assert (
