@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from specfleet_api.policy import POLICY_ENV
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.kube.names import MODEL_KEY
 from specfleet_operator.policy.state import SwapState
@@ -41,6 +42,11 @@ def restore(cluster, namespace, name):
     return resource
 
 
+def without_objective(policy_json):
+    """The policy gains this field, which the engines of that release ignore."""
+    return {name: value for name, value in json.loads(policy_json).items() if name != "time_per_output_token_s"}
+
+
 def test_an_upgrade_restarts_no_pod_and_keeps_k_replicas_and_decisions(cluster, namespace):
     def items(kind):
         return cluster.get("-n", namespace, kind)["items"]
@@ -59,7 +65,7 @@ def test_an_upgrade_restarts_no_pod_and_keeps_k_replicas_and_decisions(cluster, 
             {each["metadata"]["uid"] for each in items("replicasets")},
             {uid: annotations.get("specfleet.dev/pid") for uid, annotations in pods.items()},
             {
-                (each["metadata"]["name"], key): value
+                (each["metadata"]["name"], key): without_objective(value) if key == POLICY_ENV else value
                 for each in items("configmaps,secrets")
                 for key, value in each["data"].items()
                 # No pod of that release reads the model's name, and none of several ranks the draft's.

@@ -57,7 +57,6 @@ class CostCurve:
         """The time of each token in a long pass without logits, if that has been timed."""
         self.slowdown = 1.0
         """How much slower the machine is now than when it was timed."""
-        self._rates_by_tokens: dict[int, list[float]] = {}
         self._recent_rates: list[float] = []
         """The mean of `_learning_rates` over the passes from which `slowdown` was learnt."""
 
@@ -105,9 +104,7 @@ class CostCurve:
         """
         ratio = min(max(seconds / self.seconds(size), 0.5), 2)
         self.slowdown *= ratio**_GLOBAL_LEARNING_RATE
-        if size.tokens not in self._rates_by_tokens:
-            self._rates_by_tokens[size.tokens] = self._learning_rates(size.tokens)
-        rates = self._rates_by_tokens[size.tokens]
+        rates = self._learning_rates(size.tokens)
         self._recent_rates = self._recent_rates or list(rates)
         for index, rate in enumerate(rates):
             novelty = rate - self._recent_rates[index]
