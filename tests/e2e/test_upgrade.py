@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from specfleet_api.policy import POLICY_ENV
 from specfleet_operator.kube.manifests import digest
-from specfleet_operator.kube.names import MODEL_KEY
+from specfleet_operator.kube.names import MODEL_KEY, POLICY_KEY
 from specfleet_operator.policy.state import SwapState
 from specfleet_operator.render.layout import LAYOUT
 from tests.support.deployment import Resource, chart_values, eventually, operator_down
@@ -65,7 +64,7 @@ def test_an_upgrade_restarts_no_pod_and_keeps_k_replicas_and_decisions(cluster, 
             {each["metadata"]["uid"] for each in items("replicasets")},
             {uid: annotations.get("specfleet.dev/pid") for uid, annotations in pods.items()},
             {
-                (each["metadata"]["name"], key): without_objective(value) if key == POLICY_ENV else value
+                (each["metadata"]["name"], key): without_objective(value) if key == POLICY_KEY else value
                 for each in items("configmaps,secrets")
                 for key, value in each["data"].items()
                 # No pod of that release reads the model's name, and none of several ranks the draft's.
