@@ -48,6 +48,7 @@ def target_batch(batch: Batch, trees: DraftTrees) -> ForwardBatch:
         masks=masks,
         sampling=sampling,
         observed_tokens=observed_tokens,
+        adapters=state.adapters,
     )
 
 

@@ -69,6 +69,8 @@ class SequenceSlice(NamedTuple):
     observed_tokens: int = 0
     """The observation window: how many of the slice's last tokens return their attention scores. It is 0, or else
     covers every tree node and at least one context token."""
+    adapter: int = 0
+    """The slot of the sequence's LoRA adapter, or 0 for none."""
 
     @property
     def attention_scores_shape(self) -> tuple[int, int]:
@@ -104,11 +106,13 @@ class ForwardBatch:
     masks: Ints  # [rows]: 0 in the context
     sampling: Ints  # [scored rows, SAMPLING_FIELDS]
     observed_tokens: Ints | None = None  # [slices], or None if all are 0
+    adapters: Ints | None = None  # [slices]: each one's LoRA slot, 0 for none; None if all are 0
 
     @classmethod
     def of(cls, slices: Sequence[SequenceSlice]) -> "ForwardBatch":
         pages, tables = join_tables([array("q", each.pages) for each in slices])
         observed_tokens = ints(each.observed_tokens for each in slices)
+        adapters = ints(each.adapter for each in slices)
         return cls(
             pages=pages,
             tables=tables,
@@ -121,6 +125,7 @@ class ForwardBatch:
             masks=ints(chain.from_iterable(each.row_masks() for each in slices)),
             sampling=pack_sampling(row for each in slices for row in each.sampling_metadata),
             observed_tokens=observed_tokens if observed_tokens.any() else None,
+            adapters=adapters if adapters.any() else None,
         )
 
     def __iter__(self) -> Iterator[SequenceSlice]:
@@ -142,6 +147,7 @@ class ForwardBatch:
                     self.sampling[scored_ends[index] - self.scored[index] : scored_ends[index]]
                 ),
                 observed_tokens=0 if self.observed_tokens is None else self.observed_tokens.item(index),
+                adapter=0 if self.adapters is None else self.adapters.item(index),
             )
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -22,7 +22,10 @@ class BatchState:
     def __init__(self, scheduled_tokens: Mapping[Sequence, int]) -> None:
         self.sequences = list(scheduled_tokens)
         values: list[int] = []
+        adapted = False
         for sequence, count in scheduled_tokens.items():
+            if sequence.adapter_slot:
+                adapted = True
             table = sequence.kv
             tokens = sequence.tokens
             end = table.computed + table.dropped + count
@@ -45,6 +48,8 @@ class BatchState:
         self.max_depths: Ints = np.maximum(limits - lengths - 1, 0) * self.decoding
         """The deepest draft that it may have."""
         self.speculates = self.decoding & (limits > 0)
+        self.adapters = ints(sequence.adapter_slot for sequence in self.sequences) if adapted else None
+        """Its LoRA slot, as in a `ForwardBatch`."""
         self.known_tokens = int(counts.sum())
         self.prefilling = not self.decoding.all()
 

@@ -46,6 +46,8 @@ class Sequence:
         self.in_thought = False
         """Whether the output begins inside a thought that the prompt has opened."""
         self.kv = kv
+        self.adapter_slot = 0
+        """The slot of its LoRA adapter in the target, or 0 for none."""
         self.cached_tokens = 0
         """How many of the prompt's tokens came from the prefix cache."""
         self.finish_reason: FinishReason | None = None

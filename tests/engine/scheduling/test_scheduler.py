@@ -1,10 +1,13 @@
 """Batching, the pool and what the engine counts."""
 
+import pickle
+
 import pytest
 
 from specfleet_api.generation import Chat, InvalidRequest, Request
 from specfleet_api.policy import Mode, Policy
 from specfleet_engine.kernels.cpu.backend import CpuKernels
+from specfleet_engine.kernels.forward_batch import ForwardBatch
 from specfleet_engine.kv.pool import PagePool, PageTable
 from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS
 from tests.support.engine import LOOP, PLAIN, ask, build, fixed, run, solo, stream, submit
@@ -208,3 +211,15 @@ def test_a_draft_whose_pages_are_reclaimed_between_its_pass_and_the_commit_keeps
 
 def check_tables(engine):
     assert all(table.computed <= table.slots for table in engine.speculator.draft.cache.tables.values())
+
+
+def test_each_sequences_adapter_slot_reaches_the_pass_and_other_ranks(tiny):
+    engine = build(tiny.target)
+    passes = []
+    logits = engine.runner.logits
+    engine.runner.logits = lambda batch: passes.append(pickle.loads(pickle.dumps(batch))) or logits(batch)
+    submit(engine, ask("a", max_tokens=2), "base")
+    submit(engine, ask("b", max_tokens=1), "adapted").adapter_slot = 3
+    engine.step(), engine.step()
+    assert [each.adapter for each in ForwardBatch.of(list(passes[0]))] == [0, 3]
+    assert passes[1].adapters is None
