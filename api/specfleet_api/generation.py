@@ -134,6 +134,8 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     """The call that a `tool` message answers."""
+    reasoning: str = ""
+    """The thought that came before an `assistant` message. The chat template decides whether the model sees it."""
 
 
 @dataclass(frozen=True)
@@ -145,14 +147,24 @@ class Chat:
     """OpenAI's list of tools, as JSON."""
     thinking: bool | None = None
     """The template's `enable_thinking`. None leaves the template's default."""
+    reasoning_effort: str = ""
+    """The template's variable of that name, if it is set."""
+    template_kwargs: str = ""
+    """A JSON object, as text, of further variables for the template. They override the two above."""
+    documents: str = ""
+    """A JSON list, as text, of objects for a template that cites sources."""
+    add_generation_prompt: bool = True
+    """Whether the prompt ends with the start of a new `assistant` message."""
+    continue_final_message: bool = False
+    """Whether the prompt ends inside the last message, for the model to go on with. No new message is then begun."""
 
     def texts(self) -> list[str]:
         """All that the template is given, in about its order."""
         texts = [self.tools] if self.tools else []
         for message in self.messages:
             texts += (message.role, message.content, *(text for call in message.tool_calls for text in call))
-            texts += [message.tool_call_id] if message.tool_call_id else []
-        return texts
+            texts += filter(None, (message.tool_call_id, message.reasoning))
+        return [*texts, *filter(None, (self.template_kwargs, self.documents))]
 
 
 class BareText(str):

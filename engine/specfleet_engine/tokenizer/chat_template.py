@@ -2,20 +2,61 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from inspect import signature
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from specfleet_api.generation import MAX_TOOLS, Chat, InvalidRequest, Message, ToolCall
 from specfleet_api.util.jsontext import read_json
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+"""The names under which templates take `Chat.thinking`."""
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The names under which templates take `Message.reasoning`."""
+_RESERVED_NAMES = {"messages", "conversations", *signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+"""They would steer transformers and not the template. With `chat_template`, a client could run a program of its own."""
 
-def template_input(chat: Chat, clean: Callable[[str], str]) -> tuple[list[dict[str, Any]], list[Any] | None]:
-    """Returns the messages and the tools in OpenAI's form, with every string passed through `clean`."""
-    tools = read_json(chat.tools, "tools") if chat.tools else []
-    if not (isinstance(tools, list) and len(tools) <= MAX_TOOLS and all(isinstance(tool, dict) for tool in tools)):
+
+def template_input(chat: Chat, clean: Callable[[str], str]) -> dict[str, Any]:
+    """Returns the arguments of transformers' `apply_chat_template`, with every string passed through `clean`."""
+    arguments = _variables(chat) | {
+        "conversation": [_message(message) for message in chat.messages],
+        "tools": _tools(chat) or None,
+        "documents": _objects(chat.documents, "documents") or None,
+        "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        "continue_final_message": chat.continue_final_message,
+    }
+    return {name: _cleaned(value, clean) for name, value in arguments.items()}
+
+
+def _variables(chat: Chat) -> dict[str, Any]:
+    given = read_json(chat.template_kwargs or "{}", "chat_template_kwargs")
+    if not isinstance(given, dict):
+        raise InvalidRequest("chat_template_kwargs", "chat_template_kwargs must be an object")
+    reserved = sorted(_RESERVED_NAMES.intersection(given))
+    if reserved:
+        raise InvalidRequest("chat_template_kwargs", f"chat_template_kwargs cannot set {reserved[0]}")
+    variables: dict[str, Any] = {} if chat.thinking is None else dict.fromkeys(THINKING_SWITCHES, chat.thinking)
+    if chat.reasoning_effort:
+        variables["reasoning_effort"] = chat.reasoning_effort
+    return variables | given
+
+
+def _tools(chat: Chat) -> list[dict[str, Any]]:
+    tools = _objects(chat.tools, "tools")
+    if len(tools) > MAX_TOOLS:
         raise InvalidRequest("tools", f"tools must be a list of at most {MAX_TOOLS} objects")
     for function in (tool["function"] for tool in tools if isinstance(tool.get("function"), dict)):
         function.setdefault("description", "")  # Hermes's template fails without one.
-    return _cleaned([_message(message) for message in chat.messages], clean), _cleaned(tools, clean) or None
+    return tools
+
+
+def _objects(text: str, param: str) -> list[dict[str, Any]]:
+    objects = read_json(text or "[]", param)
+    if not (isinstance(objects, list) and all(isinstance(each, dict) for each in objects)):
+        raise InvalidRequest(param, f"{param} must be a list of objects")
+    return objects
 
 
 def one_call_each(chat: Chat) -> Chat:
@@ -29,7 +70,8 @@ def one_call_each(chat: Chat) -> Chat:
         if message.tool_calls:
             by_call = {}
             for index, call in enumerate(message.tool_calls):
-                turns.append([Message(message.role, "" if index else message.content, (call,))])
+                base = Message(message.role, "") if index else message
+                turns.append([replace(base, tool_calls=(call,))])
                 by_call[call.id] = turns[-1]
         elif message.tool_call_id and message.tool_call_id in by_call:
             by_call[message.tool_call_id].append(message)
@@ -60,6 +102,7 @@ def _message(message: Message) -> dict[str, Any]:
         for id_, name, arguments in message.tool_calls
     ]
     optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id}
+    optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
     return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
 

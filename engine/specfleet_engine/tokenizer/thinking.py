@@ -6,9 +6,6 @@ from typing import NamedTuple
 from specfleet_api.generation import Chat, InvalidRequest, Message
 from specfleet_api.thought import THOUGHT_END, THOUGHT_START
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")
-"""The names under which templates take `Chat.thinking`."""
-
 
 class Thinking(NamedTuple):
     """What a chat template does about thoughts."""

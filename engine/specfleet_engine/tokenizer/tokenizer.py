@@ -17,7 +17,7 @@ from specfleet_api.settings import StartupError
 from specfleet_api.thought import THOUGHT_END, THOUGHT_START
 from specfleet_engine.tokenizer.chat_template import one_call_each, supports_tools, template_input
 from specfleet_engine.tokenizer.loader import load_tokenizer
-from specfleet_engine.tokenizer.thinking import THINKING_SWITCHES, Thinking, probe_thinking
+from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -203,12 +203,9 @@ class Tokenizer:
         return tokens
 
     def _render(self, chat: Chat, clean: Callable[[str], str] = str) -> str:
-        messages, tools = template_input(chat, clean)
-        switches = {} if chat.thinking is None else dict.fromkeys(THINKING_SWITCHES, chat.thinking)
+        arguments = template_input(chat, clean)
         try:
-            text = self._hf_tokenizer.apply_chat_template(
-                messages, tools, add_generation_prompt=True, tokenize=False, **switches
-            )
+            text = self._hf_tokenizer.apply_chat_template(**arguments, tokenize=False)
         except Exception as error:  # A template is a program. Some recurse without end on a nullable type.
             if any(len(message.tool_calls) > 1 for message in chat.messages):
                 return self._render(one_call_each(chat), clean)

@@ -71,13 +71,14 @@ def _read_chat(chat: pb.Chat) -> Chat:
     max_calls = MAX_MESSAGE_PARTS - len(chat.messages)
     if max_calls < 0 or sum(len(message.tool_calls) for message in chat.messages) > max_calls:
         raise InvalidRequest("messages", f"messages has over {MAX_MESSAGE_PARTS} messages and calls")
-    thinking = chat.thinking if chat.HasField("thinking") else None
-    return Chat(tuple(map(_read_message, chat.messages)), chat.tools, thinking)
+    fields: dict[str, Any] = {field.name: value for field, value in chat.ListFields()}
+    fields["messages"] = tuple(map(_read_message, chat.messages))
+    return Chat(**fields)
 
 
 def _read_message(message: pb.Message) -> Message:
     calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
-    return Message(message.role, message.content, calls, message.tool_call_id)
+    return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning)
 
 
 def read_logprobs(messages: Iterable[pb.Logprob]) -> tuple[Logprob, ...]:
@@ -145,8 +146,8 @@ def write_sampling(sampling: Sampling) -> pb.Sampling:
 
 def write_prompt(prompt: Prompt) -> pb.GenerateRequest:
     if isinstance(prompt, Chat):
-        messages = map(_write_message, prompt.messages)
-        return pb.GenerateRequest(chat=pb.Chat(messages=messages, tools=prompt.tools, thinking=prompt.thinking))
+        fields = vars(prompt) | {"messages": map(_write_message, prompt.messages)}
+        return pb.GenerateRequest(chat=pb.Chat(**fields))
     if isinstance(prompt, BareText):
         return pb.GenerateRequest(bare_text=prompt)
     if isinstance(prompt, str):
@@ -156,7 +157,7 @@ def write_prompt(prompt: Prompt) -> pb.GenerateRequest:
 
 def _write_message(message: Message) -> pb.Message:
     calls = [pb.ToolCall(**call._asdict()) for call in message.tool_calls]
-    return pb.Message(role=message.role, content=message.content, tool_calls=calls, tool_call_id=message.tool_call_id)
+    return pb.Message(**vars(message) | {"tool_calls": calls})
 
 
 def write_tokens(ids: Sequence[int], param: str) -> pb.Tokens:

@@ -1,10 +1,12 @@
-"""Validates the `messages` of a request body, and converts them to a `Chat`."""
+"""Validates the `messages` of a request body and the chat template's options, and converts them to a `Chat`."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from specfleet_api.generation import Chat, Message, ToolCall
+from specfleet_api.generation import Chat, InvalidRequest, Message, ToolCall
+from specfleet_api.util.jsontext import shallow
 from specfleet_gateway.openai.fields import StrictModel, Text, check_unicode
 
 
@@ -28,6 +30,8 @@ class _Message(StrictModel):
     content: list[_TextPart] = Field(default=[], fail_fast=True)
     tool_calls: list[_ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: Text = ""
+    reasoning: Text = ""
+    reasoning_content: Text = ""
 
     @field_validator("content", mode="before")
     @classmethod
@@ -48,14 +52,41 @@ class _Message(StrictModel):
         # `developer` is OpenAI's newer name for `system`, which is the one that chat templates know.
         role = "system" if self.role == "developer" else self.role
         calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
-        return Message(role, "\n".join(part.text for part in self.content), calls, self.tool_call_id)
+        content = "\n".join(part.text for part in self.content)
+        return Message(role, content, calls, self.tool_call_id, reasoning=self.reasoning or self.reasoning_content)
 
 
 Messages = Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
-ReasoningEffort = Literal["none"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-def to_chat(messages: list[_Message], tools: str, reasoning_effort: ReasoningEffort | None) -> Chat:
-    """`tools` is the JSON text of the tool list, or empty."""
-    thinking = False if reasoning_effort == "none" else None
-    return Chat(tuple(message.to_message() for message in messages), tools, thinking)
+class TemplateOptions(StrictModel):
+    """The fields of a body that steer the chat template."""
+
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    documents: list[dict[str, Any]] = Field(default=[], fail_fast=True)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def to_chat(self, messages: list[_Message], tools: str) -> Chat:
+        """`tools` is the JSON text of the tool list, or empty."""
+        asks_for_new_message = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and asks_for_new_message:
+            raise InvalidRequest(
+                "continue_final_message", "continue_final_message and add_generation_prompt cannot both be true"
+            )
+        return Chat(
+            tuple(message.to_message() for message in messages),
+            tools,
+            thinking=None if self.reasoning_effort is None else self.reasoning_effort != "none",
+            reasoning_effort=self.reasoning_effort or "",
+            template_kwargs=_write_json(self.chat_template_kwargs, "chat_template_kwargs"),
+            documents=_write_json(self.documents, "documents"),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+def _write_json(value: object, param: str) -> str:
+    return json.dumps(shallow(value, param)) if value else ""

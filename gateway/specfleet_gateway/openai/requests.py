@@ -24,7 +24,7 @@ from specfleet_api.generation import (
     Sampling,
     short_salt,
 )
-from specfleet_gateway.openai.conversation import Messages, ReasoningEffort, to_chat
+from specfleet_gateway.openai.conversation import Messages, TemplateOptions
 from specfleet_gateway.openai.fields import StrictModel, Text, TokenLimit, check_unicode
 from specfleet_gateway.openai.tools import (
     NamedChoice,
@@ -255,7 +255,7 @@ def _parse_prompt(prompt: Any) -> str | tuple[int, ...]:
     raise ValueError("must be a string, a list of token ids, or a list of those")
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, TemplateOptions):
     """The body of `/v1/chat/completions`."""
 
     messages: Messages
@@ -264,7 +264,6 @@ class ChatBody(GenerationBody):
     tools: Tools = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: ReasoningEffort | None = None
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -287,7 +286,7 @@ class ChatBody(GenerationBody):
 
     def to_prompt(self) -> Prompt:
         tools = "" if self.tool_choice == "none" else write_tools(self.tools)
-        return to_chat(self.messages, tools, self.reasoning_effort)
+        return self.to_chat(self.messages, tools)
 
     def to_sampling(self) -> Sampling:
         if self.top_logprobs and not self.logprobs:
@@ -310,13 +309,12 @@ class ChatBody(GenerationBody):
         return answer
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Body, TemplateOptions):
     """The body of `/tokenize`."""
 
     prompt: Text | None = None
     messages: Messages | None = None
     tools: Tools = Field(default=[])
-    reasoning_effort: ReasoningEffort | None = None
     add_special_tokens: bool | None = None
 
     def to_prompt(self) -> Prompt:
@@ -327,7 +325,7 @@ class TokenizeBody(Body):
                 "add_special_tokens", "add_special_tokens is for a prompt; a chat template adds its own"
             )
         if self.prompt is None and self.messages is not None:
-            return to_chat(self.messages, write_tools(self.tools), self.reasoning_effort)
+            return self.to_chat(self.messages, write_tools(self.tools))
         raise InvalidRequest("prompt", "send either prompt, or messages and their tools")
 
 

@@ -208,7 +208,7 @@ def test_a_required_call_and_a_call_or_an_answer(front):
         ("tool_choice", {"tool_choice": "required"}),
         ("tool_choice", {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}),
         ("top_logprobs", {"top_logprobs": 1}),
-        ("reasoning_effort", {"reasoning_effort": "low"}),
+        ("reasoning_effort", {"reasoning_effort": "some"}),
         ("echo", {"extra_body": {"echo": True}}),
     ],
 )
