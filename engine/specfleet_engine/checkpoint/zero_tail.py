@@ -12,9 +12,12 @@ from typing import IO, NamedTuple
 
 from specfleet_api.settings import StartupError
 
-_WEIGHTS = re.compile(r"\.(q?weight|weight_packed|weight_scale|scales|absmax|(nested_)?quant_map|nested_absmax)$")
+_WEIGHTS = re.compile(
+    r"\.(q?weight|weight_packed|weight_scale(_inv)?|scales|absmax|(nested_)?quant_map|nested_absmax"
+    r"|(gate_up|down)_proj(_blocks|_scales)?)$"
+)
 """The tensors that training or quantising fills. Others, such as biases and zero points, may hold any zeros."""
-_LAYER_OUTPUTS = re.compile(r"\.(o_proj|down_proj|attn_output|ffn_down)\.")
+_LAYER_OUTPUTS = re.compile(r"\.(o_proj|down_proj|attn_output|ffn_down)([._]|$)")
 _CHANCE_BYTES = 16
 """Fewer zeros than this may end any tensor."""
 _CHANCE_SHARE = 1 / 16
@@ -33,6 +36,8 @@ class Extent(NamedTuple):
     shape: tuple[int, ...]
     start: int
     size_bytes: int
+    may_be_zero: bool = False
+    """Whether it is sound whatever zeros it holds."""
 
 
 def check_tail(path: Path, extents: Iterable[Extent]) -> None:
@@ -50,7 +55,7 @@ def check_tail(path: Path, extents: Iterable[Extent]) -> None:
 
 
 def _is_damage(file: IO[bytes], extent: Extent, zero_bytes: int) -> bool:
-    if not _WEIGHTS.search(extent.name):
+    if extent.may_be_zero or not _WEIGHTS.search(extent.name):
         return False
     if zero_bytes == extent.size_bytes:
         return not _LAYER_OUTPUTS.search(extent.name)

@@ -66,6 +66,12 @@ class Quantised:
             return False
         return all(part is None or part.isfinite().all() for part in (self.scales, self.levels))
 
+    def byte_levels(self) -> tuple[torch.Tensor, int]:
+        """Returns the levels as int8, and the byte that stands for 1. MXFP4's are 64ths, and so stay exact."""
+        assert self.levels is not None
+        unit = 127 if (self.levels * 64).frac().any() else 64
+        return (self.levels * unit).round().to(torch.int8), unit
+
     def rows(self, index: torch.Tensor) -> "Quantised":
         """Selects the outputs in `index`. An index past the end gives a row of zeros."""
         in_range = index < len(self.codes)
@@ -96,6 +102,22 @@ class Quantised:
 
 
 Weight = torch.Tensor | Quantised
+
+
+def take_rows(weight: Weight, rows: slice) -> Weight:
+    """Returns a range or a stride of a matrix's outputs, such as one projection of a fused matrix."""
+    if isinstance(weight, Quantised):
+        return weight.rows(torch.arange(len(weight.codes))[rows])
+    return weight[rows].contiguous()
+
+
+def take_shard(weight: Weight, axis: int, start: int, size: int) -> Weight:
+    """Returns a rank's shard: `size` rows (axis 0) or columns (axis 1), padded with zeros past the end."""
+    if isinstance(weight, Quantised):
+        return weight.part(axis, start, size)
+    part = weight[:, start : start + size] if axis else weight[start : start + size]
+    missing = size - part.shape[axis]
+    return functional.pad(part, (0, missing) if axis else (0, 0, 0, missing))
 
 
 def stacked(parts: list[Weight]) -> Weight:

@@ -76,6 +76,20 @@ def pattern(text: str) -> re.Pattern[str]:
         raise ValueError(f"{text!r:.80} is no regular expression: {error}") from error
 
 
+class LeftOut:
+    """The modules that `modules_to_not_convert` leaves plain, by the rules of transformers.
+
+    An entry is the end of a module's name, or a regular expression for the module or for one that holds it.
+    """
+
+    def __init__(self, listed: list[str]) -> None:
+        self._endings = tuple(listed)
+        self._start = pattern("|".join(rf"(?:{name})(?:(?<=\.)|(?=\.|$))" for name in listed)) if listed else None
+
+    def __contains__(self, module: str) -> bool:
+        return module.endswith(self._endings) or bool(self._start and self._start.match(module))
+
+
 def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
     """Splits [rows, words] of int32 into [rows, words * 32 / bits] unsigned fields, lowest bits first, as uint8."""
     fields = words.flatten().view(torch.uint8).view(len(words), -1)

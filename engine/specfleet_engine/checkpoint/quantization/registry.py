@@ -7,23 +7,26 @@ from typing import Any
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub import QUANT_FILE, read_json
 from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
+from specfleet_engine.checkpoint.multimodal import text_field, with_text_names
 from specfleet_engine.checkpoint.quantization.awq import Awq
 from specfleet_engine.checkpoint.quantization.base import Format, one_of
 from specfleet_engine.checkpoint.quantization.bitsandbytes import BitsAndBytes
 from specfleet_engine.checkpoint.quantization.compressed_tensors import CompressedTensors
 from specfleet_engine.checkpoint.quantization.gptq import Gptq
+from specfleet_engine.checkpoint.quantization.mxfp4 import Mxfp4
 
 _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "bitsandbytes": BitsAndBytes,
+    "mxfp4": Mxfp4,
 }
 
 
 def find_format(config: dict[str, Any], path: Path) -> Format | None:
     """Returns the reader for the config.json that was read from `path`, or None if the checkpoint is not quantised."""
-    settings = config.get("quantization_config") or config.get("compression_config")
+    settings = with_text_names(text_field(config, "quantization_config") or config.get("compression_config"))
     if not settings:
         _check_no_other_format(config, path)
         return None
