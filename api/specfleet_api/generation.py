@@ -30,6 +30,19 @@ class InvalidRequest(ValueError):
         self.param = param
 
 
+class PromptTooLong(InvalidRequest):
+    """The prompt leaves no room for a reply in the model's context."""
+
+    CODE = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, param: str, limit_tokens: int, prompt_tokens: int | None = None) -> "PromptTooLong":
+        """Words it as OpenAI does, since clients match the text. `prompt_tokens` is None if they were not counted."""
+        count = f"over {limit_tokens}" if prompt_tokens is None else prompt_tokens
+        message = f"This model's maximum context length is {limit_tokens} tokens. However, your {param} resulted in"
+        return cls(param, f"{message} {count} tokens. Please reduce the length of the {param}.")
+
+
 class Overloaded(Exception):
     """The queue is full; the same request may succeed later."""
 
@@ -269,6 +282,8 @@ class Chunk:
     """Whether the prompt ends inside an open thought, so that the reply begins in it."""
     resolved: Resolved | None = field(default=None, compare=False, repr=False)
     """On an engine's chunk with the first token."""
+    stop_string: str = ""
+    """On the last chunk: the string of `Sampling.stop` that ended the reply, if one did."""
 
 
 @dataclass(frozen=True)

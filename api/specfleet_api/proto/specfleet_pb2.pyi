@@ -411,6 +411,7 @@ class GenerateReply(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IN_THOUGHT_FIELD_NUMBER: _builtins.int
     RESOLVED_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
@@ -421,6 +422,8 @@ class GenerateReply(_message.Message):
     """Of the prompt, those that came from the prefix cache."""
     in_thought: _builtins.bool
     """Whether the prompt ends inside an open thought, so that the reply begins in it."""
+    stop_string: _builtins.str
+    """On the last reply: the string of `stop` that ended it, if one did."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -449,10 +452,11 @@ class GenerateReply(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
         in_thought: _builtins.bool = ...,
         resolved: Global___Resolved | None = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resolved", b"resolved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "in_thought", b"in_thought", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "resolved", b"resolved", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "in_thought", b"in_thought", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "resolved", b"resolved", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

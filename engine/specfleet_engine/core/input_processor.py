@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from specfleet_api.cache_scope import CacheScope
-from specfleet_api.generation import MAX_LOGPROBS, Chat, InvalidRequest, ModelInfo, Prompt, Request
+from specfleet_api.generation import MAX_LOGPROBS, Chat, InvalidRequest, ModelInfo, Prompt, PromptTooLong, Request
 from specfleet_engine.kv.pool import PageSalt, PageTable
 from specfleet_engine.sampling.defaults import read_defaults
 from specfleet_engine.sampling.logits_processor import LogitsProcessor, needs_logits_processor
@@ -118,7 +118,7 @@ class InputProcessor:
         if not tokens:
             raise InvalidRequest(param, f"{param} is empty")
         if len(tokens) >= limit:
-            raise InvalidRequest(param, f"{param} has {len(tokens)} tokens; with the output, at most {limit} fit")
+            raise PromptTooLong.of(param, limit, len(tokens))
         if not scope.end_user:
             shared_tokens = len(tokens)
         elif isinstance(prompt, Chat):

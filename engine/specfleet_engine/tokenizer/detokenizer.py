@@ -31,6 +31,8 @@ class IncrementalDetokenizer:
         """The unsent text after that."""
         self.stopped = False
         """Whether a stop string has appeared."""
+        self.stop_string = ""
+        """The one that did."""
 
     def push(self, token: int, may_stop: bool = True) -> None:
         """Adds an output token. Without `may_stop`, no stop string can begin in the text so far."""
@@ -78,7 +80,9 @@ class IncrementalDetokenizer:
             found = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
             starts = [start for start in found if start >= 0]
             if starts:
-                self._text = self._text[: min(starts)]
+                start = min(starts)
+                self.stop_string = next(stop for stop in self._stops if self._text.startswith(stop, start))
+                self._text = self._text[:start]
                 self.stopped = True
 
     def _decode_window(self) -> list[str]:

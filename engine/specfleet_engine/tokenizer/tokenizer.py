@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specfleet_api.cache_scope import shared_part
-from specfleet_api.generation import BareText, Chat, InvalidRequest, Message, Prompt
+from specfleet_api.generation import BareText, Chat, InvalidRequest, Message, Prompt, PromptTooLong
 from specfleet_api.settings import StartupError
 from specfleet_api.thought import THOUGHT_END, THOUGHT_START
 from specfleet_engine.tokenizer.chat_template import one_call_each, supports_tools, template_input
@@ -122,7 +122,7 @@ class Tokenizer:
             param = "prompt"
             size = len(prompt)
         if size > limit_tokens * self.longest_token:
-            raise InvalidRequest(param, f"{param} has too many tokens; with the output, at most {limit_tokens} fit")
+            raise PromptTooLong.of(param, limit_tokens)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Returns the token ids of a text, of a conversation under the chat template, or of a tuple of ids."""

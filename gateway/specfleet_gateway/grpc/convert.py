@@ -122,6 +122,7 @@ async def write_reply(chunk: Chunk, fingerprint: str, for_gateway: bool) -> pb.G
         logprobs=write_logprobs(chunk.logprobs),
         prompt_logprobs=prompt_logprobs,
         in_thought=chunk.in_thought,
+        stop_string=chunk.stop_string,
         resolved=_write_resolved(chunk.resolved) if for_gateway and chunk.resolved else None,
     )
 

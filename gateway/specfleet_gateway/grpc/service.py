@@ -8,7 +8,15 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Overloaded, RequestFailed, Unavailable
+from specfleet_api.generation import (
+    Chunk,
+    InvalidRequest,
+    ModelInfo,
+    Overloaded,
+    PromptTooLong,
+    RequestFailed,
+    Unavailable,
+)
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import GenerationServicer
 from specfleet_gateway.generator import Generator, UnknownModel, find_model
@@ -106,6 +114,10 @@ class GenerationService(GenerationServicer):
             yield model
         except UnknownModel as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
+        except PromptTooLong as error:
+            await context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT, str(error), (("param", error.param), ("code", error.CODE))
+            )
         except InvalidRequest as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), (("param", error.param),))
         except Overloaded as error:

@@ -40,6 +40,8 @@ class Choice:
             return None
         logprobs = self._write_logprobs(self._logprobs) if self._with_logprobs else None
         self._logprobs = []
+        if self.last_chunk.stop_string:
+            content["stop_reason"] = self.last_chunk.stop_string
         return {"index": self._index, "logprobs": logprobs} | content
 
     def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:

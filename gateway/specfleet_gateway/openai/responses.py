@@ -139,7 +139,7 @@ class CompletionResponse(Response):
 
         def encode() -> bytes:
             choices = [choice.take() for choice in self._choices.values()]
-            document = self._common_fields | {"choices": choices, "usage": self._usage()}
+            document = self._whole_document(choices)
             return dump_in_pieces(document) if logprob_count else bytes(JSONResponse(document).body)
 
         return await run_encoder(encode, logprob_count)
@@ -153,12 +153,10 @@ class CompletionResponse(Response):
                     await delivery.write(event)
                 if chunk.logprobs:  # These are slow to encode, and a backlog of them would never give up the loop.
                     await asyncio.sleep(0)
-            ending = b"data: [DONE]\n\n"
-            if self._body.stream_options.include_usage:
-                ending = self._encode_event([], self._usage()) + ending
+            ending = self._encode_end()
         except (InvalidRequest, Unavailable, RequestFailed) as error:
             # The status has been sent, so the error becomes the last event.
-            ending = b"data: %b\n\n" % bytes(error_response(self._naming_schema_param(error)).body)
+            ending = self._encode_failure(self._naming_schema_param(error))
         await delivery.write(ending, last=True)
 
     def _event_for(self, chunk: Chunk) -> bytes | None:
@@ -176,6 +174,18 @@ class CompletionResponse(Response):
         choice = self._choices[chunk.request_id]
         choice.add(chunk)
         return choice
+
+    # Another API's response overrides the next four methods, to write the same completion in its own format.
+
+    def _whole_document(self, choices: list[Json]) -> Json:
+        return self._common_fields | {"choices": choices, "usage": self._usage()}
+
+    def _encode_end(self) -> bytes:
+        usage = self._encode_event([], self._usage()) if self._body.stream_options.include_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def _encode_failure(self, error: Exception) -> bytes:
+        return b"data: %b\n\n" % bytes(error_response(error).body)
 
     def _encode_event(self, choices: list[Json], usage: Json | None) -> bytes:
         # Events are ASCII only, since some clients split lines at U+2028 and U+0085 too.

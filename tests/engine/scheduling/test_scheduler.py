@@ -153,7 +153,7 @@ def test_a_probe_does_not_hold_up_a_first_token(tiny):
         (ask(()), "prompt", "empty"),
         (ask(Chat(())), "messages", "at least one"),
         (ask("x" * 2048), "prompt", "2048 tokens"),
-        (ask("x" * 4_000_000), "prompt", "at most 2048 fit"),
+        (ask("x" * 4_000_000), "prompt", "maximum context length is 2048"),
         (ask((1, 258)), "prompt", "258"),
         (ask("\ud800"), "prompt", "Unicode"),
         (ask("a", generated=(-1,)), "generated", "-1"),
