@@ -44,7 +44,7 @@ class CacheScope:
 def shared_part(chat: Chat) -> Chat:
     """Returns the conversation with only its tools and its leading system messages."""
     leading = takewhile(lambda message: message.role in SHARED_ROLES, chat.messages)
-    return replace(chat, messages=tuple(leading))
+    return replace(chat, messages=tuple(leading), template_kwargs="", documents="", continue_final_message=False)
 
 
 def _utf8(text: str) -> bytes:
