@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -224,6 +225,8 @@ class Request:
     """If it is set, other end users share only the work on the leading system messages and the tools."""
     store: bool = True
     """If it is false, an engine does not capture the reply."""
+    adapter: str = ""
+    """The digest of the LoRA adapter that `model` names, once an engine or a gateway has looked that up."""
 
     def __post_init__(self) -> None:
         if not -(2**63) <= self.priority < 2**63:
@@ -273,7 +276,7 @@ class Chunk:
     """Of the prompt, those that came from the prefix cache."""
     fingerprint: str = ""
     model: str = ""
-    """Both are set by a gateway, whose replicas may run different models during a rollout."""
+    """Both are set by a gateway, whose replicas differ during a rollout, and by an engine for an adapter's reply."""
     logprobs: tuple[Logprob, ...] = ()
     """If they were asked for, one for each of `token_ids`."""
     prompt_logprobs: tuple[Logprob, ...] = ()
@@ -299,3 +302,7 @@ class ModelInfo:
     """On a gateway: further models that its replicas run."""
     logits_fingerprint: str = ""
     """On an engine: like `fingerprint`, but it does not change with the model's end tokens."""
+    adapters: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The digest of each LoRA adapter's weights, by the name that requests give for it."""
+    pending_adapters: frozenset[str] = frozenset()
+    """The names of the adapters that have yet to load."""

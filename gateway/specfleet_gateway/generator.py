@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Protocol
 
-from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Prompt, Request
+from specfleet_api.adapters import adapted_fingerprint
+from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Prompt, Request, Unavailable
 
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
 """The largest HTTP body or gRPC message."""
@@ -34,12 +36,19 @@ class UnknownModel(InvalidRequest):
 
 
 def find_model(generator: Generator, name: str, aliases: Collection[str]) -> ModelInfo:
-    """Returns the served model if `name` is empty or one of its names, and raises `UnknownModel` otherwise."""
+    """Returns the served model if `name` is empty or one of its names, or else the model with the adapter `name`."""
     model = generator.model()
     check_model_name(model, name, aliases)
+    if name in model.adapters:
+        return replace(model, name=name, fingerprint=adapted_fingerprint(model.fingerprint, model.adapters[name]))
     return model
 
 
 def check_model_name(model: ModelInfo, name: str, aliases: Collection[str]) -> None:
-    if name and name not in (model.name, *model.others, *aliases):
-        raise UnknownModel("model", f"model {name!r:.200} is not served here; use {model.name!r}")
+    """Raises `Unavailable` for an adapter that is on its way, and `UnknownModel` for any other name not served."""
+    if not name or name in model.adapters or name in (model.name, *model.others, *aliases):
+        return
+    if name in model.pending_adapters:
+        raise Unavailable(f"adapter {name!r} has yet to load; try again shortly")
+    adapters = ", or an adapter that /v1/models lists" if model.adapters else ""
+    raise UnknownModel("model", f"model {name!r:.200} is not served here; use {model.name!r}{adapters}")

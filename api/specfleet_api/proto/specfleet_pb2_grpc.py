@@ -414,6 +414,11 @@ class ControlStub:
                 request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.DraftPool.SerializeToString,
                 response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Empty.FromString,
                 _registered_method=True)
+        self.SetAdapters = channel.unary_unary(
+                '/specfleet.v1.Control/SetAdapters',
+                request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Adapters.SerializeToString,
+                response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -447,6 +452,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetAdapters(self, request, context):
+        """Names all the LoRA adapters to serve, and replies at once. `/metrics` tells how their loading goes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -468,6 +480,11 @@ def add_ControlServicer_to_server(servicer, server):
             'SetDraftPool': grpc.unary_unary_rpc_method_handler(
                     servicer.SetDraftPool,
                     request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.DraftPool.FromString,
+                    response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Empty.SerializeToString,
+            ),
+            'SetAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAdapters,
+                    request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Adapters.FromString,
                     response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Empty.SerializeToString,
             ),
     }
@@ -579,6 +596,33 @@ class Control:
             target,
             '/specfleet.v1.Control/SetDraftPool',
             specfleet__api_dot_proto_dot_specfleet__pb2.DraftPool.SerializeToString,
+            specfleet__api_dot_proto_dot_specfleet__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specfleet.v1.Control/SetAdapters',
+            specfleet__api_dot_proto_dot_specfleet__pb2.Adapters.SerializeToString,
             specfleet__api_dot_proto_dot_specfleet__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -169,6 +169,8 @@ class ControlStub:
     """Starts to load another draft model, and replies at once. `/metrics` tells how that goes."""
     SetDraftPool: _grpc.UnaryUnaryMultiCallable[_specfleet_pb2.DraftPool, _specfleet_pb2.Empty]
     """Names the draft workers. One that stays out of reach is forgotten."""
+    SetAdapters: _grpc.UnaryUnaryMultiCallable[_specfleet_pb2.Adapters, _specfleet_pb2.Empty]
+    """Names all the LoRA adapters to serve, and replies at once. `/metrics` tells how their loading goes."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -182,6 +184,8 @@ class ControlAsyncStub(ControlStub):
     """Starts to load another draft model, and replies at once. `/metrics` tells how that goes."""
     SetDraftPool: _aio.UnaryUnaryMultiCallable[_specfleet_pb2.DraftPool, _specfleet_pb2.Empty]  # type: ignore[assignment]
     """Names the draft workers. One that stays out of reach is forgotten."""
+    SetAdapters: _aio.UnaryUnaryMultiCallable[_specfleet_pb2.Adapters, _specfleet_pb2.Empty]  # type: ignore[assignment]
+    """Names all the LoRA adapters to serve, and replies at once. `/metrics` tells how their loading goes."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     """Live settings, on the control port. Calls carry `authorization: Bearer <token>`."""
@@ -216,5 +220,13 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_specfleet_pb2.Empty, _abc.Awaitable[_specfleet_pb2.Empty]]:
         """Names the draft workers. One that stays out of reach is forgotten."""
+
+    @_abc_1.abstractmethod
+    def SetAdapters(
+        self,
+        request: _specfleet_pb2.Adapters,
+        context: _ServicerContext,
+    ) -> _typing.Union[_specfleet_pb2.Empty, _abc.Awaitable[_specfleet_pb2.Empty]]:
+        """Names all the LoRA adapters to serve, and replies at once. `/metrics` tells how their loading goes."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
