@@ -61,8 +61,10 @@ def cache_pages(table: PageTable, tokens: list[int]) -> None:
 
     The last token is left out even where speculation has computed it, so that hits do not depend on K.
     """
-    full_pages = min(table.computed, len(tokens) - 1) // table.page_tokens
     first = table.num_cached_pages
+    if table.computed < (first + 1) * table.page_tokens:  # as in most steps
+        return
+    full_pages = min(table.computed, len(tokens) - 1) // table.page_tokens
     if full_pages > first and not table.dropped:
         for index, key in enumerate(_page_keys(table, tokens, first, full_pages), first):
             table.pages[index] = table.pool.cache_page(table.pages[index], key)

@@ -71,7 +71,7 @@ class Admissions:
         if not caller.running:  # it earns nothing while it runs nothing, so a debt would never end
             caller.host_time.forgive()
         for sequence in list(caller.waiting):
-            if not self._plan.has_prefill_room(share) or caller.host_time.exhausted:
+            if not self._may_prefill(caller, sequence, share):
                 break
             shortfall = self._admit(sequence)
             if shortfall:
@@ -81,8 +81,12 @@ class Admissions:
         return Shortfall()
 
     def _prefill(self, caller: Caller, sequence: Sequence, share: float) -> None:
-        if self._plan.has_prefill_room(share) and not caller.host_time.exhausted:
+        if self._may_prefill(caller, sequence, share):
             self._plan.add_prefill(sequence, share)
+
+    def _may_prefill(self, caller: Caller, sequence: Sequence, share: float) -> bool:
+        plan = self._plan
+        return plan.has_prefill_room(share) and plan.has_logits_for(sequence, share) and not caller.host_time.exhausted
 
     def _is_kept_out_by_later_arrivals(self, caller: Caller, shortfall: Shortfall) -> bool:
         """Whether it would fit but for those that were behind it in line. Until then, passing it costs it nothing."""

@@ -68,20 +68,23 @@ class StepPlan:
 
     def has_prefill_room(self, share: float) -> bool:
         """Whether prompts have taken less than this share of what they may."""
-        has_logits = self.scored_tokens < self._max_scored_tokens
-        return has_logits and self._prefill_tokens_left(share) > 0 and self._prefill_work_left(share) >= 1
+        return self._prefill_tokens_left(share) > 0 and self._prefill_work_left(share) >= 1
+
+    def has_logits_for(self, sequence: Sequence, share: float) -> bool:
+        """Whether the sequence's prompt needs no logits, or prompts have taken less than this share of theirs."""
+        return not _is_scored(sequence) or self._scored_tokens_left(share) > 0
 
     def add_prefill(self, sequence: Sequence, share: float) -> None:
         """Adds to the sequence's chunk, until it ends the prompt or prompts have taken this share."""
         _compute_mask(sequence)
         planned = self.tokens.get(sequence, 0)
         context = self.work.context(sequence.kv.computed + planned)
-        scored = sequence.logprobs and sequence.logprobs.needs_prompt_logits
+        scored = _is_scored(sequence)
         factor = _SCORED_TOKEN_FACTOR if scored else 1
         affordable = max(1, self.work.chunk_tokens(context, self._prefill_work_left(share) / factor))
         count = min(sequence.pending - planned, self._prefill_tokens_left(share), affordable)
         if scored:
-            count = min(count, self._max_scored_tokens - self.scored_tokens)
+            count = min(count, self._scored_tokens_left(share))
             self.scored_tokens += count
         self.tokens[sequence] = planned + count
         self.spare_tokens -= count
@@ -99,8 +102,15 @@ class StepPlan:
         allowed = min(self._max_prefill_tokens, self.spare_tokens + self._prefill_tokens)
         return math.ceil(share * allowed) - self._prefill_tokens
 
+    def _scored_tokens_left(self, share: float) -> int:
+        return math.ceil(share * self._max_scored_tokens) - self.scored_tokens
+
     def _prefill_work_left(self, share: float) -> float:
         return share * self.work.step_work - self._prefill_work
+
+
+def _is_scored(sequence: Sequence) -> bool:
+    return bool(sequence.logprobs and sequence.logprobs.needs_prompt_logits)
 
 
 def _compute_mask(sequence: Sequence) -> None:

@@ -7,6 +7,7 @@ from itertools import count, pairwise
 
 import pytest
 
+from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.sampling.time_budget import TimeBudget, refill
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, choices, run, solo, submit, watch_batches
@@ -316,3 +317,20 @@ def test_many_callers_with_ordinary_grammars_skip_no_step():
                 pass
         refill(budgets, step_s=0.02)
         assert not any(budget.exhausted for budget in budgets)
+
+
+@pytest.mark.parametrize("scored", [{}, {"logprobs": 0, "prompt_logprobs": True}], ids=["plain", "scored too"])
+def test_a_prompt_that_needs_every_row_of_logits_does_not_hold_up_a_short_one(tiny, monkeypatch, scored):
+    monkeypatch.setattr(CpuKernels, "max_scored_rows", 24)
+    engine = plain_engine(tiny, max_sequences=8)
+    long = submit(engine, ask(LOOP * 2, logprobs=0, prompt_logprobs=True), "long")
+    engine.step()
+    assert long.kv.computed == 16
+    assert steps_until_finished(engine, submit(engine, ask("Hello", max_tokens=1, **scored), "short")) == 1
+
+
+def test_a_plain_prompt_goes_on_after_a_shorter_one_has_taken_every_row_of_logits(tiny, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "max_scored_rows", 24)
+    engine = plain_engine(tiny, max_sequences=8)
+    submit(engine, ask("x" * 100, logprobs=0, prompt_logprobs=True), "scored")
+    assert steps_until_finished(engine, submit(engine, ask(LOOP, max_tokens=1), "plain")) == 1

@@ -74,8 +74,7 @@ class DraftCache:
             return
         self._runner.keep(table, slots)
         table.truncate(len(sequence.tokens) - table.dropped)
-        if table.computed >= (table.num_cached_pages + 1) * table.page_tokens:
-            prefix.cache_pages(table, sequence.tokens)
+        prefix.cache_pages(table, sequence.tokens)
 
     def release(self, sequence: Sequence) -> None:
         """Frees a sequence's pages. The full ones stay in the prefix cache."""
