@@ -13,10 +13,15 @@ WEIGHTS = "model.safetensors"
 _COMMIT = "c" * 40
 
 
+def read_files(folder):
+    """Returns a repository's files, by their paths in it."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        self.files = read_files(folder)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.announced = _COMMIT
         """The commit in the model's summary. A caching mirror's summary can be of another age than its files."""
@@ -56,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         path = self.path.partition("?")[0]
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2] or path.rpartition("/")[2]
         if f"/{MODEL}/" not in path:
             self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
         elif "/revision/" in path and hub.outages:

@@ -37,24 +37,21 @@ QUANT_FILE = "hf_quant_config.json"
 """Where NVIDIA's Model Optimizer names its format."""
 MODULES_FILE = "modules.json"
 """Where sentence-transformers lists what follows the model."""
-_CONFIG_FILES = ["config.json", QUANT_FILE, MODULES_FILE]
+MISTRAL_FILE = "params.json"
+"""What takes the place of config.json in Mistral's own format."""
+_CONFIG_FILES = ["config.json", QUANT_FILE, MODULES_FILE, MISTRAL_FILE]
 """The files that say what a checkpoint is."""
 _SMALL_FILES = [*_CONFIG_FILES, *TOKENIZER_FILES, "generation_config.json"]
 _NEEDED = ["config.json", "tokenizer.*"]
 
 
-def fetch(
-    model: str, revision: str | None = None, weights: bool = True, check: Callable[[Path], object] | None = None
-) -> Path:
+def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path:
     """Returns the folder that holds a model, or its GGUF file, after downloading it if it is on the hub.
 
-    Without `weights`, only the configuration and the tokenizer are downloaded. `check` is called with the folder
-    before a download of weights, which it can prevent by raising.
+    Without `weights`, only the configuration and the tokenizer are downloaded.
     """
     if not weights:
         return _fetch(model, revision, partial(_download, model, revision, _SMALL_FILES, _NEEDED))
-    if check and not find_local(model) and not names_gguf(model):
-        check(fetch_config_files(model, revision))
     return _fetch(model, revision, partial(_download_model, model, revision))
 
 

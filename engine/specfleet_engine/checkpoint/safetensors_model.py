@@ -25,7 +25,15 @@ def _missing_file_advice(folder: Path) -> str:
         return f"{INDEX} names it, so the download may be incomplete"
     if len(list(folder.glob("[!.]*.safetensors"))) > 1:
         return f"its several safetensors files need a {INDEX}"
-    return "only safetensors weights are loaded"
+    return "only safetensors weights are loaded, under either runtime, since a .bin or .pt file is a pickle"
+
+
+def check_present(folder: Path, shards: list[str]) -> None:
+    """Refuses a folder that lacks one of these files, or has only a pointer to it."""
+    for path in (folder / name for name in shards):
+        check_not_pointer(path)
+        if not path.is_file():
+            raise StartupError(f"{folder} has no {path.name}; {_missing_file_advice(folder)}")
 
 
 def _extents(path: Path, offset_norms: bool) -> list[Extent]:
@@ -57,10 +65,8 @@ class SafetensorsModel:
         """The file that holds each tensor."""
         self._stored_names: dict[str, str] = {}
         """What the file calls each tensor."""
+        check_present(folder, shards)
         for path in (folder / name for name in shards):
-            check_not_pointer(path)
-            if not path.is_file():
-                raise StartupError(f"{folder} has no {path.name}; {_missing_file_advice(folder)}")
             try:
                 with safe_open(path, "pt") as file:
                     stored_names = {text_name(name): name for name in file.keys()}  # noqa: SIM118
@@ -119,7 +125,7 @@ class SafetensorsModel:
             return quantised.values()[where].to(dtype)
         if self._format and len(shape) == 2 and self._format.storage(module) and not self._is_plain(name):
             raise StartupError(
-                f"the weights in {self._folder} lack {module}.{self._format.marker}, which config.json calls for"
+                f"the weights in {self._folder} lack {module}.{self._format.markers[0]}, which config.json calls for"
             )
         if name not in self and any(f"{module}.{last}" in self for last in ("qweight", "weight_packed")):
             raise StartupError(f"the weights in {self._folder} lack {name}{_HINT}")
@@ -128,9 +134,12 @@ class SafetensorsModel:
             raise StartupError(f"{name} in {self._folder} is {stored.dtype}{_HINT}")
         return stored[where].to(dtype, copy=True)
 
+    def is_quantised(self, module: str) -> bool:
+        return self._format is not None and any(f"{module}.{marker}" in self for marker in self._format.markers)
+
     def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
         """Returns a module's codes and scales, or None if it is stored as plain values."""
-        if not self._format or f"{module}.{self._format.marker}" not in self:
+        if not self._format or not self.is_quantised(module):
             return None
         try:
             return self._format.read(self, module, outputs, inputs)

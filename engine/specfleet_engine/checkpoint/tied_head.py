@@ -33,6 +33,6 @@ def has_own_head(folder: Path, format: Format | None) -> bool:
         stored = SafetensorsModel(folder, shard_names(folder), format)
     except StartupError:
         return False
-    if format and f"{HEAD}.{format.marker}" in stored:
+    if stored.is_quantised(HEAD):
         return True
     return HEAD_WEIGHT in stored and TABLE_WEIGHT in stored and not stored.are_equal(HEAD_WEIGHT, TABLE_WEIGHT)

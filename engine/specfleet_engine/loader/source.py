@@ -1,6 +1,6 @@
 """A model's files, opened and checked before any weight is read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +8,18 @@ from pathlib import Path
 import torch
 
 from specfleet_api.settings import DraftQuantization, KvDtype, Quantization, StartupError
-from specfleet_engine.checkpoint.hub import fetch, find_local, is_gguf, names_gguf
+from specfleet_engine.checkpoint.hub import (
+    MISTRAL_FILE,
+    fetch,
+    fetch_config_files,
+    find_local,
+    is_gguf,
+    names_gguf,
+    shard_names,
+)
 from specfleet_engine.checkpoint.quantization.storage import AT_LOAD
+from specfleet_engine.checkpoint.safetensors_model import check_present
+from specfleet_engine.checkpoint.unsupported import UnsupportedModel
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.interface import Kernels, KvCache, ProcessGroup
 from specfleet_engine.models.config import ModelConfig
@@ -108,13 +118,31 @@ def check_target(model: str) -> None:
         raise StartupError(f"{model} is GGUF, which can only be a draft: the file lacks its tokenizer's full rules")
 
 
-def open_source(model: str, revision: str | None) -> ModelSource:
-    """Downloads a model if it is on the hub, and reads its configuration and its tokenizer."""
-    folder = fetch(model, revision, check=read_config)
-    source = ModelSource(folder, read_config(folder), Tokenizer(folder))
-    if source.tokenizer.size > source.config.vocabulary:
-        raise StartupError(f"{model} has {source.tokenizer.size} tokens but only {source.config.vocabulary} embeddings")
-    return source
+def open_source(model: str, revision: str | None, check: Callable[[ModelConfig], object] | None = None) -> ModelSource:
+    """Downloads a model if it is on the hub, and reads its configuration and its tokenizer.
+
+    The weights come last, once those two have been read and `check` has accepted the configuration.
+    """
+    config = read_checkpoint_config(fetch_config_files(model, revision))
+    if check:
+        check(config)
+    tokenizer_folder = fetch(model, revision, weights=False)
+    tokenizer = Tokenizer(tokenizer_folder)
+    if tokenizer.size > config.vocabulary:
+        raise StartupError(f"{model} has {tokenizer.size} tokens but only {config.vocabulary} embeddings")
+    folder = fetch(model, revision)
+    if folder != tokenizer_folder:  # The branch has moved on meanwhile.
+        tokenizer = Tokenizer(folder)
+    if not is_gguf(folder):
+        check_present(folder, shard_names(folder))
+    return ModelSource(folder, read_config(folder), tokenizer)  # The weights may show that the head is not tied.
+
+
+def read_checkpoint_config(folder: Path) -> ModelConfig:
+    """Is `read_config`, but recognises a checkpoint in Mistral's own format, which has no config.json."""
+    if (folder / MISTRAL_FILE).exists() and not (folder / "config.json").exists() and not any(folder.glob("*.pth")):
+        raise UnsupportedModel(f"{folder} has no config.json, but the {MISTRAL_FILE} of Mistral's own format")
+    return read_config(folder)
 
 
 def check_same_tokens(target: Tokenizer, draft: Tokenizer) -> None:

@@ -20,7 +20,7 @@ from tests.support.plan import resource
 from tests.support.server import ENV
 
 POOLING = [{"type": "sentence_transformers.models.Transformer"}, {"type": "sentence_transformers.models.Pooling"}]
-FP8 = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": None}}
+INT4 = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A16_AWQ", "kv_cache_quant_algo": None}}
 DFLASH = {"architectures": ["DFlashDraftModel"], "block_size": 16, "dflash_config": {"target_layer_ids": [0, 1]}}
 
 
@@ -44,7 +44,7 @@ def plan(target, draft=None):
 @pytest.mark.parametrize(
     ("name", "data", "words"),
     [
-        ("hf_quant_config.json", FP8, "Model Optimizer's 'FP8'"),
+        ("hf_quant_config.json", INT4, "Model Optimizer's 'W4A16_AWQ'"),
         ("hf_quant_config.json", {"quant_algo": "NVFP4"}, "Model Optimizer's 'NVFP4'"),
         ("hf_quant_config.json", {"quantization": []}, "must name the format"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
@@ -92,7 +92,7 @@ def test_plan_predicts_the_same_for_a_head_that_is_wrongly_called_tied_and_besid
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("role", "name", "data"),
-    [("target", "hf_quant_config.json", FP8), ("target", "modules.json", POOLING), ("draft", "config.json", DFLASH)],
+    [("target", "hf_quant_config.json", INT4), ("target", "modules.json", POOLING), ("draft", "config.json", DFLASH)],
 )
 def test_on_the_hub_it_is_refused_before_any_weights_are_downloaded(tiny, folder, tmp_path, role, name, data):
     change(folder, name, data)

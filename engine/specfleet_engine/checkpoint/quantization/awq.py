@@ -15,13 +15,13 @@ _FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 class Awq:
     """Reads 4-bit weights with zero points, stored as [inputs, outputs / 8] words."""
 
-    marker = "qweight"
+    markers = ("qweight",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
         for key in ("version", "format"):  # transformers has used both names.
             base.one_of(settings, key, ("gemm",), "gemm")
         if settings.get("backend") == "llm-awq":
-            raise ValueError("the backend llm-awq has a layout of its own, and only AutoAWQ's is supported")
+            raise base.NotImplementedSetting("the backend llm-awq has a layout of its own, and only AutoAWQ's is read")
         base.one_of(settings, "zero_point", (True,), True)
         self._storage = Storage("awq", base.one_of(settings, "bits", (4,), 4), base.group_size(settings, 128), True)
         self._left_out = base.names(settings, "modules_to_not_convert")

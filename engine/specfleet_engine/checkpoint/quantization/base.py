@@ -16,6 +16,10 @@ WORDS = (torch.int32,)
 HEAD = "lm_head"
 
 
+class NotImplementedSetting(ValueError):
+    """A setting may well be sound, but names a variant of its format that is not read."""
+
+
 class Tensors(Protocol):
     """A checkpoint's tensors, by name."""
 
@@ -31,8 +35,9 @@ class Format(Protocol):
     It is built from the `quantization_config`, and raises `ValueError` for what it cannot read.
     """
 
-    marker: str
-    """The last part of the name of a tensor that only a quantised module has."""
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The last parts of the names of tensors, of which a quantised module has one and a plain module none."""
 
     def storage(self, module: str) -> Storage | None:
         """Returns how the configuration says that a module is quantised, or None if it is left plain."""
@@ -49,7 +54,8 @@ def one_of(settings: dict[str, Any], key: str, allowed: tuple[Any, ...], default
     elif isinstance(value, str):
         value = value.lower()
     if value not in allowed:
-        raise ValueError(f"{key} is {value!r:.80}, and must be {' or '.join(map(repr, allowed))}")
+        error = NotImplementedSetting if isinstance(value, str | int) else ValueError
+        raise error(f"{key} is {value!r:.80}, and must be {' or '.join(map(repr, allowed))}")
     return allowed[allowed.index(value)]
 
 
@@ -59,6 +65,14 @@ def group_size(settings: dict[str, Any], default: int | None = None) -> int | No
     if type(size) is not int or (size < 1 and size != -1):
         raise ValueError(f"group_size is {size!r:.80}, and must be positive or -1")
     return None if size == -1 else size
+
+
+def block_size(settings: dict[str, Any], key: str) -> tuple[int, int]:
+    """Reads how many outputs and how many inputs share a scale."""
+    block = settings.get(key)
+    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
+        raise ValueError(f"{key} must be two positive numbers, not {block!r:.80}")
+    return block[0], block[1]
 
 
 def names(settings: dict[str, Any], key: str) -> list[str]:
@@ -84,7 +98,8 @@ class LeftOut:
 
     def __init__(self, listed: list[str]) -> None:
         self._endings = tuple(listed)
-        self._start = pattern("|".join(rf"(?:{name})(?:(?<=\.)|(?=\.|$))" for name in listed)) if listed else None
+        choices = "|".join(pattern(name).pattern for name in listed)
+        self._start = pattern(rf"(?:{choices})(?:(?<=\.)|(?=\.|$))") if listed else None
 
     def __contains__(self, module: str) -> bool:
         return module.endswith(self._endings) or bool(self._start and self._start.match(module))

@@ -18,11 +18,11 @@ _BYTES = (torch.uint8,)
 class BitsAndBytes:
     """Reads 4-bit codes that index a table of 16 levels, with one scale (`absmax`) for each block of weights."""
 
-    marker = "weight.absmax"
+    markers = ("weight.absmax",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
         if not settings.get("load_in_4bit"):
-            raise ValueError("load_in_4bit is not set, and bitsandbytes is supported only in 4 bits")
+            raise base.NotImplementedSetting("load_in_4bit is not set, and bitsandbytes is supported only in 4 bits")
         self._kind = base.one_of(settings, "bnb_4bit_quant_type", ("nf4", "fp4"), "fp4")
         self._left_out = base.names(settings, "llm_int8_skip_modules") or [base.HEAD]
 

@@ -42,14 +42,14 @@ class _Targets:
 class CompressedTensors:
     """Reads int4, int8 or fp8 weights, with a scale for the whole matrix or for each row, group or block."""
 
-    marker = "weight_scale"
+    markers = ("weight_scale",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
         sparse = (settings.get("sparsity_config") or {}).get("format", "dense")
         if sparse != "dense":
-            raise ValueError(f"its weights are stored sparse ({sparse!r:.80}), and only dense ones are supported")
+            raise base.NotImplementedSetting(f"its weights are stored sparse ({sparse!r:.80}), and must be dense")
         if settings.get("transform_config"):
-            raise ValueError("it has a transform_config, and rotated weights are not supported")
+            raise base.NotImplementedSetting("it has a transform_config, and rotated weights are not supported")
         self._left_out = _Targets(base.names(settings, "ignore"))
         self._groups = [
             (
@@ -120,10 +120,7 @@ def _scheme(weights: dict[str, Any], layout: object) -> _Scheme:
     rows = None if strategy == "tensor" else 1
     group = base.group_size(weights) if strategy == "group" else None
     if strategy == "block":
-        block = weights.get("block_structure")
-        if not isinstance(block, list) or len(block) != 2 or not all(type(n) is int and n > 0 for n in block):
-            raise ValueError(f"block_structure must be two positive numbers, not {block!r:.80}")
-        rows, group = block
+        rows, group = base.block_size(weights, "block_structure")
     ordered = bool(group) and weights.get("actorder") in (True, "group", "dynamic")
     storage = Storage("compressed-tensors", bits, group, zeros=not symmetric, ordered=ordered)
     return _Scheme(storage, packed, torch.int8 if is_int else torch.float8_e4m3fn, rows)

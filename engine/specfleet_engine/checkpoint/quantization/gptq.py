@@ -13,7 +13,7 @@ _ONLY = "modules_in_block_to_quantize"
 class Gptq:
     """Reads 4-bit or 8-bit weights, stored as [inputs * bits / 32, outputs] words."""
 
-    marker = "qweight"
+    markers = ("qweight",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
         base.one_of(settings, "is_marlin_format", (False,), False)

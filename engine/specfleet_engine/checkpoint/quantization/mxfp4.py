@@ -20,7 +20,7 @@ _LEVEL_UNIT = 8
 class Mxfp4:
     """Says which modules are MXFP4. Only a layer's stacked experts can be, and `decode` reads one of them."""
 
-    marker = "weight_blocks"
+    markers = ("weight_blocks",)
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._left_out = base.LeftOut(base.names(settings, "modules_to_not_convert"))
