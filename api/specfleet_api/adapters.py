@@ -14,6 +14,7 @@ MAX_ADAPTERS = 64
 NAME_PATTERN = r"[A-Za-z0-9][-A-Za-z0-9._:/]{0,127}"
 NAME_RULE = "up to 128 letters, digits, '-', '_', '.', ':' and '/', starting with a letter or a digit"
 DEFAULT_SLOTS = 4
+DEFAULT_MAX_RANK = 64
 
 
 class AdapterState(StrEnum):

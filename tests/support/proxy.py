@@ -51,6 +51,7 @@ class ScriptedVllm:
     def __init__(self, answer=answer_ok, model="model", max_model_len=100):
         self.answer = answer
         self.draft = None
+        self.adapters = []
         self.card = {"id": model, "object": "model", "owned_by": "vllm", "max_model_len": max_model_len}
         self.healthy = True
         self.awake = asyncio.Event()
@@ -71,12 +72,14 @@ class ScriptedVllm:
         if request.path == "/health":
             return web.Response(status=200 if self.healthy else 503)
         if request.path == "/v1/models":
-            return web.json_response({"object": "list", "data": [self.card]})
+            adapters = [{"id": name, "object": "model", "parent": self.card["id"]} for name in self.adapters]
+            return web.json_response({"object": "list", "data": [self.card, *adapters]})
         if request.path == "/metrics":
             labels = '{engine="0",model_name="model"}'
             page = f"{metrics.WAITING}{labels} {self.waiting:.1f}\n{metrics.WAITING}_by_reason{labels} 99.0\n"
             if self.draft:
                 page += f'{metrics.DRAFT}{{model="{self.draft}"}} 1.0\n'
+            page += "".join(f'{metrics.ADAPTER}{{name="{name}",state="loaded"}} 1.0\n' for name in self.adapters)
             return web.Response(text=page)
         await request.read()
         self.requests.append(request)

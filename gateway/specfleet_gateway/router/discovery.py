@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -15,7 +15,15 @@ from kubernetes.aio.watch import Watch
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
 from specfleet_api.kube.owners import controller_of, is_owner_chain
-from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, KIND, ROLE_LABEL, WORKER, RuntimeName
+from specfleet_api.resource import (
+    ADAPTERS_ANNOTATION,
+    COMPONENT_LABEL,
+    DEPLOYMENT_LABEL,
+    KIND,
+    ROLE_LABEL,
+    WORKER,
+    RuntimeName,
+)
 from specfleet_api.settings import GRPC_PORT, address
 from specfleet_gateway.router.fleet import Endpoint
 
@@ -47,7 +55,8 @@ _Manifest = dict[str, Any]
 class Discovery:
     """Lists and watches the engine pods of one resource, and calls `on_change` with all of their endpoints.
 
-    It also passes the model in the engines' Deployment, which a new pod would serve, or "" if that is not known.
+    It also passes the model in the engines' Deployment, which a new pod would serve, or "" if that is not known, and
+    the names of that pod's adapters.
 
     While the API server is out of reach, the last set of endpoints stands. Objects are read as plain JSON, since the
     client's typed APIs and models would add much to a gateway's memory and start-up time.
@@ -58,7 +67,7 @@ class Discovery:
         kubeconfig: str | None,
         namespace: str,
         name: str,
-        on_change: Callable[[Mapping[str, Endpoint], str], None],
+        on_change: Callable[[Mapping[str, Endpoint], str, Collection[str]], None],
         *,
         port: int = GRPC_PORT,
         retry_s: float = _RETRY_S,
@@ -72,6 +81,7 @@ class Discovery:
         self._poll_s = poll_s
         self._endpoints: dict[str, Endpoint] = {}
         self._model = ""
+        self._adapters: list[str] = []
         self._pods_path = f"/api/v1/namespaces/{namespace}/pods"
         self._apps_path = f"/apis/apps/v1/namespaces/{namespace}"
         self._selector = f"{DEPLOYMENT_LABEL}={name},{COMPONENT_LABEL}=engine,{ROLE_LABEL}!={WORKER}"
@@ -124,22 +134,24 @@ class Discovery:
 
     def _publish(self, endpoints: Mapping[str, Endpoint]) -> None:
         self._endpoints = dict(endpoints)
-        self._on_change(self._endpoints, self._model)
+        self._on_change(self._endpoints, self._model, self._adapters)
 
     async def _poll_model(self) -> None:
         while True:
             await asyncio.sleep(self._poll_s)
             if _any_ready(self._endpoints):
                 continue
-            before = self._model
+            before = (self._model, self._adapters)
             with contextlib.suppress(*_TRANSIENT_ERRORS):  # The watch meets the same trouble, and logs it.
                 await self._read_model()
-            if self._model != before:
+            if (self._model, self._adapters) != before:
                 self._publish(self._endpoints)
 
     async def _read_model(self) -> None:
         deployment = await self._find_deployment()
         self._model = _model_in(deployment["spec"]["template"]) if deployment else ""
+        annotations = deployment["metadata"].get("annotations", {}) if deployment else {}
+        self._adapters = annotations.get(ADAPTERS_ANNOTATION, "").split()
 
     async def _open_watch(self, resource_version: str, timeout_seconds: int, **_: Any) -> aiohttp.ClientResponse:
         """Makes the request for `Watch`, in place of the typed `list_namespaced_pod`."""

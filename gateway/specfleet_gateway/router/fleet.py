@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from specfleet_api.generation import ModelInfo, Overloaded, Unavailable
@@ -50,17 +50,22 @@ class Fleet(Generic[ReplicaT]):
         self._expected_model = model
         self._last_served = ModelInfo("", max_model_len=0, fingerprint="")
         """That of the latest replica to start serving."""
+        self._expected_adapters: Collection[str] | None = None
         self._held_by_caller: Counter[str] = Counter()
         self._settings = settings
         self._connect = connect
         self._replica_started = asyncio.Event()
 
-    def update(self, endpoints: Mapping[str, Endpoint], expected_model: str = "") -> None:
+    def update(
+        self, endpoints: Mapping[str, Endpoint], expected_model: str = "", adapters: Collection[str] | None = None
+    ) -> None:
         """Makes the replicas match the complete set of endpoints, which are keyed by name.
 
-        `expected_model`, if it is known, is the one that a new replica would serve.
+        `expected_model`, if it is known, is the one that a new replica would serve, and `adapters` are the names of its
+        adapters. Where those are not known, each replica is expected to come back with the adapters that it had.
         """
         self._expected_model = expected_model or self._expected_model
+        self._expected_adapters = adapters
         for name, replica in list(self.replicas.items()):
             if name not in endpoints or endpoints[name].address != replica.address:
                 self.replicas.pop(name).close()
@@ -79,7 +84,8 @@ class Fleet(Generic[ReplicaT]):
     @property
     def model(self) -> ModelInfo:
         """What the replicas serve or, if none serves, what they will. In a rollout there may be several models."""
-        reports = [replica.report for replica in self.serving()]
+        serving = self.serving()
+        reports = [replica.report for replica in serving]
         names = sorted({report.model for report in reports}) or self._awaited_models()
         name = next(each for each in (self._expected_model, self._last_served.name, *names) if each in names)
         others = tuple(each for each in names if each != name)
@@ -87,17 +93,28 @@ class Fleet(Generic[ReplicaT]):
         if not known and name == self._last_served.name:
             known = [self._last_served]
         longest = max(known, key=lambda each: each.max_model_len, default=pb.Report())
-        return ModelInfo(name, longest.max_model_len, longest.fingerprint, others)
+        return ModelInfo(
+            name,
+            longest.max_model_len,
+            longest.fingerprint,
+            others,
+            adapters=self._adapters(serving),
+            pending_adapters=frozenset(each for report in reports for each in report.pending_adapters),
+        )
 
     def serving(self, fingerprint: str = "", model: str = "") -> list[ReplicaT]:
-        """Returns the replicas that can take a request. An empty `fingerprint` or `model` matches any."""
+        """Returns the replicas that can take a request for a model or an adapter. An empty argument matches any."""
         return [
             replica
             for replica in self.replicas.values()
             if replica.serving
-            and model in ("", replica.report.model)
-            and fingerprint in ("", replica.report.fingerprint)
+            and (model in ("", replica.report.model) or model in replica.adapters)
+            and (not fingerprint or fingerprint == replica.fingerprint_of(model))
         ]
+
+    def awaits_adapter(self, name: str) -> bool:
+        """Whether a replica that serves is loading this adapter."""
+        return any(name in replica.report.pending_adapters for replica in self.serving())
 
     async def hold(self, since: float, admitted: bool, model: str, caller: str) -> None:
         """Waits until a replica starts to serve, or it is time to try the others again.
@@ -122,6 +139,15 @@ class Fleet(Generic[ReplicaT]):
             held[caller] -= 1
             if not held[caller]:
                 del held[caller]
+
+    def _adapters(self, serving: list[ReplicaT]) -> dict[str, str]:
+        """The digest of each adapter that a replica serves or, if none serves, will. It is empty where not known."""
+        if not serving and self._expected_adapters is not None:
+            return dict.fromkeys(self._expected_adapters, "")
+        adapters: dict[str, str] = {}
+        for replica in serving or self.replicas.values():
+            adapters |= replica.adapters
+        return adapters
 
     def _awaited_models(self) -> list[str]:
         """Returns the models to hold requests for while no replica serves."""

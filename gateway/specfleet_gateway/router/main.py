@@ -102,7 +102,8 @@ def _build_router(
     connect = partial(GrpcReplica, credentials=credentials, timeouts=options.replica_timeouts)
     fleet = Fleet(options.model, settings, balancer, connect)
     admission = Admission(fleet, settings, registry, telemetry)
-    front = FrontEnd(Router(fleet, admission), registry, max_logprobs=options.max_logprobs, **_port_options(options))
+    router = Router(fleet, admission, options.aliases)
+    front = FrontEnd(router, registry, max_logprobs=options.max_logprobs, **_port_options(options))
     return fleet, admission, front
 
 

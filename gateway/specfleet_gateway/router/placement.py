@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from specfleet_api.adapters import adapted_fingerprint
 from specfleet_api.generation import MAX_LISTED_TOKENS, FinishReason
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_gateway.router.grpc_replica import GrpcReplica
@@ -48,6 +49,7 @@ class BegunReply:
         self.fingerprint = first.fingerprint
         self._logits_fingerprint = ""
         """Set if the reply may go on with a model that differs only in its end tokens."""
+        self._adapter = report.adapters.get(request.model, "")
         self._lossy_kv = report.lossy_kv
         self._request = request
         self._prompt_tokens = first.prompt_tokens
@@ -67,18 +69,18 @@ class BegunReply:
         if len(first.resolved.end_tokens) <= MAX_LISTED_TOKENS:
             sampling.ignore_eos = True
             sampling.stop_token_ids[:] = first.resolved.end_tokens
-            if not (sampling.schema or sampling.call_schemas):  # A grammar ends at its own engine's end tokens.
+            # A grammar ends at its own engine's end tokens. And an adapter may have been replaced since the report.
+            is_reported = (
+                not self._adapter or adapted_fingerprint(report.fingerprint, self._adapter) == self.fingerprint
+            )
+            if is_reported and not (sampling.schema or sampling.call_schemas):
                 self._logits_fingerprint = report.logits_fingerprint
         if not prompt.is_tokens:
             self.encoded_prompt = prompt.keep(first.resolved.prompt)
 
     def same_model(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
-        return [
-            replica
-            for replica in replicas
-            if replica.report.fingerprint == self.fingerprint
-            or (self._logits_fingerprint and replica.report.logits_fingerprint == self._logits_fingerprint)
-        ]
+        """Returns those that have the weights which began the reply, its adapter's too."""
+        return list(filter(self._has_same_model, replicas))
 
     def can_finish(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
         """Returns those of the model's replicas that would give the same reply, however long it gets."""
@@ -105,6 +107,13 @@ class BegunReply:
         if ran_out:
             self._too_short_tokens = context_tokens(report)
         return ran_out
+
+    def _has_same_model(self, replica: GrpcReplica) -> bool:
+        model = self._request.model
+        if replica.fingerprint_of(model) == self.fingerprint:
+            return True
+        same_logits = bool(self._logits_fingerprint) and replica.report.logits_fingerprint == self._logits_fingerprint
+        return same_logits and replica.adapters.get(model, "") == self._adapter
 
     def _same_kv(self, replicas: Sequence[GrpcReplica]) -> list[GrpcReplica]:
         return [replica for replica in replicas if replica.report.lossy_kv == self._lossy_kv]

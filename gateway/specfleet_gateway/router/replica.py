@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from specfleet_api.adapters import adapted_fingerprint
 from specfleet_api.proto import specfleet_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ class Replica(ABC):
         self.address = address
         self.report = pb.Report()
         """The latest report, or an empty one while the engine is out of reach."""
+        self.adapters: dict[str, str] = {}
+        """The digests of its LoRA adapters by their names, as of when it last served. Over HTTP they are empty."""
         self.prefixes: set[int] = set()
         """The hashes of the prefixes that the engine reports to be in its cache."""
         self.inflight: set[InflightRequest] = set()
@@ -67,6 +70,10 @@ class Replica(ABC):
         """The number of requests on the engine."""
         return len(self.inflight) + self._other_requests
 
+    def fingerprint_of(self, model: str) -> str:
+        """That of its replies to a request which names `model`, which may be one of its adapters."""
+        return adapted_fingerprint(self.report.fingerprint, self.adapters.get(model, ""))
+
     @abstractmethod
     def close(self) -> None:
         """Called once the engine has left the fleet."""
@@ -74,6 +81,8 @@ class Replica(ABC):
     def _apply_report(self, report: pb.Report) -> None:
         was_serving = self.report.serving
         self.report = report
+        if report.serving:
+            self.adapters = dict(report.adapters)
         self.prefixes.update(report.gained)
         self.prefixes.difference_update(report.lost)
         self._other_requests = max(0, report.running + report.waiting - len(self.inflight))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from specfleet_api.adapters import adapted_fingerprint
 from specfleet_api.generation import (
     Chunk,
     FinishReason,
@@ -95,7 +96,7 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
                 finish_reason=finish_reason,
                 cached_tokens=begun.cached_tokens,
                 fingerprint=begun.fingerprint,
-                model=self._report.model,
+                model=self._request.model or self._report.model,
                 logprobs=read_logprobs(reply.logprobs),
                 prompt_logprobs=prompt_logprobs,
                 in_thought=begun.in_thought,
@@ -142,6 +143,8 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
     def _eligible_replicas(self) -> list[GrpcReplica]:
         matching = self._matching_replicas()
         model = self._request.model
+        if not matching and self._fleet.awaits_adapter(model):
+            return []
         if not matching and self._request.fingerprint and self._fleet.serving():
             raise InvalidRequest("fingerprint", "no replica runs the model that began the reply")
         if not matching and model and self._fleet.serving():
@@ -230,7 +233,8 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         message = pb.Relayed(request=prompt, request_id=origin.request_id, traceparent=origin.traceparent)
         message.request.MergeFrom(self._request)
         if self._begun:  # The engine checks that it is still the one that sent the report.
-            message.request.fingerprint = report.fingerprint
+            adapter = report.adapters.get(self._request.model, "")
+            message.request.fingerprint = adapted_fingerprint(report.fingerprint, adapter)
         return message
 
     async def _next_reply(self) -> pb.GenerateReply:
@@ -302,6 +306,8 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
                 raise InvalidRequest(trailers.get("param", "body"), details) from None
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise Overloaded(details) from None
+            if error.code() == grpc.StatusCode.NOT_FOUND:  # It has dropped the adapter since its last report.
+                raise ReplicaLost(failed=False) from None
             if FAILED in trailers:
                 raise RequestFailed(details) from None
             raise ReplicaLost(failed=UNTRIED not in trailers) from None

@@ -2,7 +2,8 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from specfleet_api.generation import Chunk, InvalidRequest, ModelInfo, Origin, Prompt, Request
@@ -21,9 +22,10 @@ from specfleet_gateway.util.prefix_hash import NO_HASHES, hash_request
 class Router:
     """The gateway's `Generator`. It makes each request that is admitted a `RoutedRequest`."""
 
-    def __init__(self, fleet: Fleet[GrpcReplica], admission: Admission) -> None:
+    def __init__(self, fleet: Fleet[GrpcReplica], admission: Admission, aliases: Collection[str] = ()) -> None:
         self._fleet = fleet
         self._admission = admission
+        self._aliases = aliases
         self._prompts: dict[tuple[str, int], SharedPrompt] = {}
         """By the caller and the identity of the prompt, which is one object in all the choices of a request."""
 
@@ -34,9 +36,11 @@ class Router:
     async def generate(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         options = write_options(request)
         model = self._fleet.model
-        # A model's own name selects its replicas. An alias takes any replica.
-        if request.model in (model.name, *model.others):
+        # The name of a model or of an adapter selects its replicas. An alias takes any replica.
+        if request.model not in self._aliases or request.model in (model.name, *model.others):
             options.model = request.model
+        if request.model in model.adapters:
+            request = replace(request, adapter=model.adapters[request.model])
         # The gateway picks the seed, so that a request keeps it when it resumes.
         if request.sampling.seed is None:
             options.sampling.seed = secrets.randbits(63)

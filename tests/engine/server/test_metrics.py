@@ -21,7 +21,7 @@ def totals(server):
 def test_every_declared_metric_is_exported_with_the_model_name(server):
     samples = server.samples()
     exported = {s.name.removesuffix("_bucket").removesuffix("_count").removesuffix("_sum") for s in samples}
-    assert exported == ENGINES - WITH_A_SWAP_OR_A_POOL - WITH_CAPTURE
+    assert exported == ENGINES - WITH_A_SWAP_OR_A_POOL - WITH_CAPTURE - {metrics.ADAPTER}
     assert {sample.labels["model_name"] for sample in samples} == {server.model}
 
 

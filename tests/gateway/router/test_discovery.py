@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from specfleet_api.resource import KIND, RUNTIME_LABEL
+from specfleet_api.resource import ADAPTERS_ANNOTATION, KIND, RUNTIME_LABEL
 from specfleet_api.settings import GRPC_PORT, EngineSettings
 from specfleet_gateway.router.discovery import Discovery
 from specfleet_gateway.router.fleet import Endpoint
@@ -60,12 +60,13 @@ class ApiServer:
         self.changes = asyncio.Queue()
         self.model = None
         """The one that came with the last change."""
+        self.adapters = None
 
-    def on_change(self, endpoints, model):
-        self.changes.put_nowait((dict(endpoints), model))
+    def on_change(self, endpoints, model, adapters):
+        self.changes.put_nowait((dict(endpoints), model, adapters))
 
     async def next_change(self):
-        endpoints, self.model = await asyncio.wait_for(self.changes.get(), 60)
+        endpoints, self.model, self.adapters = await asyncio.wait_for(self.changes.get(), 60)
         return endpoints
 
     async def get_pods(self, request):
@@ -135,6 +136,9 @@ async def test_without_pods_the_model_is_the_deployments_and_follows_it(api):
     assert (await api.next_change(), api.model) == ({}, "org/second")
     api.owners["chat"] = deployment("org/third")
     assert (await api.next_change(), api.model) == ({}, "org/third")
+    assert api.adapters == []
+    api.owners["chat"]["metadata"]["annotations"] = {ADAPTERS_ANNOTATION: "sql org/legal"}
+    assert (await api.next_change(), api.adapters) == ({}, ["sql", "org/legal"])
 
 
 @pytest.mark.parametrize("name", ["chat-plain", "chat-trial"])

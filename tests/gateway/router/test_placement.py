@@ -65,7 +65,8 @@ class Engine:
     def model(self):
         if not self.report.serving:
             raise Unavailable("draining")
-        return ModelInfo(self.report.model, self.report.max_model_len, self.report.fingerprint)
+        report = self.report
+        return ModelInfo(report.model, report.max_model_len, report.fingerprint, adapters=dict(report.adapters))
 
     async def tokenize(self, prompt):
         text = "".join(prompt.texts()) if isinstance(prompt, Chat) else prompt
@@ -382,3 +383,51 @@ async def test_a_request_that_a_stopping_gateway_holds_gets_all_of_its_choices()
         engine.unpaused.set()
         assert await held == ["length"] * 3
         await draining
+
+
+async def test_a_request_for_an_adapter_goes_only_to_a_replica_that_has_it():
+    async with gateway(hold_timeout=0) as front:
+        plain = await front.add(Engine())
+        adapted = await front.add(Engine(adapters={"sql": "v1"}))
+        replies = [await front.reply(ask(2, f"prompt {number}", model="sql")) for number in range(8)]
+        assert (len(plain.requests), [each.model for each in adapted.requests]) == (0, ["sql"] * 8)
+        named = find_model(front.router, "sql", ())
+        assert (replies[0][0].model, replies[0][0].fingerprint) == ("sql", named.fingerprint)
+        assert named.fingerprint != front.router.model().fingerprint
+        adapted.report.ClearField("adapters")  # The gateway has yet to hear of this, and must not use the base model.
+        with pytest.raises((UnknownModel, Unavailable)):
+            await front.reply(ask(2, model="sql"))
+        await until(lambda: not front.router.model().adapters)
+        with pytest.raises(UnknownModel):
+            await front.reply(ask(2, model="sql"))
+        assert not plain.requests and len(adapted.requests) == 8
+
+
+async def test_a_reply_resumes_only_where_its_adapter_has_the_same_weights():
+    async with gateway() as front:
+        first = await front.add(Engine(paused=True, adapters={"sql": "v1"}, logits_fingerprint="logits"))
+        chunks, reading = await front.begin(ask(9, model="sql"))
+        others = [
+            await front.add(Engine(logits_fingerprint="logits")),
+            await front.add(Engine(adapters={"sql": "v2"}, logits_fingerprint="logits")),
+        ]
+        await first.drain()
+        assert len(chunks) == PAUSE_AT
+        same = await front.add(Engine(adapters={"sql": "v1"}, logits_fingerprint="logits"))
+        await reading
+    assert whole(chunks) == (9, "length") and not any(each.requests for each in others)
+    assert [(each.model, each.fingerprint) for each in same.requests] == [("sql", chunks[0].fingerprint)]
+
+
+async def test_an_adapter_is_offered_at_zero_replicas_and_waited_for_while_it_loads():
+    async with gateway() as front:
+        front.fleet.update({}, "model", ["sql"])
+        assert find_model(front.router, "sql", ()).name == "sql"
+        held = asyncio.create_task(front.reply(ask(2, model="sql")))
+        engine = await front.add(Engine(pending_adapters=["sql"]))
+        with pytest.raises(Unavailable, match="adapter 'sql' has yet to load"):
+            find_model(front.router, "sql", ())
+        enough = engine.reports_sent + 5
+        await until(lambda: engine.reports_sent > enough)
+        engine.report.adapters["sql"] = "v1"
+        assert whole(await held) == (2, "length")

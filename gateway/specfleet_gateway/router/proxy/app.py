@@ -74,8 +74,10 @@ class _Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        content_type = request.headers.get("content-type", "")
         async with self._bodies.read(request) as arrived:
-            body = await arrived.run(lambda: read_body(arrived.data, request.headers.get("content-type", "")))
+            adapters = {name for replica in self._fleet.replicas.values() for name in replica.adapters}
+            body = await arrived.run(lambda: read_body(arrived.data, content_type, adapters))
         try:
             await until_disconnect(self._respond(request, body, send), receive)
         finally:
@@ -87,13 +89,14 @@ class _Proxy:
         cards = {name: card for replica in self._fleet.serving() for name, card in replica.models.items()}
         blank = {"object": "model", "created": self._created, "owned_by": "vllm"}
         target = cards.get(model.name) or blank | {"max_model_len": model.max_model_len or None}
+        cards = {name: blank | {"id": name, "parent": model.name} for name in model.adapters} | cards
         names = dict.fromkeys([model.name, *model.others, *cards, *self._aliases])
         return JSONResponse({"object": "list", "data": [cards.get(name) or target | {"id": name} for name in names]})
 
     async def _respond(self, request: Request, body: Body, send: Send) -> None:
         if not self._fleet.serving():  # A mistyped name must not start a replica. One that serves judges for itself.
-            adapters = [name for replica in self._fleet.replicas.values() for name in replica.models]
-            check_model_name(self._admission.model(), body.model, [*self._aliases, *adapters])
+            known = [name for replica in self._fleet.replicas.values() for name in replica.models]
+            check_model_name(self._admission.model(), body.model, [*self._aliases, *known])
         caller = own_caller()
         with contextlib.ExitStack() as kept_body:
             kept_body.enter_context(self._admission.keeping(len(body.data)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -43,7 +44,8 @@ class Body:
         return b"".join([view[: self.data.rindex(b"}")], b',"model":', json.dumps(model).encode(), b"}"])
 
 
-def read_body(data: bytes, content_type: str) -> Body:
+def read_body(data: bytes, content_type: str, adapters: Container[str] = ()) -> Body:
+    """`adapters` are the names of the fleet's LoRA adapters, each of which has prefixes of its own."""
     if content_type.lower().startswith("multipart/form-data"):
         field = _FORM_MODEL.search(data)
         return Body(data, model=field[1].decode(errors="replace") if field else "", is_form=True)
@@ -53,7 +55,9 @@ def read_body(data: bytes, content_type: str) -> Body:
         document = json.loads(data, parse_int=str, parse_float=str)  # A long number is slow to convert.
         if not isinstance(document, dict):
             return Body(data)
-        return Body(data, _text(document, "model"), _hash(document), _text(document, "previous_response_id"))
+        model = _text(document, "model")
+        hashes = _hash(document, adapter=model if model in adapters else "")
+        return Body(data, model, hashes, _text(document, "previous_response_id"))
     except (ValueError, RecursionError):
         return Body(data)
 
@@ -63,7 +67,7 @@ def _text(document: dict[str, Any], name: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _hash(document: dict[str, Any]) -> PrefixHashes:
+def _hash(document: dict[str, Any], adapter: str) -> PrefixHashes:
     """Hashes the tools, the system prompt and the rest, in the order in which chat templates write them."""
     kind = next((name for name in _PROMPT_FIELDS if name in document), "")
     prompt = document.get(kind)
@@ -77,7 +81,7 @@ def _hash(document: dict[str, Any]) -> PrefixHashes:
     metadata = document.get("metadata")
     users = [_text(document, name) for name in END_USER_FIELDS]
     users.append(_text(metadata, "user_id") if isinstance(metadata, dict) else "")
-    scope = CacheScope(_text(document, "cache_salt"), json.dumps(users) if any(users) else "")
+    scope = CacheScope(_text(document, "cache_salt"), json.dumps(users) if any(users) else "", adapter)
     data = (_to_bytes(shared) + _to_bytes(private))[:_HASHED_BYTES]
     # vLLM salts a prompt from its first token, so an end user shares none of it.
     return hash_prompt(data, 0 if scope.end_user else len(data), scope, kind)

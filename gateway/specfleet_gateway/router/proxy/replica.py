@@ -20,13 +20,14 @@ from specfleet_gateway.router.replica import Replica, ReplicaTimeouts
 _POLLS_WHILE_DOWN = 4
 """An engine that does not serve is polled this many times as often, since requests may be held for it."""
 _MODELS_S = 10
-"""How often the list of models is read again, for adapters that were loaded meanwhile."""
+"""How often the list of models is read again. An adapter that `/metrics` reports has it read at once."""
 _KEEP_ALIVE_S = 2
 """Shorter than the 5 s after which vLLM closes an idle connection, so that no request is sent on a closing one."""
 _TCP_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 """A connection to a node that has gone gets no reset. These end it after 25 s."""
 _LOAD_METRICS = (metrics.RUNNING, metrics.WAITING, metrics.KV_USAGE)
 _DRAFT_SAMPLE = re.compile(rf"\n{metrics.DRAFT}{{(.*)}}")
+_ADAPTER_SAMPLE = re.compile(rf"\n{metrics.ADAPTER}{{.*")
 _LOAD_SAMPLE = re.compile(rf"\n({'|'.join(_LOAD_METRICS)})(?:\{{.*\}})? ([0-9][0-9.e+-]*)")
 """Prometheus's own parser would take a hundred times as long over vLLM's page."""
 
@@ -56,6 +57,7 @@ class HttpReplica(Replica):
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=self._timeouts.silence_s),
         )
         self._models_due = 0.0
+        self._adapter_samples: list[str] = []
         self._closed = False
         self._watcher = asyncio.create_task(self._watch())
 
@@ -118,13 +120,15 @@ class HttpReplica(Replica):
     async def _read_report(self) -> pb.Report:
         async with self._get("/health"):
             pass
-        if not self.report.serving or time.monotonic() > self._models_due:
+        async with self._get("/metrics") as response:
+            page = "\n" + await response.text(errors="replace")
+        adapter_samples = _ADAPTER_SAMPLE.findall(page)
+        if not self.report.serving or adapter_samples != self._adapter_samples or time.monotonic() > self._models_due:
             async with self._get("/v1/models") as response:
                 cards = (await response.json())["data"]
             self.models = {card["id"]: card for card in cards}
             self._models_due = time.monotonic() + _MODELS_S
-        async with self._get("/metrics") as response:
-            page = "\n" + await response.text(errors="replace")
+            self._adapter_samples = adapter_samples
         draft = _DRAFT_SAMPLE.search(page)
         self.draft = draft[1] if draft else ""
         samples = _LOAD_SAMPLE.findall(page)
@@ -139,6 +143,7 @@ class HttpReplica(Replica):
             running=int(sum(running)),
             waiting=int(sum(waiting)),
             kv_usage=max(kv_usage, default=0),
+            adapters={name: "" for name, each in self.models.items() if each.get("parent")},
         )
 
     def _get(self, path: str) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:

@@ -163,6 +163,9 @@ class ProxiedRequest(HttpAttempts):
         if status in _OUTCOMES and head.response.content.at_eof():
             self._refusal = head
             raise Overloaded(f"the replicas are full, and answer {status}")
+        if status == HTTPStatus.NOT_FOUND and self._body.model in replica.adapters and head.response.content.at_eof():
+            self._refusal = head
+            raise Overloaded("the replica has dropped the adapter since it was last polled")
         if status == HTTPStatus.BAD_REQUEST:
             self._retry_if_context_differs(replica)
 
