@@ -1,10 +1,11 @@
 """The first stage of loading: fetches the models, picks the back end, and fits the settings to them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from specfleet_api.settings import DraftQuantization, EngineSettings, KvDtype, StartupError
+from specfleet_api.settings import DraftQuantization, EngineSettings, KvDtype, Quantization, StartupError
 from specfleet_engine.distributed.channel import RankGroup
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
@@ -13,7 +14,7 @@ from specfleet_engine.loader.backend_selection import MakeKernels, choose_device
 from specfleet_engine.loader.draft import check_draft, fit_draft, open_draft, shard_draft
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
-from specfleet_engine.loader.source import ModelSource, check_target, memory_errors, open_source
+from specfleet_engine.loader.source import ModelSource, check_target, memory_errors, open_source, quantise
 from specfleet_engine.models.config import ModelConfig
 
 
@@ -56,7 +57,8 @@ def open_models(
     check_draft(settings)
     evicting = return_attention_scores or settings.eviction is not None
 
-    target = open_source(settings.model, settings.revision)
+    target_quantization = quantization or settings.quantization
+    target = open_source(settings.model, settings.revision, partial(_check_settings, settings, target_quantization))
     draft, head = open_draft(settings, target, return_attention_scores)
     target.ranks = settings.tensor_parallel
     if evicting:
@@ -76,7 +78,7 @@ def open_models(
         fit_draft(draft, target.tokenizer, kernels, quantization=settings.draft_quantization, evicting=evicting)
     if head:
         head.quantise(settings.draft_quantization, kernels.fast_int8)
-    target.quantise(quantization or settings.quantization, kernels.fast_int8)
+    target.quantise(target_quantization, kernels.fast_int8)
     max_len = _max_len(settings, target.config)
     target.full_layers = full_layers(settings, target.config)
     target.return_attention_scores = return_attention_scores or _evicts_by_attention(settings)
@@ -94,6 +96,16 @@ def open_models(
         max_tokens=pass_tokens(settings, device),
         free_gpu_bytes=free_gpu_bytes,
     )
+
+
+def _check_settings(
+    settings: EngineSettings, quantization: Quantization | DraftQuantization, target: ModelConfig
+) -> None:
+    """Refuses settings that do not suit the target's config, so that its weights are not downloaded in vain."""
+    target.shard(settings.tensor_parallel)
+    quantise(target, quantization, fast_int8=False)
+    full_layers(settings, target)
+    _max_len(settings, evictable(settings, target) if settings.eviction else target)
 
 
 def _max_len(settings: EngineSettings, target: ModelConfig) -> int:

@@ -9,7 +9,7 @@ from itertools import islice
 from specfleet_api.generation import Request
 from specfleet_api.policy import K_LIMIT
 from specfleet_api.settings import DraftQuantization, EngineSettings
-from specfleet_engine.checkpoint.hub import fetch
+from specfleet_engine.checkpoint.hub import fetch_config_files
 from specfleet_engine.executor.cost_model import PassSize
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, SequenceSlice, TopK
@@ -124,7 +124,7 @@ class DraftWorker:
     @classmethod
     def load(cls, settings: EngineSettings, quantization: DraftQuantization = DraftQuantization.AUTO) -> "DraftWorker":
         if settings.max_model_len:  # it is the target's, and may be more than the draft has
-            draft_max_len = read_config(fetch(settings.model, settings.revision)).max_positions
+            draft_max_len = read_config(fetch_config_files(settings.model, settings.revision)).max_positions
             settings = replace(settings, max_model_len=min(settings.max_model_len, draft_max_len))
         rank = load_rank(settings, quantization=quantization)
         model, cache = rank.models_and_caches[0]
