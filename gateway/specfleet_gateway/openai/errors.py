@@ -1,16 +1,30 @@
-"""Turns errors into the responses that OpenAI's clients expect."""
+"""Turns errors into the responses that OpenAI's and Anthropic's clients expect."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from specfleet_api.generation import InvalidRequest, Overloaded, RequestFailed, Unavailable
+from specfleet_api.generation import InvalidRequest, Overloaded, PromptTooLong, RequestFailed, Unavailable
 from specfleet_gateway.generator import UnknownModel
 
 EXPECTED_ERRORS = (InvalidRequest, Overloaded, Unavailable, RequestFailed, HTTPException, ClientDisconnect)
 """Failures that the front end does not log: they are no fault of the server's code, or the engine has logged them."""
+MESSAGES_PATH = "/v1/messages"
+"""Anthropic's API is at this path and below it."""
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class BodyTooLarge(InvalidRequest):
@@ -25,40 +39,62 @@ class Unauthorized(Exception):
     """The request lacks the API key."""
 
 
-def error_response(error: Exception) -> JSONResponse:
+@dataclass(frozen=True)
+class Failure:
+    """What a client is told of an error."""
+
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    def for_openai(self) -> dict[str, Any]:
+        if self.status >= 500:
+            error_type = "server_error"
+        elif self.status == 429:
+            error_type = "rate_limit_error"
+        else:
+            error_type = "invalid_request_error"
+        return {"error": {"message": self.message, "type": error_type, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        # This shape has no code, so clients know a long prompt by Anthropic's words for it.
+        message = f"prompt is too long: {self.message}" if self.code == PromptTooLong.CODE else self.message
+        error_type = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": error_type, "message": message}}
+
+
+def error_response(error: Exception, path: str = "") -> JSONResponse:
+    """Returns the error in the shape of the API that `path` belongs to."""
+    failure = describe(error)
+    body = failure.for_anthropic() if path.startswith(MESSAGES_PATH) else failure.for_openai()
+    return JSONResponse(body, failure.status, failure.headers)
+
+
+def describe(error: Exception) -> Failure:
+    failure = partial(Failure, message=str(error), param=error.param if isinstance(error, InvalidRequest) else None)
     match error:
         case Unauthorized():
-            return _response(error, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            return failure(401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         case UnknownModel():
-            return _response(error, 404, code="model_not_found")
+            return failure(404, code="model_not_found")
         case BodyTooLarge():
-            return _response(error, 413, code="request_too_large")
+            return failure(413, code="request_too_large")
         case BodyTooSlow():
-            return _response(error, 408, code="request_timeout", headers={"Connection": "close"})
+            return failure(408, code="request_timeout", headers={"Connection": "close"})
+        case PromptTooLong():
+            return failure(400, code=error.CODE)
         case InvalidRequest() | ClientDisconnect():
-            return _response(error, 400)
+            return failure(400)
         case Overloaded():
-            return _response(error, 429, code="overloaded", headers={"Retry-After": "1"})
+            return failure(429, code="overloaded", headers={"Retry-After": "1"})
         case Unavailable():
-            return _response(error, 503, code="unavailable", headers={"Retry-After": "1"})
+            return failure(503, code="unavailable", headers={"Retry-After": "1"})
         case RequestFailed():
-            return _response(error, 500, code="request_failed")
+            return failure(500, code="request_failed")
         case HTTPException():
-            return _response(error.detail, error.status_code, headers=error.headers)
+            return Failure(error.status_code, error.detail, headers=error.headers)
         case _:
             # uvicorn drops the connection after an unexpected error, so the client must not reuse it.
-            return _response("the server failed; its log has the cause", 500, headers={"Connection": "close"})
-
-
-def _response(
-    cause: Exception | str, status: int, code: str | None = None, headers: Mapping[str, str] | None = None
-) -> JSONResponse:
-    if status >= 500:
-        error_type = "server_error"
-    elif status == 429:
-        error_type = "rate_limit_error"
-    else:
-        error_type = "invalid_request_error"
-    param = cause.param if isinstance(cause, InvalidRequest) else None
-    body = {"error": {"message": str(cause), "type": error_type, "param": param, "code": code}}
-    return JSONResponse(body, status, headers)
+            return Failure(500, "the server failed; its log has the cause", headers={"Connection": "close"})

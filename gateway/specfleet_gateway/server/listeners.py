@@ -18,8 +18,8 @@ from specfleet_gateway.generator import MAX_REQUEST_BYTES, Generator
 from specfleet_gateway.grpc.interceptor import DecodingInterceptor
 from specfleet_gateway.grpc.reply_writer import WriteLimits
 from specfleet_gateway.grpc.service import SERVICE_NAME, GenerationService
-from specfleet_gateway.openai.app import create_app
 from specfleet_gateway.openai.base_app import Probes
+from specfleet_gateway.server.app import create_app
 from specfleet_gateway.server.http_server import HttpServer
 from specfleet_gateway.server.port_limits import CLOSE_GRACE_S, PortLimits
 from specfleet_gateway.util.auth import ApiKey

@@ -14,7 +14,6 @@ from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
 from specfleet_api.settings import GatewaySettings
 from specfleet_gateway.grpc.service import GenerationService
-from specfleet_gateway.openai.app import create_app
 from specfleet_gateway.openai.requests import CompletionBody
 from specfleet_gateway.openai.responses import CompletionResponse
 from specfleet_gateway.router.admission import Admission
@@ -23,6 +22,7 @@ from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.routed_request import RoutedRequest
 from specfleet_gateway.router.router import Router
+from specfleet_gateway.server.app import create_app
 from specfleet_gateway.server.listeners import grpc_server
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.util import gc_tuning

@@ -1,7 +1,7 @@
-"""The OpenAI-compatible HTTP API over a `Generator`."""
+"""The HTTP routes of an engine or a gateway, over a `Generator`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -9,11 +9,15 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
 from specfleet_api.generation import MAX_LOGPROBS, ModelInfo
-from specfleet_gateway.generator import Generator, find_model
+from specfleet_gateway.anthropic.body import CountTokensBody, MessagesBody
+from specfleet_gateway.anthropic.writer import MessagesWriter
+from specfleet_gateway.generator import Generator, check_model_name, find_model
 from specfleet_gateway.openai.base_app import Probes, base_app
 from specfleet_gateway.openai.body_limits import ArrivedBody, BodyReader
 from specfleet_gateway.openai.delivery import LargeJsonResponse
 from specfleet_gateway.openai.encoding import dump_in_pieces, run_encoder
+from specfleet_gateway.openai.errors import MESSAGES_PATH
+from specfleet_gateway.openai.model_cards import model_cards
 from specfleet_gateway.openai.requests import (
     Body,
     ChatBody,
@@ -23,10 +27,15 @@ from specfleet_gateway.openai.requests import (
     TokenizeBody,
 )
 from specfleet_gateway.openai.responses import CompletionResponse
+from specfleet_gateway.responses.body import ResponsesBody
+from specfleet_gateway.responses.writer import ResponsesWriter
+from specfleet_gateway.translation.body import TranslatedBody
+from specfleet_gateway.translation.reply import TranslatedResponse, Writer
 from specfleet_gateway.util.auth import ApiKey
 from specfleet_gateway.util.reply_buffers import ReplyBuffers
 
 BodyT = TypeVar("BodyT", bound=Body)
+TranslatedT = TypeVar("TranslatedT", bound=TranslatedBody)
 
 
 def create_app(
@@ -57,6 +66,17 @@ def create_app(
                 )
             )
 
+    async def translate(
+        request: Request, schema: type[TranslatedT], writer: Callable[[TranslatedT], Writer]
+    ) -> Response:
+        async with body_reader.read(request) as arrived:
+            model, body = await parse(arrived, schema)
+            return await arrived.run(
+                lambda: TranslatedResponse(
+                    generator, model, body, writer(body), headers=request.headers, buffers=buffers
+                )
+            )
+
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await complete(request, CompletionBody)
@@ -65,13 +85,32 @@ def create_app(
     async def chat_completions(request: Request) -> Response:
         return await complete(request, ChatBody)
 
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return await translate(request, ResponsesBody, ResponsesWriter)
+
+    @app.post(MESSAGES_PATH)
+    async def messages(request: Request) -> Response:
+        return await translate(request, MessagesBody, MessagesWriter)
+
+    @app.post(f"{MESSAGES_PATH}/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        async with body_reader.read(request) as arrived:
+            _, body = await parse(arrived, CountTokensBody)
+            with body.own_errors():
+                prompt = await arrived.run(lambda: body.to_chat_body().to_prompt())
+        with body.own_errors():
+            return JSONResponse({"input_tokens": len(await generator.tokenize(prompt))})
+
     @app.get("/v1/models")
     async def models() -> Response:
+        return JSONResponse({"object": "list", "data": list(model_cards(generator.model(), aliases, created).values())})
+
+    @app.get("/v1/models/{name:path}")
+    async def model_card(name: str) -> Response:
         model = generator.model()
-        max_model_len = model.max_model_len or None
-        card = {"object": "model", "created": created, "owned_by": "specfleet", "max_model_len": max_model_len}
-        names = dict.fromkeys([model.name, *model.others, *aliases])
-        return JSONResponse({"object": "list", "data": [{"id": name} | card for name in names]})
+        check_model_name(model, name, aliases)
+        return JSONResponse(model_cards(model, aliases, created)[name]) if name else await models()
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

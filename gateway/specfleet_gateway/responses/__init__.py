@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without its state, as a translation of chat completions."""

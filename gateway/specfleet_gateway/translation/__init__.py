@@ -1,0 +1,1 @@
+"""What the APIs share that are translations of chat completions."""
