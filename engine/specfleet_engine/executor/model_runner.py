@@ -136,11 +136,11 @@ class ModelRunner:
             self._kernels.move(self._cache, pages, moves)
             self._kernels.flush()
 
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        """Copies the KV of a page's first `tokens`, and the hidden states that EAGLE-3 keeps behind it."""
-        self.rearrange([source, target], [(slot, self.page_tokens + slot) for slot in range(tokens)])
+    def copy_block(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
+        """Copies the KV of a block's first `tokens`, and the hidden states that a trained head keeps behind it."""
+        self.rearrange([*sources, *targets], [(slot, self.page_tokens + slot) for slot in range(tokens)])
         kv_bytes = self.page_tokens * self._cache.offsets[-1]
-        self._cache.memory[target, kv_bytes:] = self._cache.memory[source, kv_bytes:]
+        self._cache.memory[targets[0], kv_bytes:] = self._cache.memory[sources[0], kv_bytes:]
 
     def _forward(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """The logits to sample from, [sampled rows, vocabulary or more]."""

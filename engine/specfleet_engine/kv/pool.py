@@ -5,7 +5,7 @@ free, but keeps its content until it is needed for something else, least recentl
 """
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from enum import IntEnum, auto
 from itertools import islice
@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from specfleet_engine.kernels.kv_layout import NO_PAGE
 
 
 class PageKind(IntEnum):
@@ -29,6 +31,8 @@ class PageKey(NamedTuple):
 
     kind: PageKind
     digest: bytes
+    group: int = 0
+    """The group of layers that it holds. See `KvLayout`."""
 
 
 class PageSalt(NamedTuple):
@@ -47,7 +51,8 @@ class PageSalt(NamedTuple):
 class CachedPages(NamedTuple):
     """Pages that a table can start from, and the `computed` and `dropped` that it then has."""
 
-    keys: list[PageKey]
+    keys: list[PageKey | None]
+    """One for each entry of the table. It is None where a page lies behind a sliding window."""
     computed: int
     dropped: int = 0
 
@@ -86,6 +91,9 @@ class PagePool:
         """Free pages without content. It is a stack, so that a quiet engine keeps using the same memory."""
         self._evictable: OrderedDict[int, PageKey] = OrderedDict()
         """Free pages that are still cached, least recently used first."""
+        self._bookmarked: OrderedDict[int, PageKey] = OrderedDict()
+        """The same, for those with a bookmark. They are evicted only when there are no others."""
+        self._bookmarks = Counter[PageKey]()
         self._references = [0] * pages
         self._keys: dict[int, PageKey] = {}
         self._by_key: dict[PageKey, int] = {}
@@ -95,12 +103,12 @@ class PagePool:
     @property
     def free(self) -> int:
         """How many pages no table holds."""
-        return len(self._empty) + len(self._evictable)
+        return len(self._empty) + len(self._evictable) + len(self._bookmarked)
 
     @property
     def cached(self) -> int:
         """How many free pages have content that can still be shared."""
-        return len(self._evictable)
+        return len(self._evictable) + len(self._bookmarked)
 
     @property
     def usage(self) -> float:
@@ -111,7 +119,7 @@ class PagePool:
 
     def take(self) -> int:
         """Allocates a free page. If none is empty, that evicts the least recently used cached page."""
-        page = self._empty.pop() if self._empty else self._evictable.popitem(last=False)[0]
+        page = self._empty.pop() if self._empty else (self._evictable or self._bookmarked).popitem(last=False)[0]
         self.uncache(page)
         self._references[page] = 1
         return page
@@ -122,10 +130,27 @@ class PagePool:
         self._references[page] -= 1
         if self._references[page]:
             return
-        if page in self._keys:
-            self._evictable[page] = self._keys[page]
-        else:
+        key = self._keys.get(page)
+        if key is None:
             self._empty.append(page)
+        elif self._bookmarks and key in self._bookmarks:
+            self._bookmarked[page] = key
+        else:
+            self._evictable[page] = key
+
+    def add_bookmarks(self, keys: Iterable[PageKey]) -> None:
+        """Marks pages, whether or not they exist yet, to be evicted after all others once they have been released."""
+        self._bookmarks.update(keys)
+
+    def remove_bookmarks(self, keys: Iterable[PageKey]) -> None:
+        """Undoes `add_bookmarks`. A free page that loses its last bookmark counts as just used."""
+        for key in keys:
+            self._bookmarks[key] -= 1
+            if not self._bookmarks[key]:
+                del self._bookmarks[key]
+                page = self._by_key.get(key, NO_PAGE)
+                if self._bookmarked.pop(page, None):
+                    self._evictable[page] = key
 
     def make_room(self, pages: int) -> bool:
         """Empties reclaimable tables, newest first, until `pages` are free.
@@ -134,9 +159,9 @@ class PagePool:
         """
         missing = pages - self.free
         if missing > 0:
-            page_lists = [table.pages for table in self.reclaimable_tables]
-            # The sum is a quick upper bound. Only the union counts a shared page once.
-            if missing > sum(map(len, page_lists)) or missing > len(set[int]().union(*page_lists)):
+            tables = self.reclaimable_tables
+            # The sum is a quick upper bound.
+            if missing > sum(len(table.pages) for table in tables) or missing > count_pages(tables):
                 return False
         while pages > self.free:
             next(reversed(self.reclaimable_tables)).truncate(0)
@@ -153,9 +178,9 @@ class PagePool:
         """Like `holds`, but it changes nothing, so any thread may ask."""
         return key in self._by_key or (self.tier is not None and key in self.tier)
 
-    def in_use(self, keys: Iterable[PageKey]) -> int:
+    def in_use(self, keys: Iterable[PageKey | None]) -> int:
         """Returns how many of the keys' pages some table holds, so that sharing them would take no free page."""
-        return sum(key in self._by_key and self._by_key[key] not in self._evictable for key in keys)
+        return sum(key in self._by_key and self._references[self._by_key[key]] > 0 for key in keys)
 
     def cache_page(self, page: int, key: PageKey) -> int:
         """Caches a page under `key`, and returns the page that the caller holds from then on.
@@ -174,7 +199,8 @@ class PagePool:
         """Adds a reference to the key's page and returns it, or returns None if it is not in the pool."""
         page = self._by_key.get(key)
         if page is not None:
-            self._evictable.pop(page, None)
+            if not self._references[page]:
+                self._unqueue(page)
             self._references[page] += 1
         return page
 
@@ -204,7 +230,8 @@ class PagePool:
         page = self._by_key.pop(key, None)
         if page is not None:
             del self._keys[page]
-            if self._evictable.pop(page, None):
+            if not self._references[page]:
+                self._unqueue(page)
                 self._empty.append(page)
 
     def discard_all(self, kind: PageKind) -> None:
@@ -220,12 +247,23 @@ class PagePool:
             if key.kind != PageKind.DRAFT:
                 self.tier.save(key, page)
 
+    def _unqueue(self, page: int) -> None:
+        """Takes a free, cached page out of the line for eviction."""
+        if not self._evictable.pop(page, None):
+            del self._bookmarked[page]
+
 
 class PageTable:
     """One sequence's pages for one model, which vLLM calls a block table.
 
-    A slot holds one token's KV, and slot `i` is in `pages[i // page_tokens]`.
+    A slot holds one token's KV, and slot `i` is in `pages[i // page_tokens]`. A model with a sliding window has a
+    `WindowedTable` instead, whose `pages` are as `KvLayout` describes.
     """
+
+    groups = 1
+    """How many pages a block of `page_tokens` takes."""
+    window_blocks: tuple[int | None, ...] = (None,)
+    """For each group with a window, how many blocks before its own a token may attend to."""
 
     def __init__(
         self, pool: PagePool, page_tokens: int, *, reclaimable: bool = False, salt: PageSalt | None = None
@@ -237,6 +275,8 @@ class PageTable:
         self.salt = salt
         """Without one, a table shares nothing."""
         self.pages = array("q")
+        self.slots = 0
+        """How many leading slots it has taken pages for."""
         self.computed = 0
         """How many leading slots hold the sequence's own tokens. Slots past them are scratch space for a tree."""
         self.dropped = 0
@@ -244,20 +284,29 @@ class PageTable:
         self.order: NDArray[np.int64] = np.arange(0)
         """While any tokens are dropped, the position of the token in each slot that the last eviction left."""
         self.keys: list[PageKey] = []
-        """The prefix hashes of the sequence's full pages, as far as they have been needed."""
+        """The prefix hashes of the first group's full pages, as far as they have been needed."""
         self.num_cached_pages = 0
-        """How many leading pages are in the prefix cache."""
+        """How many leading blocks have been put in the prefix cache."""
         self.swapped: CachedPages | None = None
         """While the sequence is preempted, where its pages may be found again."""
-
-    @property
-    def slots(self) -> int:
-        return len(self.pages) * self.page_tokens
 
     @property
     def num_computed_tokens(self) -> int:
         """The position of the next token to compute."""
         return self.computed + self.dropped
+
+    def first_block(self, group: int, block: int) -> int:
+        """The first block that the group's layers read for a token in `block`."""
+        window = self.window_blocks[group]
+        return 0 if window is None else max(0, block - window)
+
+    def holds_context(self, slot: int) -> bool:
+        """Whether it has given back none of the pages that a token in this slot attends to."""
+        return True
+
+    def pages_needed(self, slots: int, computed: int = 0) -> int:
+        """Returns how many pages it would hold after starting from `computed` slots and growing to `slots`."""
+        return -(-slots // self.page_tokens)
 
     def pages_short(self, slots: int) -> int:
         """Returns how many more pages it needs to have `slots` in all."""
@@ -265,16 +314,28 @@ class PageTable:
 
     def grow(self, slots: int) -> bool:
         """Takes free pages to have `slots` in all. If there are too few, it takes none and returns False."""
-        if slots <= len(self.pages) * self.page_tokens:
+        if slots <= self.slots:
             return True
         missing = self.pages_short(slots)
         if missing > self.pool.free:
             return False
         for _ in range(missing):
             self.pages.append(self.pool.take())
+        self.slots += missing * self.page_tokens
         if self.reclaimable:
             self.pool.reclaimable_tables.setdefault(self)
         return True
+
+    def start_from(self, pages: list[int], computed: int) -> None:
+        """Takes over, while it is empty, a reference to each of the pages that hold its first `computed` slots."""
+        self.pages.extend(pages)
+        self.slots = len(pages) // self.groups * self.page_tokens
+        self.computed = computed
+        if self.reclaimable and pages:
+            self.pool.reclaimable_tables.setdefault(self)
+
+    def slide(self) -> None:
+        """Releases the pages that lie behind a sliding window."""
 
     def truncate(self, slots: int) -> None:
         """Releases the pages that the first `slots` do not need.
@@ -283,9 +344,19 @@ class PageTable:
         """
         if self.computed > slots:
             self.computed = slots
-        while (len(self.pages) - 1) * self.page_tokens >= slots:
+        while self.slots - self.page_tokens >= slots:
             self.pool.release(self.pages.pop())
+            self.slots -= self.page_tokens
         if not self.pages:
-            self.dropped = 0
-            self.num_cached_pages = 0
-            self.pool.reclaimable_tables.pop(self, None)
+            self._reset()
+
+    def _reset(self) -> None:
+        self.dropped = 0
+        self.num_cached_pages = 0
+        self.pool.reclaimable_tables.pop(self, None)
+
+
+def count_pages(tables: Iterable[PageTable]) -> int:
+    """Counts the pages that the tables hold: each once, however many of them share it."""
+    pages = set[int]().union(*(table.pages for table in tables))
+    return len(pages) - (NO_PAGE in pages)

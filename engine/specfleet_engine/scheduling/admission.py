@@ -98,4 +98,4 @@ class Admissions:
             for sequence, ticket in other.running.items()
             if ticket > caller.ticket
         ]
-        return pages_held(later) + len(later) >= shortfall.pages
+        return pages_held(later) + sum(sequence.kv.groups for sequence in later) >= shortfall.pages

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from specfleet_engine.kernels.kv_layout import NO_PAGE
+from specfleet_engine.kv.pool import count_pages
 from specfleet_engine.sampling.time_budget import TimeBudget
 from specfleet_engine.scheduling.sequence import Sequence
 
@@ -39,10 +41,10 @@ class Caller:
 
 def pages_held(sequences: Iterable[Sequence]) -> int:
     """Counts a page once, however many of the sequences share it."""
-    return len(set[int]().union(*(sequence.kv.pages for sequence in sequences)))
+    return count_pages(sequence.kv for sequence in sequences)
 
 
 def pages_freed(sequence: Sequence, released: Counter[int]) -> int:
     """The pages that preempting the sequence would free, after others have `released` pages so many times each."""
     references = sequence.kv.pool.references
-    return sum(references(page) == released.get(page, 0) + 1 for page in sequence.kv.pages)
+    return sum(references(page) == released.get(page, 0) + 1 for page in sequence.kv.pages if page != NO_PAGE)

@@ -126,13 +126,13 @@ class FairPolicy:
     def victims_for(self, newcomer: Sequence, shortfall: Shortfall) -> list[Sequence]:
         """The sequences to preempt so that the newcomer fits. It is empty if fairness allows too few.
 
-        Each victim also ends the need for its page of headroom.
+        Each victim also ends the need for its block of headroom.
         """
         victims = []
         freed_pages = 0
         for victim, pages in self._displaceable(newcomer):
             victims.append(victim)
-            freed_pages += pages + 1
+            freed_pages += pages + victim.kv.groups
             if len(victims) >= shortfall.places and freed_pages >= shortfall.pages:
                 return victims
         return []
@@ -151,7 +151,7 @@ class FairPolicy:
         }
         if not rivals:
             return
-        new_pages = -(-caller.waiting[newcomer] // newcomer.kv.page_tokens)
+        new_pages = newcomer.kv.pages_needed(caller.waiting[newcomer])
         new_share = self._share(len(caller.running) + 1, pages_held(caller.running) + new_pages)
         released = Counter[int]()
         while rivals:

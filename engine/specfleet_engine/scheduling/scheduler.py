@@ -12,7 +12,7 @@ from specfleet_api.generation import InvalidRequest
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
 from specfleet_engine.kv import prefix
-from specfleet_engine.kv.pool import CachedPages, PagePool
+from specfleet_engine.kv.pool import CachedPages, PagePool, count_pages
 from specfleet_engine.scheduling.admission import Shortfall
 from specfleet_engine.scheduling.batch import Batch, Proposal, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.compaction import KvBudget
@@ -61,7 +61,7 @@ class Scheduler:
         """Every unfinished sequence, by its request id."""
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
-        """Once a batch has been scheduled, each holds pages for all its known tokens."""
+        """Once a batch has been scheduled, each holds pages for its known tokens, or for a pass of them."""
         self.evictor: Evictor | None = None
 
     @property
@@ -222,10 +222,7 @@ class Scheduler:
 
     def _make_room_for_running(self) -> None:
         """Preempts sequences until the others have pages for their known tokens."""
-        page_tokens = self._runner.page_tokens
-        for sequence in [
-            each for each in self.running if len(each.tokens) - each.kv.dropped > len(each.kv.pages) * page_tokens
-        ]:
+        for sequence in [each for each in self.running if len(each.tokens) - each.kv.dropped > each.kv.slots]:
             while sequence in self.running and not self._allocate(sequence):
                 self._preempt(self.policy.victim())
 
@@ -266,17 +263,17 @@ class Scheduler:
         table = sequence.kv
         slots = len(sequence.tokens) - cached.dropped
         shared_pages = self._pool.in_use(cached.keys)
-        needed_pages = table.pages_short(slots) - shared_pages
+        needed_pages = table.pages_needed(slots, cached.computed) - shared_pages
         if self.kv_budget:
             max_slots = self.kv_budget.max_tokens(len(sequence.tokens))
             if slots > max_slots:  # its first eviction will copy the shared pages that it keeps
-                needed_pages += min(shared_pages, table.pages_short(max_slots))
-        # Leave each running sequence a page, or the newcomer would be preempted as soon as its prompt is done.
-        needed_pages += len(self.running)
+                needed_pages += min(shared_pages, table.pages_needed(max_slots))
+        # Leave each running sequence a block, or the newcomer would be preempted as soon as its prompt is done.
+        needed_pages += len(self.running) * table.groups
         places = len(self.running) + 1 - self.policy.places
         if places <= 0 and self._pool.make_room(needed_pages):
             return Shortfall()
-        reclaimable_pages = len(set[int]().union(*(each.pages for each in self._pool.reclaimable_tables)))
+        reclaimable_pages = count_pages(self._pool.reclaimable_tables)
         return Shortfall(places, needed_pages - self._pool.free - reclaimable_pages)
 
     def _uncached_tokens(self, sequence: Sequence) -> int:
@@ -284,7 +281,7 @@ class Scheduler:
         return len(sequence.tokens) - found.computed - found.dropped
 
     def _allocate(self, sequence: Sequence) -> bool:
-        """Finds pages for all of a sequence's known tokens, reclaiming the draft's pages if need be."""
+        """Finds pages for a sequence's known tokens, reclaiming the draft's pages if need be."""
         return self._pool.make_room(sequence.kv.pages_short(sequence.slots)) and sequence.kv.grow(sequence.slots)
 
     def _preempt(self, sequence: Sequence) -> None:

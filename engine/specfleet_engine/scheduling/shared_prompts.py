@@ -8,12 +8,11 @@ next choice then leads again.
 import secrets
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from specfleet_api.generation import Logprob
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kv import prefix
-from specfleet_engine.kv.pool import CachedPages, PageKey, PageKind, PagePool
+from specfleet_engine.kv.pool import CachedPages, PageKey, PageKind, PagePool, PageTable
 from specfleet_engine.scheduling.sequence import Sequence
 
 
@@ -75,22 +74,23 @@ class SharedPrompts:
         if found.dropped or found.computed >= self._shared_tokens(sequence) or not self.follows(sequence):
             return found
         self._publish(group)
-        keys = list(takewhile(self._pool.holds, group.pages.keys))
-        shared = CachedPages(keys, min(group.pages.computed, len(keys) * self._runner.page_tokens))
-        return max(found, shared, key=lambda pages: pages.computed)
+        return max(found, prefix.still_cached(sequence.kv, group.pages), key=lambda pages: pages.computed)
 
     def attach(self, sequence: Sequence, found: CachedPages) -> None:
-        """Starts the sequence from what `find` gave. It gets its own copy of a sibling's partial page."""
+        """Starts the sequence from what `find` gave. It gets its own copy of a sibling's partial block."""
         table = sequence.kv
         prefix.attach(table, found)
-        full_pages, tail_tokens = divmod(table.computed, table.page_tokens)
-        if tail_tokens and self._pool.key_of(table.pages[full_pages]):
-            copy = self._copy(table.pages[full_pages], tail_tokens)
-            table.truncate(full_pages * table.page_tokens)
-            table.num_cached_pages = min(table.num_cached_pages, full_pages)
-            if copy is not None:
-                table.pages.append(copy)
-                table.computed += tail_tokens
+        full_blocks, tail_tokens = divmod(table.computed, table.page_tokens)
+        tail = full_blocks * table.groups
+        if tail_tokens and self._pool.key_of(table.pages[tail]):
+            table.num_cached_pages = min(table.num_cached_pages, full_blocks)
+            copies = self._copy(table, full_blocks, tail_tokens)
+            for at, copy in enumerate(copies, tail):
+                self._pool.release(table.pages[at])
+                table.pages[at] = copy
+            if not copies:
+                table.truncate(full_blocks * table.page_tokens)
+        prefix.bookmark_windows(table, sequence.tokens, sequence.prompt_tokens)
         logprobs = self._groups[sequence].logprobs
         if logprobs and sequence.logprobs:
             sequence.logprobs.prompt = logprobs
@@ -114,24 +114,30 @@ class SharedPrompts:
 
     def _publish(self, group: _Group) -> None:
         """Caches the prompt from a member that holds all of it, unless it is still cached."""
-        if group.pages.keys and all(key in self._pool for key in group.pages.keys):
+        if group.pages.keys and all(key in self._pool for key in group.pages.keys if key):
             return
-        source = next((member for member in group.members if _holds_prompt(member)), None)
+        source = next((member for member in group.members if self._holds_prompt(member)), None)
         if source is None:
             return
         table = source.kv
-        full_pages, tail_tokens = divmod(self._shared_tokens(source), table.page_tokens)
-        keys = [self._pool.key_of(page) or self._cache_privately(group, page) for page in table.pages[:full_pages]]
-        tail = self._copy(table.pages[full_pages], tail_tokens) if tail_tokens else None
-        if tail is not None:
-            keys.append(self._cache_privately(group, tail))
-            self._pool.release(tail)
-        group.pages = CachedPages(keys, min(self._shared_tokens(source), len(keys) * table.page_tokens))
+        full_blocks, tail_tokens = divmod(self._shared_tokens(source), table.page_tokens)
+
+        def key_at(at: int) -> PageKey:
+            page = table.pages[at]
+            return self._pool.key_of(page) or self._cache_privately(group, page, at % table.groups)
+
+        group.pages = prefix.pages_up_to(table, full_blocks * table.page_tokens, key_at)
+        copies = self._copy(table, full_blocks, tail_tokens) if tail_tokens else []
+        if copies:
+            keys = [self._cache_privately(group, copy, layer_group) for layer_group, copy in enumerate(copies)]
+            group.pages = CachedPages([*group.pages.keys, *keys], self._shared_tokens(source))
+        for copy in copies:
+            self._pool.release(copy)
         if source.logprobs:
             group.logprobs = source.logprobs.prompt
 
-    def _cache_privately(self, group: _Group, page: int) -> PageKey:
-        key = PageKey(PageKind.TARGET, secrets.token_bytes(16))
+    def _cache_privately(self, group: _Group, page: int, layer_group: int) -> PageKey:
+        key = PageKey(PageKind.TARGET, secrets.token_bytes(16), layer_group)
         self._pool.cache_page(page, key)
         group.private_keys.append(key)
         return key
@@ -140,14 +146,15 @@ class SharedPrompts:
         for key in group.private_keys:
             self._pool.discard(key)
 
-    def _copy(self, page: int, tokens: int) -> int | None:
-        """Returns a new page with the first `tokens` of this one, or None if there is no room."""
-        if not self._pool.make_room(1):
-            return None
-        copy = self._pool.take()
-        self._runner.copy_page(page, copy, tokens)
-        return copy
+    def _copy(self, table: PageTable, block: int, tokens: int) -> list[int]:
+        """Returns new pages with the first `tokens` of the table's block, or none if there is no room."""
+        if not self._pool.make_room(table.groups):
+            return []
+        copies = [self._pool.take() for _ in range(table.groups)]
+        self._runner.copy_block(table.pages[block * table.groups : (block + 1) * table.groups], copies, tokens)
+        return copies
 
-
-def _holds_prompt(sequence: Sequence) -> bool:
-    return sequence.kv.computed >= sequence.prompt_tokens and not sequence.kv.dropped
+    def _holds_prompt(self, sequence: Sequence) -> bool:
+        table = sequence.kv
+        has_computed = table.computed >= sequence.prompt_tokens and not table.dropped
+        return has_computed and table.holds_context(self._shared_tokens(sequence))
