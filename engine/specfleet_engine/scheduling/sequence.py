@@ -162,6 +162,7 @@ class Sequence:
             cached_tokens=self.cached_tokens,
             logprobs=logprobs[: len(known) - before],
             in_thought=self.in_thought,
+            stop_string=self.detokenizer.stop_string,
         )
         return self._as_first(chunk) if before == self.prompt_tokens < len(known) else chunk
 
