@@ -50,7 +50,7 @@ def as_json(value):
 @given(corrupted_json(*RESOURCES) | damaged(*EXAMPLES))
 def test_any_manifest(data):
     try:
-        assert all(spec.target.model for _, spec in read_manifest(data))
+        assert all(found.spec.target.model for found in read_manifest(data))
     except PlanError as error:
         assert str(error)
 

@@ -9,21 +9,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from specfleet_api.resource import RuntimeName, Spec
+from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import StartupError
 from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.commands import extras
-from specfleet_cli.commands.failures import plain_errors
+from specfleet_cli.commands.failures import fail, plain_errors
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.hardware import NAMES, HardwareFlags
 
 if TYPE_CHECKING:
+    from specfleet_cli.plan.manifest import Resource
     from specfleet_cli.plan.planner import Plan, PlanOptions
+    from specfleet_cli.plan.vllm.planner import VllmPlan
 
 EXIT_DOES_NOT_FIT = 3
 """The exit status when a resource is predicted not to fit."""
 _ENGINE_MODULES = ("torch", "transformers", "safetensors", "huggingface_hub")
 """The modules of the `engine` extra that a plan imports."""
+_BUNDLED = "a resource on the bundled engine, since speed and cost are not predicted under vLLM"
 
 
 def _finite(value: float | None) -> float | None:
@@ -81,13 +84,16 @@ def command(
     """Predict whether a resource fits, and its speed and cost, from the models' configs alone."""
     with plain_errors(PlanError):
         found = _resources(file, name)
-        specs = [spec for _, spec in found]
+        specs = [resource.spec for resource in found]
+        has_speeds = any(spec.runtime is RuntimeName.SPECFLEET for spec in specs)
         pool_devices = [spec.pool.device or spec.device for spec in specs if spec.pool and spec.pool.replicas]
         for flag, value, applies, need in (
             ("--gpu", gpu, any(spec.device == "cuda" for spec in specs), "a resource with device cuda"),
             ("--link", link, any(spec.target.tensor_parallel > 1 for spec in specs), "tensorParallel above 1"),
             ("--draft-gpu", draft_gpu, "cuda" in pool_devices, "a draft pool with device cuda"),
             ("--draft-price", draft_price, pool_devices and price is not None, "a draft pool and --price"),
+            ("--load", load, has_speeds, _BUNDLED),
+            ("--price", price, has_speeds, _BUNDLED),
             ("--target-config", target_config, len(specs) == 1, "one resource; choose it with --name"),
             ("--draft-config", draft_config, len(specs) == 1 and specs[0].draft, "one resource, with a draft"),
         ):
@@ -95,6 +101,7 @@ def command(
                 raise PlanError(f"{flag} needs {need}")
         extras.require("plan", "engine", _ENGINE_MODULES, PlanError)
         from specfleet_cli.plan.planner import PlanOptions
+        from specfleet_cli.plan.vllm.planner import VllmPlan
 
         hardware = HardwareFlags(
             gpu=gpu, draft_gpu=draft_gpu, memory_bytes=memory, bandwidth_gb_s=bandwidth, tflops=tflops, link_gb_s=link
@@ -109,14 +116,17 @@ def command(
             target_config=target_config,
             draft_config=draft_config,
         )
-        plans = [_plan(resource_name, spec, options) for resource_name, spec in found]
+        plans = [_plan(resource, options) for resource in found]
     _print(plans, as_json)
+    refusals = [f"{plan.name}: {plan.refusal}" for plan in plans if isinstance(plan, VllmPlan) and plan.refusal]
+    if refusals:  # As it is written, such a resource would not start.
+        fail("; ".join(refusals))
     if any(plan.fits is False for plan in plans):
         raise typer.Exit(EXIT_DOES_NOT_FIT)
 
 
-def _resources(file: str, name: str | None) -> list[tuple[str, Spec]]:
-    """Reads the manifest, and returns the name and spec of each resource that `--name` selects."""
+def _resources(file: str, name: str | None) -> list["Resource"]:
+    """Reads the manifest, and returns each resource that `--name` selects."""
     from specfleet_cli.plan.manifest import read_manifest
 
     place = "standard input" if file == "-" else file
@@ -126,39 +136,45 @@ def _resources(file: str, name: str | None) -> list[tuple[str, Spec]]:
         raise PlanError(f"cannot read {place}: {error.strerror}") from error
     except PlanError as error:
         raise PlanError(f"{place}: {error}") from error
-    chosen = [(found_name, spec) for found_name, spec in found if name in (None, found_name)]
+    chosen = [resource for resource in found if name in (None, resource.name)]
     if not chosen:
-        names = ", ".join(found_name for found_name, _ in found)
+        names = ", ".join(resource.name for resource in found)
         raise PlanError(f"{place} has no resource named {name!r}, only {names}")
-    for found_name, spec in chosen:
-        if spec.runtime is not RuntimeName.SPECFLEET:
-            raise PlanError(
-                f"{found_name}: a plan models the bundled engine, and runtime {spec.runtime} uses memory and time"
-                " differently; remove spec.runtime to plan it for the bundled engine"
-                + (", or choose another resource with --name" if len(chosen) > 1 else "")
-            )
     return chosen
 
 
-def _plan(name: str, spec: Spec, options: "PlanOptions") -> "Plan":
-    """Makes one resource's plan. An error gets the resource's name."""
+def _plan(resource: "Resource", options: "PlanOptions") -> "Plan | VllmPlan":
+    """Makes one resource's plan, for vLLM if the bundled engine cannot load it. An error gets the resource's name."""
     from specfleet_cli.plan.planner import make_plan
+    from specfleet_cli.plan.vllm.planner import make_vllm_plan, suggest_vllm
+    from specfleet_engine.checkpoint.unsupported import UnsupportedModel
 
+    make = make_vllm_plan if resource.spec.runtime is RuntimeName.VLLM else make_plan
     try:
-        return make_plan(name, spec, options)
+        return make(resource.name, resource.spec, options)
+    except UnsupportedModel as error:
+        refusal = str(error)
     except (PlanError, StartupError) as error:
-        raise PlanError(f"{name}: {error}") from error
+        raise PlanError(f"{resource.name}: {error}") from error
+    try:
+        return suggest_vllm(resource, options, refusal)
+    except (PlanError, StartupError) as error:
+        raise PlanError(f"{resource.name}: {refusal}, but it cannot be planned for vLLM: {error}") from error
 
 
-def _print(plans: list["Plan"], as_json: bool) -> None:
+def _print(plans: list["Plan | VllmPlan"], as_json: bool) -> None:
     from specfleet_cli.plan import report
+    from specfleet_cli.plan.planner import Plan
+    from specfleet_cli.plan.vllm import report as vllm_report
 
     if as_json:
-        typer.echo(json.dumps({"note": report.CAVEAT, "predictions": list(map(report.as_json, plans))}, indent=2))
+        predictions = [report.as_json(plan) if isinstance(plan, Plan) else vllm_report.as_json(plan) for plan in plans]
+        # A manifest may hold a date, which YAML has and JSON lacks.
+        typer.echo(json.dumps({"note": report.CAVEAT, "predictions": predictions}, indent=2, default=str))
         return
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     console.print(report.CAVEAT, soft_wrap=True)
     for plan in plans:
         console.print()
-        for piece in report.as_text(plan):
+        for piece in report.as_text(plan) if isinstance(plan, Plan) else vllm_report.as_text(plan):
             console.print(piece, soft_wrap=isinstance(piece, str))

@@ -16,10 +16,10 @@ from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.loader.backend_selection import pass_tokens
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
-from specfleet_engine.loader.source import quantise
+from specfleet_engine.loader.source import quantise, read_checkpoint_config
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.head_config import HeadConfig, MedusaConfig
-from specfleet_engine.models.hf_config import gguf_config, read_config
+from specfleet_engine.models.hf_config import gguf_config
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.runtimes.specfleet import engine_settings
 
@@ -82,7 +82,7 @@ def fetch_config(model: str, revision: str | None) -> ModelConfig:
     """Reads a model's config, from disk or from the hub, without downloading its weights."""
     if names_gguf(model) and not find_local(model):
         return with_retries(lambda: _gguf_on_hub(model, revision), model, revision)
-    return read_config(fetch_config_files(model, revision))
+    return read_checkpoint_config(fetch_config_files(model, revision))
 
 
 def _gguf_on_hub(model: str, revision: str | None) -> ModelConfig:

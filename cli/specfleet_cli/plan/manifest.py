@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -26,8 +26,17 @@ class _Loader(yaml.CSafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
-def read_manifest(data: bytes) -> list[tuple[str, Spec]]:
-    """Returns the name and spec of each SpeculativeDeployment. Objects of other kinds are ignored."""
+class Resource(NamedTuple):
+    """A SpeculativeDeployment whose spec has been checked."""
+
+    name: str
+    spec: Spec
+    document: dict[str, Any]
+    """The object as it is written."""
+
+
+def read_manifest(data: bytes) -> list[Resource]:
+    """Returns each SpeculativeDeployment. Objects of other kinds are ignored."""
     data = data.replace(b"\n" + BOM_UTF8, b"\n")  # joined files keep each part's mark, which would join a key
     try:
         nodes = count()
@@ -100,8 +109,8 @@ def _is_speculative_deployment(document: dict[str, Any]) -> bool:
     return bool(alike) or str(document.get("apiVersion")).startswith(f"{GROUP}/")
 
 
-def _resource(document: dict[str, Any]) -> tuple[str, Spec]:
-    """Validates one object, and returns its name and spec. An error starts with the name."""
+def _resource(document: dict[str, Any]) -> Resource:
+    """Validates one object. An error starts with the name."""
     metadata = document.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
     try:
@@ -112,7 +121,7 @@ def _resource(document: dict[str, Any]) -> tuple[str, Spec]:
             raise PlanError(
                 "metadata.name must be at most 63 lower-case letters, digits and '-', and start with a letter"
             )
-        return str(name), checked_spec(document.get("spec"))
+        return Resource(str(name), checked_spec(document.get("spec")), document)
     except PlanError as error:
         raise PlanError(f"{name or KIND}: {error}") from error
 

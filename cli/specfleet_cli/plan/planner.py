@@ -12,9 +12,9 @@ from specfleet_cli.plan.passes import PassCostModel
 from specfleet_cli.plan.speed import DraftCostModel, SpeedPrediction, predict_speed
 from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.loader.head_source import HeadSource, open_head
-from specfleet_engine.loader.source import check_target
+from specfleet_engine.loader.source import check_target, read_checkpoint_config
 from specfleet_engine.models.config import ModelConfig
-from specfleet_engine.models.hf_config import HeadFound, read_config
+from specfleet_engine.models.hf_config import HeadFound
 from specfleet_operator.runtimes.specfleet import engine_settings
 
 _DEFAULT_CONTEXT_TOKENS = 1024
@@ -95,9 +95,7 @@ def make_plan(name: str, spec: Spec, options: PlanOptions) -> Plan:
     target = _read_model_config(spec.target.model, spec.target.revision, options.target_config)
     draft, head = _read_draft(spec, options, target)
     layout = with_head(engine_layout(spec, target, None), head) if head else engine_layout(spec, target, draft)
-    context = options.context or min(_DEFAULT_CONTEXT_TOKENS, layout.max_len)
-    if context > layout.max_len:
-        raise PlanError(f"--context is {context}, but a request may have at most {layout.max_len} tokens")
+    context = usual_context(options, layout.max_len)
     pod_bytes = memory_limit(spec.resources) if hardware.is_gpu else hardware.memory_bytes
     tokens_each = 1 + (spec.speculation.k if spec.draft and spec.speculation.mode == SpeculationMode.FIXED else 0)
     memory = predict_memory(layout, hardware, pod_bytes=pod_bytes, context=context, tokens_each=tokens_each)
@@ -116,6 +114,14 @@ def make_plan(name: str, spec: Spec, options: PlanOptions) -> Plan:
     return plan if plan.fits is False else _with_speeds(plan, options)
 
 
+def usual_context(options: PlanOptions, max_len: int) -> int:
+    """Returns the tokens in a usual sequence."""
+    context = options.context or min(_DEFAULT_CONTEXT_TOKENS, max_len)
+    if context > max_len:
+        raise PlanError(f"--context is {context}, but a request may have at most {max_len} tokens")
+    return context
+
+
 def _draft_worker(spec: Spec, draft: ModelConfig, hardware: Hardware, context: int) -> ComponentPlan:
     layout = worker_layout(spec, draft)
     memory = predict_memory(layout, hardware, pod_bytes=None, context=context, tokens_each=1)
@@ -124,7 +130,7 @@ def _draft_worker(spec: Spec, draft: ModelConfig, hardware: Hardware, context: i
 
 def _read_model_config(model: str, revision: str | None, folder: Path | None) -> ModelConfig:
     """Reads a model's config, from `folder` if the user gave one."""
-    return read_config(fetch(str(folder.absolute()))) if folder else fetch_config(model, revision)
+    return read_checkpoint_config(fetch(str(folder.absolute()))) if folder else fetch_config(model, revision)
 
 
 def _read_draft(spec: Spec, options: PlanOptions, target: ModelConfig) -> tuple[ModelConfig | None, HeadSource | None]:

@@ -8,11 +8,15 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from specfleet_api.resource import Spec
 from specfleet_api.util.quantity import format_bytes
-from specfleet_cli.plan.planner import ComponentPlan, Plan
+from specfleet_cli.plan.hardware import Hardware
+from specfleet_cli.plan.memory import MemoryPrediction
+from specfleet_cli.plan.planner import ComponentPlan, Plan, SequenceCapacity
 from specfleet_cli.plan.speed import SpeedPrediction
 
 CAVEAT = "These are predictions from the models' configs, not measurements. None has been checked on a GPU."
+VERDICTS = {True: "predicted to fit", False: "predicted NOT to fit", None: "no memory limit to compare with"}
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -25,6 +29,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     ]
     return {
         "name": plan.name,
+        "runtime": plan.spec.runtime,
         "fits": plan.fits,
         "warnings": plan.warnings,
         "assumed": {"acceptance": plan.acceptance, "context": plan.context, "replica_price": plan.replica_price},
@@ -39,18 +44,20 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 def as_text(plan: Plan) -> Iterator[RenderableType]:
     """Yields the plan's paragraphs and tables, for the terminal."""
-    spec = plan.spec
-    verdict = {True: "predicted to fit", False: "predicted NOT to fit", None: "no memory limit to compare with"}
-    yield f"{plan.name}: {verdict[plan.fits]}"
-    yield f"Target: {spec.target.model}\nDraft: {spec.draft.model if spec.draft else 'none'}"
+    yield f"{plan.name}: {VERDICTS[plan.fits]}"
+    yield models_line(plan.spec)
     yield from (f"Warning: {warning}" for warning in plan.warnings)
-    yield from _memory_section(plan.engine, "the engine")
+    yield from _component_section(plan.engine, "the engine")
     if plan.worker:
-        yield from _memory_section(plan.worker, "a draft worker")
+        yield from _component_section(plan.worker, "a draft worker")
     if plan.speeds:
-        yield from _capacity_section(plan)
+        yield from capacity_section(plan.capacities, plan.spec.batching.max_sequences)
         yield from _speedup_section(plan)
         yield from _throughput_section(plan)
+
+
+def models_line(spec: Spec) -> str:
+    return f"Target: {spec.target.model}\nDraft: {spec.draft.model if spec.draft else 'none'}"
 
 
 def _component_json(component: ComponentPlan) -> dict[str, Any]:
@@ -64,11 +71,14 @@ def _table(*headers: str) -> Table:
     return table
 
 
-def _memory_section(component: ComponentPlan, role: str) -> Iterator[RenderableType]:
-    memory = component.memory
-    hardware = component.hardware
+def _component_section(component: ComponentPlan, role: str) -> Iterator[RenderableType]:
     settings = component.layout.settings
-    count = settings.tensor_parallel if hardware.is_gpu else settings.nodes
+    count = settings.tensor_parallel if component.hardware.is_gpu else settings.nodes
+    return memory_section(component.memory, component.hardware, role, count)
+
+
+def memory_section(memory: MemoryPrediction, hardware: Hardware, role: str, count: int) -> Iterator[RenderableType]:
+    """Yields the table of one device, of the `count` that a replica has."""
     unit = hardware.name if hardware.is_gpu else "CPU pod"
     where = f"the first {unit} of {count}" if count > 1 else f"one {unit}"
     yield f"\nPredicted memory of {role}, on {where}"
@@ -92,10 +102,10 @@ def _memory_section(component: ComponentPlan, role: str) -> Iterator[RenderableT
         yield f"It does not fit: {memory.problem}."
 
 
-def _capacity_section(plan: Plan) -> Iterator[RenderableType]:
-    yield f"\nPredicted sequences at once in a replica (maxSequences is {plan.spec.batching.max_sequences})"
-    table = _table("Tokens each", "Plain", *([] if plan.capacities[0].speculating is None else ["Speculating"]))
-    for capacity in plan.capacities:
+def capacity_section(capacities: list[SequenceCapacity], max_sequences: int) -> Iterator[RenderableType]:
+    yield f"\nPredicted sequences at once in a replica (maxSequences is {max_sequences})"
+    table = _table("Tokens each", "Plain", *([] if capacities[0].speculating is None else ["Speculating"]))
+    for capacity in capacities:
         table.add_row(
             *(str(count) for count in (capacity.tokens, capacity.plain, capacity.speculating) if count is not None)
         )

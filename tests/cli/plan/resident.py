@@ -44,7 +44,7 @@ def predicted_and_resident(spec, folder):
 
 
 if __name__ == "__main__":
-    for name, spec in read_manifest(Path(sys.argv[1]).read_bytes()):
+    for name, spec, _ in read_manifest(Path(sys.argv[1]).read_bytes()):
         with tempfile.TemporaryDirectory() as scratch:
             memory, resident = predicted_and_resident(spec, Path(scratch))
         print(f"{name}: predicted {memory.total_bytes >> 20} MiB, resident {resident >> 20} MiB", flush=True)

@@ -37,12 +37,11 @@ def test_every_resource_is_planned_unless_one_is_named(run):
     assert (both.exit_code, one.exit_code) == (3, 0)
 
 
-def test_a_resource_on_vllm_is_refused_and_the_others_can_be_chosen(run):
+def test_each_resource_is_planned_for_its_own_runtime(run):
     text = yaml.safe_dump_all([resource(llama(), "bundled"), resource(llama(runtime="vLLM"), "stock")])
-    refused = run(text, "--gpu=H100")
-    assert (refused.exit_code, refused.stdout) == (1, "")
-    assert "stock: a plan models the bundled engine, and runtime vLLM" in refused.stderr
-    assert run(text, "--gpu=H100", "--name=bundled").exit_code == 0
+    predictions = json.loads(run(text, "--gpu=H100", "--json").stdout)["predictions"]
+    assert [(each["runtime"], bool(each["loads"])) for each in predictions] == [("Specfleet", True), ("vLLM", False)]
+    assert set(predictions[0]) < set(predictions[1])
 
 
 def test_the_gpu_comes_from_a_flag_or_else_the_node_selector(plan):

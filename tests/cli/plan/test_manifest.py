@@ -36,13 +36,13 @@ SERVICE = "apiVersion: v1\nkind: Service\nmetadata: {name: other}\n"
     ],
 )
 def test_a_resource_is_read_however_it_was_saved(data):
-    ((name, spec),) = read_manifest(data)
+    ((name, spec, _),) = read_manifest(data)
     assert (name, spec.target.model, spec.kv_cache.size, spec.draft) == ("chat", "org/model", "2Gi", None)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_read(path):
-    assert [name for name, _ in read_manifest(path.read_bytes())]
+    assert [found.name for found in read_manifest(path.read_bytes())]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ class Fp8:
     def __init__(self, settings: dict[str, Any]) -> None:
         for key in ("expert_dtype", "store_dtype"):
             base.one_of(settings, key, ("fp8",), "fp8")
-        base.one_of(settings, "fmt", ("e4m3",), "e4m3")
+        base.one_of(settings, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         has_blocks = settings.get("weight_block_size") is not None
         self._block = base.block_size(settings, "weight_block_size") if has_blocks else BLOCK
         self._storage = Storage("fp8-e4m3", 8, self._block[1] if has_blocks else None)
