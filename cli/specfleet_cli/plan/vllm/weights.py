@@ -53,7 +53,7 @@ def weight_size(checkpoint: Checkpoint, value_bytes: int, to_fp8: bool) -> Weigh
     except CannotSize as error:
         stored = None if checkpoint.quantization else _stored_size(checkpoint)
         if not stored:
-            raise CannotSize(f"{error}, and neither its safetensors files nor their {INDEX} can be seen") from error
+            raise CannotSize(f"{error}, and neither its files nor a total_size in {INDEX} are at hand") from error
     stored_bytes = 4 if checkpoint.stored_dtype == "float32" else 2
     return WeightSize(stored.size_bytes * (1 if to_fp8 else value_bytes) // stored_bytes, stored.source)
 
