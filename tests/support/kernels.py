@@ -14,7 +14,7 @@ from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice, pack_sampling
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
-from specfleet_engine.models.llama import Llama
+from specfleet_engine.models.registry import FAMILIES
 from tests.support.tiny_models import VOCAB
 from tests.support.trees import Tree
 
@@ -62,13 +62,18 @@ class MetaProcessGroup:
 class Rig:
     """A model over shuffled pages that start out full of NaN."""
 
-    def __init__(self, model, backend, dtype=torch.float32, int8=False, page_tokens=32, kind=KvDtype.AUTO):
+    def __init__(
+        self, model, backend, dtype=torch.float32, int8=False, page_tokens=32, kind=KvDtype.AUTO, lora_slots=0
+    ):
         folder = fetch(model)
         self.kernels = kernels_for(backend)
         config = read_config(folder)
         memory = self.kernels.allocate(32 * page_tokens * config.token_bytes(dtype, kind)).view(32, -1).fill_(255)
         self.cache = config.cache(memory, dtype, page_tokens, 512, kind)
-        self._logits = self.kernels.compile(Llama(config, Weights(folder, dtype), self.kernels, int8), self.cache, 512)
+        self.model = FAMILIES[config.family].model_class(config, Weights(folder, dtype), self.kernels, int8)
+        if lora_slots:
+            self.model.enable_lora(lora_slots, max_rank=24)
+        self._logits = self.kernels.compile(self.model, self.cache, 512)
         self.vocabulary = config.vocabulary
         pages = random.Random(0).sample(range(32), 32)
         self.pages = pages[:16]

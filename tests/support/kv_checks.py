@@ -30,7 +30,7 @@ class AttentionModel:
         self.formats = [HeadFormat(KvDtype.AUTO if n in full else kind, torch.float32, dim) for n in range(LAYERS)]
         page_bytes = 2 * kv_heads * page_tokens * sum(head._replace(dtype=dtype).size_bytes for head in self.formats)
         memory = kernels.allocate(pages * page_bytes).view(pages, -1).fill_(255)
-        rope = torch.tensor([1.0, 0.0], device=device)[:, None].repeat(POSITIONS, 1, dim // 2)  # it rotates nothing
+        rope = torch.tensor([1.0, 0.0], device=device)[:, None].repeat(POSITIONS, 1, 1, dim // 2)  # it rotates nothing
         self.cache = KvCache(
             memory,
             rope,

@@ -18,6 +18,15 @@ QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok":
 QWEN3_MOE |= {"head_dim": 32, "norm_topk_prob": True}
 MISTRAL = {"model_type": "mistral", "sliding_window": 21}
 QWEN2 = {"model_type": "qwen2"}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
+GEMMA3 = {"model_type": "gemma3_text", "head_dim": 32, "query_pre_attn_scalar": 20, "num_hidden_layers": 3}
+GEMMA3 |= {"sliding_window": 21, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA3 |= {"pad_token_id": None}
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+GPT_OSS |= {"head_dim": 32, "sliding_window": 21, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}}
+PHI3 = {"model_type": "phi3", "pad_token_id": None}
+SMOLLM3 = {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None}
+OLMO2 = {"model_type": "olmo2", "pad_token_id": None}
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,7 @@ def save_model(folder, seed=0, noise=0.0, shard_size="1GB", **overrides):
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config | overrides))
         for weight in model.parameters():
-            if weight.dim() == 1:  # Norms and biases start out uniform, which would hide a fault in reading them.
+            if weight.dim() == 1 or not weight.any():  # Norms and biases start out uniform, which would hide a fault.
                 weight.add_(0.2 * torch.randn_like(weight))
         for weight in model.parameters():
             weight.add_(noise * torch.randn_like(weight))

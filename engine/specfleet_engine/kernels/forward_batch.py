@@ -63,7 +63,7 @@ class SequenceSlice(NamedTuple):
     """The slots below this are the context, where attention is causal. Later slots hold the nodes of a draft tree."""
     masks: list[int]
     """One for each tree node in the slice. The node attends to the context, and to slot `context_len + i` if bit i is
-    set."""
+    set. A mask may name later slots of the slice if all its nodes have that mask, which is non-causal attention."""
     sampling_metadata: list[SamplingMetadata]
     """One for each of the slice's last tokens. Only these tokens get logits."""
     observed_tokens: int = 0

@@ -1,5 +1,6 @@
 """The protocols that a back end implements. A model is written once, against `Ops`, and runs on every back end."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,12 +39,22 @@ def gpu_scored_rows(max_sequences: int) -> int:
     return max(512, 3 * max_sequences)
 
 
+class LayerAttention(NamedTuple):
+    """What differs between the attention of one model's layers."""
+
+    window: int | None = None
+    """The sliding window: how many positions a token attends to, its own included. With a window, each context
+    token's slot must equal its position."""
+    rope_table: int = 0
+    """An index into the second dimension of `KvCache.rope`."""
+
+
 @dataclass(frozen=True, eq=False)
 class KvCache:
     """One model's view of the KV pool. Each back end chooses the layout inside a page."""
 
     memory: torch.Tensor  # [pages, page_bytes] of uint8
-    rope: torch.Tensor  # [positions, 2, head_dim / 2] of float32: cosines, sines
+    rope: torch.Tensor  # [positions, tables, 2, rotary_dim / 2] of float32: cosines, sines
     dtype: torch.dtype
     page_tokens: int
     layers: int
@@ -55,14 +66,27 @@ class KvCache:
     """The layers that stay in `dtype`, whatever `kv_dtype` is."""
     return_attention_scores: bool = False
     """Whether a `SequenceSlice` may have `observed_tokens`."""
-    window: int | None = None
-    """The sliding window: how many positions a token attends to, its own included. With a window, each context
-    token's slot must equal its position."""
+    attention: tuple[LayerAttention, ...] = ()
+    """One for each layer. If it is empty, all have the defaults."""
 
     def __post_init__(self) -> None:
-        assert not (self.window and self.return_attention_scores), (
+        assert not (any(layer.window for layer in self.attention) and self.return_attention_scores), (
             "attention scores serve eviction, which moves tokens to other slots"
         )
+
+    def attention_of(self, layer: int) -> LayerAttention:
+        return self.attention[layer] if self.attention else LayerAttention()
+
+    @cached_property
+    def window(self) -> int | None:
+        """How far back any layer looks, or None if one attends to the whole context."""
+        windows = [layer.window or 0 for layer in self.attention]
+        return max(windows) if windows and all(windows) else None
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's first dimensions RoPE turns."""
+        return 2 * self.rope.shape[-1]
 
     @property
     def page_shape(self) -> tuple[int, int, int, int, int]:
@@ -85,6 +109,37 @@ class KvCache:
         return [0, *accumulate(2 * self.kv_heads * head.size_bytes for head in self.formats)]
 
 
+class Activation(NamedTuple):
+    """A gated MLP's activation: `g * sigmoid(slope * g + cubic * g**3) * (u + up_offset)`.
+
+    Here g = min(gate, limit), and u is the up projection clamped to the limit on both sides. The defaults give SiLU.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+"""GELU's tanh approximation, since (1 + tanh(z)) / 2 = sigmoid(2z)."""
+
+
+class Lora(NamedTuple):
+    """Every adapter's low-rank update to one matrix, in the model's dtype. Slot 0 stands for no adapter.
+
+    A fused matrix has up to three parts, such as queries, keys and values, and each part has an update of its own. Past
+    a slot's rank, `a` and `b` hold zeros. The contents may change between passes.
+    """
+
+    a: torch.Tensor  # [slots, parts, max_rank, inputs], from slot 1
+    b: torch.Tensor  # [slots, max_rank, outputs]
+    ranks: torch.Tensor  # [slots, parts] of int64
+    widths: tuple[int, ...]
+    """The outputs of each part."""
+
+
 class Mixture(NamedTuple):
     """The experts of one mixture-of-experts layer. The matrices come from `Kernels.stack`."""
 
@@ -95,6 +150,10 @@ class Mixture(NamedTuple):
     """How many experts each token is routed to."""
     normalised: bool
     """Whether the chosen experts' weights are rescaled to sum to 1."""
+    activation: Activation = SILU
+    router_bias: torch.Tensor | None = None  # [experts] of float32
+    gate_up_bias: torch.Tensor | None = None  # [experts, 2 * intermediate] of float32: the gate's, then the rest
+    down_bias: torch.Tensor | None = None  # [experts, hidden] of float32
 
 
 class ProcessGroup(Protocol):
@@ -119,21 +178,40 @@ class Ops(Protocol[Rows]):
     def norm(self, x: Rows, weight: torch.Tensor, epsilon: float) -> Rows:
         """RMSNorm, with a float32 weight."""
 
-    def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None) -> Rows:
-        """`x @ matrix.T`, plus the residual `add_to`, which may be overwritten."""
+    def linear(self, x: Rows, matrix: Matrix, add_to: Rows | None = None, lora: Lora | None = None) -> Rows:
+        """`x @ matrix.T`, plus each row's adapter's update, plus the residual `add_to`, which may be overwritten."""
 
-    def swiglu(self, x: Rows, matrix: Matrix) -> Rows:
-        """`silu(gate(x)) * up(x)`, for a matrix that was packed as gated."""
+    def swiglu(self, x: Rows, matrix: Matrix, activation: Activation = SILU, lora: Lora | None = None) -> Rows:
+        """`activation(gate(x), up(x))`, for a matrix that was packed as gated."""
 
-    def attend(self, qkv: Rows, layer: int, bias: torch.Tensor | None = None) -> Rows:
+    def attend(
+        self, qkv: Rows, layer: int, bias: torch.Tensor | None = None, sinks: torch.Tensor | None = None
+    ) -> Rows:
         """Applies RoPE, writes keys and values to their slots, and attends under the batch's masks.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten. A float32 `bias` is added to it
-        first.
+        first. `sinks` is [heads] of float32: the score of one more key, whose value is zero.
         """
 
+    def add_bias(self, residual: Rows, bias: torch.Tensor) -> Rows:
+        """Adds a float32 bias to a residual, which may be overwritten."""
+
+    def add_normed(self, x: Rows, weight: torch.Tensor, epsilon: float, add_to: Rows) -> Rows:
+        """`add_to + norm(x)`, for a product or an all-reduce. `x` and `add_to` may be overwritten."""
+
+    def norm_qk(
+        self, qkv: Rows, weight: torch.Tensor, epsilon: float, process_group: ProcessGroup | None = None
+    ) -> Rows:
+        """One RMSNorm over all query heads and one over all key heads, those of the other ranks included.
+
+        `weight` is [(heads + kv_heads) * head_dim] of float32.
+        """
+
+    def store_kv(self, qkv: Rows, layer: int, bias: torch.Tensor | None = None) -> None:
+        """Writes keys and values as `attend` does, and attends to nothing."""
+
     def select_logit_rows(self, x: Rows) -> Rows:
-        """Keeps only the rows that get logits."""
+        """Keeps only the rows that get logits. From here on, a `Lora` applies to such rows alone."""
 
     def norm_heads(self, qkv: Rows, weights: torch.Tensor, epsilon: float) -> Rows:
         """RMSNorm on each query and key head, with float32 weights of [heads + kv_heads, head_dim]."""
@@ -144,7 +222,7 @@ class Ops(Protocol[Rows]):
         An expert's weights are read once for all the rows that chose it.
         """
 
-    def all_reduce(self, x: Rows, process_group: ProcessGroup, add_to: Rows) -> Rows:
+    def all_reduce(self, x: Rows, process_group: ProcessGroup, add_to: Rows | None = None) -> Rows:
         """The sum of every rank's `x`, plus the residual `add_to`."""
 
     def all_gather(self, x: Rows, process_group: ProcessGroup) -> Rows:

@@ -147,8 +147,8 @@ def _cuda_obstacle(device: torch.device, configs: list[ModelConfig]) -> str | No
     except Exception as error:  # Triton builds its driver module on first use, which can fail in many ways.
         return f"Triton needs a C compiler, Python's headers and a writable cache folder ({error!s:.200})"
     for config in configs:
-        if config.head_dim not in (16, 32, 64, 128, 256):
-            return f"the head size is {config.head_dim}, and must be a power of two from 16 to 256"
+        if config.head_dim % 16 or config.head_dim > 256:
+            return f"the head size is {config.head_dim}, and must be a multiple of 16 up to 256"
         if config.heads > 64 * config.kv_heads:
             return f"{config.heads // config.kv_heads} query heads share a KV head, and at most 64 may"
     return None

@@ -1,18 +1,36 @@
 """A model's shape, and the sizes that follow from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from specfleet_api.settings import KvDtype, StartupError
 from specfleet_engine.checkpoint.quantization.storage import AT_LOAD, Storage
-from specfleet_engine.kernels.interface import KvCache
+from specfleet_engine.kernels.interface import SILU, Activation, KvCache, LayerAttention
 from specfleet_engine.kernels.kv_formats import HeadFormat
+from specfleet_engine.models.rope import Rope, rope_tables
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 """What checkpoints call the gate, up and down matrices of a dense MLP."""
 _SHARD_MULTIPLE = 32
 """A shard's width is padded with zeros to a multiple of this, which suits every back end."""
+
+
+class AttentionSpec(NamedTuple):
+    """How one layer attends, and so which keys its cache must keep."""
+
+    window: int | None
+    """The sliding window: how many positions a token attends to, its own included."""
+    rope: Rope
+
+
+class LongRope(NamedTuple):
+    """The RoPE that a model with LongRoPE takes for a context beyond the length that it was first trained at."""
+
+    rope: Rope
+    max_positions: int
 
 
 @dataclass(frozen=True)
@@ -59,7 +77,7 @@ class ModelConfig:
     """Whether the LM head is the embedding table."""
     dtype: torch.dtype
     frequencies: tuple[float, ...]
-    """RoPE's inverse frequencies: for each pair of dimensions, the angle by which one position turns it."""
+    """RoPE's inverse frequencies in the first layer. See `attention`."""
     end_tokens: tuple[int, ...]
     """The EOS token ids in config.json and generation_config.json."""
     family: str = field(default="llama", repr=False)
@@ -68,14 +86,23 @@ class ModelConfig:
     ranks: int = field(default=1, repr=False)
     """The tensor-parallel size. Above 1, the heads and the intermediate widths are those of one rank's shard."""
     window: int | None = field(default=None, repr=False)
-    """The sliding window: how many positions a token attends to in every layer, its own included."""
+    """The sliding window of the layers that have one. See `attention`."""
+    layer_attention: tuple[AttentionSpec, ...] = field(default=(), repr=False)
+    """Each layer's attention. It is empty if `window` and `frequencies` say all of it, for every layer."""
+    long_rope: LongRope | None = field(default=None, repr=False)
+    activation: Activation = field(default=SILU, repr=False)
+    query_scale: float = field(default=1.0, repr=False)
+    """What multiplies the attention scores, besides 1 / sqrt(head_dim). It needs `qk_norm`."""
+    output_bias: bool = field(default=False, repr=False)
+    """Whether `o_proj` has a bias."""
     storage: Storage | None = field(default=None, repr=False)
     """How the layers' matrices are quantised, if they are. Where a checkpoint mixes kinds, that of most weights."""
     shares: tuple[tuple[Storage | None, float], ...] = field(default=(), repr=False)
     """In a checkpoint that comes quantised, the fraction of the layers' weights that is of each kind."""
     head_storage: Storage | None = field(default=None, repr=False)
     """How the LM head is quantised in the checkpoint, if it is."""
-    # `Family` explains these three, which are copied from it.
+    # `Family` explains these, which are copied from it.
+    fused_projections: bool = field(default=False, repr=False)
     qkv_bias: bool = field(default=False, repr=False)
     qk_norm: bool = field(default=False, repr=False)
     eviction_cuts_to_window: bool = field(default=False, repr=False)
@@ -90,7 +117,10 @@ class ModelConfig:
         """What the fingerprint takes from the configuration."""
         # Turning eviction on must not change the fingerprint, even where it shortens the model.
         config = self.within_window() if self.eviction_cuts_to_window else self
-        extras = [extra for extra in (config.experts, config.window, config.storage) if extra]
+        extras: list[object] = [config.experts, config.window, config.storage, config.layer_attention]
+        if config.activation != SILU or config.query_scale != 1:
+            extras += [config.activation, config.query_scale]
+        extras = [extra for extra in extras if extra]
         return (config, *extras) if extras else config
 
     @property
@@ -103,9 +133,35 @@ class ModelConfig:
         """Every kind of quantised matrix in the model."""
         return [kind for kind in (self.storage, self.head_storage, *dict(self.shares)) if kind]
 
+    @property
+    def attention(self) -> tuple[AttentionSpec, ...]:
+        """Each layer's attention."""
+        return self.layer_attention or (AttentionSpec(self.window, Rope(self.frequencies)),) * self.layers
+
+    def with_attention(self, specs: Sequence[AttentionSpec]) -> "ModelConfig":
+        """Returns the same model with this attention in each layer."""
+        window = next((spec.window for spec in specs if spec.window), None)
+        frequencies = specs[0].rope.frequencies
+        is_uniform = set(specs) == {AttentionSpec(window, Rope(frequencies))}
+        return replace(self, window=window, frequencies=frequencies, layer_attention=() if is_uniform else tuple(specs))
+
+    def extended_to(self, max_len: int | None) -> "ModelConfig":
+        """Returns the model as it runs with this maximum length, which chooses between LongRoPE's two sets of factors.
+
+        All sequences then use one set, so that no token's KV depends on how long its sequence becomes.
+        """
+        if not self.long_rope or (max_len or 0) <= self.max_positions:
+            return self
+        rope, max_positions = self.long_rope
+        extended = replace(self, max_positions=max_positions, long_rope=None)
+        return extended.with_attention([spec._replace(rope=rope) for spec in self.attention])
+
     def within_window(self) -> "ModelConfig":
         """Returns the same model, cut to the length up to which its window does not slide."""
-        return replace(self, max_positions=self.window, window=None) if self.window else self
+        if not self.window:
+            return self
+        cut = replace(self, max_positions=min(self.window, self.max_positions), long_rope=None)
+        return cut.with_attention([spec._replace(window=None) for spec in self.attention])
 
     @property
     def splits(self) -> list[int]:
@@ -182,11 +238,6 @@ class ModelConfig:
         formats = HeadFormat(kv_dtype, dtype, self.head_dim).by_layer(self.layers, full_layers)
         return 2 * self.kv_heads * sum(head.size_bytes for head in formats)
 
-    def rope(self, positions: int) -> torch.Tensor:
-        """Returns RoPE's cosines and sines, as [positions, 2, head_dim / 2]."""
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(self.frequencies))
-        return torch.stack([angles.cos(), angles.sin()], dim=1)
-
     def cache(
         self,
         memory: torch.Tensor,
@@ -198,9 +249,14 @@ class ModelConfig:
         return_attention_scores: bool = False,
     ) -> KvCache:
         """Returns this model's view of the pool's `memory`, [pages, page_bytes], for up to `positions` tokens."""
+        ropes = list(dict.fromkeys(spec.rope for spec in self.attention))
+        attention = tuple(
+            LayerAttention(window if window and window < positions else None, ropes.index(rope))
+            for window, rope in self.attention
+        )
         return KvCache(
             memory=memory,
-            rope=self.rope(positions).to(memory.device),
+            rope=rope_tables(ropes, positions).to(memory.device),
             dtype=dtype,
             page_tokens=page_tokens,
             layers=self.layers,
@@ -210,7 +266,7 @@ class ModelConfig:
             kv_dtype=kv_dtype,
             full_layers=full_layers,
             return_attention_scores=return_attention_scores,
-            window=self.window if self.window and self.window < positions else None,
+            attention=attention,
         )
 
 

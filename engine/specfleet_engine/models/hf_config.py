@@ -9,24 +9,25 @@ from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.gguf_file import GgufFile
 from specfleet_engine.checkpoint.gguf_model import GgufModel
 from specfleet_engine.checkpoint.hub import is_gguf, read_json
 from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
+from specfleet_engine.checkpoint.multimodal import text_field
 from specfleet_engine.checkpoint.quantization.base import HEAD
 from specfleet_engine.checkpoint.quantization.registry import find_format
 from specfleet_engine.checkpoint.quantization.storage import Storage
-from specfleet_engine.checkpoint.tied_head import has_own_head
-from specfleet_engine.models.config import MLP_NAMES, ModelConfig
+from specfleet_engine.checkpoint.tied_head import has_own_head, is_tied
+from specfleet_engine.checkpoint.unsupported import UnsupportedModel
+from specfleet_engine.models.config import AttentionSpec, LongRope, ModelConfig
 from specfleet_engine.models.families.base import Family
 from specfleet_engine.models.families.llama import LLAMA
 from specfleet_engine.models.model_kind import check_generates_text, head_kind
+from specfleet_engine.models.projections import Projection, Projections
 from specfleet_engine.models.registry import FAMILIES
-
-_ROPE_TYPES = ("default", "linear", "llama3")
+from specfleet_engine.models.rope import default_max_positions, read_rope
 
 
 class HeadFound(StartupError):
@@ -57,8 +58,8 @@ def read_config(folder: Path) -> ModelConfig:
     kind = head_kind(data, path)
     if kind:
         raise HeadFound(folder, kind)
-    family = _find_family(data, path)
     check_generates_text(data, path)
+    family = _find_family(data, path)
     eos_token_ids = _read_eos_token_ids(path)
     if generation_path.exists():
         eos_token_ids |= _read_eos_token_ids(generation_path)
@@ -90,17 +91,18 @@ def _find_family(data: dict[str, Any], path: Path) -> Family:
     """Returns the family of a config.json, and refuses a variant of it that the forward pass does not implement."""
     model_type = data.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise StartupError(f"{path} has model_type = {model_type!r:.80}; only {', '.join(FAMILIES)} are supported")
+        refusal = UnsupportedModel if isinstance(model_type, str) else StartupError
+        raise refusal(f"{path} has model_type = {model_type!r:.80}; only {', '.join(FAMILIES)} are supported")
     family = FAMILIES[model_type]
     for name, allowed in family.required_fields.items():
-        value = data.get(name, allowed)
-        if value != allowed:
-            raise StartupError(f"{path} has {name} = {value!r:.80}; only {allowed!r} is supported")
+        value = text_field(data, name)
+        if value not in (allowed, None):
+            raise UnsupportedModel(f"{path} has {name} = {value!r:.80}; only {allowed!r} is supported")
     return family
 
 
 def _read_eos_token_ids(path: Path) -> set[int]:
-    given = read_json(path).get("eos_token_id")
+    given = text_field(read_json(path), "eos_token_id")
     if given is None:
         return set()
     try:
@@ -113,6 +115,8 @@ def _read_eos_token_ids(path: Path) -> set[int]:
 def _convert_or_explain(family: Family, data: dict[str, Any], eos_token_ids: set[int], path: Path | str) -> ModelConfig:
     try:
         return _convert(family, data, eos_token_ids)
+    except UnsupportedModel as error:
+        raise UnsupportedModel(f"{path} cannot be loaded: {error.cause}") from error
     except Exception as error:  # transformers raises several kinds of error for a bad field.
         cause = " ".join(str(error).split())
         raise StartupError(f"{path} is not a usable {family.model_type.capitalize()} configuration: {cause}") from error
@@ -120,23 +124,16 @@ def _convert_or_explain(family: Family, data: dict[str, Any], eos_token_ids: set
 
 def _convert(family: Family, data: dict[str, Any], eos_token_ids: set[int]) -> ModelConfig:
     """Builds the configuration by way of transformers, so that a missing field has the default that it has there."""
-    hf_config: Any = CONFIG_MAPPING[family.model_type].from_dict(data)
-    rope_type = hf_config.rope_parameters["rope_type"]
-    if rope_type not in _ROPE_TYPES:
-        raise ValueError(f"rope_type {rope_type!r} is not one of {', '.join(_ROPE_TYPES)}")
+    whole_config: Any = CONFIG_MAPPING[family.model_type].from_dict(data)
+    hf_config = whole_config.text_config if "text_config" in whole_config.sub_configs else whole_config
     if hf_config.num_attention_heads % hf_config.num_key_value_heads:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
     hf_config.head_dim = head_dim  # The RoPE functions read it from there.
-    if rope_type == "default":
-        frequencies = 1 / hf_config.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    else:
-        frequencies = ROPE_INIT_FUNCTIONS[rope_type](hf_config)[0]
-    if not frequencies.isfinite().all():
-        raise ValueError(f"RoPE's frequencies are not finite with {hf_config.rope_parameters!r:.200}")
     if not 0 <= hf_config.rms_norm_eps < math.inf:
         raise ValueError(f"rms_norm_eps cannot be {hf_config.rms_norm_eps}")
-    return ModelConfig(
+    dtype = whole_config.dtype or hf_config.dtype
+    config = ModelConfig(
         vocabulary=hf_config.vocab_size,
         hidden=hf_config.hidden_size,
         intermediate=hf_config.intermediate_size,
@@ -145,47 +142,52 @@ def _convert(family: Family, data: dict[str, Any], eos_token_ids: set[int]) -> M
         kv_heads=hf_config.num_key_value_heads,
         head_dim=head_dim,
         epsilon=hf_config.rms_norm_eps,
-        max_positions=hf_config.max_position_embeddings,
-        tied=hf_config.tie_word_embeddings,
-        dtype=hf_config.dtype if hf_config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
-        frequencies=tuple(frequencies.tolist()),
+        max_positions=default_max_positions(hf_config),
+        tied=is_tied(data),
+        dtype=dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        frequencies=(),
         end_tokens=tuple(sorted(eos_token_ids)),
         family=family.model_type,
         experts=family.read_experts(hf_config) if family.read_experts else None,
-        window=family.read_window(hf_config) if family.read_window else None,
+        fused_projections=family.fused_projections,
         qkv_bias=family.qkv_bias,
         qk_norm=family.qk_norm,
         eviction_cuts_to_window=family.eviction_cuts_to_window,
     )
+    config = config.with_attention(
+        list(map(AttentionSpec, family.read_windows(hf_config), family.read_ropes(hf_config)))
+    )
+    longest = hf_config.max_position_embeddings
+    if longest > config.max_positions:
+        config = replace(config, long_rope=LongRope(read_rope(hf_config, length=longest), longest))
+    return family.read_rest(config, hf_config) if family.read_rest else config
 
 
 def _with_storage(config: ModelConfig, storage_of: Callable[[str], Storage | None]) -> ModelConfig:
     """Adds how the checkpoint is quantised. `storage_of` answers for one module, by its name."""
     rows = Counter[Storage | None]()
-    for module, width in _layer_matrices(config):
-        rows[storage_of(module)] += width
+    for projection in _layer_projections(config):
+        rows[storage_of(projection.module)] += projection.width
     head_storage = None if config.tied else storage_of(HEAD)
     commonest = next((storage for storage, _ in rows.most_common() if storage), head_storage)
     if not commonest:
         return config
     if config.experts and any(storage and storage.ordered for storage in rows):
-        raise StartupError("weights in activation order (desc_act) are not supported in a model with experts")
+        raise UnsupportedModel("weights in activation order (desc_act) are not supported in a model with experts")
     shares = tuple((storage, count / rows.total()) for storage, count in rows.items())
     return replace(config, storage=commonest, shares=shares, head_storage=head_storage)
 
 
-def _layer_matrices(config: ModelConfig) -> Iterator[tuple[str, int]]:
-    """Yields the layers' linear modules except routers, each with its matrix's side that is not the hidden size."""
+def _layer_projections(config: ModelConfig) -> Iterator[Projection]:
+    """Yields the layers' matrices, except routers."""
+    projections = Projections(config)
     experts = config.experts
     for index in range(config.layers):
         layer = f"model.layers.{index}"
-        for projection in "qkvo":
-            heads = config.kv_heads if projection in "kv" else config.heads
-            yield f"{layer}.self_attn.{projection}_proj", heads * config.head_dim
+        yield from projections.qkv(f"{layer}.self_attn")
+        yield projections.attention_output(f"{layer}.self_attn")
+        mlps = [projections.dense_mlp(f"{layer}.mlp")]
         if experts and index in experts.layers:
-            for expert in range(experts.count):
-                for name in experts.matrix_names:
-                    yield f"{layer}.{experts.module_name}.experts.{expert}.{name}", experts.intermediate
-        else:
-            for name in MLP_NAMES:
-                yield f"{layer}.mlp.{name}", config.intermediate
+            mlps = [projections.expert(f"{layer}.{experts.module_name}", expert) for expert in range(experts.count)]
+        for gate_up, down in mlps:
+            yield from (*gate_up, down)

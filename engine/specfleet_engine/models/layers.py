@@ -4,40 +4,54 @@ from typing import NamedTuple
 
 import torch
 
-from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.quantization.storage import AT_LOAD
+from specfleet_engine.checkpoint.unsupported import UnsupportedModel
 from specfleet_engine.checkpoint.weights import Weights
-from specfleet_engine.kernels.interface import Kernels, Matrix
-from specfleet_engine.kernels.quantised import Quantised, Weight, stacked
-from specfleet_engine.models.config import MLP_NAMES, Experts, ModelConfig
+from specfleet_engine.kernels.interface import Kernels, Matrix, Mixture
+from specfleet_engine.kernels.quantised import Quantised, Weight, stacked, take_rows, take_shard
+from specfleet_engine.models.config import Experts, ModelConfig
+from specfleet_engine.models.lora import LayerLora
+from specfleet_engine.models.projections import Projection, Projections
+
+
+class Norms(NamedTuple):
+    """The weights of the RMS norms around attention, or around an MLP. Each is [hidden]."""
+
+    before: torch.Tensor | None
+    after: torch.Tensor | None = None
+    """Applies to the output, before it is added to the residual."""
+
+
+class DenseMlp(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+
+
+class RoutedMlp(NamedTuple):
+    """A mixture of experts."""
+
+    router: Matrix
+    mixture: Mixture
 
 
 class Layer(NamedTuple):
     """One rank's weights of a decoder layer."""
 
-    attention_norm: torch.Tensor
+    attention_norms: Norms
     qkv: Matrix
     output: Matrix
-    mlp_norm: torch.Tensor
-    gate_up: Matrix
-    down: Matrix
+    mlp_norms: Norms
+    mlp: DenseMlp | RoutedMlp
     head_norms: torch.Tensor | None = None  # [heads + kv_heads, head_dim]
-    router: Matrix | None = None
-    """With a router, `gate_up` and `down` are stacks with one matrix for each expert."""
+    qk_norm: torch.Tensor | None = None  # [(heads + kv_heads) * head_dim]: norms over all heads at once
     qkv_bias: torch.Tensor | None = None  # [(heads + 2 * kv_heads) * head_dim]
-
-
-class _Projection(NamedTuple):
-    """Which outputs of a query, key or value projection one rank holds."""
-
-    module: str
-    full_size: int
-    shard_size: int
-    shard_index: int
+    output_bias: torch.Tensor | None = None  # [hidden]
+    sinks: torch.Tensor | None = None  # [heads]
+    lora: LayerLora = LayerLora()
 
 
 class LayerLoader:
-    """Reads one rank's shard of the weights, under the names that published checkpoints give them.
+    """Reads one rank's shard of the weights, under Llama's names. A family whose layers differ overrides a method.
 
     `Weights` hashes tensors into the fingerprint as they are read, so the order of the reads must not change.
     """
@@ -45,6 +59,7 @@ class LayerLoader:
     def __init__(
         self, config: ModelConfig, weights: Weights, kernels: Kernels, *, int8: bool, rank: int = 0, ranks: int = 1
     ) -> None:
+        self.projections = Projections(config, rank, ranks)
         self._full = config
         self._shard = config.shard(ranks)
         self._weights = weights
@@ -52,118 +67,108 @@ class LayerLoader:
         self._int8 = int8
         self._rank = rank
 
+    def layer(self, index: int) -> Layer:
+        config = self._full
+        name = f"model.layers.{index}"
+        attention = f"{name}.self_attn"
+        return Layer(
+            attention_norms=self.attention_norms(name),
+            qkv=self.qkv(attention),
+            output=self.attention_output(attention),
+            mlp_norms=self.mlp_norms(name),
+            mlp=self._mlp(name, index),
+            head_norms=self.head_norms(attention) if config.qk_norm else None,
+            qkv_bias=self.qkv_bias(attention) if config.qkv_bias else None,
+            output_bias=self.floats(f"{attention}.o_proj.bias", config.hidden) if config.output_bias else None,
+        )
+
+    def attention_norms(self, layer: str) -> Norms:
+        return Norms(self.norm(f"{layer}.input_layernorm", self._full.hidden))
+
+    def mlp_norms(self, layer: str) -> Norms:
+        return Norms(self.norm(f"{layer}.post_attention_layernorm", self._full.hidden))
+
     def norm(self, module: str, size: int) -> torch.Tensor:
-        return self._weights.read(f"{module}.weight", size).to(self._kernels.device, torch.float32)
+        return self.floats(f"{module}.weight", size)
 
-    def matrix(
-        self, module: str, full_size: int, shard_size: int, *, axis: int = 0, shard_index: int | None = None
-    ) -> Weight:
-        """Reads one shard of a matrix whose other side is the hidden size.
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        """Reads a small tensor, which every back end takes in float32."""
+        return self._weights.read(name, *shape).to(self._kernels.device, torch.float32)
 
-        Axis 0 splits the outputs (column parallel), and axis 1 the inputs (row parallel). By default the shard's
-        index is the rank.
-        """
-        shape = (self._full.hidden, full_size) if axis else (full_size, self._full.hidden)
-        start = shard_size * (self._rank if shard_index is None else shard_index)
+    def qkv(self, attention: str) -> Matrix:
+        """Reads the query, key and value projections of an attention module as one fused matrix."""
+        return self.pack(stacked([self.read(part) for part in self.projections.qkv(attention)]))
+
+    def attention_output(self, attention: str) -> Matrix:
+        return self.pack(self.read(self.projections.attention_output(attention)))
+
+    def head_norms(self, attention: str) -> torch.Tensor:
+        """Reads the norm of each query and key head, as [heads + kv_heads, head_dim]."""
+        query_norm = self.norm(f"{attention}.q_norm", self._full.head_dim) * self._full.query_scale
+        key_norm = self.norm(f"{attention}.k_norm", self._full.head_dim)
+        return torch.stack([query_norm] * self._shard.heads + [key_norm] * self._shard.kv_heads)
+
+    def qkv_bias(self, attention: str) -> torch.Tensor:
+        parts = self.projections.qkv(attention)
+        return torch.cat([self.shard_of(f"{part.module}.bias", part) for part in parts])
+
+    def shard_of(self, name: str, projection: Projection) -> torch.Tensor:
+        """Reads this rank's part of a vector that has a value for each output of a projection."""
+        return self.floats(name, projection.width).narrow(0, projection.shard_start, projection.shard_width)
+
+    def dense_mlp(self, module: str) -> DenseMlp:
+        return self._read_mlp(*self.projections.dense_mlp(module))
+
+    def routed_mlp(self, module: str, experts: Experts) -> RoutedMlp:
+        router_weight = self._weights.read(f"{module}.gate.weight", experts.count, self._full.hidden)
+        router = self._kernels.pack(router_weight, int8=False)
+        mlps = [self._read_mlp(*self.projections.expert(module, expert)) for expert in range(experts.count)]
+        return RoutedMlp(router, self.mixture(mlps, experts))
+
+    def mixture(self, mlps: list[DenseMlp], experts: Experts) -> Mixture:
+        return Mixture(
+            gate_up=self._kernels.stack([mlp.gate_up for mlp in mlps]),
+            down=self._kernels.stack([mlp.down for mlp in mlps]),
+            experts=experts.count,
+            chosen=experts.chosen,
+            normalised=experts.normalised,
+            activation=self._full.activation,
+        )
+
+    def matrix(self, module: str, full_size: int, shard_size: int, *, axis: int = 0) -> Weight:
+        """Reads this rank's shard of a matrix whose other side is the hidden size. See `Projection`."""
+        return self.read(self.projections.split(module, full_size, shard_size, axis))
+
+    def read(self, projection: Projection) -> Weight:
+        module, _, size, start, axis, fused = projection
+        shape = projection.module_shape(self._full.hidden)
         is_split = self._shard.ranks > 1
         quantised = self._weights.read_quantised(module, *shape) if self._full.comes_quantised else None
-        if quantised:
-            return quantised.part(axis, start, shard_size) if is_split else quantised
-        if is_split:
-            return self._weights.read_part(f"{module}.weight", shape, axis=axis, start=start, size=shard_size)
-        return self._weights.read(f"{module}.weight", *shape)
+        if is_split and not quantised and not fused:
+            return self._weights.read_part(f"{module}.weight", shape, axis=axis, start=start, size=size)
+        weight = quantised or self._weights.read(f"{module}.weight", *shape)
+        if fused:
+            weight = take_rows(weight, projection.outputs_in_module)
+        return take_shard(weight, axis, start, size) if is_split else weight
 
     def pack(self, weight: Weight, gated: bool = False) -> Matrix:
         """Converts a layer's matrix to the back end's layout, after quantising it if the settings ask for that."""
         if isinstance(weight, Quantised):
             if weight.order is not None and self._full.experts:
-                raise StartupError("weights in activation order (desc_act) are not supported in a model with experts")
+                raise UnsupportedModel(
+                    "weights in activation order (desc_act) are not supported in a model with experts"
+                )
         elif self._full.storage and not self._full.comes_quantised:
             _, quantise = AT_LOAD[self._full.storage.method]
             weight = quantise(weight.to(self._kernels.device))
         return self._kernels.pack(weight, int8=self._int8, gated=gated)
 
-    def layer(self, index: int) -> Layer:
-        config = self._full
-        name = f"model.layers.{index}"
-        attention_norm = self.norm(f"{name}.input_layernorm", config.hidden)
-        qkv = self.qkv(f"{name}.self_attn")
-        output = self.attention_output(f"{name}.self_attn")
-        mlp_norm = self.norm(f"{name}.post_attention_layernorm", config.hidden)
-        if config.experts and index in config.experts.layers:
-            router, gate_up, down = self._mixture(f"{name}.{config.experts.module_name}", config.experts)
-        else:
-            router = None
-            gate_up, down = self.dense_mlp(f"{name}.mlp")
-        return Layer(
-            attention_norm=attention_norm,
-            qkv=qkv,
-            output=output,
-            mlp_norm=mlp_norm,
-            gate_up=gate_up,
-            down=down,
-            head_norms=self._head_norms(f"{name}.self_attn") if config.qk_norm else None,
-            router=router,
-            qkv_bias=self._qkv_bias(f"{name}.self_attn") if config.qkv_bias else None,
-        )
+    def _mlp(self, layer: str, index: int) -> DenseMlp | RoutedMlp:
+        experts = self._full.experts
+        if experts and index in experts.layers:
+            return self.routed_mlp(f"{layer}.{experts.module_name}", experts)
+        return self.dense_mlp(f"{layer}.mlp")
 
-    def qkv(self, attention: str) -> Matrix:
-        """Reads the query, key and value projections of an attention module as one fused matrix."""
-        parts = [
-            self.matrix(module, full_size, shard_size, shard_index=shard_index)
-            for module, full_size, shard_size, shard_index in self._projections(attention)
-        ]
-        return self.pack(stacked(parts))
-
-    def attention_output(self, attention: str) -> Matrix:
-        queries = self._projections(attention)[0]
-        return self.pack(self.matrix(f"{attention}.o_proj", queries.full_size, queries.shard_size, axis=1))
-
-    def dense_mlp(self, module: str) -> tuple[Matrix, Matrix]:
-        """Reads the fused gate and up matrix, and the down matrix."""
-        return self._mlp(module, MLP_NAMES, self._full.intermediate, self._shard.intermediate)
-
-    def _projections(self, attention: str) -> list[_Projection]:
-        full = self._full
-        shard = self._shard
-        kv_size = full.kv_heads * full.head_dim
-        kv_shard_size = shard.kv_heads * full.head_dim
-        # With more ranks than KV heads, neighbouring ranks hold the same one.
-        kv_index = self._rank * full.kv_heads // (shard.ranks * shard.kv_heads)
-        return [
-            _Projection(f"{attention}.q_proj", full.heads * full.head_dim, shard.heads * full.head_dim, self._rank),
-            _Projection(f"{attention}.k_proj", kv_size, kv_shard_size, kv_index),
-            _Projection(f"{attention}.v_proj", kv_size, kv_shard_size, kv_index),
-        ]
-
-    def _head_norms(self, attention: str) -> torch.Tensor:
-        query_norm = self.norm(f"{attention}.q_norm", self._full.head_dim)
-        key_norm = self.norm(f"{attention}.k_norm", self._full.head_dim)
-        return torch.stack([query_norm] * self._shard.heads + [key_norm] * self._shard.kv_heads)
-
-    def _qkv_bias(self, attention: str) -> torch.Tensor:
-        biases = [
-            self._weights.read(f"{module}.bias", full_size).narrow(0, shard_size * shard_index, shard_size)
-            for module, full_size, shard_size, shard_index in self._projections(attention)
-        ]
-        return torch.cat(biases).to(self._kernels.device, torch.float32)
-
-    def _mixture(self, module: str, experts: Experts) -> tuple[Matrix, Matrix, Matrix]:
-        """Reads the router, the stack of gate and up matrices, and the stack of down matrices."""
-        assert self._shard.experts
-        shard_size = self._shard.experts.intermediate
-        router_weight = self._weights.read(f"{module}.gate.weight", experts.count, self._full.hidden)
-        router = self._kernels.pack(router_weight, int8=False)
-        mlps = [
-            self._mlp(f"{module}.experts.{expert}", experts.matrix_names, experts.intermediate, shard_size)
-            for expert in range(experts.count)
-        ]
-        gate_ups = self._kernels.stack([gate_up for gate_up, _ in mlps])
-        downs = self._kernels.stack([down for _, down in mlps])
-        return router, gate_ups, downs
-
-    def _mlp(self, module: str, names: tuple[str, str, str], full_size: int, shard_size: int) -> tuple[Matrix, Matrix]:
-        gate, up, down = names
-        gate_up = stacked([self.matrix(f"{module}.{name}", full_size, shard_size) for name in (gate, up)])
-        packed_gate_up = self.pack(gate_up, gated=True)
-        return packed_gate_up, self.pack(self.matrix(f"{module}.{down}", full_size, shard_size, axis=1))
+    def _read_mlp(self, gate_up: list[Projection], down: Projection) -> DenseMlp:
+        packed_gate_up = self.pack(stacked([self.read(part) for part in gate_up]), gated=True)
+        return DenseMlp(packed_gate_up, self.pack(self.read(down)))

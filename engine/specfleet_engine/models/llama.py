@@ -1,16 +1,21 @@
 """The forward pass of Llama, which the related families share.
 
-A layer may have biases on its QKV projection, a norm over each query and key head, and experts in place of its MLP.
-A sliding window needs nothing here, because the KV cache applies it.
+What a family adds to a layer, such as biases, further norms, sinks or experts, is in its `Layer`. Windows and RoPE need
+nothing here, because the KV cache applies them.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
+
+import torch
 
 from specfleet_api.util.heap import trim_heap
 from specfleet_engine.checkpoint.weights import Weights
-from specfleet_engine.kernels.interface import Kernels, Mixture, Ops, ProcessGroup, Rows
+from specfleet_engine.kernels.interface import Kernels, Ops, ProcessGroup, Rows
 from specfleet_engine.models.config import ModelConfig
-from specfleet_engine.models.layers import Layer, LayerLoader
+from specfleet_engine.models.layers import Layer, LayerLoader, Norms, RoutedMlp
+from specfleet_engine.models.lora import LoraSlots
 
 
 class Tap(Protocol):
@@ -30,6 +35,8 @@ class Llama:
     `int8` applies to the matrices that `config.storage` leaves unquantised.
     """
 
+    loader_class = LayerLoader
+
     def __init__(
         self,
         config: ModelConfig,
@@ -44,7 +51,7 @@ class Llama:
         self.config = config.shard(ranks)
         self.matrix_bytes = self.config.matrix_bytes(weights.dtype, int8)
         self.weight_bytes = self.config.weight_bytes(weights.dtype, int8)
-        loader = LayerLoader(config, weights, kernels, int8=int8, rank=rank, ranks=ranks)
+        loader = self.loader_class(config, weights, kernels, int8=int8, rank=rank, ranks=ranks)
         self.table = weights.read("model.embed_tokens.weight", config.vocabulary, config.hidden).to(kernels.device)
         """The embedding table, [vocabulary, hidden]. Every rank holds all of it."""
         if config.tied and not process_group:
@@ -56,39 +63,64 @@ class Llama:
         self.layers = [loader.layer(index) for index in range(config.layers)]
         trim_heap()
         self.tap: Tap | None = None
+        self.lora: LoraSlots | None = None
+        self._full_config = config
+        self._projections = loader.projections
+
+    def enable_lora(self, slots: int, max_rank: int) -> None:
+        """Sets `lora`, with room for so many adapters. It must come before the model is compiled."""
+        self.lora = LoraSlots(
+            self._full_config, self._projections, self.table.dtype, self.table.device, slots=slots, max_rank=max_rank
+        )
+        self.layers = [layer._replace(lora=lora) for layer, lora in zip(self.layers, self.lora.layers, strict=True)]
 
     def __call__(self, ops: Ops[Rows]) -> Rows:
-        epsilon = self.config.epsilon
-        process_group = self._process_group
         x = ops.embed(self.table)  # [tokens, hidden]
         for index, layer in enumerate(self.layers):
             # [tokens, (heads + 2 * kv_heads) * head_dim]
-            qkv = ops.linear(ops.norm(x, layer.attention_norm, epsilon), layer.qkv)
+            qkv = ops.linear(self._norm(ops, x, layer.attention_norms.before), layer.qkv, lora=layer.lora.qkv)
             if self.tap:
                 self.tap.layer_input(ops, index, x)
-            if layer.head_norms is not None:
-                qkv = ops.norm_heads(qkv, layer.head_norms, epsilon)
-            attended = ops.attend(qkv, index, layer.qkv_bias)  # [tokens, heads * head_dim]
+            attended = self._attend(ops, qkv, layer, index)  # [tokens, heads * head_dim]
             if layer is self.layers[-1]:
                 # Tokens that get no logits were needed only for their keys and values, which are stored by now.
                 x = ops.select_logit_rows(x)
                 attended = ops.select_logit_rows(attended)
-            if process_group:
-                x = ops.all_reduce(ops.linear(attended, layer.output), process_group, add_to=x)
-                x = ops.all_reduce(self._mlp(ops, x, layer, add_to=None), process_group, add_to=x)
-            else:
-                x = ops.linear(attended, layer.output, add_to=x)
-                x = self._mlp(ops, x, layer, add_to=x)
-        x = ops.norm(x, self.final_norm, epsilon)
+            if layer.output_bias is not None:
+                x = ops.add_bias(x, layer.output_bias)
+            attention_output = partial(ops.linear, attended, layer.output, lora=layer.lora.output)
+            x = self._add_block(ops, x, attention_output, layer.attention_norms)
+            mlp = partial(self._mlp, ops, self._norm(ops, x, layer.mlp_norms.before), layer)
+            x = self._add_block(ops, x, mlp, layer.mlp_norms)
+        x = self._norm(ops, x, self.final_norm)
         if self.tap:
             self.tap.output(ops, x)
-        logits = ops.linear(x, self.head)
-        return ops.all_gather(logits, process_group) if process_group else logits  # [logit_rows, vocabulary]
+        logits = ops.linear(x, self.head)  # [logit_rows, this rank's vocabulary]
+        return ops.all_gather(logits, self._process_group) if self._process_group else logits
+
+    def _norm(self, ops: Ops[Rows], x: Rows, weight: torch.Tensor | None) -> Rows:
+        return x if weight is None else ops.norm(x, weight, self.config.epsilon)
+
+    def _attend(self, ops: Ops[Rows], qkv: Rows, layer: Layer, index: int) -> Rows:
+        if layer.head_norms is not None:
+            qkv = ops.norm_heads(qkv, layer.head_norms, self.config.epsilon)
+        if layer.qk_norm is not None:
+            qkv = ops.norm_qk(qkv, layer.qk_norm, self.config.epsilon, self._process_group)
+        return ops.attend(qkv, index, layer.qkv_bias, layer.sinks)
 
     def _mlp(self, ops: Ops[Rows], x: Rows, layer: Layer, add_to: Rows | None) -> Rows:
-        experts = self.config.experts
-        x = ops.norm(x, layer.mlp_norm, self.config.epsilon)
-        if layer.router is None or experts is None:
-            return ops.linear(ops.swiglu(x, layer.gate_up), layer.down, add_to=add_to)
-        mixture = Mixture(layer.gate_up, layer.down, experts.count, experts.chosen, experts.normalised)
-        return ops.fused_moe(x, ops.linear(x, layer.router), mixture, add_to=add_to)
+        mlp = layer.mlp
+        if isinstance(mlp, RoutedMlp):
+            return ops.fused_moe(x, ops.linear(x, mlp.router), mlp.mixture, add_to=add_to)
+        inner = ops.swiglu(x, mlp.gate_up, self.config.activation, lora=layer.lora.gate_up)
+        return ops.linear(inner, mlp.down, add_to=add_to, lora=layer.lora.down)
+
+    def _add_block(self, ops: Ops[Rows], residual: Rows, block: Callable[[Rows | None], Rows], norms: Norms) -> Rows:
+        """Adds the output of attention or of an MLP to the residual. `block` takes rows to add its output to, if any.
+
+        The last operation does the addition, since the back ends fuse the two.
+        """
+        process_group = self._process_group
+        add_to = residual if norms.after is None else None
+        x = ops.all_reduce(block(None), process_group, add_to) if process_group else block(add_to)
+        return x if norms.after is None else ops.add_normed(x, norms.after, self.config.epsilon, add_to=residual)

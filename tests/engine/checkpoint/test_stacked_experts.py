@@ -11,7 +11,7 @@ from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.forward_batch import ForwardBatch
 from specfleet_engine.kernels.quantised import take_rows, take_shard
 from tests.support.checkpoints import save
-from tests.support.kernels import Rig
+from tests.support.kernels import BACKENDS, Rig
 from tests.support.mxfp4 import MXFP4, random_mxfp4
 
 NAME = "model.layers.0.mlp.experts.gate_up_proj"
@@ -48,7 +48,7 @@ def test_an_expert_its_interleaved_halves_and_its_shards_are_exact(tmp_path, qua
             assert torch.equal(values(take_shard(weight, axis, start, size)), padded.narrow(axis, start, size))
 
 
-@pytest.mark.parametrize("backend", ["reference"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_every_back_end_holds_mxfp4_in_4_bits_and_loses_nothing(tiny, tmp_path, backend):
     blocks, scales = random_mxfp4(**SHAPE)
     scales[0, :2] = torch.tensor([[140, 116, 127], [90, 100, 80]])  # A row's scales may be 2 ** 24 apart.

@@ -12,7 +12,20 @@ from specfleet_engine.models.hf_config import read_config
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, fixed, oracle_greedy, oracle_logits, solo
 from tests.support.kernels import BACKENDS, LLAMA3, Rig, error, some_tokens
-from tests.support.tiny_models import MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
+from tests.support.tiny_models import (
+    GEMMA3,
+    GPT_OSS,
+    MISTRAL,
+    MIXTRAL,
+    OLMO2,
+    PHI3,
+    QWEN2,
+    QWEN3_MOE,
+    SMOLLM3,
+    YARN,
+    save_model,
+    window,
+)
 
 FAMILIES = {
     "llama 3": {"rope_parameters": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -22,6 +35,14 @@ FAMILIES = {
     "qwen2": QWEN2 | {"tie_word_embeddings": True},
     "qwen2 with a window": QWEN2 | window(7) | {"num_key_value_heads": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "qwen3 with yarn, half sliding": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN} | window(21, 1),
+    "llama with biases": {"attention_bias": True},
+    "gemma 3": GEMMA3,
+    "gpt-oss": GPT_OSS,
+    "phi-3": PHI3 | {"hidden_size": 192, "sliding_window": 21},
+    "phi-4-mini": PHI3 | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True},
+    "smollm3": SMOLLM3,
+    "olmo 2": OLMO2,
 }
 
 
@@ -84,12 +105,14 @@ def test_a_window_is_read_as_transformers_reads_it(tmp_path, fields, expected):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (QWEN2 | window(100, full_layers=1), "in every layer or in none"),
-        (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "in every layer or in none"),
+        (MISTRAL | {"layer_types": ["full_attention", "chunked_attention"]}, "'chunked_attention'.*runtime: vLLM"),
+        (GEMMA3 | {"final_logit_softcapping": 30.0}, "final_logit_softcapping.*runtime: vLLM"),
+        (GPT_OSS | {"swiglu_limit": 0.0}, "swiglu_limit of 0.0$"),
+        ({"model_type": "llama", "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'.*runtime: vLLM"),
         (MISTRAL | {"sliding_window": -1}, "window must be at least 1"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ({"model_type": ["llama"]}, r"model_type = \['llama'\]"),
-        ({"model_type": "gemma2"}, "only llama, mistral, mixtral, qwen2, qwen3, qwen3_moe are supported"),
+        ({"model_type": "gemma2"}, "only gemma3, .*, smollm3 are supported. `runtime: vLLM` may serve it"),
     ],
 )
 def test_what_cannot_be_served_is_refused(tmp_path, fields, message):

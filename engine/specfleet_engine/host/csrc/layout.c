@@ -56,7 +56,9 @@ static Item whole_tile(const Batch *batch, const Shape *shape, int64_t slice, in
     int64_t context_len = batch->context_lens[slice], first_key = shape->window ? context_len : 0;
     for (int64_t row = first_row; shape->window && row < first_row + rows; row++)
         first_key = MIN(first_key, MAX(0, batch->positions[row] + 1 - shape->window));
-    return (Item){first_row, rows, batch->tables[slice], first_key, slot + rows, MIN(slot + 1, context_len), -1};
+    int64_t last_mask = batch->masks[first_row + rows - 1]; /* it may name later slots */
+    int64_t end_key = MAX(slot + rows, last_mask ? context_len + 64 - __builtin_clzll(last_mask) : 0);
+    return (Item){first_row, rows, batch->tables[slice], first_key, end_key, MIN(slot + 1, context_len), -1};
 }
 
 /* Fills `metadata`, all but the targets of attention scores, and returns its length, or 0 for a faulty batch.

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from specfleet_engine.kernels.cpu import library
+from specfleet_engine.kernels.cpu.layer_cache import layer_caches
 from specfleet_engine.kernels.cpu.library import FORMATS, Op, OpKind
 from specfleet_engine.kernels.cpu.memory import allocate
 from specfleet_engine.kernels.cpu.packing import Packed, Packer
-from specfleet_engine.kernels.cpu.program import CpuProgram, address, layer_caches
+from specfleet_engine.kernels.cpu.program import CpuProgram, address
 from specfleet_engine.kernels.forward_batch import Choices
 from specfleet_engine.kernels.interface import Forward, KvCache
 from specfleet_engine.kernels.quantised import Weight

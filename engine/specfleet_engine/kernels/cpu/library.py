@@ -67,9 +67,13 @@ class OpKind(IntEnum):
     ROUTE = 12
     STAGE_EXPERT = 13
     ADD_BIAS = 14
+    ADD_NORMED = 15
+    NORM_QK = 16
+    LORA = 17
 
 
-def _typed(kind: type, names: str) -> list[tuple[str, type]]:
+def typed(kind: type, names: str) -> list[tuple[str, type]]:
+    """Returns a structure's fields of one type."""
     return [(name, kind) for name in names.split()]
 
 
@@ -77,51 +81,54 @@ class CBatch(ctypes.Structure):
     """The C form of a `ForwardBatch`."""
 
     _fields_ = (
-        *_typed(c_int64, "row_count scored_count tile_count"),
-        *_typed(c_void_p, "rows scored pages tiles score_targets"),
+        *typed(c_int64, "row_count scored_count tile_count"),
+        *typed(c_void_p, "rows scored pages tiles score_targets adapters"),
     )
 
 
-class LayerCache(ctypes.Structure):
-    """One layer's part of a `KvCache`."""
+class CActivation(ctypes.Structure):
+    """The C form of an `Activation`."""
 
-    _fields_ = (
-        *_typed(c_void_p, "memory rope"),
-        *_typed(c_int64, "page_bytes page_tokens heads kv_heads head_dim head_bytes format window"),
-    )
+    _fields_ = typed(c_double, "slope cubic limit up_offset")
+
+
+class CLora(ctypes.Structure):
+    """The C form of a `Lora`."""
+
+    _fields_ = (*typed(c_void_p, "a b ranks"), *typed(c_int64, "parts max_rank"), ("starts", c_int64 * 4))
 
 
 class SampleOutput(ctypes.Structure):
     """Where the sampler writes the best `width` tokens of each row."""
 
-    _fields_ = _typed(c_int64, "vocabulary width") + _typed(c_void_p, "tokens probabilities")
+    _fields_ = typed(c_int64, "vocabulary width") + typed(c_void_p, "tokens probabilities")
 
 
 class ExpertRows(ctypes.Structure):
     """The rows that were routed to one expert."""
 
-    _fields_ = _typed(c_int64, "count") + _typed(c_void_p, "rows")
+    _fields_ = typed(c_int64, "count") + typed(c_void_p, "rows")
 
 
 class Groups(ctypes.Structure):
     """Everything but the codes of a matrix that is quantised in groups."""
 
-    _fields_ = _typed(c_void_p, "scales factors table") + _typed(c_int64, "group has_zeros")
+    _fields_ = typed(c_void_p, "scales factors table") + typed(c_int64, "group has_zeros")
 
 
 class Compressed(ctypes.Structure):
     """Everything but the panels of a matrix of compressed bfloat16."""
 
-    _fields_ = _typed(c_void_p, "high_bytes starts outliers")
+    _fields_ = typed(c_void_p, "high_bytes starts outliers")
 
 
 class Op(ctypes.Structure):
     """One recorded operation. Its kind decides what each pointer means."""
 
     _fields_ = (
-        _typed(c_int64, "kind format scored x_width y_width")
-        + _typed(c_double, "epsilon")
-        + _typed(c_void_p, "x y weight extra expert_rows")
+        typed(c_int64, "kind format scored x_width y_width")
+        + typed(c_double, "epsilon")
+        + typed(c_void_p, "x y weight extra expert_rows bias update activation")
     )
 
 

@@ -141,8 +141,9 @@ class Packer:
             codes = (low | high << 4).flatten(1)
         if weight.levels is not None:
             code_format = WeightEncoding.T4
-            table = (weight.levels * 127).round().to(torch.int8) ^ -128
-            scales = scales / 127
+            byte_levels, unit = weight.byte_levels()
+            table = byte_levels ^ -128
+            scales = scales / unit
         # [outputs, groups, 1 or 2] becomes [panels, groups, 1 or 2, 2 * lanes].
         group_table = torch.stack([factors] if weight.zeros is None else [factors, weight.zeros.half()], dim=2)
         group_table = self._copy_to_arena(group_table.unflatten(0, (-1, 2 * self._lanes)).movedim(1, -1))

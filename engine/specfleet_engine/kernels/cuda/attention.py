@@ -11,7 +11,7 @@ import triton.language as tl
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
-from specfleet_engine.kernels.cuda.kv_formats import read_heads
+from specfleet_engine.kernels.cuda.kv_formats import padded_range, read_heads
 from specfleet_engine.kernels.cuda.layout import ITEM, MASK, MAX_SPLITS, MERGE, POSITION, ROW, VISIBLE_LEN, Tiling
 from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.interface import KvCache
@@ -32,13 +32,14 @@ def tilings(device_info: DeviceInfo, cache: KvCache) -> list[Tiling]:
     """
     usable: list[Tiling] = []
     group = cache.heads // cache.kv_heads
-    head_bytes = cache.head_dim * cache.dtype.itemsize
+    padded_dim = triton.next_power_of_2(cache.head_dim)
+    head_bytes = padded_dim * cache.dtype.itemsize
     splits = min(max(2, device_info.processors // cache.kv_heads), MAX_SPLITS.value)
     tuned = _EIGHT_BIT_TILINGS if cache.kv_dtype in (KvDtype.FP8, KvDtype.INT8) else _TUNED_TILINGS
     for lanes, (keys, warps, stages) in tuned.items():
         while keys > 16 and (lanes + 2 * keys * (stages // 2 + 1)) * head_bytes > device_info.shared_bytes:
             keys //= 2
-        too_wide = cache.dtype == torch.float32 or lanes * cache.head_dim > _MAX_TILE_VALUES
+        too_wide = cache.dtype == torch.float32 or lanes * padded_dim > _MAX_TILE_VALUES
         if lanes >= group and not (usable and too_wide):
             usable.append(Tiling(lanes, rows=lanes // group, keys=keys, splits=splits, warps=warps, stages=stages))
     return usable
@@ -62,6 +63,7 @@ def attend(
     queries: torch.Tensor,
     tiling: Tiling,
     log_sums: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns one layer's attention output. Like `queries`, it is [rows, heads * head_dim].
 
@@ -82,9 +84,10 @@ def attend(
         partials,
         partial_log_sums,
         log_sums,
+        sinks,
         **pages.arguments(layer),
         SCALE=exponent_scale(cache),
-        WINDOW=cache.window or 0,
+        WINDOW=cache.attention_of(layer).window or 0,
         LANES=tiling.lanes,
         KEYS=tiling.keys,
         HAS_FP8=device_info.capability >= 89,
@@ -101,8 +104,10 @@ def attend(
         partials,
         partial_log_sums,
         log_sums,
+        sinks,
         HEADS=cache.heads,
         DIM=cache.head_dim,
+        PADDED=triton.next_power_of_2(cache.head_dim),
         SPLITS=splits,
         num_warps=1,
     )
@@ -130,6 +135,12 @@ def _apply_window(
 
 
 @triton.jit
+def _sink_weight(sink: tl.tensor, max_score: tl.tensor) -> tl.tensor:
+    """A sink's term in a softmax's denominator. `max_score` is in base 2, and the bound keeps the term finite."""
+    return tl.exp2(tl.minimum(tl.load(sink) * 1.4426950408889634 - max_score, 100.0))
+
+
+@triton.jit
 def _attend(
     metadata: tl.tensor,
     queries: tl.tensor,
@@ -137,6 +148,7 @@ def _attend(
     partials: tl.tensor,
     partial_log_sums: tl.tensor,
     log_sums: tl.tensor,
+    sinks: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     DATA_PAGE: tl.constexpr,
@@ -148,6 +160,7 @@ def _attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     LANES: tl.constexpr,
@@ -163,7 +176,7 @@ def _attend(
     launch_dependents(OVERLAP)
     kv_head = tl.program_id(0)
     lane = tl.arange(0, LANES)
-    dim = tl.arange(0, DIM)
+    dim, in_head = padded_range(DIM, PADDED)
     head = kv_head * GROUP + lane % GROUP
     for index in range(tl.program_id(1), tl.load(metadata).to(tl.int32), tl.num_programs(1)):
         item = metadata + tl.load(metadata + 1) + index * ITEM
@@ -180,18 +193,20 @@ def _attend(
             first_key, mask = _apply_window(
                 tl.load(metadata + row * ROW + POSITION, live, 0).to(tl.int32), visible_len, mask, WINDOW
             )
+            # Where other layers see the whole context, items begin at its start. This layer skips most of that.
+            start = tl.maximum(start, tl.min(tl.where(live, first_key, end), 0))
         wait_for_previous(OVERLAP)
-        q = tl.load(queries + (row * HEADS + head)[:, None] * DIM + dim, live[:, None], 0.0).to(DTYPE)
+        q = tl.load(queries + (row * HEADS + head)[:, None] * DIM + dim, live[:, None] & in_head, 0.0).to(DTYPE)
         max_score = tl.full((LANES,), -1e30, tl.float32)
         total = tl.zeros((LANES,), tl.float32)
-        accumulator = tl.zeros((LANES, DIM), tl.float32)
+        accumulator = tl.zeros((LANES, PADDED), tl.float32)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
             page = tl.load(table + key // PAGE_TOKENS, key < end, 0)
             head_index = kv_head * PAGE_TOKENS + key % PAGE_TOKENS
             head_data = data + page * DATA_PAGE + head_index * WIDTH
             head_scales = scales + page * SCALE_PAGE + head_index * GROUPS
-            k = read_heads(head_data, head_scales, key < end, KIND, DIM, GROUPS, HAS_FP8, DTYPE)
+            k = read_heads(head_data, head_scales, key < end, KIND, DIM, PADDED, GROUPS, HAS_FP8, DTYPE)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [lanes, keys]
             if first + KEYS > first_masked:
                 scores = apply_mask(scores, key, visible_len, mask)
@@ -201,20 +216,30 @@ def _attend(
             weights = tl.exp2(scores * SCALE - new_max[:, None])
             rescale = tl.exp2(max_score - new_max)
             v = read_heads(
-                head_data + VALUES * WIDTH, head_scales + VALUES * GROUPS, key < end, KIND, DIM, GROUPS, HAS_FP8, DTYPE
+                head_data + VALUES * WIDTH,
+                head_scales + VALUES * GROUPS,
+                key < end,
+                KIND,
+                DIM,
+                PADDED,
+                GROUPS,
+                HAS_FP8,
+                DTYPE,
             )
             accumulator = tl.dot(weights.to(DTYPE), v, accumulator * rescale[:, None], input_precision="ieee")
             max_score = new_max
             total = total * rescale + tl.sum(weights, 1)
+        if sinks is not None:  # `_merge` adds the sink of a row that is split
+            total += tl.where(partial < 0, _sink_weight(sinks + head, max_score), 0.0)
         total = tl.maximum(total, 1e-30)  # a row may attend to none of an item's keys
         accumulator /= total[:, None]
         if partial < 0:
-            tl.store(output + (row * HEADS + head)[:, None] * DIM + dim, accumulator, live[:, None])
+            tl.store(output + (row * HEADS + head)[:, None] * DIM + dim, accumulator, live[:, None] & in_head)
             if log_sums is not None:
                 tl.store(log_sums + row * HEADS + head, max_score + tl.log2(total), live)
         else:
             at = (partial + lane // GROUP) * HEADS + head
-            tl.store(partials + at[:, None] * DIM + dim, accumulator, live[:, None])
+            tl.store(partials + at[:, None] * DIM + dim, accumulator, live[:, None] & in_head)
             tl.store(partial_log_sums + at, max_score + tl.log2(total), live)
 
 
@@ -225,8 +250,10 @@ def _merge(
     partials: tl.tensor,
     partial_log_sums: tl.tensor,
     log_sums: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -234,7 +261,7 @@ def _merge(
     launch_dependents(OVERLAP)
     head = tl.program_id(0)
     split = tl.arange(0, SPLITS)
-    dim = tl.arange(0, DIM)
+    dim, in_head = padded_range(DIM, PADDED)
     for index in range(tl.program_id(1), tl.load(metadata + 2).to(tl.int32), tl.num_programs(1)):
         merge = metadata + tl.load(metadata + 3) + index * MERGE
         row = tl.load(merge)
@@ -242,10 +269,13 @@ def _merge(
         at = (tl.load(merge + 1) + split * tl.load(merge + 2)) * HEADS + head
         wait_for_previous(OVERLAP)
         split_log_sums = tl.load(partial_log_sums + at, live, -float("inf"))
-        parts = tl.load(partials + at[:, None] * DIM + dim, live[:, None], 0.0)
+        parts = tl.load(partials + at[:, None] * DIM + dim, live[:, None] & in_head, 0.0)
         max_score = tl.max(split_log_sums, 0)
         weights = tl.exp2(split_log_sums - max_score)
+        total = tl.sum(weights, 0)
+        if sinks is not None:
+            total += _sink_weight(sinks + head, max_score)
         if log_sums is not None:
-            tl.store(log_sums + row * HEADS + head, max_score + tl.log2(tl.sum(weights, 0)))
-        tl.store(output + (row * HEADS + head) * DIM + dim, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0))
+            tl.store(log_sums + row * HEADS + head, max_score + tl.log2(total))
+        tl.store(output + (row * HEADS + head) * DIM + dim, tl.sum(parts * weights[:, None], 0) / total, in_head)
     wait_for_previous(OVERLAP)  # with nothing to merge, the next kernel still must not overtake attention

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from specfleet_engine.kernels.cuda.attention import apply_mask, exponent_scale
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
-from specfleet_engine.kernels.cuda.kv_formats import read_heads
+from specfleet_engine.kernels.cuda.kv_formats import padded_range, read_heads
 from specfleet_engine.kernels.cuda.layout import HEADER, ITEM, MASK, ROW, VISIBLE_LEN, GraphShape
 from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch
@@ -104,6 +104,7 @@ def _accumulate_scores(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED: tl.constexpr,
     SCALE: tl.constexpr,
     MEAN_FACTOR: tl.constexpr,
     LANES: tl.constexpr,
@@ -119,7 +120,7 @@ def _accumulate_scores(
     wait_for_previous(OVERLAP)
     kv_head = tl.program_id(0)
     lane = tl.arange(0, LANES)
-    dim = tl.arange(0, DIM)
+    dim, in_head = padded_range(DIM, PADDED)
     for index in range(tl.program_id(1), tl.load(metadata).to(tl.int32), tl.num_programs(1)):
         item = metadata + tl.load(metadata + 1) + index * ITEM
         row = tl.load(item).to(tl.int32) + lane // GROUP
@@ -133,7 +134,7 @@ def _accumulate_scores(
         end = tl.where(lowest < 1 << 62, tl.load(item + 4).to(tl.int32), start)
         visible_len = tl.load(metadata + row * ROW + VISIBLE_LEN, live, 0).to(tl.int32)
         mask = tl.load(metadata + row * ROW + MASK, live, 0)
-        q = tl.load(queries + at[:, None] * DIM + dim, live[:, None], 0.0).to(DTYPE)
+        q = tl.load(queries + at[:, None] * DIM + dim, live[:, None] & in_head, 0.0).to(DTYPE)
         log_sum = tl.load(log_sums + at, live, 0.0)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
@@ -141,7 +142,7 @@ def _accumulate_scores(
             head_index = kv_head * PAGE_TOKENS + key % PAGE_TOKENS
             head_data = data + page * DATA_PAGE + head_index * WIDTH
             head_scales = scales + page * SCALE_PAGE + head_index * GROUPS
-            k = read_heads(head_data, head_scales, key < end, KIND, DIM, GROUPS, HAS_FP8, DTYPE)
+            k = read_heads(head_data, head_scales, key < end, KIND, DIM, PADDED, GROUPS, HAS_FP8, DTYPE)
             scores = apply_mask(tl.dot(q, tl.trans(k), input_precision="ieee"), key, visible_len, mask)
             weights = tl.exp2(scores * SCALE - log_sum[:, None]) * MEAN_FACTOR  # [lanes, keys]
             context_weights = tl.sum(tl.where((target == lowest)[:, None], weights, 0.0), 0)

@@ -35,15 +35,31 @@ def from_e4m3(code: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def padded_range(SIZE: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the indexes below `PADDED`, a power of two, and a mask of those below `SIZE`."""
+    index = tl.arange(0, PADDED)
+    return index, (index < SIZE) | (SIZE == PADDED)  # the second term lets the compiler drop a mask that is all true
+
+
+@triton.jit
 def write_head(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr, MAX_VALUE: tl.constexpr
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    KIND: tl.constexpr,
+    DIM: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
 ) -> None:
-    """Quantises and stores one head. `x` is [head_dim] of float32."""
-    DIM: tl.constexpr = x.shape[0]
+    """Quantises and stores one head. `x` is [padded head_dim] of float32."""
+    PADDED: tl.constexpr = x.shape[0]
+    PER_ELEMENT: tl.constexpr = 2 if KIND == "fp4" else 1
+    column, in_head = padded_range(DIM // PER_ELEMENT, PADDED // PER_ELEMENT)
     if KIND == "auto":
-        tl.store(data + tl.arange(0, DIM), x)
+        tl.store(data + column, x, in_head)
     else:
-        grouped = tl.reshape(x, (GROUPS, DIM // GROUPS))
+        GROUP: tl.constexpr = DIM // GROUPS
+        grouped = tl.reshape(x, (PADDED // GROUP, GROUP))
         exact_scale = tl.div_rn(tl.max(tl.abs(grouped), 1), MAX_VALUE)
         if KIND == "fp4":
             stored = _to_code(tl.clamp(exact_scale, 2.0**-9, 448.0), 8, 3, 7)
@@ -51,15 +67,16 @@ def write_head(
         else:
             stored = tl.clamp(exact_scale, 2.0**-24, 2.0**15 / MAX_VALUE).to(tl.float16).to(tl.float32)
             scale = stored
-        tl.store(scales + tl.arange(0, GROUPS), stored)
-        scaled = tl.reshape(tl.clamp(tl.div_rn(grouped, scale[:, None]), -MAX_VALUE, MAX_VALUE), (DIM,))
+        group, group_in_head = padded_range(GROUPS, PADDED // GROUP)
+        tl.store(scales + group, stored, group_in_head)
+        scaled = tl.reshape(tl.clamp(tl.div_rn(grouped, scale[:, None]), -MAX_VALUE, MAX_VALUE), (PADDED,))
         if KIND == "fp4":
-            low, high = tl.split(tl.reshape(_to_code(scaled, 4, 1, 1), (DIM // 2, 2)))
-            tl.store(data + tl.arange(0, DIM // 2), low | high << 4)
+            low, high = tl.split(tl.reshape(_to_code(scaled, 4, 1, 1), (PADDED // 2, 2)))
+            tl.store(data + column, low | high << 4, in_head)
         elif KIND == "fp8":
-            tl.store(data + tl.arange(0, DIM), _to_code(scaled, 8, 3, 7))
+            tl.store(data + column, _to_code(scaled, 8, 3, 7), in_head)
         else:
-            tl.store(data + tl.arange(0, DIM), (scaled + 1.5 * 2.0**23).to(tl.int32, bitcast=True).to(tl.int8))
+            tl.store(data + column, (scaled + 1.5 * 2.0**23).to(tl.int32, bitcast=True).to(tl.int8), in_head)
 
 
 @triton.jit
@@ -69,15 +86,20 @@ def read_heads(
     live: tl.tensor,
     KIND: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED: tl.constexpr,
     GROUPS: tl.constexpr,
     HAS_FP8: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Loads and dequantises [keys, head_dim], given pointers for each key. A key that is not live reads as zeros."""
+    """Loads and dequantises [keys, PADDED], given pointers for each key. Padding and dead keys read as zeros."""
     KEYS: tl.constexpr = live.shape[0]
-    x = tl.load(data[:, None] + tl.arange(0, DIM // 2 if KIND == "fp4" else DIM), live[:, None], 0)
+    PER_ELEMENT: tl.constexpr = 2 if KIND == "fp4" else 1
+    column, in_head = padded_range(DIM // PER_ELEMENT, PADDED // PER_ELEMENT)
+    x = tl.load(data[:, None] + column, live[:, None] & in_head, 0)
     if KIND != "auto":
-        scale = tl.load(scales[:, None] + tl.arange(0, GROUPS), live[:, None], 0)
+        GROUP: tl.constexpr = DIM // GROUPS
+        group, group_in_head = padded_range(GROUPS, PADDED // GROUP)
+        scale = tl.load(scales[:, None] + group, live[:, None] & group_in_head, 0)
         if KIND == "fp4":
             x = tl.interleave(_from_code(x & 15, 4, 1, 1), _from_code(x >> 4, 4, 1, 1))
             scale = from_e4m3(scale, HAS_FP8)
@@ -85,8 +107,8 @@ def read_heads(
             x = from_e4m3(x, HAS_FP8)
         else:
             x = _int8_to_float16(x)
-        scale = tl.broadcast_to(scale.to(DTYPE)[:, :, None], (KEYS, GROUPS, DIM // GROUPS))
-        x = x.to(DTYPE) * tl.reshape(scale, (KEYS, DIM))
+        scale = tl.broadcast_to(scale.to(DTYPE)[:, :, None], (KEYS, PADDED // GROUP, GROUP))
+        x = x.to(DTYPE) * tl.reshape(scale, (KEYS, PADDED))
     return x
 
 

@@ -10,9 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
+from specfleet_engine.kernels.cuda.activation import activate, activation_arguments
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
 from specfleet_engine.kernels.cuda.kv_formats import from_e4m3
-from specfleet_engine.kernels.cuda.rowwise import activate
+from specfleet_engine.kernels.cuda.rowwise import activate_parts
+from specfleet_engine.kernels.interface import SILU, Activation
 from specfleet_engine.kernels.quantised import Compact
 
 _TILE_OUTPUTS = 64
@@ -74,11 +76,11 @@ def multiply(
     return out
 
 
-def swiglu(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> torch.Tensor:
-    """Returns `silu(gate(x)) * up(x)`, as [rows, outputs / 2] in the dtype of `x`."""
+def swiglu(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact, activation: Activation = SILU) -> torch.Tensor:
+    """Returns `activation(gate(x), up(x))`, as [rows, outputs / 2] in the dtype of `x`."""
     if _suits_our_kernel(device_info, x, matrix):
-        return launch_product(device_info, x, matrix, None, gated=True)[0]
-    return activate(device_info, x @ matrix.weight.T)
+        return launch_product(device_info, x, matrix, None, gated=True, activation=activation)[0]
+    return activate_parts(device_info, (x @ matrix.weight.T)[None], x.dtype, activation)
 
 
 def _suits_our_kernel(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact) -> bool:
@@ -87,7 +89,12 @@ def _suits_our_kernel(device_info: DeviceInfo, x: torch.Tensor, matrix: Compact)
 
 
 def launch_product(
-    device_info: DeviceInfo, x: torch.Tensor, matrix: Compact, out: torch.Tensor | None, gated: bool
+    device_info: DeviceInfo,
+    x: torch.Tensor,
+    matrix: Compact,
+    out: torch.Tensor | None,
+    gated: bool,
+    activation: Activation = SILU,
 ) -> torch.Tensor:
     """Chooses the tile sizes and the number of parts, and launches our kernel."""
     x = x if matrix.order is None else x.index_select(1, matrix.order)
@@ -118,6 +125,7 @@ def launch_product(
         TILE_OUTPUTS=tile.outputs,
         TILE_INPUTS=tile.inputs,
         GATED=gated,
+        **activation_arguments(activation),
         num_stages=tile.stages,
         num_warps=tile.warps,
     )
@@ -164,6 +172,10 @@ def _multiply(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (tile of rows, tile of outputs, part)."""
@@ -174,10 +186,12 @@ def _multiply(
     if OVERLAP:
         _prefetch_weights(weight, channel, start, KIND, INPUTS)
     wait_for_previous(OVERLAP)
-    total = matmul_tile(
+    total, up = matmul_tile(
         x, row, row < rows, weight, scales, factors, zeros, levels, channel, start,
         KIND, GROUP, RUN, OUTPUTS, INPUTS, PART_INPUTS, TILE_INPUTS, GATED,
     )  # fmt: skip
+    if GATED:
+        total = activate(total, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
     launch_dependents(OVERLAP)
     at = (tl.program_id(2) * rows + row[None, :]) * OUTPUTS + output[:, None]
     tl.store(y + at, total, (row[None, :] < rows) & (output[:, None] < OUTPUTS))
@@ -216,8 +230,8 @@ def matmul_tile(
     PART_INPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     GATED: tl.constexpr,
-) -> tl.tensor:
-    """Multiplies `PART_INPUTS` inputs from `start`, and returns [channels, rows] of float32.
+) -> tuple[tl.tensor, tl.tensor]:
+    """Multiplies `PART_INPUTS` inputs from `start`. Returns [channels, rows] of float32, and a gated matrix's up half.
 
     The weights are the left operand, whose tiles must be tall, so a pass of few rows wastes little.
     """
@@ -241,9 +255,7 @@ def matmul_tile(
         total *= tl.load(scales + channel)[:, None]
         if GATED:
             up *= tl.load(scales + OUTPUTS + channel)[:, None]
-    if GATED:
-        total *= tl.sigmoid(total) * up
-    return total
+    return total, up
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from specfleet_engine.kernels.cuda.activation import activate, activation_arguments
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
 from specfleet_engine.kernels.cuda.layout import POOL_SLOT, ROW
 from specfleet_engine.kernels.cuda.matmul import matmul_tile, matrix_arguments
@@ -41,6 +42,7 @@ def fused_moe(
         (rows,),
         metadata,
         scores,
+        mixture.router_bias,
         picks,
         weights,
         EXPERTS=experts,
@@ -62,6 +64,7 @@ def fused_moe(
             grid,
             x,
             **matrix_arguments(device_info, matrix, tile_inputs),
+            bias=mixture.gate_up_bias if gated else mixture.down_bias,
             pick_lists=pick_lists,
             counts=counts,
             weights=weights,
@@ -74,6 +77,7 @@ def fused_moe(
             TILE_OUTPUTS=_TILE_OUTPUTS,
             TILE_INPUTS=tile_inputs,
             GATED=gated,
+            **activation_arguments(mixture.activation),
             num_stages=_STAGES,
         )
         return y
@@ -88,6 +92,7 @@ def fused_moe(
 def _route(
     metadata: tl.tensor,
     scores: tl.tensor,
+    bias: tl.tensor,
     picks: tl.tensor,
     weights: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -103,6 +108,8 @@ def _route(
     wait_for_previous(OVERLAP)
     real = tl.load(metadata + row * ROW + POOL_SLOT) >= 0
     remaining = tl.load(scores + row * EXPERTS + expert, expert < tl.where(real, EXPERTS, 0), 0.0)
+    if bias is not None:
+        remaining += tl.load(bias + expert, expert < EXPERTS, 0.0)
     remaining = tl.where(expert < EXPERTS, remaining, float("-inf"))
     probabilities = tl.exp(remaining - tl.max(remaining, 0))
     chosen_rank = tl.full((BLOCK,), -1, tl.int32)
@@ -150,6 +157,7 @@ def _expert(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    bias: tl.tensor,
     pick_lists: tl.tensor,
     counts: tl.tensor,
     weights: tl.tensor,
@@ -162,6 +170,10 @@ def _expert(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One projection of every expert. The grid is (tile of outputs, expert).
@@ -179,11 +191,17 @@ def _expert(
         real = member < count
         pick = tl.load(pick_lists + expert * rows + member, real, 0)
         row = pick // CHOSEN if GATED else pick
-        total = matmul_tile(
+        total, up = matmul_tile(
             x, row, real, weight, scales, factors, zeros, levels, channel, 0,
             KIND, GROUP, RUN, OUTPUTS, INPUTS, INPUTS, TILE_INPUTS, GATED,
         )  # fmt: skip
-        if not GATED:
+        if bias is not None:
+            total += tl.load(bias + channel)[:, None]
+            if GATED:
+                up += tl.load(bias + OUTPUTS + channel)[:, None]
+        if GATED:
+            total = activate(total, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+        else:
             total *= tl.load(weights + pick, real, 0.0)[None, :]
             pick = pick % CHOSEN * rows + pick // CHOSEN
         tl.store(y + pick[None, :] * OUTPUTS + output[:, None], total, real[None, :] & (output[:, None] < OUTPUTS))

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, load_sum, wait_for_previous
-from specfleet_engine.kernels.cuda.kv_formats import write_head
+from specfleet_engine.kernels.cuda.kv_formats import padded_range, write_head
 from specfleet_engine.kernels.cuda.layout import POOL_SLOT, POSITION, ROW
 from specfleet_engine.kernels.interface import KvCache
 
@@ -92,6 +92,7 @@ class PageViews(NamedTuple):
             "HEADS": cache.heads,
             "KV_HEADS": cache.kv_heads,
             "DIM": cache.head_dim,
+            "PADDED": triton.next_power_of_2(cache.head_dim),
         }
 
 
@@ -112,19 +113,25 @@ def store(
     queries = device_info.empty(rows, cache.heads * cache.head_dim, dtype=cache.dtype)
     lanes = triton.next_power_of_2(cache.heads // cache.kv_heads)
     sizes = {"PARTS": parts, "LANES": lanes, "MAX_VALUE": cache.formats[layer].max_value, **pages.arguments(layer)}
+    rope = cache.rope[:, cache.attention_of(layer).rope_table]
+    sizes |= {"ROTARY": cache.rotary_dim, "ROPE_STRIDE": rope.stride(0)}
     grid = (rows, cache.kv_heads)
-    device_info.launch(_store, grid, metadata, qkv, qkv.stride(0), bias, cache.rope, queries, num_warps=2, **sizes)
+    device_info.launch(_store, grid, metadata, qkv, qkv.stride(0), bias, rope, queries, num_warps=2, **sizes)
     return queries
 
 
 @triton.jit
-def _hadamard(x: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """Implements `HeadFormat.hadamard` on [ROWS, DIM]."""
+def _hadamard(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Implements `HeadFormat.hadamard` on [rows, padded head_dim]."""
+    SIZE: tl.constexpr = DIM & (0 - DIM)  # the largest power of two that divides it
+    BLOCKS: tl.constexpr = x.shape[0] * x.shape[1] // SIZE
+    blocks = tl.reshape(x, (BLOCKS, SIZE))
     for stage in tl.static_range(8):
-        if 1 << stage < DIM:
-            even, odd = tl.split(tl.reshape(x, (ROWS, DIM // 2, 2)))
-            x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (ROWS, DIM)) * 0.7071067811865476
-    return x
+        if 1 << stage < SIZE:
+            even, odd = tl.split(tl.reshape(blocks, (BLOCKS, SIZE // 2, 2)))
+            blocks = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCKS, SIZE))
+            blocks *= 0.7071067811865476
+    return tl.reshape(blocks, x.shape)
 
 
 @triton.jit
@@ -156,6 +163,9 @@ def _store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROPE_STRIDE: tl.constexpr,
     PARTS: tl.constexpr,
     LANES: tl.constexpr,
     MAX_VALUE: tl.constexpr,
@@ -165,35 +175,36 @@ def _store(
     launch_dependents(OVERLAP)
     row = tl.program_id(0)
     head = tl.program_id(1)
-    dim = tl.arange(0, DIM)
+    dim, in_head = padded_range(DIM, PADDED)
     pool_slot = tl.load(metadata + row * ROW + POOL_SLOT)
-    angles = rope + tl.load(metadata + row * ROW + POSITION) * DIM + dim % (DIM // 2)
-    cos = tl.load(angles)
-    sin = tl.load(angles + DIM // 2) * tl.where(dim < DIM // 2, -1.0, 1.0)
-    partner = (dim + DIM // 2) % DIM
+    angles = rope + tl.load(metadata + row * ROW + POSITION) * ROPE_STRIDE + dim % (ROTARY // 2)
+    _, turned = padded_range(ROTARY, PADDED)
+    cos = tl.load(angles, turned, 1.0)
+    sin = tl.load(angles + ROTARY // 2, turned, 0.0) * tl.where(dim < ROTARY // 2, -1.0, 1.0)
+    partner = (dim + ROTARY // 2) % ROTARY
     wait_for_previous(OVERLAP)
     if pool_slot >= 0:
         lane = tl.arange(0, LANES)[:, None]
         first = (head * (HEADS // KV_HEADS) + lane) * DIM
-        live = lane < HEADS // KV_HEADS
+        live = (lane < HEADS // KV_HEADS) & in_head
         qkv += row * (HEADS + 2 * KV_HEADS) * DIM
         q = _load_projection(qkv, bias, first + dim, live, part_stride, PARTS) * cos
         q += _load_projection(qkv, bias, first + partner, live, part_stride, PARTS) * sin
         key = (HEADS + head) * DIM
-        k = _load_projection(qkv, bias, key + dim, dim < DIM, part_stride, PARTS) * cos
-        k += _load_projection(qkv, bias, key + partner, dim < DIM, part_stride, PARTS) * sin
-        v = _load_projection(qkv, bias, key + KV_HEADS * DIM + dim, dim < DIM, part_stride, PARTS)
+        k = _load_projection(qkv, bias, key + dim, in_head, part_stride, PARTS) * cos
+        k += _load_projection(qkv, bias, key + partner, in_head, part_stride, PARTS) * sin
+        v = _load_projection(qkv, bias, key + KV_HEADS * DIM + dim, in_head, part_stride, PARTS)
         if KIND == "fp4":
-            q = _hadamard(q, LANES, DIM)
-            k = tl.reshape(_hadamard(k[None, :], 1, DIM), (DIM,))
+            q = _hadamard(q, DIM)
+            k = tl.reshape(_hadamard(k[None, :], DIM), (PADDED,))
         tl.store(queries + row * HEADS * DIM + first + dim, q, live)
         page = pool_slot // PAGE_TOKENS
         head_index = head * PAGE_TOKENS + pool_slot % PAGE_TOKENS
         data += page * DATA_PAGE + head_index * WIDTH
         scales += page * SCALE_PAGE + head_index * GROUPS
         VALUES: tl.constexpr = KV_HEADS * PAGE_TOKENS
-        write_head(k, data, scales, KIND, GROUPS, MAX_VALUE)
-        write_head(v, data + VALUES * WIDTH, scales + VALUES * GROUPS, KIND, GROUPS, MAX_VALUE)
+        write_head(k, data, scales, KIND, DIM, GROUPS, MAX_VALUE)
+        write_head(v, data + VALUES * WIDTH, scales + VALUES * GROUPS, KIND, DIM, GROUPS, MAX_VALUE)
 
 
 def move_slots(device_info: DeviceInfo, pages: PageViews, moves: torch.Tensor, sequences: int) -> None:
@@ -214,6 +225,7 @@ def move_slots(device_info: DeviceInfo, pages: PageViews, moves: torch.Tensor, s
             PLANES=planes,
             PAGE_TOKENS=page_tokens,
             WIDTH=width,
+            PADDED=triton.next_power_of_2(width),
             BLOCK=_MOVE_BLOCK_PLANES,
         )
 
@@ -226,13 +238,16 @@ def _move_slots(
     PLANES: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Copies one sequence's slots in order, since a move may fill the slot that an earlier one has left."""
     plane = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    stored += plane * PAGE_TOKENS * WIDTH + tl.arange(0, WIDTH)
+    column, in_head = padded_range(WIDTH, PADDED)
+    live = (plane < PLANES) & in_head
+    stored += plane * PAGE_TOKENS * WIDTH + column
     for at in range(tl.load(moves + tl.program_id(0)), tl.load(moves + tl.program_id(0) + 1), 2):
         source = tl.load(moves + at)
         destination = tl.load(moves + at + 1)
-        x = tl.load(stored + source // PAGE_TOKENS * PAGE + source % PAGE_TOKENS * WIDTH, plane < PLANES)
-        tl.store(stored + destination // PAGE_TOKENS * PAGE + destination % PAGE_TOKENS * WIDTH, x, plane < PLANES)
+        x = tl.load(stored + source // PAGE_TOKENS * PAGE + source % PAGE_TOKENS * WIDTH, live)
+        tl.store(stored + destination // PAGE_TOKENS * PAGE + destination % PAGE_TOKENS * WIDTH, x, live)

@@ -12,6 +12,7 @@ from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.layout import GraphShape, encode_batch, max_metadata_length
 from specfleet_engine.kernels.cuda.ops import CudaOps
 from specfleet_engine.kernels.cuda.pages import PageViews
+from specfleet_engine.kernels.cuda.row_adapters import RowAdapters
 from specfleet_engine.kernels.cuda.transfer import UploadBuffer
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, dummy_batch
 from specfleet_engine.kernels.interface import AttentionScores, Forward, KvCache
@@ -52,6 +53,7 @@ class CudaProgram:
         self._upload = UploadBuffer(device_info, max_metadata_length(max_tokens, all_table_pages, partial_rows))
         self._encoded = np.empty(len(self._upload.buffer), np.int64)
         self._score_buffers = CudaScoreBuffers(device_info, cache, max_tokens)
+        self._adapters = RowAdapters(device_info, max_tokens)
         self._shape = self._shape_for(1, 1)
         self._scored_rows = 0
         self._max_scored_rows = max_scored_rows
@@ -98,6 +100,7 @@ class CudaProgram:
         self._shape = self._shape_for(len(forward_batch.tokens), max(forward_batch.sizes.tolist(), default=0), observed)
         self._scored_rows = len(forward_batch.sampling)
         assert self._scored_rows <= self._max_scored_rows
+        self._adapters.stage(forward_batch)
         cache = self._pages.cache
         return self._upload(
             encode_batch(forward_batch, self._shape, cache.page_tokens, cache.window, out=self._encoded)
@@ -129,7 +132,14 @@ class CudaProgram:
             )
 
     def _ops(self, shape: GraphShape) -> CudaOps:
-        return CudaOps(self._device_info, self._pages, self._upload.buffer, shape, attention_scores=self._score_buffers)
+        return CudaOps(
+            self._device_info,
+            self._pages,
+            self._upload.buffer,
+            shape,
+            attention_scores=self._score_buffers,
+            adapters=self._adapters,
+        )
 
     def _padded(self, rows: int) -> int:
         return self._graph_rows[bisect_left(self._graph_rows, rows)]

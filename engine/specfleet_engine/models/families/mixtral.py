@@ -22,7 +22,7 @@ def _read_experts(hf_config: Any) -> Experts:
 MIXTRAL = Family(
     model_type="mixtral",
     model_class=Llama,
-    read_window=window_in_every_layer,
+    read_windows=window_in_every_layer,
     read_experts=_read_experts,
     eviction_cuts_to_window=True,
 )

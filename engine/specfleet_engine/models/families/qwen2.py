@@ -8,6 +8,6 @@ QWEN2 = Family(
     model_class=Llama,
     # `attention_bias` is left out, because the family has its biases whatever that field says.
     required_fields={"hidden_act": "silu", "mlp_bias": False},
-    read_window=window_by_layer_types,
+    read_windows=window_by_layer_types,
     qkv_bias=True,
 )

@@ -25,7 +25,7 @@ def _read_experts(hf_config: Any) -> Experts:
 QWEN3_MOE = Family(
     model_type="qwen3_moe",
     model_class=Llama,
-    read_window=window_in_every_layer,
+    read_windows=window_in_every_layer,
     read_experts=_read_experts,
     qk_norm=True,
 )

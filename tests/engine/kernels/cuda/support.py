@@ -36,7 +36,7 @@ def dirty_cache(pages, page_tokens, heads, kv_heads, dim, dtype, kind=KvDtype.AU
     size = page_tokens * layers * 2 * kv_heads * HeadFormat(kind, dtype, dim).size_bytes
     memory = torch.full((pages, size + 256), 255, dtype=torch.uint8, device=DEVICE)
     angles = torch.outer(torch.arange(positions).float(), 1e4 ** -(torch.arange(0, dim, 2) / dim))
-    rope = torch.stack([angles.cos(), angles.sin()], dim=1).to(DEVICE)
+    rope = torch.stack([angles.cos(), angles.sin()], dim=1)[:, None].to(DEVICE)
     return KvCache(memory, rope, dtype, page_tokens, layers, heads, kv_heads, dim, kind)
 
 

@@ -10,6 +10,7 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda import attention, pages
 from specfleet_engine.kernels.cuda.layout import GraphShape, Tiling, encode_batch
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, SequenceSlice
+from specfleet_engine.kernels.interface import LayerAttention
 from tests.engine.kernels.cuda.support import (
     DEVICE,
     DEVICE_INFO,
@@ -54,7 +55,7 @@ class TreeSequence:
 
     def rotated(self, cache):
         q, k, v = self.qkv.double().split([cache.heads, cache.kv_heads, cache.kv_heads], dim=1)
-        rotation = torch.complex(*cache.rope[self.positions, :, None].double().unbind(1))
+        rotation = torch.complex(*cache.rope[self.positions, 0, :, None].double().unbind(1))
         q, k = (torch.complex(*x.chunk(2, dim=2)) * rotation for x in (q, k))
         return *(cache.head.hadamard(torch.cat([x.real, x.imag], 2)) for x in (q, k)), v
 
@@ -182,7 +183,7 @@ def test_the_largest_tree_is_exact_in_float32(kind):
 
 @pytest.mark.parametrize(("window", "kind"), [(3, KvDtype.AUTO), (70, KvDtype.FP8)])
 def test_a_window_goes_by_position_and_pages_behind_it_are_not_read(window, kind):
-    cache = replace(dirty_cache(24, 16, 2, 1, 32, torch.float32, kind), window=window)
+    cache = replace(dirty_cache(24, 16, 2, 1, 32, torch.float32, kind), attention=(LayerAttention(window),) * 2)
     batch = Batch(cache, [(95, 1, 20), (0, 11, 0), (15, 2, 3)])
 
     def unmap(seq_slice):

@@ -1,4 +1,5 @@
-/* Paged tree attention. An item is one tile of rows and one KV head; `x` is the fused QKV and `extra` the LayerCache. */
+/* Paged tree attention. An item is one tile of rows and one KV head; `x` is the fused QKV and `extra` the LayerCache.
+ * `weight`, if set, has each query head's sink. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -65,8 +66,9 @@ INLINE void mix_block(float *output, const float *weights, int64_t stride, const
 }
 
 /* Turns scores into unnormalised softmax weights, with 0 for masked slots, and returns their sum. Each key is added to
- * the lane that its position on the row's own path gives it, so a tree node rounds exactly as plain decoding would. */
-static float masked_softmax(float *scores, int64_t padded, const Row *row) {
+ * the lane that its position on the row's own path gives it, so a tree node rounds exactly as plain decoding would.
+ * A `sink` is the score of one more key, which has no slot. */
+static float masked_softmax(float *scores, int64_t padded, const Row *row, const float *sink) {
     for (int64_t i = 0; i < padded - row->visible_len; i++)
         if (i >= 64 || !(row->mask >> i & 1)) scores[row->visible_len + i] = NEVER;
     vf *vectors = (vf *)scores, most = splat(NEVER), sum = {0};
@@ -81,7 +83,7 @@ static float masked_softmax(float *scores, int64_t padded, const Row *row) {
     *(vf *)lanes = sum;
     for (int64_t mask = row->mask, place = row->visible_len; mask; mask &= mask - 1, place++)
         lanes[place % LANES] += scores[row->visible_len + __builtin_ctzll(mask)];
-    return sum_lanes(*(vf *)lanes);
+    return sum_lanes(*(vf *)lanes) + (sink ? expf(*sink - top) : 0);
 }
 
 /* Hides the first `behind` keys on the row's own path: slots of the context, and then its oldest ancestors. */
@@ -97,6 +99,12 @@ INLINE int64_t blocks_behind(const LayerCache *cache, const Row *rows, int64_t c
     int64_t first = rows->slot;
     for (const Row *row = rows; row < rows + count; row++) first = MIN(first, MIN(row->visible_len, row->position + 1 - cache->window));
     return first > 0 ? first / BLOCK : 0;
+}
+
+/* One past the last slot that a tile attends to. The mask of its last row may name later slots. */
+INLINE int64_t end_slot(const Row *last) {
+    int64_t masked_end = last->mask ? last->visible_len + 64 - __builtin_clzll(last->mask) : 0;
+    return masked_end > last->slot ? masked_end : last->slot + 1;
 }
 
 static void add_attention_scores(ScoreTarget target, int64_t head, const float *weights, int64_t padded, float sum) {
@@ -134,7 +142,7 @@ INLINE const char *next_block(Prefetcher *prefetcher) {
         const Row *last = &batch->rows[tile.first + tile.count - 1];
         prefetcher->pages = batch->pages + last->table, prefetcher->head = prefetcher->item / batch->tile_count;
         prefetcher->skipped = blocks_behind(cache, batch->rows + tile.first, tile.count);
-        prefetcher->blocks = last->slot / BLOCK + 1 - prefetcher->skipped, prefetcher->turn = 0;
+        prefetcher->blocks = CEIL_DIV(end_slot(last), BLOCK) - prefetcher->skipped, prefetcher->turn = 0;
     }
     int64_t half = half_block_bytes(cache), is_value = prefetcher->turn >= prefetcher->blocks;
     const char *data = block_at(cache, prefetcher->pages, prefetcher->head, prefetcher->skipped + prefetcher->turn++ - is_value * prefetcher->blocks);
@@ -148,7 +156,7 @@ INLINE void attend_as(const Op *op, const Batch *batch, int64_t item, const int6
     const int64_t *pages = batch->pages + rows->table;
     int64_t head = item / batch->tile_count, group = cache->heads / cache->kv_heads;
     int64_t skipped = blocks_behind(cache, rows, tile.count), origin = skipped * BLOCK; /* the slot of the first score */
-    int64_t count = tile.count * group, keys = rows[tile.count - 1].slot + 1 - origin, blocks = CEIL_DIV(keys, BLOCK);
+    int64_t count = tile.count * group, keys = end_slot(rows + tile.count - 1) - origin, blocks = CEIL_DIV(keys, BLOCK);
     int64_t stride = (blocks | 1) * BLOCK, half = half_block_bytes(cache);
     float *queries = scratch(count * (2 * dim + stride + 1)); /* [count][dim], like `output` */
     float *output = queries + count * dim, *scores = output + count * dim, *sums = scores + count * stride;
@@ -186,7 +194,8 @@ INLINE void attend_as(const Op *op, const Batch *batch, int64_t item, const int6
         Row row = rows[q / group];
         row.visible_len -= origin;
         if (cache->window) apply_window(scores + q * stride, &row, row.position + 1 - cache->window - origin);
-        sums[q] = masked_softmax(scores + q * stride, blocks * BLOCK, &row);
+        const float *sink = op->weight ? (const float *)op->weight + head * group + q % group : NULL;
+        sums[q] = masked_softmax(scores + q * stride, blocks * BLOCK, &row, sink);
         if (batch->score_targets) add_attention_scores(batch->score_targets[tile.first + q / group], head, scores + q * stride, blocks * BLOCK, sums[q]);
         to_operand(scores + q * stride, blocks * BLOCK, 1, format);
     }

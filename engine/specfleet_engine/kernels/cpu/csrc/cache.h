@@ -55,11 +55,12 @@ static inline void hadamard(float *head, int64_t dim) {
 }
 
 INLINE void rotate(float *restrict to, const float *restrict from, const LayerCache *cache, int64_t position, float scale) {
-    int64_t half = cache->head_dim / 2;
-    const float *cos = cache->rope + position * 2 * half, *sin = cos + half;
+    int64_t half = cache->rotary_dim / 2;
+    const float *cos = cache->rope + position * cache->rope_stride, *sin = cos + half;
     for (int64_t i = 0; i < half; i++) {
         to[i] = (from[i] * cos[i] - from[half + i] * sin[i]) * scale;
         to[half + i] = (from[half + i] * cos[i] + from[i] * sin[i]) * scale;
     }
+    for (int64_t i = 2 * half; i < cache->head_dim; i++) to[i] = from[i] * scale;
     if (cache->format == FP4) hadamard(to, cache->head_dim);
 }

@@ -236,6 +236,15 @@ INLINE const vf *output_scales(const Op *op) {
     return is_integer(op->format) ? op->extra : NULL;
 }
 
+INLINE vf activate(vf gate, vf up, const Activation *activation) {
+    if (!activation) return gate / (1 + exponential(-gate)) * up;
+    vf limit = splat(activation->limit); /* as the first argument, so that NaN passes through */
+    gate = smaller(limit, gate);
+    up = larger(-limit, smaller(limit, up)) + (float)activation->up_offset;
+    vf slope = fused(gate * gate, splat(activation->cubic), splat(activation->slope));
+    return gate / (1 + exponential(-slope * gate)) * up;
+}
+
 /* `x` is staged. `extra` is the `Groups` or the `Compressed`, or for other integers each output's scale. */
 void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
     int64_t all_rows = rows_of(op, batch), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
@@ -267,14 +276,22 @@ void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
     default: multiply_block(sums, weights, apart, x, words, rows, all_rows, I8);
     }
     const vf *scales = output_scales(op);
+    const int gated = op->kind == LINEAR_GATE;
+    int64_t outputs = op->y_width << gated; /* and where the panel's two vectors lie among them: */
+    int64_t a_at = (gated ? panel : 2 * panel) * LANES, b_at = a_at + (gated ? op->y_width : LANES);
     for (int64_t r = 0; r < rows; r++) {
         vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
         if (scales) a *= scales[2 * panel], b *= scales[2 * panel + 1];
+        if (op->bias) a += load(op->bias, a_at, F32), b += load(op->bias, b_at, F32);
+        if (op->update && batch->adapters) {
+            const float *update = op->update + (first + r) * outputs;
+            a += load(update, a_at, F32), b += load(update, b_at, F32);
+        }
         if (op->expert_rows && op->kind == LINEAR_ADD) { /* an expert's output goes back to the row that chose it */
             ExpertRow member = op->expert_rows->rows[first + r];
             a *= (float)member.weight, b *= (float)member.weight, y = (vf *)((float *)op->y + member.row * op->y_width);
         }
-        if (op->kind == LINEAR_GATE) y[panel] = a / (1 + exponential(-a)) * b;
+        if (gated) y[panel] = activate(a, b, op->activation);
         else if (op->kind == LINEAR_ADD) y[2 * panel] += a, y[2 * panel + 1] += b;
         else y[2 * panel] = a, y[2 * panel + 1] = b;
     }

@@ -1,5 +1,6 @@
 /* The operations of a forward pass and their arguments. library.py mirrors the structures here. */
 #pragma once
+#include "layer_cache.h"
 #include "vector.h"
 
 #define EXPORT __attribute__((visibility("default")))
@@ -28,15 +29,8 @@ typedef struct {
     const int64_t *scored, *pages;
     const Tile *tiles;
     const ScoreTarget *score_targets; /* for each row, or null if none is observed */
+    const int64_t *adapters;          /* each row's LoRA slot, or null if all are 0 */
 } Batch;
-
-/* One layer's part of the pool. cache.h has its layout. */
-typedef struct {
-    char *memory;
-    const float *rope; /* [position][cos, sin][head_dim / 2] */
-    int64_t page_bytes, page_tokens, heads, kv_heads, head_dim, head_bytes, format;
-    int64_t window; /* the sliding window, a token's own position included, or 0 for none */
-} LayerCache;
 
 typedef struct {
     double temperature, top_p;
@@ -68,9 +62,22 @@ typedef struct {
     int64_t group, has_zeros;
 } Groups;
 
+/* See `Activation` of kernels/interface.py. */
+typedef struct {
+    double slope, cubic, limit, up_offset;
+} Activation;
+
+/* See `Lora` of kernels/interface.py. */
+typedef struct {
+    const void *a, *b;
+    const int64_t *ranks;
+    int64_t parts, max_rank;
+    int64_t starts[4]; /* each part's first output, and then the end of the last */
+} Lora;
+
 typedef enum {
     EMBED, NORM, SELECT, STAGE, LINEAR, LINEAR_ADD, LINEAR_GATE, STORE_KV, ATTEND, SAMPLE, NORM_HEADS, CLEAR, ROUTE, STAGE_EXPERT,
-    ADD_BIAS
+    ADD_BIAS, ADD_NORMED, NORM_QK, LORA
 } OpKind;
 
 /* `x` and `y` are float32 rows unless an operation says otherwise. */
@@ -82,6 +89,10 @@ typedef struct {
     void *x, *y;
     const void *weight, *extra;
     const ExpertRows *expert_rows; /* set if it runs on one expert's rows alone */
+    /* Each of these may be null. They are for matrix products, and take effect in this order. */
+    const float *bias;            /* [outputs] */
+    const float *update;          /* [row][outputs], from LORA; it counts only if the batch has adapters */
+    const Activation *activation; /* of LINEAR_GATE, in place of SiLU */
 } Op;
 
 INLINE int64_t rows_of(const Op *op, const Batch *batch) {
@@ -91,5 +102,5 @@ INLINE int64_t rows_of(const Op *op, const Batch *batch) {
 /* An operation is a number of independent items, which any thread may take. */
 typedef void Work(const Op *op, const Batch *batch, int64_t item);
 Work embed_row, norm_row, select_row, stage_row, multiply_panel, store_kv, attend, sample_row, norm_heads, clear_row, route;
-Work add_bias;
+Work add_bias, add_normed, norm_qk, lora_update;
 int64_t panel_items(const Op *op, const Batch *batch);

@@ -31,6 +31,22 @@ void norm_heads(const Op *op, const Batch *batch, int64_t row) {
     }
 }
 
+/* In place. `extra` is a `LayerCache`, for its sizes. */
+void norm_qk(const Op *op, const Batch *batch, int64_t row) {
+    const LayerCache *cache = op->extra;
+    int64_t query_width = cache->heads * cache->head_dim, first_key = query_width / LANES;
+    vf *x = (vf *)op->x + row * op->x_width / LANES;
+    normalise(x, x, op->weight, query_width, op->epsilon);
+    normalise(x + first_key, x + first_key, (const vf *)op->weight + first_key, cache->kv_heads * cache->head_dim, op->epsilon);
+}
+
+/* Normalises `x` in place, and adds it to `y`. */
+void add_normed(const Op *op, const Batch *batch, int64_t row) {
+    vf *x = (vf *)op->x + row * op->x_width / LANES, *y = (vf *)op->y + row * op->y_width / LANES;
+    normalise(x, x, op->weight, op->y_width, op->epsilon);
+    for (int64_t i = 0; i < op->y_width / LANES; i++) y[i] += x[i];
+}
+
 /* In place. */
 void add_bias(const Op *op, const Batch *batch, int64_t row) {
     vf *x = (vf *)op->x + row * op->x_width / LANES;

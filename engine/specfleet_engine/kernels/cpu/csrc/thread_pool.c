@@ -35,12 +35,14 @@ static Work *const WORK[] = {
     [EMBED] = embed_row,       [NORM] = norm_row,             [SELECT] = select_row,          [STAGE] = stage_row,
     [LINEAR] = multiply_panel, [LINEAR_ADD] = multiply_panel, [LINEAR_GATE] = multiply_panel, [STORE_KV] = store_kv,
     [ATTEND] = attend,         [SAMPLE] = sample_row,             [NORM_HEADS] = norm_heads,      [CLEAR] = clear_row,
-    [ROUTE] = route,           [STAGE_EXPERT] = stage_row,     [ADD_BIAS] = add_bias,
+    [ROUTE] = route,           [STAGE_EXPERT] = stage_row,     [ADD_BIAS] = add_bias,          [ADD_NORMED] = add_normed,
+    [NORM_QK] = norm_qk,       [LORA] = lora_update,
 };
 
 static int64_t items_of(const Op *op, const Batch *batch) {
     if (WORK[op->kind] == multiply_panel) return panel_items(op, batch);
     if (op->kind == STORE_KV || op->kind == ATTEND) return batch->tile_count * ((const LayerCache *)op->extra)->kv_heads;
+    if (op->kind == LORA) return batch->adapters ? rows_of(op, batch) * ((const Lora *)op->extra)->parts : 0;
     return op->kind == ROUTE ? 1 : rows_of(op, batch);
 }
 
