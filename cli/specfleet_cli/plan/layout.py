@@ -96,6 +96,7 @@ def _gguf_on_hub(model: str, revision: str | None) -> ModelConfig:
 def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) -> Layout:
     """Lays out an engine: the target, and the draft model unless a draft pool runs it."""
     settings = engine_settings(spec, None if spec.pool else spec.draft)
+    target = target.extended_to(settings.max_model_len)
     target = evictable(settings, target) if settings.eviction else target
     ranks = settings.tensor_parallel
     dtype = dtype_for(settings, target)
@@ -131,6 +132,6 @@ def worker_layout(spec: Spec, draft: ModelConfig) -> Layout:
     device = Device(spec.pool.device or spec.device)
     settings = EngineSettings(spec.draft.model, dtype=spec.target.dtype, device=device, kv_size=spec.pool.kv_size)
     dtype = dtype_for(settings, draft)
-    draft, int8 = quantise(draft, spec.draft.quantization, _FAST_INT8)
+    draft, int8 = quantise(draft.extended_to(spec.target.max_model_len), spec.draft.quantization, _FAST_INT8)
     shard = Shard(draft, dtype, int8, draft.token_bytes(dtype))
     return Layout(settings, [shard], min(spec.target.max_model_len or draft.max_positions, draft.max_positions))

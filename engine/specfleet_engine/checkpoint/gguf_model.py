@@ -75,8 +75,13 @@ class GgufModel:
         }
         if rope["rope_type"] == "none":
             rope["rope_type"] = "default"
-        else:
+        elif rope["rope_type"] == "linear":
             rope["factor"] = self._setting("rope.scaling.factor")
+        else:
+            raise StartupError(
+                f"{self._file.name} scales RoPE by {rope['rope_type']!r:.80}, and GGUF may only scale it linearly;"
+                " take the model's safetensors"
+            )
         return config | {
             "model_type": self._architecture,
             "vocab_size": self._file.entries[self._find("model.embed_tokens.weight")].shape[0],

@@ -91,3 +91,9 @@ def test_only_experts_are_sized_as_mxfp4(tmp_path):
     storage = find_format({"model_type": "gpt_oss", "quantization_config": MXFP4}, tmp_path / "config.json").storage
     assert storage(NAME).bytes_each == 0.5625
     assert not any(map(storage, ["model.layers.0.self_attn.q_proj", "model.layers.0.mlp.router", "lm_head"]))
+
+
+def test_stacked_experts_in_another_format_are_left_to_vllm(tmp_path):
+    config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}
+    with pytest.raises(StartupError, match=r"plain or in mxfp4, not in fp8\. `runtime: vLLM` may serve it"):
+        find_format(config, tmp_path / "config.json")
