@@ -98,6 +98,8 @@ class Sampling:
     """Those of `MODEL_DEFAULTS` that the model's own defaults replace."""
     call_schemas: str = ""
     """A JSON object, as text, with a schema for some tools' names. Only their calls' arguments are held to it."""
+    reply_format: str = ""
+    """How the reply marks its thought and its calls. If it is empty, an engine takes a chat's from the template."""
 
     def __post_init__(self) -> None:
         stops_fit = len(self.stop) <= MAX_STOPS and all(0 < len(s) <= MAX_STOP_CHARS for s in self.stop)
@@ -283,6 +285,10 @@ class Chunk:
     """On the chunk with the first token."""
     in_thought: bool = False
     """Whether the prompt ends inside an open thought, so that the reply begins in it."""
+    reply_format: str = ""
+    """That of `Sampling`, as the engine has filled it in."""
+    reasoning_tokens: int = 0
+    """Of a chat's `completion_tokens`, those in the thought and its tags."""
     resolved: Resolved | None = field(default=None, compare=False, repr=False)
     """On an engine's chunk with the first token."""
     stop_string: str = ""

@@ -198,6 +198,7 @@ class Sampling(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     CALL_SCHEMAS_FIELD_NUMBER: _builtins.int
+    REPLY_FORMAT_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     top_p: _builtins.float
     top_k: _builtins.int
@@ -219,6 +220,8 @@ class Sampling(_message.Message):
     """Requests that differ only in this sample independently from one seed."""
     call_schemas: _builtins.str
     """A JSON object, as text, with a schema for some tools' names. The output is free but for their calls' arguments."""
+    reply_format: _builtins.str
+    """How the reply marks its thought and its calls. If it is empty, an engine takes a chat's from the template."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -247,10 +250,11 @@ class Sampling(_message.Message):
         prompt_logprobs: _builtins.bool = ...,
         choice: _builtins.int = ...,
         call_schemas: _builtins.str = ...,
+        reply_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "call_schemas", b"call_schemas", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "schema", b"schema", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "call_schemas", b"call_schemas", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "reply_format", b"reply_format", "schema", b"schema", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -411,6 +415,8 @@ class GenerateReply(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IN_THOUGHT_FIELD_NUMBER: _builtins.int
     RESOLVED_FIELD_NUMBER: _builtins.int
+    REPLY_FORMAT_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     prompt_tokens: _builtins.int
@@ -422,6 +428,10 @@ class GenerateReply(_message.Message):
     """Of the prompt, those that came from the prefix cache."""
     in_thought: _builtins.bool
     """Whether the prompt ends inside an open thought, so that the reply begins in it."""
+    reply_format: _builtins.str
+    """That of `Sampling`, as the engine has filled it in."""
+    reasoning_tokens: _builtins.int
+    """Of a chat's `completion_tokens`, those in the thought and its tags."""
     stop_string: _builtins.str
     """On the last reply: the string of `stop` that ended it, if one did."""
     @_builtins.property
@@ -452,11 +462,13 @@ class GenerateReply(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
         in_thought: _builtins.bool = ...,
         resolved: Global___Resolved | None = ...,
+        reply_format: _builtins.str = ...,
+        reasoning_tokens: _builtins.int = ...,
         stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resolved", b"resolved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "in_thought", b"in_thought", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "resolved", b"resolved", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "in_thought", b"in_thought", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "reply_format", b"reply_format", "resolved", b"resolved", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,7 +489,7 @@ class Resolved(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___Sampling:
-        """Only the fields that a model's generation config can set."""
+        """Only `reply_format` and the fields that a model's generation config can set."""
 
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

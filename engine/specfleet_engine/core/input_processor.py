@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specfleet_api.cache_scope import CacheScope
 from specfleet_api.generation import MAX_LOGPROBS, Chat, InvalidRequest, ModelInfo, Prompt, PromptTooLong, Request
+from specfleet_api.reply_formats.registry import ReplyFormat, Start
 from specfleet_engine.kv.pool import PageSalt, PageTable
 from specfleet_engine.sampling.defaults import read_defaults
 from specfleet_engine.sampling.logits_processor import LogitsProcessor, needs_logits_processor
@@ -28,7 +29,7 @@ class _EncodedPrompt(NamedTuple):
 
     tokens: list[int]
     salt: PageSalt
-    in_thought: bool
+    reply_format: ReplyFormat
 
 
 class InputProcessor:
@@ -62,21 +63,22 @@ class InputProcessor:
         """Returns the request's sequence, which will keep its KV in the empty `table`. Raises `InvalidRequest`."""
         if request.fingerprint not in ("", self._info.fingerprint):
             raise InvalidRequest("fingerprint", f"the fingerprint is another model's; this is {self._info.fingerprint}")
-        request = self._with_model_defaults(request)
-        sampling = request.sampling
         encoded = self._encode_once(request)
         prompt = encoded.tokens
-        # A schema holds from the first token on, so the reply has no thought, whatever the prompt has opened.
-        in_thought = encoded.in_thought and not sampling.schema
-        self._check_thinking(request, in_thought)
+        reply_format = self._reply_format(request, encoded.reply_format)
+        request = self._resolve(request, reply_format)
+        sampling = request.sampling
         self._tokenizer.check_ids(sampling.stop_token_ids, "stop_token_ids")
         self._tokenizer.check_ids(dict(sampling.logit_bias), "logit_bias")
 
-        detokenizer = IncrementalDetokenizer(self._tokenizer, prompt, sampling.stop)
-        sequence = Sequence(request, prompt, detokenizer, table, self._info.max_model_len, self._eos_token_ids)
-        sequence.in_thought = in_thought
+        # The reply to a plain prompt is plain text, unless the request names a format.
+        marked = reply_format if sampling.reply_format else None
+        detokenizer = IncrementalDetokenizer(self._tokenizer, prompt, sampling.stop, marked)
+        end_tokens = self._eos_token_ids | self._tokenizer.added_ids(marked.end_tokens if marked else ())
+        sequence = Sequence(request, prompt, detokenizer, table, self._info.max_model_len, end_tokens)
+        sequence.in_thought = reply_format.start == Start.THOUGHT
         if needs_logits_processor(sampling):
-            grammar = self._start_grammar(sequence, request.caller)
+            grammar = self._start_grammar(sequence, reply_format, request.caller)
             sequence.logits_processor = LogitsProcessor(sampling, prompt, list(sequence.eos_token_ids), grammar)
         # A request that is being resumed has had its prompt's log probabilities already.
         scores_prompt = sampling.prompt_logprobs and not request.generated
@@ -92,13 +94,14 @@ class InputProcessor:
             raise InvalidRequest("generated", "generated already ends the request, so nothing is left to resume")
         return sequence
 
-    def _with_model_defaults(self, request: Request) -> Request:
-        """Gives the sampling parameters that the request left unset their values from generation_config.json."""
-        unset = request.sampling.unset
-        if not unset:
+    def _resolve(self, request: Request, reply_format: ReplyFormat) -> Request:
+        """Fills in a chat's format, and the parameters that the request left to generation_config.json."""
+        filled: dict[str, Any] = {name: self._defaults[name] for name in request.sampling.unset & self._defaults.keys()}
+        if isinstance(request.prompt, Chat):
+            filled["reply_format"] = str(reply_format)
+        if not (filled or request.sampling.unset):
             return request
-        defaults = {name: value for name, value in self._defaults.items() if name in unset}
-        return replace(request, sampling=replace(request.sampling, unset=frozenset(), **defaults))
+        return replace(request, sampling=replace(request.sampling, unset=frozenset(), **filled))
 
     def _encode_once(self, request: Request) -> _EncodedPrompt:
         """Encodes a prompt once for all of a caller's choices.
@@ -126,27 +129,44 @@ class InputProcessor:
         else:
             shared_tokens = 0
         salt = PageSalt(scope.private_key("kv"), scope.shared_key("kv"), shared_tokens)
-        return _EncodedPrompt(tokens, salt, self._tokenizer.ends_in_thought(tokens))
+        return _EncodedPrompt(tokens, salt, self._tokenizer.reply_format(prompt, tokens))
 
-    def _check_thinking(self, request: Request, in_thought: bool) -> None:
-        """Refuses a request for no thinking if the model would think all the same."""
-        wants_none = isinstance(request.prompt, Chat) and request.prompt.thinking is False
-        if wants_none and not request.sampling.schema and (in_thought or self._tokenizer.thinking.always):
+    def _reply_format(self, request: Request, by_prompt: ReplyFormat) -> ReplyFormat:
+        """Returns the reply's format. Refuses a request for no thinking if the model would think all the same."""
+        prompt = request.prompt
+        sampling = request.sampling
+        if sampling.reply_format:
+            return ReplyFormat.parse(sampling.reply_format)
+        without_thought = replace(by_prompt, start=Start.ANSWER)
+        if not isinstance(prompt, Chat):
+            return without_thought if sampling.schema else by_prompt
+        if prompt.thinking is not False:
+            return by_prompt
+        # A schema that holds from the first token leaves no room for a thought.
+        is_prevented = sampling.schema and not by_prompt.thought.answer_header
+        if not is_prevented and (by_prompt.start == Start.THOUGHT or self._tokenizer.thinking.always):
             raise InvalidRequest(
                 "reasoning_effort", "this model's chat template cannot turn thinking off; leave reasoning_effort out"
             )
+        return without_thought
 
-    def _start_grammar(self, sequence: Sequence, caller: str) -> Grammar | None:
+    def _start_grammar(self, sequence: Sequence, reply_format: ReplyFormat, caller: str) -> Grammar | None:
         sampling = sequence.sampling
         scope = sequence.scope
         if sampling.schema:
-            return self._grammar_compiler.start(sampling.schema, scope_key=scope.private_key("schema"), caller=caller)
+            return self._grammar_compiler.start(
+                sampling.schema, reply_format, scope_key=scope.private_key("schema"), caller=caller
+            )
         if not sampling.call_schemas:
             return None
         grammar = self._grammar_compiler.start(
-            sampling.call_schemas, for_tool_calls=True, scope_key=scope.shared_key("schema"), caller=caller
+            sampling.call_schemas,
+            reply_format,
+            for_tool_calls=True,
+            scope_key=scope.shared_key("schema"),
+            caller=caller,
         )
-        grammar.thought_filter = ThoughtFilter(self._tokenizer, sequence.in_thought)
+        grammar.thought_filter = ThoughtFilter(self._tokenizer, reply_format)
         return grammar
 
     @cached_property

@@ -1,12 +1,10 @@
 """Structured output: constrains a reply to a JSON schema with llguidance. Imported only when a request has one."""
 
 import functools
-import json
 import re
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakValueDictionary
 
 import llguidance
@@ -14,14 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specfleet_api.generation import TOOL_NAME, FinishReason, InvalidRequest
+from specfleet_api.reply_formats import hermes
+from specfleet_api.reply_formats.registry import ReplyFormat, Start
 from specfleet_api.util.jsontext import read_json
 from specfleet_engine.sampling import grammar_check
+from specfleet_engine.sampling.marker_vocabulary import MarkerVocabulary
+from specfleet_engine.sampling.reply_grammars import JSON_STYLE, text_with_calls, thought_then_json
 from specfleet_engine.sampling.time_budget import UNLIMITED
 from specfleet_engine.tokenizer.thought_filter import ThoughtFilter
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""With a single style, all punctuation is forced, and no reply can run on in white space."""
+_PLAIN = ReplyFormat()
+_CACHED_VOCABULARIES = 4
 _CACHED_SCHEMAS = 32
 MAX_LEXER_STATES = 250_000
 """It bounds a lexer's memory. A string with a `maxLength` takes about 20 states for each of its tokens."""
@@ -121,18 +123,33 @@ class GrammarCompiler:
         )
         self._in_use: WeakValueDictionary[Hashable, _Matchers] = WeakValueDictionary()
         self._translate_cached = functools.lru_cache(_CACHED_SCHEMAS)(
-            lambda _scope_key, schema, for_tool_calls: self._translate(schema, for_tool_calls)
+            lambda _scope_key, *arguments: self._translate(*arguments)
         )
+        self._marker_tokenizer = functools.lru_cache(_CACHED_VOCABULARIES)(self._build_marker_tokenizer)
 
-    def start(self, schema: str, for_tool_calls: bool = False, scope_key: str = "", caller: str = "") -> Grammar:
+    def start(
+        self,
+        schema: str,
+        reply_format: ReplyFormat = _PLAIN,
+        *,
+        for_tool_calls: bool = False,
+        scope_key: str = "",
+        caller: str = "",
+    ) -> Grammar:
         """Returns a new reply's grammar, for `Sampling.schema` or, with `for_tool_calls`, `Sampling.call_schemas`.
 
         A schema is reused only under the same `scope_key`, since the time saved shows that it was sent before.
         The replies of one `caller` share their matchers' memory.
         """
-        grammar = self._translate_cached(scope_key, schema, for_tool_calls)
-        key = (scope_key, caller, grammar)
-        matchers = self._in_use.get(key) or _Matchers(self._compile(grammar), self._compile(grammar))
+        grammar = self._translate_cached(scope_key, schema, reply_format, for_tool_calls)
+        if for_tool_calls or reply_format.start != Start.ANSWER:
+            tokenizer = self._marker_tokenizer(self._tokenizer.hidden_ids_in(reply_format))
+        else:
+            tokenizer = self._ll_tokenizer
+        key = (scope_key, caller, grammar, reply_format)
+        matchers = self._in_use.get(key)
+        if matchers is None:
+            matchers = _Matchers(self._compile(tokenizer, grammar), self._compile(tokenizer, grammar))
         with self._lock:
             if caller:
                 matchers = self._in_use.setdefault(key, matchers)
@@ -148,29 +165,13 @@ class GrammarCompiler:
         except ValueError as error:
             raise InvalidRequest("schema", f"this model's tokenizer cannot follow a schema: {error}") from error
 
-    def _tool_call_grammar(self, schemas: dict[str, Any]) -> str:
-        """Returns a grammar that allows any text and any token, and constrains only the arguments of these tools.
+    def _build_marker_tokenizer(self, hidden_ids: frozenset[int]) -> llguidance.LLTokenizer:
+        plain = self._ll_tokenizer
+        vocabulary = MarkerVocabulary(self._tokenizer, plain, special_ids=hidden_ids | self._eos_token_ids)
+        wrapper = llguidance.TokenizerWrapper(vocabulary)
+        return llguidance.LLTokenizer(wrapper, plain.vocab_size, plain.eos_tokens, llguidance.LLTokenizer.json_slices())
 
-        The arguments begin after `"name": NAME, "arguments":` (Hermes) or `"name": NAME, "parameters":` (Llama 3).
-        """
-        ll_tokenizer = self._ll_tokenizer
-        special_ids = [
-            token
-            for token in range(self._tokenizer.size)
-            if ll_tokenizer.is_special_token(token) and token not in self._eos_token_ids
-        ]
-        options = ["TEXT"]
-        if special_ids:
-            options.append(f"<[{','.join(map(str, special_ids))}]>")
-        rules = ["TEXT: /(?s:.+)/"]
-        for index, (name, schema) in enumerate(schemas.items()):
-            head = r"\s*".join(['"name"', ":", f'"{re.escape(name)}"', ",", '"(arguments|parameters)"', ":"])
-            options.append(f'head{index} " "? arguments{index}')
-            rules.append(f"head{index}[lazy]: /(?s:.*){head}/")
-            rules.append(f"arguments{index}: %json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}")
-        return llguidance.LLMatcher.grammar_from_lark("\n".join([f"start: ({' | '.join(options)})*", *rules]))
-
-    def _translate(self, schema: str, for_tool_calls: bool) -> str:
+    def _translate(self, schema: str, reply_format: ReplyFormat, for_tool_calls: bool) -> str:
         """Returns the schema as a grammar of llguidance's that is safe to compile."""
         parsed = read_json(schema, "schema")
         for each in parsed.values() if for_tool_calls and isinstance(parsed, dict) else [parsed]:
@@ -180,9 +181,13 @@ class GrammarCompiler:
             raise InvalidRequest("schema", f"a tool's name must match {TOOL_NAME}")
         try:
             if for_tool_calls:
-                grammar = self._tool_call_grammar(parsed)
+                special_ids = sorted(self._tokenizer.hidden_ids_in(reply_format) - self._eos_token_ids)
+                lark = text_with_calls(parsed, reply_format.calls or hermes.CALLS, special_ids)
+                grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+            elif reply_format.start != Start.ANSWER:
+                grammar = llguidance.LLMatcher.grammar_from_lark(thought_then_json(parsed, reply_format))
             else:
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE)
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, JSON_STYLE)
         except ValueError as error:
             raise InvalidRequest("schema", f"the schema cannot be used: {error!s:.300}") from error
         if not grammar_check.is_safe_to_compile(grammar):
@@ -191,8 +196,8 @@ class GrammarCompiler:
             )
         return grammar
 
-    def _compile(self, grammar: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self._ll_tokenizer, grammar, log_level=0, limits=self._limits)
+    def _compile(self, tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=self._limits)
         matcher.compute_bitmask()  # Some errors show only when the first mask is computed.
         if matcher.is_error():
             raise InvalidRequest("schema", f"the schema cannot be used: {_cause(matcher)}")

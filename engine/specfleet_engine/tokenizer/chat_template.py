@@ -7,10 +7,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from specfleet_api.generation import MAX_TOOLS, Chat, InvalidRequest, Message, ToolCall
+from specfleet_api.generation import MAX_TOOLS, Chat, InvalidRequest, Message
 from specfleet_api.util.jsontext import read_json
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")
+TemplateInput = dict[str, Any]
+"""The arguments of transformers' `apply_chat_template`."""
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 """The names under which templates take `Chat.thinking`."""
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The names under which templates take `Message.reasoning`."""
@@ -18,10 +21,10 @@ _RESERVED_NAMES = {"messages", "conversations", *signature(PreTrainedTokenizerBa
 """They would steer transformers and not the template. With `chat_template`, a client could run a program of its own."""
 
 
-def template_input(chat: Chat, clean: Callable[[str], str]) -> dict[str, Any]:
-    """Returns the arguments of transformers' `apply_chat_template`, with every string passed through `clean`."""
+def template_input(chat: Chat, clean: Callable[[str], str] = str) -> TemplateInput:
+    """Returns the conversation in OpenAI's form, with every string passed through `clean`."""
     arguments = _variables(chat) | {
-        "conversation": [_message(message) for message in chat.messages],
+        "conversation": _messages(chat),
         "tools": _tools(chat) or None,
         "documents": _objects(chat.documents, "documents") or None,
         "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
@@ -37,7 +40,7 @@ def _variables(chat: Chat) -> dict[str, Any]:
     reserved = sorted(_RESERVED_NAMES.intersection(given))
     if reserved:
         raise InvalidRequest("chat_template_kwargs", f"chat_template_kwargs cannot set {reserved[0]}")
-    variables: dict[str, Any] = {} if chat.thinking is None else dict.fromkeys(THINKING_SWITCHES, chat.thinking)
+    variables: dict[str, Any] = {} if chat.thinking is None else dict.fromkeys(_THINKING_SWITCHES, chat.thinking)
     if chat.reasoning_effort:
         variables["reasoning_effort"] = chat.reasoning_effort
     return variables | given
@@ -48,7 +51,9 @@ def _tools(chat: Chat) -> list[dict[str, Any]]:
     if len(tools) > MAX_TOOLS:
         raise InvalidRequest("tools", f"tools must be a list of at most {MAX_TOOLS} objects")
     for function in (tool["function"] for tool in tools if isinstance(tool.get("function"), dict)):
-        function.setdefault("description", "")  # Hermes's template fails without one.
+        # Hermes's template fails without these.
+        function.setdefault("description", "")
+        function.setdefault("parameters", {"type": "object", "properties": {}})
     return tools
 
 
@@ -62,7 +67,7 @@ def _objects(text: str, param: str) -> list[dict[str, Any]]:
 def one_call_each(chat: Chat) -> Chat:
     """Splits each message with several tool calls into one for each call, followed by that call's result.
 
-    Llama 3's template refuses a message with several calls.
+    Llama 3's template refuses a message with several calls, and gpt-oss's drops all but the first.
     """
     turns: list[list[Message]] = []
     by_call: dict[str, list[Message]] = {}
@@ -81,19 +86,15 @@ def one_call_each(chat: Chat) -> Chat:
     return replace(chat, messages=tuple(message for turn in turns for message in turn))
 
 
-def supports_tools(render: Callable[[Chat], str]) -> bool:
-    """Renders a probe, to find whether a template shows tools and writes calls in the Hermes or Llama 3 format.
-
-    A template silently drops what it does not know, and calls in any other format would reach the client as text.
-    """
-    tools = '[{"type": "function", "function": {"name": "f", "description": "The probe.", "parameters": {}}}]'
-    messages = Message("user", "a"), Message("assistant", "", (ToolCall("call00001", "f", '{"x": 1}'),))
-    try:
-        text = "".join(render(Chat(messages, tools)).split())
-    except InvalidRequest:
-        return False
-    forms = '<tool_call>{"name":"f","arguments":{"x":1}}', '{"name":"f","parameters":{"x":1}}'
-    return "Theprobe." in text and any(form in text for form in forms)
+def _messages(chat: Chat) -> list[dict[str, Any]]:
+    """Gives each result the name of its tool, which some templates show."""
+    messages = []
+    names: dict[str, str] = {}
+    for message in chat.messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        name = names.get(message.tool_call_id) if message.role == "tool" else None
+        messages.append(_message(message) | ({"name": name} if name else {}))
+    return messages
 
 
 def _message(message: Message) -> dict[str, Any]:

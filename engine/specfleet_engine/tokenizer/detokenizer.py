@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from os.path import commonprefix
 
+from specfleet_api.reply_formats.registry import ReplyFormat
+from specfleet_engine.tokenizer.thought_filter import ThoughtFilter
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
@@ -16,10 +18,17 @@ _REPLACEMENT = "\ufffd"
 class IncrementalDetokenizer:
     """Turns output into text one token at a time, so that the result does not depend on how steps group tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: tuple[str, ...]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], stops: tuple[str, ...], reply_format: ReplyFormat | None = None
+    ) -> None:
+        """With a `reply_format`, the text keeps that format's markers, and the thought's tokens are counted."""
         self._tokenizer = tokenizer
+        self._hidden_ids = tokenizer.hidden_ids_in(reply_format) if reply_format else tokenizer.hidden_ids
+        self._thought = ThoughtFilter(tokenizer, reply_format) if reply_format else None
+        """It is dropped once the answer has begun."""
+        self.reasoning_tokens = 0
         self._stops = sorted(stops)
-        self._window = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in tokenizer.hidden_ids]
+        self._window = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._hidden_ids]
         """Tokens that are already text and serve as context, and then the pending ones."""
         self._read_offset = len(self._window)
         """Where the pending tokens begin in the window."""
@@ -36,12 +45,14 @@ class IncrementalDetokenizer:
 
     def push(self, token: int, may_stop: bool = True) -> None:
         """Adds an output token. Without `may_stop`, no stop string can begin in the text so far."""
+        if self._thought:
+            self._count_reasoning(self._thought, token)
         text = self._tokenizer.whole_text(token)
         if text and self._after_whole_token:
             self._window = [token]
             self._read_offset = 1
             self._append(text, may_stop)
-        elif token not in self._tokenizer.hidden_ids:
+        elif token not in self._hidden_ids:
             self._window.append(token)
             self._decode_pending(force=len(self._window) - self._read_offset >= _MAX_PENDING_TOKENS, may_stop=may_stop)
             self._after_whole_token = bool(text) and self._read_offset == len(self._window)
@@ -58,6 +69,12 @@ class IncrementalDetokenizer:
         self._unstoppable_text = ""
         self._text = self._text[safe:]
         return text
+
+    def _count_reasoning(self, thought: ThoughtFilter, token: int) -> None:
+        thought.push(token)
+        self.reasoning_tokens = thought.thought_tokens
+        if thought.answer_has_begun:
+            self._thought = None
 
     def _decode_pending(self, force: bool, may_stop: bool = True) -> None:
         """Appends the pending tokens' text if it ends in a whole character, or with `force` in any case."""

@@ -13,11 +13,14 @@ from typing import Any
 
 from specfleet_api.cache_scope import shared_part
 from specfleet_api.generation import BareText, Chat, InvalidRequest, Message, Prompt, PromptTooLong
+from specfleet_api.reply_formats import hermes
+from specfleet_api.reply_formats.base import CallFormat
+from specfleet_api.reply_formats.registry import ReplyFormat
 from specfleet_api.settings import StartupError
-from specfleet_api.thought import THOUGHT_END, THOUGHT_START
-from specfleet_engine.tokenizer.chat_template import one_call_each, supports_tools, template_input
+from specfleet_engine.tokenizer.chat_template import TemplateInput, template_input
 from specfleet_engine.tokenizer.loader import load_tokenizer
-from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking
+from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking, with_thought_part
+from specfleet_engine.tokenizer.tool_support import ToolSupport, probe_tools
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -63,6 +66,8 @@ class Tokenizer:
         self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
+        self._added_id_of = {token.content: index for index, token in added.items()}
+        self._hidden_ids_by_markers: dict[tuple[str, ...], frozenset[int]] = {}
         self._token_bytes: dict[int, bytes] = {}
         self._whole_texts: dict[int, str] = {}
         decoder = json.loads(self._tokenizer.decoder.__getstate__()) if self._tokenizer.decoder else {"type": None}
@@ -70,8 +75,8 @@ class Tokenizer:
         self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
         special_ids = {token.content: index for index, token in added.items() if token.special}
         specials = list(special_ids)
-        self.hidden_ids = frozenset(special_ids[text] for text in specials if text not in (THOUGHT_START, THOUGHT_END))
-        """The special tokens, which a reply's text leaves out. A thought's tags stay, to tell it from the answer."""
+        self.hidden_ids = frozenset(special_ids[text] for text in specials if text not in hermes.THOUGHT.markers)
+        """The special tokens, which a reply's text leaves out. `<think>` and `</think>` stay in any reply."""
         if len(self.vocabulary) <= len(specials):
             raise StartupError(f"the tokenizer.json or tokenizer.model in {folder} has no ordinary tokens")
         longest_first = "|".join(map(re.escape, sorted(specials, key=len, reverse=True)))
@@ -89,10 +94,11 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token stands for, which may be only a part of a character."""
         if token not in self._token_bytes:
-            self._token_bytes[token] = self._spell(token)
+            self._token_bytes[token] = self.spell(token)
         return self._token_bytes[token]
 
-    def _spell(self, token: int) -> bytes:
+    def spell(self, token: int) -> bytes:
+        """Like `token_bytes`, but it keeps nothing."""
         text = self.vocabulary.get(token, "")
         if token in self._added_ids:
             return text.encode()
@@ -152,15 +158,35 @@ class Tokenizer:
                 return index
         return min(len(shared), len(tokens))
 
-    def ends_in_thought(self, tokens: list[int]) -> bool:
-        """Returns whether a prompt ends with the opening of a thought."""
-        opening = self.thinking.opening
-        tail = self.decode(tokens[-len(opening.encode()) - _TRAILING_SPACE_TOKENS :])
-        return tail.rstrip().endswith((THOUGHT_START, opening))
+    def reply_format(self, prompt: Prompt, tokens: list[int]) -> ReplyFormat:
+        """Returns how the model will mark its thought and its calls after a prompt, whose ids are `tokens`."""
+        thinking = self.thinking
+        tail = self.decode(tokens[-len(thinking.opening.encode()) - _TRAILING_SPACE_TOKENS :])
+        start = thinking.start_after(tail)
+        if not isinstance(prompt, Chat):
+            return ReplyFormat(thinking.format, start)
+        if prompt.continue_final_message:
+            start = thinking.start_inside(prompt.messages[-1].content)
+        return ReplyFormat(thinking.format, start, self.call_format if prompt.tools else None)
 
     @cached_property
     def thinking(self) -> Thinking:
-        return probe_thinking(str(self._hf_tokenizer.chat_template), self._render)
+        return probe_thinking(str(self._hf_tokenizer.chat_template), self._apply_template)
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """How the model writes tool calls, or None if its template has none in a known format."""
+        return self._tool_support.format if self._tool_support else None
+
+    def added_ids(self, texts: Iterable[str]) -> frozenset[int]:
+        """Returns the ids of those of the texts that are added tokens, as markers are."""
+        return frozenset(self._added_id_of[text] for text in texts if text in self._added_id_of)
+
+    def hidden_ids_in(self, reply_format: ReplyFormat) -> frozenset[int]:
+        """Returns the special tokens that a reply's text leaves out. Its format's markers stay, for a parser."""
+        if reply_format.markers not in self._hidden_ids_by_markers:
+            self._hidden_ids_by_markers[reply_format.markers] = self.hidden_ids - self.added_ids(reply_format.markers)
+        return self._hidden_ids_by_markers[reply_format.markers]
 
     def decode(self, tokens: Iterable[int], *, skip_special: bool = False) -> str:
         return str(self._tokenizer.decode(self.check_ids(tokens, "tokens"), skip_special_tokens=skip_special))
@@ -179,9 +205,9 @@ class Tokenizer:
             raise InvalidRequest("messages", "messages must hold at least one message")
         if not self._hf_tokenizer.chat_template:
             raise InvalidRequest("messages", "this model has no chat template; send a prompt to /v1/completions")
-        if (chat.tools or any(message.tool_calls for message in chat.messages)) and not self._supports_tools:
+        if _uses_tools(chat) and not self._tool_support:
             param = "tools" if chat.tools else "messages"
-            raise InvalidRequest(param, "this model's chat template has no tool calls in the Hermes or Llama 3 format")
+            raise InvalidRequest(param, "this model's chat template has no tool calls in a format that is known here")
         marker = secrets.token_hex(12)
         return self._encode_escaped(self._render_escaped(chat, marker), marker)
 
@@ -202,19 +228,22 @@ class Tokenizer:
             tokens += _encode(tokenizer, piece.replace(marker, ""), "messages")
         return tokens
 
-    def _render(self, chat: Chat, clean: Callable[[str], str] = str) -> str:
-        arguments = template_input(chat, clean)
+    def _render(self, chat: Chat, clean: Callable[[str], str]) -> str:
+        support = self._tool_support if _uses_tools(chat) else None
+        arguments = support.template_input(chat, clean) if support else template_input(chat, clean)
+        if self.thinking.as_content_part:
+            arguments["conversation"] = list(map(with_thought_part, arguments["conversation"]))
+        return self._apply_template(arguments)
+
+    def _apply_template(self, arguments: TemplateInput) -> str:
         try:
-            text = self._hf_tokenizer.apply_chat_template(**arguments, tokenize=False)
+            return str(self._hf_tokenizer.apply_chat_template(**arguments, tokenize=False))
         except Exception as error:  # A template is a program. Some recurse without end on a nullable type.
-            if any(len(message.tool_calls) > 1 for message in chat.messages):
-                return self._render(one_call_each(chat), clean)
             raise InvalidRequest("messages", f"the model's chat template refuses these messages: {error}") from error
-        return str(text)
 
     @cached_property
-    def _supports_tools(self) -> bool:
-        return supports_tools(self._render)
+    def _tool_support(self) -> ToolSupport | None:
+        return probe_tools(str(self._hf_tokenizer.chat_template), self._apply_template)
 
     @cached_property
     def _literal_tokenizer(self) -> Any:
@@ -222,6 +251,10 @@ class Tokenizer:
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _uses_tools(chat: Chat) -> bool:
+    return bool(chat.tools) or any(message.tool_calls for message in chat.messages)
 
 
 def _encode(tokenizer: Any, text: str, param: str, add_special_tokens: bool = False) -> list[int]:

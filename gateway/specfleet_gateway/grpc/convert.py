@@ -122,6 +122,8 @@ async def write_reply(chunk: Chunk, fingerprint: str, for_gateway: bool) -> pb.G
         logprobs=write_logprobs(chunk.logprobs),
         prompt_logprobs=prompt_logprobs,
         in_thought=chunk.in_thought,
+        reply_format=chunk.reply_format,
+        reasoning_tokens=chunk.reasoning_tokens,
         stop_string=chunk.stop_string,
         resolved=_write_resolved(chunk.resolved) if for_gateway and chunk.resolved else None,
     )
@@ -130,7 +132,7 @@ async def write_reply(chunk: Chunk, fingerprint: str, for_gateway: bool) -> pb.G
 def _write_resolved(resolved: Resolved) -> pb.Resolved:
     return pb.Resolved(
         prompt=pb.Tokens(ids=resolved.prompt),
-        sampling=pb.Sampling(**{name: getattr(resolved.sampling, name) for name in MODEL_DEFAULTS}),
+        sampling=pb.Sampling(**{name: getattr(resolved.sampling, name) for name in (*MODEL_DEFAULTS, "reply_format")}),
         # A model's configuration may name an id that no token has, such as -1.
         end_tokens=sorted(token for token in resolved.end_tokens if 0 <= token < 2**32),
     )

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from specfleet_api.generation import Chunk, FinishReason, Logprob
-from specfleet_gateway.openai.tool_parser import ToolCallParser
+from specfleet_gateway.openai.parsing.reply_parser import ReplyParser
+from specfleet_gateway.openai.requests import ChatBody
 
 Json = dict[str, Any]
 
@@ -86,33 +87,36 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    """A choice of `/v1/chat/completions`. With a parser, tool calls are moved out of the content."""
+    """A choice of `/v1/chat/completions`. The thought and the tool calls are moved out of the content."""
 
-    def __init__(self, index: int, with_logprobs: bool, streamed: bool, parser: ToolCallParser | None) -> None:
+    def __init__(self, index: int, with_logprobs: bool, body: ChatBody) -> None:
         super().__init__(index, with_logprobs)
-        self._streamed = streamed
-        self._parser = parser
+        self._body = body
+        self._parser: ReplyParser | None = None
         self._role_sent = False
 
     def add(self, chunk: Chunk) -> None:
-        if self._parser and chunk.in_thought and self.last_chunk is None:
-            self._parser.start_in_thought()
+        self._parser = self._parser or ReplyParser(self._body, chunk)
         super().add(chunk)
 
     def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
-        calls: list[Json] = []
-        if self._parser:
-            text, calls = self._parser.feed(text, last=bool(finish_reason))
-        if not (text or calls or finish_reason):
+        assert self._parser
+        reasoning, content, calls = self._parser.feed(text, finish_reason)
+        if not self._body.include_reasoning:
+            reasoning = ""
+        if not (reasoning or content or calls or finish_reason):
             return None
-        message: Json = {"content": text} if self._role_sent else {"role": "assistant", "content": text}
+        message: Json = {} if self._role_sent else {"role": "assistant"}
         self._role_sent = True
+        message["content"] = None if not content and (reasoning or calls) else content
+        if reasoning:
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if calls:
-            if not self._streamed:  # Only deltas have an index.
+            if not self._body.stream:  # Only deltas have an index.
                 calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-            message |= {"content": text or None, "tool_calls": calls}
-        ended_with_calls = finish_reason == FinishReason.STOP and self._parser and self._parser.call_count
-        message_key = "delta" if self._streamed else "message"
+            message["tool_calls"] = calls
+        ended_with_calls = finish_reason == FinishReason.STOP and self._parser.call_count
+        message_key = "delta" if self._body.stream else "message"
         return {"finish_reason": "tool_calls" if ended_with_calls else finish_reason, message_key: message}
 
     def _write_logprobs(self, logprobs: list[Logprob]) -> Json:

@@ -264,6 +264,12 @@ class ChatBody(GenerationBody, TemplateOptions):
     tools: Tools = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    @property
+    def has_schema(self) -> bool:
+        """Whether a schema holds all of the reply but its thought."""
+        return self.response_format.type != "text" or self.tool_choice not in ("auto", "none")
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -26,7 +26,6 @@ from specfleet_gateway.openai.errors import error_response
 from specfleet_gateway.openai.logprob_limit import check_logprobs, too_many_in_reply
 from specfleet_gateway.openai.merge_streams import generate_all
 from specfleet_gateway.openai.requests import ChatBody, CompletionBody, GenerationBody
-from specfleet_gateway.openai.tool_parser import ToolCallParser
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, read_origin
 from specfleet_gateway.util.reply_buffers import LOGPROB_BYTES, ReplyBuffers, count_logprobs
 
@@ -198,32 +197,24 @@ class CompletionResponse(Response):
         """Counts the tokens so far. A prompt counts once, however many choices it has."""
         chunk_by_prompt: dict[int, Chunk] = {}
         completion_tokens = 0
+        reasoning_tokens = 0
         for index, choice in enumerate(self._choices.values()):
             if choice.last_chunk:
                 chunk_by_prompt.setdefault(index // self._body.n, choice.last_chunk)
                 completion_tokens += choice.last_chunk.completion_tokens
+                reasoning_tokens += choice.last_chunk.reasoning_tokens
         prompt_tokens = sum(chunk.prompt_tokens for chunk in chunk_by_prompt.values())
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(chunk.cached_tokens for chunk in chunk_by_prompt.values())},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
 
 
 def make_choice(body: GenerationBody, index: int, with_logprobs: bool) -> Choice:
-    """Returns the kind of choice that the body asks for, with a parser if the model may call tools."""
+    """Returns the kind of choice that the body asks for."""
     if not isinstance(body, ChatBody):
         return TextChoice(index, with_logprobs, only_echo=isinstance(body, CompletionBody) and body.only_echo)
-    functions = [tool.function for tool in body.callable_tools]
-    parser = None
-    if functions:
-        parser = ToolCallParser(
-            [function.name for function in functions],
-            parallel=body.parallel_tool_calls,
-            allow_list=body.tool_choice == "required" or body.response_format.type != "text",
-            strict=[function.name for function in functions if function.strict],
-        )
-        if body.calls_key:
-            parser.expect_calls_under(body.calls_key, or_bare=body.response_format.type == "json_object")
-    return ChatChoice(index, with_logprobs, streamed=body.stream, parser=parser)
+    return ChatChoice(index, with_logprobs, body)

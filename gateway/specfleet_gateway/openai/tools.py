@@ -87,8 +87,14 @@ def write_schema(schema: Schema | None, param: str) -> str:
 
 
 def strict_argument_schemas(tools: list[Tool]) -> dict[str, Schema]:
-    """Returns the schema of each strict tool's arguments, by the tool's name."""
-    return {tool.function.name: _argument_schema(tool) for tool in tools if tool.function.strict}
+    """Returns the schema of each strict tool's arguments, by the tool's name.
+
+    In some formats nothing marks the end of a name. So a tool whose name begins with a strict one's is listed too, with
+    a schema for any object, or the grammar would cut its name short.
+    """
+    strict = {tool.function.name: _argument_schema(tool) for tool in tools if tool.function.strict}
+    longer = (tool.function.name for tool in tools if tool.function.name.startswith(tuple(strict)))
+    return {name: strict.get(name, {"type": "object"}) for name in longer}
 
 
 def _argument_schema(tool: Tool) -> Schema:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from specfleet_api import metrics
 from tests.support.chat_templates import THINKING_TEMPLATE
 from tests.support.gateway import busy, engines, gateway
+from tests.support.reply_formats import gather
 from tests.support.tiny_models import VOCAB, save_model
 from tests.support.waiting import eventually
 
@@ -59,37 +60,34 @@ def dictate(front, *words, ask="Hi", **options):
 
 
 def reply(front, request):
-    """Returns the content and the calls' arguments, which must be the same streamed and whole."""
-    message = front.openai.chat.completions.create(**request).choices[0].message
-    whole = (message.content or "", [call.function.arguments for call in message.tool_calls or ()])
+    """Returns the reasoning, the content and the calls' arguments, which must be the same streamed and whole."""
+    whole = read([front.openai.chat.completions.create(**request)])
     assert read(front.openai.chat.completions.create(**request, stream=True)) == whole
     return whole
 
 
 def read(events):
-    deltas = [event.choices[0].delta for event in events]
-    calls = [call.function.arguments for delta in deltas for call in delta.tool_calls or ()]
-    return "".join(delta.content or "" for delta in deltas), calls
+    reasoning, content, calls, _ = gather([event.choices[0].model_dump() for event in events])
+    return reasoning, content, [arguments for _, arguments in calls]
 
 
 def test_a_call_that_is_rehearsed_in_the_templates_thought_is_not_made(front):
-    assert reply(front, dictate(front, REHEARSAL, "</think>")) == (f"{REHEARSAL}</think>", [])
-    assert reply(front, dictate(front, REHEARSAL, "</think>", CALL)) == (f"{REHEARSAL}</think>", ['{"x": 2}'])
+    assert reply(front, dictate(front, REHEARSAL, "</think>")) == (REHEARSAL, "", [])
+    assert reply(front, dictate(front, REHEARSAL, "</think>", CALL)) == (REHEARSAL, "", ['{"x": 2}'])
 
 
 def test_nor_is_one_in_a_thought_that_the_model_opens(front):
-    thought = ("<think>", REHEARSAL, "</think>")
-    assert reply(front, dictate(front, *thought, CALL, ask="/open")) == ("".join(thought), ['{"x": 2}'])
+    request = dictate(front, "<think>", REHEARSAL, "</think>", CALL, ask="/open")
+    assert reply(front, request) == (REHEARSAL, "", ['{"x": 2}'])
 
 
-def test_a_required_call_is_made_although_the_template_has_opened_a_thought(front):
-    request = dictate(front, max_tokens=60, tool_choice="required", parallel_tool_calls=False)
-    (call,) = front.openai.chat.completions.create(**request).choices[0].message.tool_calls
-    assert (call.function.name, call.function.arguments) == ("f", "{}")
+def test_a_required_call_follows_the_thought(front):
+    request = dictate(front, REHEARSAL, "</think>", max_tokens=60, tool_choice="required", parallel_tool_calls=False)
+    assert reply(front, request) == (REHEARSAL, "", ["{}"])
 
 
 def test_no_reasoning_effort_turns_thinking_off(front):
-    assert reply(front, dictate(front, CALL, reasoning_effort="none")) == ("", ['{"x": 2}'])
+    assert reply(front, dictate(front, CALL, reasoning_effort="none")) == ("", "", ['{"x": 2}'])
 
     def prompt(**fields):
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
@@ -117,5 +115,5 @@ def test_a_thought_goes_on_after_a_resume(tmp_path, model):
             events = front.openai.chat.completions.create(**request, stream=True)
             first = next(events)
             busy(pair).process.kill()
-        assert read([first, *events]) == (REHEARSAL * 40, [])
+        assert read([first, *events]) == (REHEARSAL * 40, "", [])
         eventually(lambda: front.metric(metrics.RESUMED) == 1)

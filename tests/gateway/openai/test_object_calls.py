@@ -1,8 +1,11 @@
-"""Tool calls in a reply's text, however it is cut."""
+"""Tool calls that are JSON objects in a reply's text, however it is cut."""
 
 import pytest
 
-from specfleet_gateway.openai.tool_parser import ToolCallParser
+from specfleet_api.generation import FinishReason
+from specfleet_api.reply_formats import hermes
+from specfleet_gateway.openai.parsing.call_deltas import CallDeltas
+from specfleet_gateway.openai.parsing.object_calls import ObjectCallParser
 
 ARGUMENTS = '{"city": "Gh\\"ent}\\\\", "when": {"day": [1]}}'
 HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
@@ -10,14 +13,14 @@ LLAMA = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
 CALL = ("weather", ARGUMENTS)
 
 
-def read(text, size, parallel=True, allow_list=False):
-    parser = ToolCallParser(["weather", "we"], parallel, allow_list)
+def read(text, size, parallel=True, **options):
+    deltas = CallDeltas(parallel)
+    parser = ObjectCallParser(hermes.CALLS, ["weather", "we"], deltas, **options)
     content = ""
     calls = []
     for start in range(0, len(text), size):
-        piece, deltas = parser.feed(text[start : start + size], last=start + size >= len(text))
-        content += piece
-        for delta in deltas:
+        content += parser.feed(text[start : start + size], FinishReason.STOP if start + size >= len(text) else None)
+        for delta in deltas.take():
             calls += [[delta["function"]["name"], ""]] if "id" in delta else []
             calls[delta["index"]][1] += delta["function"]["arguments"]
     return content, list(map(tuple, calls))
@@ -65,25 +68,6 @@ def test_only_the_first_call_unless_several_are_allowed():
     assert read(HERMES * 2, 3, parallel=False) == ("", [CALL])
 
 
-def test_a_call_that_is_drafted_in_the_reasoning_is_made_once():
-    thought = f"<think>\nI could write {HERMES}</think>"
-    for size in (1, 1000):
-        assert read(f"{thought}\n\n{HERMES}", size) == (thought, [CALL])
-        assert read(f"{thought}\n\nNo.", size) == (f"{thought}\n\nNo.", [])
-
-
-@pytest.mark.parametrize("rehearsed", [HERMES, LLAMA, f"</thin {HERMES} <</think"])
-def test_a_thought_that_the_prompt_has_opened_makes_no_call_wherever_it_is_cut(rehearsed):
-    thought = f"{rehearsed}</think>"
-    text = f"{thought}\n{HERMES}"
-    for cut in range(len(text)):
-        parser = ToolCallParser(["weather"], parallel=True)
-        parser.start_in_thought()
-        first, _ = parser.feed(text[:cut], last=False)
-        second, _ = parser.feed(text[cut:], last=True)
-        assert (first + second, parser.call_count) == (thought, 1)
-
-
 def test_a_strict_call_that_no_schema_has_held_stays_text():
     text = '<tool_call>{"arguments": {}, "name": "we"}</tool_call>'
-    assert ToolCallParser(["we"], parallel=True, strict=["we"]).feed(text, last=True) == (text, [])
+    assert read(text, 1000, strict=["we"]) == (text, [])
