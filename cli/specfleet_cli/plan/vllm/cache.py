@@ -9,7 +9,6 @@ from specfleet_api.settings import KvDtype
 from specfleet_cli.plan.errors import CannotSize
 from specfleet_cli.plan.vllm.checkpoint import MAX_LAYERS, Checkpoint, optional_size, size
 
-_BLOCK_TOKENS = 16
 _INDEX_GROUP = 128
 """A sparse attention's index keys are fp8, with a float32 scale for every so many values."""
 _WINDOW_FIELDS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
@@ -42,6 +41,8 @@ class CacheFormat:
     value_bytes: int
     kv_dtype: KvDtype
     full_layers: frozenset[int] = frozenset()
+    float32_states: bool = False
+    """Whether a recurrent state's matrices are float32 whatever the model says, as on most CPUs."""
 
     def head_bytes(self, width: int) -> int:
         """Returns the size of one head's key or value for one token, with its scales."""
@@ -61,28 +62,9 @@ def layer_caches(checkpoint: Checkpoint, format: CacheFormat) -> list[LayerCache
             fields = text.per_layer_config[index] if checkpoint.config and hasattr(text, "per_layer_config") else text
             layer_format = replace(format, kv_dtype=KvDtype.AUTO) if index in format.full_layers else format
             caches.append(_layer_cache(_OLDER_NAMES.get(kind, kind), fields, layer_format))
-    if not caches:
+    if not any(cache.token_bytes or cache.state_bytes for cache in caches):
         raise CannotSize("its config.json gives no layer a cache of its own")
     return caches
-
-
-def sequence_bytes(layers: list[LayerCache], tokens: int, *, state_copies: int, in_flight_tokens: int = 0) -> int:
-    """Returns the cache of one sequence, in whole blocks. A window also holds the `in_flight_tokens` of a prefill."""
-    block = _block_tokens(layers)
-    total = 0
-    for layer in layers:
-        blocks = math.ceil(tokens / block)
-        if layer.window:  # A window seldom starts where a block does.
-            blocks = min(blocks, math.ceil((layer.window + in_flight_tokens) / block) + 1)
-        total += blocks * block * layer.token_bytes + state_copies * layer.state_bytes
-    return total
-
-
-def _block_tokens(layers: list[LayerCache]) -> int:
-    """vLLM's blocks all have one size in bytes, so an attention's grows until a state fits in it."""
-    token_bytes = max(layer.token_bytes for layer in layers)
-    state_bytes = max(layer.state_bytes for layer in layers)
-    return _BLOCK_TOKENS * max(1, math.ceil(state_bytes / (_BLOCK_TOKENS * token_bytes)) if token_bytes else 1)
 
 
 def _layer_types(checkpoint: Checkpoint) -> list[str]:
@@ -108,7 +90,7 @@ def _layer_cache(kind: str, fields: Any, format: CacheFormat) -> LayerCache:
         return LayerCache(_token_bytes(fields, format) + index_width + index_width // _INDEX_GROUP * 4)
     if kind == "linear_attention":
         return LayerCache(state_bytes=_state_bytes(fields, format))
-    if kind == "hybrid" and fields.__dict__.get("mamba_d_ssm"):  # Falcon-H1 runs both side by side.
+    if kind == "hybrid" and optional_size(fields, "mamba_d_ssm"):  # Falcon-H1 runs both side by side.
         return LayerCache(_token_bytes(fields, format), state_bytes=_state_bytes(fields, format))
     if kind == "conv":
         values = size(fields, "hidden_size") * (size(fields, "conv_L_cache") - 1)
@@ -128,7 +110,7 @@ def _token_bytes(fields: Any, format: CacheFormat, prefix: str = "") -> int:
             if value and _OTHER_KV_FIELD.search(name):
                 raise CannotSize(f"its config.json has {name:.60} in place of num_key_value_heads")
     key_width = optional_size(fields, f"{prefix}head_dim", "head_dim", "kv_channels")
-    key_width = key_width or size(fields, "hidden_size") // heads
+    key_width = key_width or math.ceil(size(fields, "hidden_size") / heads)
     value_width = optional_size(fields, f"{prefix}v_head_dim", "v_head_dim") or key_width
     rank_heads = math.ceil((kv_heads or heads) / format.ranks)
     return rank_heads * (format.head_bytes(key_width) + format.head_bytes(value_width))
@@ -151,7 +133,7 @@ def _state_bytes(fields: Any, format: CacheFormat) -> int:
         kernel = size(fields, "mamba_d_conv", "conv_kernel")
         matrix_values = inner * state_width
     in_float32 = "float32" in (getattr(fields, name, None) for name in ("mamba_ssm_dtype", "mamba_ssm_cache_dtype"))
-    matrix_bytes = matrix_values * (4 if in_float32 else format.value_bytes)
+    matrix_bytes = matrix_values * (4 if in_float32 or format.float32_states else format.value_bytes)
     return (channels * (kernel - 1) * format.value_bytes + matrix_bytes) // format.ranks
 
 

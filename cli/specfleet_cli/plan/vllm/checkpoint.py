@@ -6,11 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from specfleet_api.settings import Dtype, StartupError
+from specfleet_api.settings import StartupError
 from specfleet_cli.plan.errors import CannotSize, PlanError
 from specfleet_engine.checkpoint.hub import fetch_config_files, find_local, is_gguf, names_gguf, read_json
 from specfleet_engine.checkpoint.multimodal import text_field
@@ -43,10 +42,6 @@ class Checkpoint:
     @property
     def stored_dtype(self) -> str:
         return str(text_field(self.data, "dtype") or text_field(self.data, "torch_dtype"))
-
-    def value_bytes(self, dtype: Dtype) -> int:
-        """Returns the size of a plain value in memory. Left to itself, vLLM runs even a float32 model in 16 bits."""
-        return 2 if dtype == Dtype.AUTO else int(getattr(torch, dtype).itemsize)
 
     @property
     def rope(self) -> dict[str, Any]:

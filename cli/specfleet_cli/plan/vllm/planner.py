@@ -1,13 +1,12 @@
 """Makes the plan of a resource under vLLM: its memory, and how many sequences its KV pool holds."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from specfleet_api.resource import RuntimeName, Spec
-from specfleet_api.settings import KvDtype
+from specfleet_api.settings import Dtype, KvDtype
 from specfleet_api.util.quantity import format_bytes, parse_bytes
 from specfleet_api.vllm_rules import refusals
 from specfleet_cli.plan.errors import CannotSize, PlanError
@@ -15,8 +14,9 @@ from specfleet_cli.plan.hardware import Hardware, engine_hardware
 from specfleet_cli.plan.manifest import Resource
 from specfleet_cli.plan.memory import MemoryPrediction
 from specfleet_cli.plan.planner import PlanOptions, SequenceCapacity, usual_context
-from specfleet_cli.plan.vllm.cache import CacheFormat, LayerCache, layer_caches, sequence_bytes
+from specfleet_cli.plan.vllm.cache import CacheFormat, LayerCache, layer_caches
 from specfleet_cli.plan.vllm.checkpoint import Checkpoint, optional_size, read_checkpoint
+from specfleet_cli.plan.vllm.pool import Pool
 from specfleet_cli.plan.vllm.weights import CONFIG, WeightSize, weight_size
 from specfleet_engine.models.model_kind import check_generates_text
 from specfleet_operator.runtimes.base import CPU_KV_SIZE
@@ -27,8 +27,6 @@ _GPU_PROCESS_BYTES = 1 << 30
 """The CUDA context, the collectives' buffers and the CUDA graphs."""
 _LOGIT_BYTES = 16
 """A logit in float32, and the copies that sampling makes of it."""
-_RECURRENT_K = 3
-"""The plugin's largest K for a target with a recurrent state, of which each draft token takes a copy."""
 _UNKNOWN_MAX_LEN = 2048
 """What vLLM takes for the length of a model whose config gives none."""
 _MEMORY_FLAGS = (
@@ -116,7 +114,7 @@ def make_vllm_plan(name: str, spec: Spec, options: PlanOptions) -> VllmPlan:
     capacities = []
     layers = [layer for model in models for layer in model.layers or ()]
     if memory.kv_bytes and not memory.problem and not unsized:
-        pool = _Pool(spec, layers, memory.kv_bytes // _ranks_counted(spec, hardware))
+        pool = Pool(spec, layers, memory.kv_bytes // _ranks_counted(spec, hardware))
         if not hardware.is_gpu and not spec.kv_cache.size and not spec.target.max_model_len:
             max_len = max(context, pool.longest_request(max_len))  # The operator has vLLM shorten it to fit.
         memory = replace(memory, problem=pool.problem(max_len))
@@ -159,8 +157,18 @@ def _cache_format(spec: Spec, target: Checkpoint) -> CacheFormat:
         scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
         if str(scheme).upper() == "FP8" or (isinstance(scheme, dict) and scheme.get("num_bits") == 8):
             kv_dtype = KvDtype.FP8
-    full_layers = frozenset(spec.kv_cache.full_precision_layers or ())
-    return CacheFormat(spec.target.tensor_parallel, target.value_bytes(spec.target.dtype), kv_dtype, full_layers)
+    return CacheFormat(
+        ranks=spec.target.tensor_parallel,
+        value_bytes=_value_bytes(spec.target.dtype),
+        kv_dtype=kv_dtype,
+        full_layers=frozenset(spec.kv_cache.full_precision_layers or ()),
+        float32_states=spec.device == "cpu",
+    )
+
+
+def _value_bytes(dtype: Dtype) -> int:
+    """Returns the size of a plain value. Left to itself, vLLM runs even a float32 model in 16 bits."""
+    return 4 if dtype == Dtype.FLOAT32 else 2
 
 
 def _size_model(
@@ -250,37 +258,3 @@ def _predict_memory(spec: Spec, hardware: Hardware, models: list[_Model], workin
         budget=None,
         problem=problem,
     )
-
-
-@dataclass(frozen=True)
-class _Pool:
-    """One rank's KV pool, which the target's layers and the draft's share."""
-
-    spec: Spec
-    layers: list[LayerCache]
-    size_bytes: int
-
-    def capacity(self, tokens: int) -> SequenceCapacity:
-        """vLLM keeps the draft's KV at every K, so as many sequences run with speculation as without."""
-        count = min(self.spec.batching.max_sequences, self.size_bytes // self._sequence_bytes(tokens, 0))
-        return SequenceCapacity(tokens, count, count if self.spec.draft else None)
-
-    def problem(self, max_len: int) -> str | None:
-        """vLLM does not start unless one request of the greatest length fits."""
-        longest = self.longest_request(max_len)
-        if longest == max_len:
-            return None
-        remedy = f"set target.maxModelLen to at most {longest}" if longest else "give it more memory"
-        return f"a request of {max_len} tokens does not fit the KV pool of {format_bytes(self.size_bytes)}; {remedy}"
-
-    def longest_request(self, max_len: int) -> int:
-        in_flight = self.spec.batching.max_tokens
-        lengths = range(1, max_len + 1)
-        return bisect_right(lengths, self.size_bytes, key=lambda tokens: self._sequence_bytes(tokens, in_flight))
-
-    def _sequence_bytes(self, tokens: int, in_flight_tokens: int) -> int:
-        spec = self.spec
-        k = min(spec.speculation.max_k, _RECURRENT_K) if spec.draft or spec.speculation.lookup else 0
-        copies = 1 + spec.kv_cache.prefix_caching + k
-        total = sequence_bytes(self.layers, tokens, state_copies=copies, in_flight_tokens=in_flight_tokens)
-        return max(1, total // spec.target.pipeline_parallel)
