@@ -163,6 +163,8 @@ class Sequence:
             logprobs=logprobs[: len(known) - before],
             in_thought=self.in_thought,
             stop_string=self.detokenizer.stop_string,
+            reply_format=self.sampling.reply_format,
+            reasoning_tokens=self.detokenizer.reasoning_tokens,
         )
         return self._as_first(chunk) if before == self.prompt_tokens < len(known) else chunk
 
