@@ -21,10 +21,18 @@ SHAPES: dict[str, dict[str, Any]] = {
     "30B-A3B": _LLAMA_3
     | {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128}
     | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "gemma-27B": {"model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504, "head_dim": 128}
+    | {"num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16, "sliding_window": 1024},
+    "gpt-oss-20B": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "phi-3-mini": {"model_type": "phi3"},
+    "olmo-7B": {"model_type": "olmo2"},
     "tiny": {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     | {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 128},
 }
-"""Llama-3.1-8B, Llama-3.2-1B, Llama-3.1-70B, Mixtral-8x7B, Qwen3-30B-A3B, and one that Triton's interpreter can run."""
+"""The first five are Llama-3.1-8B, Llama-3.2-1B, Llama-3.1-70B, Mixtral-8x7B and Qwen3-30B-A3B.
+
+Triton's interpreter can run the last.
+"""
 
 
 def save_shape(folder: Path, name: str, **changes: Any) -> Path:
@@ -54,6 +62,12 @@ class RandomWeights(Weights):
         if len(shape) == 1:
             return weight.fill_(self._logit_std if name == "model.norm.weight" else 1)
         return weight.normal_(std=shape[1] ** -0.5)
+
+    def read_offset_norm(self, name: str, size: int) -> torch.Tensor:
+        return self.read(name, size).float()
+
+    def read_expert(self, name: str, expert: int, *, experts: int, outputs: int, inputs: int) -> torch.Tensor:
+        return self.read(name, outputs, inputs)
 
     def read_part(self, name: str, shape: tuple[int, int], axis: int, start: int, size: int) -> torch.Tensor:
         rows, columns = shape

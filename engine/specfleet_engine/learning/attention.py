@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from specfleet_engine.learning.batches import Pack
 
 IMPLEMENTATION = "specfleet_blocks"
-"""A model that is loaded with this `attn_implementation` takes `blocks` in place of a mask."""
+"""A model that is loaded with this `attn_implementation` takes `layer_blocks` in place of a mask."""
 _CPU_BLOCK_NODES = 64
 
 
@@ -33,16 +33,17 @@ class Blocks(NamedTuple):
 
 
 def _attend(
-    _module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,  # [1, heads, nodes, head_dim]
     key: torch.Tensor,  # [1, kv_heads, nodes, head_dim]
     value: torch.Tensor,
     _mask: None,
     *,
-    blocks: Blocks,
+    layer_blocks: list[Blocks],
     scaling: float,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
+    blocks = layer_blocks[module.layer_idx]
     query_counts, key_counts = zip(*(mask.shape for mask in blocks.masks), strict=True)
     parts = zip(
         query.float().split(query_counts, dim=2),

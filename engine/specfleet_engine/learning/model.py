@@ -36,6 +36,8 @@ LOGIT_ROWS = 256
 """The most rows of logits that exist at once."""
 _COPIED_FILES = [name for name in (*TOKENIZER_FILES, "generation_config.json") if "/" not in name]
 _ROUTER = ".gate.weight"
+_UNTRAINABLE = {"gemma3": "vision tower; name a text-only Gemma 3", "gpt_oss": "attention sinks"}
+"""Maps a family to what the trainer lacks for it."""
 
 Tensors = dict[str, torch.Tensor]
 
@@ -49,6 +51,8 @@ def open_trainable(model: str, revision: str | None) -> ModelSource:
         config = read_config(fetch(model, revision, weights=False))
     except HeadFound as found:
         raise StartupError(f"{model} is a trained head ({found.kind}), and only a draft model can be trained") from None
+    if config.family in _UNTRAINABLE:
+        raise StartupError(f"{model} cannot be trained, since the trainer has no {_UNTRAINABLE[config.family]}")
     if config.storages:
         raise StartupError(
             f"{model} is quantised already ({config.storages[0].method}), and cannot be trained; name the checkpoint"
@@ -77,10 +81,12 @@ class Draft:
 
     def states(self, pack: Pack, weights: Tensors | None = None) -> torch.Tensor:
         """Returns the last hidden state before each reply token, as [rows, hidden]. `weights` replace its own."""
+        windows = [layer.window for layer in self.source.full_config.attention]
+        blocks = {window: Blocks.of(pack, window) for window in set(windows)}
         inputs = {
             "input_ids": pack.tokens[None],
             "position_ids": pack.positions[None],
-            "blocks": Blocks.of(pack, self.source.full_config.window),
+            "layer_blocks": [blocks[window] for window in windows],
             "use_cache": False,
         }
         body = {name.removeprefix("model."): value for name, value in (weights or {}).items() if name != HEAD_WEIGHT}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from specfleet_api.settings import DraftQuantization
+from specfleet_api.settings import DraftQuantization, StartupError
 from specfleet_engine.learning.batches import Labels, packs
 from specfleet_engine.learning.examples import cut
 from specfleet_engine.learning.loss import distillation_loss, target_distribution
@@ -17,7 +17,18 @@ from specfleet_engine.llm import LLM
 from specfleet_store.samples import Sample
 from tests.support.engine import oracle_logits
 from tests.support.replies import greedy_samples
-from tests.support.tiny_models import MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model
+from tests.support.tiny_models import (
+    GEMMA3,
+    GPT_OSS,
+    MISTRAL,
+    MIXTRAL,
+    OLMO2,
+    PHI3,
+    QWEN2,
+    QWEN3_MOE,
+    SMOLLM3,
+    save_model,
+)
 
 CPU = torch.device("cpu")
 GENTLE = {"initializer_range": 0.05}
@@ -35,7 +46,11 @@ def labels_of(tokens, temperature, probabilities):
     return Labels(torch.tensor(tokens), torch.full((len(tokens),), float(temperature)), ids, logprobs)
 
 
-@pytest.mark.parametrize("family", [{"tie_word_embeddings": True}, MISTRAL, QWEN2], ids=["llama", "window", "qwen2"])
+@pytest.mark.parametrize(
+    "family",
+    [{"tie_word_embeddings": True}, MISTRAL, QWEN2, GEMMA3, OLMO2, PHI3, SMOLLM3],
+    ids=lambda family: family.get("model_type", "llama"),
+)
 @torch.no_grad()
 def test_a_pack_gives_each_reply_the_logits_that_it_has_alone(tmp_path, family):
     model = save_model(tmp_path, **GENTLE | family)
@@ -59,6 +74,11 @@ def test_a_draft_is_scored_as_the_engine_rounds_it(tmp_path, family):
     held_out = [list(cut(Sample(prompt, reply.token_ids))) for prompt, reply in zip(prompts, replies, strict=True)]
     assert sum(score(load(model, "int4"), held_out)) / 300 > 0.85
     assert sum(score(load(model, "none"), held_out)) / 300 < 0.7
+
+
+def test_a_draft_with_attention_sinks_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="the trainer has no attention sinks"):
+        load(save_model(tmp_path, **GPT_OSS))
 
 
 def test_auto_is_int8_only_where_the_engine_has_fast_kernels(tiny, tmp_path):

@@ -206,7 +206,7 @@ def _norm_qk(
     live = tl.arange(0, BLOCK) < width
     column = tl.where(projection == 0, 0, QUERY_WIDTH + (projection - 1) * KEY_WIDTH) + tl.arange(0, BLOCK)
     at = tl.program_id(0) * WIDTH + column
-    gain = tl.load(weight + column, live & (projection < 2), 1.0)
+    gain = tl.load(weight + column, live & (column < QUERY_WIDTH + KEY_WIDTH), 1.0)
     wait_for_previous(OVERLAP)
     x = load_sum(parts + at, live, part_stride, PARTS)
     scale = tl.where(projection < 2, tl.rsqrt(tl.sum(x * x, 0) / width + EPSILON), 1.0)

@@ -21,7 +21,7 @@ from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.quantised import to_compact
 from specfleet_engine.models.hf_config import read_config
-from specfleet_engine.models.llama import Llama
+from specfleet_engine.models.registry import FAMILIES
 from tests.support.kernels import MetaProcessGroup
 from tests.support.quantised_weights import FORMS, random_quantised
 
@@ -53,11 +53,14 @@ def record(
     max_tokens=2048,
     return_attention_scores=False,
     process_group=None,
+    lora_slots=0,
 ):
     """Returns the launches of every graph shape of a model, and of the sampler."""
     device_info = LaunchRecorder(META, capability, *GPUS[capability])
     kernels = CudaKernels(device_info, max_tokens, config.vocabulary)
-    model = Llama(config, RandomWeights(dtype, META), kernels, int8, process_group)
+    model = FAMILIES[config.family].model_class(config, RandomWeights(dtype, META), kernels, int8, process_group)
+    if lora_slots:
+        model.enable_lora(lora_slots, max_rank=64)
     memory = kernels.allocate(16 * model.config.token_bytes(dtype, kind))[None]
     program = kernels.compile(
         model,
@@ -120,9 +123,9 @@ def compile_all(capability, launches):
 
 def main(capability):
     with TemporaryDirectory() as folder:
-        large, small, huge, mixtral, qwen = (
+        large, small, huge, mixtral, qwen, gemma, gpt_oss, phi, olmo = (
             read_config(save_shape(Path(folder), name, num_hidden_layers=1))
-            for name in ("8B", "1B", "70B", "8x7B", "30B-A3B")
+            for name in ("8B", "1B", "70B", "8x7B", "30B-A3B", "gemma-27B", "gpt-oss-20B", "phi-3-mini", "olmo-7B")
         )
     launches = [launch for kind in KvDtype for launch in record(capability, large, kind=kind)]
     launches += record(capability, large, kind=KvDtype.FP8, max_tokens=32, return_attention_scores=True)
@@ -135,6 +138,10 @@ def main(capability):
     launches += record(capability, mixtral, torch.float32, max_tokens=1)
     launches += record(capability, qwen, int8=True, max_tokens=1)
     launches += record(capability, qwen, max_tokens=1)
+    for config in (gemma, gpt_oss, phi, olmo):
+        launches += record(capability, config, max_tokens=1)
+    launches += record(capability, phi, kind=KvDtype.FP4, max_tokens=1)
+    launches += record(capability, large, max_tokens=160, lora_slots=4)
     launches += record_products(capability)
     for code, _, compiled in compile_all(capability, launches):
         matrix_units = any(word in compiled.asm["ptx"] for word in ("mma.sync", "wgmma.mma", "tcgen05.mma"))

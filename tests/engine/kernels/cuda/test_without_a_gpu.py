@@ -32,9 +32,8 @@ KERNELS = {
     "_multiply",
 }
 KERNELS |= {"_find_cutoff", "_chunk_top_k", "_merge_top_k", "_branch", "_norm_heads", "_route", "_group", "_expert"}
-
-
-MATRIX_KERNELS = {"_attend", "_accumulate_scores", "_multiply", "_expert"}
+KERNELS |= {"_add_normed", "_norm_qk", "_shrink", "_expand"}
+MATRIX_KERNELS = {"_attend", "_accumulate_scores", "_multiply", "_expert", "_shrink", "_expand"}
 
 
 def python(*args):
