@@ -194,7 +194,7 @@ class Ops(Protocol[Rows]):
         """
 
     def add_bias(self, residual: Rows, bias: torch.Tensor) -> Rows:
-        """Adds a float32 bias to a residual, which may be overwritten."""
+        """Adds a float32 bias to a residual or a product, which may be overwritten."""
 
     def add_normed(self, x: Rows, weight: torch.Tensor, epsilon: float, add_to: Rows) -> Rows:
         """`add_to + norm(x)`, for a product or an all-reduce. `x` and `add_to` may be overwritten."""

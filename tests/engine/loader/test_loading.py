@@ -38,7 +38,7 @@ def index_only(folder, text):
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
         (lambda f: edit_config(f, model_type="gpt2"), "model_type = 'gpt2'"),
-        (lambda f: edit_config(f, attention_bias=True), "attention_bias"),
+        (lambda f: edit_config(f, mlp_bias=True), "mlp_bias"),
         (lambda f: edit_config(f, num_hidden_layers=3), "lack model.layers.2"),
         (lambda f: edit_config(f, num_hidden_layers=0), "layers must be"),
         (lambda f: edit_config(f, intermediate_size=256), r"\[128, 64\], but config.json gives \[256, 64\]"),

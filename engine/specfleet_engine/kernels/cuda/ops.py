@@ -72,6 +72,10 @@ class CudaOps:
         return LazyRows(matmul.swiglu(self.device_info, _materialised(x), matrix, activation))
 
     def add_bias(self, residual: LazyRows, bias: torch.Tensor) -> LazyRows:
+        if not len(residual.values):
+            parts = self._take_product(residual)
+            parts[0] += bias
+            return LazyRows(residual.values, parts=parts)
         residual.values += bias
         return residual
 
