@@ -100,6 +100,8 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
                 logprobs=read_logprobs(reply.logprobs),
                 prompt_logprobs=prompt_logprobs,
                 in_thought=begun.in_thought,
+                reply_format=reply.reply_format,
+                reasoning_tokens=reply.reasoning_tokens,
             )
             if finish_reason:
                 return
