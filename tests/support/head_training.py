@@ -18,6 +18,7 @@ KV_HEADS = 2
 HEAD_DIM = 16
 TAPS = (2, 4, 5)
 """The second layer from the start, the middle one and the third from the end."""
+MASK_TOKEN = 1
 PROMPT_TOKENS = 4
 TEXT_TOKENS = 24
 
@@ -54,8 +55,8 @@ def linear(inputs, outputs):
     return nn.Linear(inputs, outputs, bias=False)
 
 
-def norm():
-    layer = nn.RMSNorm(HIDDEN, eps=1e-5)
+def norm(size=HIDDEN):
+    layer = nn.RMSNorm(size, eps=1e-5)
     nn.init.uniform_(layer.weight, 0.5, 1.5)  # so that one norm cannot stand in for another
     return layer
 
@@ -82,48 +83,94 @@ class Medusa(nn.ModuleList):
         return save_head(folder, config, self.state_dict(), "medusa_lm_head.safetensors")
 
 
+class Layer(nn.Module):
+    """The weights of a Llama layer, or of a Qwen3 layer with `qk_norm`, and the parts that both heads run alike."""
+
+    def __init__(self, inputs=HIDDEN, qk_norm=False, bias=False):
+        super().__init__()
+        widths = {"q": HEADS * HEAD_DIM, "k": KV_HEADS * HEAD_DIM, "v": KV_HEADS * HEAD_DIM}
+        self.self_attn = nn.ModuleDict({f"{x}_proj": nn.Linear(inputs, widths[x], bias) for x in "qkv"})
+        self.self_attn["o_proj"] = nn.Linear(HEADS * HEAD_DIM, HIDDEN, bias)
+        self.self_attn.update({f"{x}_norm": norm(HEAD_DIM) if qk_norm else nn.Identity() for x in "qk"})
+        self.mlp = nn.ModuleDict(
+            {"gate_proj": linear(HIDDEN, 128), "up_proj": linear(HIDDEN, 128), "down_proj": linear(128, HIDDEN)}
+        )
+        self.input_layernorm = norm()
+        self.post_attention_layernorm = norm()
+
+    def heads(self, name, x, positions):
+        """The queries, keys or values of [batch, tokens, inputs], as [batch, heads, tokens, HEAD_DIM]."""
+        heads = self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, HEAD_DIM)).transpose(1, 2)
+        return heads if name == "v" else rotate(self.self_attn[f"{name}_norm"](heads), positions)
+
+    def finish(self, residual, queries, keys, values, visible):
+        keys = torch.cat(keys, dim=2)
+        values = torch.cat(values, dim=2)
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+        x = residual + self.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
+        inner = self.post_attention_layernorm(x)
+        return x + self.mlp.down_proj(functional.silu(self.mlp.gate_proj(inner)) * self.mlp.up_proj(inner))
+
+
 class Eagle(nn.Module):
-    def __init__(self, table, known, taps=TAPS, normed_residual=False):
-        """`known` is the target's id for each token of its own vocabulary."""
+    def __init__(
+        self,
+        table,
+        known,
+        taps=TAPS,
+        *,
+        normed_residual=False,
+        fc_norm=False,
+        norm_before_fc=False,
+        norm_output=False,
+        windows=(None,),
+        **layer_options,
+    ):
+        """`known` is the target's id for each token of its own vocabulary. It has a layer for each of `windows`."""
         super().__init__()
         self.table = table
         self.known = known
         self.taps = taps
         self.normed_residual = normed_residual
-        self.fc = linear(3 * HIDDEN, HIDDEN)
+        self.norm_output = norm_output
+        self.windows = windows
+        self.fc_norm = nn.ModuleList(norm() if fc_norm else nn.Identity() for _ in taps)
+        self.input_norm = norm(len(taps) * HIDDEN) if norm_before_fc else nn.Identity()
+        self.fc = linear(len(taps) * HIDDEN, HIDDEN)
         self.norm = norm()
         self.lm_head = linear(HIDDEN, len(known))
-        attention = {f"{x}_proj": linear(2 * HIDDEN, HEAD_DIM * (HEADS if x == "q" else KV_HEADS)) for x in "qkv"}
-        mlp = {"gate_proj": linear(HIDDEN, 128), "up_proj": linear(HIDDEN, 128), "down_proj": linear(128, HIDDEN)}
-        self.midlayer = nn.ModuleDict(
-            {name: norm() for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm")}
-            | {"self_attn": nn.ModuleDict(attention | {"o_proj": linear(HIDDEN, HIDDEN)}), "mlp": nn.ModuleDict(mlp)}
-        )
+        self.midlayer = Layer(2 * HIDDEN, **layer_options)
+        self.midlayer.hidden_norm = norm()
+        self.layers = nn.ModuleDict({str(index): Layer(**layer_options) for index in range(1, len(windows))})
 
     def forward(self, states, ids, levels=3):
         """For each level `i`: at position `p`, the logits of the token at `p + i + 2`, given the tokens before it.
 
         A drafted token sees the known positions up to `p`, and the drafted tokens on its own way from there.
         """
-        x = self.fc(torch.cat([states[tap] for tap in self.taps], dim=2))
-        keys = []
-        values = []
-        layer = self.midlayer
+        tapped = [fc_norm(states[tap]) for tap, fc_norm in zip(self.taps, self.fc_norm, strict=True)]
+        x = self.fc(self.input_norm(torch.cat(tapped, dim=2)))
+        layers = [self.midlayer, *self.layers.values()]
+        keys = {layer: [] for layer in layers}
+        values = {layer: [] for layer in layers}
         count = ids.shape[1]
         for level in range(levels):
-            tokens = layer.input_layernorm(self.table[ids.roll(-1 - level, dims=1)])
-            joined = torch.cat([tokens, normed := layer.hidden_norm(x)], dim=2)
-            q, k, v = (layer.self_attn[f"{x}_proj"](joined).unflatten(2, (-1, HEAD_DIM)).transpose(1, 2) for x in "qkv")
-            keys.append(rotate(k, level))
-            values.append(v)
+            positions = torch.arange(count) + level
+            key_positions = torch.cat([torch.arange(count) + earlier for earlier in range(level + 1)])
             visible = torch.cat([torch.ones(count, count).tril(), *[torch.eye(count)] * level], dim=1).bool()
-            mixed = functional.scaled_dot_product_attention(
-                rotate(q, level), torch.cat(keys, dim=2), torch.cat(values, dim=2), visible, enable_gqa=True
-            )
-            x = (normed if self.normed_residual else x) + layer.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
-            inner = layer.post_attention_layernorm(x)
-            x = x + layer.mlp.down_proj(functional.silu(layer.mlp.gate_proj(inner)) * layer.mlp.up_proj(inner))
-            yield torch.full((*ids.shape, VOCAB), -1e4).index_copy(2, self.known, self.lm_head(self.norm(x)))
+            for layer, window in zip(layers, self.windows, strict=True):
+                if layer is self.midlayer:
+                    normed = layer.hidden_norm(x)
+                    inputs = torch.cat([layer.input_layernorm(self.table[ids.roll(-1 - level, dims=1)]), normed], dim=2)
+                    x = normed if self.normed_residual else x
+                else:
+                    inputs = layer.input_layernorm(x)
+                keys[layer].append(layer.heads("k", inputs, positions))
+                values[layer].append(layer.heads("v", inputs, positions))
+                near = positions[:, None] - key_positions < (window or torch.inf)
+                x = layer.finish(x, layer.heads("q", inputs, positions), keys[layer], values[layer], visible & near)
+            yield spread(self.lm_head(self.norm(x)), self.known)
+            x = self.norm(x) if self.norm_output else x
 
     def tensors(self):
         t2d = torch.isin(torch.arange(VOCAB), self.known)
@@ -148,9 +195,91 @@ EAGLE_LAYER = {
 }
 
 
-def rotate(x, first):
-    angles = torch.outer(torch.arange(x.shape[2]) + first, 500.0 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM))
+class DFlash(nn.Module):
+    def __init__(
+        self,
+        teacher,
+        known=None,
+        taps=TAPS,
+        *,
+        block_size=5,
+        causal=False,
+        from_anchor=False,
+        windows=(None, None),
+        bias=False,
+    ):
+        """With `known`, as for `Eagle`, it has its own matrix for logits. It has a layer for each of `windows`."""
+        super().__init__()
+        self.table = teacher.table
+        self.target_head = teacher.model.lm_head.weight.data
+        self.known = known
+        self.taps = taps
+        self.block_size = block_size
+        self.causal = causal
+        self.from_anchor = from_anchor
+        self.bias = bias
+        self.windows = windows
+        self.fc = linear(len(taps) * HIDDEN, HIDDEN)
+        self.hidden_norm = norm()
+        self.layers = nn.ModuleList(Layer(qk_norm=True, bias=bias) for _ in windows)
+        for layer in self.layers:  # Otherwise the logits would hardly depend on what a token attends to.
+            layer.self_attn.o_proj.weight.data *= 8
+        self.norm = norm()
+        if known is None:  # The target's logits are so far apart that one token would take all the probability.
+            self.norm.weight.data /= 8
+        self.lm_head = None if known is None else linear(HIDDEN, len(known))
+
+    def forward(self, states, ids):
+        """For each level `i`: at position `p`, the logits of the token at `p + i + 2`, given the tokens up to `p + 1`.
+
+        Each position has a block: the token at `p + 1`, and then masks. It sees the target's states up to `p`.
+        """
+        context = self.hidden_norm(self.fc(torch.cat([states[tap] for tap in self.taps], dim=2)))
+        count = ids.shape[1]
+        blocks = functional.pad(ids.roll(-1, dims=1)[..., None], (0, self.block_size - 1), value=MASK_TOKEN)
+        x = self.table[blocks.flatten(1)]  # [batch, count * block_size, HIDDEN]
+        context_positions = torch.arange(count)
+        block_of = context_positions.repeat_interleave(self.block_size)
+        positions = block_of + 1 + torch.arange(self.block_size).repeat(count)
+        visible = torch.cat([context_positions <= block_of[:, None], block_of == block_of[:, None]], dim=1)
+        distances = positions[:, None] - torch.cat([context_positions, positions])
+        if self.causal:
+            visible &= distances >= 0
+        for layer, window in zip(self.layers, self.windows, strict=True):
+            inputs = layer.input_layernorm(x)
+            keys = [layer.heads("k", context, context_positions), layer.heads("k", inputs, positions)]
+            values = [layer.heads("v", context, context_positions), layer.heads("v", inputs, positions)]
+            near = distances < (window or torch.inf)
+            x = layer.finish(x, layer.heads("q", inputs, positions), keys, values, visible & near)
+        for y in self.norm(x).unflatten(1, (count, -1)).unbind(2)[0 if self.from_anchor else 1 :]:
+            yield spread(self.lm_head(y), self.known) if self.lm_head else y @ self.target_head.T
+
+    def tensors(self):
+        return self.state_dict() | ({"d2t": self.known - torch.arange(len(self.known))} if self.lm_head else {})
+
+    def layer_config(self):
+        types = ["sliding_attention" if window else "full_attention" for window in self.windows]
+        layers = {"num_hidden_layers": len(types), "layer_types": types, "attention_bias": self.bias}
+        window = {"sliding_window": max(window or 0 for window in self.windows) or None}
+        return EAGLE_LAYER | {"model_type": "qwen3", "head_dim": HEAD_DIM} | layers | window
+
+    def save(self, folder, **more):
+        """In z-lab's layout, with `more` in its dflash_config."""
+        own = {"mask_token_id": MASK_TOKEN, "target_layer_ids": [tap - 1 for tap in self.taps]}
+        config = {"architectures": ["DFlashDraftModel"], "block_size": self.block_size, "dflash_config": own | more}
+        if self.lm_head:
+            config["draft_vocab_size"] = len(self.known)
+        return save_head(folder, self.layer_config() | config, self.tensors())
+
+
+def rotate(x, positions):
+    angles = torch.outer(positions, 500.0 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM))
     return x * angles.cos().repeat(1, 2) + torch.cat([-x[..., 8:], x[..., :8]], dim=3) * angles.sin().repeat(1, 2)
+
+
+def spread(logits, known):
+    """Moves logits over a head's own vocabulary to the target's ids."""
+    return torch.full((*logits.shape[:2], VOCAB), -1e4).index_copy(2, known, logits)
 
 
 def save_head(folder, config, tensors, file="model.safetensors"):

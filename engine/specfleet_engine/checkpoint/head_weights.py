@@ -28,7 +28,7 @@ def _files(folder: Path) -> list[str]:
 
 
 class HeadWeights(Weights):
-    """The weights of an EAGLE-3 or Medusa head. Published layouts differ, so `name in weights` tells what is there."""
+    """The weights of a trained head. Published layouts differ, so `name in weights` tells what is there."""
 
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:
         self._tensors = SafetensorsModel(folder, _files(folder), None)
@@ -36,6 +36,10 @@ class HeadWeights(Weights):
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def find_module(self, *names: str) -> str:
+        """Returns the name by which this checkpoint knows a module. If it has none of them, that is the first."""
+        return next((name for name in names if f"{name}.weight" in self), names[0])
 
     def read_ids(self, name: str, count: int, vocabulary: int, offsets: bool = False) -> torch.Tensor:
         """Reads the target's token id for each of the head's `count` ids.

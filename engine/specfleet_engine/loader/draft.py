@@ -1,12 +1,14 @@
 """Opens a draft and fits it to its target, both at start and for a swap while serving."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from specfleet_api.settings import DraftQuantization, EngineSettings
 from specfleet_engine.checkpoint.hub import fetch, fetch_config_files
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.loader.head_source import HeadSource, open_head
 from specfleet_engine.loader.source import ModelSource, check_same_tokens, open_source
+from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import HeadFound, read_config
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
@@ -18,8 +20,17 @@ def check_draft(settings: EngineSettings) -> None:
             read_config(fetch_config_files(settings.draft, settings.draft_revision))
 
 
+def check_head(settings: EngineSettings, target: ModelConfig) -> None:
+    """Refuses a trained head that does not suit the target or the settings, from the two configs alone."""
+    if settings.draft:
+        try:
+            read_config(fetch_config_files(settings.draft, settings.draft_revision))
+        except HeadFound as found:
+            open_head(found.folder, found.kind, target, settings)
+
+
 def open_draft(
-    settings: EngineSettings, target: ModelSource, return_attention_scores: bool
+    settings: EngineSettings, target: ModelSource, return_attention_scores: bool, *, is_leader: bool
 ) -> tuple[ModelSource | None, HeadSource | None]:
     """Opens what the settings name as the draft. Returns a draft model, a trained head, or neither."""
     if not settings.draft:
@@ -29,9 +40,10 @@ def open_draft(
     except HeadFound as found:
         folder = found.folder
         kind = found.kind
-    open_head(folder, kind, target.full_config, settings, return_attention_scores)  # It may refuse the config.
-    folder = fetch(settings.draft, settings.draft_revision)
-    return None, open_head(folder, kind, target.full_config, settings, return_attention_scores)
+    if is_leader:
+        folder = fetch(settings.draft, settings.draft_revision)
+    head = open_head(folder, kind, target.full_config, settings, return_attention_scores)
+    return None, replace(head, is_local=is_leader)
 
 
 def shard_draft(draft: ModelSource, ranks: int) -> None:
@@ -46,6 +58,7 @@ def fit_draft(
     kernels: Kernels,
     *,
     quantization: DraftQuantization,
+    max_len: int,
     evicting: bool,
 ) -> None:
     """Checks that the draft has the target's tokens, and sets its length and its quantisation.
@@ -54,6 +67,7 @@ def fit_draft(
     """
     check_same_tokens(target_tokenizer, draft.tokenizer)
     draft.tokenizer = target_tokenizer  # The source is remembered, and its own copy would take memory.
+    draft.full_config = draft.full_config.extended_to(max_len)
     if evicting:
         draft.full_config = draft.full_config.within_window()
     draft.quantise(quantization, kernels.fast_int8)

@@ -129,7 +129,9 @@ class DraftShards:
         """Makes every check that needs no weights, and sets how the draft will be loaded."""
         shard_draft(source, self._settings.tensor_parallel)
         evicting = self._settings.eviction is not None
-        fit_draft(source, self._tokenizer, self._kernels, quantization=quantization, evicting=evicting)
+        fit_draft(
+            source, self._tokenizer, self._kernels, quantization=quantization, max_len=self._max_len, evicting=evicting
+        )
         with self._on_own_device():
             obstacle = find_obstacle(self._backend, self._kernels.device, [source.config])
         if obstacle:

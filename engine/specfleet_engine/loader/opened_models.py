@@ -11,7 +11,7 @@ from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import MakeKernels, choose_device, choose_kernels, pass_tokens
-from specfleet_engine.loader.draft import check_draft, fit_draft, open_draft, shard_draft
+from specfleet_engine.loader.draft import check_draft, check_head, fit_draft, open_draft, shard_draft
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
 from specfleet_engine.loader.source import ModelSource, check_target, memory_errors, open_source, quantise
@@ -59,7 +59,9 @@ def open_models(
 
     target_quantization = quantization or settings.quantization
     target = open_source(settings.model, settings.revision, partial(_check_settings, settings, target_quantization))
-    draft, head = open_draft(settings, target, return_attention_scores)
+    target.full_config = target.full_config.extended_to(settings.max_model_len)
+    is_leader = rank_group is None or rank_group.rank == 0
+    draft, head = open_draft(settings, target, return_attention_scores, is_leader=is_leader)
     target.ranks = settings.tensor_parallel
     if evicting:
         target.full_config = evictable(settings, target.full_config)
@@ -74,16 +76,22 @@ def open_models(
     with memory_errors():
         kernels = make_kernels(settings, device, configs)
 
+    max_len = _max_len(settings, target.config)
     if draft:
-        fit_draft(draft, target.tokenizer, kernels, quantization=settings.draft_quantization, evicting=evicting)
+        fit_draft(
+            draft,
+            target.tokenizer,
+            kernels,
+            quantization=settings.draft_quantization,
+            max_len=max_len,
+            evicting=evicting,
+        )
     if head:
         head.quantise(settings.draft_quantization, kernels.fast_int8)
     target.quantise(target_quantization, kernels.fast_int8)
-    max_len = _max_len(settings, target.config)
     target.full_layers = full_layers(settings, target.config)
     target.return_attention_scores = return_attention_scores or _evicts_by_attention(settings)
 
-    is_leader = rank_group is None or rank_group.rank == 0
     return OpenedModels(
         sources=sources,
         local_sources=[source for source in sources if is_leader or source.ranks > 1],
@@ -102,10 +110,12 @@ def _check_settings(
     settings: EngineSettings, quantization: Quantization | DraftQuantization, target: ModelConfig
 ) -> None:
     """Refuses settings that do not suit the target's config, so that its weights are not downloaded in vain."""
+    target = target.extended_to(settings.max_model_len)
     target.shard(settings.tensor_parallel)
     quantise(target, quantization, fast_int8=False)
     full_layers(settings, target)
     _max_len(settings, evictable(settings, target) if settings.eviction else target)
+    check_head(settings, target)
 
 
 def _max_len(settings: EngineSettings, target: ModelConfig) -> int:

@@ -48,7 +48,7 @@ class LoadedRank:
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     head: tuple[Heads, KvCache] | None = None
-    """A trained head, in the draft's place."""
+    """A trained head, in the draft's place. Only the leader has it."""
     draft_source: ModelSource | None = None
     """Where the draft model came from, even if this rank holds none of it."""
 
@@ -86,7 +86,7 @@ def _load(
     process_group = None
     if rank_group:
         process_group = Collectives(settings, rank_group, opened.device)
-        check_same_configs(rank_group, kernels, settings, opened.sources)
+        check_same_configs(rank_group, settings, opened)
 
     weights = [read(source.folder, opened.dtype) for source in opened.local_sources]
     with memory_errors():
@@ -101,10 +101,8 @@ def _load(
             check_same_weights(rank_group, models)
         check_kv_formats(settings, opened, models[0])
         heads = None
-        if opened.head:
-            heads = opened.head.attach(
-                models[0], kernels, opened.dtype, vocab_size=target.tokenizer.size, max_tokens=opened.max_tokens
-            )
+        if opened.head and opened.head.is_local:
+            heads = opened.head.attach(models[0], target, kernels, opened.dtype, max_tokens=opened.max_tokens)
 
         if opened.free_gpu_bytes is not None and settings.kv_bytes is None:
             # The pool takes what the passes leave of the GPU, which only a run can show.
@@ -143,8 +141,9 @@ def _profile(opened: OpenedModels, plan: MemoryPlan, models: list[Llama], heads:
     def passes() -> Iterator[memory_profile.LargestPass]:
         for model, cache in _allocate_caches(opened, plan, models, pages=1):
             yield model, cache, opened.max_tokens
-        for head in heads.parts if heads else ():
-            yield head, _head_cache(opened, plan, _allocate_pages(opened, plan, pages=1)), len(head.inputs)
+        if heads:
+            for forward in heads.forwards:
+                yield forward, _head_cache(opened, plan, _allocate_pages(opened, plan, pages=1)), heads.max_rows
 
     return memory_profile.profile_run(opened.kernels, passes(), opened.free_gpu_bytes)
 

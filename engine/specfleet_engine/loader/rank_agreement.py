@@ -9,7 +9,7 @@ import torch
 from specfleet_api.settings import EngineSettings, StartupError
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.distributed.channel import RankGroup
-from specfleet_engine.kernels.interface import Kernels
+from specfleet_engine.loader.opened_models import OpenedModels
 from specfleet_engine.loader.source import ModelSource
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.llama import Llama
@@ -27,15 +27,17 @@ def joint_fingerprint(weights: Weights, config: ModelConfig, rank_group: RankGro
     return hashlib.sha256("".join(rank_group.all_gather_object(fingerprint)).encode()).hexdigest()[: len(fingerprint)]
 
 
-def check_same_configs(
-    rank_group: RankGroup, kernels: Kernels, settings: EngineSettings, sources: list[ModelSource]
-) -> None:
+def check_same_configs(rank_group: RankGroup, settings: EngineSettings, opened: OpenedModels) -> None:
     """Compares the ranks' back ends, model configurations and hub commits.
 
     Equal settings can still find different things on two machines, such as a branch that has moved.
     """
-    facts = {"back end": f"{type(kernels).__name__} on {kernels.device.type}"}
-    for role, name, source in zip(_ROLES, (settings.model, settings.draft), sources, strict=False):
+    facts = {"back end": f"{type(opened.kernels).__name__} on {opened.device.type}", "trained head": "none"}
+    if opened.head:  # A worker takes only these sizes from it.
+        config = opened.head.config
+        kv_bytes = config.layer.token_bytes(opened.dtype, opened.kv_dtype)
+        facts["trained head"] = f"one of {kv_bytes} + {config.state_bytes(opened.dtype)} bytes a token"
+    for role, name, source in zip(_ROLES, (settings.model, settings.draft), opened.sources, strict=False):
         facts |= model_facts(role, str(name), source)
     compare_facts(rank_group.all_gather_object(facts))
 

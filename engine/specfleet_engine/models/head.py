@@ -1,16 +1,33 @@
 """What the trained heads have in common: a pass that takes a hidden state with each token."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from specfleet_engine.kernels.interface import Ops, Rows
+from specfleet_engine.checkpoint.head_weights import HeadWeights
+from specfleet_engine.kernels.interface import Matrix, Ops, Rows
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.head_config import FusedHeadConfig
 
+LM_HEAD = "lm_head.weight"
+_EMBEDDINGS = "embed_tokens.weight"
 _UNKNOWN_LOGIT = -1e4
 """The logit of a token outside the head's vocabulary. It is finite, since a grammar may allow no other token."""
 _ROW_MULTIPLE = 64
 """A row of logits is padded to a multiple of this, because the CPU samples from whole, aligned vectors."""
+
+
+class HeadTarget(NamedTuple):
+    """What a head may use of its target."""
+
+    table: torch.Tensor
+    """The embedding table, [vocabulary, hidden]."""
+    lm_head: Callable[[], Matrix]
+    """Returns the whole matrix for logits. If the target has it sharded, each call loads a copy."""
+    vocab_size: int
+    """Only the ids below this have a token."""
 
 
 class VocabularyMap:
@@ -42,3 +59,24 @@ class Head(ABC):
 
     @abstractmethod
     def __call__(self, ops: Ops[Rows]) -> Rows: ...
+
+
+def has_own_table(config: FusedHeadConfig, weights: HeadWeights) -> bool:
+    """Returns False if the head shares the target's embedding table."""
+    return _EMBEDDINGS in weights or config.layer.hidden != config.fusion.target_hidden
+
+
+def load_table(config: FusedHeadConfig, weights: HeadWeights, target: HeadTarget) -> torch.Tensor:
+    if not has_own_table(config, weights):
+        return target.table
+    return weights.read(_EMBEDDINGS, config.tokens, config.layer.hidden).to(target.table.device)
+
+
+def load_vocabulary(
+    config: FusedHeadConfig, weights: HeadWeights, target: HeadTarget, max_rows: int
+) -> VocabularyMap | None:
+    """Reads `d2t`, if the head has only a part of the target's vocabulary."""
+    if config.layer.vocabulary >= config.tokens:
+        return None
+    target_ids = weights.read_ids("d2t", config.layer.vocabulary, config.tokens, offsets=True)
+    return VocabularyMap(target_ids, target.vocab_size, max_rows, target.table.device)

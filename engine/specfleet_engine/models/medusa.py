@@ -11,10 +11,9 @@ import torch
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.head_weights import HeadWeights
 from specfleet_engine.kernels.interface import Kernels, Matrix, Ops, Rows
-from specfleet_engine.models.head import Head, VocabularyMap
+from specfleet_engine.models.head import LM_HEAD, Head, HeadTarget, VocabularyMap
 from specfleet_engine.models.head_config import MedusaConfig
 from specfleet_engine.models.layers import LayerLoader
-from specfleet_engine.models.llama import Llama
 
 
 class _Layout(NamedTuple):
@@ -95,27 +94,26 @@ def load_heads(
     kernels: Kernels,
     *,
     int8: bool,
-    target: Llama,
-    vocab_size: int,
+    target: HeadTarget,
     max_rows: int,
 ) -> list[MedusaHead]:
-    """Loads every head. They draft token ids below `vocab_size`, in passes of up to `max_rows` tokens."""
+    """Loads every head, for passes of up to `max_rows` tokens."""
     layer = config.layer
     hidden = layer.hidden
-    target_vocabulary = target.config.vocabulary
+    target_vocabulary = len(target.table)
     names = find_names(config, weights)
     has_biases = f"{names[0].blocks[0]}.bias" in weights
     target_ids = None
     vocabulary = None
     if layer.vocabulary < target_vocabulary:
         target_ids = weights.read_ids("token_map", layer.vocabulary, target_vocabulary)
-        vocabulary = VocabularyMap(target_ids, vocab_size, max_rows, kernels.device)
+        vocabulary = VocabularyMap(target_ids, target.vocab_size, max_rows, kernels.device)
 
     @functools.cache  # Heads that name the same matrix share it in memory.
     def load_lm_head(name: str | None) -> Matrix:
         if name is None and target_ids is None:
-            return target.head
-        name = name or "lm_head.weight"
+            return target.lm_head()
+        name = name or LM_HEAD
         if target_ids is not None and weights.rows(name) == target_vocabulary:
             return kernels.pack(weights.read(name, target_vocabulary, hidden)[target_ids], int8=int8)
         return kernels.pack(weights.read(name, layer.vocabulary, hidden), int8=int8)

@@ -8,9 +8,11 @@ from typing import Any
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub import MODULES_FILE
 from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
+from specfleet_engine.checkpoint.unsupported import UnsupportedModel
 
-_OTHER_HEADS = {"dflash": "DFlash", "dspark": "DSpark", "eagle": "EAGLE-1 or EAGLE-2"}
-"""The heads that cannot run, by a word in the name of their class."""
+_OTHER_HEADS = {"dspark": "DSpark", "peagle": "P-EAGLE", "eagle4": "EAGLE-4", "eagle": "EAGLE-1 or EAGLE-2"}
+"""The heads that cannot run, by the first of these words that is in the name of their class."""
+_DFLASH_CLASSES = ("", "DFlashDraftModel", "DFlashSpeculator")
 _OTHER_TASKS = {
     r"Reward|RM$|Classification$|ForScore|ValueHead": "a reward model or classifier",
     r"QuestionAnswering$": "a model that marks answers in a text",
@@ -21,19 +23,12 @@ _OTHER_TASKS = {
 
 def head_kind(data: dict[str, Any], path: Path) -> str | None:
     """Returns the kind of trained head that a config.json describes, or None for a model. Refuses other heads."""
-    classes = " ".join(_classes(data)).lower()
-    kind = str(data.get("speculators_model_type") or "")
-    if not kind and ("dflash_config" in data or "dflash" in classes):
-        kind = "dflash"
-    if not kind and ("draft_vocab_size" in data or "eagle3" in classes):
-        kind = "eagle3"
-    # With attention fields, it is a whole model that has Medusa's heads beside its own weights.
-    if data.get("model_type") == "medusa" or ("medusa_num_heads" in data and "num_attention_heads" not in data):
-        kind = kind or "medusa"
-    kind = kind or next((word for word in _OTHER_HEADS if word in classes), "")
-    if kind not in ("", "eagle3", "medusa"):
+    kind = str(data.get("speculators_model_type") or _guess_head_kind(data))
+    if kind not in ("", "eagle3", "dflash", "medusa"):
         name = _OTHER_HEADS.get(kind, kind)
-        raise StartupError(f"{path} describes a head of the kind {name!r:.80}; only EAGLE-3 and Medusa are supported")
+        raise UnsupportedModel(
+            f"{path} describes a head of the kind {name!r:.80}; only EAGLE-3, DFlash and Medusa are supported"
+        )
     return kind or None
 
 
@@ -49,6 +44,22 @@ def check_generates_text(data: dict[str, Any], path: Path) -> None:
     modules = path.with_name(MODULES_FILE)
     if _has_pooling(modules):
         raise StartupError(f"{modules} describes an embedding model of sentence-transformers; {remedy}")
+
+
+def _guess_head_kind(data: dict[str, Any]) -> str:
+    """Returns an empty string for a model."""
+    classes = " ".join(_classes(data))
+    lowered = classes.lower()
+    if "dflash_config" in data or data.get("model_type") == "dflash" or "dflash" in lowered:
+        # Its successors keep its fields and its tensors, and add more. Only the class tells them apart.
+        return "dflash" if classes in _DFLASH_CLASSES else classes
+    other = next((word for word in _OTHER_HEADS if word in lowered), "")
+    if "eagle3" in lowered or ("draft_vocab_size" in data and other in ("", "eagle")):
+        return "eagle3"
+    # With attention fields, it is a whole model that has Medusa's heads beside its own weights.
+    if data.get("model_type") == "medusa" or ("medusa_num_heads" in data and "num_attention_heads" not in data):
+        return "medusa"
+    return other
 
 
 def _classes(data: dict[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from specfleet_api.policy import Policy
-from specfleet_engine.executor.cost_model import CostCurve
+from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_engine.scheduling.draft_forest import DraftForest
 from specfleet_engine.scheduling.sequence import Sequence
@@ -56,6 +56,11 @@ class DraftProposer(Proposer, Protocol):
     @property
     def costs(self) -> CostCurve | None:
         """The time of one draft pass, or None while it cannot draft."""
+
+    def chain_seconds(self, plain_pass: PassSize, depth: int) -> float:
+        """The time to draft `depth` tokens for each sequence of a pass of plain decoding. It must have `costs`."""
+        assert self.costs
+        return depth * self.costs.seconds(plain_pass)
 
     def probe(self, sizer: Sizer, drafted: bool) -> None:
         """Keeps its acceptance rate measured while it is unused. `drafted` says whether it added nodes this step."""

@@ -21,7 +21,7 @@ from tests.support.server import ENV
 
 POOLING = [{"type": "sentence_transformers.models.Transformer"}, {"type": "sentence_transformers.models.Pooling"}]
 INT4 = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A16_AWQ", "kv_cache_quant_algo": None}}
-DFLASH = {"architectures": ["DFlashDraftModel"], "block_size": 16, "dflash_config": {"target_layer_ids": [0, 1]}}
+DFLASH2 = {"architectures": ["DFlash2DraftModel"], "block_size": 16, "dflash_config": {"target_layer_ids": [0, 1]}}
 
 
 @pytest.fixture
@@ -48,9 +48,9 @@ def plan(target, draft=None):
         ("hf_quant_config.json", {"quant_algo": "NVFP4"}, "Model Optimizer's 'NVFP4'"),
         ("hf_quant_config.json", {"quantization": []}, "must name the format"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
-        ("config.json", DFLASH, "'DFlash'"),
-        ("config.json", DFLASH | {"draft_vocab_size": 64}, "'DFlash'"),
-        ("config.json", {"speculators_model_type": "dflash"}, "'DFlash'"),
+        ("config.json", DFLASH2, "'DFlash2DraftModel'"),
+        ("config.json", DFLASH2 | {"draft_vocab_size": 64}, "'DFlash2DraftModel'"),
+        ("config.json", {"speculators_model_type": "dspark"}, "'DSpark'"),
         ("config.json", {"architectures": ["LlamaForCausalLMEagle"]}, "EAGLE-1"),
         ("config.json", {"architectures": ["LlamaModel"]}, "an embedding model (LlamaModel)"),
         ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "a reward model or classifier"),
@@ -92,7 +92,7 @@ def test_plan_predicts_the_same_for_a_head_that_is_wrongly_called_tied_and_besid
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("role", "name", "data"),
-    [("target", "hf_quant_config.json", INT4), ("target", "modules.json", POOLING), ("draft", "config.json", DFLASH)],
+    [("target", "hf_quant_config.json", INT4), ("target", "modules.json", POOLING), ("draft", "config.json", DFLASH2)],
 )
 def test_on_the_hub_it_is_refused_before_any_weights_are_downloaded(tiny, folder, tmp_path, role, name, data):
     change(folder, name, data)

@@ -20,12 +20,15 @@ class HeadRunner(ModelRunner):
         super().__init__(head, kernels, cache, len(head.inputs), vocabulary)
 
     def _forward(self, forward_batch: ForwardBatch) -> torch.Tensor:
+        self._load_inputs()
+        logits = self.logits(forward_batch)
+        return self._head.vocabulary(logits) if self._head.vocabulary else logits
+
+    def _load_inputs(self) -> None:
         if self.input_states:  # a pass that is only timed has none
             states = list(self.input_states)
             self.input_states.clear()  # first, so that a pass that raises leaves none behind
             torch.cat(states, out=self._head.inputs[: sum(map(len, states))])
-        logits = self.logits(forward_batch)
-        return self._head.vocabulary(logits) if self._head.vocabulary else logits
 
 
 class HeadProposer(DraftModelProposer):

@@ -124,7 +124,8 @@ class DraftWorker:
     @classmethod
     def load(cls, settings: EngineSettings, quantization: DraftQuantization = DraftQuantization.AUTO) -> "DraftWorker":
         if settings.max_model_len:  # it is the target's, and may be more than the draft has
-            draft_max_len = read_config(fetch_config_files(settings.model, settings.revision)).max_positions
+            config = read_config(fetch_config_files(settings.model, settings.revision))
+            draft_max_len = config.extended_to(settings.max_model_len).max_positions
             settings = replace(settings, max_model_len=min(settings.max_model_len, draft_max_len))
         rank = load_rank(settings, quantization=quantization)
         model, cache = rank.models_and_caches[0]

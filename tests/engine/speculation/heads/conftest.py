@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.engine import build
-from tests.support.head_training import Eagle, Medusa, Teacher, save_target, train
+from tests.support.head_training import DFlash, Eagle, Medusa, Teacher, save_target, train
 from tests.support.tiny_models import VOCAB
 
 
@@ -17,11 +17,19 @@ def trained(tmp_path_factory):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         heads = {"medusa": Medusa(), "eagle": Eagle(teacher.table, known)}
+        heads["dflash"] = DFlash(teacher, known, block_size=4, windows=[None])
         folders = {kind: train(head, states, ids, 120).save(root / kind) for kind, head in heads.items()}
     plain = build(target, kv_size="8Mi", max_tokens=64)
     return SimpleNamespace(target=target, teacher=teacher, heads=heads, folders=folders, known=known, plain=plain)
 
 
-@pytest.fixture(params=["medusa", "eagle"])
+@pytest.fixture
+def seeded():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.fixture(params=["medusa", "eagle", "dflash"])
 def kind(request):
     return request.param

@@ -2,8 +2,9 @@ import random
 
 import torch
 
+from specfleet_engine.speculation.proposers.tree_growth import TreeGrowth
 from tests.support.costs import assume_costs
-from tests.support.engine import ask, build
+from tests.support.engine import ask, build, fixed, run
 from tests.support.head_training import PROMPT_TOKENS
 
 NEAR_TIE = 2e-3
@@ -15,6 +16,16 @@ def serve(trained, draft, **settings):
     return assume_costs(build(trained.target, draft, **usual | settings))
 
 
+def check_head(trained, head, folder, k=3, requests=None, **settings):
+    """Serves the head in `folder`, whose choices must be those of `head`. Returns what was predicted."""
+    engine = serve(trained, folder, **settings)
+    seen = watch_predictions(engine)
+    requests = requests or unseen(2, max_tokens=8)
+    assert run(engine, requests, fixed(k)) == run(trained.plain, requests)
+    check_predictions(trained.teacher, head, seen)
+    return seen
+
+
 def unseen(count, length=PROMPT_TOKENS, **sampling):
     """Prompts that the heads were not trained on."""
     prompts = torch.randint(2, 258, (count, length), generator=torch.Generator().manual_seed(1))
@@ -24,17 +35,22 @@ def unseen(count, length=PROMPT_TOKENS, **sampling):
 def watch_predictions(engine):
     """A list that gains, for every node that the head is run on: the known tokens, the path, and the head's choices."""
     seen = []
-    model = engine.speculator.draft
-    predict = model._predict
+    proposer = engine.speculator.draft
+    growth_of = proposer._growth_of
 
-    def recording(sizer, frontier):
-        choices = predict(sizer, frontier)
-        nodes = [(sizer.sequences[root], node) for root, nodes in frontier.items() for node in nodes]
-        for (sequence, node), top_k in zip(nodes, choices.rows(), strict=True):
-            seen.append((tuple(sequence.tokens), sizer.forest.path_tokens(node), top_k))
-        return choices
+    def watched_growth_of(sizer):
+        growth = growth_of(sizer)
+        forest = sizer.forest
 
-    model._predict = recording
+        def expand(nodes, choices, min_probability):
+            for node, top_k in zip(nodes.tolist(), choices.rows(), strict=True):
+                seen.append((tuple(sizer.sequences[forest.owners[node]].tokens), forest.path_tokens(node), top_k))
+            TreeGrowth.expand(growth, nodes, choices, min_probability)
+
+        growth.expand = expand
+        return growth
+
+    proposer._growth_of = watched_growth_of
     return seen
 
 
@@ -48,7 +64,7 @@ def check_predictions(teacher, head, seen):
     levels = list(head(teacher.states(ids), ids))
     for row, (known, path, choices) in enumerate(seen):
         probabilities = levels[len(path)][row, len(known) - 2].softmax(0)
-        assert probabilities[choices.tokens[0]] > probabilities.max() - NEAR_TIE
+        assert probabilities[choices.tokens[0]] > probabilities.max() * (1 - NEAR_TIE)
         torch.testing.assert_close(
-            torch.tensor(choices.probabilities), probabilities[choices.tokens], atol=NEAR_TIE, rtol=0
+            torch.tensor(choices.probabilities), probabilities[choices.tokens], atol=1e-6, rtol=NEAR_TIE
         )

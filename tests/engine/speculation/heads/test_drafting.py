@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_engine.executor.cost_model import CostCurve
 from tests.engine.kernels.cuda.support import DEVICE
-from tests.engine.speculation.heads.support import check_predictions, serve, unseen, watch_predictions
+from tests.engine.speculation.heads.support import check_head, check_predictions, serve, unseen, watch_predictions
 from tests.support.engine import LOOP, adaptive, ask, fixed, forked, run, solo, watch_trees
-from tests.support.head_training import HIDDEN, LAYERS, Eagle, Medusa, Teacher
+from tests.support.head_training import HIDDEN, LAYERS, DFlash, Eagle, Medusa, Teacher
+from tests.support.kernels import full_only
 from tests.support.kv import push_out
 from tests.support.tiny_models import MISTRAL, QWEN3_MOE, VOCAB, save_model
 
@@ -36,8 +37,9 @@ def test_a_trained_head_is_accepted_far_above_chance(trained, kind, quantization
 
 def test_an_untrained_head_changes_nothing_and_is_right_only_by_chance(trained, kind, tmp_path):
     torch.manual_seed(0)
-    head = Medusa() if kind == "medusa" else Eagle(trained.teacher.table, trained.known)
-    engine = serve(trained, head.save(tmp_path))
+    teacher = trained.teacher
+    heads = {"medusa": Medusa(), "eagle": Eagle(teacher.table, trained.known), "dflash": DFlash(teacher)}
+    engine = serve(trained, heads[kind].save(tmp_path))
     requests = unseen(32)
     assert run(engine, requests, fixed(3)) == run(trained.plain, requests)
     print(kind, "untrained", acceptance(engine), engine.stats.trials)
@@ -58,14 +60,22 @@ def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_cho
 
 
 @pytest.mark.slow
-def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["medusa", "eagle", "dflash", full_only("eagle 3.1"), full_only("causal dflash")])
+def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatch, tmp_path, seeded):
     monkeypatch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
-    engine = serve(trained, trained.folders[kind], backend="cuda", device=DEVICE.type, max_tokens=16)
-    seen = watch_predictions(engine)
-    requests = unseen(1, max_tokens=5)
-    assert run(engine, requests, fixed(2)) == solo(trained.plain, requests)
+    teacher = trained.teacher
+    norms = {"fc_norm": True, "norm_before_fc": True, "norm_output": True}
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+    head, fields = {
+        "medusa": (trained.heads["medusa"], {}),
+        "eagle": (trained.heads["eagle"], {}),
+        "eagle 3.1": (Eagle(teacher.table, trained.known, windows=[3, None], bias=True, **norms), norms | layers),
+        "dflash": (DFlash(teacher, block_size=12, bias=True), {}),  # a block of more than one tile
+        "causal dflash": (DFlash(teacher, trained.known, windows=[5, 5], causal=True), {}),
+    }[kind]
+    on_cuda = {"backend": "cuda", "device": DEVICE.type, "max_tokens": 16}
+    seen = check_head(trained, head, head.save(tmp_path, **fields), k=2, requests=unseen(1, max_tokens=5), **on_cuda)
     assert any(path for _, path, _ in seen)
-    check_predictions(trained.teacher, trained.heads[kind], seen)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefix_caching": False}, {"host_offload": "1Mi"}], ids=str)
@@ -109,6 +119,7 @@ def test_a_running_request_falls_back_and_recovers(trained, kind):
     check_predictions(trained.teacher, trained.heads[kind], seen)
 
 
+@pytest.mark.parametrize("kind", ["medusa", "eagle"])
 def test_a_probe_counts_the_first_levels_hits_in_fallback(trained, kind):
     engine = serve(trained, trained.folders[kind])
     (request,) = unseen(1, max_tokens=60)
