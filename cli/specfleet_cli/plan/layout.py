@@ -18,7 +18,7 @@ from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
 from specfleet_engine.loader.source import quantise, read_checkpoint_config
 from specfleet_engine.models.config import ModelConfig
-from specfleet_engine.models.head_config import HeadConfig, MedusaConfig
+from specfleet_engine.models.head_config import DFlashConfig, HeadConfig, MedusaConfig
 from specfleet_engine.models.hf_config import gguf_config
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.runtimes.specfleet import engine_settings
@@ -47,6 +47,8 @@ class Shard:
     @property
     def max_depth(self) -> int:
         """The deepest chain that this draft can propose. Medusa has one head for each level."""
+        if isinstance(self.head, DFlashConfig):
+            return self.head.max_depth
         return self.head.heads if isinstance(self.head, MedusaConfig) else sys.maxsize
 
 
@@ -114,7 +116,7 @@ def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) ->
 
 
 def with_head(layout: Layout, head: HeadSource) -> Layout:
-    """Adds an EAGLE or Medusa head to a layout that has only its target. The target then caches hidden states."""
+    """Adds a trained head to a layout that has only its target. The target then caches hidden states."""
     (target,) = layout.shards
     settings = layout.settings
     head.quantise(settings.draft_quantization, _FAST_INT8)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from specfleet_api.goodput import speedup
 from specfleet_api.resource import Speculation, SpeculationMode
 from specfleet_cli.plan.passes import PassCostModel
+from specfleet_engine.models.head_config import DFlashConfig
 
 _ROUND_TRIP_S = 1e-3
 """The network time to a draft worker and back. It is assumed, not measured."""
@@ -25,6 +26,9 @@ class DraftCostModel:
 
     def seconds(self, load: int, k: int) -> float:
         """Returns the time to draft a chain of `k` tokens for each of an engine's `load` sequences."""
+        head = self.passes.shard.head
+        if isinstance(head, DFlashConfig):  # One pass over a block gives every depth.
+            return self.passes.seconds(load, head.block_size) * (1 + head.context_share)
         if self.engines_per_worker is None:
             return k * self.passes.seconds(load)
         return k * self.passes.seconds(max(1, load * self.engines_per_worker)) + _ROUND_TRIP_S

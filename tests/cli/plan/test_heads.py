@@ -9,11 +9,13 @@ from tests.support.plan import SHAPES, llama, settings_of
 from tests.support.tiny_models import VOCAB, save_model
 
 EAGLE = SHAPES["8b"] | {"num_hidden_layers": 1, "draft_vocab_size": 32000}
+DFLASH = SHAPES["8b"] | {"num_hidden_layers": 5, "block_size": 8, "architectures": ["DFlashDraftModel"]}
+DFLASH |= {"dflash_config": {"mask_token_id": 0}}
 
 
 @pytest.fixture(autouse=True)
 def heads(tmp_path):
-    for name, config in {"eagle": EAGLE, "medusa": {"medusa_num_heads": 3}}.items():
+    for name, config in {"eagle": EAGLE, "dflash": DFLASH, "medusa": {"medusa_num_heads": 3}}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config))
 
@@ -42,11 +44,21 @@ def test_medusa_takes_no_pages_and_drafts_a_level_for_each_head(plan):
     assert "may take less" in eagle["warnings"][0]
 
 
+def test_dflash_pays_for_one_block_at_any_depth(plan):
+    depths = plan(llama(draft="dflash"), "--gpu=H100")["loads"][0]["depths"]
+    speedups = [depth["speedup"] for depth in depths]
+    assert len(depths) == 7 and speedups == sorted(speedups)
+
+
+def test_the_first_rank_holds_the_whole_head(plan):
+    whole, split = (plan(llama(draft="dflash", ranks=ranks), "--gpu=H100")["engine"]["memory"] for ranks in (1, 2))
+    assert split["draft_bytes"] == whole["draft_bytes"] and split["weight_bytes"] < whole["weight_bytes"]
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"pool": {"replicas": 1}}, "run in a draft pool"),
-        ({"ranks": 2}, "tensor parallelism"),
         ({"target": "1b"}, "hidden size 4096"),
         ({"kvCache": {"eviction": {"policy": "H2O", "budget": 256}}}, "eviction"),
     ],
