@@ -2,7 +2,6 @@
 
 import pytest
 
-from specfleet_engine.kernels.cpu.packing import Packed
 from specfleet_engine.loader.rank import load_rank
 from tests.support.checkpoints import checkpoint, configure, written
 from tests.support.gguf import convert
@@ -11,7 +10,7 @@ from tests.support.tiny_models import save_model
 
 
 def held_bytes(model):
-    matrices = [model.head, *(part for layer in model.layers for part in layer if isinstance(part, Packed))]
+    matrices = [model.head, *(part for layer in model.layers for part in (layer.qkv, layer.output, *layer.mlp))]
     tensors = [tensor for matrix in matrices for tensor in (matrix.words, matrix.scales, *matrix.pointed_at)]
     return model.table.nbytes + sum(tensor.nbytes for tensor in tensors if tensor is not None)
 

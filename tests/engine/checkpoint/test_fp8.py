@@ -36,6 +36,13 @@ def test_a_model_gives_what_transformers_gives_for_its_dequantised_copy(tmp_path
         assert distance(packed, plain, backend) < tolerance(LAYOUTS[name])
 
 
+@pytest.mark.parametrize("model_type", ["phi3", "gemma3_text"])
+def test_fused_projections_and_offset_norms_go_with_it(tmp_path, model_type):
+    """Phi-3's keys start in the middle of a block of its qkv_proj."""
+    packed, plain = fp8_checkpoint(tmp_path, LAYOUTS["qwen"], model_type=model_type, head_dim=16, pad_token_id=None)
+    assert distance(packed, plain, BUILDS[-1]) < tolerance(LAYOUTS["qwen"])
+
+
 def test_blocks_have_the_values_that_the_decoder_of_transformers_gives_them(tmp_path):
     packed, _ = fp8_checkpoint(tmp_path, LAYOUTS["qwen"], hidden_size=256, intermediate_size=384, num_attention_heads=4)
     stored = load_file(f"{packed}/model.safetensors")
