@@ -149,7 +149,7 @@ def write_sampling(sampling: Sampling) -> pb.Sampling:
 
 def write_prompt(prompt: Prompt) -> pb.GenerateRequest:
     if isinstance(prompt, Chat):
-        fields = vars(prompt) | {"messages": map(_write_message, prompt.messages)}
+        fields: dict[str, Any] = vars(prompt) | {"messages": map(_write_message, prompt.messages)}
         return pb.GenerateRequest(chat=pb.Chat(**fields))
     if isinstance(prompt, BareText):
         return pb.GenerateRequest(bare_text=prompt)
@@ -160,7 +160,8 @@ def write_prompt(prompt: Prompt) -> pb.GenerateRequest:
 
 def _write_message(message: Message) -> pb.Message:
     calls = [pb.ToolCall(**call._asdict()) for call in message.tool_calls]
-    return pb.Message(**vars(message) | {"tool_calls": calls})
+    fields: dict[str, Any] = vars(message) | {"tool_calls": calls}
+    return pb.Message(**fields)
 
 
 def write_tokens(ids: Sequence[int], param: str) -> pb.Tokens:

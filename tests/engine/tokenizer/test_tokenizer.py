@@ -11,7 +11,9 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specfleet_api.generation import Chat, InvalidRequest, Message, ToolCall
+from specfleet_api.generation import BareText, Chat, InvalidRequest, Message, ToolCall
+from specfleet_api.reply_formats.registry import ReplyFormat, Start
+from specfleet_engine.sampling.grammar import GrammarCompiler
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 from specfleet_gateway.grpc.convert import read_prompt, write_prompt
@@ -113,3 +115,14 @@ def test_a_template_for_one_call_at_a_time_gets_each_with_its_answer(templated):
     assert tokenizer.encode(together) == tokenizer.encode(
         Chat((USER, apart[0], answers[0], apart[1], answers[1], USER))
     )
+
+
+def test_a_schema_follows_a_thought_in_a_vocabulary_that_marks_spaces(llama):
+    grammar = GrammarCompiler(llama, frozenset({2})).start('{"const": "ab ba語"}', ReplyFormat(start=Start.THOUGHT))
+    for token in llama.encode(BareText("ab é</think>\n\n\n\n")):
+        grammar.push(token)
+    answer = []
+    while (allowed := grammar.allowed(())) is not None:
+        answer.append(int(allowed.argmax()))
+        grammar.push(answer[-1])
+    assert llama.decode(answer) == '"ab ba語"'
