@@ -137,7 +137,7 @@ class CompletionResponse(Response):
                 raise too_many_in_reply(self._max_logprobs)
 
         def encode() -> bytes:
-            choices = [choice.take() for choice in self._choices.values()]
+            choices = list(filter(None, (choice.take() for choice in self._choices.values())))
             document = self._whole_document(choices)
             return dump_in_pieces(document) if logprob_count else bytes(JSONResponse(document).body)
 
