@@ -1,6 +1,6 @@
 """Loads a model's tokenizer and chat templates, or says which file is at fault."""
 
-from json import detect_encoding
+import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +16,8 @@ from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
 from specfleet_engine.tokenizer.gguf import gguf_tokenizer
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_IMAGE_TOKEN = "<image_soft_token>"
+"""Gemma 3's stand-in for a part of an image. It has the last id, for which the smaller models have no embedding."""
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -23,6 +25,16 @@ def load_tokenizer(folder: Path) -> Any:
     if not is_gguf(folder):
         return _from_folder(folder)
     return gguf_tokenizer(GgufFile(folder).metadata)
+
+
+def text_only(tokenizer: Tokenizer) -> Tokenizer:
+    """Drops Gemma 3's image token, so that it is plain text in a prompt and all sizes of the model share their ids."""
+    last = tokenizer.get_vocab_size() - 1
+    if tokenizer.token_to_id(_IMAGE_TOKEN) != last:
+        return tokenizer
+    fields = json.loads(tokenizer.to_str())
+    fields["added_tokens"] = [token for token in fields["added_tokens"] if token["id"] != last]
+    return Tokenizer.from_str(json.dumps(fields))
 
 
 def _from_folder(folder: Path) -> Any:
@@ -81,7 +93,7 @@ def _read_as_utf8(path: Path) -> bytes:
     """Reads a text file in any encoding that JSON allows. The binary tokenizer.model stays as it is."""
     try:
         data = path.read_bytes()
-        return data if path.suffix == ".model" else data.decode(detect_encoding(data)).encode()
+        return data if path.suffix == ".model" else data.decode(json.detect_encoding(data)).encode()
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
 

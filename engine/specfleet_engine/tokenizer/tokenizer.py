@@ -18,7 +18,7 @@ from specfleet_api.reply_formats.base import CallFormat
 from specfleet_api.reply_formats.registry import ReplyFormat
 from specfleet_api.settings import StartupError
 from specfleet_engine.tokenizer.chat_template import TemplateInput, template_input
-from specfleet_engine.tokenizer.loader import load_tokenizer
+from specfleet_engine.tokenizer.loader import load_tokenizer, text_only
 from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking, with_thought_part
 from specfleet_engine.tokenizer.tool_support import ToolSupport, probe_tools
 
@@ -52,7 +52,7 @@ class Tokenizer:
         self.folder = folder
         try:
             self._hf_tokenizer = load_tokenizer(folder)
-            self._tokenizer = self._hf_tokenizer.backend_tokenizer
+            self._tokenizer = text_only(self._hf_tokenizer.backend_tokenizer)
         except StartupError:
             raise
         except Exception as error:  # The tokenizers library raises plain Exception.
