@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from specfleet_api.generation import Chat, Message
 from specfleet_api.settings import StartupError
 from specfleet_engine.models.hf_config import read_config
 from tests.support.checkpoints import configure, save
@@ -110,9 +109,9 @@ def test_several_ranks_give_the_tokens_of_transformers(tmp_path, family, ranks):
 @pytest.mark.parametrize("model", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_a_published_checkpoint_gives_the_tokens_of_transformers(model):
     """The two copies of the model are not in memory at once. The prompt repeats itself, so that lookup drafts."""
-    text = "Repeat this sentence twice: The quick brown fox jumps over the lazy dog near the old stone bridge."
+    text = "The quick brown fox jumps over the lazy dog near the old stone bridge.\nOnce more: The quick brown fox"
     engine = assume_costs(build(model, max_model_len=256, max_tokens=64, kv_size="128Mi"))
-    prompt = engine.tokenizer.encode(Chat((Message("user", text),)))
+    prompt = engine.tokenizer.encode(text)
     replies = [run(engine, [ask(tuple(prompt), max_tokens=24)], policy)[0].tokens for policy in (PLAIN, adaptive())]
     assert engine.stats.accepted_tokens and engine.stats.prefix_hits
     del engine
