@@ -57,7 +57,7 @@ class _Loader(LayerLoader):
 
     def _bias_shard(self, biases: torch.Tensor) -> torch.Tensor:
         padded = functional.pad(biases, (0, self._shard.ranks * self._width - biases.shape[1]))
-        return padded.split(self._width, dim=1)[self._rank]
+        return padded.narrow(1, self._rank * self._width, self._width)
 
 
 class GptOss(Llama):
