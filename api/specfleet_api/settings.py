@@ -6,6 +6,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from enum import StrEnum
 from typing import Any
 
+from specfleet_api.adapters import DEFAULT_MAX_RANK, DEFAULT_SLOTS, AdapterChoice, checked_choices
 from specfleet_api.policy import K_LIMIT, Mode, Policy
 from specfleet_api.util.coercion import coerce, is_whole
 from specfleet_api.util.duration import latency_s, seconds
@@ -41,6 +42,9 @@ RETIRE_S = 9
 
 That is three readiness probes, and time to tell the nodes.
 """
+
+REPEATED_FLAGS = {"adapters": "--adapter"}
+"""The settings that are lists, each with the flag that gives one item."""
 
 EXIT_CANNOT_START = 78
 """The exit status after a `StartupError`. The last line of the log is then `error: <cause>`."""
@@ -115,8 +119,10 @@ def _setting(default: Any, text: str, low: float | None = None, high: float | No
 
 
 def _check_fields(settings: Any) -> None:
-    """Gives each field its declared type, and checks its bounds."""
+    """Gives each field its declared type, and checks its bounds. The owner of a repeated one checks that itself."""
     for setting in fields(settings):
+        if setting.name in REPEATED_FLAGS:
+            continue
         try:
             value: Any = coerce(getattr(settings, setting.name), setting.type)
         except ValueError as error:
@@ -248,10 +254,27 @@ class EngineSettings:
     quantization: Quantization = _setting(
         Quantization.NONE, "Rounds the target's weights at load. A checkpoint that comes quantised needs no setting."
     )
+    adapters: tuple[AdapterChoice, ...] = _setting(
+        (), "A PEFT LoRA adapter, as NAME=FOLDER or NAME=HUB_ID[@REVISION]. Requests give NAME as their model."
+    )
+    adapter_slots: int | None = _setting(
+        None,
+        f"The adapters that one batch can mix; further ones take turns. By default, {DEFAULT_SLOTS} with --adapter,"
+        " and no room for adapters without.",
+        1,
+        32,
+    )
+    max_adapter_rank: int = _setting(
+        DEFAULT_MAX_RANK, "The largest rank of an adapter. Each slot takes memory for one of this rank.", 1, 256
+    )
 
     def __post_init__(self) -> None:
         self._write_numbers_as_text()
         _check_fields(self)
+        try:
+            object.__setattr__(self, "adapters", checked_choices(self.adapters or ()))
+        except ValueError as error:
+            raise StartupError(f"{flag('adapters')}: {error}") from error
         if self.k is not None and self.k > self.max_k:
             raise StartupError(f"--k {self.k} is above --max-k {self.max_k}; lower the one or raise the other")
         for name, parsed in (
@@ -271,6 +294,10 @@ class EngineSettings:
                 f"--tensor-parallel {self.tensor_parallel} must be a multiple of --nodes {self.nodes}",
             ),
             (self.draft_revision and not self.draft, "--draft-revision needs --draft"),
+            (
+                self.max_adapter_rank != DEFAULT_MAX_RANK and not self.slots,
+                "--max-adapter-rank needs --adapter or --adapter-slots",
+            ),
             (self.eviction and limits != 1, "--eviction needs either --kv-budget or --kv-ratio"),
             (limits and not self.eviction, "--kv-budget and --kv-ratio need --eviction"),
             (self.full_layers and self.kv_dtype == KvDtype.AUTO, "--full-precision-layers needs a --kv-dtype"),
@@ -299,6 +326,11 @@ class EngineSettings:
     @property
     def draft_choice(self) -> DraftChoice | None:
         return DraftChoice(self.draft, self.draft_revision, self.draft_quantization) if self.draft else None
+
+    @property
+    def slots(self) -> int:
+        """The adapters that the target has room for at once."""
+        return self.adapter_slots or (DEFAULT_SLOTS if self.adapters else 0)
 
     @property
     def local_ranks(self) -> int:
@@ -337,18 +369,18 @@ class EngineSettings:
     def to_args(self) -> list[str]:
         """The arguments of `specfleet serve` for these settings. No value can be taken for a flag."""
         changed = [s.name for s in fields(self) if s.name != "model" and getattr(self, s.name) != s.default]
-        return [*(_argument(name, getattr(self, name)) for name in changed), "--", self.model]
+        return [*(each for name in changed for each in _arguments(name, getattr(self, name))), "--", self.model]
 
 
 def flag(name: str) -> str:
     """A setting's flag: `max_k` gives `--max-k`."""
-    return "--" + name.replace("_", "-")
+    return REPEATED_FLAGS.get(name) or "--" + name.replace("_", "-")
 
 
-def _argument(name: str, value: object) -> str:
+def _arguments(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    return f"{flag(name)}={value}"
+        return [flag(name if value else f"no_{name}")]
+    return [f"{flag(name)}={each}" for each in (value if name in REPEATED_FLAGS else [value])]
 
 
 def describe(name: str) -> str:

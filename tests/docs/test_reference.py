@@ -38,7 +38,7 @@ def test_every_flag_of_serve_is_listed_as_declared():
     rows = table_rows("reference/commands.md", "specfleet serve")
     for setting in fields(EngineSettings)[1:]:
         default, meaning = rows[flag(setting.name)]
-        assert default.lower() == ("" if setting.default is None else f"`{setting.default}`".lower())
+        assert default.lower() == ("" if setting.default in (None, ()) else f"`{setting.default}`".lower())
         assert meaning.startswith(describe(setting.name))
     options = [name for option in typer.main.get_command(app).commands["serve"].params for name in option.opts]
     assert [name for name in options if name.startswith("--") and name not in rows] == []

@@ -52,7 +52,7 @@ def load(*args):
             time.sleep(SLOW_TOKEN_S * last_tokens)
         if (gates / "fail").exists():
             raise RuntimeError("the step broke")
-        held = (*engine.scheduler.running, *engine.scheduler.waiting)
+        held = (*engine.scheduler.running, *engine.scheduler.waiting, *engine.adapter_slots.waiting)
         if (gates / "linger").exists() and all(each.output_tokens >= LINGER_TOKENS for each in held):
             time.sleep(0.01)
             return []

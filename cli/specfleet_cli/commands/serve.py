@@ -6,6 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from specfleet_api.adapters import ADAPTERS_ENV, DEFAULT_SLOTS, AdapterChoice, from_json
 from specfleet_api.policy import POLICY_ENV, Policy
 from specfleet_api.settings import (
     CONTROL_TOKEN_ENV,
@@ -58,6 +59,9 @@ def command(
     """Serve one model over the OpenAI API and gRPC."""
     with servers.starting():
         capture = CaptureSettings(**{setting.name: flags.pop(setting.name) for setting in fields(CaptureSettings)})
+        adapters = _listed_adapters()
+        if adapters is not None:
+            flags |= {"adapters": None, "adapter_slots": flags["adapter_slots"] or DEFAULT_SLOTS}
         settings, policy = resolve(flags)
         secret = servers.api_key(api_key, require_api_key)
         key = None if secret is None else ApiKey(secret)
@@ -81,6 +85,7 @@ def command(
             log_requests=log_requests,
             stuck_s=stuck_after,
             capture=capture,
+            adapters=adapters,
         )
         raise typer.Exit(serve(settings, policy, options))
 
@@ -99,6 +104,15 @@ def resolve(flags: dict[str, Any]) -> tuple[EngineSettings, Policy]:
     k = min(given.k, max(flags["max_k"], 0))
     flags = flags | {"mode": given.mode, "k": k, "lookup": given.lookup}
     return EngineSettings(**flags), replace(given, k=k)
+
+
+def _listed_adapters() -> tuple[AdapterChoice, ...] | None:
+    """Returns the adapters that the environment lists in place of `--adapter`, or None if it has no list."""
+    text = os.environ.get(ADAPTERS_ENV, "").strip()
+    try:
+        return from_json(text) if text else None
+    except ValueError as error:
+        raise StartupError(f"{ADAPTERS_ENV}: {error}") from error
 
 
 def _run_worker_node(leader: str, port: int, settings: EngineSettings) -> NoReturn:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 
-from specfleet_api.settings import API_KEY_ENV, HOST_ENV, STUCK_ENV, StartupError, flag
+from specfleet_api.settings import API_KEY_ENV, HOST_ENV, REPEATED_FLAGS, STUCK_ENV, StartupError, flag
 from specfleet_cli.commands import extras
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -111,6 +111,10 @@ def _parameter(setting: "Field[Any]", panel: str) -> inspect.Parameter:
     if default is MISSING:
         default = inspect.Parameter.empty
         declaration = typer.Argument(help=text)
+    elif setting.name in REPEATED_FLAGS:
+        kind = list[str] | None
+        default = None
+        declaration = typer.Option(flag(setting.name), help=f"{text} May be repeated.", rich_help_panel=panel)
     else:
         name = flag(setting.name)
         if kind is bool:

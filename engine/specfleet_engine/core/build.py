@@ -11,11 +11,13 @@ import torch
 from specfleet_api.settings import EngineSettings
 from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.checkpoint.weights import Weights
+from specfleet_engine.core.adapter_library import AdapterLibrary
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.core.input_processor import InputProcessor
 from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
+from specfleet_engine.executor.adapter_ranks import AdapterRanks
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.executor.mirror import mirror_tier, mirrored
 from specfleet_engine.executor.model_runner import ModelRunner
@@ -24,8 +26,10 @@ from specfleet_engine.kernels.interface import ModelBackend
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.kv.pool import PagePool
 from specfleet_engine.loader.backend_selection import MakeKernels, choose_kernels
+from specfleet_engine.loader.peft_adapter import fetch_adapter
 from specfleet_engine.loader.rank import LoadedRank, load_rank
 from specfleet_engine.loader.source import memory_errors
+from specfleet_engine.scheduling.adapter_slots import AdapterSlots
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_engine.scheduling.evictor import Evictor
 from specfleet_engine.scheduling.policy import FairPolicy
@@ -66,8 +70,13 @@ def load_engine(
             " so they cannot follow `read`, `make_kernels` or `return_attention_scores`"
         )
     if settings.tensor_parallel == 1 or leader:
+        # The adapters are small, so a wrong one is found before the target downloads.
+        adapters = {choice.name: fetch_adapter(choice) for choice in settings.adapters}
         rank = load_rank(settings, read, return_attention_scores, leader, make_kernels=make_kernels)
-        return _assemble(settings, rank, leader, clock=clock, host_timer=host_timer)
+        engine = _assemble(settings, rank, leader, clock=clock, host_timer=host_timer)
+        for name, files in adapters.items():
+            engine.adapters.offer(name, engine.adapters.read(files))
+        return engine
     leader = Leader(settings)
     try:
         engine = load_engine(settings, leader=leader, clock=clock, host_timer=host_timer)
@@ -106,17 +115,21 @@ def _assemble(
     policy = FairPolicy(places=places, pages=pool.pages, timer=host_timer, clock=clock)
     overlap = Overlap(rank.kernels.asynchronous)
     speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock, defer=overlap.defer)
+    scheduler = Scheduler(pool, target, policy, stats=rank.stats, errors=errors, clock=clock)
+    adapter_ranks = AdapterRanks(rank.models_and_caches[0][0], leader) if settings.slots else None
     engine = Engine(
         info=rank.info,
         tokenizer=rank.tokenizer,
         input_processor=InputProcessor(rank.info, rank.tokenizer, rank.eos_token_ids, settings.prefix_caching),
         pool=pool,
-        scheduler=Scheduler(pool, target, policy, stats=rank.stats, errors=errors, clock=clock),
+        scheduler=scheduler,
         speculator=speculator,
         verifier=Verifier(target, hidden_states, overlap, cheap_top_k=rank.kernels.cheap_top_k),
         metrics=StepMetrics(rank.stats, pool, speculator, target.costs),
         overlap=overlap,
         draft_loader=None if rank.head else DraftLoader(settings, rank, pool, first=draft, leader=leader),
+        adapters=AdapterLibrary(rank.info, adapter_ranks),
+        adapter_slots=AdapterSlots(scheduler, adapter_ranks, rank.stats),
     )
     if settings.eviction:
         kv_budget = KvBudget(settings.kv_budget, settings.kv_ratio or 0)

@@ -1,15 +1,19 @@
 """The engine and its step. Start reading here."""
 
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from specfleet_api.generation import Chunk, ModelInfo, Request
 from specfleet_api.policy import Policy
+from specfleet_engine.core.adapter_library import AdapterLibrary
 from specfleet_engine.core.input_processor import InputProcessor
 from specfleet_engine.core.output_processor import OutputProcessor
 from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
 from specfleet_engine.kv.pool import PageKind, PagePool, PageTable
+from specfleet_engine.loader.peft_adapter import AdapterWeights
+from specfleet_engine.scheduling.adapter_slots import AdapterSlots
 from specfleet_engine.scheduling.evictor import Evictor
 from specfleet_engine.scheduling.scheduler import Scheduler
 from specfleet_engine.scheduling.sequence import Sequence
@@ -22,7 +26,7 @@ from specfleet_engine.tokenizer.tokenizer import Tokenizer
 class Engine:
     """Generates tokens for many requests at once, one step at a time. `load_engine` builds one.
 
-    Any thread may call `prepare`. Everything else belongs to the thread that steps.
+    Any thread may call `prepare` and use `adapters`. Everything else belongs to the thread that steps.
     """
 
     def __init__(
@@ -38,6 +42,8 @@ class Engine:
         metrics: StepMetrics,
         overlap: Overlap,
         draft_loader: DraftLoader | None,
+        adapters: AdapterLibrary,
+        adapter_slots: AdapterSlots,
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
@@ -53,6 +59,9 @@ class Engine:
         self.output_processor = OutputProcessor(overlap, scheduler.errors)
         self.draft_loader = draft_loader
         """None if this engine's draft cannot be swapped."""
+        self.adapters = adapters
+        self.adapter_slots = adapter_slots
+        self._adapter_of: WeakKeyDictionary[Sequence, AdapterWeights] = WeakKeyDictionary()
         self._input_processor = input_processor
 
     def step(self) -> list[Chunk]:
@@ -62,6 +71,7 @@ class Engine:
         """
         if not self.busy:
             return []
+        self.adapter_slots.admit()
         batch = self.scheduler.schedule(defer=self.speculator.choose_deferred)
         proposal = self.speculator.propose(batch)
         trees = self.scheduler.reserve_slots(batch, proposal)
@@ -77,17 +87,27 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences)
+        return bool(self.scheduler.sequences or self.adapter_slots.waiting)
 
     def prepare(self, request: Request) -> Sequence:
-        """Tokenises and checks a request."""
-        return self._input_processor.prepare(request, PageTable(self.pool, self.runner.page_tokens))
+        """Tokenises and checks a request. If it names an adapter, it keeps those weights to its end."""
+        table = PageTable(self.pool, self.runner.page_tokens)
+        adapter = self.adapters.find(request)
+        if adapter is None:
+            return self._input_processor.prepare(request, table)
+        sequence = self._input_processor.prepare(self.adapters.bind(request, adapter), table)
+        self._adapter_of[sequence] = adapter
+        return sequence
 
     def add(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
+        if sequence.scope.adapter:
+            self.adapter_slots.add(sequence, self._adapter_of[sequence])
+        else:
+            self.scheduler.add(sequence)
 
     def abort(self, request_id: str) -> None:
         """Drops a request, if it has not finished."""
+        self.adapter_slots.discard(request_id)
         sequence = self.scheduler.sequences.get(request_id)
         if sequence:
             self.output_processor.discard(request_id)

@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from specfleet_api.adapters import adapted_fingerprint
 from specfleet_api.generation import Chat, Chunk, ModelInfo, Overloaded, Prompt, Request, Unavailable
 from specfleet_api.policy import Policy
 from specfleet_api.settings import STUCK_S, EngineSettings
@@ -20,6 +22,7 @@ from specfleet_engine.server.places import Places
 from specfleet_engine.server.prefix_index import PrefixIndex
 from specfleet_engine.server.request_timer import RequestTimer
 from specfleet_engine.server.step_thread import StepReport, StepThread
+from specfleet_gateway.generator import check_model_name
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.util.prefix_hash import hash_request
 
@@ -52,6 +55,7 @@ class EngineGenerator:
         stuck_s: float = STUCK_S,
         buffer_bytes: int = RESPONSE_BUFFER_BYTES,
         capture: Capture | None = None,
+        aliases: Collection[str] = (),
     ) -> None:
         loop = asyncio.get_running_loop()
         self._settings = settings
@@ -60,6 +64,7 @@ class EngineGenerator:
         self._stuck_s = stuck_s
         self._buffer_bytes = buffer_bytes
         self._capture = capture
+        self._aliases = aliases
 
         max_requests = settings.max_sequences + settings.max_queue
         self._places = Places(max_requests)
@@ -76,6 +81,10 @@ class EngineGenerator:
         )
 
         self.engine: Engine | None = None
+        self.pending_adapters: frozenset[str] = frozenset()
+        """The names of the adapters that have yet to load."""
+        self.awaits_adapters = False
+        """While it is set, no request is taken, as if the model were still loading."""
         self.prefix_index = PrefixIndex(lambda key: self.engine is not None and key in self.engine.pool)
         self.loaded: asyncio.Future[None] = loop.create_future()
         self.exited: asyncio.Future[BaseException | None] = loop.create_future()
@@ -94,12 +103,18 @@ class EngineGenerator:
         self._step_thread.thread.start()
 
     def model(self) -> ModelInfo:
-        return self._serving_engine().info
+        info = self._serving_engine().adapters.info
+        return replace(info, pending_adapters=self.pending_adapters) if self.pending_adapters else info
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         with self._telemetry.record("generate", request.origin) as record:
             engine = self._serving_engine()
+            if self._settings.slots:  # Its adapter may have gone since the front end looked, and no other will do.
+                check_model_name(self.model(), request.model, self._aliases)
+            adapter = engine.adapters.find(request)  # This frame keeps it, for a suspended request to go on with.
+            if adapter:
+                request = replace(request, adapter=adapter.digest)
             stream = OutputStream(request, RequestTimer(self._metrics), self._buffer_bytes)
             if not self._places.has_room_for(stream.caller):
                 raise self._refusal(stream)
@@ -239,6 +254,8 @@ class EngineGenerator:
         if self._unavailable_reason:
             raise Unavailable(self._unavailable_reason)
         self.check_alive()
+        if self.awaits_adapters and self.engine:
+            raise Unavailable("the adapters are loading; try again shortly")
         return self.running_engine()
 
     def _refusal(self, stream: OutputStream) -> Overloaded:
@@ -271,6 +288,10 @@ class EngineGenerator:
 
     def _deliver(self, chunk: Chunk, stream: OutputStream) -> None:
         stream.timer.observe(chunk)
+        if stream.request.adapter:
+            assert self.engine
+            chunk.model = stream.request.model
+            chunk.fingerprint = adapted_fingerprint(self.engine.info.fingerprint, stream.request.adapter)
         if not stream.has_chunks:  # With the first token, its prompt is in the cache.
             self.prefix_index.add(hash_request(stream.request), stream.timer.sequence)
         stream.put_chunk(chunk)

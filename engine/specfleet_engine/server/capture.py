@@ -50,7 +50,8 @@ class Capture(Collector):
     def select(self, request: Request, sequence: Sequence) -> bool:
         """Whether to capture a sequence that is about to be scheduled. If so, it may keep the target's top tokens."""
         assert self._recorder
-        if self._has_head or request.cache_salt or not request.store or not self._recorder.draw():
+        # An adapter's replies are not the target's, and every adapter shares the one draft.
+        if self._has_head or request.adapter or request.cache_salt or not request.store or not self._recorder.draw():
             return False
         if self._cheap_top_k and sequence.greedy and not sequence.logits_processor:
             sequence.top_tokens = TopTokens(first=sequence.output_tokens)

@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from specfleet_api.adapters import AdapterChoice, checked_choices
 from specfleet_api.generation import Unavailable
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlServicer
 from specfleet_api.settings import CONTROL_TOKEN_ENV, DraftChoice, DraftQuantization, StartupError, checked_addresses
+from specfleet_engine.server.adapter_control import AdapterControl
 from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.draft_control import DraftControl
 from specfleet_gateway.grpc.service import Context
@@ -37,9 +39,16 @@ def rank_key() -> bytes:
 
 
 class ControlService(ControlServicer):
-    """Reads and sets the speculation policy, and swaps the draft model or the draft pool."""
+    """Reads and sets the speculation policy, swaps the draft model or the draft pool, and sets the adapters."""
 
-    def __init__(self, generator: EngineGenerator, token: str, draft_control: DraftControl | None = None) -> None:
+    def __init__(
+        self,
+        generator: EngineGenerator,
+        token: str,
+        draft_control: DraftControl | None = None,
+        adapter_control: AdapterControl | None = None,
+    ) -> None:
+        self._adapter_control = adapter_control
         self._generator = generator
         self._token = token
         self._draft_control = draft_control
@@ -60,6 +69,15 @@ class ControlService(ControlServicer):
     async def SetDraftPool(self, request: pb.DraftPool, context: Context) -> pb.Empty:
         async with self._handling(context):
             self._require_draft_control().use_pool(checked_addresses(request.workers, "workers"))
+            return pb.Empty()
+
+    async def SetAdapters(self, request: pb.Adapters, context: Context) -> pb.Empty:
+        """Unlike the other calls, it is taken while the model loads, so that a replica starts with the latest list."""
+        async with self._handling(context):
+            if self._adapter_control is None:
+                raise ValueError("this server cannot change its adapters")
+            choices = [AdapterChoice(each.name, each.model, each.revision or None) for each in request.adapters]
+            self._adapter_control.set(checked_choices(choices))
             return pb.Empty()
 
     @asynccontextmanager

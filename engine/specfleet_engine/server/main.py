@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 import grpc
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
+from specfleet_api.adapters import AdapterChoice
 from specfleet_api.policy import Policy
 from specfleet_api.proto.specfleet_pb2_grpc import add_ControlServicer_to_server, add_ReplicaServicer_to_server
 from specfleet_api.settings import RANK_PORT, RETIRE_S, STUCK_S, CaptureSettings, EngineSettings, StartupError
 from specfleet_engine.distributed.channel import RankLost, Rendezvous
 from specfleet_engine.executor.leader import Leader
+from specfleet_engine.server.adapter_control import AdapterControl
 from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.capture import Capture
 from specfleet_engine.server.control_service import ControlService, control_token, rank_key
@@ -50,6 +52,8 @@ class ServerOptions:
     log_requests: bool = False
     stuck_s: float = STUCK_S
     capture: CaptureSettings = field(default_factory=CaptureSettings)
+    adapters: tuple[AdapterChoice, ...] | None = None
+    """The adapters to start with, in place of the settings'. One of these that fails does not fail the start."""
 
 
 def serve(settings: EngineSettings, policy: Policy, options: ServerOptions) -> int:
@@ -113,7 +117,13 @@ class _EngineServer:
             telemetry=self._telemetry,
             stuck_s=options.stuck_s,
             capture=self._capture,
+            aliases=options.aliases,
         )
+        self._generator.awaits_adapters = bool(settings.slots)
+        self._adapter_control = AdapterControl(settings, self._generator, options.aliases)
+        if options.adapters is not None:
+            self._adapter_control.set(options.adapters)
+        registry.register(self._adapter_control)
         self._draft_control = DraftControl(
             settings, self._generator, self._token, store_location=options.capture.capture
         )
@@ -161,7 +171,8 @@ class _EngineServer:
     async def _start_control(self, port: int) -> str:
         """Opens the control port, and returns its address."""
         self._control, address = grpc_server(self._front.host, port, "--control-port")
-        add_ControlServicer_to_server(ControlService(self._generator, self._token, self._draft_control), self._control)
+        service = ControlService(self._generator, self._token, self._draft_control, self._adapter_control)
+        add_ControlServicer_to_server(service, self._control)
         await self._control.start()
         return address
 
@@ -174,11 +185,13 @@ class _EngineServer:
         asyncio.wrap_future(self._leader.lost).add_done_callback(lambda lost: self._generator.fail(lost.result()))
 
     async def _serve_until_stopped(self, addresses: str, signalled: asyncio.Future[None]) -> None:
-        """Turns ready once the model has loaded. Returns at the first reason to stop, which may come before that."""
+        """Turns ready once all has loaded. Returns at the first reason to stop, which may come before that."""
         generator = self._generator
         stops: list[asyncio.Future[Any]] = [generator.exited, signalled, self._worker_stopping]
-        await asyncio.wait([generator.loaded, *stops], return_when=asyncio.FIRST_COMPLETED)
+        loaded = asyncio.create_task(self._finish_loading())
+        await asyncio.wait([loaded, *stops], return_when=asyncio.FIRST_COMPLETED)
         if any(stop.done() for stop in stops):
+            loaded.cancel()
             return
         if self._options.draft_workers:
             self._draft_control.use_pool(self._options.draft_workers, static=True)
@@ -189,6 +202,12 @@ class _EngineServer:
             self._watchdog = asyncio.create_task(fail_if_stuck(generator, self._options.stuck_s))
             stops.append(self._watchdog)
         await asyncio.wait(stops, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _finish_loading(self) -> None:
+        """A replica that served without its adapters would answer 404 for names that the others serve."""
+        await asyncio.shield(self._generator.loaded)
+        await self._adapter_control.start()
+        self._generator.awaits_adapters = False
 
     async def _drain(self, signalled: asyncio.Future[None]) -> None:
         await self._set_serving(False)
@@ -215,6 +234,7 @@ class _EngineServer:
             closing.append(asyncio.to_thread(self._capture.close))
         await asyncio.gather(*closing)
         self._draft_control.close()
+        self._adapter_control.close()
         self._telemetry.close()
 
     def _exit_if_threads_would_block(self) -> None:
@@ -230,7 +250,7 @@ class _EngineServer:
         if self._generator.stuck and error:
             # A normal exit could wait for the step's kernel.
             exit_now(report_failure(error, served=self.served))
-        if not exited.done() or (self._draft_control.loading and not error):
+        if not exited.done() or ((self._draft_control.loading or self._adapter_control.loading) and not error):
             # Loading cannot be interrupted, and a normal exit would wait for its downloads.
             exit_now(0)
 

@@ -83,7 +83,7 @@ COUNTERS = (
 
 GAUGES = (
     Stat(names.RUNNING, "Requests in the batch.", lambda s: s.running),
-    Stat(names.WAITING, "Requests that wait for a place.", lambda s: s.waiting),
+    Stat(names.WAITING, "Requests that wait for a place.", lambda s: s.waiting + s.waiting_for_slot),
     Stat(names.KV_USAGE, "The share of KV pages that requests hold, from 0 to 1.", lambda s: s.kv_usage),
     Stat(names.KV_CAPACITY, "Target tokens that the KV pool holds.", lambda s: s.kv_pages * s.kv_page_tokens),
     Stat(names.HOST_CAPACITY, "Tokens that the host tier holds.", lambda s: s.host_pages * s.kv_page_tokens or None),

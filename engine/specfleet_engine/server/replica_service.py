@@ -66,10 +66,12 @@ class ReplicaService(ReplicaServicer):
             fingerprint=engine.info.fingerprint,
             logits_fingerprint=engine.info.logits_fingerprint,
             running=stats.running,
-            waiting=stats.waiting,
+            waiting=stats.waiting + stats.waiting_for_slot,
             kv_usage=stats.kv_usage,
             capacity_tokens=(stats.kv_pages + stats.host_pages) * stats.kv_page_tokens,
             lossy_kv=self._lossy_kv,
+            adapters=engine.adapters.info.adapters,
+            pending_adapters=self._generator.pending_adapters,
         )
 
 

@@ -151,7 +151,7 @@ class StepThread:
         """
         refused = []
         for sequence in reversed(list(self._arrivals.values())):
-            if engine.scheduler.overflows(sequence, self._max_queue):
+            if sequence not in engine.adapter_slots.waiting and engine.scheduler.overflows(sequence, self._max_queue):
                 engine.abort(sequence.id)
                 del self._arrivals[sequence.id]
                 refused.append(sequence.id)

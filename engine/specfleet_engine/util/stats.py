@@ -18,6 +18,8 @@ class Stats:
     # Gauges.
     running: int = 0
     waiting: int = 0
+    waiting_for_slot: int = 0
+    """Further requests that wait, for their LoRA adapter to get a slot."""
     kv_usage: float = 0.0
     cached_pages: int = 0
     host_used: int = 0

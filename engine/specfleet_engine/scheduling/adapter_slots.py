@@ -1,0 +1,67 @@
+"""Shares the target's LoRA slots between adapters, when there are more of those than slots."""
+
+from collections import Counter
+from operator import attrgetter
+
+from specfleet_engine.executor.adapter_ranks import AdapterRanks
+from specfleet_engine.loader.peft_adapter import AdapterWeights
+from specfleet_engine.scheduling.scheduler import Scheduler
+from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.util.stats import Stats
+
+
+class AdapterSlots:
+    """Keeps a sequence from the scheduler until its adapter is in a slot, which then stays until the sequence ends.
+
+    An adapter takes the least recently used slot that no sequence holds. If there is none, it claims the slot that
+    the fewest hold. Sequences behind it in line then wait too if they need that slot, so that it does fall free.
+    """
+
+    def __init__(self, scheduler: Scheduler, ranks: AdapterRanks | None, stats: Stats) -> None:
+        """`ranks` is None if the target has no slots."""
+        self._scheduler = scheduler
+        self._ranks = ranks
+        self._stats = stats
+        self._digests = dict.fromkeys(range(1, ranks.lora.slots + 1) if ranks else (), "")
+        """What each slot holds, the least recently used first."""
+        self.waiting: dict[Sequence, AdapterWeights] = {}
+
+    def add(self, sequence: Sequence, adapter: AdapterWeights) -> None:
+        self.waiting[sequence] = adapter
+        self._stats.waiting_for_slot = len(self.waiting)
+
+    def discard(self, request_id: str) -> None:
+        for sequence in [each for each in self.waiting if each.id == request_id]:
+            del self.waiting[sequence]
+        self._stats.waiting_for_slot = len(self.waiting)
+
+    def admit(self) -> None:
+        """Passes on each waiting sequence that can have its slot. No pass may be running."""
+        if not self.waiting:
+            return
+        holders = Counter(sequence.adapter_slot for sequence in self._scheduler.sequences.values())
+        claims: dict[str, int] = {}
+        for sequence in sorted(self.waiting, key=attrgetter("priority")):
+            slot = self._take_slot(self.waiting[sequence], holders, claims)
+            if slot:
+                del self.waiting[sequence]
+                holders[slot] += 1
+                sequence.adapter_slot = slot
+                self._scheduler.add(sequence)
+        self._stats.waiting_for_slot = len(self.waiting)
+
+    def _take_slot(self, adapter: AdapterWeights, holders: Counter[int], claims: dict[str, int]) -> int | None:
+        """Returns the slot that now holds the adapter, or None if the adapter must wait. `claims` is by digest."""
+        unclaimed = [slot for slot in self._digests if slot not in claims.values()]
+        if adapter.digest in claims or not unclaimed:
+            return None
+        slot = next((slot for slot in unclaimed if self._digests[slot] == adapter.digest), None)
+        slot = slot or next((slot for slot in unclaimed if not holders[slot]), None)
+        if slot is None:
+            claims[adapter.digest] = min(unclaimed, key=lambda slot: (holders[slot], slot))
+            return None
+        if self._digests.pop(slot) != adapter.digest:
+            assert self._ranks
+            self._ranks.fill(slot, adapter)
+        self._digests[slot] = adapter.digest
+        return slot
