@@ -135,15 +135,22 @@ def _decoder(data: _Fields, fields: _Fields, target: ModelConfig) -> ModelConfig
     theta = rope.get("rope_theta", 1)
     if type(theta) not in (int, float) or not 0 < theta < math.inf:
         raise ValueError(f"rope_theta must be a positive number, not {theta!r:.80}")
-    layer_fields = _section(data, _LAYER_SECTION) or data
-    defaults = {"num_hidden_layers": 1}
-    if layer_fields.get("model_type") == "qwen3":
-        defaults["head_dim"] = _QWEN3_HEAD_DIM
-    layer = llama_config(defaults | layer_fields).extended_to(target.max_positions)
+    layer = _llama_or_qwen3(_section(data, _LAYER_SECTION) or data).extended_to(target.max_positions)
     _check_target(_count(data, "target_hidden_size", default=layer.hidden), layer.vocabulary, target)
     vocabulary = _count(data, "draft_vocab_size", default=layer.vocabulary)
     # The head drafts at any length. Its config.json gives only the length that it was trained at.
     return replace(layer, vocabulary=vocabulary, max_positions=target.max_positions)
+
+
+def _llama_or_qwen3(fields: _Fields) -> ModelConfig:
+    fields = {"num_hidden_layers": 1} | fields
+    if fields.get("model_type") == "qwen3":
+        fields = {"head_dim": _QWEN3_HEAD_DIM} | fields
+    if fields.get("head_dim") is None:
+        return llama_config(fields)
+    # transformers wants a Llama's heads to divide its hidden size, even where they have a size of their own.
+    all_heads = _count(fields, "num_attention_heads") * _count(fields, "head_dim")
+    return replace(llama_config(fields | {"hidden_size": all_heads}), hidden=_count(fields, "hidden_size"))
 
 
 def _windows(fields: _Fields, layers: int) -> list[int | None]:

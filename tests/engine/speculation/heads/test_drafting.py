@@ -17,7 +17,7 @@ from tests.support.engine import LOOP, adaptive, ask, fixed, forked, run, solo, 
 from tests.support.head_training import HIDDEN, LAYERS, DFlash, Eagle, Medusa, Teacher
 from tests.support.kernels import full_only
 from tests.support.kv import push_out
-from tests.support.tiny_models import MISTRAL, QWEN3_MOE, VOCAB, save_model
+from tests.support.tiny_models import GEMMA3, GPT_OSS, MISTRAL, OLMO2, QWEN3_MOE, VOCAB, save_model
 
 
 def acceptance(engine):
@@ -170,16 +170,26 @@ def test_a_head_that_overflows_changes_nothing(trained, kind, tmp_path):
             assert run(engine, requests, policy) == run(trained.plain, requests)
 
 
-@pytest.mark.parametrize("family", [QWEN3_MOE, MISTRAL | {"sliding_window": 8}], ids=["experts", "window"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        QWEN3_MOE,
+        MISTRAL | {"sliding_window": 8},
+        GEMMA3 | {"sliding_window": 8},
+        full_only(GPT_OSS | {"sliding_window": 8}),
+        full_only(OLMO2),
+    ],
+    ids=["experts", "window", "gemma3", "gpt-oss", "olmo2"],
+)
 def test_other_targets_give_a_head_the_states_that_transformers_has(trained, kind, tmp_path, family):
     teacher = Teacher(
         target := save_model(tmp_path, **family | {"num_hidden_layers": LAYERS, "max_position_embeddings": 64})
     )
     head = copy.copy(trained.heads[kind])
-    engine = serve(SimpleNamespace(target=target), trained.folders[kind])
-    head.table = teacher.table
+    engine = serve(SimpleNamespace(target=target), trained.folders[kind], max_model_len=64)
+    head.table = teacher.model.get_input_embeddings()(torch.arange(VOCAB))  # Gemma scales them
     seen = watch_predictions(engine)
-    run(engine, unseen(1, max_tokens=12), fixed(2))
+    run(engine, unseen(1, length=30, max_tokens=12), fixed(2))
     check_predictions(teacher, head, seen)
 
 

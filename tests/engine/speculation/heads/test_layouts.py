@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_api.settings import DraftChoice, EngineSettings, StartupError
 from specfleet_engine.loader.rank import load_rank
+from specfleet_engine.models.head_readers import read_head_config
+from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.server.draft_control import DraftControl
 from specfleet_engine.speculation.remote.worker import DraftWorker
 from tests.engine.speculation.heads.support import check_head, serve, unseen
@@ -66,6 +69,13 @@ def test_dflash_in_the_layout_of_z_lab_fills_in_a_block_of_sixteen(trained, tmp_
     head = DFlash(trained.teacher, block_size=16, bias=True)
     seen = check_head(trained, head, head.save(tmp_path), k=16, requests=unseen(2, max_tokens=18), backend=backend)
     assert max(len(path) for _, path, _ in seen) == 14
+
+
+def test_heads_of_their_own_size_need_not_divide_the_hidden_size(trained, tmp_path):
+    config = Path(trained.heads["dflash"].save(tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 6}))
+    layer = read_head_config(tmp_path, "dflash", read_config(Path(trained.target))).layer
+    assert (layer.hidden, layer.heads, layer.head_dim) == (HIDDEN, 6, 16)
 
 
 def test_dflash_without_layer_ids_reads_evenly_spaced_layers(trained, tmp_path):
@@ -198,6 +208,14 @@ def test_a_head_that_does_not_suit_the_target_is_refused(trained, tmp_path, kind
 def test_settings_that_cannot_work_with_a_head_are_refused(trained, kind, settings, cause):
     with pytest.raises(StartupError, match=cause):
         load_rank(EngineSettings(trained.target, draft=trained.folders[kind], device="cpu", **settings))
+
+
+def test_a_head_for_another_target_is_refused_before_the_targets_weights_are_needed(trained, kind, tmp_path):
+    target = shutil.copytree(trained.target, tmp_path / "target", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = Path(trained.heads[kind].save(tmp_path / "head"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 1000}))
+    with pytest.raises(StartupError, match="vocabulary of 1000"):
+        build(str(target), str(config.parent))
 
 
 def test_a_head_is_refused_wherever_a_model_is_wanted(trained, kind):

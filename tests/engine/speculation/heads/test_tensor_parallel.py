@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from specfleet_api.settings import EngineSettings
+from specfleet_engine.executor.cost_model import CostCurve
 from specfleet_engine.loader.head_source import open_head
 from specfleet_engine.models.hf_config import read_config
+from tests.engine.kernels.cuda.support import DEVICE, ON_GPU
 from tests.engine.speculation.heads.support import check_head, check_predictions, serve, unseen, watch_predictions
 from tests.support.engine import adaptive, fixed, run
 from tests.support.head_training import HIDDEN, DFlash, Medusa, save_head
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("seeded")
 @pytest.mark.parametrize(
     ("kind", "ranks", "backend"),
     [
-        ("eagle", 2, "cpu"),
+        full_only("eagle", 2, "cpu"),
         full_only("medusa", 2, "cpu"),
         full_only("dflash", 2, "cpu"),
         full_only("dflash", 4, "reference"),
@@ -53,6 +55,15 @@ def test_medusa_gets_the_whole_of_the_targets_matrix_for_logits(trained, tmp_pat
         output.weight = trained.teacher.model.lm_head.weight
     tensors = {name: tensor for name, tensor in head.state_dict().items() if "linear" in name}
     check_head(trained, head, save_head(tmp_path, {"medusa_num_heads": 3}, tensors), tensor_parallel=2)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_cuda_back_end_taps_the_sums_of_the_ranks(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
+    head = DFlash(trained.teacher)
+    on_cuda = {"backend": "cuda", "device": DEVICE.type, "max_tokens": 16, "tensor_parallel": 2}
+    check_head(trained, head, head.save(tmp_path), k=2, requests=unseen(1, max_tokens=5), **on_cuda)
 
 
 def test_only_the_leader_plans_memory_for_the_head_and_its_copy_of_that_matrix(trained, tmp_path):
