@@ -14,6 +14,7 @@ import torch
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.distributed.collectives import Collectives
 from specfleet_engine.executor import draft_ranks
+from specfleet_engine.executor.adapter_ranks import WorkerAdapters
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.kernels.forward_batch import (
     WARMUP_SAMPLING,
@@ -64,6 +65,7 @@ class CommandRunner:
         self._vocabulary = loaded_rank.tokenizer.size
         self._target = loaded_rank.models_and_caches[_TARGET]
         self._drafts = DraftShards(settings, loaded_rank)
+        self._adapters = WorkerAdapters(loaded_rank.models_and_caches[_TARGET][0])
         self._on_leader_node = on_leader_node
         self._programs: dict[int, Compiled] = {}
         self._sampler_not_compiled: set[int] = set()
@@ -85,6 +87,8 @@ class CommandRunner:
                 kernels.flush()
             case "attention_scores", model:
                 _mean_attention_scores(self._programs[model], self._process_group)
+            case "adapter", slot, digest:
+                self._adapters.fill(slot, digest)
             case "tier", method, *arguments:
                 getattr(self._tier, method)(*arguments)
             case "compile", model, max_tokens:
@@ -95,7 +99,10 @@ class CommandRunner:
                 raise ValueError(f"unknown command {command[0]!r}")
 
     def answer(self, question: tuple[Any, ...]) -> object:
-        """Does this rank's part of a draft swap. It is called on another thread, while commands go on."""
+        """Does this rank's part in loading a draft or an adapter. It runs on another thread, while commands go on."""
+        if question[0] == "adapter":
+            self._adapters.answer(*question[1:])
+            return None
         if question[0] == "keep_only":
             for model in set(self._programs) - {_TARGET, *question[1]}:
                 del self._programs[model]

@@ -94,6 +94,8 @@ def _load(
             source.load(source_weights, kernels, process_group)
             for source, source_weights in zip(opened.local_sources, weights, strict=True)
         ]
+        if settings.slots:
+            models[0].enable_lora(settings.slots, settings.max_adapter_rank)
         # The ranks wait here for the slowest disk.
         fingerprint = joint_fingerprint(weights[0], target.full_config, rank_group)
         logits_fingerprint = joint_fingerprint(weights[0], replace(target.full_config, end_tokens=()), rank_group)
