@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from specfleet_engine.executor.cost_model import CostCurve
 from tests.engine.kernels.cuda.support import DEVICE
 from tests.engine.speculation.heads.support import check_head, check_predictions, serve, unseen, watch_predictions
+from tests.support.adapters import peft_greedy, peft_model, save_adapter
 from tests.support.engine import LOOP, adaptive, ask, fixed, forked, run, solo, watch_trees
 from tests.support.head_training import HIDDEN, LAYERS, DFlash, Eagle, Medusa, Teacher
 from tests.support.kernels import full_only
@@ -191,6 +193,21 @@ def test_other_targets_give_a_head_the_states_that_transformers_has(trained, kin
     seen = watch_predictions(engine)
     run(engine, unseen(1, length=30, max_tokens=12), fixed(2))
     check_predictions(teacher, head, seen)
+
+
+def test_a_head_reads_the_states_of_the_requests_adapter_though_the_base_model_has_cached_its_prompt(
+    trained, kind, tmp_path
+):
+    adapter = save_adapter(tmp_path, trained.target)
+    engine = serve(trained, trained.folders[kind], adapters={"tuned": adapter})
+    (request,) = unseen(1, length=160, max_tokens=6)  # enough for a whole page of DFlash's KV
+    run(engine, [request], fixed(2))
+    seen = watch_predictions(engine)
+    (reply,) = run(engine, [replace(request, model="tuned")], fixed(2))
+    assert [reply.tokens] == peft_greedy(trained.target, adapter, [request.prompt], 6)
+    teacher = copy.copy(trained.teacher)
+    teacher.model = peft_model(trained.target, adapter)
+    check_predictions(teacher, trained.heads[kind], seen)
 
 
 def test_medusa_drafts_under_eviction(trained):
