@@ -19,6 +19,7 @@ MAX_LOGPROBS = 1_000_000
 MAX_SCHEMA_CHARS = 65_536
 MAX_JSON_DEPTH = 64
 _SALT_CHARS = 256
+SCHEMA_SYNTAXES = ("json", "regex", "gbnf")
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 """The fields of `Sampling` that a model's generation config can set."""
 
@@ -100,6 +101,10 @@ class Sampling:
     """A JSON object, as text, with a schema for some tools' names. Only their calls' arguments are held to it."""
     reply_format: str = ""
     """How the reply marks its thought and its calls. If it is empty, an engine takes a chat's from the template."""
+    schema_syntax: str = "json"
+    """With `regex` or `gbnf`, `schema` is a regular expression or a grammar in place of a JSON schema."""
+    thinking_token_budget: int | None = None
+    """A thought that is still open after so many output tokens is closed."""
 
     def __post_init__(self) -> None:
         stops_fit = len(self.stop) <= MAX_STOPS and all(0 < len(s) <= MAX_STOP_CHARS for s in self.stop)
@@ -123,6 +128,8 @@ class Sampling:
             ("call_schemas", not (self.call_schemas and self.schema), "empty with a schema"),
             ("logprobs", 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
             ("prompt_logprobs", self.logprobs is not None or not self.prompt_logprobs, "false without logprobs"),
+            ("schema_syntax", self.schema_syntax in SCHEMA_SYNTAXES, " or ".join(SCHEMA_SYNTAXES)),
+            ("thinking_token_budget", 0 <= (self.thinking_token_budget or 0) < 2**31, "from 0 to 2147483647"),
             ("choice", 0 <= self.choice < 2**31, "from 0 to 2147483647"),
         ):
             if not holds:
@@ -152,6 +159,8 @@ class Message:
     """The call that a `tool` message answers."""
     reasoning: str = ""
     """The thought that came before an `assistant` message. The chat template decides whether the model sees it."""
+    name: str = ""
+    """Who wrote it, for a template that shows that."""
 
 
 @dataclass(frozen=True)
@@ -173,13 +182,15 @@ class Chat:
     """Whether the prompt ends with the start of a new `assistant` message."""
     continue_final_message: bool = False
     """Whether the prompt ends inside the last message, for the model to go on with. No new message is then begun."""
+    add_special_tokens: bool = False
+    """Whether the tokenizer adds its own tokens, such as one that starts a text, to what the template writes."""
 
     def texts(self) -> list[str]:
         """All that the template is given, in about its order."""
         texts = [self.tools] if self.tools else []
         for message in self.messages:
             texts += (message.role, message.content, *(text for call in message.tool_calls for text in call))
-            texts += filter(None, (message.tool_call_id, message.reasoning))
+            texts += filter(None, (message.tool_call_id, message.reasoning, message.name))
         return [*texts, *filter(None, (self.template_kwargs, self.documents))]
 
 
@@ -249,6 +260,8 @@ class Logprob(NamedTuple):
     value: float | None
     """None for a prompt's first token."""
     top: tuple["Logprob", ...] = ()
+    rank: int = 0
+    """For a prompt's token, 1 plus the number of likelier ones. Otherwise 0."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ class Generator(Protocol):
 
     async def detokenize(self, token_ids: Sequence[int]) -> str: ...
 
+    async def token_names(self, token_ids: Sequence[int]) -> list[str]:
+        """Returns each token's entry in the vocabulary."""
+
+    async def describe_tokenizer(self) -> str:
+        """Returns a JSON object, as text, with the tokenizer's class, special tokens and chat template."""
+
 
 class UnknownModel(InvalidRequest):
     """The request names a model that is not served here."""

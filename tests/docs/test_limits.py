@@ -47,7 +47,7 @@ from tests.support.paths import ROOT
         ("Stream buffers and", [MAX_UNREAD_BYTES >> 20]),
         ("Choices after", [MIN_FURTHER_CHOICES]),
         ("An alert body", [BODY_LIMIT_BYTES >> 20]),
-        ("Messages", [requests.MAX_MESSAGE_PARTS]),
+        ("Messages", [generation.MAX_MESSAGE_PARTS]),
         ("Time for the body", [body_limits.BODY_S]),
         ("Bodies that are still", [body_limits.MAX_ARRIVING_BYTES >> 20]),
         ("Open alert bodies", [OPEN_LIMIT_BYTES >> 20]),

@@ -55,6 +55,16 @@ class GenerationStub:
                 request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Tokens.SerializeToString,
                 response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Text.FromString,
                 _registered_method=True)
+        self.NameTokens = channel.unary_unary(
+                '/specfleet.v1.Generation/NameTokens',
+                request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Tokens.SerializeToString,
+                response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Texts.FromString,
+                _registered_method=True)
+        self.DescribeTokenizer = channel.unary_unary(
+                '/specfleet.v1.Generation/DescribeTokenizer',
+                request_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Empty.SerializeToString,
+                response_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Text.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
@@ -88,6 +98,20 @@ class GenerationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def NameTokens(self, request, context):
+        """Each token's entry in the vocabulary.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeTokenizer(self, request, context):
+        """A JSON object, as text, with the tokenizer's class, special tokens and chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +133,16 @@ def add_GenerationServicer_to_server(servicer, server):
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
                     request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Tokens.FromString,
+                    response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Text.SerializeToString,
+            ),
+            'NameTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.NameTokens,
+                    request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Tokens.FromString,
+                    response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Texts.SerializeToString,
+            ),
+            'DescribeTokenizer': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeTokenizer,
+                    request_deserializer=specfleet__api_dot_proto_dot_specfleet__pb2.Empty.FromString,
                     response_serializer=specfleet__api_dot_proto_dot_specfleet__pb2.Text.SerializeToString,
             ),
     }
@@ -220,6 +254,60 @@ class Generation:
             target,
             '/specfleet.v1.Generation/Detokenize',
             specfleet__api_dot_proto_dot_specfleet__pb2.Tokens.SerializeToString,
+            specfleet__api_dot_proto_dot_specfleet__pb2.Text.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NameTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specfleet.v1.Generation/NameTokens',
+            specfleet__api_dot_proto_dot_specfleet__pb2.Tokens.SerializeToString,
+            specfleet__api_dot_proto_dot_specfleet__pb2.Texts.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeTokenizer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specfleet.v1.Generation/DescribeTokenizer',
+            specfleet__api_dot_proto_dot_specfleet__pb2.Empty.SerializeToString,
             specfleet__api_dot_proto_dot_specfleet__pb2.Text.FromString,
             options,
             channel_credentials,

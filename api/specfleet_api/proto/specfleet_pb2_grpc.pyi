@@ -41,6 +41,10 @@ class GenerationStub:
     Tokenize: _grpc.UnaryUnaryMultiCallable[_specfleet_pb2.GenerateRequest, _specfleet_pb2.Tokens]
     """Reads only the model and the prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_specfleet_pb2.Tokens, _specfleet_pb2.Text]
+    NameTokens: _grpc.UnaryUnaryMultiCallable[_specfleet_pb2.Tokens, _specfleet_pb2.Texts]
+    """Each token's entry in the vocabulary."""
+    DescribeTokenizer: _grpc.UnaryUnaryMultiCallable[_specfleet_pb2.Empty, _specfleet_pb2.Text]
+    """A JSON object, as text, with the tokenizer's class, special tokens and chat template."""
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -55,6 +59,10 @@ class GenerationAsyncStub(GenerationStub):
     Tokenize: _aio.UnaryUnaryMultiCallable[_specfleet_pb2.GenerateRequest, _specfleet_pb2.Tokens]  # type: ignore[assignment]
     """Reads only the model and the prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_specfleet_pb2.Tokens, _specfleet_pb2.Text]  # type: ignore[assignment]
+    NameTokens: _aio.UnaryUnaryMultiCallable[_specfleet_pb2.Tokens, _specfleet_pb2.Texts]  # type: ignore[assignment]
+    """Each token's entry in the vocabulary."""
+    DescribeTokenizer: _aio.UnaryUnaryMultiCallable[_specfleet_pb2.Empty, _specfleet_pb2.Text]  # type: ignore[assignment]
+    """A JSON object, as text, with the tokenizer's class, special tokens and chat template."""
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     """Text generation, on the gRPC port."""
@@ -90,6 +98,22 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _specfleet_pb2.Tokens,
         context: _ServicerContext,
     ) -> _typing.Union[_specfleet_pb2.Text, _abc.Awaitable[_specfleet_pb2.Text]]: ...
+
+    @_abc_1.abstractmethod
+    def NameTokens(
+        self,
+        request: _specfleet_pb2.Tokens,
+        context: _ServicerContext,
+    ) -> _typing.Union[_specfleet_pb2.Texts, _abc.Awaitable[_specfleet_pb2.Texts]]:
+        """Each token's entry in the vocabulary."""
+
+    @_abc_1.abstractmethod
+    def DescribeTokenizer(
+        self,
+        request: _specfleet_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_specfleet_pb2.Text, _abc.Awaitable[_specfleet_pb2.Text]]:
+        """A JSON object, as text, with the tokenizer's class, special tokens and chat template."""
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

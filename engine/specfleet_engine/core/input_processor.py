@@ -13,6 +13,7 @@ from specfleet_engine.kv.pool import PageSalt, PageTable
 from specfleet_engine.sampling.defaults import read_defaults
 from specfleet_engine.sampling.logits_processor import LogitsProcessor, needs_logits_processor
 from specfleet_engine.sampling.logprobs import Logprobs
+from specfleet_engine.sampling.thought_budget import ThoughtBudget
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
 from specfleet_engine.tokenizer.thought_filter import ThoughtFilter
@@ -80,6 +81,9 @@ class InputProcessor:
         if needs_logits_processor(sampling):
             grammar = self._start_grammar(sequence, reply_format, request.caller)
             sequence.logits_processor = LogitsProcessor(sampling, prompt, list(sequence.eos_token_ids), grammar)
+            if sampling.thinking_token_budget is not None:
+                budget = ThoughtBudget(self._tokenizer, reply_format, sampling.thinking_token_budget)
+                sequence.logits_processor.thought_budget = budget
         # A request that is being resumed has had its prompt's log probabilities already.
         scores_prompt = sampling.prompt_logprobs and not request.generated
         if scores_prompt and len(prompt) * (1 + (sampling.logprobs or 0)) > self._max_logprobs:
@@ -155,7 +159,11 @@ class InputProcessor:
         scope = sequence.scope
         if sampling.schema:
             return self._grammar_compiler.start(
-                sampling.schema, reply_format, scope_key=scope.private_key("schema"), caller=caller
+                sampling.schema,
+                reply_format,
+                syntax=sampling.schema_syntax,
+                scope_key=scope.private_key("schema"),
+                caller=caller,
             )
         if not sampling.call_schemas:
             return None

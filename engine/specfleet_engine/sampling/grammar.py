@@ -1,6 +1,7 @@
-"""Structured output: constrains a reply to a JSON schema with llguidance. Imported only when a request has one."""
+"""Structured output: constrains a reply to a schema with llguidance. Imported only when a request has one."""
 
 import functools
+import json
 import re
 import threading
 from collections.abc import Hashable
@@ -17,7 +18,8 @@ from specfleet_api.reply_formats.registry import ReplyFormat, Start
 from specfleet_api.util.jsontext import read_json
 from specfleet_engine.sampling import grammar_check
 from specfleet_engine.sampling.marker_vocabulary import MarkerVocabulary
-from specfleet_engine.sampling.reply_grammars import JSON_STYLE, text_with_calls, thought_then_json
+from specfleet_engine.sampling.reply_grammars import JSON_STYLE, json_rule, text_with_calls, thought_then
+from specfleet_engine.sampling.schema_rewrite import Schema, rewrite_schema
 from specfleet_engine.sampling.time_budget import UNLIMITED
 from specfleet_engine.tokenizer.thought_filter import ThoughtFilter
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
@@ -132,6 +134,7 @@ class GrammarCompiler:
         schema: str,
         reply_format: ReplyFormat = _PLAIN,
         *,
+        syntax: str = "json",
         for_tool_calls: bool = False,
         scope_key: str = "",
         caller: str = "",
@@ -141,7 +144,7 @@ class GrammarCompiler:
         A schema is reused only under the same `scope_key`, since the time saved shows that it was sent before.
         The replies of one `caller` share their matchers' memory.
         """
-        grammar = self._translate_cached(scope_key, schema, reply_format, for_tool_calls)
+        grammar = self._translate_cached(scope_key, schema, syntax, reply_format, for_tool_calls)
         if for_tool_calls or reply_format.start != Start.ANSWER:
             tokenizer = self._marker_tokenizer(self._tokenizer.hidden_ids_in(reply_format))
         else:
@@ -171,23 +174,15 @@ class GrammarCompiler:
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         return llguidance.LLTokenizer(wrapper, plain.vocab_size, plain.eos_tokens, llguidance.LLTokenizer.json_slices())
 
-    def _translate(self, schema: str, reply_format: ReplyFormat, for_tool_calls: bool) -> str:
+    def _translate(self, schema: str, syntax: str, reply_format: ReplyFormat, for_tool_calls: bool) -> str:
         """Returns the schema as a grammar of llguidance's that is safe to compile."""
-        parsed = read_json(schema, "schema")
-        for each in parsed.values() if for_tool_calls and isinstance(parsed, dict) else [parsed]:
-            if not isinstance(each, dict) or "x-guidance" in each:
-                raise InvalidRequest("schema", "the schema must be a JSON object, without x-guidance")
-        if for_tool_calls and not all(re.fullmatch(TOOL_NAME, name) for name in parsed):
-            raise InvalidRequest("schema", f"a tool's name must match {TOOL_NAME}")
         try:
             if for_tool_calls:
-                special_ids = sorted(self._tokenizer.hidden_ids_in(reply_format) - self._eos_token_ids)
-                lark = text_with_calls(parsed, reply_format.calls or hermes.CALLS, special_ids)
-                grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-            elif reply_format.start != Start.ANSWER:
-                grammar = llguidance.LLMatcher.grammar_from_lark(thought_then_json(parsed, reply_format))
+                grammar = self._calls_grammar(schema, reply_format)
             else:
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, JSON_STYLE)
+                grammar = _answer_grammar(schema, syntax, reply_format)
+        except InvalidRequest:
+            raise
         except ValueError as error:
             raise InvalidRequest("schema", f"the schema cannot be used: {error!s:.300}") from error
         if not grammar_check.is_safe_to_compile(grammar):
@@ -196,12 +191,42 @@ class GrammarCompiler:
             )
         return grammar
 
+    def _calls_grammar(self, call_schemas: str, reply_format: ReplyFormat) -> str:
+        schemas = read_json(call_schemas, "schema")
+        if not (isinstance(schemas, dict) and all(re.fullmatch(TOOL_NAME, name) for name in schemas)):
+            raise InvalidRequest("schema", f"a tool's name must match {TOOL_NAME}")
+        checked = {name: _checked(schema) for name, schema in schemas.items()}
+        special_ids = sorted(self._tokenizer.hidden_ids_in(reply_format) - self._eos_token_ids)
+        return llguidance.LLMatcher.grammar_from_lark(
+            text_with_calls(checked, reply_format.calls or hermes.CALLS, special_ids)
+        )
+
     def _compile(self, tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=self._limits)
         matcher.compute_bitmask()  # Some errors show only when the first mask is computed.
         if matcher.is_error():
             raise InvalidRequest("schema", f"the schema cannot be used: {_cause(matcher)}")
         return matcher
+
+
+def _checked(schema: object) -> Schema:
+    if not isinstance(schema, dict) or "x-guidance" in schema:
+        raise InvalidRequest("schema", "the schema must be a JSON object, without x-guidance")
+    return rewrite_schema(schema)
+
+
+def _answer_grammar(schema: str, syntax: str, reply_format: ReplyFormat) -> str:
+    if syntax == "json":
+        parsed = _checked(read_json(schema, "schema"))
+        if reply_format.start == Start.ANSWER:
+            return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(parsed), JSON_STYLE)
+        rule = json_rule(parsed)
+    elif syntax == "regex":
+        rule = f"/{llguidance.regex_to_lark(schema, 'dw')}/"
+    else:
+        rule = f"%lark {{\n{grammar_check.gbnf_as_lark(schema)}\n}}"
+    lark = f"start: {rule}" if reply_format.start == Start.ANSWER else thought_then(rule, reply_format)
+    return llguidance.LLMatcher.grammar_from_lark(lark)
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:

@@ -6,6 +6,7 @@ import sys
 import threading
 
 import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 CPU_S = 2
 """The CPU time that a grammar may take to compile."""
@@ -17,25 +18,51 @@ _STACK_BYTES = 1 << 20
 
 def is_safe_to_compile(grammar: str) -> bool:
     """Returns whether llguidance accepts or rejects the grammar within the limits, instead of hanging or crashing."""
+    result = _run_apart("compile", grammar)
+    return result is not None and result.returncode == 0
+
+
+def gbnf_as_lark(grammar: str) -> str:
+    """Translates a grammar to llguidance's syntax, within the same limits. Raises `ValueError` if that fails."""
+    result = _run_apart("translate", grammar)
+    if result is None or result.returncode < 0:
+        raise ValueError(f"it takes over {CPU_S} s to read")
+    if result.returncode:
+        raise ValueError(f"it is not valid GBNF: {result.stdout.decode()}")
+    return result.stdout.decode()
+
+
+def _run_apart(job: str, grammar: str) -> subprocess.CompletedProcess[bytes] | None:
     try:
-        result = subprocess.run(
-            [sys.executable, "-P", __file__],
+        return subprocess.run(
+            [sys.executable, "-P", __file__, job],
             input=grammar.encode(),
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             timeout=_WALL_S,
         )
     except subprocess.TimeoutExpired:
-        return False
-    return result.returncode == 0
+        return None
 
 
 def _compile(grammar: str) -> None:
     llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
 
 
+def _translate(grammar: str) -> None:
+    try:
+        sys.stdout.buffer.write(gbnf_to_lark(grammar).encode())
+    except Exception as error:  # llguidance raises plain Exception.
+        sys.stdout.buffer.write(" ".join(str(error).split()).encode())
+        sys.exit(1)
+
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_S, CPU_S))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_compile, args=(sys.stdin.buffer.read().decode(),)).start()
+    text = sys.stdin.buffer.read().decode()
+    if sys.argv[1] == "translate":
+        _translate(text)
+    else:
+        threading.stack_size(_STACK_BYTES)
+        threading.Thread(target=_compile, args=(text,)).start()

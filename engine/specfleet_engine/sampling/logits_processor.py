@@ -1,4 +1,4 @@
-"""Applies the requests' logit bias, penalties, `min_tokens`, grammar and `min_p` to the logits before sampling."""
+"""Applies the requests' logit bias, penalties, `min_tokens`, grammar, thought budget and `min_p` to the logits."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from specfleet_api.generation import FinishReason, Sampling
 from specfleet_engine.sampling.batching import Block, Cells, block_pieces, expand, row_pieces, upload
+from specfleet_engine.sampling.thought_budget import ThoughtBudget
 
 if TYPE_CHECKING:  # That module needs llguidance, which an engine may do without.
     from specfleet_engine.sampling.grammar import Grammar
@@ -30,9 +31,8 @@ Paths = list[tuple[int, ...]]
 
 
 def needs_logits_processor(sampling: Sampling) -> bool:
-    return any(
-        (_has_penalties(sampling), sampling.logit_bias, sampling.min_tokens, sampling.min_p, sampling.has_grammar)
-    )
+    has_masks = sampling.has_grammar or sampling.thinking_token_budget is not None
+    return any((_has_penalties(sampling), sampling.logit_bias, sampling.min_tokens, sampling.min_p, has_masks))
 
 
 def _has_penalties(sampling: Sampling) -> bool:
@@ -50,6 +50,7 @@ class LogitsProcessor:
         self, sampling: Sampling, prompt: list[int], eos_token_ids: list[int], grammar: Grammar | None
     ) -> None:
         self.grammar = grammar
+        self.thought_budget: ThoughtBudget | None = None
         self.hook: Callable[[Paths, torch.Tensor], None] | None = None
         """Is given the request's rows after the other edits, and may change them. It is not batched."""
         self._sampling = sampling
@@ -65,6 +66,8 @@ class LogitsProcessor:
         self._num_output_tokens += 1
         if self._seen:
             self._seen.push(token)
+        if self.thought_budget:
+            self.thought_budget.push(token)
         return self.grammar.push(token) if self.grammar else None
 
     def plan(self, edits: _BatchEdits, first_row: int, paths: Paths) -> None:
@@ -80,9 +83,9 @@ class LogitsProcessor:
             for row, path in enumerate(paths, first_row):
                 if len(path) < missing_tokens:
                     edits.early_eos.append(Block(row, 1, self._eos_token_ids, eos_logits))
-        if self.grammar:
+        if self.grammar or self.thought_budget:
             for row, path in enumerate(paths, first_row):
-                allowed = self.grammar.allowed(path)
+                allowed = self._allowed(path)
                 if allowed is not None:
                     edits.grammar_rows.append(row)
                     edits.grammar_masks.append(np.packbits(allowed, bitorder="little"))
@@ -90,6 +93,18 @@ class LogitsProcessor:
             # p >= min_p * p_max is the same as logit >= logit_max + temperature * ln(min_p).
             edits.min_p_rows.extend(range(first_row, first_row + len(paths)))
             edits.min_p_margins.extend([sampling.temperature * math.log(sampling.min_p)] * len(paths))
+
+    def _allowed(self, path: tuple[int, ...]) -> NDArray[np.bool_] | None:
+        """Returns a [vocab_size] mask of the tokens that may follow the path, or None if nothing masks them."""
+        allowed = self.grammar.allowed(path) if self.grammar else None
+        if not self.thought_budget:
+            return allowed
+        forced = self.thought_budget.forced_token(path)
+        if forced is None or (allowed is not None and not allowed[forced]):  # A grammar lets a character end first.
+            return allowed
+        only_forced = np.zeros(self.thought_budget.vocab_size, np.bool_)
+        only_forced[forced] = True
+        return only_forced
 
 
 class LogitsEdit(NamedTuple):

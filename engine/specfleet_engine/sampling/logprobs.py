@@ -50,14 +50,17 @@ class Logprobs:
         new_rows = rows[num_scored - 1 - first :]
         tokens = self._prompt_tokens[num_scored : num_scored + len(new_rows)]
         held = HeldLogits(new_rows, [LogprobRows(self, 0, len(new_rows))], copy=False)
-        self.prompt += held.score([(range(len(tokens)), tokens)])[0]
+        scores = held.score([(range(len(tokens)), tokens)])[0]
+        with self.budget.spend():
+            ranks = _read_ranks(new_rows, tokens)
+            self.prompt += (score._replace(rank=rank) for score, rank in zip(scores, ranks, strict=True))
 
     def describe(self, token: int, value: float, top_ids: list[int], top_values: list[float]) -> Logprob:
         """Makes a token's `Logprob`, with as many of the alternatives as the request wants."""
         token_bytes = self._tokenizer.token_bytes
         ids = top_ids[: self.top]
-        fields = zip(ids, map(token_bytes, ids), top_values, repeat(()), strict=False)
-        return _new_logprob((token, token_bytes(token), value, tuple(map(_new_logprob, fields))))
+        fields = zip(ids, map(token_bytes, ids), top_values, repeat(()), repeat(0), strict=False)
+        return _new_logprob((token, token_bytes(token), value, tuple(map(_new_logprob, fields)), 0))
 
 
 class LogprobRows(NamedTuple):
@@ -128,6 +131,18 @@ def _read_scores(
     # The order that `topk` gives to equal values may depend on the number of rows. Here the lower id comes first.
     best = (np.arange(len(rows))[:, None], np.lexsort((top_ids, -top_values))[:, :top])
     return scores[:, 0].tolist(), top_ids[best].tolist(), top_values[best].tolist()
+
+
+def _read_ranks(logits: torch.Tensor, tokens: list[int]) -> list[int]:
+    """Returns 1 plus the number of likelier tokens, for the token of each of the first rows of `logits`."""
+    if not tokens:
+        return []
+    indexes = upload([tokens], len(tokens), torch.int64, logits.device).unsqueeze(1)  # [tokens, 1]
+    rows = logits[: len(tokens)]
+    chosen = rows.gather(1, indexes)
+    likelier = [(rows[part] > chosen[part]).sum(1) for part in row_pieces(len(tokens), logits.shape[1])]
+    ranks: list[int] = (torch.cat(likelier) + 1).tolist()
+    return ranks
 
 
 def _score_piece(logits: torch.Tensor, indexes: torch.Tensor, k: int) -> torch.Tensor:

@@ -13,8 +13,8 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 _ANY_TEXT = "(?s:.*)"
 
 
-def thought_then_json(schema: dict[str, Any], reply_format: ReplyFormat) -> str:
-    """Returns a grammar for a free thought and then an answer that meets the schema. The reply cannot end before."""
+def thought_then(answer_rule: str, reply_format: ReplyFormat) -> str:
+    """Returns a grammar for a free thought and then an answer that meets the rule. The reply cannot end before."""
     tags = reply_format.thought
     thought = _ANY_TEXT + re.escape(tags.end)
     if reply_format.start == Start.THOUGHT:
@@ -25,7 +25,7 @@ def thought_then_json(schema: dict[str, Any], reply_format: ReplyFormat) -> str:
     if tags.answer_header:
         parts.append(_regex(tags.answer_header))
     return "\n".join(
-        [f"start: {' '.join(parts)} answer", f"thought[lazy]: {_regex(thought)}", f"answer: {_json(schema)}"]
+        [f"start: {' '.join(parts)} answer", f"thought[lazy]: {_regex(thought)}", f"answer: {answer_rule}"]
     )
 
 
@@ -41,7 +41,7 @@ def text_with_calls(schemas: dict[str, Any], form: CallFormat, special_ids: Sequ
         stem = name if form.after_name else min(filter(name.startswith, schemas), key=len)
         rest = json.dumps(name.removeprefix(stem)) if name != stem else ""
         endings.setdefault(stem, []).append(rf"{rest} /[ \n]/? arguments{index}")
-        rules.append(f"arguments{index}: {_json(schema)}")
+        rules.append(f"arguments{index}: {json_rule(schema)}")
     for index, (stem, alternatives) in enumerate(endings.items()):
         options.append(f"head{index} ({' | '.join(alternatives)})")
         rules.append(f"head{index}[lazy]: {_regex(_ANY_TEXT + form.before_name + re.escape(stem) + form.after_name)}")
@@ -52,5 +52,5 @@ def _regex(pattern: str) -> str:
     return "/" + pattern.replace("/", r"\/") + "/"
 
 
-def _json(schema: dict[str, Any]) -> str:
+def json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}"

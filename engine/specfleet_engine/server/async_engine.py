@@ -190,6 +190,13 @@ class EngineGenerator:
         tokenizer = self._serving_engine().tokenizer
         return await self._executor_for(len(token_ids)).run(lambda: tokenizer.decode(token_ids))
 
+    async def token_names(self, token_ids: Sequence[int]) -> list[str]:
+        tokenizer = self._serving_engine().tokenizer
+        return await self._executor_for(len(token_ids)).run(lambda: tokenizer.token_names(token_ids))
+
+    async def describe_tokenizer(self) -> str:
+        return self._serving_engine().tokenizer.describe()
+
     def running_engine(self) -> Engine:
         """Returns the engine, even while it drains. Raises `Unavailable` while it loads and after it has exited."""
         if self.engine is None or self.exited.done():

@@ -102,7 +102,7 @@ def _message(message: Message) -> dict[str, Any]:
         {"id": id_, "type": "function", "function": {"name": name, "arguments": _arguments(arguments)}}
         for id_, name, arguments in message.tool_calls
     ]
-    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id}
+    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
     optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
     return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
 

@@ -41,6 +41,7 @@ _PIECEWISE_DECODERS = (
     ["Replace", "ByteFallback", "Fuse", "Strip"],
 )
 """The decoders of GPT-2 and SentencePiece vocabularies. Only at the start of a text do they look beyond a token."""
+_COMMON_ROLES = ("system", "user", "assistant", "tool")
 _TRAILING_SPACE_TOKENS = 16
 """How many tokens of white space may follow the opening of a thought at the end of a prompt."""
 
@@ -90,6 +91,16 @@ class Tokenizer:
     def to_json(self) -> str:
         """Returns the tokenizer in the format of tokenizer.json."""
         return str(self._tokenizer.to_str())
+
+    def describe(self) -> str:
+        """Returns a JSON object with some of the fields of tokenizer_config.json, as transformers has read them."""
+        tokenizer = self._hf_tokenizer
+        fields = {name: getattr(tokenizer, name) for name in ("model_max_length", "chat_template")}
+        return json.dumps({"tokenizer_class": type(tokenizer).__name__} | tokenizer.special_tokens_map | fields)
+
+    def token_names(self, tokens: Iterable[int]) -> list[str]:
+        """Returns each token's entry in the vocabulary."""
+        return [self.vocabulary.get(token, "") for token in self.check_ids(tokens, "tokens")]
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token stands for, which may be only a part of a character."""
@@ -208,8 +219,31 @@ class Tokenizer:
         if _uses_tools(chat) and not self._tool_support:
             param = "tools" if chat.tools else "messages"
             raise InvalidRequest(param, "this model's chat template has no tool calls in a format that is known here")
+        self._check_roles(chat)
         marker = secrets.token_hex(12)
-        return self._encode_escaped(self._render_escaped(chat, marker), marker)
+        tokens = self._encode_escaped(self._render_escaped(chat, marker), marker)
+        return self._with_special_tokens(tokens) if chat.add_special_tokens else tokens
+
+    def _check_roles(self, chat: Chat) -> None:
+        """Refuses a role of the client's own if the template would drop its messages, as many do."""
+        stand_ins = {
+            each.role: f"<{secrets.token_hex(12)}>" for each in chat.messages if each.role not in _COMMON_ROLES
+        }
+        if not stand_ins:
+            return
+        messages = tuple(replace(each, content=stand_ins.get(each.role, each.content)) for each in chat.messages)
+        shown = set(re.findall("<[0-9a-f]{24}>", self._render(replace(chat, messages=messages), str)))
+        for role, stand_in in stand_ins.items():
+            if stand_in not in shown:
+                raise InvalidRequest("messages", f"the model's chat template drops messages of the role {role!r:.80}")
+
+    def _with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Adds what the tokenizer puts before and after any text."""
+        probe = self._tokenizer.encode("a")
+        is_added = probe.special_tokens_mask
+        before = is_added.index(0)
+        after = is_added[::-1].index(0)
+        return [*probe.ids[:before], *tokens, *probe.ids[len(is_added) - after :]]
 
     def _render_escaped(self, chat: Chat, marker: str) -> str:
         """Breaks up each special token in the messages with the marker, so those that remain are the template's."""

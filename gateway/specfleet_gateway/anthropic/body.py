@@ -8,6 +8,7 @@ from specfleet_api.generation import MAX_TOOLS, InvalidRequest
 from specfleet_gateway.anthropic.blocks import Messages, TextBlocks
 from specfleet_gateway.openai.choices import Json
 from specfleet_gateway.openai.fields import StrictModel, Text, TokenLimit
+from specfleet_gateway.openai.unsupported import NEUTRAL_VALUES, NeutralValues
 from specfleet_gateway.translation.body import TranslatedBody, function_tool
 from specfleet_gateway.translation.fields import JsonObject, by_type
 from specfleet_gateway.translation.history import History
@@ -67,7 +68,7 @@ class CountTokensBody(TranslatedBody):
         "response_format": "output_config.format",
         "reasoning_effort": "thinking",
     }
-    neutral_values: ClassVar = {
+    neutral_values: ClassVar[NeutralValues] = NEUTRAL_VALUES | {
         "container": (),
         "mcp_servers": ([],),
         "context_management": ({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
@@ -77,7 +78,6 @@ class CountTokensBody(TranslatedBody):
         "fallbacks": ([],),
         # Those of a chat completion, which are easily sent by mistake
         "stop": (),
-        "response_format": (),
         "reasoning_effort": (),
         "n": (1,),
     }
@@ -140,7 +140,12 @@ class CountTokensBody(TranslatedBody):
         if self.thinking.type == "disabled":
             return {"reasoning_effort": "none"}
         switches = {"enable_thinking": True} | (self.chat_template_kwargs or {})
-        return {"reasoning_effort": self.output_config.effort, "chat_template_kwargs": switches}
+        budget = self.thinking.budget_tokens or self.thinking_token_budget
+        return {
+            "reasoning_effort": self.output_config.effort,
+            "chat_template_kwargs": switches,
+            "thinking_token_budget": budget,
+        }
 
 
 class MessagesBody(CountTokensBody):

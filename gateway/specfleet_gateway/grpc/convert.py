@@ -78,18 +78,20 @@ def _read_chat(chat: pb.Chat) -> Chat:
 
 def _read_message(message: pb.Message) -> Message:
     calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
-    return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning)
+    return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning, message.name)
 
 
 def read_logprobs(messages: Iterable[pb.Logprob]) -> tuple[Logprob, ...]:
     return tuple(
-        Logprob(m.token, m.data, m.value if m.HasField("value") else None, read_logprobs(m.top)) for m in messages
+        Logprob(m.token, m.data, m.value if m.HasField("value") else None, read_logprobs(m.top), m.rank)
+        for m in messages
     )
 
 
 def write_logprobs(logprobs: Iterable[Logprob]) -> list[pb.Logprob]:
     return [
-        pb.Logprob(token=token, data=data, value=value, top=write_logprobs(top)) for token, data, value, top in logprobs
+        pb.Logprob(token=token, data=data, value=value, top=write_logprobs(top), rank=rank)
+        for token, data, value, top, rank in logprobs
     ]
 
 

@@ -105,6 +105,16 @@ class GenerationService(GenerationServicer):
         async with self._serving("", context):
             return pb.Text(text=await self._generator.detokenize(list(request.ids)))
 
+    async def NameTokens(self, request: pb.Tokens, context: Context) -> pb.Texts:
+        await authorize(context, self._api_key)
+        async with self._serving("", context):
+            return pb.Texts(texts=await self._generator.token_names(list(request.ids)))
+
+    async def DescribeTokenizer(self, request: pb.Empty, context: Context) -> pb.Text:
+        await authorize(context, self._api_key)
+        async with self._serving("", context):
+            return pb.Text(text=await self._generator.describe_tokenizer())
+
     @asynccontextmanager
     async def _serving(self, name: str, context: Context) -> AsyncIterator[ModelInfo]:
         """Finds the model that the call names, and turns each refusal or failure into its gRPC status."""

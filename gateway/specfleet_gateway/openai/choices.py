@@ -4,20 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 from specfleet_api.generation import Chunk, FinishReason, Logprob
+from specfleet_gateway.openai.logprob_writer import LogprobWriter, finite_value
 from specfleet_gateway.openai.parsing.reply_parser import ReplyParser
-from specfleet_gateway.openai.requests import ChatBody
+from specfleet_gateway.openai.requests import ChatBody, CompletionBody, GenerationBody
 
 Json = dict[str, Any]
-
-_MIN_LOGPROB = -9999.0
-"""JSON has no infinity, and OpenAI writes this in its place."""
 
 
 class Choice:
     """Collects chunks with `add`. A stream calls `take` after each chunk, and a whole response once at the end."""
 
-    def __init__(self, index: int, with_logprobs: bool) -> None:
+    def __init__(self, index: int, with_logprobs: bool, body: GenerationBody) -> None:
         self.last_chunk: Chunk | None = None
+        self.prompt_token_ids: list[int] | None = None
+        """If they are set, the next result has them."""
+        self._options = body
+        self._logprob_writer = LogprobWriter(body.output_logprobs or 0, as_ids=body.return_tokens_as_token_ids)
+        self._prompt_logprobs: tuple[Logprob, ...] = ()
+        self._token_ids: list[int] = []
         self._index = index
         self._with_logprobs = with_logprobs
         self._texts: list[str] = []
@@ -26,7 +30,14 @@ class Choice:
     def add(self, chunk: Chunk) -> None:
         self.last_chunk = chunk
         self._texts.append(chunk.text)
-        self._logprobs += (*chunk.prompt_logprobs, *chunk.logprobs)
+        if self._options.include_stop_str_in_output:
+            self._texts.append(chunk.stop_string)
+        if self._with_logprobs:
+            self._logprobs += chunk.logprobs
+        if self._options.prompt_logprobs is not None:
+            self._prompt_logprobs += chunk.prompt_logprobs
+        if self._options.return_token_ids:
+            self._token_ids += chunk.token_ids
 
     def take(self) -> Json | None:
         """Returns what has been added since the last result, or None if there is nothing to show yet.
@@ -41,9 +52,25 @@ class Choice:
             return None
         logprobs = self._write_logprobs(self._logprobs) if self._with_logprobs else None
         self._logprobs = []
-        if self.last_chunk.stop_string:
-            content["stop_reason"] = self.last_chunk.stop_string
-        return {"index": self._index, "logprobs": logprobs} | content
+        return {"index": self._index, "logprobs": logprobs} | content | self._take_additions(self.last_chunk)
+
+    def _take_additions(self, chunk: Chunk) -> Json:
+        """Returns the fields that vLLM adds to a choice."""
+        options = self._options
+        additions: Json = {}
+        if chunk.finish_reason:
+            stop_tokens = [token for token in chunk.token_ids[-1:] if token in options.stop_token_ids]
+            additions["stop_reason"] = stop_tokens[0] if stop_tokens else chunk.stop_string or None
+        if not options.stream:
+            top = options.prompt_logprobs
+            additions["prompt_logprobs"] = None if top is None else LogprobWriter(top).by_id(self._prompt_logprobs)
+        if options.return_token_ids:
+            additions["token_ids"] = self._token_ids
+            self._token_ids = []
+        if self.prompt_token_ids is not None:
+            additions["prompt_token_ids"] = self.prompt_token_ids
+            self.prompt_token_ids = None
+        return additions
 
     def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
         raise NotImplementedError
@@ -55,18 +82,27 @@ class Choice:
 class TextChoice(Choice):
     """A choice of `/v1/completions`."""
 
-    def __init__(self, index: int, with_logprobs: bool, only_echo: bool) -> None:
-        """With `only_echo`, the one token that the engine generates in order to score the prompt is dropped."""
-        super().__init__(index, with_logprobs)
-        self._only_echo = only_echo
+    def __init__(self, index: int, with_logprobs: bool, body: CompletionBody) -> None:
+        super().__init__(index, with_logprobs, body)
+        self._body = body
         self._offset_chars = 0
 
     def echo(self, prompt: str) -> None:
         self._texts.append(prompt)
 
     def add(self, chunk: Chunk) -> None:
-        if self._only_echo:
-            chunk = replace(chunk, text="", logprobs=(), completion_tokens=0, finish_reason=FinishReason.LENGTH)
+        if self._body.only_echo:  # The engine has generated a token all the same.
+            chunk = replace(
+                chunk,
+                token_ids=(),
+                text="",
+                stop_string="",
+                logprobs=(),
+                completion_tokens=0,
+                finish_reason=FinishReason.LENGTH,
+            )
+        if self._body.echo and self._with_logprobs:
+            self._logprobs += chunk.prompt_logprobs
         super().add(chunk)
 
     def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
@@ -79,9 +115,9 @@ class TextChoice(Choice):
             # Counts the characters that start in the token: all bytes but UTF-8's continuation bytes, 10xxxxxx.
             self._offset_chars += sum(byte & 0xC0 != 0x80 for byte in logprob.data)
         return {
-            "tokens": list(map(_token_text, logprobs)),
-            "token_logprobs": list(map(_finite_value, logprobs)),
-            "top_logprobs": list(map(_alternatives, logprobs)),
+            "tokens": list(map(self._logprob_writer.name, logprobs)),
+            "token_logprobs": list(map(finite_value, logprobs)),
+            "top_logprobs": list(map(self._logprob_writer.alternatives, logprobs)),
             "text_offset": offsets,
         }
 
@@ -90,7 +126,7 @@ class ChatChoice(Choice):
     """A choice of `/v1/chat/completions`. The thought and the tool calls are moved out of the content."""
 
     def __init__(self, index: int, with_logprobs: bool, body: ChatBody) -> None:
-        super().__init__(index, with_logprobs)
+        super().__init__(index, with_logprobs, body)
         self._body = body
         self._parser: ReplyParser | None = None
         self._role_sent = False
@@ -120,24 +156,4 @@ class ChatChoice(Choice):
         return {"finish_reason": "tool_calls" if ended_with_calls else finish_reason, message_key: message}
 
     def _write_logprobs(self, logprobs: list[Logprob]) -> Json:
-        entries = [_chat_entry(logprob) | {"top_logprobs": list(map(_chat_entry, logprob.top))} for logprob in logprobs]
-        return {"content": entries}
-
-
-def _alternatives(logprob: Logprob) -> Json | None:
-    """Returns the top tokens together with the chosen one, or None for a prompt's first token."""
-    if logprob.value is None:
-        return None
-    return {_token_text(each): _finite_value(each) for each in (*logprob.top, logprob)}
-
-
-def _chat_entry(logprob: Logprob) -> Json:
-    return {"token": _token_text(logprob), "logprob": _finite_value(logprob), "bytes": list(logprob.data)}
-
-
-def _token_text(logprob: Logprob) -> str:
-    return logprob.data.decode(errors="backslashreplace")
-
-
-def _finite_value(logprob: Logprob) -> float | None:
-    return None if logprob.value is None else max(_MIN_LOGPROB, logprob.value)
+        return {"content": list(map(self._logprob_writer.chat_entry, logprobs))}

@@ -26,7 +26,8 @@ class _ToolCall(StrictModel):
 
 
 class _Message(StrictModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    name: Text = ""
     content: list[_TextPart] = Field(default=[], fail_fast=True)
     tool_calls: list[_ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: Text = ""
@@ -53,7 +54,8 @@ class _Message(StrictModel):
         role = "system" if self.role == "developer" else self.role
         calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
         content = "\n".join(part.text for part in self.content)
-        return Message(role, content, calls, self.tool_call_id, reasoning=self.reasoning or self.reasoning_content)
+        reasoning = self.reasoning or self.reasoning_content
+        return Message(role, content, calls, self.tool_call_id, reasoning=reasoning, name=self.name)
 
 
 Messages = Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
@@ -68,6 +70,7 @@ class TemplateOptions(StrictModel):
     documents: list[dict[str, Any]] = Field(default=[], fail_fast=True)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    add_special_tokens: bool | None = None
 
     def to_chat(self, messages: list[_Message], tools: str) -> Chat:
         """`tools` is the JSON text of the tool list, or empty."""
@@ -85,6 +88,7 @@ class TemplateOptions(StrictModel):
             documents=_write_json(self.documents, "documents"),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
         )
 
 

@@ -8,12 +8,11 @@ from functools import cached_property
 from itertools import product
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
 from specfleet_api.cache_scope import END_USER_FIELDS
 from specfleet_api.generation import (
     MAX_LISTED_TOKENS,
-    MAX_MESSAGE_PARTS,
     MAX_TOP_LOGPROBS,
     MODEL_DEFAULTS,
     BareText,
@@ -24,8 +23,10 @@ from specfleet_api.generation import (
     Sampling,
     short_salt,
 )
+from specfleet_gateway.openai.body import Body
 from specfleet_gateway.openai.conversation import Messages, TemplateOptions
 from specfleet_gateway.openai.fields import StrictModel, Text, TokenLimit, check_unicode
+from specfleet_gateway.openai.structured_outputs import StructuredOutputs
 from specfleet_gateway.openai.tools import (
     NamedChoice,
     ResponseFormat,
@@ -38,64 +39,19 @@ from specfleet_gateway.openai.tools import (
     write_schema,
     write_tools,
 )
-from specfleet_gateway.openai.unsupported import refuse_unsupported
 
 MAX_CHOICES = 128
 """The limit on `n` times the number of prompts."""
 
 
-class Body(StrictModel):
-    """The body of any POST route."""
-
-    model: str = ""
-
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        """Raises `InvalidRequest`, naming the first field that is wrong."""
-        try:
-            data = json.loads(raw)
-        except RecursionError:
-            raise InvalidRequest("body", "the body is nested too deeply") from None
-        except ValueError as error:
-            raise InvalidRequest("body", f"the body is not valid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise InvalidRequest("body", "the body must be a JSON object")
-        refuse_unsupported(data, cls.model_fields)
-        _check_message_count(data.get("messages"))
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise _first_problem(error) from None
-
-
-def _first_problem(error: ValidationError) -> InvalidRequest:
-    """Words pydantic's first complaint as `messages[0].role: <rule>, not <value>`."""
-    problem = error.errors()[0]
-    field, *rest = problem["loc"]
-    path = str(field) + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in rest)
-    message = f"{path}: {problem['msg'].removeprefix('Value error, ')}"
-    if problem["type"] not in ("missing", "value_error"):
-        message += f", not {problem['input']!r:.80}"
-    return InvalidRequest(str(field), message)
-
-
-def _check_message_count(messages: Any) -> None:
-    """Refuses too many messages before validation, which runs on the event loop and takes time for each object."""
-    if not isinstance(messages, list):
-        return
-    count = len(messages)
-    for message in messages:
-        if isinstance(message, dict):
-            for parts in (message.get("content"), message.get("tool_calls")):
-                if isinstance(parts, list):
-                    count += len(parts)
-    if count > MAX_MESSAGE_PARTS:
-        raise InvalidRequest("messages", f"messages has {count} messages and parts; the limit is {MAX_MESSAGE_PARTS}")
-
-
 class StreamOptions(StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+    @property
+    def usage_on_every_event(self) -> bool:
+        refuses_usage = "include_usage" in self.model_fields_set and not self.include_usage
+        return self.continuous_usage_stats and not refuses_usage
 
 
 class GenerationBody(Body):
@@ -129,6 +85,26 @@ class GenerationBody(Body):
     prompt_cache_key: Text = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    thinking_token_budget: int = Field(default=-1, ge=-1)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: str = Field(default="", pattern=r"^[!-~]{0,128}$")
+
+    @classmethod
+    def from_object(cls, data: dict[str, Any]) -> Self:
+        body = super().from_object(data)
+        if data.get("stream_options") and not body.stream:
+            raise InvalidRequest("stream_options", "stream_options needs stream to be true")
+        if body.prompt_logprobs is not None and body.stream:
+            raise InvalidRequest("prompt_logprobs", "prompt_logprobs cannot be streamed")
+        if body.structured_outputs.is_set:
+            if body.response_format.type != "text":
+                raise InvalidRequest("structured_outputs", "send either structured_outputs or response_format")
+            body.response_format = body.structured_outputs.to_response_format()
+        return body
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -145,7 +121,12 @@ class GenerationBody(Body):
     @property
     def schema_param(self) -> str:
         """The parameter that `Sampling.schema` comes from."""
-        return "response_format"
+        return "structured_outputs" if self.structured_outputs.is_set else "response_format"
+
+    @property
+    def output_logprobs(self) -> int | None:
+        """How many alternatives the reply shows for each token, or None if it shows no log probabilities."""
+        raise NotImplementedError
 
     @property
     def end_user(self) -> str:
@@ -182,13 +163,21 @@ class GenerationBody(Body):
 
     def to_sampling(self) -> Sampling:
         same_names = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty", "seed", "min_tokens", "ignore_eos")
+        schema = write_schema(self._output_schema(), self.schema_param)
+        syntax, text = self.structured_outputs.text_constraint() or ("json", schema)
+        # The engine has one count for the prompt and the output, so each is cut to its own when it is written.
+        counts = [count for count in (self.output_logprobs, self.prompt_logprobs) if count is not None]
         return Sampling(
             **{name: getattr(self, name) for name in same_names},
             logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
             stop=tuple(self.stop),
             stop_token_ids=tuple(self.stop_token_ids),
             max_tokens=self.max_completion_tokens or self.max_tokens or self.default_max_tokens,
-            schema=write_schema(self._output_schema(), self.schema_param),
+            schema=text,
+            schema_syntax=syntax,
+            thinking_token_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
+            logprobs=max(counts, default=None),
+            prompt_logprobs=self.prompt_logprobs is not None,
             unset=frozenset(MODEL_DEFAULTS) - self.model_fields_set,
         )
 
@@ -206,7 +195,7 @@ class CompletionBody(GenerationBody):
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     echo: bool = False
     add_special_tokens: bool = True
-    logprobs: int | None = None
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("prompt", mode="plain")
     @classmethod
@@ -222,6 +211,10 @@ class CompletionBody(GenerationBody):
     @classmethod
     def _false_is_absent(cls, logprobs: Any) -> Any:
         return None if logprobs is False else logprobs
+
+    @property
+    def output_logprobs(self) -> int | None:
+        return self.logprobs
 
     @property
     def only_echo(self) -> bool:
@@ -244,7 +237,7 @@ class CompletionBody(GenerationBody):
         sampling = super().to_sampling()
         if self.only_echo:  # The engine always generates a token, which the response then drops.
             sampling = replace(sampling, max_tokens=1)
-        return replace(sampling, logprobs=self.logprobs, prompt_logprobs=self.echo and self.logprobs is not None)
+        return replace(sampling, prompt_logprobs=True) if self.echo and self.logprobs is not None else sampling
 
 
 def _parse_prompt(prompt: Any) -> str | tuple[int, ...]:
@@ -269,7 +262,12 @@ class ChatBody(GenerationBody, TemplateOptions):
     @property
     def has_schema(self) -> bool:
         """Whether a schema holds all of the reply but its thought."""
-        return self.response_format.type != "text" or self.tool_choice not in ("auto", "none")
+        has_format = self.response_format.type != "text" or self.structured_outputs.is_set
+        return has_format or self.tool_choice not in ("auto", "none")
+
+    @property
+    def output_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -281,8 +279,7 @@ class ChatBody(GenerationBody, TemplateOptions):
 
     @property
     def schema_param(self) -> str:
-        has_format = self.tool_choice in ("auto", "none") and self.response_format.type != "text"
-        return "response_format" if has_format else "tools"
+        return super().schema_param if self.tool_choice in ("auto", "none") and self.has_schema else "tools"
 
     @cached_property
     def calls_key(self) -> str:
@@ -297,11 +294,12 @@ class ChatBody(GenerationBody, TemplateOptions):
     def to_sampling(self) -> Sampling:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "top_logprobs needs logprobs to be true")
+        if self.callable_tools and self.structured_outputs.text_constraint():
+            raise InvalidRequest("structured_outputs", "with tools, structured_outputs takes only json or json_object")
         sampling = super().to_sampling()
         # A schema for the whole reply already covers the arguments of strict tools.
         strict_schemas = {} if sampling.schema else strict_argument_schemas(self.callable_tools)
-        logprobs = self.top_logprobs if self.logprobs else None
-        return replace(sampling, logprobs=logprobs, call_schemas=write_schema(strict_schemas or None, "tools"))
+        return replace(sampling, call_schemas=write_schema(strict_schemas or None, "tools"))
 
     def _output_schema(self) -> Schema | None:
         tools = self.callable_tools
@@ -321,15 +319,11 @@ class TokenizeBody(Body, TemplateOptions):
     prompt: Text | None = None
     messages: Messages | None = None
     tools: Tools = Field(default=[])
-    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
 
     def to_prompt(self) -> Prompt:
         if self.prompt is not None and self.messages is None and not self.tools:
             return BareText(self.prompt) if self.add_special_tokens is False else self.prompt
-        if self.add_special_tokens:
-            raise InvalidRequest(
-                "add_special_tokens", "add_special_tokens is for a prompt; a chat template adds its own"
-            )
         if self.prompt is None and self.messages is not None:
             return self.to_chat(self.messages, write_tools(self.tools))
         raise InvalidRequest("prompt", "send either prompt, or messages and their tools")

@@ -65,15 +65,15 @@ class CompletionResponse(Response):
         else:
             completion_id = f"cmpl-{uuid.uuid4().hex}"
             object_type = "text_completion"
-        origin = read_origin(headers or {}, completion_id)
+        origin = read_origin(headers or {}, body.request_id or completion_id)
         self._request_id = origin.request_id
         self._requests = body.to_requests(completion_id, origin)
         self._choices = {
-            request.id: make_choice(body, index, with_logprobs=request.sampling.logprobs is not None)
+            request.id: make_choice(body, index, with_logprobs=body.output_logprobs is not None)
             for index, request in enumerate(self._requests)
         }
         self._common_fields: Json = {
-            "id": completion_id,
+            "id": f"{completion_id.partition('-')[0]}-{body.request_id}" if body.request_id else completion_id,
             "object": object_type,
             "created": int(time.time()),
             "model": model.name,
@@ -92,6 +92,7 @@ class CompletionResponse(Response):
             max_model_len=self._max_model_len,
             limit=self._max_logprobs,
         )
+        prompt_ids = await self._add_prompt_token_ids() if self._body.return_token_ids else 0
         with delivering(self._buffers, scope, send) as delivery:
             try:
                 async with generate_all(self._generator, self._requests) as chunks:
@@ -101,7 +102,7 @@ class CompletionResponse(Response):
                         delivery.reply.held_bytes += LOGPROB_BYTES * prompt_logprobs
                         await self._stream(chunks, delivery)
                         return
-                    content = await self._collect(chunks)
+                    content = await self._collect(chunks, prompt_ids)
             except InvalidRequest as error:
                 if error.param != "schema":
                     raise
@@ -127,21 +128,38 @@ class CompletionResponse(Response):
             assert isinstance(choice, TextChoice)
             choice.echo(texts[index // self._body.n])
 
-    async def _collect(self, chunks: AsyncIterator[Chunk]) -> bytes:
-        """Reads every chunk, and returns the body of the whole response."""
+    async def _add_prompt_token_ids(self) -> int:
+        """Gives each choice of a completion its prompt's ids, or the first of a chat. Returns how many they have."""
+        step = self._body.n if isinstance(self._body, ChatBody) else 1
+        count = 0
+        for index in range(0, len(self._requests), step):
+            request = self._requests[index]
+            if index % self._body.n == 0:
+                prompt = request.prompt
+                ids = list(prompt) if isinstance(prompt, tuple) else await self._generator.tokenize(prompt)
+            self._choices[request.id].prompt_token_ids = ids
+            count += len(ids)
+            if count > self._max_logprobs:
+                message = f"return_token_ids would give over {self._max_logprobs} ids of prompts; ask for fewer choices"
+                raise InvalidRequest("return_token_ids", message)
+        return count
+
+    async def _collect(self, chunks: AsyncIterator[Chunk], prompt_ids: int) -> bytes:
+        """Reads every chunk, and returns the body of the whole response, which has so many ids of prompts."""
         logprob_count = 0
         async for chunk in chunks:
             self._add(chunk)
             logprob_count += count_logprobs(chunk.prompt_logprobs) + count_logprobs(chunk.logprobs)
             if logprob_count > self._max_logprobs:
                 raise too_many_in_reply(self._max_logprobs)
+        values = logprob_count + prompt_ids
 
         def encode() -> bytes:
             choices = list(filter(None, (choice.take() for choice in self._choices.values())))
             document = self._whole_document(choices)
-            return dump_in_pieces(document) if logprob_count else bytes(JSONResponse(document).body)
+            return dump_in_pieces(document) if values else bytes(JSONResponse(document).body)
 
-        return await run_encoder(encode, logprob_count)
+        return await run_encoder(encode, values)
 
     async def _stream(self, chunks: AsyncIterator[Chunk], delivery: Delivery) -> None:
         await delivery.start([*_STREAM_HEADERS, (REQUEST_ID.encode(), self._request_id.encode())])
@@ -162,7 +180,7 @@ class CompletionResponse(Response):
         choice = self._add(chunk).take()
         if choice is None:
             return None
-        usage = self._usage() if self._body.stream_options.continuous_usage_stats else None
+        usage = self._usage() if self._body.stream_options.usage_on_every_event else None
         return self._encode_event([choice], usage)
 
     def _add(self, chunk: Chunk) -> Choice:
@@ -177,7 +195,7 @@ class CompletionResponse(Response):
     # Another API's response overrides the next four methods, to write the same completion in its own format.
 
     def _whole_document(self, choices: list[Json]) -> Json:
-        return self._common_fields | {"choices": choices, "usage": self._usage()}
+        return self._common_fields | self._take_prompt_fields(choices) | {"choices": choices, "usage": self._usage()}
 
     def _encode_end(self) -> bytes:
         usage = self._encode_event([], self._usage()) if self._body.stream_options.include_usage else b""
@@ -188,10 +206,18 @@ class CompletionResponse(Response):
 
     def _encode_event(self, choices: list[Json], usage: Json | None) -> bytes:
         # Events are ASCII only, since some clients split lines at U+2028 and U+0085 too.
-        event = self._common_fields | {"choices": choices, "usage": usage}
+        event = self._common_fields | self._take_prompt_fields(choices) | {"choices": choices, "usage": usage}
         has_logprobs = choices and choices[0]["logprobs"]
         data = dump_in_pieces(event) if has_logprobs else json.dumps(event).encode()
         return b"data: %b\n\n" % data
+
+    def _take_prompt_fields(self, choices: list[Json]) -> Json:
+        """A chat has one prompt, so vLLM puts what it says of that beside the choices, and not in each."""
+        fields: Json = {}
+        if isinstance(self._body, ChatBody):
+            for choice in choices:
+                fields |= {name: choice.pop(name) for name in ("prompt_logprobs", "prompt_token_ids") if name in choice}
+        return fields
 
     def _usage(self) -> Json:
         """Counts the tokens so far. A prompt counts once, however many choices it has."""
@@ -215,6 +241,7 @@ class CompletionResponse(Response):
 
 def make_choice(body: GenerationBody, index: int, with_logprobs: bool) -> Choice:
     """Returns the kind of choice that the body asks for."""
-    if not isinstance(body, ChatBody):
-        return TextChoice(index, with_logprobs, only_echo=isinstance(body, CompletionBody) and body.only_echo)
+    if isinstance(body, CompletionBody):
+        return TextChoice(index, with_logprobs, body)
+    assert isinstance(body, ChatBody)
     return ChatChoice(index, with_logprobs, body)

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from specfleet_api.generation import MAX_TOOLS, InvalidRequest
 from specfleet_gateway.openai.choices import Json
 from specfleet_gateway.openai.fields import StrictModel, Text, TokenLimit
+from specfleet_gateway.openai.unsupported import NEUTRAL_VALUES, NeutralValues
 from specfleet_gateway.responses.items import Input
 from specfleet_gateway.translation.body import TranslatedBody, function_tool
 from specfleet_gateway.translation.fields import JsonObject, by_type
@@ -71,7 +72,7 @@ class ResponsesBody(TranslatedBody):
         "response_format": "text.format",
         "reasoning_effort": "reasoning.effort",
     }
-    neutral_values: ClassVar = {
+    neutral_values: ClassVar[NeutralValues] = NEUTRAL_VALUES | {
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
@@ -87,7 +88,6 @@ class ResponsesBody(TranslatedBody):
         "messages": (),
         "max_tokens": (),
         "max_completion_tokens": (),
-        "response_format": (),
         "reasoning_effort": (),
         "n": (1,),
     }

@@ -18,6 +18,7 @@ from specfleet_api.generation import (
     InvalidRequest,
     Logprob,
     Overloaded,
+    PromptTooLong,
     RequestFailed,
     Unavailable,
 )
@@ -100,6 +101,7 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
                 logprobs=read_logprobs(reply.logprobs),
                 prompt_logprobs=prompt_logprobs,
                 in_thought=begun.in_thought,
+                stop_string=reply.stop_string,
                 reply_format=reply.reply_format,
                 reasoning_tokens=reply.reasoning_tokens,
             )
@@ -305,11 +307,14 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
             trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
             details = error.details() or ""
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise InvalidRequest(trailers.get("param", "body"), details) from None
+                kind = PromptTooLong if trailers.get("code") == PromptTooLong.CODE else InvalidRequest
+                raise kind(trailers.get("param", "body"), details) from None
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise Overloaded(details) from None
             if error.code() == grpc.StatusCode.NOT_FOUND:  # It has dropped the adapter since its last report.
                 raise ReplicaLost(failed=False) from None
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise RequestFailed("the replica runs an older release, which lacks this call") from None
             if FAILED in trailers:
                 raise RequestFailed(details) from None
             raise ReplicaLost(failed=UNTRIED not in trailers) from None

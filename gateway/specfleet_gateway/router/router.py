@@ -60,7 +60,15 @@ class Router:
         reply = await self._call_unary("Detokenize", write_tokens(token_ids, "tokens"))
         return str(reply.text)
 
-    async def _call_unary(self, method: str, message: pb.GenerateRequest | pb.Tokens) -> Any:
+    async def token_names(self, token_ids: Sequence[int]) -> list[str]:
+        reply = await self._call_unary("NameTokens", write_tokens(token_ids, "tokens"))
+        return list(reply.texts)
+
+    async def describe_tokenizer(self) -> str:
+        reply = await self._call_unary("DescribeTokenizer", pb.Empty())
+        return str(reply.text)
+
+    async def _call_unary(self, method: str, message: pb.GenerateRequest | pb.Tokens | pb.Empty) -> Any:
         empty = pb.GenerateRequest()
         prompt = SharedPrompt(empty, NO_HASHES)
         with self._open(method.lower(), Origin(), prompt, empty, own_caller(), size_bytes=message.ByteSize()) as routed:

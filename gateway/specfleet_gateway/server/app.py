@@ -13,13 +13,13 @@ from specfleet_gateway.anthropic.body import CountTokensBody, MessagesBody
 from specfleet_gateway.anthropic.writer import MessagesWriter
 from specfleet_gateway.generator import Generator, check_model_name, find_model
 from specfleet_gateway.openai.base_app import Probes, base_app
+from specfleet_gateway.openai.body import Body, read_object
 from specfleet_gateway.openai.body_limits import ArrivedBody, BodyReader
 from specfleet_gateway.openai.delivery import LargeJsonResponse
 from specfleet_gateway.openai.encoding import dump_in_pieces, run_encoder
 from specfleet_gateway.openai.errors import MESSAGES_PATH
 from specfleet_gateway.openai.model_cards import model_cards
 from specfleet_gateway.openai.requests import (
-    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -53,13 +53,13 @@ def create_app(
     created = int(time.time())
     body_reader = BodyReader()
 
-    async def parse(arrived: ArrivedBody, schema: type[BodyT]) -> tuple[ModelInfo, BodyT]:
-        body = await arrived.run(lambda: schema.parse(arrived.data))
+    async def parse(arrived: ArrivedBody, read: Callable[[bytes], BodyT]) -> tuple[ModelInfo, BodyT]:
+        body = await arrived.run(lambda: read(arrived.data))
         return find_model(generator, body.model, aliases), body
 
-    async def complete(request: Request, schema: type[GenerationBody]) -> Response:
+    async def complete(request: Request, read: Callable[[bytes], GenerationBody]) -> Response:
         async with body_reader.read(request) as arrived:
-            model, body = await parse(arrived, schema)
+            model, body = await parse(arrived, read)
             return await arrived.run(
                 lambda: CompletionResponse(
                     generator, model, body, headers=request.headers, max_logprobs=max_logprobs, buffers=buffers
@@ -70,7 +70,7 @@ def create_app(
         request: Request, schema: type[TranslatedT], writer: Callable[[TranslatedT], Writer]
     ) -> Response:
         async with body_reader.read(request) as arrived:
-            model, body = await parse(arrived, schema)
+            model, body = await parse(arrived, schema.parse)
             return await arrived.run(
                 lambda: TranslatedResponse(
                     generator, model, body, writer(body), headers=request.headers, buffers=buffers
@@ -79,11 +79,15 @@ def create_app(
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, CompletionBody)
+        return await complete(request, CompletionBody.parse)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await complete(request, ChatBody)
+        return await complete(request, ChatBody.parse)
+
+    @app.post("/invocations")
+    async def invocations(request: Request) -> Response:
+        return await complete(request, _read_invocation)
 
     @app.post("/v1/responses")
     async def responses(request: Request) -> Response:
@@ -96,7 +100,7 @@ def create_app(
     @app.post(f"{MESSAGES_PATH}/count_tokens")
     async def count_tokens(request: Request) -> Response:
         async with body_reader.read(request) as arrived:
-            _, body = await parse(arrived, CountTokensBody)
+            _, body = await parse(arrived, CountTokensBody.parse)
             with body.own_errors():
                 prompt = await arrived.run(lambda: body.to_chat_body().to_prompt())
         with body.own_errors():
@@ -115,17 +119,28 @@ def create_app(
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         async with body_reader.read(request) as arrived:
-            _, body = await parse(arrived, TokenizeBody)
+            _, body = await parse(arrived, TokenizeBody.parse)
             prompt = await arrived.run(body.to_prompt)
         tokens = await generator.tokenize(prompt)
+        names = await generator.token_names(tokens) if body.return_token_strs else None
         model = generator.model()  # Asked again, since a gateway learns the length from its first replica.
-        document = {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens}
+        document = {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": names}
         return LargeJsonResponse(await run_encoder(lambda: dump_in_pieces(document), len(tokens)), buffers)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         async with body_reader.read(request) as arrived:
-            _, body = await parse(arrived, DetokenizeBody)
+            _, body = await parse(arrived, DetokenizeBody.parse)
         return LargeJsonResponse(dump_in_pieces({"prompt": await generator.detokenize(body.tokens)}), buffers)
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return LargeJsonResponse((await generator.describe_tokenizer()).encode(), buffers)
+
     return app
+
+
+def _read_invocation(raw: bytes) -> GenerationBody:
+    """SageMaker has one route, so the body says whether it is a chat."""
+    data = read_object(raw)
+    return ChatBody.from_object(data) if "messages" in data else CompletionBody.from_object(data)

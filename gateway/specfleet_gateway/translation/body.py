@@ -1,16 +1,14 @@
 """The base of a request body that is translated to that of a chat completion."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal, Self
-
-from pydantic import ConfigDict
+from typing import Any, ClassVar, Literal
 
 from specfleet_api.generation import InvalidRequest
+from specfleet_gateway.openai.body import Body
 from specfleet_gateway.openai.choices import Json
 from specfleet_gateway.openai.fields import StrictModel
-from specfleet_gateway.openai.requests import Body, ChatBody
+from specfleet_gateway.openai.requests import ChatBody
 from specfleet_gateway.translation.fields import JsonObject
 
 
@@ -30,6 +28,7 @@ class _ChatParameters(StrictModel):
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     chat_template_kwargs: JsonObject | None = None
+    thinking_token_budget: int | None = None
     priority: int | None = None
     cache_salt: str | None = None
     store: Literal[False] | None = None
@@ -39,25 +38,13 @@ class _ChatParameters(StrictModel):
 class TranslatedBody(Body, _ChatParameters):
     """The body of another API's request. All limits and rules apply to the chat completion that it becomes."""
 
-    model_config = ConfigDict(extra="allow")
-
-    neutral_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """This API's parameters that are not supported, with the values that ask for nothing."""
     own_names: ClassVar[Mapping[str, str]] = {}
     """This API's names for parameters of a chat completion."""
-
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        body = super().parse(raw)
-        for param, value in (body.model_extra or {}).items():
-            if param in cls.neutral_values and value not in cls.neutral_values[param]:
-                raise InvalidRequest(param, f"{param} is not supported; leave it out")
-        return body
 
     def to_chat_body(self) -> ChatBody:
         same = {name: getattr(self, name) for name in _ChatParameters.model_fields}
         usage = {"stream_options": {"continuous_usage_stats": True}} if self.stream else {}
-        return ChatBody.parse(json.dumps(same | usage | {"model": self.model} | self._chat_fields()).encode())
+        return ChatBody.from_object(same | usage | {"model": self.model} | self._chat_fields())
 
     def _chat_fields(self) -> dict[str, Any]:
         """Returns the chat completion's fields that this API names or shapes differently. None counts as absent."""

@@ -80,7 +80,7 @@ def test_a_bad_field_is_named_before_any_stream(server, param, values, stream):
         ["hello"],
         [{"content": "a"}],
         [{"role": "user"}],
-        [{"role": "wizard", "content": "a"}],
+        [{"role": "a wizard", "content": "a"}],
         [{"role": "user", "content": 5}],
         [{"role": "user", "content": "\ud800"}],
         [{"role": "user", "content": [{"type": "text", "text": "\ud800"}]}],

@@ -149,7 +149,7 @@ def test_models_lists_the_name_then_the_aliases(server):
 def test_tokenize_and_detokenize(server, tokenizer):
     ids = tokenizer.encode("naïve 🙂")
     reply = server.http.post("/tokenize", json={"prompt": "naïve 🙂"}).json()
-    assert reply == {"tokens": ids, "count": len(ids), "max_model_len": 2048}
+    assert reply == {"tokens": ids, "count": len(ids), "max_model_len": 2048, "token_strs": None}
     assert server.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "naïve 🙂"}
     count = server.http.post("/tokenize", json={"messages": MESSAGES}).json()["count"]
     assert count == chat(server).usage.prompt_tokens

@@ -177,7 +177,9 @@ def test_a_required_call_and_a_call_or_an_answer(front):
         (initial,) = front.http.post("/tokenize", json={"prompt": name[0]}).json()["tokens"]
         reply = chat(front, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, logit_bias={initial: 100})
         assert [call.function.name for call in reply.choices[0].message.tool_calls] == [name]
-    assert max(len(choice.message.tool_calls) for choice in chat(front, tool_choice="required", **options).choices) > 1
+    (comma,) = front.http.post("/tokenize", json={"prompt": ","}).json()["tokens"]
+    listing = chat(front, tools=TOOLS[1:], tool_choice="required", logit_bias={comma: 100}, max_tokens=100)
+    assert len(listing.choices[0].message.tool_calls) > 1
     answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": "no"}}}
     assert {
         choice.message.content
@@ -195,8 +197,6 @@ def test_a_required_call_and_a_call_or_an_answer(front):
             "tools",
             {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": 5}, "strict": True}}]},
         ),
-        ("add_special_tokens", {"extra_body": {"add_special_tokens": True}}),
-        ("return_token_ids", {"extra_body": {"return_token_ids": True}}),
         ("tools", {"tools": [{"type": "function", "function": {"name": "a b"}}]}),
         (
             "tools",

@@ -109,7 +109,7 @@ def test_a_body_of_nothing_but_nesting(capped):
     [
         ("4096", lambda: pb.Chat(messages=[pb.Message()] * 1_000_000)),
         ("4096", lambda: pb.Chat(messages=[pb.Message(tool_calls=[pb.ToolCall()] * 1_000_000)])),
-        ("at most 2048", lambda: pb.Chat(messages=[pb.Message(role="user")], tools=json.dumps([{}] * 900_000))),
+        ("length is 2048", lambda: pb.Chat(messages=[pb.Message(role="user")], tools=json.dumps([{}] * 900_000))),
     ],
 )
 def test_grpc_has_the_same_limits(capped, limit, chat):

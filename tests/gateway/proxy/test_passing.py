@@ -61,8 +61,9 @@ async def test_routes_that_change_a_server_and_a_clients_credentials_never_reach
                 assert (await front.http.request(method, path)).status_code == 404
         assert (await front.http.post("/v1/responses/..%2F..%2Fsleep%3F/cancel")).status_code == 404
         assert not engine.requests
-        await front.http.post("/v1/completions", headers={"authorization": "Bearer control-token"})
+        await front.http.post("/v1/completions", headers={"authorization": "Bearer control-token", "x-api-key": "k"})
         assert "authorization" not in engine.requests[0].headers
+        assert "x-api-key" not in engine.requests[0].headers
 
 
 async def test_the_api_key_guards_the_routes_and_is_sent_on():
@@ -90,6 +91,8 @@ async def test_an_alias_that_the_replica_lacks_becomes_its_model():
         reply = await front.http.post("/v1/audio/transcriptions", data={"model": "alias"}, files={"file": b"alias"})
         assert b'name="model"\r\n\r\nmodel\r\n' in reply.content and b"\r\n\r\nalias\r\n" in reply.content
         assert [card["id"] for card in (await front.http.get("/v1/models")).json()["data"]] == ["model", "alias"]
+        assert (await front.http.get("/v1/models/alias")).json()["id"] == "alias"
+        assert (await front.http.get("/v1/models/org/typo")).json()["error"]["code"] == "model_not_found"
 
 
 async def test_at_zero_replicas_requests_are_held_within_limits_and_only_for_a_known_model():

@@ -52,7 +52,7 @@ def proxy_ports(
     websockets = websocket_server(fleet, admission, api_key)
     ports = Ports(app, probes, host=host, port=port, grpc_port=grpc_port, limits=limits, websockets=websockets)
     handler: Any = grpc.stream_stream_rpc_method_handler(_refuse_grpc, request_deserializer=bytes)
-    methods = dict.fromkeys(("Generate", "Tokenize", "Detokenize"), handler)
+    methods = dict.fromkeys(("Generate", "Tokenize", "Detokenize", "NameTokens", "DescribeTokenizer"), handler)
     ports.rpc_server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
     return ports
 
@@ -84,6 +84,14 @@ class _Proxy:
             body.data = b""  # An error's traceback would keep it.
 
     async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": list(self._model_cards().values())})
+
+    async def model_card(self, name: str) -> Response:
+        cards = self._model_cards()
+        check_model_name(self._admission.model(), name, cards)
+        return JSONResponse(cards[name]) if name in cards else await self.models()
+
+    def _model_cards(self) -> dict[str, dict[str, Any]]:
         """Lists what the replicas list or, if none serves, what they will. It wakes no replica."""
         model = self._admission.model()
         cards = {name: card for replica in self._fleet.serving() for name, card in replica.models.items()}
@@ -91,7 +99,7 @@ class _Proxy:
         target = cards.get(model.name) or blank | {"max_model_len": model.max_model_len or None}
         cards = {name: blank | {"id": name, "parent": model.name} for name in model.adapters} | cards
         names = dict.fromkeys([model.name, *model.others, *cards, *self._aliases])
-        return JSONResponse({"object": "list", "data": [cards.get(name) or target | {"id": name} for name in names]})
+        return {name: cards.get(name) or target | {"id": name} for name in names}
 
     async def _respond(self, request: Request, body: Body, send: Send) -> None:
         if not self._fleet.serving():  # A mistyped name must not start a replica. One that serves judges for itself.
@@ -116,6 +124,7 @@ class _Proxy:
 
 def _add_routes(app: FastAPI, proxy: _Proxy) -> None:
     app.add_api_route("/v1/models", proxy.models)
+    app.add_api_route("/v1/models/{name:path}", proxy.model_card)
     for method, paths in (("POST", POST_ROUTES), ("GET", GET_ROUTES)):
         for path in paths:
             app.router.add_route(path, proxy, methods=[method, "OPTIONS"])  # type: ignore[arg-type]

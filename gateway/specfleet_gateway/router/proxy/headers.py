@@ -23,6 +23,7 @@ _NOT_FOR_REPLICAS = _HOP_BY_HOP | {
     "expect",
     "accept-encoding",
     "authorization",
+    "x-api-key",
     REQUEST_ID,
     TRACEPARENT,
 }
