@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub import read_json

@@ -3,9 +3,12 @@
 import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from specfleet_api.adapters import AdapterChoice
 from specfleet_api.generation import InvalidRequest, Request
@@ -30,7 +33,7 @@ from tests.support.engine import (
     watch_batches,
     watch_trees,
 )
-from tests.support.tiny_models import save_model
+from tests.support.tiny_models import PHI3, VOCAB, save_model, save_tokenizer
 
 PROMPTS = [tuple(range(40, 47)), tuple(LOOP.encode())]
 TOKENS = 24
@@ -100,6 +103,27 @@ def test_sharded_adapters_give_the_same_tokens_and_take_turns_in_the_slots(tiny,
     offer(engine, "new", adapters["attention"])
     replies = run(engine, [asking("new"), asking("patterns")])
     assert [reply.tokens for reply in replies] == [expected["attention"][0], expected["patterns"][0]]
+
+
+def save_multimodal(folder):
+    layers = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    untied = {"tie_word_embeddings": False}
+    text = layers | untied | {"vocab_size": VOCAB, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.2}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=layers, mm_tokens_per_image=4, **untied)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    save_tokenizer(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("save", [partial(save_model, **PHI3), save_multimodal], ids=["fused matrices", "multimodal"])
+def test_an_adapter_is_read_under_its_own_models_names(tmp_path, save):
+    model = save(tmp_path / "model")
+    adapter = save_adapter(tmp_path / "adapter", model)
+    wanted = [peft_greedy(model, each, PROMPTS[:1], TOKENS)[0] for each in (adapter, None)]
+    engine = build(model, adapters={"sql": adapter}, kv_size="8Mi", max_model_len=256)
+    assert [reply.tokens for reply in run(engine, [asking("sql"), asking("")])] == wanted and wanted[0] != wanted[1]
 
 
 def test_caches_go_by_an_adapters_weights_and_not_by_its_name(tiny, adapters, expected):

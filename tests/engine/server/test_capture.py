@@ -21,6 +21,7 @@ from specfleet_engine.server.capture import Capture
 from specfleet_engine.server.metrics import RequestMetrics
 from specfleet_store.samples import Sample, sample_files
 from specfleet_store.store import open_store
+from tests.support.adapters import save_adapter
 from tests.support.engine import MIXED, build, fixed, oracle_logits, solo
 from tests.support.front_end import serving, until
 from tests.support.gateway import Beside, gateway, logged
@@ -138,6 +139,14 @@ async def test_a_reply_that_paused_for_a_slow_client_is_captured_once(engine, tm
     [sample] = read_samples(tmp_path)
     assert sample["reply"] == reply
     assert len(sample["top_ids"]) == 390 and sample["top_ids"][0] == [], "it has resumed"
+
+
+async def test_an_adapters_replies_are_not_captured(tiny, tmp_path):
+    engine = build(tiny.target, adapters={"sql": save_adapter(tmp_path / "sql", tiny.target)}, kv_size="8Mi")
+    async with capturing(engine, tmp_path / "store") as generator:
+        await reply_to(generator, replace(request_for(3), model="sql"))
+        reply = await reply_to(generator, request_for(4))
+    assert [sample["reply"] for sample in read_samples(tmp_path / "store")] == [reply]
 
 
 async def test_private_abandoned_failed_and_undrawn_replies_are_not_captured(engine, tmp_path, monkeypatch):
