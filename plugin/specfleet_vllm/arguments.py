@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 
 from specfleet_vllm import capture_settings
 from specfleet_vllm.access import API_KEY_ENV, CONTROL_TOKEN_ENV, Secrets, normalize
+from specfleet_vllm.adapters import Choice, read_choices
 from specfleet_vllm.failures import StartupError
 from specfleet_vllm.policy import Policy
 
 HOST_ENV = "SPECFLEET_HOST"
 POLICY_ENV = "SPECFLEET_POLICY"
+ADAPTERS_ENV = "SPECFLEET_ADAPTERS"
 
 USAGE = """\
 usage: python3 -m specfleet_vllm MODEL [FLAGS...]
@@ -38,6 +40,8 @@ Flags:
 Variables:
   SPECFLEET_POLICY           The starting policy, such as {"mode": "fixed", "k": 2}.
                              Default: adaptive, up to the largest K.
+  SPECFLEET_ADAPTERS         With --enable-lora: the adapters to start with, such as
+                             [{"name": "sql", "model": "org/sql-lora"}]. PUT /specfleet/adapters changes them.
   SPECFLEET_API_KEY          The key for all routes but /health, /livez and /metrics.
   SPECFLEET_CONTROL_TOKEN    The token for PUT /specfleet/policy and every other route that can change
                              the server. Without it they are closed.
@@ -127,6 +131,18 @@ def take_api_keys(args: Namespace, environ: MutableMapping[str, str]) -> Secrets
 def take_control_token(environ: MutableMapping[str, str]) -> str:
     """Returns the token, or "" if there is none, and hides it from vLLM's processes."""
     return normalize(environ.pop(CONTROL_TOKEN_ENV, ""))
+
+
+def starting_adapters(args: Namespace, environ: Mapping[str, str]) -> list[Choice] | None:
+    """Returns None if no list is given."""
+    if not environ.get(ADAPTERS_ENV):
+        return None
+    if not args.enable_lora or args.nnodes > 1:
+        raise StartupError(f"{ADAPTERS_ENV} needs --enable-lora, and a server of one node")
+    try:
+        return read_choices(environ[ADAPTERS_ENV])
+    except ValueError as error:
+        raise StartupError(f"{ADAPTERS_ENV}: {error}") from None
 
 
 def starting_policy(environ: Mapping[str, str]) -> Policy | None:

@@ -112,6 +112,15 @@ CAPTURE_RELIANCES = (
     Reliance("config/speculative.py", "SpeculativeConfig", "method"),
 )
 
+_SERVING_MODELS = "entrypoints/openai/models/serving.py"
+LORA_RELIANCES = (
+    Reliance("lora/request.py", "LoRARequest", "lora_name lora_int_id lora_path"),
+    Reliance("v1/engine/async_llm.py", "AsyncLLM", "add_lora remove_lora"),
+    Reliance("v1/engine/output_processor.py", "RequestState.__init__", "lora_request"),
+    Reliance(_SERVING_MODELS, "OpenAIServingModels", "lora_requests is_base_model model_name"),
+    Reliance(_SERVING_MODELS, "OpenAIServingModels.show_available_models", "lora_name data"),
+)
+
 
 def check(package: Path) -> str | None:
     """Returns what has changed in the vLLM whose package is this folder, or None if the plugin can work with it."""
@@ -122,6 +131,11 @@ def check(package: Path) -> str | None:
 def check_capture(package: Path) -> str | None:
     """Like `check`, for capture, which works whether or not K can change."""
     return _first_change(package, CAPTURE_RELIANCES)
+
+
+def check_lora(package: Path) -> str | None:
+    """Likewise for adapters."""
+    return _first_change(package, LORA_RELIANCES)
 
 
 def _first_change(package: Path, reliances: Iterable[Reliance]) -> str | None:
@@ -151,5 +165,7 @@ def _names(definition: ast.AST) -> Iterator[str | None]:
     """The variables, attributes, parameters and functions that a piece of code mentions."""
     for node in ast.walk(definition):
         match node:
-            case ast.Name(id=name) | ast.Attribute(attr=name) | ast.arg(arg=name) | ast.FunctionDef(name=name):
+            case ast.Name(id=name) | ast.Attribute(attr=name) | ast.arg(arg=name):
+                yield name
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
                 yield name

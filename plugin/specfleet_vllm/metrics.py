@@ -8,6 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from specfleet_vllm.adapters import Adapters
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.engine_setup import Setup
 
@@ -18,6 +19,7 @@ K = "specfleet_speculation_k"
 LEVEL_COST = "specfleet_speculation_level_cost_ratio"
 POLICY = "specfleet_policy_info"
 DRAFT = "specfleet_draft_info"
+ADAPTER = "specfleet_adapter_info"
 PLUGIN = "specfleet_vllm_plugin_info"
 TRIALS = "specfleet_speculation_trials_total"
 TRIALS_PER_POSITION = "specfleet_speculation_trials_per_pos_total"
@@ -50,12 +52,14 @@ class PluginCollector(Collector):
         draft: Mapping[str, str] | None,
         *,
         capture: "Capture | None" = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self._model_name = model_name
         self._channel = channel
         self._setup = setup
         self._draft = draft
         self._capture = capture
+        self._adapters = adapters
 
     def collect(self) -> Iterator[Metric]:
         policy = self._channel.read_policy()
@@ -83,6 +87,12 @@ class PluginCollector(Collector):
         for position, trials in enumerate(stats.trials_per_position[: max(1, self._setup.largest_k)]):
             by_position.add_metric([self._model_name, str(position)], trials)
         yield by_position
+
+        if self._adapters:
+            family = GaugeMetricFamily(ADAPTER, "Each LoRA adapter, and whether it has loaded.")
+            for labels in self._adapters.series():
+                family.add_sample(ADAPTER, {"model_name": self._model_name} | labels, 1)
+            yield family
 
         capture = self._capture
         if capture:

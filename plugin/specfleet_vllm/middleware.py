@@ -1,9 +1,10 @@
-"""The ASGI middleware in front of vLLM's routes: credentials, probes, the policy, cache scopes, capture, the drain."""
+"""The ASGI middleware before vLLM's routes: credentials, probes, control, cache scopes, capture and the drain."""
 
 import asyncio
+import json
 import signal
 from collections.abc import Callable, Coroutine
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from types import FrameType
@@ -15,6 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Need, Secrets, need
+from specfleet_vllm.adapters import Adapters, read_choices
 from specfleet_vllm.cache_scope import call_scoped, takes_salt
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.group import RETIRE_PATH
@@ -24,7 +26,9 @@ if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
 
 POLICY_PATH = "/specfleet/policy"
+ADAPTERS_PATH = "/specfleet/adapters"
 _POLICY_LIMIT_BYTES = 4096
+_ADAPTERS_LIMIT_BYTES = 1 << 20
 
 
 class PolicyIsFixed(Exception):
@@ -43,6 +47,7 @@ class ServerState:
     watch: Callable[[ASGIApp], Coroutine[Any, Any, None]] | None = None
     """Runs for as long as the server does, and is given vLLM's app."""
     capture: "Capture | None" = None
+    adapters: Adapters | None = None
     has_served: bool = False
     was_stopped: bool = False
     """Whether vLLM was told to stop, by the drain or by Ctrl-C."""
@@ -74,6 +79,8 @@ class Middleware:
     def _on_start(self, vllm_app: ASGIApp) -> None:
         if self._state.capture:
             self._state.capture.start(vllm_app)
+        if self._state.adapters:
+            self._state.adapters.start(vllm_app)
         if self._state.watch:
             self._watchdog = asyncio.create_task(self._state.watch(vllm_app))
         # This replaces the handler that vLLM has just set. SIGINT stays vLLM's, and is how the drain stops it.
@@ -110,12 +117,16 @@ class Middleware:
         route = (scope.get("method"), path)
         if route == ("PUT", POLICY_PATH):
             return self._put_policy
+        if route == ("PUT", ADAPTERS_PATH):
+            return self._put_adapters
         if route == ("POST", RETIRE_PATH):
             drain.retire()
             return Response(status_code=HTTPStatus.ACCEPTED)
         if needed is Need.NOTHING and path == "/livez":
             return Response() if drain.stopped else self._ask_engine
         if needed is Need.NOTHING and path == "/health":
+            if self._state.adapters and not self._state.adapters.ready:
+                return _not_yet("the adapters are loading")
             return self._ask_engine if drain.healthy else _shutting_down()
         if needed is Need.NOTHING:
             return self._app
@@ -129,6 +140,10 @@ class Middleware:
             try:
                 body = await Request(scope, receive).body() if reads_body else b""
             except ClientDisconnect:
+                return
+            pending = _pending_adapter(self._state.adapters, body)
+            if pending:
+                await _not_yet(f"adapter {pending!r} has yet to load")(scope, receive, send)
                 return
             # Every request is judged, since on a kept connection it may inherit the context of the one before it.
             with capture.request(path, body) if capture else nullcontext():
@@ -144,20 +159,46 @@ class Middleware:
     async def _put_policy(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = Response(status_code=HTTPStatus.NO_CONTENT)
         try:
-            self._state.set_policy(Policy.from_json(await _read_policy(Request(scope, receive))))
+            text = await _read_text(Request(scope, receive), "a policy", _POLICY_LIMIT_BYTES)
+            self._state.set_policy(Policy.from_json(text))
         except (ValueError, ClientDisconnect) as error:
             response = _error(HTTPStatus.BAD_REQUEST, str(error))
         except PolicyIsFixed as error:
             response = _error(HTTPStatus.CONFLICT, f"this server's K is fixed: {error}", "policy_is_fixed")
         await response(scope, receive, send)
 
+    async def _put_adapters(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = Response(status_code=HTTPStatus.NO_CONTENT)
+        try:
+            choices = read_choices(await _read_text(Request(scope, receive), "a list", _ADAPTERS_LIMIT_BYTES))
+        except (ValueError, ClientDisconnect) as error:
+            response = _error(HTTPStatus.BAD_REQUEST, str(error))
+        else:
+            if self._state.adapters:
+                self._state.adapters.set(choices)
+            else:
+                response = _error(HTTPStatus.CONFLICT, "adapters need --enable-lora, and a server of one node")
+        await response(scope, receive, send)
 
-async def _read_policy(request: Request) -> str:
+
+def _pending_adapter(adapters: Adapters | None, body: bytes) -> str | None:
+    """Returns the model that the body names, if that is an adapter on its way. vLLM would answer 404."""
+    pending = adapters.pending if adapters else []
+    if not pending:
+        return None
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        name = json.loads(body)["model"]
+        if name in pending:
+            return str(name)
+    return None
+
+
+async def _read_text(request: Request, what: str, limit_bytes: int) -> str:
     body = b""
     async for chunk in request.stream():
         body += chunk
-        if len(body) > _POLICY_LIMIT_BYTES:
-            raise ValueError(f"a policy has at most {_POLICY_LIMIT_BYTES} bytes")
+        if len(body) > limit_bytes:
+            raise ValueError(f"{what} has at most {limit_bytes} bytes")
     return body.decode()
 
 
@@ -171,6 +212,10 @@ def _route_path(scope: Scope) -> str:
 def _shutting_down() -> Response:
     message = "the server is shutting down; try another replica"
     return _error(HTTPStatus.SERVICE_UNAVAILABLE, message, "unavailable", {"Connection": "close", "Retry-After": "1"})
+
+
+def _not_yet(cause: str) -> Response:
+    return _error(HTTPStatus.SERVICE_UNAVAILABLE, f"{cause}; try again shortly", "unavailable", {"Retry-After": "1"})
 
 
 def _error(status: int, message: str, code: str | None = None, headers: dict[str, str] | None = None) -> Response:

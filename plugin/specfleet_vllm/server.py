@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import signal
+import tempfile
 from argparse import Namespace
 from contextlib import ExitStack
 from functools import partial
@@ -14,8 +15,9 @@ from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.logger import configure_logging_from_args
 
-from specfleet_vllm import arguments, capture_settings, draft, failures, group, watchdog
+from specfleet_vllm import arguments, capture_settings, compatibility, draft, failures, group, watchdog
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Secrets
+from specfleet_vllm.adapters import MAX_ADAPTERS, Adapters, Choice
 from specfleet_vllm.capture_settings import CaptureSettings
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.checkpoints import Checkpoint, safe_load_format
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
 
 _VLLM_PACKAGE = Path(vllm.__file__).parent
+_LIST_WAIT_S = 12
+"""How long a server that started with a list of adapters waits for the present one: two of the operator's passes."""
 
 
 def run(command: Any, args: Namespace, notes: Path) -> Failure | None:
@@ -45,6 +49,7 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     token = arguments.take_control_token(os.environ)
     control_token = Secrets(CONTROL_TOKEN_ENV, filter(None, [token]))
     policy = arguments.starting_policy(os.environ)
+    first_adapters = arguments.starting_adapters(args, os.environ)
     settings = capture_settings.read(args)
     if settings and not importlib.util.find_spec("specfleet_store"):
         raise StartupError("--capture needs the package specfleet_store; mount it beside specfleet_vllm")
@@ -52,6 +57,8 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
 
     draft_labels = _prepare_models(args, at_exit)
     setup = _set_up(args, policy or Policy())
+    if args.enable_lora:
+        args.worker_extension_cls = args.worker_extension_cls or "specfleet_vllm.lora_worker.WorkerExtension"
     channel = Channel.create(_policy_in_force(policy, setup))
     if args.headless:
         return _run_worker(command, args, token, notes)
@@ -64,14 +71,16 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     args.served_model_name = args.served_model_name or [args.model]  # Offline, vLLM would name it by its folder.
     draft_labels = draft_labels if args.speculative_config else None
     capture = _capture(settings, args.model, at_exit) if settings else None
-    REGISTRY.register(PluginCollector(args.served_model_name[0], channel, setup, draft_labels, capture=capture))
+    adapters = _adapters(args, first_adapters, at_exit, has_control=bool(token))
+    name = args.served_model_name[0]
+    REGISTRY.register(PluginCollector(name, channel, setup, draft_labels, capture=capture, adapters=adapters))
     if hasattr(args, "custom_histogram_buckets"):
         args.custom_histogram_buckets = BUCKETS_S | (args.custom_histogram_buckets or {})
     drain = Drain(stop=partial(signal.raise_signal, signal.SIGINT), limit_s=args.shutdown_timeout)
     args.shutdown_timeout = 0
     # vLLM applies this limit only to the workers of a model on several GPUs.
     watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
-    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, capture=capture)
+    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, capture=capture, adapters=adapters)
     return _serve(command, args, state, notes)
 
 
@@ -81,6 +90,24 @@ def _capture(settings: CaptureSettings, target: str, at_exit: ExitStack) -> "Cap
     capture = Capture(settings, target, _VLLM_PACKAGE)
     at_exit.callback(capture.close)
     return capture
+
+
+def _adapters(args: Namespace, first: list[Choice] | None, at_exit: ExitStack, *, has_control: bool) -> Adapters | None:
+    """Returns None if the plugin loads no adapter. vLLM's own flags for them work all the same."""
+    if not args.enable_lora or args.nnodes > 1:
+        return None
+    change = compatibility.check_lora(_VLLM_PACKAGE)
+    if change and first is not None:
+        raise StartupError(f"the plugin cannot load adapters into this vLLM: {change}")
+    if change:
+        return None
+    from specfleet_vllm.lora import VllmLoader
+
+    # An adapter that left the host's memory would be read from disk in the middle of a step.
+    args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, 2 * MAX_ADAPTERS)
+    folder = at_exit.enter_context(tempfile.TemporaryDirectory(prefix="specfleet-adapters-"))
+    list_wait_s = _LIST_WAIT_S if has_control and first is not None else 0
+    return Adapters(VllmLoader(Path(folder), args), first or (), list_wait_s=list_wait_s)
 
 
 def _prepare_models(args: Namespace, at_exit: ExitStack) -> dict[str, str] | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from specfleet_vllm import cpu_sampling
+from specfleet_vllm import cpu_lora, cpu_sampling
 from specfleet_vllm.model_runners import RunnerV1, RunnerV2
 from specfleet_vllm.step import PLAN_ATTRIBUTE, DraftPlan
 
@@ -69,3 +69,4 @@ def _execute_model(wrapper: Any, scheduler_output: Any) -> Any:
 _stock_execute_model = WorkerWrapperBase.execute_model
 WorkerWrapperBase.execute_model = _execute_model
 cpu_sampling.repair()
+cpu_lora.repair()

@@ -4,9 +4,16 @@ import contextlib
 import json
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
+from specfleet_api import metrics
+from specfleet_api.adapters import ADAPTERS_ENV
+from tests.support.adapters import peft_greedy, save_adapter
 from tests.support.waiting import eventually
 
 FLAGS = [
@@ -162,3 +169,70 @@ def check_drain(client, server, *, tokens):
         assert (refused.status_code, refused.headers["connection"]) == (503, "close")
         *_, usage, done = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
     assert (json.loads(usage)["usage"]["completion_tokens"], done) == (tokens, "[DONE]")
+
+
+LORA_FLAGS = ["--enable-lora", "--max-loras=2", "--max-lora-rank=8"]
+
+
+def check_adapters(client, model, adapters):
+    """The server has started with the first of two adapters as `sql`. A third folder holds only a pickle."""
+    first, second, pickled = adapters
+    prompt = list(range(10, 80))  # It fills two blocks of the prefix cache.
+    expected = {each: peft_greedy(model, each, [prompt], 24)[0] for each in (None, first, second)}
+    assert len(set(expected.values())) == 3
+
+    def body(name, tokens=24):
+        greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return {"model": name, "prompt": prompt, "max_tokens": tokens} | greedy
+
+    def reply(name):
+        answer = client.post("/v1/completions", headers=KEY, json=body(name)).raise_for_status().json()
+        assert answer["model"] == name
+        return tuple(answer["choices"][0]["token_ids"])
+
+    def states():
+        samples = (
+            each for family in text_string_to_metric_families(client.get("/metrics").text) for each in family.samples
+        )
+        labels = [sample.labels for sample in samples if sample.name == metrics.ADAPTER]
+        return {(each["name"], each["model"], each["state"]): each["error"] for each in labels}
+
+    def set_adapters(**folders):
+        listed = [{"name": name, "model": folder} for name, folder in folders.items()]
+        assert client.put("/specfleet/adapters", headers=KEY, json=listed).status_code == 403
+        assert client.put("/specfleet/adapters", headers=TOKEN, json=listed).status_code == 204
+        eventually(lambda: not any(state == "loading" for *_, state in states()))
+
+    assert (reply("sql"), reply("chat")) == (expected[first], expected[None])
+
+    with client.stream("POST", "/v1/completions", headers=KEY, json=body("sql", 300) | {"stream": True}) as running:
+        lines = running.iter_lines()
+        events = [next(lines)]
+        # vLLM would give an adapter that is named after a kind of content to every chat that has such content.
+        set_adapters(sql=second, text=first, old=pickled)
+        with ThreadPoolExecutor() as pool:
+            mixed = list(pool.map(reply, ["sql", "text", "chat"]))
+        events += lines
+    streamed = [json.loads(event[6:])["choices"][0]["token_ids"] for event in events if event.startswith("data: {")]
+    assert tuple(chain(*streamed)) == peft_greedy(model, first, [prompt], 300)[0]
+    assert mixed == [expected[second], expected[first], expected[None]]
+    assert "pickle" in states()["old", pickled, "failed"]
+    cards = client.get("/v1/models", headers=KEY).json()["data"]
+    assert {card["id"]: card["parent"] for card in cards} == {"chat": None, "sql": "chat", "text": "chat"}
+    chat = {
+        "model": "chat",
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
+        "max_tokens": 1,
+    }
+    assert client.post("/v1/chat/completions", headers=KEY, json=chat).json()["model"] == "chat"
+
+    set_adapters(sql=pickled)
+    assert reply("sql") == expected[second]
+    assert client.post("/v1/completions", headers=KEY, json=body("text")).status_code == 404
+
+
+def save_adapters(folder, model):
+    """The adapters for `check_adapters`, and the variable with which a server starts on the first."""
+    first, second, pickled = (save_adapter(folder / f"adapter-{seed}", model, seed) for seed in range(3))
+    Path(pickled, "adapter_model.safetensors").rename(Path(pickled, "adapter_model.bin"))
+    return (first, second, pickled), {ADAPTERS_ENV: json.dumps([{"name": "sql", "model": first}])}

@@ -74,6 +74,7 @@ def drive(paths, official):
 def test_the_check_accepts_the_newest_official_vllm(official):
     assert compatibility.check(official / "vllm") is None
     assert compatibility.check_capture(official / "vllm") is None
+    assert compatibility.check_lora(official / "vllm") is None
 
 
 def test_the_official_build_runs_what_gpus_run(report_of, official):

@@ -14,13 +14,16 @@ from specfleet_store.drafts import CARD, DRAFTS
 from tests.plugin.server_checks import (
     FLAGS,
     KEY,
+    LORA_FLAGS,
     TOKEN,
     VARIABLES,
+    check_adapters,
     check_cache_scope,
     check_capture,
     check_drain,
     check_policy,
     check_routes,
+    save_adapters,
     serving,
     stored_samples,
 )
@@ -55,6 +58,19 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
         check_cache_scope(client)
         check_drain(client, server, tokens=400)
         assert server.wait() == 0
+
+
+@pytest.mark.parametrize("with_draft", [True, False])
+def test_adapters_answer_as_peft_does_and_change_while_replies_run(model, tmp_path, with_draft):
+    adapters, starting = save_adapters(tmp_path, model)
+    draft = json.dumps({"model": str(model), "num_speculative_tokens": 2})
+    arguments = command(model, "--served-model-name=chat", *FLAGS, *LORA_FLAGS)
+    arguments += [f"--speculative-config={draft}"] * with_draft
+    variables = vllm.variables(SPECFLEET_POLICY='{"mode": "fixed", "k": 2}', **starting)
+    with serving(arguments, variables, tmp_path / "log") as (client, _):
+        check_adapters(client, model, adapters)
+        accepted = re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* [1-9]", client.get("/metrics").text, re.M)
+        assert bool(accepted) == with_draft
 
 
 @pytest.fixture
