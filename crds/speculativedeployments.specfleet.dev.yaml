@@ -147,12 +147,61 @@ spec:
                     maximum: 128
                     minimum: 1
                     type: integer
+                  adapters:
+                    items:
+                      properties:
+                        name:
+                          description: What a request gives as its model.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name of up to 128 letters, digits, '-', '_', '.', ':' and '/', starting with
+                              a letter or a digit
+                            rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9._:/]{0,127}$')
+                        model:
+                          description: 'A PEFT LoRA adapter for the target: a hub id or a folder.'
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name on one line, with no space at either end
+                            rule: self.matches(r'^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$')
+                        revision:
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name on one line, with no space at either end
+                            rule: self.matches(r'^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$')
+                          description: Its branch, tag or commit on the hub.
+                      required:
+                      - name
+                      - model
+                      type: object
+                    maxItems: 64
+                    type: array
+                    description: LoRA adapters, which requests choose by model. A change of the list restarts no pod. Adding
+                      or removing the field does, since it reserves memory; [] reserves it for adapters to come.
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  adapterSlots:
+                    maximum: 32
+                    minimum: 1
+                    type: integer
+                    description: The adapters that one batch can mix; further ones take turns. By default, 4.
+                  maxAdapterRank:
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                    description: The largest rank of an adapter. Each slot takes memory for one of this rank. By default,
+                      64.
                 required:
                 - model
                 type: object
                 x-kubernetes-validations:
                 - message: tensorParallel times pipelineParallel must be a multiple of nodes
                   rule: self.tensorParallel * self.pipelineParallel % self.nodes == 0
+                - message: maxAdapterRank needs adapters; set that, to [] if there are none yet, or remove maxAdapterRank
+                  rule: '!has(self.maxAdapterRank) || has(self.adapters) || has(self.adapterSlots)'
                 description: The model whose output is served.
               draft:
                 properties:
@@ -895,6 +944,10 @@ spec:
             - message: under vLLM, target.model and draft.model must each be a hub id or an absolute path
               rule: self.runtime != 'vLLM' || (self.target.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$') && (!has(self.draft)
                 || self.draft.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$')))
+            - message: under vLLM, the model of each of target.adapters must be a hub id or an absolute path
+              rule: self.runtime != 'vLLM' || (!has(self.target.adapters) || self.target.adapters.all(each, each.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$')))
+            - message: 'under vLLM, adapters need a replica of one pod; set target.nodes to 1, or use runtime: Specfleet'
+              rule: self.runtime != 'vLLM' || (self.target.nodes == 1 || !has(self.target.adapters) && !has(self.target.adapterSlots))
             - message: target.pipelineParallel needs GPUs; on a CPU, use target.tensorParallel
               rule: self.runtime != 'vLLM' || (self.target.pipelineParallel == 1 || self.device == 'cuda')
             - message: vLLM rounds weights at load only to fp8, and on a GPU; remove target.quantization, and name a checkpoint
@@ -933,8 +986,8 @@ spec:
                 description: The generation of the spec that this status describes.
                 type: integer
               conditions:
-                description: Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited, DraftLoaded
-                  and Learning.
+                description: Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited, DraftLoaded,
+                  AdaptersLoaded and Learning.
                 items:
                   properties:
                     type:
@@ -1129,3 +1182,6 @@ spec:
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
           message: 'the name is also a Service''s: at most 63 lower-case letters, digits and ''-'', starting with a letter'
+        - rule: '!has(self.spec.target.adapters) || self.spec.target.adapters.all(adapter, adapter.name != self.metadata.name
+            && adapter.name != self.spec.target.model)'
+          message: the resource's name and target.model both name the base model; give the adapter another name

@@ -59,6 +59,8 @@ def _field_rows(parent: Schema, prefix: str = "") -> Iterator[Row]:
         yield _code(prefix + name), _field_values(field), default, field["description"]
         if name != "resources":  # the page describes `requests` and `limits` once
             yield from _field_rows(field, f"{prefix}{name}.")
+        if prefix + name == "target.adapters":  # the only list of objects that users write
+            yield from _field_rows(field["items"], f"{prefix}{name}[].")
 
 
 def _fields(section: str) -> str:

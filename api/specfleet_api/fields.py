@@ -5,12 +5,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
+from specfleet_api.adapters import NAME_PATTERN, NAME_RULE
 from specfleet_api.validation import QUANTITY_RULE, Explained, Rule
 
 Name = Annotated[
     str,
     Field(max_length=1024, pattern=r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$"),
     Explained("write a name on one line, with no space at either end"),
+]
+AdapterName = Annotated[
+    str, Field(max_length=128, pattern=f"^{NAME_PATTERN}$"), Explained(f"write a name of {NAME_RULE}")
 ]
 Duration = Annotated[
     str,

@@ -4,14 +4,16 @@ A model's docstring would become a description in the CRD, so each is described 
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from specfleet_api.adapters import DEFAULT_MAX_RANK, DEFAULT_SLOTS, MAX_ADAPTERS, AdapterChoice
 from specfleet_api.fields import (
+    AdapterName,
     BucketUrl,
     Duration,
     Endpoint,
@@ -39,7 +41,7 @@ from specfleet_api.settings import (
     Quantization,
 )
 from specfleet_api.status import Status
-from specfleet_api.validation import STORAGE_SECRET_MESSAGE, memory_rules, resources_rules
+from specfleet_api.validation import ADAPTER_RANK_MESSAGE, STORAGE_SECRET_MESSAGE, memory_rules, resources_rules
 from specfleet_api.vllm import FLAG_RULE
 from specfleet_api.vllm_rules import runtime_rules
 
@@ -67,11 +69,14 @@ REPLICA_LIMIT = 10_000
 VllmFlag = Annotated[str, Field(max_length=1024, json_schema_extra={"x-kubernetes-validations": [FLAG_RULE]})]
 
 
-def _from_setting(name: str, description: str | None = None, settings: Any = EngineSettings) -> Any:
-    """A field with the default, bounds and description of the engine's setting."""
+def _from_setting(
+    name: str, description: str | None = None, settings: Any = EngineSettings, *, optional: bool = False
+) -> Any:
+    """A field with the bounds and description of the engine's setting, and unless it is `optional`, its default."""
     setting = next(s for s in fields(settings) if s.name == name)
     text = description or setting.metadata["help"].replace("--memory-fraction", "memoryFraction")
-    return Field(default=setting.default, ge=setting.metadata["min"], le=setting.metadata["max"], description=text)
+    default = None if optional else setting.default
+    return Field(default=default, ge=setting.metadata["min"], le=setting.metadata["max"], description=text)
 
 
 class RuntimeName(StrEnum):
@@ -101,10 +106,32 @@ class Control(StrEnum):
     PAUSED = "Paused"
 
 
+class Adapter(Model):
+    name: AdapterName = Field(description="What a request gives as its model.")
+    model: Name = Field(description="A PEFT LoRA adapter for the target: a hub id or a folder.")
+    revision: Name | None = Field(default=None, description="Its branch, tag or commit on the hub.")
+
+    @property
+    def choice(self) -> AdapterChoice:
+        return AdapterChoice(self.name, self.model, self.revision)
+
+    @classmethod
+    def of(cls, choice: AdapterChoice) -> "Adapter | None":
+        """None if no spec could name it."""
+        try:
+            return cls(**asdict(choice))
+        except ValidationError:
+            return None
+
+
 class Target(Model):
     model_config = cel_rule(
         "self.tensorParallel * self.pipelineParallel % self.nodes == 0",
         "tensorParallel times pipelineParallel must be a multiple of nodes",
+        {
+            "rule": "!has(self.maxAdapterRank) || has(self.adapters) || has(self.adapterSlots)",
+            "message": ADAPTER_RANK_MESSAGE,
+        },
     )
 
     model: Name = Field(description="The target model: a hub id or a folder.")
@@ -122,6 +149,31 @@ class Target(Model):
         description="Under vLLM on GPUs, the stages that the layers are split into. Each has tensorParallel GPUs.",
     )
     nodes: int = _from_setting("nodes", "The pods that a replica's GPUs or processes are spread over, evenly.")
+    adapters: list[Adapter] | None = Field(
+        default=None,
+        max_length=MAX_ADAPTERS,
+        description="LoRA adapters, which requests choose by model. A change of the list restarts no pod. Adding or"
+        " removing the field does, since it reserves memory; [] reserves it for adapters to come.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
+    adapter_slots: int | None = _from_setting(
+        "adapter_slots", f"The adapters that one batch can mix; further ones take turns. By default, {DEFAULT_SLOTS}."
+    )
+    max_adapter_rank: int | None = _from_setting(
+        "max_adapter_rank",
+        f"The largest rank of an adapter. Each slot takes memory for one of this rank. By default, {DEFAULT_MAX_RANK}.",
+        optional=True,
+    )
+
+    @property
+    def slots(self) -> int:
+        """The adapters that a replica has room for at once."""
+        return self.adapter_slots or (0 if self.adapters is None else DEFAULT_SLOTS)
+
+    @property
+    def at_start(self) -> "Target":
+        """What only a new pod can take: the room for adapters, and not the adapters."""
+        return self.model_copy(update={"adapters": None, "adapter_slots": self.slots or None})
 
     @property
     def ranks(self) -> int:

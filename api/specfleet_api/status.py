@@ -88,7 +88,7 @@ class Status(Model):
     conditions: list[Condition] = Field(
         default_factory=list,
         description="Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited,"
-        " DraftLoaded and Learning.",
+        " DraftLoaded, AdaptersLoaded and Learning.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     replicas: int | None = Field(default=None, description="Replicas that exist and are not stopping.")

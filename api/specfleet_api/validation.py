@@ -25,6 +25,8 @@ ENGINE_MEMORY_MESSAGE = (
     " process, and leave room for the weights; raise the limit or lower those sizes"
 )
 STORAGE_SECRET_MESSAGE = "storageSecret is for draft.learning.store.url; set that, or remove storageSecret"
+ADAPTER_RANK_MESSAGE = "maxAdapterRank needs adapters; set that, to [] if there are none yet, or remove maxAdapterRank"
+ADAPTER_NAME_MESSAGE = "the resource's name and target.model both name the base model; give the adapter another name"
 POOL_MEMORY_MESSAGE = (
     "on a CPU, draft.pool.resources.limits.memory must be above draft.pool.kvSize, and leave room for the"
     " weights; raise the limit or lower the size"

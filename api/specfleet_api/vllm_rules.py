@@ -39,6 +39,17 @@ _NEEDS = {
             lambda spec: all(re.fullmatch(_MODEL, each.model, re.ASCII) for each in (spec.target, spec.draft) if each),
             "under vLLM, target.model and draft.model must each be a hub id or an absolute path",
         ),
+        _Need(
+            f"!has(self.target.adapters) || self.target.adapters.all(each, each.model.matches(r'^({_MODEL})$'))",
+            lambda spec: all(re.fullmatch(_MODEL, each.model, re.ASCII) for each in spec.target.adapters or ()),
+            "under vLLM, the model of each of target.adapters must be a hub id or an absolute path",
+        ),
+        # Every worker reads an adapter from the path that the leader names, and only the leader has a copy there.
+        _Need(
+            "self.target.nodes == 1 || !has(self.target.adapters) && !has(self.target.adapterSlots)",
+            lambda spec: spec.target.nodes == 1 or not spec.target.slots,
+            "under vLLM, adapters need a replica of one pod; set target.nodes to 1, or use runtime: Specfleet",
+        ),
         # Its CPU runner fails in every stage but the last once it speculates, or if it has not compiled the model.
         _Need(
             "self.target.pipelineParallel == 1 || self.device == 'cuda'",

@@ -42,6 +42,10 @@ def learning(**fields):
     return {"draft": {"model": "d", "learning": {"store": {"claimName": "drafts"}} | fields}}
 
 
+def adapters(*listed):
+    return {"target": {"model": "org/model", "adapters": list(listed)}}
+
+
 def pool(**fields):
     return {"draft": {"model": "org/small", "pool": fields}}
 
@@ -113,6 +117,13 @@ def test_the_server_fills_in_the_defaults_of_the_models(cluster, spec):
         (limits(memory=2**30) | {"kvCache": {"hostOffload": {"size": "2G"}}}, "above kvCache.hostOffload.size"),
         (pool(device="cpu", kvSize="4Gi", **limits(memory="1Gi")), "must be above draft.pool.kvSize"),
         ({"target": {"model": "a", "tensorParallel": 3, "nodes": 2}}, "must be a multiple of nodes"),
+        (adapters({"name": "a b", "model": "x"}), "write a name of up to 128 letters"),
+        (adapters({"name": "a", "model": "x\ny"}), "spec.target.adapters[0].model"),
+        (adapters({"name": "a", "model": "x"}, {"name": "a", "model": "y"}), "Duplicate value"),
+        (adapters({"name": "org/model", "model": "x"}), "give the adapter another name"),
+        (adapters({"name": "a", "model": "x", "rank": 8}), 'unknown field "spec.target.adapters[0].rank"'),
+        (adapters(*({"name": f"a{number}", "model": "x"} for number in range(65))), "must have at most 64 items"),
+        ({"target": {"model": "a", "maxAdapterRank": 8}}, "maxAdapterRank needs adapters"),
         (learning(store={}), "exactly one of claimName and url"),
         (learning(store={"url": "https://bucket/drafts"}), "write s3://BUCKET/PREFIX"),
         (learning(store={"url": "s3://bucket/../other"}), "write s3://BUCKET/PREFIX"),

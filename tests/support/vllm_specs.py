@@ -36,6 +36,8 @@ ACCEPTED = {
         "vllm": {"args": ["--reasoning-parser=qwen3", "--enforce-eager"]},
     },
     "stages-only": VLLM | {"target": {"model": "gpt2", "pipelineParallel": 2, "nodes": 2}, "kvCache": {"dtype": "fp4"}},
+    "adapters": VLLM
+    | {"target": {"model": "m", "adapters": [{"name": "sql", "model": "org/sql"}], "maxAdapterRank": 100}},
     "smallest-step": VLLM | {"batching": {"maxSequences": 18, "maxTokens": 18}},
 }
 
@@ -46,6 +48,8 @@ REFUSED = [
     (VLLM | {"target": {"model": "--trust-remote-code"}}, "a hub id or an absolute path"),
     (VLLM | {"target": {"model": "s3://bucket/model"}}, "a hub id or an absolute path"),
     (VLLM | {"draft": {"model": "gs://bucket/model"}}, "a hub id or an absolute path"),
+    (VLLM | {"target": {"model": "m", "adapters": [{"name": "a", "model": "s3://b/a"}]}}, "each of target.adapters"),
+    (VLLM | {"target": {"model": "m", "adapters": [], "tensorParallel": 2, "nodes": 2}}, "a replica of one pod"),
     (VLLM | {"target": {"model": "m", "quantization": "int4"}}, "remove target.quantization"),
     (ON_CPU | {"target": {"model": "m", "quantization": "fp8"}}, "remove target.quantization"),
     (VLLM | {"draft": {"model": "d", "quantization": "int8"}}, "remove draft.quantization"),

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from specfleet_api.fields import Model
 from specfleet_api.resource import (
+    Adapter,
     Autoscaling,
     Draft,
     KvCache,
@@ -25,7 +26,7 @@ from specfleet_api.resource import (
     Target,
 )
 from specfleet_api.settings import KvDtype
-from specfleet_api.validation import STORAGE_SECRET_MESSAGE
+from specfleet_api.validation import ADAPTER_NAME_MESSAGE, ADAPTER_RANK_MESSAGE, STORAGE_SECRET_MESSAGE
 from specfleet_api.vllm_rules import refusals
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.size_rules import broken_memory_rules, broken_resources_rules
@@ -43,6 +44,7 @@ _EXAMPLES = {
     "unloadAfter": "1m30s",
     "retention": "168h or 30m",
     "maxSize": "2Gi or 2G",
+    "name": "sql or team/sql-v2",
     "url": "s3://bucket/prefix",
 }
 """A valid value for each field that has a pattern, which an error shows in place of the regular expression."""
@@ -106,6 +108,10 @@ def _unknown_fields(model: type[Model], data: dict[Any, Any], prefix: str) -> It
             yield explain_unknown_field(prefix, str(key), children)
         elif child and isinstance(value, dict):
             yield from _unknown_fields(child, value, f"{prefix}{key}.")
+        elif (model, key) == (Target, "adapters") and isinstance(value, list):
+            for index, item in enumerate(value):
+                if isinstance(item, dict):
+                    yield from _unknown_fields(Adapter, item, f"{prefix}{key}.{index}.")
 
 
 def _explain(error: Mapping[str, Any]) -> str:
@@ -128,6 +134,8 @@ def _broken_rules(part: Model, path: str) -> Iterator[str]:
         yield f"{path}: {extra['x-kubernetes-validations'][0]['message']}"
     if isinstance(part, Resources):
         yield from (f"{path}: {message}" for message in broken_resources_rules(part))
+    if isinstance(part, Target):
+        yield from (f"{path}: {message}" for message in _broken_adapter_rules(part))
     if isinstance(part, Spec):
         yield from (f"{path}: {message}" for message in (*broken_memory_rules(part), *refusals(part)))
         if part.storage_secret and not (part.learning and part.learning.store.url):
@@ -136,6 +144,16 @@ def _broken_rules(part: Model, path: str) -> Iterator[str]:
         child = getattr(part, name)
         if isinstance(child, Model):
             yield from _broken_rules(child, f"{path}.{field.alias}")
+
+
+def _broken_adapter_rules(target: Target) -> Iterator[str]:
+    names = [adapter.name for adapter in target.adapters or ()]
+    if len(set(names)) < len(names):
+        yield "two adapters have the same name"
+    if target.model in names:
+        yield ADAPTER_NAME_MESSAGE
+    if target.max_adapter_rank and not target.slots:
+        yield ADAPTER_RANK_MESSAGE
 
 
 def _satisfies_cel_rule(part: Model) -> bool:

@@ -1,9 +1,9 @@
-"""Brings the running engines to the decided policy and draft, without a restart."""
+"""Brings the running engines to the decided policy, draft and adapters, without a restart."""
 
 import asyncio
 
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy.state import Decision
+from specfleet_operator.policy.state import AdapterPlan, Decision
 from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.control import ControlClient, draft_worker_addresses
 from specfleet_operator.runtimes.registry import RUNTIMES
@@ -27,9 +27,30 @@ async def configure_engines(control: ControlClient, observed: Observation, decis
         takes_pool = pod.current and pod.reading.load and not pod.reading.draft
         if takes_pool and (pod.reading.pool or ()) != workers:
             calls.append((pod, "draft pool", control.set_draft_pool(ip, observed.token, workers)))
-    errors = await asyncio.gather(*(call for _, _, call in calls))
+    plan = decision.adapters
+    for pod, ip in pods:
+        if pod.adapters_key == plan.key and pod.reading.listed_adapters != set(plan.wanted):
+            call = RUNTIMES[pod.runtime].send_adapters(control, ip, observed.token, plan.wanted)
+            calls.append((pod, "adapters", call))
+    errors, _ = await asyncio.gather(
+        asyncio.gather(*(call for _, _, call in calls)), _update_starting_pods(control, observed, plan)
+    )
     return tuple(
         f"pod {pod.name} did not take the {setting}: {error}"
         for (pod, setting, _), error in zip(calls, errors, strict=True)
         if error
+    )
+
+
+async def _update_starting_pods(control: ControlClient, observed: Observation, plan: AdapterPlan) -> None:
+    """Sends the adapters to the pods that are loading their model, since the list may have changed after they read it.
+
+    They are not scraped, and may not listen yet, so the list goes out in every pass and an error means nothing.
+    """
+    await asyncio.gather(
+        *(
+            RUNTIMES[pod.runtime].send_adapters(control, pod.ip, observed.token, plan.at_start)
+            for pod in (*observed.pods, *observed.trial_pods)
+            if pod.ip and pod.adapters_key == plan.key and not (pod.ready or pod.has_served or pod.waiting)
+        )
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from specfleet_api.kube.owners import controller_uid, is_owner_chain
 from specfleet_api.resource import LEADER, ROLE_LABEL, RuntimeName
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
-from specfleet_operator.kube.names import LEARNED_FLAG, NODES_ANNOTATION, SETTINGS_ANNOTATION
+from specfleet_operator.kube.names import ADAPTERS_KEY_PREFIX, LEARNED_FLAG, NODES_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.failures import container_failure, epoch_s, eviction_before, main_container
 from specfleet_operator.observe.snapshot import Pod
 
@@ -72,6 +72,7 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
         current=current,
         restarts=container.get("restartCount", 0),
         starts_learned=any(arg.startswith(f"{LEARNED_FLAG}=") for arg in declared.get("args", [])),
+        adapters_key=_adapters_key(declared),
         requests=declared.get("resources", {}).get("requests", {}),
         failure=failure,
         failure_until=failure_until,
@@ -84,6 +85,11 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
         nodes=int(annotation(pod, NODES_ANNOTATION) or 1),
         runtime=RuntimeName.of_pod(pod["metadata"].get("labels", {})),
     )
+
+
+def _adapters_key(container: Manifest) -> str:
+    sources = (variable.get("valueFrom", {}).get("configMapKeyRef", {}) for variable in container.get("env", []))
+    return next((source["key"] for source in sources if source.get("key", "").startswith(ADAPTERS_KEY_PREFIX)), "")
 
 
 def _waiting(container: Manifest, scheduled: Manifest) -> str | None:

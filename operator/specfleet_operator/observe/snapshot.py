@@ -67,6 +67,8 @@ class Pod:
     """Whether it is of the plain Deployment, and so was started without the draft."""
     starts_learned: bool = False
     """Whether it was told to start with a learned version."""
+    adapters_key: str = ""
+    """The ConfigMap's key from which it reads its first adapters. Empty if it has no room for any."""
 
     @property
     def lacks_version(self) -> bool:

@@ -61,6 +61,10 @@ def follow_regime(spec: Spec, stats: AcceptanceStats, state: PolicyState, now: f
 def _basis(spec: Spec, unloaded: bool) -> str:
     """A digest of what a replica's capacity depends on. One without the draft has more room for requests."""
     settings = spec.model_dump(mode="json", exclude=_FLEET_SETTINGS)
+    for name in ("adapters", "adapter_slots", "max_adapter_rank"):  # stored digests leave them out
+        del settings["target"][name]
+    if spec.target.slots:
+        settings["adapters"] = [spec.target.slots, spec.target.max_adapter_rank]
     if spec.draft:
         del settings["draft"]["learning"]
     if spec.runtime is RuntimeName.SPECFLEET:  # it takes none of these, and stored digests leave them out

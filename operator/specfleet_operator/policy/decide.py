@@ -5,6 +5,7 @@ from specfleet_api.resource import Control, Spec
 from specfleet_api.util.duration import latency_s
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy import (
+    adapters,
     alerts,
     capacity,
     draft_swap,
@@ -42,8 +43,9 @@ def decide(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     state, tuned = tune(serving_spec, observed, state, now)
     k_state = speculation_k.choose_prober(serving_spec, observed, state.evidence, state.depth, now=now)
     unload_state, unloaded = unload.follow(serving_spec, observed, state, now)
-    state = state.replace(depth=k_state, unload=unload_state)
-    return _decision(spec, observed, state, [*drafted, *demanded, *alerted, *tuned, unloaded])
+    adapters_state, adapted = adapters.follow_spec(spec, observed, state.adapters)
+    state = state.replace(depth=k_state, unload=unload_state, adapters=adapters_state)
+    return _decision(spec, observed, state, [*drafted, *demanded, *alerted, *tuned, unloaded, adapted])
 
 
 def hold(spec: Spec, observed: Observation, state: PolicyState, now: float) -> Decision:
@@ -167,6 +169,7 @@ def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: li
         policy=policy,
         replicas=replicas,
         max_unavailable=max_unavailable,
+        adapters=adapters.plan(spec, state.adapters),
         changes=tuple(filter(None, changes)),
         limit=scale.limit(spec, observed, state.scale, state.flow),
         swaps=draft_swap.swap_requests(spec, observed, state),

@@ -9,12 +9,13 @@ from specfleet_operator.policy.state import AcceptanceStats, Change, PolicyState
 def follow_spec(spec: Spec, state: PolicyState) -> tuple[PolicyState, Change | None]:
     """Records the spec's models. Call it before `draft_swap.follow_spec`, which has the drafts that need no new pod."""
     draft = spec.draft and spec.draft.alone
-    recorded = state.replace(runtime=spec.runtime, target=spec.target, fixed_draft=None if spec.swappable else draft)
+    target = spec.target.at_start
+    recorded = state.replace(runtime=spec.runtime, target=target, fixed_draft=None if spec.swappable else draft)
     old = state.target
     if old is None:
         return recorded, None
     edits = [] if state.runtime is spec.runtime else [f"runtime {state.runtime} -> {spec.runtime}"]
-    edits += _edits("target", old, spec.target)
+    edits += _edits("target", old, target)
     old_draft = state.swap.serving or state.fixed_draft
     swaps = spec.swappable and state.swap.serving and state.swap.basis == target_key(spec)
     if old_draft and draft and not swaps:

@@ -17,7 +17,7 @@ def follow(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     can_try = (
         spec.control is Control.ACTIVE
         and spec.speculation.mode is not SpeculationMode.DISABLED
-        and (state.runtime, state.target) == (spec.runtime, spec.target)
+        and (state.runtime, state.target) == (spec.runtime, spec.target.at_start)
     )
     wanted = state.learning.version_of(spec.draft.choice) if spec.draft and can_try and not spec.pool else None
     trial = state.trial

@@ -12,12 +12,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
+from specfleet_api.adapters import AdapterChoice
 from specfleet_api.kube.salvage import Damage, salvage
 from specfleet_api.policy import K_LIMIT, Policy
-from specfleet_api.resource import REPLICA_LIMIT, Draft, RuntimeName, Target
+from specfleet_api.resource import REPLICA_LIMIT, Adapter, Draft, RuntimeName, Target
 from specfleet_api.settings import DraftChoice
 from specfleet_api.status import AlertAction, Status
 from specfleet_operator.causes import Cause
+from specfleet_operator.kube.names import ADAPTERS_KEY_PREFIX
 from specfleet_operator.policy.learning_state import LearningState, Trial
 from specfleet_operator.policy.state_fields import Amount, Digest, StateModel, Time
 
@@ -252,6 +254,15 @@ class UnloadState(StateModel):
     """Under Advisory control, whether the change that is due has been advised."""
 
 
+class AdaptersState(StateModel):
+    """What the operator remembers of the LoRA adapters."""
+
+    listed: dict[str, str] = Field(default_factory=dict)
+    """By name: a digest of each of the spec's adapters, as last seen."""
+    stand_ins: tuple[Adapter, ...] = ()
+    """The earlier versions that serve because the spec's have failed to load. New pods start with these."""
+
+
 class PolicyState(StateModel):
     """All that is stored in `status.state`."""
 
@@ -263,12 +274,13 @@ class PolicyState(StateModel):
     """By the alert's fingerprint."""
     swap: SwapState = SwapState()
     unload: UnloadState = UnloadState()
+    adapters: AdaptersState = AdaptersState()
     trial: Trial | None = None
     learning: LearningState = LearningState()
     runtime: RuntimeName = RuntimeName.SPECFLEET
     """The spec's runtime as last seen."""
     target: Target | None = None
-    """The spec's target as last seen."""
+    """The spec's `target.at_start` as last seen."""
     fixed_draft: Draft | None = None
     """Likewise the draft, if it is one that only new pods can take."""
     making_room: bool = False
@@ -303,6 +315,16 @@ class Change:
 
 
 @dataclass(frozen=True)
+class AdapterPlan:
+    """The LoRA adapters of the pods whose `adapters_key` is `key`."""
+
+    key: str = ADAPTERS_KEY_PREFIX
+    wanted: tuple[AdapterChoice, ...] = ()
+    at_start: tuple[AdapterChoice, ...] = ()
+    """Those that a pod loads before it turns ready. They are the ones that the others serve, where those differ."""
+
+
+@dataclass(frozen=True)
 class Decision:
     """What one pass wants of the pods, and the state for the next pass."""
 
@@ -323,6 +345,7 @@ class Decision:
     """The replicas of the trial's Deployment. None if there is to be no such Deployment."""
     trial_policies: dict[str, Policy] = field(default_factory=dict)
     """By pod: the policy of one that runs a trial while the others are in fallback."""
+    adapters: AdapterPlan = field(default_factory=AdapterPlan)
 
     @property
     def main_replicas(self) -> int:

@@ -21,6 +21,7 @@ from specfleet_operator.kube.names import (
 )
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import Decision
+from specfleet_operator.render.adapters import adapter_annotations, adapter_config
 from specfleet_operator.render.draft_pool import draft_pool_children
 from specfleet_operator.render.engines import engine_deployments
 from specfleet_operator.render.gateway import gateway_children
@@ -52,6 +53,7 @@ def render(
     observed = observed or Observation()
 
     config = {POLICY_KEY: decision.policy.to_json(), MODEL_KEY: spec.target.model}
+    config |= adapter_config(spec, decision.adapters, observed)
     bodies: dict[str, Manifest] = {
         "Secret": {"data": {TOKEN_KEY: base64.b64encode(token.encode()).decode()}},
         "ConfigMap": {"data": config | draft_config(spec, decision.state.swap)},
@@ -77,7 +79,8 @@ def render(
     leaving = sorted(key for key in observed.children.keys() - optional.keys() if key.endswith("/Deployment"))
     trainer = [TRAINER_JOB] if spec.learning or TRAINER_JOB in observed.children else []
     listed = ",".join([*bodies, "Deployment", *optional, *leaving, *trainer])
-    main = merge(main, {"metadata": {"annotations": {CHILDREN_ANNOTATION: listed}}})
+    annotations = {CHILDREN_ANNOTATION: listed} | adapter_annotations(decision.adapters)
+    main = merge(main, {"metadata": {"annotations": annotations}})
     return [_child(deployment, key, body) for key, body in (bodies | optional | {"Deployment": main}).items()]
 
 

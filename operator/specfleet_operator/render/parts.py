@@ -152,9 +152,9 @@ def grace_period_s(rollout: Rollout) -> int:
     return pause_s(rollout) + seconds(rollout.drain_timeout)
 
 
-def config_variable(name: str, variable: str, key: str) -> Manifest:
+def config_variable(name: str, variable: str, key: str, *, optional: bool = False) -> Manifest:
     """A variable that a pod reads, when it starts, from the ConfigMap of the resource `name`."""
-    source = {"name": child_names(name)["ConfigMap"], "key": key}
+    source = {"name": child_names(name)["ConfigMap"], "key": key} | ({"optional": True} if optional else {})
     return {"name": variable, "valueFrom": {"configMapKeyRef": source}}
 
 

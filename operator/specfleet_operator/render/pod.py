@@ -18,6 +18,7 @@ from specfleet_operator.kube.names import (
 from specfleet_operator.kube.platform import Platform
 from specfleet_operator.policy.draft_swap import target_key
 from specfleet_operator.policy.state import SwapState
+from specfleet_operator.render.adapters import adapter_variables
 from specfleet_operator.render.merge import pod_template_overlay
 from specfleet_operator.render.parts import (
     api_key_variables,
@@ -119,7 +120,7 @@ def engine_template(
         env_overlay(ENGINE, runtime.variables(spec, resources)),
         plugin_overlay(name, runtime.files()),
         user_overlay(platform) if runtime.image_runs_as_root else {},
-        env_overlay(ENGINE, [*tracing_variables(spec), *_draft_variables(name, spec)]),
+        env_overlay(ENGINE, [*tracing_variables(spec), *_draft_variables(name, spec), *adapter_variables(name, spec)]),
         model_cache_overlay(spec.model_cache),
         env_overlay(ENGINE, api_key_variables(spec)),
         store_overlay(name, spec) if store else {},

@@ -7,6 +7,7 @@ first the pods that use more than they request, so a rough request is far better
 import math
 import re
 
+from specfleet_api.adapters import DEFAULT_MAX_RANK
 from specfleet_api.resource import Draft, DraftPool, Spec
 from specfleet_api.settings import Dtype
 from specfleet_api.util.quantity import parse_bytes
@@ -34,6 +35,8 @@ _CHECKPOINT_BYTES = 12
 _MOST_PARAMETERS = 2e12
 _DRAFT_SHARE = 0.25
 """The room for a draft, as a share of the target's. It ignores the draft's name, since a new draft restarts no pod."""
+_LORA_PARAMETERS = 32
+"""An adapter of every matrix has about this * rank * sqrt(the model's parameters) parameters."""
 _PARAMETERS = re.compile(r"(?<![a-z0-9.])(?:(\d{1,3})x)?(\d{1,4}(?:\.\d{1,3})?)([bm])(?![a-z0-9])")
 """As in `135M`, `1.7B` and `8x7B`."""
 _FORMATS = (
@@ -54,14 +57,19 @@ def engine_requests(spec: Spec) -> dict[str, str]:
 
     offload = spec.kv_cache.host_offload
     memory_bytes: float = overhead.memory_bytes + (parse_bytes(offload.size) if offload else 0)
+    # Like the draft's room, this ignores the list: it is for as many adapters as there are slots, at the largest rank.
+    total_rank = target.slots * (target.max_adapter_rank or DEFAULT_MAX_RANK)
+    adapter_bytes = _LORA_PARAMETERS * total_rank * math.sqrt(parameters) * _parameter_bytes("", target.dtype)
+    memory_bytes += ranks * adapter_bytes
     if spec.device == "cuda":
         memory_bytes += ranks * _GPU_RANK_BYTES
     else:
         loaded_bytes = parameters * _parameter_bytes(f"{target.model} {target.quantization}", target.dtype)
-        memory_bytes += (loaded_bytes + draft_bytes) / target.nodes
+        memory_bytes += (loaded_bytes + draft_bytes + adapter_bytes) / target.nodes
         memory_bytes += ranks * (_CPU_RANK_BYTES + parse_bytes(spec.kv_cache.size or CPU_KV_SIZE))
     download_bytes = file_bytes + draft_bytes if _downloads(spec, target.model) else 0
-    return _requests(ranks * _CORES_PER_RANK + overhead.cores, memory_bytes, download_bytes + overhead.disk_bytes)
+    disk_bytes = download_bytes + adapter_bytes + overhead.disk_bytes
+    return _requests(ranks * _CORES_PER_RANK + overhead.cores, memory_bytes, disk_bytes)
 
 
 def draft_worker_requests(spec: Spec, draft: Draft, pool: DraftPool) -> dict[str, str]:

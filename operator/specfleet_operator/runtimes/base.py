@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from specfleet_api.adapters import AdapterChoice
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
 from specfleet_operator.kube.manifests import Manifest
@@ -48,6 +49,9 @@ class Control(Protocol):
     async def set_policy(self, ip: str, token: str, policy: Policy) -> str | None:
         """Calls the gRPC service `Control`."""
 
+    async def set_adapters(self, ip: str, token: str, adapters: Sequence[AdapterChoice]) -> str | None:
+        """Likewise."""
+
     async def put(self, ip: str, token: str, path: str, body: str) -> str | None:
         """Sends JSON to the HTTP port."""
 
@@ -89,3 +93,8 @@ class Runtime(Protocol):
 
     async def send_policy(self, control: Control, ip: str, token: str, policy: Policy) -> str | None:
         """Returns None, or why the pod did not take the policy."""
+
+    async def send_adapters(
+        self, control: Control, ip: str, token: str, adapters: Sequence[AdapterChoice]
+    ) -> str | None:
+        """Names all the LoRA adapters that the pod is to serve. Returns None, or why it did not take the list."""

@@ -7,6 +7,7 @@ import aiohttp
 import grpc
 from yarl import URL
 
+from specfleet_api.adapters import AdapterChoice
 from specfleet_api.policy import Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlStub
@@ -44,6 +45,10 @@ class ControlClient:
 
     async def set_draft_pool(self, ip: str, token: str, workers: Sequence[str]) -> str | None:
         return await self._call(ip, token, "SetDraftPool", pb.DraftPool(workers=workers))
+
+    async def set_adapters(self, ip: str, token: str, adapters: Sequence[AdapterChoice]) -> str | None:
+        listed = [pb.Adapter(name=each.name, model=each.model, revision=each.revision or "") for each in adapters]
+        return await self._call(ip, token, "SetAdapters", pb.Adapters(adapters=listed))
 
     async def put(self, ip: str, token: str, path: str, body: str) -> str | None:
         url = URL.build(scheme="http", host=ip, port=self._http_port, path=path)

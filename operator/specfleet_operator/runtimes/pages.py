@@ -5,10 +5,12 @@ from dataclasses import replace
 from statistics import fmean
 
 from specfleet_api import metrics
+from specfleet_api.adapters import AdapterChoice, AdapterState
 from specfleet_api.policy import Mode, Policy
 from specfleet_api.settings import DraftChoice, DraftQuantization
 from specfleet_operator.runtimes.prometheus import is_usable, read_histogram, read_samples, read_series
 from specfleet_operator.runtimes.reading import (
+    AdapterReport,
     CaptureState,
     DraftAttempt,
     GatewayReading,
@@ -21,7 +23,15 @@ from specfleet_operator.runtimes.reading import (
 _LOAD = (metrics.KV_USAGE, metrics.RUNNING, metrics.WAITING)
 _SPECULATION = (metrics.TRIALS, metrics.HITS, metrics.DECODE_SECONDS, metrics.PLAIN_SECONDS)
 _TRAFFIC = (metrics.GENERATION_TOKENS, metrics.PREEMPTIONS)
-_INFO = (metrics.POLICY, metrics.DRAFT, metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.PLUGIN, metrics.CAPTURE)
+_INFO = (
+    metrics.POLICY,
+    metrics.DRAFT,
+    metrics.DRAFT_SWAP,
+    metrics.DRAFT_POOL,
+    metrics.PLUGIN,
+    metrics.CAPTURE,
+    metrics.ADAPTER,
+)
 _REQUESTS = (metrics.REQUEST_SUCCESS, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
 _SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, metrics.LEVEL_COST, metrics.CAPTURED_TOKENS)
 """Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
@@ -48,6 +58,7 @@ class _Page:
         }
         # An info series that no longer holds may stay on the page with the value 0.
         self.labels = {sample.name: sample.labels for sample in samples if sample.value == 1}
+        self.adapters = [sample.labels for sample in samples if (sample.name, sample.value) == (metrics.ADAPTER, 1)]
 
     def has(self, *names: str) -> bool:
         return self.values.keys() >= set(names)
@@ -111,6 +122,7 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
         traffic=_traffic(page, load, refused) if load else None,
         draft=_draft_choice(draft) if draft else None,
         capture=CaptureState(capture.get("state", ""), capture.get("reason", "")[:_TEXT_LIMIT]) if capture else None,
+        adapters=tuple(map(_adapter_report, page.adapters)),
     )
 
 
@@ -133,6 +145,11 @@ def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
 def _draft_choice(labels: dict[str, str]) -> DraftChoice:
     quantization = DraftQuantization(labels.get("quantization", "auto"))
     return DraftChoice(labels.get("model", ""), labels.get("revision") or None, quantization, labels.get("learned", ""))
+
+
+def _adapter_report(labels: dict[str, str]) -> AdapterReport:
+    choice = AdapterChoice(labels.get("name", ""), labels.get("model", ""), labels.get("revision") or None)
+    return AdapterReport(choice, AdapterState(labels.get("state", "")), labels.get("error", "")[:_TEXT_LIMIT])
 
 
 def _policy(labels: dict[str, str]) -> Policy | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from specfleet_api.adapters import AdapterChoice, AdapterState
 from specfleet_api.policy import Policy
 from specfleet_api.settings import DraftChoice
 
@@ -55,6 +56,15 @@ class DraftAttempt:
 
 
 @dataclass(frozen=True)
+class AdapterReport:
+    """One series of `specfleet_adapter_info`."""
+
+    choice: AdapterChoice
+    state: AdapterState
+    error: str = ""
+
+
+@dataclass(frozen=True)
 class CaptureState:
     """The labels of `specfleet_capture_info`."""
 
@@ -86,6 +96,17 @@ class Reading:
     """Why it takes no policy and serves at the K that it started with, if that is so."""
     takes_objective: bool = False
     """Whether its policy has a time per output token. vLLM and the engine of release 0.2.0 ignore that field."""
+    adapters: tuple[AdapterReport, ...] = ()
+
+    @property
+    def serving_adapters(self) -> dict[str, AdapterChoice]:
+        return {each.choice.name: each.choice for each in self.adapters if each.state is AdapterState.LOADED}
+
+    @property
+    def listed_adapters(self) -> set[AdapterChoice]:
+        """The adapters that it was last told of, whether or not they have loaded."""
+        unloaded = {each.choice.name: each.choice for each in self.adapters if each.state is not AdapterState.LOADED}
+        return set((self.serving_adapters | unloaded).values())
 
     def has_policy(self, wanted: Policy) -> bool:
         """Whether it reports all of `wanted` that it can take."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from specfleet_api.adapters import AdapterChoice
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.resource import Draft, Spec
 from specfleet_api.settings import CONTROL_PORT, CPU_REQUEST_ENV, GRPC_PORT, HTTP_PORT, Device, EngineSettings
@@ -66,6 +67,11 @@ class Specfleet:
     async def send_policy(self, control: Control, ip: str, token: str, policy: Policy) -> str | None:
         return await control.set_policy(ip, token, policy)
 
+    async def send_adapters(
+        self, control: Control, ip: str, token: str, adapters: Sequence[AdapterChoice]
+    ) -> str | None:
+        return await control.set_adapters(ip, token, adapters)
+
 
 def serve_args(alias: str, settings: EngineSettings, swappable_draft: bool) -> list[str]:
     """The engine container's arguments. `alias` is a second name that requests may give for the model."""
@@ -121,4 +127,6 @@ def engine_settings(spec: Spec, draft: Draft | None) -> EngineSettings:
         kv_ratio=eviction.ratio if eviction else None,
         tensor_parallel=spec.target.tensor_parallel,
         nodes=spec.target.nodes,
+        adapter_slots=spec.target.slots or None,
+        max_adapter_rank=(spec.target.slots and spec.target.max_adapter_rank) or EngineSettings.max_adapter_rank,
     )

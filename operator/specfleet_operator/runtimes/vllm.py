@@ -7,6 +7,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+from specfleet_api.adapters import DEFAULT_MAX_RANK, AdapterChoice, to_json
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
 from specfleet_api.settings import HTTP_PORT
@@ -21,11 +22,14 @@ from specfleet_operator.runtimes.reading import Reading
 PACKAGE = "specfleet_vllm"
 _STORE_PACKAGE = "specfleet_store"
 POLICY_PATH = "/specfleet/policy"
+ADAPTERS_PATH = "/specfleet/adapters"
 
 _GIB = 2**30
 _FP8_WEIGHTS = "fp8_per_channel"
 """vLLM's name for rounding at load, with a scale for each output channel."""
 _KV_DTYPES = {"auto": None, "fp8": "fp8", "int8": "int8_per_token_head", "fp4": "nvfp4"}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256)
+"""vLLM takes only some values as its largest rank."""
 _HOST_IP_ENV = "VLLM_HOST_IP"
 _RANK_ENV = "SPECFLEET_NODE_RANK"
 _LEADER_ARGS = ("--node-rank=0", f"--master-addr=$({_HOST_IP_ENV})")
@@ -63,7 +67,8 @@ class Vllm:
     def settings(self, spec: Spec) -> object:
         # The spec's own values, so that a release can turn them into other flags and restart no pod.
         taken = {"runtime", "target", "draft", "device", "kv_cache", "batching"}
-        values = spec.model_dump(mode="json", include=taken, exclude={"draft": {"learning"}}, exclude_defaults=True)
+        fixed = spec.model_copy(update={"target": spec.target.at_start})
+        values = fixed.model_dump(mode="json", include=taken, exclude={"draft": {"learning"}}, exclude_defaults=True)
         return [values, _further_args(spec), spec.speculation.max_k if _speculates(spec) else 0]
 
     def container(self, name: str, spec: Spec, *, with_draft: bool, store_args: Sequence[str] = ()) -> Manifest:
@@ -80,6 +85,7 @@ class Vllm:
             *(f"--{flag}={value}" for flag, value in options.items() if value is not None),
             *(["--kv-cache-dtype-skip-layers", *map(str, layers)] if layers else []),
             *([] if spec.kv_cache.prefix_caching else ["--no-enable-prefix-caching"]),
+            *_lora_args(spec),
             *_further_args(spec),
             *store_args,
         ]
@@ -119,6 +125,11 @@ class Vllm:
     async def send_policy(self, control: Control, ip: str, token: str, policy: Policy) -> str | None:
         return await control.put(ip, token, POLICY_PATH, policy.to_json())
 
+    async def send_adapters(
+        self, control: Control, ip: str, token: str, adapters: Sequence[AdapterChoice]
+    ) -> str | None:
+        return await control.put(ip, token, ADAPTERS_PATH, to_json(adapters))
+
 
 @cache
 def _plugin_files() -> dict[str, str]:
@@ -132,6 +143,13 @@ def _plugin_files() -> dict[str, str]:
 
 def _further_args(spec: Spec) -> list[str]:
     return (spec.vllm and spec.vllm.args) or []
+
+
+def _lora_args(spec: Spec) -> list[str]:
+    if not spec.target.slots:
+        return []
+    rank = next(each for each in _LORA_RANKS if each >= (spec.target.max_adapter_rank or DEFAULT_MAX_RANK))
+    return ["--enable-lora", f"--max-loras={spec.target.slots}", f"--max-lora-rank={rank}"]
 
 
 def _options(spec: Spec) -> dict[str, object]:

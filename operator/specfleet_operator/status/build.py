@@ -8,7 +8,7 @@ from specfleet_api.status import DecisionRecord, SpeculationStatus, Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.names import PLAIN
 from specfleet_operator.observe.snapshot import Observation
-from specfleet_operator.policy import draft_swap
+from specfleet_operator.policy import adapters, draft_swap
 from specfleet_operator.policy.acceptance import acceptance_rate, decisive_rate, kv_usage, level_cost, measured_speedup
 from specfleet_operator.policy.state import AcceptanceStats, Decision
 from specfleet_operator.policy.traffic import unmeasured
@@ -40,6 +40,7 @@ def build_status(
         "ScalingLimited": _scaling(spec, decision),
     }
     verdicts |= {"DraftLoaded": draft_swap.verdict(spec, observed, state.swap)} if spec.draft else {}
+    verdicts |= {"AdaptersLoaded": adapters.verdict(spec, observed)} if spec.target.slots else {}
     verdicts |= {"Learning": learning_verdict(spec, observed, state, outcome.trainer_refusal)} if spec.learning else {}
     made = [DecisionRecord(time=time, action=c.action, reason=c.reason) for c in (*decision.changes, *outcome.restored)]
     return Status(

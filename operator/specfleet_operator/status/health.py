@@ -15,7 +15,7 @@ from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation, Pod
-from specfleet_operator.policy import draft_swap, rollout, unload
+from specfleet_operator.policy import adapters, draft_swap, rollout, unload
 from specfleet_operator.policy.state import Change, Decision
 from specfleet_operator.status.learning import learning_trouble
 from specfleet_operator.status.obstacles import Obstacle, Outlook, held_up_draft_worker, worst_obstacle
@@ -76,7 +76,8 @@ def health(
         "Reconciling": (progress is not None and not paused and not does_without, pending),
         "Stalled": (False, _FINE),
     }
-    trouble = _draft_trouble(spec, observed, decision, now) or _held_at_another_k(observed, decision)
+    trouble = _adapter_cause(spec, observed, adapters.FAILED)
+    trouble = trouble or _draft_trouble(spec, observed, decision, now) or _held_at_another_k(observed, decision)
     trouble = (
         trouble or _unreached(outcome) or learning_trouble(spec, observed, decision.state, outcome.trainer_refusal)
     )
@@ -186,6 +187,12 @@ def _is_lasting(obstacle: Obstacle, previous: Status, now: float) -> bool:
     return obstacle.outlook is Outlook.FAILING or bool(_true_condition(previous, "Stalled", obstacle.cause.reason))
 
 
+def _adapter_cause(spec: Spec, observed: Observation, reason: str) -> Cause | None:
+    """The cause of the condition AdaptersLoaded, if it has this reason. All else serves, so it stalls nothing."""
+    _, cause = adapters.verdict(spec, observed)
+    return cause if cause.reason == reason else None
+
+
 def _draft_trouble(spec: Spec, observed: Observation, decision: Decision, now: float) -> Cause | None:
     """Why the spec's draft does not serve, unless it is on its way. Answers do not need it, so it stalls nothing."""
     if spec.draft is None:
@@ -240,7 +247,7 @@ def _progress(spec: Spec, observed: Observation, decision: Decision, outcome: Ou
         _, draft = draft_swap.verdict(spec, observed, decision.state.swap)
         if draft.reason == "Swapping":
             return Cause("SwappingDraft", draft.message)
-    return _unreached(outcome)
+    return _unreached(outcome) or _adapter_cause(spec, observed, adapters.LOADING)
 
 
 def _moving(observed: Observation, decision: Decision) -> Cause | None:

@@ -84,3 +84,12 @@ def test_what_the_spec_sets_wins_and_the_engine_is_told_its_cores(spec, open_req
 @pytest.mark.parametrize("quantity", [2, "0.5", "500m", "8Gi", "1.5G", "3k", "1e3", "2E", "100u", ".5"])
 def test_quantities_are_read_as_the_kubernetes_client_reads_them(quantity):
     assert parse_quantity(quantity) == oracle(quantity)
+
+
+def test_room_for_adapters_is_asked_for_whatever_the_list_holds():
+    model = {"model": "meta-llama/Llama-3.1-8B-Instruct"}
+    without, empty = (requests(target=model | more, device="cuda") for more in ({}, {"adapters": []}))
+    slots_bytes = 4 * 320 * 2**20  # Its layers' matrices have 2,621,440 inputs and outputs in all.
+    for name in ("memory", "ephemeral-storage"):
+        assert abs(empty[name] - without[name] - slots_bytes) < GIB
+    assert requests(target=model | {"adapters": [{"name": "sql", "model": "org/sql-70B"}]}, device="cuda") == empty

@@ -1,0 +1,28 @@
+"""Tells new pods and gateways of the LoRA adapters, outside any pod template, so that a change restarts nothing."""
+
+from specfleet_api.adapters import ADAPTERS_ENV, to_json
+from specfleet_api.resource import ADAPTERS_ANNOTATION, Spec
+from specfleet_operator.kube.manifests import Manifest
+from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.policy.adapters import config_key
+from specfleet_operator.policy.state import AdapterPlan
+from specfleet_operator.render.parts import config_variable
+
+
+def adapter_variables(name: str, spec: Spec) -> list[Manifest]:
+    if not spec.target.slots:
+        return []
+    return [config_variable(name, ADAPTERS_ENV, config_key(spec), optional=True)]
+
+
+def adapter_config(spec: Spec, plan: AdapterPlan, observed: Observation) -> dict[str, str]:
+    """The ConfigMap's entries. Those of an earlier target stay as they are while a pod that may restart has it."""
+    live = observed.children.get("ConfigMap", {}).get("data", {})
+    in_use = {pod.adapters_key for pod in (*observed.pods, *observed.trial_pods)}
+    earlier = {key: text for key, text in live.items() if key in in_use and key != plan.key}
+    return earlier | {plan.key: to_json(plan.at_start)} if spec.target.slots else earlier
+
+
+def adapter_annotations(plan: AdapterPlan) -> dict[str, str]:
+    """For the engines' Deployment."""
+    return {ADAPTERS_ANNOTATION: " ".join(choice.name for choice in plan.wanted)} if plan.wanted else {}
