@@ -59,11 +59,12 @@ def random_cache(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) 
         -(-tokens // BLOCK_TOKENS), BLOCK_TOKENS * config.token_bytes(bench.dtype, kind), dtype=torch.uint8
     )
     pages = PageViews.of(config.cache(memory, bench.dtype, BLOCK_TOKENS, 1, kind))
+    (views,) = pages.groups
     head = pages.cache.head
-    packed = head.pack(torch.randn(*pages.data.shape[1:-1], config.head_dim, device=bench.device_info.device))
-    pages.data.view(torch.uint8).copy_(packed[..., : head.data_bytes])
+    packed = head.pack(torch.randn(*views.data.shape[1:-1], config.head_dim, device=bench.device_info.device))
+    views.data.view(torch.uint8).copy_(packed[..., : head.data_bytes])
     if head.groups:
-        pages.scales.view(torch.uint8).copy_(packed[..., head.data_bytes :])
+        views.scales.view(torch.uint8).copy_(packed[..., head.data_bytes :])
     return pages
 
 

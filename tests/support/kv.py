@@ -20,3 +20,29 @@ def watch_target(engine):
 
     runner.logits = recording
     return computed
+
+
+def poison_free_pages(engine):
+    """Fills each page with NaN as soon as nothing may read it any more, and returns the engine."""
+    pool = engine.pool
+    take = pool.take
+    release = pool.release
+
+    def poison(page):
+        engine.runner._kernels.flush()
+        engine.runner._cache.memory[page] = 255
+        return page
+
+    def poisoning_release(page):
+        release(page)
+        if not (pool.references(page) or pool.key_of(page)):
+            poison(page)
+
+    engine.runner._cache.memory.fill_(255)
+    pool.take = lambda: poison(take())
+    pool.release = poisoning_release
+    return engine
+
+
+def pages_in_use(engine):
+    return engine.pool.pages - engine.pool.free

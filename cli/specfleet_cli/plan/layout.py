@@ -13,6 +13,7 @@ from specfleet_engine.checkpoint.gguf_file import GgufFile
 from specfleet_engine.checkpoint.hub import fetch_config_files, find_local, hub_file, names_gguf, served_commit
 from specfleet_engine.checkpoint.hub_errors import with_retries
 from specfleet_engine.kernels.cpu.backend import CpuKernels
+from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.loader.backend_selection import pass_tokens
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
@@ -34,11 +35,14 @@ class Shard:
     config: ModelConfig
     dtype: torch.dtype
     int8: bool
-    token_bytes: int
-    """The bytes of KV cache that one token takes on this rank."""
-    state_bytes: int = 0
-    """The part of `token_bytes` that is a hidden state for a trained head."""
+    kv: KvLayout
+    """How its KV lies in this rank's pages."""
     head: HeadConfig | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        """The bytes of KV cache that one token takes on this rank, while it is inside every sliding window."""
+        return self.kv.sequence_bytes(1)
 
     @property
     def weight_bytes(self) -> int:
@@ -106,12 +110,12 @@ def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) ->
     if max_len > target.max_positions:
         raise PlanError(f"spec.target.maxModelLen is {max_len}, but the model has {target.max_positions}")
     config, int8 = quantise(target.shard(ranks), settings.quantization, _FAST_INT8)
-    token_bytes = config.token_bytes(dtype, settings.kv_dtype, full_layers(settings, config))
-    shards = [Shard(config, dtype, int8, token_bytes)]
+    kv = config.kv_layout(dtype, settings.kv_dtype, full_layers(settings, config), max_len=max_len)
+    shards = [Shard(config, dtype, int8, kv)]
     if draft and settings.draft:
         draft_ranks = ranks if ranks in draft.splits else 1
         config, int8 = quantise(draft.shard(draft_ranks), settings.draft_quantization, _FAST_INT8)
-        shards.append(Shard(config, dtype, int8, config.token_bytes(dtype, settings.kv_dtype)))
+        shards.append(Shard(config, dtype, int8, config.kv_layout(dtype, settings.kv_dtype, max_len=max_len)))
     return Layout(settings, shards, max_len)
 
 
@@ -124,8 +128,10 @@ def with_head(layout: Layout, head: HeadSource) -> Layout:
     dtype = target.dtype
     state_bytes = config.state_bytes(dtype)
     token_bytes = 0 if isinstance(config, MedusaConfig) else config.layer.token_bytes(dtype, settings.kv_dtype)
-    target = replace(target, token_bytes=target.token_bytes + state_bytes, state_bytes=state_bytes)
-    return replace(layout, shards=[target, Shard(config.layer, dtype, head.int8, token_bytes, head=config)])
+    precise = full_layers(settings, target.config)
+    kv = target.config.kv_layout(dtype, settings.kv_dtype, precise, max_len=layout.max_len, state_bytes=state_bytes)
+    head_shard = Shard(config.layer, dtype, head.int8, KvLayout.single([token_bytes]), head=config)
+    return replace(layout, shards=[replace(target, kv=kv), head_shard])
 
 
 def worker_layout(spec: Spec, draft: ModelConfig) -> Layout:
@@ -135,5 +141,5 @@ def worker_layout(spec: Spec, draft: ModelConfig) -> Layout:
     settings = EngineSettings(spec.draft.model, dtype=spec.target.dtype, device=device, kv_size=spec.pool.kv_size)
     dtype = dtype_for(settings, draft)
     draft, int8 = quantise(draft.extended_to(spec.target.max_model_len), spec.draft.quantization, _FAST_INT8)
-    shard = Shard(draft, dtype, int8, draft.token_bytes(dtype))
-    return Layout(settings, [shard], min(spec.target.max_model_len or draft.max_positions, draft.max_positions))
+    max_len = min(spec.target.max_model_len or draft.max_positions, draft.max_positions)
+    return Layout(settings, [Shard(draft, dtype, int8, draft.kv_layout(dtype, max_len=max_len))], max_len)

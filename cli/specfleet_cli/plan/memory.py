@@ -9,7 +9,7 @@ from specfleet_cli.plan.hardware import Hardware
 from specfleet_cli.plan.layout import Layout
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES
 from specfleet_engine.kernels.interface import gpu_scored_rows
-from specfleet_engine.kv.budget import PoolSize, plan_host, plan_pool
+from specfleet_engine.kv.budget import PoolSize, size_host_tier, size_pool
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader.memory_profile import MARGIN_BYTES
 from specfleet_engine.models.config import ModelConfig
@@ -99,8 +99,8 @@ def sequences_in_pool(layout: Layout, budget: PoolSize, tokens: int, *, with_dra
     """Returns how many sequences of that length the KV pool holds, with or without a local draft's KV."""
     shards = layout.shards if with_draft else layout.shards[:1]
     cached = layout.cached_tokens(tokens)
-    pages = (-(-cached // budget.page_tokens(shard.token_bytes)) for shard in shards if shard.token_bytes)
-    return budget.pages // sum(pages)
+    layouts = [shard.kv for shard in shards if shard.token_bytes]
+    return budget.pages // sum(kv.sequence_pages(cached, budget.page_tokens(kv.token_bytes)) for kv in layouts)
 
 
 def _token_bytes(layout: Layout) -> list[int]:
@@ -116,9 +116,20 @@ def _budget(layout: Layout, hardware: Hardware, working_bytes: int, pod_bytes: i
     # The engine makes its profile run, and so counts working memory, only when it sizes the pool itself.
     counted = working_bytes if settings.kv_bytes is None else 0
     free = max(0, total - _CUDA_CONTEXT_BYTES)
-    budget = plan_pool(settings, layout.device, weights, _token_bytes(layout), layout.max_len, counted, free, total)
-    page_tokens = budget.page_tokens(first.token_bytes)
-    plan_host(settings, first.config, first.dtype, first.token_bytes, page_tokens, pod_bytes or sys.maxsize)
+    budget = size_pool(
+        settings,
+        layout.device,
+        [shard.kv for shard in layout.shards],
+        weight_bytes=weights,
+        max_len=layout.max_len,
+        pass_tokens=layout.pass_tokens,
+        working_bytes=counted,
+        free_bytes=free,
+        total_bytes=total,
+    )
+    page_tokens = budget.page_tokens(first.kv.token_bytes)
+    host_bytes = pod_bytes or sys.maxsize
+    size_host_tier(settings, first.config, first.dtype, first.kv, page_tokens=page_tokens, total_bytes=host_bytes)
     return budget
 
 

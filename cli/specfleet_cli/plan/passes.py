@@ -33,7 +33,7 @@ class PassCostModel:
         config = self.shard.config
         tokens = sequences * tokens_each
         matrices_s = self._roofline_s(self._read_bytes(tokens), flops=2 * tokens * config.matrix_weights)
-        kv_bytes = sequences * self.context * (self.shard.token_bytes - self.shard.state_bytes)
+        kv_bytes = sequences * self.context * (self.shard.token_bytes - self.shard.kv.state_bytes)
         # Attention multiplies each token with every cached key and every cached value.
         products = tokens * self.context * 2 * config.layers * config.heads * config.head_dim
         attention_s = self._roofline_s(kv_bytes, flops=2 * products)

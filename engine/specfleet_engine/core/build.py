@@ -157,5 +157,5 @@ def _log_sizes(settings: EngineSettings, rank: LoadedRank) -> None:
         rank.kernels.name,
         f", as the first of {settings.tensor_parallel} ranks" if settings.tensor_parallel > 1 else "",
         format_bytes(rank.pool_size.pages * rank.pool_size.page_bytes),
-        rank.pool_size.pages * rank.stats.kv_page_tokens,
+        rank.stats.kv_tokens,
     )

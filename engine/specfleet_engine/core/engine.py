@@ -11,7 +11,7 @@ from specfleet_engine.core.output_processor import OutputProcessor
 from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
-from specfleet_engine.kv.pool import PageKind, PagePool, PageTable
+from specfleet_engine.kv.pool import PageKind, PagePool
 from specfleet_engine.loader.peft_adapter import AdapterWeights
 from specfleet_engine.scheduling.adapter_slots import AdapterSlots
 from specfleet_engine.scheduling.evictor import Evictor
@@ -91,7 +91,7 @@ class Engine:
 
     def prepare(self, request: Request) -> Sequence:
         """Tokenises and checks a request. If it names an adapter, it keeps those weights to its end."""
-        table = PageTable(self.pool, self.runner.page_tokens)
+        table = self.runner.new_table(self.pool)
         adapter = self.adapters.find(request)
         if adapter is None:
             return self._input_processor.prepare(request, table)

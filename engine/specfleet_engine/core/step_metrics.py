@@ -61,15 +61,15 @@ class StepMetrics:
     def _update_level_cost(self, plain_pass: PassSize) -> None:
         """Smooths what one more draft token for each sequence adds to a step. The operator chooses K from it.
 
-        level cost = (a draft pass + the target's extra time for one token) / a plain pass
+        level cost = (drafting a chain + the target's extra time for it) / its depth / a plain pass
         """
-        draft_costs = self._speculator.draft_costs
-        if not draft_costs:
+        draft = self._speculator.draft
+        if not (draft and draft.costs):
             return
         rows = 1 + _LEVEL_COST_DEPTH
         verify_pass = PassSize(plain_pass.tokens * rows, plain_pass.keys, plain_pass.pairs * rows)
         plain_s = self._target_costs.seconds(plain_pass)
         extra_s = max(0, self._target_costs.seconds(verify_pass) - plain_s)
-        cost = (draft_costs.seconds(plain_pass) + extra_s / _LEVEL_COST_DEPTH) / plain_s
+        cost = (draft.chain_seconds(plain_pass, _LEVEL_COST_DEPTH) + extra_s) / _LEVEL_COST_DEPTH / plain_s
         previous = self.stats.level_cost or cost
         self.stats.level_cost = previous + _LEVEL_COST_SMOOTHING * (cost - previous)

@@ -6,7 +6,7 @@ import torch
 from specfleet_api.generation import Logprob
 from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.target_batch import target_batch
-from specfleet_engine.executor.model_runner import ModelRunner
+from specfleet_engine.executor.model_runner import LogitsHook, ModelRunner
 from specfleet_engine.kernels.forward_batch import Choices, ForwardBatch
 from specfleet_engine.sampling.logits_processor import LogitsEdit, edit_logits
 from specfleet_engine.sampling.logprobs import HeldLogits, LogprobRows
@@ -42,7 +42,7 @@ class Verifier:
         state = batch.state
         forward_batch = target_batch(batch, trees)
         extras = _LogitsExtras(state, trees, forward_batch)
-        choices = self.runner.run(forward_batch, extras.width, extras.process, meanwhile=self._overlap.run)
+        choices = self.runner.run(forward_batch, extras.width, extras.hook, meanwhile=self._overlap.run)
 
         finite = choices.probabilities[:, 0] > 0
         if not finite.all():
@@ -78,8 +78,12 @@ class _LogitsExtras:
             if sequence.logits_processor or sequence.logprobs or sequence.top_tokens
         }
         self.width = TOP_TOKENS if any(sequence.top_tokens for sequence in self._asking.values()) else 1
-        self.process = self._process if self._asking else None
         self._held: HeldLogits | None = None
+
+    @property
+    def hook(self) -> LogitsHook | None:
+        """As an attribute, the bound method would keep the held logits in a reference cycle."""
+        return self._process if self._asking else None
 
     def _process(self, logits: torch.Tensor) -> None:
         """Scores the prompts that ask for it, holds the logits of the others, and then applies the edits."""

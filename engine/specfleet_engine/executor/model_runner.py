@@ -1,6 +1,7 @@
 """Runs one model's forward passes, and samples from their logits."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -17,7 +18,8 @@ from specfleet_engine.kernels.forward_batch import (
     pack_sampling,
 )
 from specfleet_engine.kernels.interface import AttentionScores, Compiled, DeviceDrafter, KvCache, ModelBackend
-from specfleet_engine.kv.pool import PageTable
+from specfleet_engine.kv.pool import PagePool, PageSalt, PageTable
+from specfleet_engine.kv.windowed_table import page_table
 from specfleet_engine.models.head import Head
 from specfleet_engine.models.llama import Llama
 
@@ -57,7 +59,8 @@ class ModelRunner:
         self.max_len = len(cache.rope)
         self.token_bytes = config.token_bytes(cache.dtype, cache.kv_dtype, cache.full_layers)
         """The bytes of one token's KV."""
-        self.window = cache.window
+        self.windows = Counter(cache.attention_of(layer).window for layer in range(cache.layers))
+        """How many layers have each sliding window, or none."""
         self.key_share = self.token_bytes / model.matrix_bytes
         """The bytes of one token's KV over those of the weights."""
         pair_products = 2 * config.layers * config.heads * config.head_dim
@@ -81,6 +84,14 @@ class ModelRunner:
     def attention_scores(self) -> list[AttentionScores]:
         """Those of each sequence that was observed in the last pass."""
         return self._program.attention_scores
+
+    def new_table(
+        self, pool: PagePool, *, pass_tokens: int = 0, reclaimable: bool = False, salt: PageSalt | None = None
+    ) -> PageTable:
+        """An empty page table for this model. See `WindowedTable` for `pass_tokens`, which is at least one pass."""
+        pass_tokens = max(pass_tokens, self.max_tokens)
+        layout = self._cache.layout
+        return page_table(pool, self.page_tokens, layout, pass_tokens=pass_tokens, reclaimable=reclaimable, salt=salt)
 
     def run(
         self,
@@ -139,7 +150,7 @@ class ModelRunner:
     def copy_block(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
         """Copies the KV of a block's first `tokens`, and the hidden states that a trained head keeps behind it."""
         self.rearrange([*sources, *targets], [(slot, self.page_tokens + slot) for slot in range(tokens)])
-        kv_bytes = self.page_tokens * self._cache.offsets[-1]
+        kv_bytes = self._cache.kv_bytes
         self._cache.memory[targets[0], kv_bytes:] = self._cache.memory[sources[0], kv_bytes:]
 
     def _forward(self, forward_batch: ForwardBatch) -> torch.Tensor:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specfleet_engine.kernels.kv_layout import MAX_GROUPS
 from specfleet_engine.util.arrays import Floats, Ints, expand_runs, ints
 
 MAX_TREE_NODES = 63
@@ -55,7 +56,7 @@ class SequenceSlice(NamedTuple):
     """One sequence's tokens in a forward pass. They take consecutive slots from `start`."""
 
     pages: Sequence[int]
-    """The sequence's page table."""
+    """The sequence's page table, as `KvLayout` describes it."""
     start: int
     tokens: list[int]
     positions: list[int]
@@ -287,7 +288,7 @@ def dummy_batch(tokens: int, vocabulary: int = 1, page: int = 0) -> ForwardBatch
     sequences = [ids[start : start + size] for start in range(0, tokens, size)]
     slices = [
         SequenceSlice(
-            pages=[page],
+            pages=[page] * MAX_GROUPS,
             start=0,
             tokens=sequence,
             positions=[0] * len(sequence),

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.forward_batch import BeamSearch, Branches, Choices, ForwardBatch
 from specfleet_engine.kernels.kv_formats import HeadFormat
+from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.kernels.quantised import Weight
 from specfleet_engine.util.arrays import Ints
 
@@ -51,7 +52,10 @@ class LayerAttention(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """One model's view of the KV pool. Each back end chooses the layout inside a page."""
+    """One model's view of the KV pool. Each back end chooses the layout inside a page.
+
+    A page holds one of its `groups`, so `offsets` and `page_shape` describe a page only if asked of that group.
+    """
 
     memory: torch.Tensor  # [pages, page_bytes] of uint8
     rope: torch.Tensor  # [positions, tables, 2, rotary_dim / 2] of float32: cosines, sines
@@ -68,6 +72,8 @@ class KvCache:
     """Whether a `SequenceSlice` may have `observed_tokens`."""
     attention: tuple[LayerAttention, ...] = ()
     """One for each layer. If it is empty, all have the defaults."""
+    chosen_layout: KvLayout | None = None
+    """Without one, each page holds every layer, and none is given back."""
 
     def __post_init__(self) -> None:
         assert not (any(layer.window for layer in self.attention) and self.return_attention_scores), (
@@ -82,6 +88,33 @@ class KvCache:
         """How far back any layer looks, or None if one attends to the whole context."""
         windows = [layer.window or 0 for layer in self.attention]
         return max(windows) if windows and all(windows) else None
+
+    @cached_property
+    def layout(self) -> KvLayout:
+        return self.chosen_layout or KvLayout.single([end - start for start, end in pairwise(self.offsets)])
+
+    @property
+    def groups(self) -> tuple["KvCache", ...]:
+        """A cache of each group's layers alone. Its page table is `pages[group :: len(groups)]`."""
+        return self._groups if len(self.layout.groups) > 1 else (self,)
+
+    @cached_property
+    def _groups(self) -> tuple["KvCache", ...]:
+        return tuple(
+            replace(
+                self,
+                layers=len(layers),
+                full_layers=frozenset(index for index, layer in enumerate(layers) if layer in self.full_layers),
+                attention=tuple(map(self.attention_of, layers)),
+                chosen_layout=None,
+            )
+            for layers in self.layout.groups
+        )
+
+    @property
+    def kv_bytes(self) -> int:
+        """How much of a page keys and values may take. A trained head's hidden states lie behind that."""
+        return self.page_tokens * (self.layout.token_bytes - self.layout.state_bytes)
 
     @property
     def rotary_dim(self) -> int:
@@ -309,7 +342,7 @@ class Kernels(ModelBackend, Protocol):
         """Combines packed matrices of one shape, one for each expert, for `Ops.fused_moe`."""
 
     def read_page(self, cache: KvCache, page: int) -> torch.Tensor:
-        """Returns a copy of a page, as `cache.page_shape` of `cache.dtype`. Unwritten slots hold anything."""
+        """Returns a copy of a group's page, as `cache.page_shape` of `cache.dtype`. Unwritten slots hold anything."""
 
     def write_page(self, cache: KvCache, page: int, values: torch.Tensor) -> None:
         """The inverse of `read_page`. A quantised layer is quantised anew."""

@@ -62,6 +62,10 @@ class KvLayout:
         """Whether any group gives back pages."""
         return any(self.windows)
 
+    def place(self, layer: int) -> tuple[int, int]:
+        """The layer's group, and its index in that."""
+        return next((group, layers.index(layer)) for group, layers in enumerate(self.groups) if layer in layers)
+
     def sequence_bytes(self, tokens: int) -> int:
         """The memory that the groups must keep of so many tokens, before it is rounded to pages."""
         return self.token_bytes * sum(min(tokens, window or tokens) for window in self.windows)

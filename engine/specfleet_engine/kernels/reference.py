@@ -69,8 +69,10 @@ class ReferenceKernels:
 
     def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         sources, destinations = torch.tensor(moves, dtype=torch.int64, device=self.device).view(-1, 2).T
-        memory = view_pages(cache)
-        memory[locate(cache, pages, destinations)] = memory[locate(cache, pages, sources)]
+        for index, group in enumerate(cache.groups):
+            table = pages[index :: len(cache.groups)]
+            memory = view_pages(group)
+            memory[locate(group, table, destinations)] = memory[locate(group, table, sources)]
 
     def flush(self) -> None:
         pass

@@ -30,12 +30,14 @@ class _AttentionView:
 
     def __init__(self, seq_slice: SequenceSlice, cache: KvCache) -> None:
         slots = torch.arange(seq_slice.start + len(seq_slice.tokens), device=cache.memory.device)
-        self.pages, self.offsets = locate(cache, seq_slice.pages, slots)
+        groups = len(cache.groups)
+        self.places = [locate(cache, seq_slice.pages[group::groups], slots) for group in range(groups)]
+        """For each group of layers, the page of each slot and its offset in that."""
         positions, masks = torch.tensor([seq_slice.positions, seq_slice.row_masks()], device=slots.device)[:, :, None]
         visible_len = (slots[seq_slice.start :, None] + 1).clamp_max(seq_slice.context_len)  # [tokens, 1]
         tree_index = slots - visible_len  # [tokens, slots]
-        self.visible = (tree_index < 0) | ((masks >> tree_index.clamp(0, MAX_TREE_NODES)) & 1).bool()
-        self._positions = positions
+        self.visible: torch.Tensor = (tree_index < 0) | ((masks >> tree_index.clamp(0, MAX_TREE_NODES)) & 1).bool()
+        self._positions: torch.Tensor = positions
         self.scores = torch.zeros(seq_slice.observed_tokens, len(slots), device=slots.device)
 
     def visible_within(self, window: int | None) -> torch.Tensor:
@@ -94,7 +96,8 @@ class ReferenceAttention:
         self, qkv: torch.Tensor, layer: int, bias: torch.Tensor | None, sinks: torch.Tensor | None
     ) -> torch.Tensor:
         cache = self._cache
-        pages = view_layer(cache, layer)
+        group, index = cache.layout.place(layer)
+        memory = view_layer(cache.groups[group], index)
         head = cache.formats[layer]
         window, rope_table = cache.attention_of(layer)
         rope = self._rope[:, rope_table]
@@ -108,10 +111,14 @@ class ReferenceAttention:
         for seq_slice, view, queries, new in zip(
             self._slices, self.views, q.split(counts), kv.split(counts), strict=True
         ):
-            pages[view.pages[seq_slice.start :], view.offsets[seq_slice.start :]] = head.pack(new)
-            keys, values = head.unpack(pages[view.pages, view.offsets]).permute(1, 2, 0, 3)
+            pages, offsets = view.places[group]
+            memory[pages[seq_slice.start :], offsets[seq_slice.start :]] = head.pack(new)
+            visible = view.visible_within(window)
+            # A page behind the window may have been given back. Even with a weight of 0, a NaN in it would spread.
+            read = visible.any(0) if window else slice(None)
+            keys, values = head.unpack(memory[pages[read], offsets[read]]).permute(1, 2, 0, 3)
             if seq_slice.observed_tokens:
                 view.add_attention_scores(queries, keys, sinks)
-            heads = _attend(queries.transpose(0, 1), keys, values, view.visible_within(window), sinks)
+            heads = _attend(queries.transpose(0, 1), keys, values, visible[:, read], sinks)
             outputs.append(heads.transpose(0, 1).flatten(1))
         return torch.cat(outputs)

@@ -8,6 +8,7 @@ import torch
 from specfleet_api.settings import EngineSettings, KvDtype, StartupError
 from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
+from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.util import host
 
@@ -36,25 +37,29 @@ class HostTierSize(NamedTuple):
     """With `auto`, pages are copied as they are."""
 
 
-def plan_pool(
+def size_pool(
     settings: EngineSettings,
     device: torch.device,
+    layouts: list[KvLayout],
+    *,
     weight_bytes: int,
-    token_bytes: list[int],
     max_len: int,
+    pass_tokens: int,
     working_bytes: int = 0,
     free_bytes: int | None = None,
     total_bytes: int | None = None,
 ) -> PoolSize:
-    """Sizes one rank's KV pool, and refuses what cannot fit. `token_bytes` is for each model, the target first.
+    """Sizes one rank's KV pool, and refuses what cannot fit. `layouts` is for each model, the target first.
 
     On a GPU, the default size is min(memory_fraction * total_bytes, free_bytes) - weight_bytes - working_bytes, where
     `working_bytes` is what passes take beside the weights, and `free_bytes` what other processes have left.
     `total_bytes` is given to size a pool for another machine's GPU or host.
     """
-    page_bytes = BLOCK_TOKENS * max(token_bytes)
-    target_page_tokens = PoolSize(0, page_bytes).page_tokens(token_bytes[0])
-    request_bytes = -(-max_len // target_page_tokens) * page_bytes
+    target = layouts[0]
+    # A page has room for a block of every model, and the target fills it.
+    page_tokens = BLOCK_TOKENS * -(-max(layout.token_bytes for layout in layouts) // target.token_bytes)
+    page_bytes = page_tokens * target.token_bytes
+    request_bytes = target.sequence_pages(max_len, page_tokens, pass_tokens) * page_bytes
     if device.type == "cuda":
         available_bytes = int((total_bytes or torch.cuda.mem_get_info(device)[1]) * settings.memory_fraction)
         if free_bytes is not None:
@@ -67,10 +72,10 @@ def plan_pool(
         tier_bytes = (settings.host_bytes or 0) // settings.local_ranks
     pool_bytes = max(default_bytes, request_bytes) if settings.kv_bytes is None else settings.kv_bytes
     if pool_bytes < request_bytes:
+        rate = "with its sliding window" if target.slides else f"at {format_bytes(target.token_bytes)} a token"
         raise StartupError(
             f"a KV pool of {format_bytes(pool_bytes)} cannot hold one request of {max_len} tokens, which takes"
-            f" {format_bytes(request_bytes)} at {format_bytes(token_bytes[0])} a token;"
-            " raise the KV size or lower the maximum model length"
+            f" {format_bytes(request_bytes)} {rate}; raise the KV size or lower the maximum model length"
         )
     needed_bytes = weight_bytes + working_bytes + tier_bytes + pool_bytes
     if needed_bytes > available_bytes:
@@ -84,27 +89,30 @@ def plan_pool(
     return PoolSize(pool_bytes // page_bytes, page_bytes)
 
 
-def plan_host(
+def size_host_tier(
     settings: EngineSettings,
     config: ModelConfig,
     dtype: torch.dtype,
-    token_bytes: int,
+    layout: KvLayout,
+    *,
     page_tokens: int,
     total_bytes: int | None = None,
 ) -> HostTierSize | None:
-    """Sizes one rank's host tier, for a target that takes `token_bytes` in the pool. Returns None without a tier."""
+    """Sizes one rank's host tier, for a target that has this layout in the pool. Returns None without a tier."""
     tier_bytes = settings.host_bytes
     if tier_bytes is None:
         return None
     kv_dtype = settings.host_offload_dtype
-    tier_token_bytes = config.token_bytes(dtype, kv_dtype)
+    token_bytes = layout.token_bytes
+    tier_token_bytes = config.token_bytes(dtype, kv_dtype) // config.layers * max(map(len, layout.groups))
     if kv_dtype == KvDtype.AUTO or (kv_dtype == settings.kv_dtype and tier_token_bytes == token_bytes):
         kv_dtype = KvDtype.AUTO
         tier_token_bytes = token_bytes
     elif tier_token_bytes >= token_bytes:
+        groups = len(layout.groups)
         raise StartupError(
-            f"a host tier in {kv_dtype} takes {format_bytes(tier_token_bytes)} a token, and the pool"
-            f" {format_bytes(token_bytes)}; give it a smaller format, or the pool's own with auto"
+            f"a host tier in {kv_dtype} takes {format_bytes(groups * tier_token_bytes)} a token, and the pool"
+            f" {format_bytes(groups * token_bytes)}; give it a smaller format, or the pool's own with auto"
         )
     page_bytes = page_tokens * tier_token_bytes
     all_ranks_page_bytes = page_bytes * settings.local_ranks

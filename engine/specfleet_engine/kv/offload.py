@@ -55,32 +55,32 @@ class HostTier:
         else:
             _, host_page = self._host_pages.popitem(last=False)
         self._host_pages[key] = host_page
-        self.copy_out(host_page, page)
+        self.copy_out(host_page, page, key.group)
         self._stats.swapped_out += 1
         self._stats.host_used = len(self._host_pages)
 
     def load(self, key: PageKey, page: int) -> None:
-        self.copy_in(self._host_pages[key], page)
+        self.copy_in(self._host_pages[key], page, key.group)
         self.protected.discard(key)
         self._host_pages.move_to_end(key, last=False)  # The pool has the page again, so this copy is the first to go.
         self._stats.swapped_in += 1
 
-    def copy_out(self, host_page: int, page: int) -> None:
-        """Starts to copy a page of the pool to the host."""
+    def copy_out(self, host_page: int, page: int, group: int) -> None:
+        """Starts to copy a page of the pool, which holds this group of layers, to the host."""
         with self._on_copy_stream():
             stored = self._cache.memory[page, : self._memory.shape[1]]
             if self._format:
-                stored = self._format.pack(self._kernels.read_page(self._cache, page)).flatten()
-            self._memory[host_page].copy_(stored, non_blocking=True)
+                stored = self._format.pack(self._kernels.read_page(self._cache.groups[group], page)).flatten()
+            self._memory[host_page, : len(stored)].copy_(stored, non_blocking=True)
 
-    def copy_in(self, host_page: int, page: int) -> None:
+    def copy_in(self, host_page: int, page: int, group: int) -> None:
         """Starts to copy a page from the host into the pool."""
-        cache = self._cache
+        cache = self._cache.groups[group]
         stored = self._memory[host_page]
         with self._on_copy_stream():
             if self._format:
-                heads = stored.to(cache.memory.device, non_blocking=True)
-                heads = heads.view(cache.page_tokens, cache.layers, 2, cache.kv_heads, -1)
+                shape = torch.Size((*cache.page_shape[:-1], self._format.size_bytes))
+                heads = stored[: shape.numel()].to(cache.memory.device, non_blocking=True).view(shape)
                 self._kernels.write_page(cache, page, self._format.unpack(heads))
             else:
                 cache.memory[page, : len(stored)].copy_(stored, non_blocking=True)

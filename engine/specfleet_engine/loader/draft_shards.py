@@ -13,10 +13,12 @@ from specfleet_api.util.heap import trim_heap
 from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.checkpoint.weights import Weights
 from specfleet_engine.kernels.interface import KvCache
+from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import find_obstacle
 from specfleet_engine.loader.draft import fit_draft, shard_draft
 from specfleet_engine.loader.draft_sources import DraftSources
+from specfleet_engine.loader.kv_caches import kv_layout, view_pool
 from specfleet_engine.loader.rank import LoadedRank
 from specfleet_engine.loader.source import ModelSource, memory_errors
 from specfleet_engine.models.config import ModelConfig
@@ -105,11 +107,12 @@ class DraftShards:
         with self._on_own_device(), memory_errors():
             model = source.load(Weights(source.folder, dtype), self._kernels, self._process_group)
             if shape not in self._caches:
-                self._caches[shape] = source.cache(
+                self._caches[shape] = view_pool(
+                    source,
                     self._target_cache.memory,
                     dtype,
                     self._settings.kv_dtype,
-                    page_tokens=self._page_tokens(source),
+                    layout=self._layout(source),
                     max_len=self._max_len,
                 )
             if shape not in self._compiled_shapes:
@@ -136,7 +139,7 @@ class DraftShards:
             obstacle = find_obstacle(self._backend, self._kernels.device, [source.config])
         if obstacle:
             raise StartupError(f"the {self._backend} back end cannot run it: {obstacle}")
-        if not self._page_tokens(source):
+        if not self._pool_size.page_tokens(self._layout(source).token_bytes):
             raise StartupError("its KV for a token is larger than the pool's pages allow; start a new engine with it")
 
     def _precompile(self, model: Llama, cache: KvCache) -> None:
@@ -154,8 +157,8 @@ class DraftShards:
         memory = self._target_cache.memory
         return torch.cuda.device(memory.device) if memory.is_cuda else nullcontext()
 
-    def _page_tokens(self, source: ModelSource) -> int:
-        return self._pool_size.page_tokens(source.token_bytes(self._target_cache.dtype, self._settings.kv_dtype))
+    def _layout(self, source: ModelSource) -> KvLayout:
+        return kv_layout(source, self._target_cache.dtype, self._settings.kv_dtype, max_len=self._max_len)
 
     def _needed_bytes(self, source: ModelSource) -> int:
         """Returns the memory of the weights and, on a GPU, of the logits of the largest pass."""

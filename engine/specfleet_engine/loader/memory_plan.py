@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 
 from specfleet_api.settings import EngineSettings
-from specfleet_engine.kv.budget import HostTierSize, PoolSize, plan_host, plan_pool
+from specfleet_engine.kernels.kv_layout import KvLayout
+from specfleet_engine.kv.budget import HostTierSize, PoolSize, size_host_tier, size_pool
+from specfleet_engine.loader.kv_caches import kv_layout
 from specfleet_engine.loader.opened_models import OpenedModels
+from specfleet_engine.models.lora import lora_bytes
 
 
 @dataclass(frozen=True)
@@ -12,14 +15,14 @@ class MemoryPlan:
     """What one rank will allocate."""
 
     weight_bytes: int
-    token_bytes: list[int]
-    """What a token takes of the target's pages, then of the draft's or the head's."""
+    layouts: list[KvLayout]
+    """The target's, then the draft's or the head's."""
     pool_size: PoolSize
     host_tier: HostTierSize | None
 
     def with_working_memory(self, settings: EngineSettings, opened: OpenedModels, working_bytes: int) -> "MemoryPlan":
         """Sizes the pool again, given what the passes were measured to take of a GPU beside the weights."""
-        pool_size = _size_pool(settings, opened, self.weight_bytes, self.token_bytes, working_bytes=working_bytes)
+        pool_size = _size_pool(settings, opened, self.weight_bytes, self.layouts, working_bytes=working_bytes)
         return replace(self, pool_size=pool_size)
 
 
@@ -27,31 +30,30 @@ def plan_memory(settings: EngineSettings, opened: OpenedModels) -> MemoryPlan:
     """Plans from the configurations alone, and refuses what cannot fit."""
     dtype = opened.dtype
     weight_bytes = sum(source.weight_bytes(dtype) for source in opened.local_sources)
-    token_bytes = [source.token_bytes(dtype, opened.kv_dtype) for source in opened.sources]
+    target = opened.target
+    weight_bytes += lora_bytes(target.full_config, dtype, settings.slots, settings.max_adapter_rank, target.ranks)
+    state_bytes = opened.head.config.state_bytes(dtype) if opened.head else 0
+    layouts = [kv_layout(target, dtype, opened.kv_dtype, max_len=opened.max_len, state_bytes=state_bytes)]
+    layouts += [kv_layout(draft, dtype, opened.kv_dtype, max_len=opened.max_len) for draft in opened.sources[1:]]
     if opened.head:
         weight_bytes += opened.head.weight_bytes(dtype)
-        token_bytes[0] += opened.head.config.state_bytes(dtype)
-        token_bytes.append(opened.head.config.layer.token_bytes(dtype, opened.kv_dtype))
-    pool_size = _size_pool(settings, opened, weight_bytes, token_bytes, working_bytes=0)
-    host_tier = plan_host(
-        settings,
-        opened.target.config,
-        dtype,
-        token_bytes=token_bytes[0],
-        page_tokens=pool_size.page_tokens(token_bytes[0]),
-    )
-    return MemoryPlan(weight_bytes, token_bytes, pool_size, host_tier)
+        layouts.append(KvLayout.single([opened.head.config.layer.token_bytes(dtype, opened.kv_dtype)]))
+    pool_size = _size_pool(settings, opened, weight_bytes, layouts, working_bytes=0)
+    page_tokens = pool_size.page_tokens(layouts[0].token_bytes)
+    host_tier = size_host_tier(settings, target.config, dtype, layouts[0], page_tokens=page_tokens)
+    return MemoryPlan(weight_bytes, layouts, pool_size, host_tier)
 
 
 def _size_pool(
-    settings: EngineSettings, opened: OpenedModels, weight_bytes: int, token_bytes: list[int], *, working_bytes: int
+    settings: EngineSettings, opened: OpenedModels, weight_bytes: int, layouts: list[KvLayout], *, working_bytes: int
 ) -> PoolSize:
-    return plan_pool(
+    return size_pool(
         settings,
         opened.device,
+        layouts,
         weight_bytes=weight_bytes,
-        token_bytes=token_bytes,
         max_len=opened.max_len,
+        pass_tokens=opened.max_tokens,
         working_bytes=working_bytes,
         free_bytes=opened.free_gpu_bytes,
     )

@@ -20,6 +20,7 @@ from specfleet_engine.kv.offload import HostTier
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import MakeKernels, choose_kernels
 from specfleet_engine.loader.head_source import Heads
+from specfleet_engine.loader.kv_caches import pool_stats, view_pool
 from specfleet_engine.loader.kv_quant_check import check_kv_formats
 from specfleet_engine.loader.memory_plan import MemoryPlan, plan_memory
 from specfleet_engine.loader.opened_models import OpenedModels, open_models
@@ -115,7 +116,7 @@ def _load(
             pool_size = PoolSize(min(rank_group.all_gather_object(pool_size.pages)), pool_size.page_bytes)
         models_and_caches = list(_allocate_caches(opened, plan, models, pool_size.pages))
         target_cache = models_and_caches[0][1]
-        stats = Stats(pool_size.pages, target_cache.page_tokens)
+        stats = pool_stats(target_cache)
         tier = HostTier(kernels, target_cache, plan.host_tier, stats) if plan.host_tier else None
 
     eos_token_ids = (*target.config.end_tokens, target.tokenizer.eos_token_id)
@@ -160,13 +161,11 @@ def _allocate_caches(
 ) -> Iterator[tuple[Llama, KvCache]]:
     """Allocates one pool, and yields each model with its view of it."""
     memory = _allocate_pages(opened, plan, pages)
-    for model, source, token_bytes in zip(models, opened.local_sources, plan.token_bytes, strict=False):
-        page_tokens = plan.pool_size.page_tokens(token_bytes)
-        cache = source.cache(memory, opened.dtype, opened.kv_dtype, page_tokens=page_tokens, max_len=opened.max_len)
-        yield model, cache
+    for model, source, layout in zip(models, opened.local_sources, plan.layouts, strict=False):
+        yield model, view_pool(source, memory, opened.dtype, opened.kv_dtype, layout=layout, max_len=opened.max_len)
 
 
 def _head_cache(opened: OpenedModels, plan: MemoryPlan, memory: torch.Tensor) -> KvCache:
     assert opened.head
-    page_tokens = plan.pool_size.page_tokens(plan.token_bytes[1])
+    page_tokens = plan.pool_size.page_tokens(plan.layouts[1].token_bytes)
     return opened.head.config.layer.cache(memory, opened.dtype, page_tokens, opened.max_len, kv_dtype=opened.kv_dtype)

@@ -10,6 +10,7 @@ from specfleet_api.settings import KvDtype, StartupError
 from specfleet_engine.checkpoint.quantization.storage import AT_LOAD, Storage
 from specfleet_engine.kernels.interface import SILU, Activation, KvCache, LayerAttention
 from specfleet_engine.kernels.kv_formats import HeadFormat
+from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.models.rope import Rope, rope_tables
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -235,8 +236,25 @@ class ModelConfig:
         self, dtype: torch.dtype, kv_dtype: KvDtype = KvDtype.AUTO, full_layers: frozenset[int] = frozenset()
     ) -> int:
         """Returns the size of one token's keys and values in all layers. The `full_layers` are not quantised."""
+        return sum(self._layer_bytes(dtype, kv_dtype, full_layers))
+
+    def kv_layout(
+        self,
+        dtype: torch.dtype,
+        kv_dtype: KvDtype = KvDtype.AUTO,
+        full_layers: frozenset[int] = frozenset(),
+        *,
+        max_len: int,
+        state_bytes: int = 0,
+    ) -> KvLayout:
+        """Returns how its layers share pages. `state_bytes` is what a trained head keeps of each token."""
+        windows = [spec.window for spec in self.attention]
+        layer_bytes = self._layer_bytes(dtype, kv_dtype, full_layers)
+        return KvLayout.choose(windows, layer_bytes, min(max_len, self.max_positions), state_bytes)
+
+    def _layer_bytes(self, dtype: torch.dtype, kv_dtype: KvDtype, full_layers: frozenset[int]) -> list[int]:
         formats = HeadFormat(kv_dtype, dtype, self.head_dim).by_layer(self.layers, full_layers)
-        return 2 * self.kv_heads * sum(head.size_bytes for head in formats)
+        return [2 * self.kv_heads * head.size_bytes for head in formats]
 
     def cache(
         self,

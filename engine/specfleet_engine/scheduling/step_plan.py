@@ -26,11 +26,16 @@ class WorkModel:
         self.step_work = self.chunk_work(0, runner.prefill_tokens)
         """The work of the back end's best prefill chunk, at the start of a prompt."""
         dearest_context = int((self.step_work / _MIN_CHUNK_TOKENS - 1) / self._pair_work)
-        self._max_context = min(runner.window or dearest_context, dearest_context)
+        self._max_context = dearest_context
+        layers = runner.windows.total()
+        self._windows = [(window, count / layers) for window, count in runner.windows.items() if window]
 
     def context(self, slots: int) -> int:
-        """The part of a context that counts for its price."""
-        return min(slots, self._max_context)
+        """The part of a context that counts for its price: the keys that a token attends to, in the mean layer."""
+        keys = slots
+        for window, share in self._windows:
+            keys -= round(share * max(0, slots - window))
+        return min(keys, self._max_context)
 
     def decode_work(self, context: int) -> float:
         """A lone token also pays for reading its context's KV, which a chunk's tokens share."""

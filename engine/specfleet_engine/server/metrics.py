@@ -85,8 +85,8 @@ GAUGES = (
     Stat(names.RUNNING, "Requests in the batch.", lambda s: s.running),
     Stat(names.WAITING, "Requests that wait for a place.", lambda s: s.waiting + s.waiting_for_slot),
     Stat(names.KV_USAGE, "The share of KV pages that requests hold, from 0 to 1.", lambda s: s.kv_usage),
-    Stat(names.KV_CAPACITY, "Target tokens that the KV pool holds.", lambda s: s.kv_pages * s.kv_page_tokens),
-    Stat(names.HOST_CAPACITY, "Tokens that the host tier holds.", lambda s: s.host_pages * s.kv_page_tokens or None),
+    Stat(names.KV_CAPACITY, "Target tokens that the KV pool holds.", lambda s: s.kv_tokens),
+    Stat(names.HOST_CAPACITY, "Tokens that the host tier holds.", lambda s: s.prefix_tokens(s.host_pages) or None),
     Stat(names.TIER_USAGE, "The share of pages in each use.", _usage_by_tier, label="tier"),
     Stat(names.K, "The draft depth in force.", lambda s: s.k),
     Stat(names.LEVEL_COST, "What a level of draft adds to a step, as a share of a plain step.", lambda s: s.level_cost),
@@ -151,7 +151,8 @@ class EngineCollector(Collector):
 
     def _info_gauges(self, engine: Engine) -> Iterator[Metric]:
         """Yields the gauges whose value is always 1 and whose labels carry the information."""
-        shape = {"block_size": engine.stats.kv_page_tokens, "num_gpu_blocks": engine.stats.kv_pages}
+        block_tokens = engine.stats.kv_page_tokens
+        shape = {"block_size": block_tokens, "num_gpu_blocks": engine.stats.kv_tokens // block_tokens}
         yield engine_gauge(self._model_name, names.CACHE_CONFIG, "The KV pool's shape.", 1, **shape)
         policy = {name: str(value).lower() for name, value in asdict(engine.policy).items()}
         policy["time_per_output_token_s"] = str(float(engine.policy.time_per_output_token_s))  # 0 and 0.0 are alike

@@ -68,7 +68,7 @@ class ReplicaService(ReplicaServicer):
             running=stats.running,
             waiting=stats.waiting + stats.waiting_for_slot,
             kv_usage=stats.kv_usage,
-            capacity_tokens=(stats.kv_pages + stats.host_pages) * stats.kv_page_tokens,
+            capacity_tokens=stats.prefix_tokens(stats.kv_pages + stats.host_pages),
             lossy_kv=self._lossy_kv,
             adapters=engine.adapters.info.adapters,
             pending_adapters=self._generator.pending_adapters,

@@ -13,6 +13,10 @@ class Stats:
     kv_pages: int = 0
     kv_page_tokens: int = 0
     """How many of the target's tokens one page holds."""
+    kv_groups: int = 1
+    """How many pages hold all the target's layers for those tokens."""
+    kv_tokens: int = 0
+    """How many tokens the pool holds, in requests of the greatest length."""
     host_pages: int = 0
 
     # Gauges.
@@ -53,3 +57,7 @@ class Stats:
     plain_seconds: float = 0.0
     """An estimate of what the tokens of `decode_seconds` would have taken without speculation."""
     late_drafts: int = 0
+
+    def prefix_tokens(self, pages: int) -> int:
+        """How many tokens of cached prefixes so many pages hold."""
+        return pages // self.kv_groups * self.kv_page_tokens

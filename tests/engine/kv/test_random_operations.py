@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from specfleet_api.settings import Eviction
-from specfleet_engine.kv.pool import PageKind
+from specfleet_engine.kernels.kv_layout import NO_PAGE
+from specfleet_engine.kv.pool import PageKind, count_pages
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, choices, fixed, solo, submit
-from tests.support.kv import PAGE_BYTES
+from tests.support.kernels import full_only
+from tests.support.kv import PAGE_BYTES, poison_free_pages
+from tests.support.tiny_models import GEMMA3, MISTRAL, save_model
 
 STARTS = ("", LOOP[:40], LOOP[:70], "Once upon a time there was a harbour with three boats and one church")
 POLICIES = (PLAIN, fixed(0), fixed(2), fixed(8), adaptive(), adaptive(0, probe=True))
@@ -43,6 +46,7 @@ class RandomDriver:
     def step(self):
         self.events["steps"] += 1
         self.engine.step()
+        self.events["prefix hits"] = self.engine.stats.prefix_hits
         if (swapped := [one for one in self.live if one.kv.swapped]) and self.events["steps"] % 20 == 0:
             self.events["cancelled while swapped out"] += 1
             self.engine.abort(swapped[0].id)
@@ -64,20 +68,48 @@ class RandomDriver:
     def save_ahead(self):
         self.engine.pool.save_ahead(3)
 
+    def run_until_met(self, *rare_events):
+        """Goes on until every rare event has been met, and then until the pool is empty again."""
+        actions = {self.step: 80, self.admit: 10, self.cancel: 1.5, self.change_k: 4, self.save_ahead: 2}
+        stats = self.engine.stats
+        for _ in range(20):
+            for action in self.random.choices(list(actions), actions.values(), k=1500):
+                action()
+                self.check_accounting()
+                self.check_contents()
+            met = [stats.preemptions > 2, stats.swapped_in, stats.accepted_tokens]
+            met += [self.events[name] for name in ("finished", "shared", "cancelled while swapped out", *rare_events)]
+            if all(met):
+                break
+        while self.live:
+            self.step()
+        assert all(met)
+        pool = self.engine.pool
+        assert (pool.free, pool.reclaimable_tables, pool._bookmarks) == (pool.pages, {}, {})
+
     def check_accounting(self):
         pool = self.engine.pool
         tables = [sequence.kv for sequence in self.live] + list(self.engine.speculator.draft.cache.tables.values())
-        held = Counter(page for table in tables for page in table.pages)
+        held = Counter(page for table in tables for page in table.pages if page != NO_PAGE)
         assert [pool.references(page) for page in range(pool.pages)] == [held[page] for page in range(pool.pages)]
-        assert sorted([*held, *pool._empty, *pool._evictable]) == list(range(pool.pages))
+        assert sorted([*held, *pool._empty, *pool._evictable, *pool._bookmarked]) == list(range(pool.pages))
         assert all(pool.key_of(page) for page, count in held.items() if count > 1)
-        assert not any(pool.key_of(page) for t in tables for page in t.pages[t.computed // t.page_tokens :])
+        assert not any(pool.key_of(page) for t in tables for page in t.pages[t.computed // t.page_tokens * t.groups :])
+        assert not pool._bookmarks or any(table.pages for table in tables)
         assert sorted([*pool.tier._empty, *pool.tier._host_pages.values()]) == list(range(self.engine.stats.host_pages))
         swapped = {key for table in tables if table.swapped for key in table.swapped.keys}
         assert {key for key in [*pool._by_key, *pool.tier._host_pages] if key.kind == PageKind.SWAPPED} <= swapped
         if kv_budget := self.engine.scheduler.kv_budget:
             decoding = [one for one in self.engine.scheduler.running if one.decoding]
             assert all(one.kv.computed <= kv_budget.max_tokens(len(one.tokens)) for one in decoding)
+        layout = self.engine.runner._cache.layout
+        for sequence in self.engine.scheduler.running:
+            planned = layout.sequence_pages(
+                len(sequence.tokens), sequence.kv.page_tokens, self.engine.runner.max_tokens
+            )
+            assert count_pages([sequence.kv]) <= planned
+        self.events["target slid"] += any(NO_PAGE in one.kv.pages[: one.kv.groups] for one in self.live)
+        self.events["draft slid"] += any(t.reclaimable and NO_PAGE in t.pages[: t.groups] for t in tables)
         self.events["shared"] += max(held.values(), default=0) > 1
         self.events["shared by the compacted"] += any(held[page] > 1 for t in tables if t.dropped for page in t.pages)
 
@@ -103,23 +135,23 @@ def test_no_leak_no_double_free_and_no_write_to_a_shared_page(tiny, seed, evicti
     sizes = {"kv_size": str(20 * page_bytes), "host_offload": str(8 * page_bytes), "max_model_len": 200}
     engine = assume_costs(build(tiny.target, tiny.draft, max_tokens=64, **sizes, **eviction))
     driver = RandomDriver(engine, None if eviction else build(tiny.target, prefix_caching=False), seed)
-    actions = {driver.step: 80, driver.admit: 10, driver.cancel: 1.5, driver.change_k: 4, driver.save_ahead: 2}
-    stats = engine.stats
-    events = driver.events
-    for _ in range(20):  # until every rare event has been met
-        for action in driver.random.choices(list(actions), actions.values(), k=1500):
-            action()
-            driver.check_accounting()
-            driver.check_contents()
-        met = [stats.preemptions > 2, stats.swapped_in, stats.prefix_hits, stats.accepted_tokens, events["finished"]]
-        met += [
-            events["shared"],
-            events["cancelled while swapped out"],
-            events["shared by the compacted"] or not eviction,
-        ]
-        if all(met):
-            break
-    while driver.live:
-        driver.step()
-    assert all(met) and bool(stats.evicted_tokens) == bool(eviction)
-    assert (engine.pool.free, engine.pool.reclaimable_tables) == (engine.pool.pages, {})
+    driver.run_until_met("prefix hits", *["shared by the compacted"] * bool(eviction))
+    assert bool(engine.stats.evicted_tokens) == bool(eviction)
+
+
+@pytest.mark.parametrize(
+    ("family", "pages", "settings"),
+    [(GEMMA3, 48, {}), (MISTRAL, 16, {}), full_only(GEMMA3, 48, {"prefix_caching": False})],
+    ids=["some layers", "every layer", "without the prefix cache"],
+)
+def test_the_same_where_windows_give_back_pages(tmp_path, family, pages, settings):
+    family = family | {"tie_word_embeddings": False}  # or the tiny Gemma would only repeat a token
+    target = save_model(tmp_path / "target", **family)
+    draft = save_model(tmp_path / "draft", noise=0.003, **family)
+    # A page of the tiny Gemma holds one layer, whose heads are twice as wide.
+    sizes = {"kv_size": str(pages * PAGE_BYTES), "host_offload": str(pages // 2 * PAGE_BYTES), "max_model_len": 200}
+    engine = poison_free_pages(assume_costs(build(target, draft, max_tokens=32, **sizes, **settings)))
+    reference = build(target, prefix_caching=False, kv_size="1Mi", max_model_len=200)
+    RandomDriver(engine, reference, seed=0).run_until_met(
+        "target slid", "draft slid", *["prefix hits"] * (not settings)
+    )

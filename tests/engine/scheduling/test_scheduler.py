@@ -1,6 +1,7 @@
 """Batching, the pool and what the engine counts."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 
@@ -217,7 +218,12 @@ def test_each_sequences_adapter_slot_reaches_the_pass_and_other_ranks(tiny):
     engine = build(tiny.target)
     passes = []
     logits = engine.runner.logits
-    engine.runner.logits = lambda batch: passes.append(pickle.loads(pickle.dumps(batch))) or logits(batch)
+
+    def without_adapters(batch):
+        passes.append(pickle.loads(pickle.dumps(batch)))
+        return logits(replace(batch, adapters=None))
+
+    engine.runner.logits = without_adapters
     submit(engine, ask("a", max_tokens=2), "base")
     submit(engine, ask("b", max_tokens=1), "adapted").adapter_slot = 3
     engine.step(), engine.step()

@@ -18,7 +18,7 @@ typedef struct {
 } Batch;
 
 typedef struct {
-    int64_t rows, has_targets, page_tokens, window;
+    int64_t rows, has_targets, page_tokens, groups, window;
     int64_t tile_rows, max_splits, split_keys, partial_rows;
 } Shape;
 
@@ -28,21 +28,23 @@ static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static int is_in_bounds(const Batch *batch, const Shape *shape) {
     for (int64_t slice = 0; slice < batch->num_slices; slice++) {
         int64_t table_end = slice + 1 < batch->num_slices ? batch->tables[slice + 1] : batch->num_pages;
-        int64_t slots = (table_end - batch->tables[slice]) * shape->page_tokens;
+        int64_t slots = (table_end - batch->tables[slice]) / shape->groups * shape->page_tokens;
         if (batch->sizes[slice] < 1 || batch->starts[slice] + batch->sizes[slice] > slots) return 0;
     }
     return 1;
 }
 
-static void write_rows(const Batch *batch, const Shape *shape, Row *rows) {
+/* `tables` is where the page tables begin in the metadata. */
+static void write_rows(const Batch *batch, const Shape *shape, int64_t tables, Row *rows) {
     for (int64_t row = 0; row < shape->rows; row++) rows[row] = (Row){.pool_slot = -1};
     for (int64_t slice = 0, row = 0, selected = 0; slice < batch->num_slices; slice++) {
-        const int64_t *pages = batch->pages + batch->tables[slice];
         for (int64_t offset = 0; offset < batch->sizes[slice]; offset++, row++) {
             int64_t slot = batch->starts[slice] + offset;
+            int64_t entry = batch->tables[slice] + slot / shape->page_tokens * shape->groups;
+            int64_t page = shape->groups == 1 ? batch->pages[entry] : tables + entry;
             rows[row].token = batch->tokens[row];
             rows[row].position = batch->positions[row];
-            rows[row].pool_slot = pages[slot / shape->page_tokens] * shape->page_tokens + slot % shape->page_tokens;
+            rows[row].pool_slot = page * shape->page_tokens + slot % shape->page_tokens;
             rows[row].visible_len = MIN(slot + 1, batch->context_lens[slice]);
             rows[row].mask = batch->masks[row];
             if (offset >= batch->sizes[slice] - batch->scored[slice]) rows[selected++].selected = row;
@@ -73,7 +75,7 @@ EXPORT int64_t specfleet_encode_batch(const Batch *batch, const Shape *shape, in
     int64_t *pages = (int64_t *)(rows + shape->rows) + shape->has_targets * shape->rows;
     Item *items = (Item *)(pages + batch->num_pages);
     if (!is_in_bounds(batch, shape)) return 0;
-    write_rows(batch, shape, rows);
+    write_rows(batch, shape, pages - metadata, rows);
     memcpy(pages, batch->pages, batch->num_pages * sizeof *pages);
 
     int64_t end_row = 0, count = 0, partial = 0;

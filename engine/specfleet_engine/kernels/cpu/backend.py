@@ -78,7 +78,7 @@ class CpuKernels:
     def move(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         table = array("q", pages)
         slots = array("q", chain.from_iterable(moves))
-        assert max(slots, default=-1) < len(table) * cache.page_tokens  # C checks no bounds
+        assert max(slots, default=-1) < len(table) // len(cache.groups) * cache.page_tokens  # C checks no bounds
         self._library.specfleet_move(layer_caches(cache), cache.layers, address(table), address(slots), len(moves))
 
     def flush(self) -> None:

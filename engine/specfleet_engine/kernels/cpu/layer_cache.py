@@ -14,7 +14,7 @@ class LayerCache(ctypes.Structure):
     _fields_ = (
         *typed(c_void_p, "memory rope"),
         *typed(c_int64, "page_bytes page_tokens heads kv_heads head_dim head_bytes format rotary_dim rope_stride"),
-        *typed(c_int64, "window"),
+        *typed(c_int64, "window groups group"),
     )
 
 
@@ -24,12 +24,13 @@ _layer_caches: "weakref.WeakKeyDictionary[KvCache, ctypes.Array[LayerCache]]" = 
 def layer_caches(cache: KvCache) -> "ctypes.Array[LayerCache]":
     """Returns the C description of each layer of a cache. The array lives as long as the cache."""
     if cache not in _layer_caches:
-        assert cache.page_tokens * cache.offsets[-1] <= cache.memory.shape[1]  # C checks no bounds
+        assert cache.kv_bytes <= cache.memory.shape[1]  # C checks no bounds
         layers = (LayerCache * cache.layers)()
         for layer, head in enumerate(cache.formats):
             window, rope_table = cache.attention_of(layer)
+            group, index = cache.layout.place(layer)
             layers[layer] = LayerCache(
-                memory=cache.memory.data_ptr() + cache.page_tokens * cache.offsets[layer],
+                memory=cache.memory.data_ptr() + cache.page_tokens * cache.groups[group].offsets[index],
                 rope=cache.rope[0, rope_table].data_ptr(),
                 page_bytes=cache.memory.stride(0),
                 page_tokens=cache.page_tokens,
@@ -41,6 +42,8 @@ def layer_caches(cache: KvCache) -> "ctypes.Array[LayerCache]":
                 rotary_dim=cache.rotary_dim,
                 rope_stride=cache.rope.stride(0),
                 window=window or 0,
+                groups=len(cache.groups),
+                group=group,
             )
         _layer_caches[cache] = layers
     return _layer_caches[cache]

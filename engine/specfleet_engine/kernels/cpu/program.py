@@ -46,6 +46,7 @@ class CpuProgram:
             start = end
         self._tile_rows = max(1, _TILE_QUERIES * cache.kv_heads // cache.heads)
         self._cache = cache
+        self._groups = len(cache.groups)
         self._run = run
         self.attention_scores: list[AttentionScores] = []
 
@@ -56,7 +57,8 @@ class CpuProgram:
         # C checks no bounds.
         assert count <= len(self._logits)
         table_ends = np.append(forward_batch.tables[1:], len(forward_batch.pages))
-        assert (tables + slots // self._cache.page_tokens < table_ends[forward_batch.owners]).all()
+        blocks = (table_ends - forward_batch.tables) // self._groups
+        assert (forward_batch.starts + forward_batch.sizes <= blocks * self._cache.page_tokens).all()
         visible_lens = forward_batch.visible_lens(slots)
         columns = (forward_batch.tokens, forward_batch.positions, slots, visible_lens, forward_batch.masks, tables)
         rows = np.array(columns).T.copy()

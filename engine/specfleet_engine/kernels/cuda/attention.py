@@ -13,7 +13,7 @@ from specfleet_api.settings import KvDtype
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
 from specfleet_engine.kernels.cuda.kv_formats import padded_range, read_heads
 from specfleet_engine.kernels.cuda.layout import ITEM, MASK, MAX_SPLITS, MERGE, POSITION, ROW, VISIBLE_LEN, Tiling
-from specfleet_engine.kernels.cuda.pages import PageViews
+from specfleet_engine.kernels.cuda.pages import PageViews, load_pages
 from specfleet_engine.kernels.interface import KvCache
 
 _TUNED_TILINGS = {16: (128, 4, 3), 64: (64, 4, 5), 128: (64, 8, 5)}
@@ -140,7 +140,7 @@ def _sink_weight(sink: tl.tensor, max_score: tl.tensor) -> tl.tensor:
     return tl.exp2(tl.minimum(tl.load(sink) * 1.4426950408889634 - max_score, 100.0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_offset"])
 def _attend(
     metadata: tl.tensor,
     queries: tl.tensor,
@@ -151,6 +151,8 @@ def _attend(
     sinks: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    table_offset: tl.tensor,
+    TABLE_STRIDE: tl.constexpr,
     DATA_PAGE: tl.constexpr,
     SCALE_PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -202,7 +204,7 @@ def _attend(
         accumulator = tl.zeros((LANES, PADDED), tl.float32)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
-            page = tl.load(table + key // PAGE_TOKENS, key < end, 0)
+            page = load_pages(table, key // PAGE_TOKENS, key < end, table_offset, TABLE_STRIDE)
             head_index = kv_head * PAGE_TOKENS + key % PAGE_TOKENS
             head_data = data + page * DATA_PAGE + head_index * WIDTH
             head_scales = scales + page * SCALE_PAGE + head_index * GROUPS

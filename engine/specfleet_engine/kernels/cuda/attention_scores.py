@@ -15,7 +15,7 @@ from specfleet_engine.kernels.cuda.attention import apply_mask, exponent_scale
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, wait_for_previous
 from specfleet_engine.kernels.cuda.kv_formats import padded_range, read_heads
 from specfleet_engine.kernels.cuda.layout import HEADER, ITEM, MASK, ROW, VISIBLE_LEN, GraphShape
-from specfleet_engine.kernels.cuda.pages import PageViews
+from specfleet_engine.kernels.cuda.pages import PageViews, load_pages
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch
 from specfleet_engine.kernels.interface import AttentionScores, KvCache
 
@@ -86,7 +86,7 @@ class CudaScoreBuffers:
         )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_offset"])
 def _accumulate_scores(
     metadata: tl.tensor,
     targets: tl.tensor,
@@ -95,6 +95,8 @@ def _accumulate_scores(
     sums: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    table_offset: tl.tensor,
+    TABLE_STRIDE: tl.constexpr,
     DATA_PAGE: tl.constexpr,
     SCALE_PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -138,7 +140,7 @@ def _accumulate_scores(
         log_sum = tl.load(log_sums + at, live, 0.0)
         for first in range(start, end, KEYS):
             key = first + tl.arange(0, KEYS)
-            page = tl.load(table + key // PAGE_TOKENS, key < end, 0)
+            page = load_pages(table, key // PAGE_TOKENS, key < end, table_offset, TABLE_STRIDE)
             head_index = kv_head * PAGE_TOKENS + key % PAGE_TOKENS
             head_data = data + page * DATA_PAGE + head_index * WIDTH
             head_scales = scales + page * SCALE_PAGE + head_index * GROUPS

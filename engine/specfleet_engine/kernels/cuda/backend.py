@@ -10,7 +10,7 @@ from specfleet_api.policy import K_LIMIT
 from specfleet_engine.kernels import quantised
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.moves import MAX_LAUNCH_MOVES, MoveQueue
-from specfleet_engine.kernels.cuda.pages import PageViews, move_slots
+from specfleet_engine.kernels.cuda.pages import GroupViews, move_slots
 from specfleet_engine.kernels.cuda.program import CudaProgram
 from specfleet_engine.kernels.cuda.sampling import (
     MAX_TOP_K,
@@ -67,7 +67,8 @@ class CudaKernels:
 
     def compile(self, forward: Forward, cache: KvCache, max_tokens: int) -> CudaProgram:
         # These launches change nothing. They compile their kernels, so that no request waits for that.
-        move_slots(self.device_info, PageViews.of(cache), self._upload(ints([0, 0])), 1)
+        for group in cache.groups:
+            move_slots(self.device_info, GroupViews.of(group), self._upload(ints([0, 0])), 1)
         branch(self.device_info, self._upload.buffer, self._records, self._records, sequences=1, beam=0, level=1)
         return CudaProgram(
             self.device_info,
@@ -124,11 +125,11 @@ class CudaKernels:
 
     def read_page(self, cache: KvCache, page: int) -> torch.Tensor:
         self.flush()
-        return PageViews.of(cache).read(page)
+        return GroupViews.of(cache).read(page)
 
     def write_page(self, cache: KvCache, page: int, values: torch.Tensor) -> None:
         self.flush()
-        PageViews.of(cache).write(page, values.to(self.device))
+        GroupViews.of(cache).write(page, values.to(self.device))
 
     def _sample(self, logits: torch.Tensor, sampling: Ints, vocabulary: int, width: int, records: torch.Tensor) -> None:
         """Launches the sampler, which writes to `records`. It does not wait for the GPU."""

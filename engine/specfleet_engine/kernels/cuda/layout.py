@@ -11,7 +11,8 @@ It has these sections, in order:
              and first row of the partial result, or -1 if the item has all the keys
     merges   for each row whose keys are split among items: the row, its first partial row, their stride, their count
 
-A pool slot is `page * page_tokens + offset`. A padding row has the pool slot -1, and is in no item.
+A pool slot is `page * page_tokens + offset`. With several groups of layers, each has a page of its own, so `page` is
+where the metadata lists those pages. A padding row has the pool slot -1, and is in no item.
 """
 
 from array import array
@@ -84,7 +85,13 @@ def max_metadata_length(rows: int, pages: int, partial_rows: int) -> int:
 
 
 def encode_batch(
-    forward_batch: ForwardBatch, shape: GraphShape, page_tokens: int, window: int | None = None, out: Ints | None = None
+    forward_batch: ForwardBatch,
+    shape: GraphShape,
+    page_tokens: int,
+    window: int | None = None,
+    *,
+    groups: int = 1,
+    out: Ints | None = None,
 ) -> Ints:
     """Encodes a batch, padded to `shape`, into the start of `out` if that is given. See host/csrc/layout.c."""
     tiling = shape.tiling
@@ -95,7 +102,7 @@ def encode_batch(
     assert len(forward_batch.tokens) <= shape.rows and max_length <= len(out)
     arrays = [getattr(forward_batch, name).tobytes() for name in _BATCH_ARRAYS]
     batch = Batch(*arrays, len(forward_batch.pages), len(forward_batch.sizes))
-    sizes = (shape.rows, shape.return_attention_scores, page_tokens, window or 0)
+    sizes = (shape.rows, shape.return_attention_scores, page_tokens, groups, window or 0)
     splitting = (tiling.rows, tiling.splits, tiling.split_keys, partial_rows)
     length = host().specfleet_encode_batch(batch, array("q", sizes + splitting).tobytes(), writable(out))
     assert length, "a slice is empty, or lacks pages"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
-from specfleet_engine.kernels.cuda.pages import PageViews, move_slots
+from specfleet_engine.kernels.cuda.pages import GroupViews, move_slots
 from specfleet_engine.kernels.cuda.transfer import UploadBuffer
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.util.arrays import ints
@@ -23,14 +23,19 @@ class MoveQueue:
         self._max_launch_moves = max_launch_moves
         self._device_info = device_info
         self._upload = UploadBuffer(device_info, 3 * self._max_launch_moves + 1)
-        self._pending: dict[KvCache, tuple[PageViews, list[list[int]]]] = {}
+        self._pending: dict[KvCache, tuple[GroupViews, list[list[int]]]] = {}
         self._touched_pages: set[int] = set()
         self._count = 0
 
     def add(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
+        groups = cache.groups
+        for index, group in enumerate(groups):
+            self._add_to_group(group, pages[index :: len(groups)] if len(groups) > 1 else pages, moves)
+
+    def _add_to_group(self, cache: KvCache, pages: Sequence[int], moves: list[tuple[int, int]]) -> None:
         page_tokens = cache.page_tokens
         if cache not in self._pending:
-            self._pending[cache] = PageViews.of(cache), []
+            self._pending[cache] = GroupViews.of(cache), []
         for first in range(0, len(moves), self._max_launch_moves):
             chunk = moves[first : first + self._max_launch_moves]
             pool_slots = [

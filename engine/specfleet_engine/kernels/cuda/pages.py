@@ -16,8 +16,8 @@ _MOVE_BLOCK_PLANES = 16
 """The planes that one block moves. A plane is the keys, or the values, of one KV head in one layer."""
 
 
-class PageViews(NamedTuple):
-    """Typed views of a cache's memory, each [pages, layers, 2, kv_heads, page_tokens, width].
+class GroupViews(NamedTuple):
+    """Typed views of one group's memory, each [pages, layers, 2, kv_heads, page_tokens, width].
 
     Without quantisation, `scales` is never read.
     """
@@ -29,7 +29,7 @@ class PageViews(NamedTuple):
     """The layers that a quantised cache keeps in the model's dtype. `data` and `scales` leave them out."""
 
     @classmethod
-    def of(cls, cache: KvCache) -> "PageViews":
+    def of(cls, cache: KvCache) -> "GroupViews":
         head = cache.head
         layers = cache.formats.count(cache.head)
         start = 0
@@ -96,6 +96,32 @@ class PageViews(NamedTuple):
         }
 
 
+class PageViews(NamedTuple):
+    """Typed views of a cache's memory, for each of its groups of layers."""
+
+    cache: KvCache
+    groups: tuple[GroupViews, ...]
+
+    @classmethod
+    def of(cls, cache: KvCache) -> "PageViews":
+        return cls(cache, tuple(map(GroupViews.of, cache.groups)))
+
+    def arguments(self, layer: int) -> dict[str, object]:
+        """The keyword arguments with which a kernel finds one layer's pages in a page table, and its heads in those."""
+        group, index = self.cache.layout.place(layer)
+        return self.groups[group].arguments(index) | {"table_offset": group, "TABLE_STRIDE": len(self.groups)}
+
+
+@triton.jit
+def load_pages(
+    table: tl.tensor, block: tl.tensor, live: tl.tensor, offset: tl.tensor, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """Loads a group's page of each block from a page table."""
+    if STRIDE > 1:
+        table += offset
+    return tl.load(table + block * STRIDE, live, 0)
+
+
 def store(
     device_info: DeviceInfo,
     metadata: torch.Tensor,
@@ -144,7 +170,7 @@ def _load_projection(
     return x
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_offset"])
 def _store(
     metadata: tl.tensor,
     qkv: tl.tensor,
@@ -154,6 +180,8 @@ def _store(
     queries: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    table_offset: tl.tensor,
+    TABLE_STRIDE: tl.constexpr,
     DATA_PAGE: tl.constexpr,
     SCALE_PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -177,6 +205,9 @@ def _store(
     head = tl.program_id(1)
     dim, in_head = padded_range(DIM, PADDED)
     pool_slot = tl.load(metadata + row * ROW + POOL_SLOT)
+    page = pool_slot // PAGE_TOKENS
+    if TABLE_STRIDE > 1:
+        page = tl.load(metadata + page + table_offset, pool_slot >= 0, 0)
     angles = rope + tl.load(metadata + row * ROW + POSITION) * ROPE_STRIDE + dim % (ROTARY // 2)
     _, turned = padded_range(ROTARY, PADDED)
     cos = tl.load(angles, turned, 1.0)
@@ -198,7 +229,6 @@ def _store(
             q = _hadamard(q, DIM)
             k = tl.reshape(_hadamard(k[None, :], DIM), (PADDED,))
         tl.store(queries + row * HEADS * DIM + first + dim, q, live)
-        page = pool_slot // PAGE_TOKENS
         head_index = head * PAGE_TOKENS + pool_slot % PAGE_TOKENS
         data += page * DATA_PAGE + head_index * WIDTH
         scales += page * SCALE_PAGE + head_index * GROUPS
@@ -207,7 +237,7 @@ def _store(
         write_head(v, data + VALUES * WIDTH, scales + VALUES * GROUPS, KIND, DIM, GROUPS, MAX_VALUE)
 
 
-def move_slots(device_info: DeviceInfo, pages: PageViews, moves: torch.Tensor, sequences: int) -> None:
+def move_slots(device_info: DeviceInfo, pages: GroupViews, moves: torch.Tensor, sequences: int) -> None:
     """Copies KV between pool slots, with the sequences in parallel.
 
     `moves` holds `sequences + 1` offsets into itself, which delimit each sequence's (source, destination) pairs.

@@ -16,6 +16,7 @@ from specfleet_engine.kernels.cuda.row_adapters import RowAdapters
 from specfleet_engine.kernels.cuda.transfer import UploadBuffer
 from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, dummy_batch
 from specfleet_engine.kernels.interface import AttentionScores, Forward, KvCache
+from specfleet_engine.kernels.kv_layout import MAX_GROUPS
 
 _GRAPH_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, *range(96, 256, 32), *range(256, 1024, 64), *range(1024, 1 << 16, 128))
 """The row counts that get a graph. A batch is padded to the next one."""
@@ -46,9 +47,10 @@ class CudaProgram:
         self._before_pass = before_pass
         self._graph_rows = [*_GRAPH_ROWS[: bisect_left(_GRAPH_ROWS, max_tokens)], max_tokens]
         self._tilings = attention.tilings(device_info, cache)
-        table_pages = -(-(len(cache.rope) + MAX_TREE_NODES) // cache.page_tokens)
+        self._groups = len(cache.groups)
+        table_pages = -(-(len(cache.rope) + MAX_TREE_NODES) // cache.page_tokens) * self._groups
         # A shared page is in many page tables, so the size of the pool does not bound this.
-        all_table_pages = min(max_tokens, max_sequences or max_tokens) * table_pages + max_tokens
+        all_table_pages = min(max_tokens, max_sequences or max_tokens) * table_pages + max_tokens + MAX_GROUPS
         partial_rows = self._tilings[0].partial_rows(max_tokens)
         self._upload = UploadBuffer(device_info, max_metadata_length(max_tokens, all_table_pages, partial_rows))
         self._encoded = np.empty(len(self._upload.buffer), np.int64)
@@ -102,9 +104,10 @@ class CudaProgram:
         assert self._scored_rows <= self._max_scored_rows
         self._adapters.stage(forward_batch)
         cache = self._pages.cache
-        return self._upload(
-            encode_batch(forward_batch, self._shape, cache.page_tokens, cache.window, out=self._encoded)
+        metadata = encode_batch(
+            forward_batch, self._shape, cache.page_tokens, cache.window, groups=self._groups, out=self._encoded
         )
+        return self._upload(metadata)
 
     def run(self) -> torch.Tensor:
         """Runs the staged batch and returns its logits, without waiting for the GPU."""

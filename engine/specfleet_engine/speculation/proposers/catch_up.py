@@ -10,14 +10,12 @@ from specfleet_engine.kv import prefix
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.scheduling.step_plan import WorkModel
 from specfleet_engine.speculation.calibration import MovingAverage
-from specfleet_engine.speculation.proposers.draft_cache import DraftCache
+from specfleet_engine.speculation.proposers.draft_cache import CHUNKS_PER_STEP, DraftCache
 from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.util.arrays import Floats, Ints
 
 INLINE_BACKLOG_TOKENS = 8
 """A backlog this short is computed in the pass of the first level. A longer one needs a catch-up of its own."""
-_CHUNKS_PER_STEP = 4
-"""A draft is several times smaller than its target, so this many of its chunks take no longer than one of those."""
 _USUAL_REPLY_TOKENS = 40
 """The prior for a reply's length."""
 _FREE_CATCH_UP_TOKENS = 2
@@ -73,13 +71,13 @@ class CatchUpBudget:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._work = WorkModel(runner)
-        self._work_left = _CHUNKS_PER_STEP * self._work.step_work
+        self._work_left = CHUNKS_PER_STEP * self._work.step_work
         self._cut_short: Sequence | None = None
         self.resumed: Sequence | None = None
         """The sequence whose catch-up the last step cut short, until this step has continued it."""
 
     def begin_step(self, scheduled: Collection[Sequence]) -> None:
-        self._work_left = _CHUNKS_PER_STEP * self._work.step_work
+        self._work_left = CHUNKS_PER_STEP * self._work.step_work
         self.resumed = self._cut_short if self._cut_short in scheduled else None
         self._cut_short = None
 

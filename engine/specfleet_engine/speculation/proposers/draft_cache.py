@@ -5,13 +5,19 @@ import time
 import numpy as np
 
 from specfleet_engine.executor.model_runner import ModelRunner
-from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice, join_tables
+from specfleet_engine.kernels.forward_batch import MAX_TREE_NODES, ForwardBatch, SequenceSlice, join_tables
 from specfleet_engine.kv import prefix
 from specfleet_engine.kv.pool import CachedPages, PagePool, PageTable
 from specfleet_engine.scheduling.compaction import SINK_TOKENS, KvBudget, compact, slot_positions
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.util.arrays import Ints, expand_runs, ints
 from specfleet_engine.util.stats import Stats
+
+CHUNKS_PER_STEP = 4
+"""The most prefill chunks that a draft computes in a step. It is several times smaller than its target, so they take no
+longer than one of those."""
+_STEP_SLACK_TOKENS = 2 * (MAX_TREE_NODES + 1)
+"""What a step may compute besides: a tree or a probe, and the end of the backlog."""
 
 
 class DraftCache:
@@ -30,6 +36,7 @@ class DraftCache:
         """With a budget, the draft sees a sliding window, whichever eviction policy the target follows."""
         self._runner = runner
         self._pool = pool
+        self._step_tokens = CHUNKS_PER_STEP * runner.prefill_tokens + _STEP_SLACK_TOKENS
         self._stats = stats or Stats()
         self._prefix_hits: dict[Sequence, int] = {}
         """For each empty table, the tokens that the prefix cache had when last asked. It only feeds cost estimates."""
@@ -49,7 +56,7 @@ class DraftCache:
         return length - computed
 
     def reserve(self, sequence: Sequence, tokens: int, headroom_pages: int, uncached: int = 1) -> bool:
-        """Takes pages for this many tokens in all, or returns False.
+        """Takes pages for this many tokens in all, or returns False. A sliding window takes those of one step.
 
         An empty table starts only if `headroom_pages` stay free, since a catch-up is wasted if its pages are reclaimed
         at once.
@@ -59,12 +66,13 @@ class DraftCache:
             self._slide_window(sequence, table)
         if not table.pages:
             cached = self._cached_prefix(sequence, uncached)
-            needed_pages = table.pages_short(tokens - table.dropped) - self._pool.in_use(cached.keys)
-            if needed_pages + headroom_pages > self._pool.free:
+            needed_pages = table.pages_needed(tokens - table.dropped, cached.computed) - self._pool.in_use(cached.keys)
+            if needed_pages + headroom_pages * table.groups > self._pool.free:
                 return False
             self._prefix_hits.pop(sequence, None)
             if cached.keys:
                 prefix.attach(table, cached)
+            prefix.bookmark_windows(table, sequence.tokens, min(sequence.prompt_tokens, len(sequence.tokens)))
         return table.grow(tokens - table.dropped)
 
     def keep(self, sequence: Sequence, slots: list[int]) -> None:
@@ -112,6 +120,7 @@ class DraftCache:
         first_slot = table.computed
         first_position = table.num_computed_tokens
         table.computed = end - table.dropped
+        assert table.computed <= table.slots, "it has reserved too few pages"
         return SequenceSlice(
             pages=table.pages,
             start=first_slot,
@@ -148,8 +157,9 @@ class DraftCache:
 
     def _table(self, sequence: Sequence) -> PageTable:
         if sequence not in self.tables:
-            page_tokens = self._runner.page_tokens
-            self.tables[sequence] = PageTable(self._pool, page_tokens, reclaimable=True, salt=sequence.kv.salt)
+            self.tables[sequence] = self._runner.new_table(
+                self._pool, pass_tokens=self._step_tokens, reclaimable=True, salt=sequence.kv.salt
+            )
         return self.tables[sequence]
 
     def _cached_prefix(self, sequence: Sequence, uncached: int) -> CachedPages:

@@ -25,12 +25,14 @@ class PagedStates:
     """Keeps a hidden state for every token, behind the KV in the target's own pages. EAGLE-3 needs them all.
 
     So whatever shares, swaps or offloads a page does the same for its states, and a head can catch up at any time.
+    They lie in the pages of the first group of layers, which then gives back none.
     """
 
     def __init__(self, pass_outputs: torch.Tensor, cache: KvCache) -> None:
         self._pass_outputs = pass_outputs  # [tokens of a pass, hidden]
         self._page_tokens = cache.page_tokens
-        kv_bytes = cache.page_tokens * cache.offsets[-1]
+        self._groups = len(cache.groups)
+        kv_bytes = cache.kv_bytes
         state_bytes = cache.page_tokens * pass_outputs[0].nbytes
         page_tails = cache.memory[:, kv_bytes : kv_bytes + state_bytes].view(pass_outputs.dtype)
         self._pages = torch.unflatten(page_tails, 1, (cache.page_tokens, -1))  # [pages, page_tokens, hidden]
@@ -44,7 +46,8 @@ class PagedStates:
         root_rows = forward_batch.sizes.cumsum() - trees.sizes
         rows = np.concatenate((known, root_rows[accepted_owners] + trees.offsets[accepted]))
         slots = np.concatenate((slots[known], forward_batch.context_lens[accepted_owners] + trees.depths[accepted] - 1))
-        pages = forward_batch.pages[forward_batch.tables[forward_batch.owners[rows]] + slots // self._page_tokens]
+        tables = forward_batch.tables[forward_batch.owners[rows]]
+        pages = forward_batch.pages[tables + slots // self._page_tokens * self._groups]
         copies = torch.from_numpy(np.array((pages, slots % self._page_tokens, rows))).to(self._pass_outputs.device)
         self._pages[copies[0], copies[1]] = self._pass_outputs[copies[2]]
 
@@ -54,7 +57,7 @@ class PagedStates:
             return []
         size = self._page_tokens
         return [
-            self._pages[table.pages[index], max(0, first - index * size) : end - index * size]
+            self._pages[table.pages[index * self._groups], max(0, first - index * size) : end - index * size]
             for index in range(first // size, math.ceil(end / size))
         ]
 

@@ -61,12 +61,10 @@ def record(
     model = FAMILIES[config.family].model_class(config, RandomWeights(dtype, META), kernels, int8, process_group)
     if lora_slots:
         model.enable_lora(lora_slots, max_rank=64)
-    memory = kernels.allocate(16 * model.config.token_bytes(dtype, kind))[None]
-    program = kernels.compile(
-        model,
-        model.config.cache(memory, dtype, 16, 64, kind, return_attention_scores=return_attention_scores),
-        max_tokens,
-    )
+    layout = model.config.kv_layout(dtype, kind, max_len=64)
+    memory = kernels.allocate(16 * layout.token_bytes)[None]
+    cache = model.config.cache(memory, dtype, 16, 64, kind, return_attention_scores=return_attention_scores)
+    program = kernels.compile(model, replace(cache, chosen_layout=layout), max_tokens)
     for shape in program.shapes:
         program.run_graph_body(shape)
         program.compute_logits(shape.rows)
@@ -133,6 +131,10 @@ def main(capability):
     launches += record(capability, large, torch.float32, max_tokens=64)
     launches += record(capability, replace(large, head_dim=256, heads=16), max_tokens=64)
     launches += record(capability, replace(large, qkv_bias=True, window=48), max_tokens=1)
+    (full,) = large.attention
+    launches += record(
+        capability, replace(large, layers=2).with_attention([full._replace(window=8), full]), max_tokens=1
+    )
     launches += record(capability, huge, process_group=MetaProcessGroup(8))
     launches += record(capability, mixtral, max_tokens=128)
     launches += record(capability, mixtral, torch.float32, max_tokens=1)

@@ -61,7 +61,7 @@ class TreeSequence:
 
     def stored(self, paged):
         """[2, slots, kv_heads, head_dim], decoded from the pool's own bytes."""
-        parts = [paged.data, paged.scales] if paged.cache.head.groups else [paged.data]
+        parts = paged.groups[0].head_parts
         packed = torch.cat([part[self.pages, LAYER].view(torch.uint8) for part in parts], dim=-1)
         heads = paged.cache.head._replace(dtype=torch.float32) if len(parts) > 1 else paged.cache.head
         return heads.unpack(packed.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : len(self.positions)]).double()
@@ -202,7 +202,7 @@ def test_a_window_goes_by_position_and_pages_behind_it_are_not_read(window, kind
 def test_the_comparison_notices_an_ignored_mask_or_page_table(splits):
     batch = Batch(dirty_cache(24, 16, 2, 1, 64, torch.float16), RAGGED)
     tiling = batch.tilings[0]._replace(splits=splits, split_keys=128)
-    batch.paged.data.nan_to_num_(0)
+    batch.paged.groups[0].data.nan_to_num_(0)
     assert batch.error(tiling) < 0.004
     assert (
         batch.error(tiling, lambda seq_slice: seq_slice._replace(context_len=seq_slice.start + len(seq_slice.tokens)))
@@ -236,7 +236,7 @@ def test_long_contexts_in_a_pool_past_four_gibibytes(kind):
 def test_compaction_moves_slots_in_order_and_nothing_else(kind):
     cache = dirty_cache(4, 16, 6, 3, 64, torch.float16, kind, layers=3)
     cache.memory.random_(generator=torch.Generator(DEVICE).manual_seed(0))
-    expected = pages.PageViews.of(replace(cache, memory=cache.memory.clone()))
+    expected = pages.GroupViews.of(replace(cache, memory=cache.memory.clone()))
     moves = [[(50, 47), (3, 50), (7, 3)], [(20, 17)]]
     for old, new in moves[0] + moves[1]:
         for stored in (expected.data, expected.scales)[: 1 + bool(cache.head.groups)]:
@@ -244,5 +244,5 @@ def test_compaction_moves_slots_in_order_and_nothing_else(kind):
                 old // 16, ..., old % 16, :
             ]
     values = [3, 9, 11, *(cell for sequence in moves for move in sequence for cell in move)]
-    pages.move_slots(DEVICE_INFO, pages.PageViews.of(cache), torch.tensor(values, device=DEVICE), 2)
+    pages.move_slots(DEVICE_INFO, pages.GroupViews.of(cache), torch.tensor(values, device=DEVICE), 2)
     assert torch.equal(cache.memory, expected.cache.memory)

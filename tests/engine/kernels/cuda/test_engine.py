@@ -29,9 +29,9 @@ from tests.support.engine import (
     watch_trees,
 )
 from tests.support.kernels import full_only, some_tokens
-from tests.support.kv import push_out
+from tests.support.kv import pages_in_use, poison_free_pages, push_out
 from tests.support.swaps import idle_swap, in_mid_reply
-from tests.support.tiny_models import MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
+from tests.support.tiny_models import GEMMA3, MISTRAL, MIXTRAL, QWEN2, QWEN3_MOE, save_model, window
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("untimed")]
 
@@ -183,6 +183,32 @@ def test_windows_and_biases_give_the_tokens_of_transformers(tmp_path, family, ra
     (reply,) = run(engine, [ask(tuple(prompt), max_tokens=LENGTH - 3)], fixed(4))
     assert reply.tokens == oracle_greedy(model, prompt, LENGTH - 3)
     assert engine.stats.hits == engine.stats.trials and engine.stats.accepted_per_position[2]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, full_only({"kv_dtype": "int8", "full_precision_layers": "2", "host_offload_dtype": "fp4"})],
+    ids=["plain", "quantised"],
+)
+def test_windows_give_back_their_pages_and_the_rest_come_back_from_the_host_tier(tmp_path, settings):
+    """Free pages hold NaN. The draft is a little wrong, so that accepted nodes are moved in every group's pages."""
+    family = GEMMA3 | {"sliding_window": 5, "tie_word_embeddings": False}
+    target = save_model(tmp_path / "target", **family)
+    draft = save_model(tmp_path / "draft", noise=0.02, **family)
+    options = {"kv_size": "512Ki", "host_offload": "1Mi", "max_model_len": 200, "max_tokens": 32} | settings
+    request = ask(tuple(some_tokens(44)), max_tokens=LENGTH)
+    results = []
+    for backend, device in (("cuda", DEVICE.type), ("reference", "cpu")):
+        engine = poison_free_pages(on_cuda(target, draft, backend=backend, device=device, **options))
+        moves = []
+        move = engine.runner._kernels.move
+        engine.runner._kernels.move = lambda *call, moves=moves, move=move: moves.append(call) or move(*call)
+        replies = run(engine, [request], adaptive(2, lookup=False))
+        push_out(engine)
+        results.append(replies + run(engine, [ask(request.prompt, max_tokens=2)], PLAIN))
+        assert engine.stats.swapped_in == engine.stats.kv_groups + 1 > 2 and moves and not pages_in_use(engine)
+    assert results[0] == results[1]
+    assert settings or results[0][0].tokens == oracle_greedy(target, request.prompt, LENGTH)
 
 
 def test_a_head_size_that_the_kernels_lack_is_refused(tmp_path):

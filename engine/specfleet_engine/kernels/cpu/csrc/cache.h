@@ -36,7 +36,8 @@ INLINE int64_t half_block_bytes(const LayerCache *cache) { return BLOCK * cache-
 INLINE char *block_at(const LayerCache *cache, const int64_t *pages, int64_t head, uint32_t block) {
     uint32_t per_page = cache->page_tokens / BLOCK;
     int64_t index = head * per_page + block % per_page;
-    return cache->memory + pages[block / per_page] * cache->page_bytes + index * 2 * half_block_bytes(cache);
+    int64_t page = pages[block / per_page * cache->groups + cache->group];
+    return cache->memory + page * cache->page_bytes + index * 2 * half_block_bytes(cache);
 }
 
 /* Implements HeadFormat.hadamard of kernels/kv_formats.py. */

@@ -8,4 +8,5 @@ typedef struct {
     const float *rope; /* [cos, sin][rotary_dim / 2] for each position, `rope_stride` floats apart */
     int64_t page_bytes, page_tokens, heads, kv_heads, head_dim, head_bytes, format, rotary_dim, rope_stride;
     int64_t window; /* the sliding window, a token's own position included, or 0 for none */
+    int64_t groups, group; /* its pages are the entries `group`, `group + groups` and so on of a page table */
 } LayerCache;
