@@ -33,8 +33,6 @@ _SHORT_OF_MEMORY = {
 """By component: what to call it, and the remedy when it is OOMKilled."""
 _DOWNLOAD_FAILED = "cannot download model"
 """How an engine's error begins if it does not know why a download failed, so that it may well work the next time."""
-_UNKNOWN_FAMILY = " has model_type = "
-"""Is in the bundled engine's error for an architecture that it does not implement."""
 _CRASH_RESTARTS = 2
 """The restarts after which a crash is lasting. A single one, such as a kill from outside, heals by itself."""
 _RETRY_MARGIN_S = 60
@@ -132,8 +130,7 @@ def _main_failure(container: Manifest, component: str) -> Cause | None:
         cause = _error_line(ended) or "see the pod's log"
         if ended["exitCode"] == EXIT_TRY_AGAIN or cause.startswith(_DOWNLOAD_FAILED):
             return Setback("DownloadFailed", cause[:_MESSAGE_LIMIT])
-        remedy = "; runtime: vLLM serves many more" if _UNKNOWN_FAMILY in cause else ""
-        return Cause("EngineCannotStart", cause[:_MESSAGE_LIMIT] + remedy)
+        return Cause("EngineCannotStart", cause[:_MESSAGE_LIMIT])
     if container.get("restartCount", 0) >= _CRASH_RESTARTS:
         message = f"the {who} exited with {ended['exitCode']}: {_error_line(ended) or 'see its log'}"
         return Cause("EngineCrashing", message[:_MESSAGE_LIMIT]) if ended["exitCode"] else None

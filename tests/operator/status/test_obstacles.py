@@ -103,7 +103,7 @@ def test_a_model_that_the_bundled_engine_lacks_is_pointed_to_vllm(tmp_path):
         read_config(tmp_path)
     passes = Passes()
     assert passes.run(1, *read(made(state=exited(78, f"error: {refused.value}")))) == stalled("EngineCannotStart")
-    assert passes.message.endswith("are supported; runtime: vLLM serves many more")
+    assert passes.message.endswith("are supported. `runtime: vLLM` may serve it")
 
 
 LATE_WARNING = "resource_tracker.py:254: UserWarning: There appear to be 1 leaked semaphore objects\n  warnings.warn(\n"
