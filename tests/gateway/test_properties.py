@@ -1,6 +1,7 @@
 """Whatever a client sends gets a reply or a refusal, from an engine and through a gateway, and never a 500."""
 
 import json
+import re
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -20,7 +21,8 @@ from tests.support.server import AUTH
 NUMBERS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "max_tokens": 3, "min_tokens": 1}
 NUMBERS |= {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.2}
 SAMPLING = NUMBERS | {"stop": ["zz"], "stop_token_ids": [7], "logit_bias": {"9": 1}, "ignore_eos": True}
-SHARED = SAMPLING | {"n": 2, "cache_salt": "a", "stream": False, "stream_options": {"include_usage": True}}
+SHARED = SAMPLING | {"n": 2, "cache_salt": "a", "stream": False, "return_token_ids": True, "request_id": "r"}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "maxItems": 2, "items": {"enum": [1]}}}}
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 USER = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
@@ -34,14 +36,45 @@ TOOLS = {
     "tool_choice": {"type": "function", "function": {"name": "f"}},
 }
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}}
+FUNCTION = {"type": "function", "name": "f", "parameters": SCHEMA}
+ITEMS = [
+    {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
+    {"type": "function_call_output", "call_id": "c", "output": "1"},
+    {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+]
+BLOCKS = [
+    {"type": "thinking", "thinking": "Hm"},
+    {"type": "text", "text": "So"},
+    {"type": "tool_use", "id": "c", "name": "f", "input": {}},
+]
+RESULT = {"type": "tool_result", "tool_use_id": "c", "content": USER["content"], "is_error": True}
+THINKING = {"type": "enabled", "budget_tokens": 1}
 BODIES = {
     "/v1/completions": [SHARED | {"prompt": p, "echo": True, "logprobs": 2} for p in ("Once", [[3, 4], "b"])],
     "/v1/chat/completions": [
-        SHARED | {"messages": [USER], "logprobs": True, "top_logprobs": 1, "stream": True},
+        SHARED | STREAMED | {"messages": [USER], "logprobs": True, "top_logprobs": 1},
+        SHARED
+        | {"messages": [USER | {"role": "judge", "name": "a"}], "prompt_logprobs": 1, "thinking_token_budget": 1},
+        {"messages": [USER], "max_tokens": 3, "structured_outputs": {"choice": ["a", "b"]}},
         {"messages": [USER], "max_tokens": 3} | FORMAT,
         {"max_tokens": 3} | TOOLS,
     ],
-    "/tokenize": [{"prompt": "Once", "model": "chat"}, TOOLS],
+    "/v1/responses": [
+        {"input": "Hi", "instructions": "a", "max_output_tokens": 3, "stream": True, "metadata": {"a": "b"}},
+        {"input": ITEMS, "max_output_tokens": 3, "reasoning": {"effort": "low"}, "text": {"format": {"type": "text"}}},
+        {"input": "Hi", "max_output_tokens": 3, "tools": [FUNCTION], "tool_choice": FUNCTION},
+    ],
+    "/v1/messages": [
+        {"messages": [USER], "system": "a", "max_tokens": 3, "stream": True, "stop_sequences": ["z"]},
+        {"messages": [USER, {"role": "assistant", "content": BLOCKS[:2]}], "max_tokens": 3, "thinking": THINKING},
+        {
+            "messages": [USER, {"role": "assistant", "content": BLOCKS}, {"role": "user", "content": [RESULT]}],
+            "max_tokens": 3,
+            "tools": [{"name": "f", "input_schema": SCHEMA}],
+            "tool_choice": {"type": "none"},
+        },
+    ],
+    "/tokenize": [{"prompt": "Once", "model": "chat", "return_token_strs": True}, TOOLS],
     "/detokenize": [{"tokens": [3, 4]}],
 }
 MESSAGES = [
@@ -74,6 +107,12 @@ def test_any_http_body(front, path, data):
         assert reply.json()["error"]["message"]
     elif reply.text.startswith("data: "):
         assert reply.text.endswith("data: [DONE]\n\n")
+    elif reply.text.startswith("event: "):
+        assert re.findall("^event: (.*)", reply.text, re.M)[-1] in (
+            "response.completed",
+            "response.incomplete",
+            "message_stop",
+        )
 
 
 def encoded(message, kind=pb.GenerateRequest):

@@ -32,7 +32,9 @@ async def routed(generate, replicas=1, **settings):
         await generate((await anext(requests)).request, context)
 
     server = grpc.aio.server()
-    engine = SimpleNamespace(Relay=relay, Watch=watch, Generate=None, Tokenize=None, Detokenize=None)
+    engine = SimpleNamespace(
+        Relay=relay, Watch=watch, Generate=None, Tokenize=None, Detokenize=None, NameTokens=None, DescribeTokenizer=None
+    )
     stubs.add_GenerationServicer_to_server(engine, server)
     stubs.add_ReplicaServicer_to_server(engine, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
