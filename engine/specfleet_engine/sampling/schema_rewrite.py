@@ -8,6 +8,7 @@ from itertools import combinations
 from typing import Any
 
 from specfleet_api.generation import MAX_SCHEMA_CHARS, InvalidRequest
+from specfleet_engine.sampling.lookahead import split_lookaheads
 
 Schema = dict[str, Any]
 
@@ -70,7 +71,13 @@ class _Rewriter:
                 schema[keyword] = self.rewrite(value)
             elif keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
                 schema[keyword] = {name: self.rewrite(each) for name, each in value.items()}
-        rules = {"format": _format, "not": _not, "propertyNames": self._names, "uniqueItems": self._unique_items}
+        rules = {
+            "format": _format,
+            "not": _not,
+            "pattern": _pattern,
+            "propertyNames": self._names,
+            "uniqueItems": self._unique_items,
+        }
         for keyword, rule in rules.items():
             replacement = rule(original) if keyword in original else None
             if replacement is not None and isinstance(schema.get("allOf", []), list):
@@ -134,6 +141,11 @@ def _format(schema: Schema) -> Schema | bool | None:
     if not isinstance(name, str) or name in _NATIVE_FORMATS:
         return None
     return _FORMAT_SCHEMAS.get(name, True)
+
+
+def _pattern(schema: Schema) -> Schema | None:
+    parts = split_lookaheads(schema["pattern"]) if isinstance(schema["pattern"], str) else []
+    return {"allOf": [{"pattern": part} for part in parts]} if len(parts) > 1 else None
 
 
 def _not(schema: Schema) -> bool | None:

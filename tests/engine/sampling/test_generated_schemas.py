@@ -87,6 +87,10 @@ def record(names, **more):
             "properties": {"never": {"not": {}}, "format": {"enum": [1, 2]}},
             "additionalProperties": False,
         },
+        {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a.]*a@a\.[a-z]{2}$"},
+        {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a.]{4,6}$"},
+        {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?[01]?\.?[01]?$"},
+        {"type": "string", "pattern": r"^(?=.{2,4}$)(?=.*([)(]|\)))[a()]+$"},
         {"type": "array", "uniqueItems": False, "items": {"type": "boolean"}},
     ],
 )
@@ -103,6 +107,7 @@ def test_zods_schemas_are_met(sample, schema):
         ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "uniqueItems"),
         (record({"pattern": "^a", "maxLength": 2}), "propertyNames"),
         (record({"$ref": "#/nowhere"}), "propertyNames"),
+        ({"type": "string", "pattern": "^(?!a)[ab]$"}, "regex"),
         ({"not": {"type": "string"}}, "not"),
         (
             {"$defs": {"names": {"enum": ["x" * 9000]}}, "anyOf": [{"propertyNames": {"$ref": "#/$defs/names"}}] * 99},
