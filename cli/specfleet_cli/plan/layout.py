@@ -21,6 +21,7 @@ from specfleet_engine.loader.source import quantise, read_checkpoint_config
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.head_config import DFlashConfig, HeadConfig, MedusaConfig
 from specfleet_engine.models.hf_config import gguf_config
+from specfleet_engine.models.lora import lora_bytes
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.runtimes.specfleet import engine_settings
 
@@ -38,6 +39,8 @@ class Shard:
     kv: KvLayout
     """How its KV lies in this rank's pages."""
     head: HeadConfig | None = None
+    adapter_bytes: int = 0
+    """The room that a target keeps for LoRA adapters."""
 
     @property
     def token_bytes(self) -> int:
@@ -46,7 +49,7 @@ class Shard:
 
     @property
     def weight_bytes(self) -> int:
-        return (self.head or self.config).weight_bytes(self.dtype, self.int8)
+        return (self.head or self.config).weight_bytes(self.dtype, self.int8) + self.adapter_bytes
 
     @property
     def max_depth(self) -> int:
@@ -111,7 +114,8 @@ def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) ->
         raise PlanError(f"spec.target.maxModelLen is {max_len}, but the model has {target.max_positions}")
     config, int8 = quantise(target.shard(ranks), settings.quantization, _FAST_INT8)
     kv = config.kv_layout(dtype, settings.kv_dtype, full_layers(settings, config), max_len=max_len)
-    shards = [Shard(config, dtype, int8, kv)]
+    adapter_bytes = lora_bytes(target, dtype, settings.slots, settings.max_adapter_rank, ranks)
+    shards = [Shard(config, dtype, int8, kv, adapter_bytes=adapter_bytes)]
     if draft and settings.draft:
         draft_ranks = ranks if ranks in draft.splits else 1
         config, int8 = quantise(draft.shard(draft_ranks), settings.draft_quantization, _FAST_INT8)

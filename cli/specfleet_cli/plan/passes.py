@@ -1,6 +1,7 @@
 """A roofline model of a forward pass: each part takes max(bytes read / bandwidth, FLOPs / compute rate)."""
 
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from specfleet_cli.plan.hardware import Hardware
 from specfleet_cli.plan.layout import Shard
@@ -33,9 +34,11 @@ class PassCostModel:
         config = self.shard.config
         tokens = sequences * tokens_each
         matrices_s = self._roofline_s(self._read_bytes(tokens), flops=2 * tokens * config.matrix_weights)
-        kv_bytes = sequences * self.context * (self.shard.token_bytes - self.shard.kv.state_bytes)
+        # The mean over the layers, since one with a sliding window reads only that.
+        keys = fmean(min(self.context, spec.window or self.context) for spec in config.attention)
+        kv_bytes = sequences * keys * (self.shard.token_bytes - self.shard.kv.state_bytes)
         # Attention multiplies each token with every cached key and every cached value.
-        products = tokens * self.context * 2 * config.layers * config.heads * config.head_dim
+        products = tokens * keys * 2 * config.layers * config.heads * config.head_dim
         attention_s = self._roofline_s(kv_bytes, flops=2 * products)
         return matrices_s + attention_s + config.layers * _LAYER_LAUNCH_S + self._collectives_s(tokens)
 
@@ -63,7 +66,7 @@ class PassCostModel:
         if experts:
             used = round(experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens))
             config = replace(config, experts=replace(experts, count=max(used, experts.chosen)))
-        return replace(self.shard, config=config).weight_bytes - config.vocabulary * config.hidden * dtype.itemsize
+        return config.weight_bytes(dtype, self.shard.int8) - config.vocabulary * config.hidden * dtype.itemsize
 
     def _collectives_s(self, tokens: float) -> float:
         """Times the collectives, as float32 rings: two all-reduces a layer, and an all-gather of logits."""

@@ -25,7 +25,8 @@ def predicted_and_resident(spec, folder):
     memory = plan.engine.memory
     for model in filter(None, (settings.model, settings.draft)):
         fetch(model)
-    capacity = memory.budget.pages * memory.budget.page_tokens(memory.token_bytes[0])
+    kv = plan.engine.layout.shards[0].kv
+    capacity = memory.budget.pages // len(kv.groups) * memory.budget.page_tokens(kv.token_bytes)
     flags = [f"--dtype={settings.dtype}", f"--kv-size={settings.kv_size or '2Gi'}", *settings.to_args()[:-2]]
     if spec.speculation.mode != SpeculationMode.ADAPTIVE:
         flags += [f"--mode={spec.speculation.mode}", f"--k={spec.speculation.k}"]

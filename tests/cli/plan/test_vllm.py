@@ -102,6 +102,13 @@ def test_a_window_keeps_only_its_last_tokens_and_a_short_group_of_layers_is_padd
     assert sequences == (8 << 30) // (4096 * (2 * 8192 + 6 * (128 + 16)))
 
 
+def test_settings_that_are_not_counted_are_named(plan):
+    spec = on_vllm(vllm={"args": ["--cpu-offload-gb=4", "--seed=1"]})
+    spec["target"]["adapters"] = []
+    named = [warning.partition(" may change")[0] for warning in plan(spec, H100)["warnings"]]
+    assert named == ["The room for adapters", "--cpu-offload-gb"]
+
+
 def test_a_target_that_drafts_for_itself_adds_only_its_mtp_layers(plan):
     write("mtp", SHAPES["8b"] | {"num_nextn_predict_layers": 1})
     memory = plan(on_vllm("mtp", "mtp"), H100)["engine"]["memory"]

@@ -120,7 +120,6 @@ def make_vllm_plan(name: str, spec: Spec, options: PlanOptions) -> VllmPlan:
         memory = replace(memory, problem=pool.problem(max_len))
         if not memory.problem:
             capacities = [pool.capacity(tokens) for tokens in dict.fromkeys((context, max_len))]
-    flags = [flag for flag in (spec.vllm and spec.vllm.args) or () if flag.startswith(_MEMORY_FLAGS)]
     return VllmPlan(
         name=name,
         spec=spec,
@@ -130,8 +129,16 @@ def make_vllm_plan(name: str, spec: Spec, options: PlanOptions) -> VllmPlan:
         weights_from=target.weights.source if target.weights else None,
         capacities=capacities,
         unsized=unsized,
-        warnings=[f"{flag.partition('=')[0]} may change the memory, and is not counted." for flag in flags],
+        warnings=[f"{setting} may change the memory, and is not counted." for setting in _uncounted_settings(spec)],
     )
+
+
+def _uncounted_settings(spec: Spec) -> Iterator[str]:
+    if spec.target.slots:
+        yield "The room for adapters"
+    for flag in (spec.vllm and spec.vllm.args) or ():
+        if flag.startswith(_MEMORY_FLAGS):
+            yield flag.partition("=")[0]
 
 
 def _check_target(spec: Spec, checkpoint: Checkpoint) -> None:
