@@ -115,7 +115,8 @@ CAPTURE_RELIANCES = (
 _SERVING_MODELS = "entrypoints/openai/models/serving.py"
 LORA_RELIANCES = (
     Reliance("lora/request.py", "LoRARequest", "lora_name lora_int_id lora_path"),
-    Reliance("v1/engine/async_llm.py", "AsyncLLM", "add_lora remove_lora"),
+    Reliance("v1/engine/async_llm.py", "AsyncLLM", "add_lora remove_lora model_config"),
+    Reliance("config/model.py", "ModelConfig", "get_hidden_size"),
     Reliance("v1/engine/output_processor.py", "RequestState.__init__", "lora_request"),
     Reliance(_SERVING_MODELS, "OpenAIServingModels", "lora_requests is_base_model model_name"),
     Reliance(_SERVING_MODELS, "OpenAIServingModels.show_available_models", "lora_name data"),

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
 from specfleet_vllm.adapters import Choice
@@ -74,6 +75,7 @@ class VllmLoader:
         removal = weakref.finalize(version, self._remove_soon, asyncio.get_running_loop(), number, folder)
         removal.atexit = False
         await asyncio.to_thread(self._fetch, choice, version)
+        await asyncio.to_thread(_check_weights, choice, folder, self._engine.model_config.get_hidden_size())
         if not await self._engine.add_lora(version):
             raise StartupError(f"vLLM has not loaded adapter {choice.model!r}")
         return version
@@ -123,3 +125,19 @@ class VllmLoader:
         with contextlib.suppress(Exception):  # The engine has died, which the probes report.
             await self._engine.remove_lora(number)
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+
+def _check_weights(choice: Choice, folder: Path, hidden_size: int) -> None:
+    """vLLM would serve NaNs, and pads the matrices of a smaller model's adapter with zeros."""
+    query_inputs = set()
+    with safe_open(folder / _WEIGHTS, "pt") as file:
+        for name in file.keys():  # noqa: SIM118
+            tensor = file.get_tensor(name)
+            if not tensor.float().isfinite().all():
+                raise StartupError(f"{name:.200} in {choice.model} has values that are NaN or infinite")
+            if name.endswith(".q_proj.lora_A.weight"):
+                query_inputs.add(tensor.shape[-1])
+    if query_inputs and hidden_size not in query_inputs:  # An image encoder's may have other sizes.
+        raise StartupError(
+            f"{choice.model} was trained for a model with a hidden size of {min(query_inputs)}, not {hidden_size}"
+        )

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file, save_file
 
 from specfleet_api import metrics
 from specfleet_api.adapters import ADAPTERS_ENV
 from tests.support.adapters import peft_greedy, save_adapter
+from tests.support.tiny_models import save_model
 from tests.support.waiting import eventually
 
 FLAGS = [
@@ -175,8 +177,8 @@ LORA_FLAGS = ["--enable-lora", "--max-loras=2", "--max-lora-rank=8"]
 
 
 def check_adapters(client, model, adapters):
-    """The server has started with the first of two adapters as `sql`. A third folder holds only a pickle."""
-    first, second, pickled = adapters
+    """The server has started with the first of two adapters as `sql`. The others cannot be served."""
+    first, second, pickled, broken = adapters
     prompt = list(range(10, 80))  # It fills two blocks of the prefix cache.
     expected = {each: peft_greedy(model, each, [prompt], 24)[0] for each in (None, first, second)}
     assert len(set(expected.values())) == 3
@@ -209,7 +211,7 @@ def check_adapters(client, model, adapters):
         lines = running.iter_lines()
         events = [next(lines)]
         # vLLM would give an adapter that is named after a kind of content to every chat that has such content.
-        set_adapters(sql=second, text=first, old=pickled)
+        set_adapters(sql=second, text=first, old=pickled, **broken)
         with ThreadPoolExecutor() as pool:
             mixed = list(pool.map(reply, ["sql", "text", "chat"]))
         events += lines
@@ -217,6 +219,8 @@ def check_adapters(client, model, adapters):
     assert tuple(chain(*streamed)) == peft_greedy(model, first, [prompt], 300)[0]
     assert mixed == [expected[second], expected[first], expected[None]]
     assert "pickle" in states()["old", pickled, "failed"]
+    for name, cause in {"nan": "NaN", "narrow": "hidden size of 32, not 64", "long": "vLLM failed"}.items():
+        assert cause in states()[name, broken[name], "failed"]
     cards = client.get("/v1/models", headers=KEY).json()["data"]
     assert {card["id"]: card["parent"] for card in cards} == {"chat": None, "sql": "chat", "text": "chat"}
     chat = {
@@ -229,10 +233,18 @@ def check_adapters(client, model, adapters):
     set_adapters(sql=pickled)
     assert reply("sql") == expected[second]
     assert client.post("/v1/completions", headers=KEY, json=body("text")).status_code == 404
+    return {card["id"]: Path(card["root"]) for card in cards}
 
 
 def save_adapters(folder, model):
     """The adapters for `check_adapters`, and the variable with which a server starts on the first."""
     first, second, pickled = (save_adapter(folder / f"adapter-{seed}", model, seed) for seed in range(3))
     Path(pickled, "adapter_model.safetensors").rename(Path(pickled, "adapter_model.bin"))
-    return (first, second, pickled), {ADAPTERS_ENV: json.dumps([{"name": "sql", "model": first}])}
+    broken = {
+        "nan": save_adapter(folder / "nan", model),
+        "narrow": save_adapter(folder / "narrow", save_model(folder / "narrow-model", hidden_size=32)),
+        "long": save_adapter(folder / "long", save_model(folder / "long-model", head_dim=32, intermediate_size=256)),
+    }
+    weights = Path(broken["nan"], "adapter_model.safetensors")
+    save_file({name: tensor / 0 for name, tensor in load_file(weights).items()}, weights)
+    return (first, second, pickled, broken), {ADAPTERS_ENV: json.dumps([{"name": "sql", "model": first}])}

@@ -30,6 +30,7 @@ from tests.plugin.server_checks import (
 from tests.support import vllm
 from tests.support.paths import ROOT
 from tests.support.tiny_models import save_model
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.vllm]
 
@@ -68,9 +69,12 @@ def test_adapters_answer_as_peft_does_and_change_while_replies_run(model, tmp_pa
     arguments += [f"--speculative-config={draft}"] * with_draft
     variables = vllm.variables(SPECFLEET_POLICY='{"mode": "fixed", "k": 2}', **starting)
     with serving(arguments, variables, tmp_path / "log") as (client, _):
-        check_adapters(client, model, adapters)
+        copies = check_adapters(client, model, adapters)
         accepted = re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* [1-9]", client.get("/metrics").text, re.M)
         assert bool(accepted) == with_draft
+        if not with_draft:  # It takes a minute.
+            eventually(lambda: not copies["text"].exists(), timeout_s=150)
+            assert copies["sql"].exists() and client.get("/health").is_success
 
 
 @pytest.fixture
