@@ -17,7 +17,7 @@ from specfleet_cli.bench.prompts import read_prompts
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.manifest import read_manifest
 from specfleet_engine.checkpoint.weights import Weights
-from specfleet_engine.models.head_config import read_head_config
+from specfleet_engine.models.head_readers import read_head_config
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import checkpoint
