@@ -125,7 +125,10 @@ def _convert_or_explain(family: Family, data: dict[str, Any], eos_token_ids: set
 def _convert(family: Family, data: dict[str, Any], eos_token_ids: set[int]) -> ModelConfig:
     """Builds the configuration by way of transformers, so that a missing field has the default that it has there."""
     whole_config: Any = CONFIG_MAPPING[family.model_type].from_dict(data)
-    hf_config = whole_config.text_config if "text_config" in whole_config.sub_configs else whole_config
+    is_multimodal = "text_config" in whole_config.sub_configs
+    if is_multimodal and not data.get("text_config"):
+        raise ValueError("its model_type is that of a multimodal model, but it has no text_config")
+    hf_config = whole_config.text_config if is_multimodal else whole_config
     if hf_config.num_attention_heads % hf_config.num_key_value_heads:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads

@@ -24,14 +24,20 @@ class Rope(NamedTuple):
         return Rope((0.0,) * len(self.frequencies))
 
 
-def read_rope(hf_config: Any, layer_type: str | None = None, length: int | None = None) -> Rope:
-    """Reads the RoPE of the layers of one type, or of all. Only LongRoPE depends on the sequence's `length`."""
+def read_rope(
+    hf_config: Any, layer_type: str | None = None, length: int | None = None, rotary_share: float = 1.0
+) -> Rope:
+    """Reads the RoPE of the layers of one type, or of all. Only LongRoPE depends on the sequence's `length`.
+
+    `rotary_share` is the part of a head that the default RoPE turns. The family gives it, since in transformers most
+    ignore a config's `partial_rotary_factor`.
+    """
     parameters = hf_config.rope_parameters[layer_type] if layer_type else hf_config.rope_parameters
     rope_type = parameters["rope_type"]
     if rope_type not in _ROPE_TYPES:
         raise UnsupportedModel(f"rope_type {rope_type!r:.80} is not one of {', '.join(_ROPE_TYPES)}")
     if rope_type == "default":
-        dim = int(hf_config.head_dim * parameters.get("partial_rotary_factor", 1))
+        dim = int(hf_config.head_dim * rotary_share)
         frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
         magnitude = 1.0
     else:

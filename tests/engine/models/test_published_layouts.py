@@ -12,12 +12,12 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.models.hf_config import read_config
-from tests.support.checkpoints import configure, save
+from tests.support.checkpoints import checkpoint, configure, distance, save
 from tests.support.costs import assume_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, oracle_greedy, oracle_logits, run
 from tests.support.kernels import BACKENDS, Rig, error, full_only, some_tokens
 from tests.support.mxfp4 import MXFP4, random_mxfp4
-from tests.support.tiny_models import GEMMA3, GPT_OSS, OLMO2, PHI3, YARN, save_model, save_tokenizer
+from tests.support.tiny_models import GEMMA3, GPT_OSS, OLMO2, PHI3, QWEN2, YARN, save_model, save_tokenizer
 
 SMALL = {"kv_size": "8Mi", "max_tokens": 64}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5]}
@@ -85,6 +85,27 @@ def test_long_rope_takes_its_factors_from_the_maximum_length(tmp_path):
     assert long.stats.hits == long.stats.trials > 0
     with pytest.raises(StartupError, match="is 2049, but the model has 2048"):
         build(model, max_model_len=2049, **SMALL)
+
+
+@pytest.mark.parametrize("family", [{}, QWEN2], ids=["llama", "qwen2"])
+def test_only_phi_3_heeds_a_partial_rotary_factor(tmp_path, family):
+    model = save_model(tmp_path, **family, partial_rotary_factor=0.5)
+    rig = Rig(model, "reference")
+    tokens = some_tokens(20)
+    assert error(rig.logits(rig.line(tokens)), oracle_logits(model, tokens)) < 1e-4
+
+
+def test_a_multimodal_config_without_its_text_model_is_refused(tmp_path):
+    """transformers would ignore every field, and describe a model of its default size."""
+    configure(save_model(tmp_path, **GEMMA3), model_type="gemma3")
+    with pytest.raises(StartupError, match="has no text_config"):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["awq", "gptq-4-ordered-ragged", "packed-4", "nf4-double"])
+@pytest.mark.parametrize("family", [PHI3, GEMMA3 | {"head_dim": 16}], ids=["phi-3", "gemma 3"])
+def test_a_quantised_checkpoint_gives_the_logits_of_its_values(tmp_path, family, case):
+    assert distance(*checkpoint(tmp_path, case, {"qkv_proj": "up"}, **family)) < 1e-3
 
 
 def test_yarn_lengthens_the_context_by_its_factor(tmp_path):

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from specfleet_engine.kernels.cuda.activation import activate, activation_arguments
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo, launch_dependents, load_sum, wait_for_previous
+from specfleet_engine.kernels.cuda.kv_formats import padded_range
 from specfleet_engine.kernels.cuda.layout import ROW
 from specfleet_engine.kernels.interface import SILU, Activation
 
@@ -112,6 +113,7 @@ def norm_heads(device_info: DeviceInfo, parts: torch.Tensor, weights: torch.Tens
         PARTS=count,
         NORMED=normed,
         DIM=dim,
+        BLOCK=triton.next_power_of_2(dim),
         num_warps=1,
     )
     return y
@@ -128,16 +130,18 @@ def _norm_heads(
     PARTS: tl.constexpr,
     NORMED: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     launch_dependents(OVERLAP)
-    column = tl.program_id(1) * DIM + tl.arange(0, DIM)
+    dim, in_head = padded_range(DIM, BLOCK)
+    column = tl.program_id(1) * DIM + dim
     at = tl.program_id(0) * WIDTH + column
     normed = column < NORMED * DIM
     gain = tl.load(weights + column, normed, 1.0)
     wait_for_previous(OVERLAP)
-    x = load_sum(parts + at, column < WIDTH, part_stride, PARTS)
-    tl.store(y + at, tl.where(normed, x * tl.rsqrt(tl.sum(x * x, 0) / DIM + EPSILON) * gain, x))
+    x = load_sum(parts + at, in_head, part_stride, PARTS)
+    tl.store(y + at, tl.where(normed, x * tl.rsqrt(tl.sum(x * x, 0) / DIM + EPSILON) * gain, x), in_head)
 
 
 def add_normed(

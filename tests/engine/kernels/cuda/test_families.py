@@ -20,6 +20,7 @@ FAMILIES = {
     "gpt-oss": GPT_OSS | SHORT_WINDOW | {"num_local_experts": 3},
     "phi-3": PHI3 | {"hidden_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1},
     "phi-4-mini": PHI3 | {"partial_rotary_factor": 0.75},
+    "qwen3 with heads of 48": {"model_type": "qwen3", "head_dim": 48},
     "smollm3": SMOLLM3,
     "olmo 2": OLMO2,
 }
