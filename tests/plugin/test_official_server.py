@@ -19,12 +19,15 @@ from tests.plugin import official_vllm
 from tests.plugin.server_checks import (
     FLAGS,
     KEY,
+    LORA_FLAGS,
     TOKEN,
+    check_adapters,
     check_cache_scope,
     check_capture,
     check_drain,
     check_policy,
     check_routes,
+    save_adapters,
     serving,
 )
 from tests.plugin.test_contract import AS_GPU
@@ -82,3 +85,11 @@ def test_a_server_whose_k_is_fixed_serves_until_its_engine_hangs(tmp_path):
         assert client.post("/v1/completions", headers=KEY, json=REQUEST).is_server_error
         assert server.wait() == EXIT_CRASH
     assert re.fullmatch("error: .*a step has taken over 20 s.*", (tmp_path / "log").read_text().splitlines()[-1])
+
+
+@pytest.mark.timeout(1200)
+def test_adapters_answer_as_peft_does_and_change_while_replies_run(tmp_path):
+    model = save_model(tmp_path / "model", head_dim=32)  # The server is given the same one.
+    adapters, starting = save_adapters(tmp_path, model)
+    with serving_official(tmp_path, *LORA_FLAGS, **starting) as (client, _):
+        check_adapters(client, model, adapters)

@@ -93,6 +93,7 @@ def test_greedy_tokens_are_pefts_alone_and_mixed_in_a_batch_with_trees_and_the_p
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_sharded_adapters_give_the_same_tokens_and_take_turns_in_the_slots(tiny, adapters, expected):
     settings = {"tensor_parallel": 2, "adapter_slots": 2, "kv_size": "8Mi", "max_tokens": 256}
     engine = assume_costs(build(tiny.target, tiny.draft, adapters=adapters, **settings))
