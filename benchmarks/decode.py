@@ -21,6 +21,7 @@ from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.core.build import load_engine
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 
 GIB = 1 << 30
 POOL_BYTES = 2 * GIB
@@ -97,7 +98,8 @@ def main() -> None:
     bandwidth = max(bandwidth, machine.bandwidth())
     config = read_config(fetch(args.model))
     read = sum(
-        plain.steps * 2 * config.matrix_weights + plain.keys * config.token_bytes(config.dtype) for plain, _ in results
+        plain.steps * 2 * config.matrix_weights + plain.keys * kv_token_bytes(config, config.dtype)
+        for plain, _ in results
     )
     share = read / sum(plain.seconds for plain, _ in results) / bandwidth
     weights = sum(path.stat().st_size for m in (args.model, args.draft) for path in fetch(m).glob("*.safetensors"))

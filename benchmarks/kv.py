@@ -19,6 +19,7 @@ from specfleet_engine.core.engine import Engine
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.kv.pool import PageKey, PageKind
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_engine.scheduling.evictor import Evictor
 
@@ -78,7 +79,7 @@ def eviction(settings: EngineSettings, text: str, rounds: int) -> None:
 def overload(settings: EngineSettings, text: str, rounds: int) -> None:
     """Sixteen requests of 32 + 96 tokens in a pool for four: four at a time, then all at once."""
     config = read_config(fetch(settings.model))
-    size = 4 * 128 * config.token_bytes(config.dtype)
+    size = 4 * 128 * kv_token_bytes(config, config.dtype)
     engine = load_engine(replace(settings, max_model_len=128, kv_size=str(size), host_offload=str(4 * size)))
     tokens = engine.tokenizer.encode(text)
     tier = engine.pool.tier

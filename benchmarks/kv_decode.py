@@ -23,6 +23,7 @@ from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.util import host
 
@@ -45,8 +46,9 @@ def timer(kernels: CpuKernels, model: Llama, kind: KvDtype, seq_slice: SequenceS
     """Fills a cache, and gives a function that times one pass over it."""
     config = model.config
     pages = len(seq_slice.pages)
-    memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(torch.bfloat16, kind)).view(pages, -1)
-    cache = config.cache(
+    memory = kernels.allocate(pages * BLOCK_TOKENS * kv_token_bytes(config, torch.bfloat16, kind)).view(pages, -1)
+    cache = kv_cache(
+        config,
         memory,
         torch.bfloat16,
         BLOCK_TOKENS,

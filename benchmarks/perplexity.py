@@ -22,6 +22,7 @@ from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.loader.source import quantise
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.util import host
 
@@ -34,8 +35,8 @@ def specfleet_perplexity(folder: Path, chunks: torch.Tensor, kind: Quantization)
     kernels = CpuKernels(usable_variants()[-1], host.cores())
     dtype = torch.bfloat16
     config, int8 = quantise(read_config(folder), kind, kernels.fast_int8)
-    page = kernels.allocate(CHUNK_TOKENS * config.token_bytes(dtype)).view(1, -1)
-    cache = config.cache(page, dtype, page_tokens=CHUNK_TOKENS, positions=CHUNK_TOKENS)
+    page = kernels.allocate(CHUNK_TOKENS * kv_token_bytes(config, dtype)).view(1, -1)
+    cache = kv_cache(config, page, dtype, page_tokens=CHUNK_TOKENS, positions=CHUNK_TOKENS)
     run = kernels.compile(Llama(config, Weights(folder, dtype), kernels, int8), cache, CHUNK_TOKENS)
     losses = []
     sampling_metadata = [GREEDY] * (CHUNK_TOKENS // 2)

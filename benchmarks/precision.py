@@ -15,6 +15,7 @@ from specfleet_engine.kernels.cpu.backend import CpuKernels
 from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.util import host
 
@@ -32,8 +33,8 @@ def specfleet_logits(folder: Path, tokens: list[int], build: str) -> torch.Tenso
     kernels = CpuKernels(build, host.cores())
     dtype = torch.bfloat16
     count = len(tokens)
-    page = kernels.allocate(TOKENS * config.token_bytes(dtype)).view(1, -1)
-    cache = config.cache(page, dtype, page_tokens=TOKENS, positions=TOKENS)
+    page = kernels.allocate(TOKENS * kv_token_bytes(config, dtype)).view(1, -1)
+    cache = kv_cache(config, page, dtype, page_tokens=TOKENS, positions=TOKENS)
     run = kernels.compile(Llama(config, Weights(folder, dtype), kernels), cache, TOKENS)
     seq_slice = SequenceSlice(
         [0],

@@ -24,6 +24,7 @@ from specfleet_cli.third_party import namespace, vllm_cpu
 from specfleet_engine.checkpoint.hub import fetch
 from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.util import host
 
 
@@ -110,7 +111,7 @@ def main() -> None:
     config = read_config(target)
     setup = describe(peers)
     weight_bytes = config.matrix_weights * torch.bfloat16.itemsize
-    token_bytes = config.token_bytes(torch.bfloat16)
+    token_bytes = kv_token_bytes(config, torch.bfloat16)
     servers = Servers(out / "logs")
     sections = []
     try:

@@ -17,6 +17,7 @@ from specfleet_engine.kernels.cuda.pages import PageViews
 from specfleet_engine.kernels.forward_batch import ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 
 _DENSE_LAYERS = 8
 """Enough that none is still in the L2 cache when its turn comes again."""
@@ -56,9 +57,9 @@ class Case(NamedTuple):
 
 def random_cache(bench: Bench, config: ModelConfig, kind: KvDtype, tokens: int) -> PageViews:
     memory = bench.device_info.empty(
-        -(-tokens // BLOCK_TOKENS), BLOCK_TOKENS * config.token_bytes(bench.dtype, kind), dtype=torch.uint8
+        -(-tokens // BLOCK_TOKENS), BLOCK_TOKENS * kv_token_bytes(config, bench.dtype, kind), dtype=torch.uint8
     )
-    pages = PageViews.of(config.cache(memory, bench.dtype, BLOCK_TOKENS, 1, kind))
+    pages = PageViews.of(kv_cache(config, memory, bench.dtype, BLOCK_TOKENS, 1, kind))
     (views,) = pages.groups
     head = pages.cache.head
     packed = head.pack(torch.randn(*views.data.shape[1:-1], config.head_dim, device=bench.device_info.device))
@@ -117,13 +118,13 @@ def report(bench: Bench, config: ModelConfig, cases: list[Case]) -> None:
     columns = [f"{'16 bits' if kind == KvDtype.AUTO else kind}" for kind in KvDtype]
     heading("Attention: microseconds for a layer, and the share of bandwidth", "Sequences x keys", "PyTorch", *columns)
     room_bytes = 1 << 30 if bench.dry else torch.cuda.mem_get_info()[0] * 3 // 4
-    cases = [case for case in cases if case.sequences * case.keys * config.token_bytes(bench.dtype) < room_bytes]
+    cases = [case for case in cases if case.sequences * case.keys * kv_token_bytes(config, bench.dtype) < room_bytes]
     rows = [[str(case), f"{1e6 * time_pytorch_attention(bench, config, case):.1f}"] for case in cases]
     for kind in KvDtype:
         pages = random_cache(bench, config, kind, max(case.sequences * (case.keys + BLOCK_TOKENS) for case in cases))
         for case, row in zip(cases, rows, strict=True):
             seconds = time_paged_attention(bench, pages, case)
-            size_bytes = case.sequences * case.keys * config.token_bytes(bench.dtype, kind) // config.layers
+            size_bytes = case.sequences * case.keys * kv_token_bytes(config, bench.dtype, kind) // config.layers
             share = f" ({bench.bandwidth_share(size_bytes, seconds)})" if case.rows < case.keys else ""
             row.append(f"{1e6 * seconds:.1f}{share}")
         del pages

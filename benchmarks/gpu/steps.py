@@ -19,6 +19,7 @@ from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 
 FIXED = Policy(Mode.FIXED, 4)
@@ -31,7 +32,8 @@ def passes(bench: Bench, configs: dict[str, ModelConfig], cases: list[Case]) -> 
     for name, config in configs.items():
         for int8 in (False, True):
             plain, *others = _time_passes(bench, config, int8, cases)
-            size_bytes = config.matrix_weights * (1 if int8 else 2) + cases[0].keys * config.token_bytes(bench.dtype)
+            kv_bytes = cases[0].keys * kv_token_bytes(config, bench.dtype)
+            size_bytes = config.matrix_weights * (1 if int8 else 2) + kv_bytes
             ratios = [f"{1e3 * seconds:.2f} ({seconds / plain:.2f}x)" for seconds in others]
             show(
                 f"{name}, {'int8' if int8 else '16 bits'}",
@@ -47,9 +49,9 @@ def _time_passes(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case
     kernels = CudaKernels(bench.device_info, rows, config.vocabulary)
     pages = pages_per_sequence * max(case.sequences for case in cases)
     memory = bench.device_info.empty(
-        pages, BLOCK_TOKENS * config.token_bytes(bench.dtype) // 2, dtype=bench.dtype
+        pages, BLOCK_TOKENS * kv_token_bytes(config, bench.dtype) // 2, dtype=bench.dtype
     ).normal_()
-    cache = config.cache(memory.view(torch.uint8), bench.dtype, BLOCK_TOKENS, pages_per_sequence * BLOCK_TOKENS)
+    cache = kv_cache(config, memory.view(torch.uint8), bench.dtype, BLOCK_TOKENS, pages_per_sequence * BLOCK_TOKENS)
     model = Llama(config, RandomWeights(bench.dtype, bench.device_info.device), kernels, int8)
     runner = ModelRunner(model, kernels, cache, rows, config.vocabulary)
     runs = []
@@ -88,7 +90,7 @@ def plain_steps(bench: Bench, engine: Engine, config: ModelConfig, contexts: lis
             pass
         seconds = wall_s(engine.step, 1 if bench.dry else 50)
         engine.abort(request)
-        size_bytes = 2 * config.matrix_weights + context * config.token_bytes(bench.dtype)
+        size_bytes = 2 * config.matrix_weights + context * kv_token_bytes(config, bench.dtype)
         show(f"{context:,}", name, f"{1e3 * seconds:.2f}", bench.bandwidth_share(size_bytes, seconds))
 
 

@@ -21,6 +21,7 @@ from specfleet_engine.loader.source import quantise, read_checkpoint_config
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.head_config import DFlashConfig, HeadConfig, MedusaConfig
 from specfleet_engine.models.hf_config import gguf_config
+from specfleet_engine.models.kv_sizes import kv_layout, kv_token_bytes
 from specfleet_engine.models.lora import lora_bytes
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.runtimes.specfleet import engine_settings
@@ -113,13 +114,13 @@ def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) ->
     if max_len > target.max_positions:
         raise PlanError(f"spec.target.maxModelLen is {max_len}, but the model has {target.max_positions}")
     config, int8 = quantise(target.shard(ranks), settings.quantization, _FAST_INT8)
-    kv = config.kv_layout(dtype, settings.kv_dtype, full_layers(settings, config), max_len=max_len)
+    kv = kv_layout(config, dtype, settings.kv_dtype, full_layers(settings, config), max_len=max_len)
     adapter_bytes = lora_bytes(target, dtype, settings.slots, settings.max_adapter_rank, ranks)
     shards = [Shard(config, dtype, int8, kv, adapter_bytes=adapter_bytes)]
     if draft and settings.draft:
         draft_ranks = ranks if ranks in draft.splits else 1
         config, int8 = quantise(draft.shard(draft_ranks), settings.draft_quantization, _FAST_INT8)
-        shards.append(Shard(config, dtype, int8, config.kv_layout(dtype, settings.kv_dtype, max_len=max_len)))
+        shards.append(Shard(config, dtype, int8, kv_layout(config, dtype, settings.kv_dtype, max_len=max_len)))
     return Layout(settings, shards, max_len)
 
 
@@ -131,9 +132,9 @@ def with_head(layout: Layout, head: HeadSource) -> Layout:
     config = head.config
     dtype = target.dtype
     state_bytes = config.state_bytes(dtype)
-    token_bytes = 0 if isinstance(config, MedusaConfig) else config.layer.token_bytes(dtype, settings.kv_dtype)
+    token_bytes = 0 if isinstance(config, MedusaConfig) else kv_token_bytes(config.layer, dtype, settings.kv_dtype)
     precise = full_layers(settings, target.config)
-    kv = target.config.kv_layout(dtype, settings.kv_dtype, precise, max_len=layout.max_len, state_bytes=state_bytes)
+    kv = kv_layout(target.config, dtype, settings.kv_dtype, precise, max_len=layout.max_len, state_bytes=state_bytes)
     head_shard = Shard(config.layer, dtype, head.int8, KvLayout.single([token_bytes]), head=config)
     return replace(layout, shards=[replace(target, kv=kv), head_shard])
 
@@ -146,4 +147,4 @@ def worker_layout(spec: Spec, draft: ModelConfig) -> Layout:
     dtype = dtype_for(settings, draft)
     draft, int8 = quantise(draft.extended_to(spec.target.max_model_len), spec.draft.quantization, _FAST_INT8)
     max_len = min(spec.target.max_model_len or draft.max_positions, draft.max_positions)
-    return Layout(settings, [Shard(draft, dtype, int8, draft.kv_layout(dtype, max_len=max_len))], max_len)
+    return Layout(settings, [Shard(draft, dtype, int8, kv_layout(draft, dtype, max_len=max_len))], max_len)

@@ -21,6 +21,7 @@ from specfleet_engine.kernels.interface import AttentionScores, Compiled, Device
 from specfleet_engine.kv.pool import PagePool, PageSalt, PageTable
 from specfleet_engine.kv.windowed_table import page_table
 from specfleet_engine.models.head import Head
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.llama import Llama
 
 _ATTENTION_SLOWDOWN = 3
@@ -57,7 +58,7 @@ class ModelRunner:
         self.prefill_tokens = kernels.prefill_tokens
         self.page_tokens = cache.page_tokens
         self.max_len = len(cache.rope)
-        self.token_bytes = config.token_bytes(cache.dtype, cache.kv_dtype, cache.full_layers)
+        self.token_bytes = kv_token_bytes(config, cache.dtype, cache.kv_dtype, cache.full_layers)
         """The bytes of one token's KV."""
         self.windows = Counter(cache.attention_of(layer).window for layer in range(cache.layers))
         """How many layers have each sliding window, or none."""

@@ -10,6 +10,7 @@ from specfleet_api.util.quantity import format_bytes
 from specfleet_engine.kernels.interface import BLOCK_TOKENS
 from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.util import host
 
 _CPU_DEFAULT_BYTES = 2 << 30
@@ -104,7 +105,7 @@ def size_host_tier(
         return None
     kv_dtype = settings.host_offload_dtype
     token_bytes = layout.token_bytes
-    tier_token_bytes = config.token_bytes(dtype, kv_dtype) // config.layers * max(map(len, layout.groups))
+    tier_token_bytes = kv_token_bytes(config, dtype, kv_dtype) // config.layers * max(map(len, layout.groups))
     if kv_dtype == KvDtype.AUTO or (kv_dtype == settings.kv_dtype and tier_token_bytes == token_bytes):
         kv_dtype = KvDtype.AUTO
         tier_token_bytes = token_bytes

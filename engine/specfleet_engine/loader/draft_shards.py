@@ -18,7 +18,7 @@ from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import find_obstacle
 from specfleet_engine.loader.draft import fit_draft, shard_draft
 from specfleet_engine.loader.draft_sources import DraftSources
-from specfleet_engine.loader.kv_caches import kv_layout, view_pool
+from specfleet_engine.loader.kv_caches import source_layout, view_pool
 from specfleet_engine.loader.rank import LoadedRank
 from specfleet_engine.loader.source import ModelSource, memory_errors
 from specfleet_engine.models.config import ModelConfig
@@ -158,7 +158,7 @@ class DraftShards:
         return torch.cuda.device(memory.device) if memory.is_cuda else nullcontext()
 
     def _layout(self, source: ModelSource) -> KvLayout:
-        return kv_layout(source, self._target_cache.dtype, self._settings.kv_dtype, max_len=self._max_len)
+        return source_layout(source, self._target_cache.dtype, self._settings.kv_dtype, max_len=self._max_len)
 
     def _needed_bytes(self, source: ModelSource) -> int:
         """Returns the memory of the weights and, on a GPU, of the logits of the largest pass."""

@@ -9,21 +9,23 @@ from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.kv.budget import PoolSize
 from specfleet_engine.loader.source import ModelSource
+from specfleet_engine.models.kv_sizes import kv_cache, kv_layout
 from specfleet_engine.util.stats import Stats
 
 
-def kv_layout(
+def source_layout(
     source: ModelSource, dtype: torch.dtype, kv_dtype: KvDtype, *, max_len: int, state_bytes: int = 0
 ) -> KvLayout:
-    """Returns how one rank's shard divides its layers among pages. See `ModelConfig.kv_layout`."""
-    return source.config.kv_layout(dtype, kv_dtype, source.full_layers, max_len=max_len, state_bytes=state_bytes)
+    """Returns how one rank's shard divides its layers among pages. See `kv_layout`."""
+    return kv_layout(source.config, dtype, kv_dtype, source.full_layers, max_len=max_len, state_bytes=state_bytes)
 
 
 def view_pool(
     source: ModelSource, memory: torch.Tensor, dtype: torch.dtype, kv_dtype: KvDtype, *, layout: KvLayout, max_len: int
 ) -> KvCache:
     """Returns the model's view of the pool's `memory`, for sequences as long as both it and `max_len` allow."""
-    cache = source.config.cache(
+    cache = kv_cache(
+        source.config,
         memory,
         dtype,
         page_tokens=PoolSize(*memory.shape).page_tokens(layout.token_bytes),

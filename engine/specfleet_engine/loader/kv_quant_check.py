@@ -8,6 +8,7 @@ from specfleet_api.settings import EngineSettings, KvDtype
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.kernels.interface import BLOCK_TOKENS, Kernels
 from specfleet_engine.loader.opened_models import OpenedModels
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,9 @@ def divergence(
     seq_slice = SequenceSlice(list(range(pages)), 0, tokens, list(range(count)), count, [], [GREEDY] * count)
     logprobs = []
     for cache_dtype, layers in ((KvDtype.AUTO, frozenset[int]()), (kv_dtype, full_layers)):
-        memory = kernels.allocate(pages * BLOCK_TOKENS * config.token_bytes(dtype, cache_dtype, layers)).view(pages, -1)
-        cache = config.cache(memory, dtype, BLOCK_TOKENS, count, kv_dtype=cache_dtype, full_layers=layers)
+        page_bytes = BLOCK_TOKENS * kv_token_bytes(config, dtype, cache_dtype, layers)
+        memory = kernels.allocate(pages * page_bytes).view(pages, page_bytes)
+        cache = kv_cache(config, memory, dtype, BLOCK_TOKENS, count, kv_dtype=cache_dtype, full_layers=layers)
         program = kernels.compile(model, cache, count)
         logprobs.append(program(ForwardBatch.of([seq_slice]))[:, : config.vocabulary].float().log_softmax(dim=1))
     exact, quantised = logprobs  # [tokens, vocabulary]

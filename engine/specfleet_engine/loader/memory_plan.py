@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.kv.budget import HostTierSize, PoolSize, size_host_tier, size_pool
-from specfleet_engine.loader.kv_caches import kv_layout
+from specfleet_engine.loader.kv_caches import source_layout
 from specfleet_engine.loader.opened_models import OpenedModels
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.lora import lora_bytes
 
 
@@ -33,11 +34,11 @@ def plan_memory(settings: EngineSettings, opened: OpenedModels) -> MemoryPlan:
     target = opened.target
     weight_bytes += lora_bytes(target.full_config, dtype, settings.slots, settings.max_adapter_rank, target.ranks)
     state_bytes = opened.head.config.state_bytes(dtype) if opened.head else 0
-    layouts = [kv_layout(target, dtype, opened.kv_dtype, max_len=opened.max_len, state_bytes=state_bytes)]
-    layouts += [kv_layout(draft, dtype, opened.kv_dtype, max_len=opened.max_len) for draft in opened.sources[1:]]
+    layouts = [source_layout(target, dtype, opened.kv_dtype, max_len=opened.max_len, state_bytes=state_bytes)]
+    layouts += [source_layout(draft, dtype, opened.kv_dtype, max_len=opened.max_len) for draft in opened.sources[1:]]
     if opened.head:
         weight_bytes += opened.head.weight_bytes(dtype)
-        layouts.append(KvLayout.single([opened.head.config.layer.token_bytes(dtype, opened.kv_dtype)]))
+        layouts.append(KvLayout.single([kv_token_bytes(opened.head.config.layer, dtype, opened.kv_dtype)]))
     pool_size = _size_pool(settings, opened, weight_bytes, layouts, working_bytes=0)
     page_tokens = pool_size.page_tokens(layouts[0].token_bytes)
     host_tier = size_host_tier(settings, target.config, dtype, layouts[0], page_tokens=page_tokens)

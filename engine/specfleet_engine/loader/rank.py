@@ -26,6 +26,7 @@ from specfleet_engine.loader.memory_plan import MemoryPlan, plan_memory
 from specfleet_engine.loader.opened_models import OpenedModels, open_models
 from specfleet_engine.loader.rank_agreement import check_same_configs, check_same_weights, joint_fingerprint
 from specfleet_engine.loader.source import ModelSource, memory_errors
+from specfleet_engine.models.kv_sizes import kv_cache
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 from specfleet_engine.util.stats import Stats
@@ -168,4 +169,6 @@ def _allocate_caches(
 def _head_cache(opened: OpenedModels, plan: MemoryPlan, memory: torch.Tensor) -> KvCache:
     assert opened.head
     page_tokens = plan.pool_size.page_tokens(plan.layouts[1].token_bytes)
-    return opened.head.config.layer.cache(memory, opened.dtype, page_tokens, opened.max_len, kv_dtype=opened.kv_dtype)
+    return kv_cache(
+        opened.head.config.layer, memory, opened.dtype, page_tokens, opened.max_len, kv_dtype=opened.kv_dtype
+    )

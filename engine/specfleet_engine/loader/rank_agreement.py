@@ -12,6 +12,7 @@ from specfleet_engine.distributed.channel import RankGroup
 from specfleet_engine.loader.opened_models import OpenedModels
 from specfleet_engine.loader.source import ModelSource
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.llama import Llama
 
 _ROLES = ("target", "draft")
@@ -35,7 +36,7 @@ def check_same_configs(rank_group: RankGroup, settings: EngineSettings, opened: 
     facts = {"back end": f"{type(opened.kernels).__name__} on {opened.device.type}", "trained head": "none"}
     if opened.head:  # A worker takes only these sizes from it.
         config = opened.head.config
-        kv_bytes = config.layer.token_bytes(opened.dtype, opened.kv_dtype)
+        kv_bytes = kv_token_bytes(config.layer, opened.dtype, opened.kv_dtype)
         facts["trained head"] = f"one of {kv_bytes} + {config.state_bytes(opened.dtype)} bytes a token"
     for role, name, source in zip(_ROLES, (settings.model, settings.draft), opened.sources, strict=False):
         facts |= model_facts(role, str(name), source)

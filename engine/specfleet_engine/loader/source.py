@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from specfleet_api.settings import DraftQuantization, KvDtype, Quantization, StartupError
+from specfleet_api.settings import DraftQuantization, Quantization, StartupError
 from specfleet_engine.checkpoint.hub import (
     MISTRAL_FILE,
     fetch,
@@ -21,7 +21,7 @@ from specfleet_engine.checkpoint.quantization.storage import AT_LOAD
 from specfleet_engine.checkpoint.safetensors_model import check_present
 from specfleet_engine.checkpoint.unsupported import UnsupportedModel
 from specfleet_engine.checkpoint.weights import Weights
-from specfleet_engine.kernels.interface import Kernels, KvCache, ProcessGroup
+from specfleet_engine.kernels.interface import Kernels, ProcessGroup
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
@@ -58,28 +58,11 @@ class ModelSource:
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self.config.weight_bytes(dtype, self.int8)
 
-    def token_bytes(self, dtype: torch.dtype, kv_dtype: KvDtype) -> int:
-        return self.config.token_bytes(dtype, kv_dtype, self.full_layers)
-
     def load(self, weights: Weights, kernels: Kernels, process_group: ProcessGroup | None = None) -> Llama:
         """Reads this rank's weights into the model class of its family."""
         model_class = FAMILIES[self.full_config.family].model_class
         return model_class(
             self.full_config, weights, kernels, int8=self.int8, process_group=process_group if self.ranks > 1 else None
-        )
-
-    def cache(
-        self, memory: torch.Tensor, dtype: torch.dtype, kv_dtype: KvDtype, *, page_tokens: int, max_len: int
-    ) -> KvCache:
-        """Returns the model's view of the pool's `memory`, for sequences as long as both it and `max_len` allow."""
-        return self.config.cache(
-            memory,
-            dtype,
-            page_tokens=page_tokens,
-            positions=min(max_len, self.config.max_positions),
-            kv_dtype=kv_dtype,
-            full_layers=self.full_layers,
-            return_attention_scores=self.return_attention_scores,
         )
 
 

@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from specfleet_api.settings import KvDtype, StartupError
+from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.quantization.storage import AT_LOAD, Storage
-from specfleet_engine.kernels.interface import SILU, Activation, KvCache, LayerAttention
-from specfleet_engine.kernels.kv_formats import HeadFormat
-from specfleet_engine.kernels.kv_layout import KvLayout
-from specfleet_engine.models.rope import Rope, rope_tables
+from specfleet_engine.kernels.interface import SILU, Activation
+from specfleet_engine.models.rope import Rope
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 """What checkpoints call the gate, up and down matrices of a dense MLP."""
@@ -231,61 +229,6 @@ class ModelConfig:
             expert_rows = 3 * experts_per_layer * self.experts.intermediate
             rows += len(self.experts.layers) * (router_rows + expert_rows - dense_rows)
         return self.hidden * rows
-
-    def token_bytes(
-        self, dtype: torch.dtype, kv_dtype: KvDtype = KvDtype.AUTO, full_layers: frozenset[int] = frozenset()
-    ) -> int:
-        """Returns the size of one token's keys and values in all layers. The `full_layers` are not quantised."""
-        return sum(self._layer_bytes(dtype, kv_dtype, full_layers))
-
-    def kv_layout(
-        self,
-        dtype: torch.dtype,
-        kv_dtype: KvDtype = KvDtype.AUTO,
-        full_layers: frozenset[int] = frozenset(),
-        *,
-        max_len: int,
-        state_bytes: int = 0,
-    ) -> KvLayout:
-        """Returns how its layers share pages. `state_bytes` is what a trained head keeps of each token."""
-        windows = [spec.window for spec in self.attention]
-        layer_bytes = self._layer_bytes(dtype, kv_dtype, full_layers)
-        return KvLayout.choose(windows, layer_bytes, min(max_len, self.max_positions), state_bytes)
-
-    def _layer_bytes(self, dtype: torch.dtype, kv_dtype: KvDtype, full_layers: frozenset[int]) -> list[int]:
-        formats = HeadFormat(kv_dtype, dtype, self.head_dim).by_layer(self.layers, full_layers)
-        return [2 * self.kv_heads * head.size_bytes for head in formats]
-
-    def cache(
-        self,
-        memory: torch.Tensor,
-        dtype: torch.dtype,
-        page_tokens: int,
-        positions: int,
-        kv_dtype: KvDtype = KvDtype.AUTO,
-        full_layers: frozenset[int] = frozenset(),
-        return_attention_scores: bool = False,
-    ) -> KvCache:
-        """Returns this model's view of the pool's `memory`, [pages, page_bytes], for up to `positions` tokens."""
-        ropes = list(dict.fromkeys(spec.rope for spec in self.attention))
-        attention = tuple(
-            LayerAttention(window if window and window < positions else None, ropes.index(rope))
-            for window, rope in self.attention
-        )
-        return KvCache(
-            memory=memory,
-            rope=rope_tables(ropes, positions).to(memory.device),
-            dtype=dtype,
-            page_tokens=page_tokens,
-            layers=self.layers,
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
-            kv_dtype=kv_dtype,
-            full_layers=full_layers,
-            return_attention_scores=return_attention_scores,
-            attention=attention,
-        )
 
 
 def bytes_per_weight(storage: Storage | None, dtype: torch.dtype, int8: bool) -> float:

@@ -18,6 +18,7 @@ from specfleet_engine.distributed.channel import RankLost
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.llama import Llama
 from tests.support.costs import assume_costs
 from tests.support.engine import LOOP, PLAIN, adaptive, ask, build, fixed, forked, oracle_greedy, run, solo, watch_trees
@@ -45,7 +46,7 @@ def test_a_sharded_mixture_with_a_sharded_draft(tmp_path, family, ranks, backend
     for policy in (PLAIN, fixed(4), adaptive()):
         assert run(engine, MIXED, policy) == expected
     assert any(map(forked, trees)) and engine.stats.hits > 0.5 * engine.stats.trials > 0
-    assert engine.speculator.draft.runner.token_bytes == read_config(Path(draft)).token_bytes(torch.float32) // 2
+    assert engine.speculator.draft.runner.token_bytes == kv_token_bytes(read_config(Path(draft)), torch.float32) // 2
 
 
 def test_biases_are_sharded_and_a_window_slides_on_every_rank(tmp_path):
@@ -63,7 +64,7 @@ def test_a_draft_whose_heads_do_not_divide_runs_whole_on_the_first_rank_and_swap
     expected = solo(build(tiny.target, kv_size="8Mi"), MIXED)
     assert run(engine, MIXED, fixed(3)) == expected
     assert engine.stats.trials > 0
-    assert engine.speculator.draft.runner.token_bytes == read_config(Path(draft)).token_bytes(torch.float32)
+    assert engine.speculator.draft.runner.token_bytes == kv_token_bytes(read_config(Path(draft)), torch.float32)
 
     whole = DraftChoice(draft)
     perfect = learned(tmp_path, tiny.target, 1)
@@ -84,7 +85,7 @@ def test_smollm2_with_a_draft_whose_heads_do_not_divide():
     engine = assume_costs(build(model, draft, max_model_len=128, max_tokens=64, tensor_parallel=2), free_tokens=8)
     assert run(engine, requests, adaptive()) == expected
     assert engine.stats.hits > 0.5 * engine.stats.trials > 0
-    assert engine.speculator.draft.runner.token_bytes == read_config(fetch(draft)).token_bytes(torch.float32)
+    assert engine.speculator.draft.runner.token_bytes == kv_token_bytes(read_config(fetch(draft)), torch.float32)
 
 
 def test_the_host_tier_eviction_preemption_and_a_quantised_cache(tiny):

@@ -21,6 +21,7 @@ from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.quantised import to_compact
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_cache, kv_layout
 from specfleet_engine.models.registry import FAMILIES
 from tests.support.kernels import MetaProcessGroup
 from tests.support.quantised_weights import FORMS, random_quantised
@@ -61,9 +62,9 @@ def record(
     model = FAMILIES[config.family].model_class(config, RandomWeights(dtype, META), kernels, int8, process_group)
     if lora_slots:
         model.enable_lora(lora_slots, max_rank=64)
-    layout = model.config.kv_layout(dtype, kind, max_len=64)
+    layout = kv_layout(model.config, dtype, kind, max_len=64)
     memory = kernels.allocate(16 * layout.token_bytes)[None]
-    cache = model.config.cache(memory, dtype, 16, 64, kind, return_attention_scores=return_attention_scores)
+    cache = kv_cache(model.config, memory, dtype, 16, 64, kind, return_attention_scores=return_attention_scores)
     program = kernels.compile(model, replace(cache, chosen_layout=layout), max_tokens)
     for shape in program.shapes:
         program.run_graph_body(shape)

@@ -20,6 +20,7 @@ from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.cuda.graphs import PendingCaptures, capture_graphs
 from specfleet_engine.loader.precompile import trace_launches
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 from tests.engine.kernels.cuda.support import DEVICE, DEVICE_INFO, ON_GPU, normal
 from tests.support.costs import assume_costs
@@ -113,8 +114,8 @@ def test_a_trace_of_a_shard_makes_no_collective_call(tiny):
     config = read_config(Path(tiny.target))
     kernels = CudaKernels(DEVICE_INFO, 16, config.vocabulary)
     model = Llama(config, Weights(Path(tiny.target), torch.float32), kernels, process_group=group)
-    memory = kernels.allocate(16 * model.config.token_bytes(torch.float32))[None]
-    cache = model.config.cache(memory, torch.float32, 16, 64)
+    memory = kernels.allocate(16 * kv_token_bytes(model.config, torch.float32))[None]
+    cache = kv_cache(model.config, memory, torch.float32, 16, 64)
     names = set()
     trace_launches(kernels, model, cache, lambda kernel, *_: names.add(kernel.__name__), max_tokens=16, vocabulary=99)
     assert {"_attend", "_add_norm", "_chunk_top_k"} <= names

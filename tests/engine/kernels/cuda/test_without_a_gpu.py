@@ -15,6 +15,7 @@ from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.models.hf_config import read_config
+from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 from tests.engine.kernels.cuda.compiling import GPUS, META, LaunchRecorder
 from tests.support.engine import build
@@ -74,9 +75,11 @@ def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
     kernels = CudaKernels(device_info, 2048, config.vocabulary)
     process_group = MetaProcessGroup(ranks) if ranks > 1 else None
     model = Llama(config, RandomWeights(torch.bfloat16, META), kernels, int8, process_group)
-    memory = kernels.allocate(16 * model.config.token_bytes(torch.bfloat16))[None]
+    memory = kernels.allocate(16 * kv_token_bytes(model.config, torch.bfloat16))[None]
     program = kernels.compile(
-        model, model.config.cache(memory, torch.bfloat16, 16, 64, return_attention_scores=return_attention_scores), 2048
+        model,
+        kv_cache(model.config, memory, torch.bfloat16, 16, 64, return_attention_scores=return_attention_scores),
+        2048,
     )
     device_info.launches.clear()
     with OnlyMeta():
