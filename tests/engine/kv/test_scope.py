@@ -27,7 +27,8 @@ CHAT = Chat((SYSTEM, Message("user", SECRET)))
 SYSTEM_TOKENS = 304
 """The full pages in the system message's 313 tokens and the 6 that open the user's turn."""
 CHAT_TOKENS = 672
-TOOLS = json.dumps([{"type": "function", "function": {"name": "f", "description": "Looks it up."}}])
+FUNCTION = {"name": "f", "description": "Looks it up.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = json.dumps([{"type": "function", "function": FUNCTION}])
 
 
 def cached(engine, prompt, **fields):
