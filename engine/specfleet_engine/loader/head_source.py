@@ -13,10 +13,10 @@ from specfleet_engine.kernels.interface import Forward, Kernels, Matrix
 from specfleet_engine.loader.source import ModelSource, quantise
 from specfleet_engine.models import medusa
 from specfleet_engine.models.config import ModelConfig
-from specfleet_engine.models.dflash import DFlash, has_own_lm_head
+from specfleet_engine.models.dflash import DFlash
 from specfleet_engine.models.eagle import Eagle
 from specfleet_engine.models.fusion import FusingTap
-from specfleet_engine.models.head import HeadTarget, has_own_table
+from specfleet_engine.models.head import HeadTarget, has_own_lm_head, has_own_table
 from specfleet_engine.models.head_config import DFlashConfig, EagleConfig, HeadConfig, MedusaConfig, lm_head_bytes
 from specfleet_engine.models.head_readers import read_head_config
 from specfleet_engine.models.layers import LayerLoader
@@ -104,7 +104,7 @@ class HeadSource:
         if isinstance(config, MedusaConfig):
             names = {names.lm_head for names in medusa.find_names(config, weights)}
             return config.heads - len(names - {None} if target_is_whole else names)
-        return int(isinstance(config, DFlashConfig) and target_is_whole and not has_own_lm_head(config, weights))
+        return int(target_is_whole and not has_own_lm_head(config, weights))
 
 
 def open_head(

@@ -8,16 +8,10 @@ import torch
 
 from specfleet_engine.checkpoint.head_weights import HeadWeights
 from specfleet_engine.kernels.interface import Kernels, Ops, Rows
-from specfleet_engine.models.head import LM_HEAD, Head, HeadTarget, load_table, load_vocabulary
+from specfleet_engine.models.head import Head, HeadTarget, load_lm_head, load_table, load_vocabulary
 from specfleet_engine.models.head_config import DFlashConfig
 from specfleet_engine.models.head_layers import HeadLayer
 from specfleet_engine.models.layers import LayerLoader
-
-
-def has_own_lm_head(config: DFlashConfig, weights: HeadWeights) -> bool:
-    """Returns False if the draft uses the target's matrix for logits."""
-    layer = config.layer
-    return LM_HEAD in weights or (layer.vocabulary, layer.hidden) != (config.tokens, config.fusion.target_hidden)
 
 
 class DFlash(Head):
@@ -47,10 +41,7 @@ class DFlash(Head):
         loader = LayerLoader(layer, weights, kernels, int8=int8)
         self._state_norm = loader.norm(weights.find_module("hidden_norm", "context_norm"), hidden)
         self._final_norm = loader.norm(weights.find_module("norm", "final_norm"), hidden)
-        if has_own_lm_head(config, weights):
-            self._lm_head = kernels.pack(weights.read(LM_HEAD, layer.vocabulary, hidden), int8=int8)
-        else:
-            self._lm_head = target.lm_head()
+        self._lm_head = load_lm_head(config, weights, kernels, int8=int8, target=target)
 
     def __call__(self, ops: Ops[Rows]) -> Rows:
         x = ops.embed(self._table)  # [tokens, hidden]

@@ -8,7 +8,7 @@ import torch
 
 from specfleet_engine.checkpoint.head_weights import HeadWeights
 from specfleet_engine.kernels.interface import Kernels, Ops, Rows
-from specfleet_engine.models.head import Head, HeadTarget, load_table, load_vocabulary
+from specfleet_engine.models.head import Head, HeadTarget, load_lm_head, load_table, load_vocabulary
 from specfleet_engine.models.head_config import EagleConfig
 from specfleet_engine.models.head_layers import HeadLayer
 from specfleet_engine.models.layers import LayerLoader
@@ -48,7 +48,7 @@ class Eagle(Head):
         loader = LayerLoader(layer, weights, kernels, int8=int8)
         self._state_norm = loader.norm(f"{first}.hidden_norm", hidden)
         self._final_norm = loader.norm("norm", hidden)
-        self._lm_head = kernels.pack(weights.read("lm_head.weight", layer.vocabulary, hidden), int8=int8)
+        self._lm_head = load_lm_head(config, weights, kernels, int8=int8, target=target)
 
     def __call__(self, ops: Ops[Rows]) -> Rows:
         epsilon = self.config.epsilon

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from specfleet_engine.checkpoint.head_weights import HeadWeights
-from specfleet_engine.kernels.interface import Matrix, Ops, Rows
+from specfleet_engine.kernels.interface import Kernels, Matrix, Ops, Rows
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.head_config import FusedHeadConfig
 
@@ -70,6 +70,20 @@ def load_table(config: FusedHeadConfig, weights: HeadWeights, target: HeadTarget
     if not has_own_table(config, weights):
         return target.table
     return weights.read(_EMBEDDINGS, config.tokens, config.layer.hidden).to(target.table.device)
+
+
+def has_own_lm_head(config: FusedHeadConfig, weights: HeadWeights) -> bool:
+    """Returns False if the head uses the target's matrix for logits."""
+    layer = config.layer
+    return LM_HEAD in weights or (layer.vocabulary, layer.hidden) != (config.tokens, config.fusion.target_hidden)
+
+
+def load_lm_head(
+    config: FusedHeadConfig, weights: HeadWeights, kernels: Kernels, *, int8: bool, target: HeadTarget
+) -> Matrix:
+    if not has_own_lm_head(config, weights):
+        return target.lm_head()
+    return kernels.pack(weights.read(LM_HEAD, config.layer.vocabulary, config.layer.hidden), int8=int8)
 
 
 def load_vocabulary(

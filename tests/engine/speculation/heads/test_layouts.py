@@ -21,6 +21,7 @@ from specfleet_engine.speculation.remote.worker import DraftWorker
 from tests.engine.speculation.heads.support import check_head, serve, unseen
 from tests.support.engine import build
 from tests.support.head_training import EAGLE_LAYER, HIDDEN, MASK_TOKEN, DFlash, Eagle, Medusa, save_head
+from tests.support.kernels import full_only
 from tests.support.tiny_models import VOCAB
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -39,6 +40,15 @@ def test_eagle_in_the_layout_of_specforge_with_the_whole_vocabulary(trained, tmp
     config = EAGLE_LAYER | {"architectures": ["LlamaForCausalLMEagle3"]}
     config |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5], "use_aux_hidden_state": True}}
     check_head(trained, head, save_head(tmp_path, config, head.state_dict()))
+
+
+@pytest.mark.parametrize("ranks", [1, full_only(2)])
+def test_eagle_in_the_layout_of_nvidia_uses_the_targets_matrix_for_logits(trained, tmp_path, ranks):
+    head = Eagle(trained.teacher.table, torch.arange(VOCAB))
+    head.lm_head.weight = trained.teacher.model.lm_head.weight
+    config = EAGLE_LAYER | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": None}
+    tensors = {name: tensor for name, tensor in head.state_dict().items() if name != "lm_head.weight"}
+    check_head(trained, head, save_head(tmp_path, config, tensors), tensor_parallel=ranks)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -243,6 +253,7 @@ def test_an_engine_with_a_head_refuses_another_draft_and_a_pool(trained, kind):
     ("kind", "name", "tensor", "cause"),
     [
         ("eagle", "fc.weight", None, "lack fc.weight"),
+        ("eagle", "lm_head.weight", None, "lack lm_head.weight"),
         ("eagle", "d2t", None, "lack d2t"),
         ("eagle", "d2t", torch.full((242,), 100), "ids from 100 to 341"),
         ("eagle", "d2t", torch.zeros(242), "d2t is torch.float32"),
