@@ -139,7 +139,7 @@ class CountTokensBody(TranslatedBody):
             return {"reasoning_effort": self.output_config.effort}
         if self.thinking.type == "disabled":
             return {"reasoning_effort": "none"}
-        switches = {"enable_thinking": True} | (self.chat_template_kwargs or {})
+        switches = {"enable_thinking": True, "thinking": True} | (self.chat_template_kwargs or {})
         budget = self.thinking.budget_tokens or self.thinking_token_budget
         return {
             "reasoning_effort": self.output_config.effort,

@@ -136,8 +136,8 @@ class ChatChoice(Choice):
         super().add(chunk)
 
     def _write(self, text: str, finish_reason: FinishReason | None) -> Json | None:
-        assert self._parser
-        reasoning, content, calls = self._parser.feed(text, finish_reason)
+        assert self._parser and self.last_chunk
+        reasoning, content, calls = self._parser.feed(text, self.last_chunk)
         if not self._body.include_reasoning:
             reasoning = ""
         if not (reasoning or content or calls or finish_reason):
@@ -151,7 +151,7 @@ class ChatChoice(Choice):
             if not self._body.stream:  # Only deltas have an index.
                 calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
             message["tool_calls"] = calls
-        ended_with_calls = finish_reason == FinishReason.STOP and self._parser.call_count
+        ended_with_calls = self._parser.ends_with_calls(self.last_chunk)
         message_key = "delta" if self._body.stream else "message"
         return {"finish_reason": "tool_calls" if ended_with_calls else finish_reason, message_key: message}
 

@@ -195,6 +195,8 @@ class CompletionBody(GenerationBody):
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    truncate_prompt_tokens: TokenLimit | None = None
+    truncation_side: Literal["left", "right"] = "left"
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("prompt", mode="plain")

@@ -5,6 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from starlette.responses import JSONResponse, Response
@@ -26,6 +27,7 @@ from specfleet_gateway.openai.errors import error_response
 from specfleet_gateway.openai.logprob_limit import check_logprobs, too_many_in_reply
 from specfleet_gateway.openai.merge_streams import generate_all
 from specfleet_gateway.openai.requests import ChatBody, CompletionBody, GenerationBody
+from specfleet_gateway.openai.truncation import truncate
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, read_origin
 from specfleet_gateway.util.reply_buffers import LOGPROB_BYTES, ReplyBuffers, count_logprobs
 
@@ -84,6 +86,7 @@ class CompletionResponse(Response):
         await until_disconnect(self._respond(scope, send), receive)
 
     async def _respond(self, scope: Scope, send: Send) -> None:
+        await self._truncate_prompts()
         prompt_logprobs = await check_logprobs(
             self._generator,
             self._requests,
@@ -117,12 +120,22 @@ class CompletionResponse(Response):
             return InvalidRequest(self._body.schema_param, f"{self._body.schema_param}: {error}")
         return error
 
+    async def _truncate_prompts(self) -> None:
+        body = self._body
+        if not (isinstance(body, CompletionBody) and body.truncate_prompt_tokens):
+            return
+        prompts = [
+            await truncate(self._generator, prompt, body.truncate_prompt_tokens, body.truncation_side)
+            for prompt in body.to_prompts()
+        ]
+        self._requests = [replace(each, prompt=prompts[index // body.n]) for index, each in enumerate(self._requests)]
+
     async def _echo_prompts(self) -> None:
         if not (isinstance(self._body, CompletionBody) and self._body.echo):
             return
         texts = [
             await self._generator.detokenize(prompt) if isinstance(prompt, tuple) else str(prompt)
-            for prompt in self._body.to_prompts()
+            for prompt in (request.prompt for request in self._requests[:: self._body.n])
         ]
         for index, choice in enumerate(self._choices.values()):
             assert isinstance(choice, TextChoice)

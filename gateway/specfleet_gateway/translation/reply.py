@@ -123,7 +123,9 @@ class TranslatedResponse(CompletionResponse):
                 yield from self._open(Part(Kind.CALL, call["id"], call["function"]["name"]))
                 yield from self._extend(call["function"]["arguments"])
         if choice["finish_reason"]:
-            yield from self._close(cut_short=choice["finish_reason"] == "length")
+            in_call = self._part is not None and self._part.kind is Kind.CALL
+            stopped_in_call = in_call and choice["finish_reason"] == "stop"  # A whole call ends with `tool_calls`.
+            yield from self._close(cut_short=stopped_in_call or choice["finish_reason"] == "length")
 
     def _begin(self) -> Iterator[Json]:
         if not self._begun:

@@ -60,6 +60,11 @@ def test_a_reply_at_its_limit_is_incomplete(front):
     assert (response.output_text, response.output[0].status) == ("Sunny,", "incomplete")
 
 
+def test_a_call_that_a_stop_string_cuts_short_is_incomplete(front):
+    response = respond(front, tools=[TOOL], extra_body={"stop": "Zurich"})
+    assert [item.status for item in response.output] == ["completed", "completed", "incomplete"]
+
+
 def test_a_tool_loop_sends_its_output_back(front):
     history = [{"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}]
     with front.openai.responses.stream(model=front.model, input=history, tools=[TOOL]) as stream:

@@ -118,6 +118,13 @@ async def test_the_generator_gets_the_same_request(path, body):
     assert translated.end_user and not translated.store
 
 
+async def test_thinking_sets_both_of_the_switches_that_templates_know():
+    generator = Recorder()
+    async with serving(generator) as clients:
+        await clients.http.post("/v1/messages", json=MESSAGES | {"thinking": {"type": "adaptive"}, "output_config": {}})
+    assert json.loads(generator.requests[0].prompt.template_kwargs) == {"enable_thinking": True, "thinking": True}
+
+
 @ROUTES
 async def test_a_client_that_leaves_cancels_its_request(path, body):
     generator = Recorder(then=asyncio.Future)

@@ -183,6 +183,7 @@ def test_a_seed_past_64_bits_is_refused(front):
 
 
 def test_invocations_answers_as_a_chat_completion(front):
+    """vLLM's check compares the raw JSON, and so also needs a null for each field that this server leaves out."""
     expected = chat(front).model_dump()
     body = {"model": front.model, "messages": MESSAGES, "max_completion_tokens": 6, "temperature": 0}
     reply = front.http.post("/invocations", json=body).json()

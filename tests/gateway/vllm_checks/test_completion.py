@@ -43,6 +43,23 @@ def test_a_text_or_tokens_are_completed(front, reference):
         assert (choice.finish_reason, choice.prompt_logprobs) == ("length", None)
 
 
+def test_a_prompt_is_truncated_at_the_side_that_is_asked_for(front, reference):
+    def kept(prompt, **extra):
+        extra |= {"truncate_prompt_tokens": 3, "return_token_ids": True}
+        completion = complete(front, prompt, extra, echo=True)
+        (choice,) = completion.choices
+        assert texts(completion) == texts(complete(front, choice.prompt_token_ids, echo=True))
+        return choice.prompt_token_ids
+
+    assert (kept(TOKENS), kept(TOKENS, truncation_side="right"), kept(TOKENS[:2])) == (
+        TOKENS[1:],
+        TOKENS[:3],
+        TOKENS[:2],
+    )
+    start, *words = reference.encode(PROMPT)
+    assert (kept(PROMPT), kept(PROMPT, truncation_side="right")) == ([start, *words[-2:]], [start, *words[:2]])
+
+
 def test_logprobs_are_absent_unless_asked_for(front):
     assert complete(front, TOKENS, logprobs=None).choices[0].logprobs is None
 

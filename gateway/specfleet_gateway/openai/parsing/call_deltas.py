@@ -1,5 +1,6 @@
 """What the parsers of tool calls share: OpenAI's deltas, and finding the end of a JSON object."""
 
+import json
 import uuid
 from typing import Any
 
@@ -14,8 +15,20 @@ class CallDeltas:
         self._parallel = parallel
         self._pending: list[tuple[Delta, list[str]]] = []
         """Each delta, with the pieces of its arguments."""
+        self._last_arguments: list[str] = []
+        """The pieces of the last call that is not dropped."""
+
+    @property
+    def last_is_whole(self) -> bool:
+        try:
+            json.loads("".join(self._last_arguments))
+        except (ValueError, RecursionError):
+            return False
+        return True
 
     def start(self, name: str) -> None:
+        if self._parallel:
+            self._last_arguments = []
         call_id = f"call_{uuid.uuid4().hex[:24]}"
         self._pending.append(({"index": self.count, "id": call_id, "type": "function", "function": {"name": name}}, []))
         self.count += 1
@@ -24,6 +37,8 @@ class CallDeltas:
         if not self._pending:
             self._pending.append(({"index": self.count - 1, "function": {}}, []))
         self._pending[-1][1].append(text)
+        if self._parallel or self.count == 1:
+            self._last_arguments.append(text)
 
     def take(self) -> list[Delta]:
         """Returns what is new, with one delta for each call."""

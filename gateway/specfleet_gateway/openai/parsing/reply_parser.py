@@ -27,13 +27,20 @@ class ReplyParser:
         self._thoughts = ThoughtSplitter(reply_format, body.has_schema)
         self._calls = CallDeltas(body.parallel_tool_calls)
         self._call_parser = _call_parser(body, reply_format.calls, self._calls)
+        form = reply_format.calls
+        self._call_ends = [tag for tag in (form.end, form.outer_end) if tag] if isinstance(form, TaggedCalls) else []
 
-    @property
-    def call_count(self) -> int:
-        return self._calls.count
+    def ends_with_calls(self, last: Chunk) -> bool:
+        """Whether the reply has calls for the client to make. It has none if a stop string has cut one short."""
+        if last.finish_reason != FinishReason.STOP or not self._calls.count:
+            return False
+        return not last.stop_string or self._calls.last_is_whole
 
-    def feed(self, text: str, finish_reason: FinishReason | None) -> ReplyParts:
-        """Takes the next piece, and returns what has become certain."""
+    def feed(self, text: str, chunk: Chunk) -> ReplyParts:
+        """Takes the next piece, which ends with that chunk, and returns what has become certain."""
+        finish_reason = chunk.finish_reason
+        if chunk.stop_string and not any(tag in chunk.stop_string for tag in self._call_ends):
+            finish_reason = FinishReason.LENGTH  # To a parser, both mean that the model had more to write.
         reasoning, rest = self._thoughts.feed(text, last=bool(finish_reason))
         if self._call_parser is None:
             return ReplyParts(reasoning, rest, [])

@@ -47,19 +47,27 @@ class _Reader:
         while (yield from stream.until((self._form.outer_start, self._form.start), self.content.add)):
             header = yield from stream.match(self._header)
             if header and header["name"] in self._tools:
-                stream.take(header.end())
-                self.content.drop_space()
-                yield from self._read_call(header["name"])
+                written = stream.take(header.end()) + (yield from stream.space())
+                if (yield from self._is_at_arguments()):
+                    self.content.drop_space()
+                    yield from self._read_call(header["name"])
+                else:
+                    self.content.add(written)
             else:
                 self.content.add(stream.take(1))
         if not self._calls.count:
             self.content.keep_space()
 
+    def _is_at_arguments(self) -> Reading[bool]:
+        """Whether a call's arguments or its end come next. If not, the model has only mentioned the header."""
+        tags = self._form.arguments
+        starts = ("{", tags.start if isinstance(tags, ParameterTags) else "", *self._boundaries)
+        return (yield from self.stream.is_at(*filter(None, starts))) or not (yield from self.stream.piece())
+
     def _read_call(self, name: str) -> Reading[None]:
         stream = self.stream
         form = self._form
         self._calls.start(name)
-        yield from stream.space()
         if isinstance(form.arguments, QuotedStrings) and name not in self._strict:
             pieces: list[str] = []
             yield from stream.until([form.end], pieces.append)
