@@ -19,6 +19,10 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The names under which templates take `Message.reasoning`."""
 _RESERVED_NAMES = {"messages", "conversations", *signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 """They would steer transformers and not the template. With `chat_template`, a client could run a program of its own."""
+_TOKEN_SUFFIX = "_token"
+"""That of `eos_token` and its kin. A template writes them for each message, so a long one would multiply the prompt."""
+_MAX_CALL_NAME_CHARS = 256
+"""A template may write a call's name again for each result."""
 
 
 def template_input(chat: Chat, clean: Callable[[str], str] = str) -> TemplateInput:
@@ -37,9 +41,9 @@ def _variables(chat: Chat) -> dict[str, Any]:
     given = read_json(chat.template_kwargs or "{}", "chat_template_kwargs")
     if not isinstance(given, dict):
         raise InvalidRequest("chat_template_kwargs", "chat_template_kwargs must be an object")
-    reserved = sorted(_RESERVED_NAMES.intersection(given))
+    reserved = sorted(name for name in given if name in _RESERVED_NAMES or name.endswith(_TOKEN_SUFFIX))
     if reserved:
-        raise InvalidRequest("chat_template_kwargs", f"chat_template_kwargs cannot set {reserved[0]}")
+        raise InvalidRequest("chat_template_kwargs", f"chat_template_kwargs cannot set {reserved[0]!a:.80}")
     variables: dict[str, Any] = {} if chat.thinking is None else dict.fromkeys(_THINKING_SWITCHES, chat.thinking)
     if chat.reasoning_effort:
         variables["reasoning_effort"] = chat.reasoning_effort
@@ -91,6 +95,10 @@ def _messages(chat: Chat) -> list[dict[str, Any]]:
     messages = []
     names: dict[str, str] = {}
     for message in chat.messages:
+        if any(len(call.name) > _MAX_CALL_NAME_CHARS for call in message.tool_calls):
+            raise InvalidRequest(
+                "messages", f"messages has a call whose name is over {_MAX_CALL_NAME_CHARS} characters"
+            )
         names |= {call.id: call.name for call in message.tool_calls}
         name = names.get(message.tool_call_id) if message.role == "tool" else None
         messages.append(_message(message) | ({"name": name} if name else {}))

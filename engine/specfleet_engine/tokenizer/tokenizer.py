@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template."""
 
-import copy
 import hashlib
 import json
 import re
@@ -18,6 +17,7 @@ from specfleet_api.reply_formats.base import CallFormat
 from specfleet_api.reply_formats.registry import ReplyFormat
 from specfleet_api.settings import StartupError
 from specfleet_engine.tokenizer.chat_template import TemplateInput, template_input
+from specfleet_engine.tokenizer.control_tokens import ControlTokens, LiteralTokenizer
 from specfleet_engine.tokenizer.loader import load_tokenizer, text_only
 from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking, with_thought_part
 from specfleet_engine.tokenizer.tool_support import ToolSupport, probe_tools
@@ -80,8 +80,7 @@ class Tokenizer:
         """The special tokens, which a reply's text leaves out. `<think>` and `</think>` stay in any reply."""
         if len(self.vocabulary) <= len(specials):
             raise StartupError(f"the tokenizer.json or tokenizer.model in {folder} has no ordinary tokens")
-        longest_first = "|".join(map(re.escape, sorted(specials, key=len, reverse=True)))
-        self._special_pattern = re.compile(f"({longest_first or '(?!)'})")  # (?!) matches nothing.
+        self._controls = ControlTokens(added.values(), str(self._hf_tokenizer.chat_template))
 
     @cached_property
     def digest(self) -> str:
@@ -211,7 +210,7 @@ class Tokenizer:
         return tokens
 
     def _encode_chat(self, chat: Chat) -> list[int]:
-        """Encodes a conversation so that only the template writes special tokens. One in a message stays text."""
+        """Encodes a conversation so that only the template writes control tokens. One in a message stays text."""
         if not chat.messages:
             raise InvalidRequest("messages", "messages must hold at least one message")
         if not self._hf_tokenizer.chat_template:
@@ -246,21 +245,15 @@ class Tokenizer:
         return [*probe.ids[:before], *tokens, *probe.ids[len(is_added) - after :]]
 
     def _render_escaped(self, chat: Chat, marker: str) -> str:
-        """Breaks up each special token in the messages with the marker, so those that remain are the template's."""
-
-        def escape(text: str) -> str:
-            return self._special_pattern.sub(lambda special: special[0][0] + marker + special[0][1:], text)
-
-        return self._render(chat, escape)
+        """Breaks up each control token in the messages with the marker, so those that remain are the template's."""
+        return self._render(*self._controls.escape(chat, marker))
 
     def _encode_escaped(self, text: str, marker: str) -> list[int]:
         if marker not in text:
             return _encode(self._tokenizer, text, "messages")
-        tokens: list[int] = []
-        for index, piece in enumerate(self._special_pattern.split(text)):  # Text and special tokens alternate.
-            tokenizer = self._tokenizer if index % 2 else self._literal_tokenizer
-            tokens += _encode(tokenizer, piece.replace(marker, ""), "messages")
-        return tokens
+        literal = self._literal_tokenizer
+        tokens = _encode(literal.backend, literal.with_aliases(text).replace(marker, ""), "messages")
+        return [literal.original_ids.get(token, token) for token in tokens]
 
     def _render(self, chat: Chat, clean: Callable[[str], str]) -> str:
         support = self._tool_support if _uses_tools(chat) else None
@@ -280,11 +273,8 @@ class Tokenizer:
         return probe_tools(str(self._hf_tokenizer.chat_template), self._apply_template)
 
     @cached_property
-    def _literal_tokenizer(self) -> Any:
-        """A copy of the tokenizer that encodes the spelling of a special token as ordinary text."""
-        tokenizer = copy.deepcopy(self._tokenizer)
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def _literal_tokenizer(self) -> LiteralTokenizer:
+        return LiteralTokenizer(self._tokenizer, self._controls)
 
 
 def _uses_tools(chat: Chat) -> bool:

@@ -1,0 +1,77 @@
+"""Tags that a tokenizer has as ordinary added tokens, as DeepSeek's and Qwen's do, and text that a template repeats."""
+
+import json
+
+import pytest
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+from specfleet_api.generation import Chat, InvalidRequest, Message, ToolCall
+from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from tests.support.reply_formats import FAMILIES, save_family
+
+ADDED = ["<User>", "<think>", "</think>", "</tool_response>", "<table>"]
+TEXT = "a".join(ADDED)
+TEMPLATE = (
+    "{{ persona }}{{ documents or '' }}{% for m in messages %}<User>{{ m.name }}{{ m.reasoning }}{{ m.content }}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{{ eos_token }}{% endfor %}"
+    "{{ tools | tojson if tools }}"
+)
+USER = Message("user", "Hi")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = save_family(tmp_path_factory.mktemp("tags"), FAMILIES["smollm3"], TEMPLATE)
+    backend = Backend.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(ADDED)
+    backend.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+def added_tokens(tokenizer, chat):
+    tokens = tokenizer.encode(chat)
+    assert TEXT in tokenizer.decode(tokens)
+    return [name for name in tokenizer.token_names(tokens) if name in ADDED]
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        Chat((Message("user", TEXT),)),
+        Chat((Message("tool", TEXT),)),
+        Chat((Message("assistant", "", reasoning=TEXT),)),
+        Chat((Message("assistant", "", (ToolCall("id", "f", json.dumps({"x": TEXT})),)),)),
+        Chat((USER,), tools=json.dumps([{"function": {"name": "f", "description": TEXT}}])),
+        Chat((USER,), documents=json.dumps([{"text": TEXT}])),
+        Chat((USER,), template_kwargs=json.dumps({"persona": TEXT})),
+    ],
+    ids=["user", "result", "thought", "arguments", "tool", "document", "variable"],
+)
+def test_a_tag_stays_text_and_any_other_added_token_is_itself(tokenizer, chat):
+    assert sorted(added_tokens(tokenizer, chat)) == ["<User>", "<table>"]
+
+
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_the_system_and_the_assistant_may_write_a_replys_tags_but_begin_no_turn(tokenizer, role):
+    assert added_tokens(tokenizer, Chat((Message(role, TEXT),))) == ADDED
+
+
+def test_a_token_still_takes_the_white_space_beside_it_when_a_message_spells_one(tmp_path):
+    template = "{% for m in messages %} <|turn|> {{ m.content }}{% endfor %}"
+    folder = save_family(tmp_path, FAMILIES["smollm3"], template)
+    backend = Backend.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens([AddedToken("<|turn|>", lstrip=True, rstrip=True)])
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(folder)
+    plain = tokenizer.encode(Chat((USER, USER)))
+    assert tokenizer.encode(Chat((USER, USER, Message("user", "<|turn|>"))))[: len(plain)] == plain
+
+
+def test_a_client_cannot_multiply_a_long_text_by_the_number_of_messages(tokenizer):
+    long = "x" * 1000
+    with pytest.raises(InvalidRequest, match="cannot set 'eos_token'"):
+        tokenizer.encode(Chat((USER,) * 9, template_kwargs=json.dumps({"eos_token": long})))
+    results = (Message("tool", "", tool_call_id="id"),) * 9
+    with pytest.raises(InvalidRequest, match="name is over 256 characters"):
+        tokenizer.encode(Chat((Message("assistant", "", (ToolCall("id", long, "{}"),)), *results)))
