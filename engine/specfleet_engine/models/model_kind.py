@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub import MODULES_FILE
 from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
@@ -36,7 +38,7 @@ def check_generates_text(data: dict[str, Any], path: Path) -> None:
     """Refuses a model that was trained to embed or to score. Its weights might load, and would write nonsense."""
     remedy = "only models that generate text are supported"
     classes = _classes(data)
-    if not any(re.search(r"ForCausalLM|LMHeadModel", name) for name in classes):
+    if not (any(re.search(r"ForCausalLM|LMHeadModel", name) for name in classes) or _is_custom_generator(data)):
         for name in classes:
             for pattern, task in _OTHER_TASKS.items():
                 if re.search(pattern, name):
@@ -44,6 +46,13 @@ def check_generates_text(data: dict[str, Any], path: Path) -> None:
     modules = path.with_name(MODULES_FILE)
     if _has_pooling(modules):
         raise StartupError(f"{modules} describes an embedding model of sentence-transformers; {remedy}")
+
+
+def _is_custom_generator(data: dict[str, Any]) -> bool:
+    """Returns whether a model that transformers lacks brings code to generate. It may have any name, as ChatGLM has."""
+    auto_map = data.get("auto_map")
+    is_custom = str(data.get("model_type")) not in CONFIG_MAPPING
+    return is_custom and isinstance(auto_map, dict) and "AutoModelForCausalLM" in auto_map
 
 
 def _guess_head_kind(data: dict[str, Any]) -> str:

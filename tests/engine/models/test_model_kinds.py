@@ -21,6 +21,7 @@ from tests.support.server import ENV
 
 POOLING = [{"type": "sentence_transformers.models.Transformer"}, {"type": "sentence_transformers.models.Pooling"}]
 INT4 = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A16_AWQ", "kv_cache_quant_algo": None}}
+CHATGLM = {"model_type": "chatglm", "architectures": ["ChatGLMModel"], "auto_map": {"AutoModelForCausalLM": "glm.Lm"}}
 DFLASH2 = {"architectures": ["DFlash2DraftModel"], "block_size": 16, "dflash_config": {"target_layer_ids": [0, 1]}}
 
 
@@ -81,6 +82,15 @@ def test_plan_and_the_engine_refuse_it_by_name_as_a_target_and_as_a_draft(tiny, 
 def test_plain_weights_are_still_read(tiny, folder, name, data):
     change(folder, name, data)
     assert read_config(folder) == read_config(Path(tiny.target))
+
+
+def test_a_generator_with_a_class_of_its_own_is_not_taken_for_an_embedding_model(folder):
+    configure(folder, **CHATGLM)
+    with pytest.raises(StartupError, match=r"'chatglm'.*`runtime: vLLM` may serve it"):
+        read_config(folder)
+    configure(folder, model_type="llama")
+    with pytest.raises(StartupError, match="an embedding model"):
+        read_config(folder)
 
 
 def test_plan_predicts_the_same_for_a_head_that_is_wrongly_called_tied_and_beside_a_stale_index(tiny, folder):

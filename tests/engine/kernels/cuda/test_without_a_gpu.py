@@ -16,7 +16,7 @@ from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
-from specfleet_engine.models.llama import Llama
+from specfleet_engine.models.registry import FAMILIES
 from tests.engine.kernels.cuda.compiling import GPUS, META, LaunchRecorder
 from tests.support.engine import build
 from tests.support.kernels import MetaProcessGroup, full_only
@@ -64,17 +64,27 @@ class OnlyMeta(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("name", "int8", "return_attention_scores", "ranks"),
-    [("1B", False, False, 1), ("1B", True, True, 1), ("30B-A3B", False, False, 8)],
+    ("name", "int8", "return_attention_scores", "ranks", "lora_slots"),
+    [
+        ("1B", False, False, 1, 0),
+        ("1B", True, True, 1, 0),
+        ("30B-A3B", False, False, 8, 0),
+        ("gemma-27B", False, False, 1, 2),
+        full_only("gpt-oss-20B", False, False, 2, 2),
+        full_only("olmo-7B", False, False, 1, 0),
+    ],
 )
 def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
-    tmp_path, name, int8, return_attention_scores, ranks
+    tmp_path, name, int8, return_attention_scores, ranks, lora_slots
 ):
     config = read_config(save_shape(tmp_path, name, num_hidden_layers=2))
     device_info = LaunchRecorder(META, 90, *GPUS[90])
     kernels = CudaKernels(device_info, 2048, config.vocabulary)
     process_group = MetaProcessGroup(ranks) if ranks > 1 else None
-    model = Llama(config, RandomWeights(torch.bfloat16, META), kernels, int8, process_group)
+    model_class = FAMILIES[config.family].model_class
+    model = model_class(config, RandomWeights(torch.bfloat16, META), kernels, int8, process_group)
+    if lora_slots:
+        model.enable_lora(lora_slots, max_rank=16)
     memory = kernels.allocate(16 * kv_token_bytes(model.config, torch.bfloat16))[None]
     program = kernels.compile(
         model,
