@@ -107,11 +107,11 @@ class Engine:
 
     def abort(self, request_id: str) -> None:
         """Drops a request, if it has not finished."""
-        self.adapter_slots.discard(request_id)
-        sequence = self.scheduler.sequences.get(request_id)
+        sequence = self.scheduler.sequences.get(request_id) or self.adapter_slots.discard(request_id)
         if sequence:
             self.output_processor.discard(request_id)
-            self.scheduler.remove(sequence)
+            if request_id in self.scheduler.sequences:
+                self.scheduler.remove(sequence)
             self.speculator.forget(sequence)
             self.metrics.update_gauges()
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from operator import attrgetter
+from weakref import WeakKeyDictionary
 
 from specfleet_engine.executor.adapter_ranks import AdapterRanks
 from specfleet_engine.loader.peft_adapter import AdapterWeights
@@ -15,6 +16,7 @@ class AdapterSlots:
 
     An adapter takes the least recently used slot that no sequence holds. If there is none, it claims the slot that
     the fewest hold. Sequences behind it in line then wait too if they need that slot, so that it does fall free.
+    Holders of a worse priority that do not decode go back in line, since the scheduler might never get to them.
     """
 
     def __init__(self, scheduler: Scheduler, ranks: AdapterRanks | None, stats: Stats) -> None:
@@ -25,15 +27,19 @@ class AdapterSlots:
         self._digests = dict.fromkeys(range(1, ranks.lora.slots + 1) if ranks else (), "")
         """What each slot holds, the least recently used first."""
         self.waiting: dict[Sequence, AdapterWeights] = {}
+        self._admitted: WeakKeyDictionary[Sequence, AdapterWeights] = WeakKeyDictionary()
 
     def add(self, sequence: Sequence, adapter: AdapterWeights) -> None:
         self.waiting[sequence] = adapter
         self._stats.waiting_for_slot = len(self.waiting)
 
-    def discard(self, request_id: str) -> None:
-        for sequence in [each for each in self.waiting if each.id == request_id]:
+    def discard(self, request_id: str) -> Sequence | None:
+        """Takes a request out of the line, and returns its sequence if it was there."""
+        sequence = next((each for each in self.waiting if each.id == request_id), None)
+        if sequence:
             del self.waiting[sequence]
-        self._stats.waiting_for_slot = len(self.waiting)
+            self._stats.waiting_for_slot = len(self.waiting)
+        return sequence
 
     def admit(self) -> None:
         """Passes on each waiting sequence that can have its slot. No pass may be running."""
@@ -42,26 +48,42 @@ class AdapterSlots:
         holders = Counter(sequence.adapter_slot for sequence in self._scheduler.sequences.values())
         claims: dict[str, int] = {}
         for sequence in sorted(self.waiting, key=attrgetter("priority")):
-            slot = self._take_slot(self.waiting[sequence], holders, claims)
+            slot = self._take_slot(sequence, holders, claims)
             if slot:
-                del self.waiting[sequence]
+                self._admitted[sequence] = self.waiting.pop(sequence)
                 holders[slot] += 1
                 sequence.adapter_slot = slot
                 self._scheduler.add(sequence)
         self._stats.waiting_for_slot = len(self.waiting)
 
-    def _take_slot(self, adapter: AdapterWeights, holders: Counter[int], claims: dict[str, int]) -> int | None:
-        """Returns the slot that now holds the adapter, or None if the adapter must wait. `claims` is by digest."""
+    def _take_slot(self, sequence: Sequence, holders: Counter[int], claims: dict[str, int]) -> int | None:
+        """Returns the slot that now holds the sequence's adapter, or None if it must wait. `claims` is by digest."""
+        adapter = self.waiting[sequence]
         unclaimed = [slot for slot in self._digests if slot not in claims.values()]
         if adapter.digest in claims or not unclaimed:
             return None
         slot = next((slot for slot in unclaimed if self._digests[slot] == adapter.digest), None)
         slot = slot or next((slot for slot in unclaimed if not holders[slot]), None)
         if slot is None:
-            claims[adapter.digest] = min(unclaimed, key=lambda slot: (holders[slot], slot))
-            return None
+            slot = min(unclaimed, key=lambda slot: (holders[slot], slot))
+            holders[slot] -= self._send_back(slot, sequence.priority)
+            if holders[slot]:
+                claims[adapter.digest] = slot
+                return None
         if self._digests.pop(slot) != adapter.digest:
             assert self._ranks
             self._ranks.fill(slot, adapter)
         self._digests[slot] = adapter.digest
         return slot
+
+    def _send_back(self, slot: int, priority: int) -> int:
+        """Takes from the scheduler the slot's holders that are of a worse priority and do not decode. Counts them."""
+        outranked = [
+            each
+            for each in self._scheduler.sequences.values()
+            if each.adapter_slot == slot and each.priority > priority and not each.decoding
+        ]
+        for sequence in outranked:
+            self._scheduler.remove(sequence)
+            self.waiting[sequence] = self._admitted.pop(sequence)
+        return len(outranked)

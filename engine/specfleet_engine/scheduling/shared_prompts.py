@@ -99,7 +99,8 @@ class SharedPrompts:
         group = self._groups[sequence]
         if group.cached_tokens is None:
             group.cached_tokens = min(sequence.kv.computed, sequence.prompt_tokens)
-        sequence.cached_tokens = group.cached_tokens
+        if sequence.first_token_at is None:  # One that has waited again for its adapter's slot is in a new group.
+            sequence.cached_tokens = group.cached_tokens
         if sequence.kv.num_computed_tokens < self._shared_tokens(sequence):
             group.leader = sequence
 

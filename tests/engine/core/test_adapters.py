@@ -250,3 +250,40 @@ def test_the_settings_read_every_form_and_write_flags():
     ):
         with pytest.raises(StartupError, match=message):
             EngineSettings("m", **wrong)
+
+
+@pytest.mark.parametrize("preempted", [False, True])
+def test_a_request_that_waits_at_a_worse_priority_gives_up_its_slot(tiny, adapters, expected, preempted):
+    engine = build(tiny.target, kv_size="4Mi", adapters=adapters, adapter_slots=1, max_sequences=2)
+    engine.set_policy(PLAIN)
+    batch_job = submit(engine, replace(asking("all"), priority=1), "batch job")
+    if preempted:
+        for _ in range(20):
+            engine.step()
+        engine.scheduler._preempt(batch_job)
+    urgent = None
+    for step in range(8 * TOKENS):  # The base model's requests always have a queue.
+        while len(engine.scheduler.waiting) < 4:
+            submit(engine, asking("", max_tokens=2), f"{step} {len(engine.scheduler.waiting)}")
+        engine.step()
+        urgent = urgent or submit(engine, asking("attention"), "urgent")
+    assert tuple(urgent.tokens[urgent.prompt_tokens :]) == expected["attention"][0]
+    assert not batch_job.finish_reason
+    while engine.busy:
+        engine.step()
+    assert tuple(batch_job.tokens[batch_job.prompt_tokens :]) == expected["all"][0]
+    assert batch_job.cached_tokens == 0
+
+
+def test_a_request_that_is_aborted_after_giving_up_its_slot_leaves_no_pages(tiny, adapters):
+    engine = assume_costs(build(tiny.target, tiny.draft, kv_size="4Mi", adapters=adapters, adapter_slots=1))
+    engine.set_policy(fixed(2))
+    batch_job = submit(engine, replace(asking("all"), priority=1), "batch job")
+    for _ in range(4):
+        engine.step()
+    engine.scheduler._preempt(batch_job)
+    submit(engine, asking("attention", max_tokens=1), "urgent")
+    engine.step()
+    assert batch_job in engine.adapter_slots.waiting and engine.pool.free < engine.pool.pages
+    engine.abort(batch_job.id)
+    assert (engine.busy, engine.pool.free) == (False, engine.pool.pages)
