@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
@@ -82,8 +82,15 @@ def checked_choices(given: object) -> tuple[AdapterChoice, ...]:
     return tuple(by_name.values())
 
 
-def to_json(choices: Iterable[AdapterChoice]) -> str:
-    return json.dumps([asdict(choice) for choice in choices], ensure_ascii=False)
+def to_json(choices: Iterable[AdapterChoice], required: Collection[str] = ()) -> str:
+    """A server that starts with this list does not start unless the adapters named in `required` load."""
+    entries = [asdict(choice) | ({"required": True} if choice.name in required else {}) for choice in choices]
+    return json.dumps(entries, ensure_ascii=False)
+
+
+def required_names(text: str) -> set[str]:
+    """Reads `required` from a list that `from_json` accepts."""
+    return {each["name"] for each in json.loads(text) if each.get("required")}
 
 
 def from_json(text: str) -> tuple[AdapterChoice, ...]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -43,6 +43,11 @@ def read_choices(text: str) -> list[Choice]:
     return choices
 
 
+def required_names(text: str) -> set[str]:
+    """Names the adapters without which the server does not start, in a list that `read_choices` accepts."""
+    return {each["name"] for each in json.loads(text) if each.get("required")}
+
+
 class Loader(Protocol):
     """The server's side. `lora.py` has vLLM's."""
 
@@ -68,20 +73,32 @@ class _Attempt:
 class Adapters:
     """Loads, replaces and removes adapters while the server serves. It belongs to the event loop."""
 
-    def __init__(self, loader: Loader, first: Sequence[Choice], *, list_wait_s: float = 0) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        first: Sequence[Choice],
+        *,
+        list_wait_s: float = 0,
+        required: Collection[str] = (),
+        stop: Callable[[], None] = lambda: None,
+    ) -> None:
         """With `list_wait_s`, the server is not ready until it has been sent a list, or that long has passed.
 
         `first` was read when the process started, and vLLM takes no call in the minutes that it then loads for.
+        If an adapter that is named in `required` does not load, `failure` is set and `stop` is called.
         """
         self._loader = loader
         self._first = first
         self._list_wait_s = list_wait_s
+        self._required = required
+        self._stop = stop
         self._was_sent_list = asyncio.Event()
         self._serving: dict[str, Choice] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._settled = asyncio.Event()
         """Set while every wanted adapter has had its first try."""
         self.ready = False
+        self.failure: failures.Failure | None = None
 
     def start(self, vllm_app: Any) -> None:
         self._loader.attach(vllm_app)
@@ -151,4 +168,10 @@ class Adapters:
             async with asyncio.timeout(self._list_wait_s):
                 await self._was_sent_list.wait()
         await self._settled.wait()
+        for name, attempt in self._attempts.items():
+            if name in self._required and name not in self._serving:
+                exit_status = failures.EXIT_TRY_AGAIN if attempt.state == "retrying" else failures.EXIT_CANNOT_START
+                self.failure = failures.Failure(exit_status, f"cannot load adapter {name}: {attempt.error}")
+                self._stop()
+                return
         self.ready = True

@@ -17,7 +17,7 @@ from vllm.logger import configure_logging_from_args
 
 from specfleet_vllm import arguments, capture_settings, compatibility, draft, failures, group, watchdog
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Secrets
-from specfleet_vllm.adapters import MAX_ADAPTERS, Adapters, Choice
+from specfleet_vllm.adapters import MAX_ADAPTERS, Adapters, Choice, required_names
 from specfleet_vllm.capture_settings import CaptureSettings
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.checkpoints import Checkpoint, safe_load_format
@@ -107,7 +107,13 @@ def _adapters(args: Namespace, first: list[Choice] | None, at_exit: ExitStack, *
     args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, 2 * MAX_ADAPTERS)
     folder = at_exit.enter_context(tempfile.TemporaryDirectory(prefix="specfleet-adapters-"))
     list_wait_s = _LIST_WAIT_S if has_control and first is not None else 0
-    return Adapters(VllmLoader(Path(folder), args), first or (), list_wait_s=list_wait_s)
+    return Adapters(
+        VllmLoader(Path(folder), args),
+        first or (),
+        list_wait_s=list_wait_s,
+        required=required_names(os.environ[arguments.ADAPTERS_ENV]) if first else (),
+        stop=partial(signal.raise_signal, signal.SIGINT),
+    )
 
 
 def _prepare_models(args: Namespace, at_exit: ExitStack) -> dict[str, str] | None:
@@ -164,6 +170,8 @@ def _serve(command: Any, args: Namespace, state: ServerState, notes: Path) -> Fa
         if not state.has_served:
             raise
         return Failure(EXIT_CRASH, failures.diagnose(error, notes).cause)
+    if state.adapters and state.adapters.failure:
+        return state.adapters.failure
     if state.was_stopped:
         return None
     failure = failures.noted_failure(notes)  # vLLM returns as usual after its engine has died.

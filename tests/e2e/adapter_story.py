@@ -1,5 +1,7 @@
 """What a resource's adapters must do under either runtime, with PEFT as the oracle."""
 
+import shutil
+
 import httpx
 import pytest
 import torch
@@ -75,5 +77,13 @@ def change_adapters_while_serving(cluster, namespace, spec, folder, patience_s=P
         return status != 503 and status
 
     assert eventually(first_answer, patience_s) == 200
+    assert scores(gateway, "sql") == expected[second]
+
+    chat.patch(target=listing(sql=second))
+    chat.condition("AdaptersLoaded", timeout=patience_s)
+    eventually(lambda: '"required": true' in str(chat.items("configmaps")))
+    shutil.rmtree(second)
+    chat.patch(target=listing(sql=second) | {"adapterSlots": 2})
+    assert second in chat.condition("Stalled", timeout=patience_s)["message"]
     assert scores(gateway, "sql") == expected[second]
     http.close()

@@ -70,6 +70,15 @@ async def test_a_server_is_ready_once_it_has_the_present_list_and_each_adapter_h
     assert await server.health() == 200
 
 
+@pytest.mark.parametrize(("error", "status"), [(StartupError("it is gone"), 78), (TryAgain("the hub is down"), 75)])
+async def test_a_server_stops_if_it_cannot_load_an_adapter_that_the_others_serve(error, status):
+    stopped = asyncio.Event()
+    server = Server(Choice("sql", "org/sql"), required={"sql"}, stop=stopped.set)
+    server.results["org/sql"].set_exception(error)
+    await stopped.wait()
+    assert (server.adapters.failure, await server.health()) == ((status, f"cannot load adapter sql: {error}"), 503)
+
+
 async def test_a_version_serves_until_its_successor_has_loaded_and_one_that_is_overtaken_never_does():
     server = Server(Choice("sql", "v1"))
     server.results["v1"].set_result(1)

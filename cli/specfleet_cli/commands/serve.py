@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from specfleet_api.adapters import ADAPTERS_ENV, DEFAULT_SLOTS, AdapterChoice, from_json
+from specfleet_api.adapters import ADAPTERS_ENV, DEFAULT_SLOTS, AdapterChoice, from_json, required_names
 from specfleet_api.policy import POLICY_ENV, Policy
 from specfleet_api.settings import (
     CONTROL_TOKEN_ENV,
@@ -61,7 +61,9 @@ def command(
         capture = CaptureSettings(**{setting.name: flags.pop(setting.name) for setting in fields(CaptureSettings)})
         adapters = _listed_adapters()
         if adapters is not None:
-            flags |= {"adapters": None, "adapter_slots": flags["adapter_slots"] or DEFAULT_SLOTS}
+            required = required_names(os.environ[ADAPTERS_ENV])
+            flags["adapters"] = [choice for choice in adapters if choice.name in required]
+            flags["adapter_slots"] = flags["adapter_slots"] or DEFAULT_SLOTS
         settings, policy = resolve(flags)
         secret = servers.api_key(api_key, require_api_key)
         key = None if secret is None else ApiKey(secret)

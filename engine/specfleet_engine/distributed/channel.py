@@ -21,7 +21,7 @@ from specfleet_api.settings import EngineSettings, flag
 HEARTBEAT_INTERVAL_S = 0.5
 HEARTBEAT_TIMEOUT_S = 30
 """A rank that freezes, or whose machine vanishes, is given up after this. One that exits is noticed at once."""
-_PER_RANK_SETTINGS = ("threads", "mode", "k", "max_k", "lookup", "time_per_output_token", "max_queue")
+_PER_RANK_SETTINGS = ("threads", "mode", "k", "max_k", "lookup", "time_per_output_token", "max_queue", "adapters")
 """The settings in which ranks may differ."""
 _LEADER_SETTINGS = ("draft", "draft_revision", "draft_quantization")
 """The settings that a worker takes from its leader. Its own may be older or newer, since a swap restarts no rank."""

@@ -53,7 +53,7 @@ class ServerOptions:
     stuck_s: float = STUCK_S
     capture: CaptureSettings = field(default_factory=CaptureSettings)
     adapters: tuple[AdapterChoice, ...] | None = None
-    """The adapters to start with, in place of the settings'. One of these that fails does not fail the start."""
+    """All the adapters to start with, if the settings have only those without which the start fails."""
 
 
 def serve(settings: EngineSettings, policy: Policy, options: ServerOptions) -> int:

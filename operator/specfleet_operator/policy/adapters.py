@@ -54,13 +54,14 @@ def _describe(old: dict[str, str], new: dict[str, str]) -> Change | None:
     return Change("SetAdapters", text) if text else None
 
 
-def plan(spec: Spec, state: AdaptersState) -> AdapterPlan:
+def plan(spec: Spec, observed: Observation, state: AdaptersState) -> AdapterPlan:
     wanted = spec.target.adapters or []
     stand_ins = {each.name: each for each in state.stand_ins}
     return AdapterPlan(
         key=config_key(spec),
         wanted=tuple(adapter.choice for adapter in wanted),
         at_start=tuple(stand_ins.get(adapter.name, adapter).choice for adapter in wanted),
+        required=frozenset(name for pod in observed.ready for name in pod.reading.serving_adapters),
     )
 
 

@@ -322,6 +322,8 @@ class AdapterPlan:
     wanted: tuple[AdapterChoice, ...] = ()
     at_start: tuple[AdapterChoice, ...] = ()
     """Those that a pod loads before it turns ready. They are the ones that the others serve, where those differ."""
+    required: frozenset[str] = frozenset()
+    """The names that a ready pod serves. A new pod must load these, or a rollout would take them out of service."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def adapter_config(spec: Spec, plan: AdapterPlan, observed: Observation) -> dict
     live = observed.children.get("ConfigMap", {}).get("data", {})
     in_use = {pod.adapters_key for pod in (*observed.pods, *observed.trial_pods)}
     earlier = {key: text for key, text in live.items() if key in in_use and key != plan.key}
-    return earlier | {plan.key: to_json(plan.at_start)} if spec.target.slots else earlier
+    return earlier | {plan.key: to_json(plan.at_start, plan.required)} if spec.target.slots else earlier
 
 
 def adapter_annotations(plan: AdapterPlan) -> dict[str, str]:

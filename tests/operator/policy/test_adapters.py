@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specfleet_api import metrics
-from specfleet_api.adapters import ADAPTERS_ENV, AdapterChoice, from_json
+from specfleet_api.adapters import ADAPTERS_ENV, AdapterChoice, from_json, required_names
 from specfleet_api.resource import ADAPTERS_ANNOTATION, RuntimeName
 from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.pods import read_pod
@@ -89,6 +89,11 @@ def test_a_new_pod_and_a_gateway_can_read_the_list_without_the_operator(runtime)
     made = {"metadata": {"name": "a", "uid": "a"}, "spec": template["spec"], "status": {}}
     assert read_pod(made, current=True).adapters_key == key
     assert children["Deployment"]["metadata"]["annotations"][ADAPTERS_ANNOTATION] == "sql legal"
+
+
+def test_a_new_pod_must_load_the_adapters_that_a_ready_pod_serves():
+    observed = Observation((reporting(loaded=[SQL], failed=[LEGAL]), reporting("b", loaded=[LEGAL], ready=False)))
+    assert required_names(rendered(observed, target=target(SQL, LEGAL))["ConfigMap"]["data"][KEY]) == {"sql"}
 
 
 def test_pods_of_an_earlier_target_keep_that_targets_adapters_until_they_have_gone():
