@@ -112,8 +112,6 @@ def cache_pages(table: PageTable, tokens: list[int]) -> None:
     The last token is left out even where speculation has computed it, so that hits do not depend on K.
     """
     first = table.num_cached_pages
-    if table.computed < (first + 1) * table.page_tokens:  # as in most steps
-        return
     full_pages = min(table.computed, len(tokens) - 1) // table.page_tokens
     if full_pages <= first or table.dropped:
         return

@@ -302,7 +302,8 @@ class Scheduler:
         if result.trees.num_drafts:
             self._runner.keep(table, offsets)
             table.truncate(len(sequence.tokens) - table.dropped)
-        prefix.cache_pages(table, sequence.tokens)
+        if table.computed >= (table.num_cached_pages + 1) * table.page_tokens:  # Most steps are spared the call.
+            prefix.cache_pages(table, sequence.tokens)
 
     def _evict(self, evictor: Evictor) -> None:
         """Brings each sequence within its KV budget, preempting others if that needs pages."""

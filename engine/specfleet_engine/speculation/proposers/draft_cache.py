@@ -82,7 +82,8 @@ class DraftCache:
             return
         self._runner.keep(table, slots)
         table.truncate(len(sequence.tokens) - table.dropped)
-        prefix.cache_pages(table, sequence.tokens)
+        if table.computed >= (table.num_cached_pages + 1) * table.page_tokens:  # Most steps are spared the call.
+            prefix.cache_pages(table, sequence.tokens)
 
     def release(self, sequence: Sequence) -> None:
         """Frees a sequence's pages. The full ones stay in the prefix cache."""
