@@ -1,5 +1,6 @@
 """Builds the host library, and the CPU kernels once for each instruction set. None uses Python's ABI or torch's."""
 
+import copy
 import platform
 from pathlib import Path
 
@@ -22,13 +23,14 @@ VARIANTS = {"portable": []} | {
 
 
 class BuildVariants(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or True  # one variant on each core
+
     def build_extension(self, ext: Extension) -> None:
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, ext.name))  # the variants compile the same files with other flags
-        try:
-            super().build_extension(ext)
-        finally:
-            self.build_temp = shared
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, ext.name))  # the variants compile the same files
+        build_ext.build_extension(command, ext)
 
 
 def library(package: str, name: str, flags: list[str]) -> Extension:

@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.adapter_story import change_adapters_while_serving
 from tests.support.deployment import on_cpu
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def test_adapters_change_with_no_restart_and_a_new_pod_starts_with_them(cluster, namespace, tiny, tmp_path):

@@ -78,9 +78,8 @@ def test_leaving_out_layer_1_does_not_leave_out_layer_10(tmp_path, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "backend"), [("qwen", "cpu"), pytest.param("nvidia", "reference", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "backend"), [("qwen", "cpu"), ("nvidia", "reference")])
 def test_two_ranks_split_it_in_the_middle_of_its_blocks(tmp_path, name, backend):
     shape = QWEN3_MOE | {"moe_intermediate_size": 160, "mlp_only_layers": [0]}
     target, plain = fp8_checkpoint(tmp_path, LAYOUTS[name], **shape)

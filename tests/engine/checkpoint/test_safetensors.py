@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.weights import Weights
-from specfleet_engine.kernels.quantised import Compact
 from specfleet_engine.loader.backend_selection import find_obstacle
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
@@ -97,7 +96,7 @@ def test_modules_are_read_and_sized_as_the_config_says(tmp_path, case, sources, 
     config = read_config(Path(packed))
     if not config.experts:
         model = Llama(config, Weights(Path(packed), torch.float32), kernels_for("reference"))
-        matrices = [model.head, *(part for layer in model.layers for part in layer if isinstance(part, Compact))]
+        matrices = [model.head, *(part for layer in model.layers for part in (layer.qkv, layer.output, *layer.mlp))]
         held = sum(t.nbytes for m in matrices for t in (m.weight, m.factors, m.zeros) if t is not None)
         # A row of one group needs no factor, which counts only in a model as narrow as this.
         spared = sum(2 * len(m.scales) for m in matrices if m.scales is not None and m.factors is None)

@@ -80,5 +80,5 @@ def test_rounding_shrinks_the_weights_and_changes_the_fingerprint(tiny):
     kinds = ("none", "fp8", "int8", "int4")
     loaded = [load_rank(EngineSettings(tiny.target, quantization=kind, **usual)) for kind in kinds]
     assert len({loaded_rank.info.fingerprint for loaded_rank in loaded}) == 4
-    held = [loaded_rank.models_and_caches[0][0].layers[0].down.words.nbytes for loaded_rank in loaded]
+    held = [loaded_rank.models_and_caches[0][0].layers[0].mlp.down.words.nbytes for loaded_rank in loaded]
     assert held == [held[0] // share for share in (1, 4, 4, 8)]

@@ -116,7 +116,7 @@ def test_yarn_lengthens_the_context_by_its_factor(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [(GPT_OSS, 2), (OLMO2, 2), full_only(OLMO2, 4), full_only(GEMMA3, 2), full_only(PHI3, 4)],
+    [(GPT_OSS, 2), full_only(OLMO2, 2), full_only(OLMO2, 4), full_only(GEMMA3, 2), full_only(PHI3, 4)],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else value,
 )
 def test_several_ranks_give_the_tokens_of_transformers(tmp_path, family, ranks):

@@ -1,6 +1,7 @@
 """Records the launches of whole passes on the meta device, and compiles each for a GPU that need not be there.
 
 Run it as a program, since Triton cannot compile in a process that interprets. It prints a JSON line for each kernel.
+Its arguments are the compute capability, and `kernels` or `variants`.
 """
 
 import json
@@ -120,32 +121,48 @@ def compile_all(capability, launches):
             yield code, options, triton.compile(code, GPUTarget("cuda", capability, 32), options)
 
 
-def main(capability):
+def shape(name):
     with TemporaryDirectory() as folder:
-        large, small, huge, mixtral, qwen, gemma, gpt_oss, phi, olmo = (
-            read_config(save_shape(Path(folder), name, num_hidden_layers=1))
-            for name in ("8B", "1B", "70B", "8x7B", "30B-A3B", "gemma-27B", "gpt-oss-20B", "phi-3-mini", "olmo-7B")
-        )
-    launches = [launch for kind in KvDtype for launch in record(capability, large, kind=kind)]
+        return read_config(save_shape(Path(folder), name, num_hidden_layers=1))
+
+
+def record_each_kernel(capability):
+    """Returns few launches, among which is every kernel."""
+    large = shape("8B")
+    launches = record(capability, large, max_tokens=128)
     launches += record(capability, large, kind=KvDtype.FP8, max_tokens=32, return_attention_scores=True)
-    launches += record(capability, small, torch.float16, int8=True)
+    launches += record(capability, large, max_tokens=1, lora_slots=4)
+    for name in ("30B-A3B", "gpt-oss-20B", "olmo-7B"):
+        launches += record(capability, shape(name), max_tokens=1)
+    return launches
+
+
+def record_each_variant(capability):
+    """Returns the launches of every format, dtype and family, at every size."""
+    large, mixtral, phi = map(shape, ("8B", "8x7B", "phi-3-mini"))
+    launches = [launch for kind in KvDtype for launch in record(capability, large, kind=kind)]
+    launches += record(capability, shape("1B"), torch.float16, int8=True)
     launches += record(capability, large, torch.float32, max_tokens=64)
     launches += record(capability, replace(large, head_dim=256, heads=16), max_tokens=64)
     launches += record(capability, replace(large, qkv_bias=True, window=48), max_tokens=1)
     (full,) = large.attention
-    launches += record(
-        capability, replace(large, layers=2).with_attention([full._replace(window=8), full]), max_tokens=1
-    )
-    launches += record(capability, huge, process_group=MetaProcessGroup(8))
+    half_sliding = replace(large, layers=2).with_attention([full._replace(window=8), full])
+    launches += record(capability, half_sliding, max_tokens=1)
+    launches += record(capability, shape("70B"), process_group=MetaProcessGroup(8))
     launches += record(capability, mixtral, max_tokens=128)
     launches += record(capability, mixtral, torch.float32, max_tokens=1)
-    launches += record(capability, qwen, int8=True, max_tokens=1)
-    launches += record(capability, qwen, max_tokens=1)
-    for config in (gemma, gpt_oss, phi, olmo):
-        launches += record(capability, config, max_tokens=1)
+    launches += record(capability, shape("30B-A3B"), int8=True, max_tokens=1)
+    launches += record(capability, shape("gemma-27B"), max_tokens=1)
+    launches += record(capability, phi, max_tokens=1)
     launches += record(capability, phi, kind=KvDtype.FP4, max_tokens=1)
     launches += record(capability, large, max_tokens=160, lora_slots=4)
-    launches += record_products(capability)
+    return launches + record_products(capability)
+
+
+def main(capability, scope):
+    launches = record_each_kernel(capability)
+    if scope == "variants":
+        launches += record_each_variant(capability)
     for code, _, compiled in compile_all(capability, launches):
         matrix_units = any(word in compiled.asm["ptx"] for word in ("mma.sync", "wgmma.mma", "tcgen05.mma"))
         facts = {"shared": compiled.metadata.shared, "tensor_cores": matrix_units, "cubin": len(compiled.asm["cubin"])}
@@ -153,4 +170,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

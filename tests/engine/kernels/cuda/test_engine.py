@@ -187,9 +187,10 @@ def test_windows_and_biases_give_the_tokens_of_transformers(tmp_path, family, ra
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, full_only({"kv_dtype": "int8", "full_precision_layers": "2", "host_offload_dtype": "fp4"})],
+    [{}, {"kv_dtype": "int8", "full_precision_layers": "2", "host_offload_dtype": "fp4"}],
     ids=["plain", "quantised"],
 )
+@pytest.mark.full
 def test_windows_give_back_their_pages_and_the_rest_come_back_from_the_host_tier(tmp_path, settings):
     """Free pages hold NaN. The draft is a little wrong, so that accepted nodes are moved in every group's pages."""
     family = GEMMA3 | {"sliding_window": 5, "tie_word_embeddings": False}

@@ -45,10 +45,10 @@ def python(*args):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [gpu if gpu == 90 else full_only(gpu) for gpu in GPUS])
-def test_every_launch_compiles_and_fits_the_gpus_shared_memory(capability):
+@pytest.mark.parametrize(("capability", "scope"), [(90, "kernels"), *(full_only(gpu, "variants") for gpu in GPUS)])
+def test_every_launch_compiles_and_fits_the_gpus_shared_memory(capability, scope):
     _, shared_bytes = GPUS[capability]
-    kernels = list(map(json.loads, python("tests.engine.kernels.cuda.compiling", capability).splitlines()))
+    kernels = list(map(json.loads, python("tests.engine.kernels.cuda.compiling", capability, scope).splitlines()))
     assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
         assert kernel["cubin"] and kernel["shared"] <= shared_bytes, kernel

@@ -62,7 +62,7 @@ def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_cho
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["medusa", "eagle", "dflash", full_only("eagle 3.1"), full_only("causal dflash")])
+@pytest.mark.parametrize("kind", ["medusa", "eagle", *map(full_only, ("dflash", "eagle 3.1", "causal dflash"))])
 def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatch, tmp_path, seeded):
     monkeypatch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
     teacher = trained.teacher
