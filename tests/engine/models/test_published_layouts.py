@@ -14,7 +14,7 @@ from specfleet_api.settings import StartupError
 from specfleet_engine.models.hf_config import read_config
 from tests.support.checkpoints import checkpoint, configure, distance, save
 from tests.support.costs import assume_costs
-from tests.support.engine import PLAIN, adaptive, ask, build, oracle_greedy, oracle_logits, run
+from tests.support.engine import PLAIN, adaptive, ask, build, oracle, oracle_greedy, oracle_logits, run
 from tests.support.kernels import BACKENDS, Rig, error, full_only, some_tokens
 from tests.support.mxfp4 import MXFP4, random_mxfp4
 from tests.support.tiny_models import GEMMA3, GPT_OSS, OLMO2, PHI3, QWEN2, YARN, save_model, save_tokenizer
@@ -130,7 +130,7 @@ def test_several_ranks_give_the_tokens_of_transformers(tmp_path, family, ranks):
 @pytest.mark.xdist_group("large-models")
 @pytest.mark.parametrize("model", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_a_published_checkpoint_gives_the_tokens_of_transformers(model):
-    """The two copies of the model are not in memory at once. The prompt repeats itself, so that lookup drafts."""
+    """No two models are in memory at once. The prompt repeats itself, so that lookup drafts."""
     text = "The quick brown fox jumps over the lazy dog near the old stone bridge.\nOnce more: The quick brown fox"
     engine = assume_costs(build(model, max_model_len=256, max_tokens=64, kv_size="128Mi"))
     prompt = engine.tokenizer.encode(text)
@@ -138,4 +138,7 @@ def test_a_published_checkpoint_gives_the_tokens_of_transformers(model):
     assert engine.stats.accepted_tokens and engine.stats.prefix_hits
     del engine
     gc.collect()
-    assert replies == [oracle_greedy(model, prompt, 24)] * 2
+    expected = oracle_greedy(model, prompt, 24)
+    oracle.cache_clear()
+    gc.collect()
+    assert replies == [expected] * 2
