@@ -25,7 +25,8 @@ pytest: $(VENV)/.dev
 	$(PYTEST) -m "not full"
 
 test-full: test  ## also the heavy tests: every GPU architecture, the Dockerfiles, the soak and the upgrade
-	$(PYTEST) -m full
+	$(PYTEST) -m "full and not large"
+	$(BIN)/pytest -q -m large
 
 check: lint  ## all that needs no download and no cluster
 	$(PYTEST) -m "not slow and not full"

@@ -75,7 +75,7 @@ def test_a_draft_whose_heads_do_not_divide_runs_whole_on_the_first_rank_and_swap
 
 
 @pytest.mark.full
-@pytest.mark.xdist_group("large-models")
+@pytest.mark.large
 def test_smollm2_with_a_draft_whose_heads_do_not_divide():
     model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     draft = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -127,7 +127,7 @@ def test_several_ranks_give_the_tokens_of_transformers(tmp_path, family, ranks):
 
 
 @pytest.mark.full
-@pytest.mark.xdist_group("large-models")
+@pytest.mark.large
 @pytest.mark.parametrize("model", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_a_published_checkpoint_gives_the_tokens_of_transformers(model):
     """No two models are in memory at once. The prompt repeats itself, so that lookup drafts."""

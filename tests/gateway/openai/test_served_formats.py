@@ -83,7 +83,7 @@ def test_a_reply_keeps_its_format_on_a_replica_with_another_template(tmp_path, m
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-@pytest.mark.xdist_group("large-models")
+@pytest.mark.large
 def test_smollm3_thinks_calls_a_tool_and_answers(tmp_path):
     name = "HuggingFaceTB/SmolLM3-3B"
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
