@@ -109,7 +109,10 @@ def test_a_last_message_of_the_assistant_is_continued(front):
 
 
 def test_a_schema_holds_the_text(front):
-    message = front.anthropic.messages.parse(model=front.model, messages=ASK, max_tokens=64, output_format=Forecast)
+    greedy = {"temperature": 0}  # A sampled reply may begin a thought, which no schema holds.
+    message = front.anthropic.messages.parse(
+        model=front.model, messages=ASK, max_tokens=64, output_format=Forecast, extra_body=greedy
+    )
     assert message.parsed_output == Forecast(sky="clear")
 
 

@@ -92,6 +92,7 @@ def test_tool_choice_forces_and_forbids_calls(front):
 
 def test_a_schema_holds_the_text_after_the_thought(front):
     request = {"model": front.model, "input": "Sky?", "text_format": Forecast, "reasoning": {"effort": "high"}}
+    request["temperature"] = 0
     response = front.openai.responses.parse(**request)
     assert (gist(response)[0], response.output_parsed) == (("reasoning", THOUGHT), Forecast(sky="clear"))
     with front.openai.responses.stream(**request) as stream:
