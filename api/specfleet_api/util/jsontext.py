@@ -23,9 +23,9 @@ def shallow(value: Any, param: str) -> Any:
     for _ in range(MAX_JSON_DEPTH):
         nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         level = [child for children in nested for child in children]
-    if level:
-        raise _too_deep(param)
-    return value
+        if not level:
+            return value
+    raise _too_deep(param)
 
 
 def _too_deep(param: str) -> InvalidRequest:
