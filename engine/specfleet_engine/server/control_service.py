@@ -7,12 +7,11 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from specfleet_api.adapters import AdapterChoice, checked_choices
+from specfleet_api.control_messages import read_adapters, read_draft, read_policy, write_policy
 from specfleet_api.generation import Unavailable
-from specfleet_api.policy import Mode, Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlServicer
-from specfleet_api.settings import CONTROL_TOKEN_ENV, DraftChoice, DraftQuantization, StartupError, checked_addresses
+from specfleet_api.settings import CONTROL_TOKEN_ENV, StartupError, checked_addresses
 from specfleet_engine.server.adapter_control import AdapterControl
 from specfleet_engine.server.async_engine import EngineGenerator
 from specfleet_engine.server.draft_control import DraftControl
@@ -55,15 +54,15 @@ class ControlService(ControlServicer):
 
     async def GetPolicy(self, request: pb.GetPolicyRequest, context: Context) -> pb.Policy:
         async with self._handling(context):
-            return _write_policy(self._generator.policy())
+            return write_policy(self._generator.policy())
 
     async def SetPolicy(self, request: pb.Policy, context: Context) -> pb.Policy:
         async with self._handling(context):
-            return _write_policy(await self._generator.set_policy(_read_policy(request)))
+            return write_policy(await self._generator.set_policy(read_policy(request)))
 
     async def SetDraft(self, request: pb.DraftChoice, context: Context) -> pb.Empty:
         async with self._handling(context):
-            self._require_draft_control().swap(_read_draft_choice(request))
+            self._require_draft_control().swap(read_draft(request))
             return pb.Empty()
 
     async def SetDraftPool(self, request: pb.DraftPool, context: Context) -> pb.Empty:
@@ -76,8 +75,7 @@ class ControlService(ControlServicer):
         async with self._handling(context):
             if self._adapter_control is None:
                 raise ValueError("this server cannot change its adapters")
-            choices = [AdapterChoice(each.name, each.model, each.revision or None) for each in request.adapters]
-            self._adapter_control.set(checked_choices(choices))
+            self._adapter_control.set(read_adapters(request))
             return pb.Empty()
 
     @asynccontextmanager
@@ -104,31 +102,3 @@ async def authorize(context: Context, token: str) -> None:
     expected = f"Bearer {token}".encode()
     if not (isinstance(given, str) and hmac.compare_digest(given.encode(errors="replace"), expected)):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the control token as `authorization: Bearer TOKEN`")
-
-
-def _read_draft_choice(message: pb.DraftChoice) -> DraftChoice:
-    if not message.model:
-        raise ValueError("model must name the draft")
-    quantization = DraftQuantization(message.quantization.lower() or "auto")
-    return DraftChoice(message.model, message.revision or None, quantization, message.learned)
-
-
-def _read_policy(message: pb.Policy) -> Policy:
-    try:
-        mode = Mode(message.mode.lower())
-    except ValueError:
-        raise ValueError(f"mode must be one of {', '.join(Mode)}, not {message.mode!r:.80}") from None
-    lookup = message.lookup if message.HasField("lookup") else True
-    return Policy(
-        mode, message.k, probe=message.probe, lookup=lookup, time_per_output_token_s=message.time_per_output_token_s
-    )
-
-
-def _write_policy(policy: Policy) -> pb.Policy:
-    return pb.Policy(
-        mode=policy.mode.value,
-        k=policy.k,
-        probe=policy.probe,
-        lookup=policy.lookup,
-        time_per_output_token_s=policy.time_per_output_token_s,
-    )

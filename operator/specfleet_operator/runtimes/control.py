@@ -8,6 +8,7 @@ import grpc
 from yarl import URL
 
 from specfleet_api.adapters import AdapterChoice
+from specfleet_api.control_messages import write_adapters, write_draft, write_policy
 from specfleet_api.policy import Policy
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import ControlStub
@@ -28,27 +29,16 @@ class ControlClient:
         self._http_port = http_port
 
     async def set_policy(self, ip: str, token: str, policy: Policy) -> str | None:
-        message = pb.Policy(
-            mode=policy.mode.value,
-            k=policy.k,
-            probe=policy.probe,
-            lookup=policy.lookup,
-            time_per_output_token_s=policy.time_per_output_token_s,
-        )
-        return await self._call(ip, token, "SetPolicy", message)
+        return await self._call(ip, token, "SetPolicy", write_policy(policy))
 
     async def set_draft(self, ip: str, token: str, draft: DraftChoice) -> str | None:
-        message = pb.DraftChoice(
-            model=draft.model, revision=draft.revision or "", quantization=draft.quantization, learned=draft.learned
-        )
-        return await self._call(ip, token, "SetDraft", message)
+        return await self._call(ip, token, "SetDraft", write_draft(draft))
 
     async def set_draft_pool(self, ip: str, token: str, workers: Sequence[str]) -> str | None:
         return await self._call(ip, token, "SetDraftPool", pb.DraftPool(workers=workers))
 
     async def set_adapters(self, ip: str, token: str, adapters: Sequence[AdapterChoice]) -> str | None:
-        listed = [pb.Adapter(name=each.name, model=each.model, revision=each.revision or "") for each in adapters]
-        return await self._call(ip, token, "SetAdapters", pb.Adapters(adapters=listed))
+        return await self._call(ip, token, "SetAdapters", write_adapters(adapters))
 
     async def put(self, ip: str, token: str, path: str, body: str) -> str | None:
         url = URL.build(scheme="http", host=ip, port=self._http_port, path=path)
