@@ -22,7 +22,7 @@ def config_key(spec: Spec) -> str:
 
 
 def follow_spec(spec: Spec, observed: Observation, state: AdaptersState) -> tuple[AdaptersState, Change | None]:
-    """Records the spec's adapters, and the versions that serve in place of those that do not load."""
+    """Records the spec's adapters, which of them serve, and the versions that stand in for those that do not load."""
     wanted = spec.target.adapters or []
     key = config_key(spec)
     listed = {adapter.name: digest([key, adapter.to_manifest()]) for adapter in wanted}
@@ -30,7 +30,21 @@ def follow_spec(spec: Spec, observed: Observation, state: AdaptersState) -> tupl
     unchanged = {name for name in listed if listed[name] == state.listed.get(name)}
     earlier = {each.name: each for each in state.stand_ins if each.name in unchanged}
     stand_ins = (_stand_in(adapter, pods, earlier.get(adapter.name)) for adapter in wanted)
-    return AdaptersState(listed=listed, stand_ins=tuple(filter(None, stand_ins))), _describe(state.listed, listed)
+    served = _served_names(observed, state.served)
+    recorded = AdaptersState(
+        listed=listed,
+        served=tuple(name for name in listed if name in served),
+        stand_ins=tuple(filter(None, stand_ins)),
+    )
+    return recorded, _describe(state.listed, listed)
+
+
+def _served_names(observed: Observation, earlier: tuple[str, ...]) -> set[str]:
+    """The adapters that a ready pod serves. One whose metrics could not be read may still serve the `earlier` ones."""
+    names: set[str] = set()
+    for pod in observed.ready:
+        names.update(pod.reading.serving_adapters if pod.reading.load else earlier)
+    return names
 
 
 def _stand_in(wanted: Adapter, pods: list[Pod], earlier: Adapter | None) -> Adapter | None:
@@ -54,14 +68,14 @@ def _describe(old: dict[str, str], new: dict[str, str]) -> Change | None:
     return Change("SetAdapters", text) if text else None
 
 
-def plan(spec: Spec, observed: Observation, state: AdaptersState) -> AdapterPlan:
+def plan(spec: Spec, state: AdaptersState) -> AdapterPlan:
     wanted = spec.target.adapters or []
     stand_ins = {each.name: each for each in state.stand_ins}
     return AdapterPlan(
         key=config_key(spec),
         wanted=tuple(adapter.choice for adapter in wanted),
         at_start=tuple(stand_ins.get(adapter.name, adapter).choice for adapter in wanted),
-        required=frozenset(name for pod in observed.ready for name in pod.reading.serving_adapters),
+        required=frozenset(state.served),
     )
 
 

@@ -169,7 +169,7 @@ def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: li
         policy=policy,
         replicas=replicas,
         max_unavailable=max_unavailable,
-        adapters=adapters.plan(spec, observed, state.adapters),
+        adapters=adapters.plan(spec, state.adapters),
         changes=tuple(filter(None, changes)),
         limit=scale.limit(spec, observed, state.scale, state.flow),
         swaps=draft_swap.swap_requests(spec, observed, state),

@@ -259,6 +259,8 @@ class AdaptersState(StateModel):
 
     listed: dict[str, str] = Field(default_factory=dict)
     """By name: a digest of each of the spec's adapters, as last seen."""
+    served: tuple[str, ...] = ()
+    """The names of those that a ready pod serves, in any version."""
     stand_ins: tuple[Adapter, ...] = ()
     """The earlier versions that serve because the spec's have failed to load. New pods start with these."""
 

@@ -11,6 +11,7 @@ from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.pods import read_pod
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.adapters import config_key
+from specfleet_operator.runtimes.reading import Reading
 from specfleet_operator.runtimes.registry import RUNTIMES
 from specfleet_vllm.adapters import read_choices
 from tests.support.operator import Fleet, pod, resource
@@ -94,6 +95,21 @@ def test_a_new_pod_and_a_gateway_can_read_the_list_without_the_operator(runtime)
 def test_a_new_pod_must_load_the_adapters_that_a_ready_pod_serves():
     observed = Observation((reporting(loaded=[SQL], failed=[LEGAL]), reporting("b", loaded=[LEGAL], ready=False)))
     assert required_names(rendered(observed, target=target(SQL, LEGAL))["ConfigMap"]["data"][KEY]) == {"sql"}
+
+
+def test_a_pod_that_cannot_be_scraped_is_taken_to_serve_what_it_did():
+    fleet = Fleet(target=target(SQL, LEGAL))
+
+    def required_after(*pods):
+        fleet.run(1, *pods)
+        return required_names(rendered(fleet.observed, fleet.state, **fleet.fields)["ConfigMap"]["data"][KEY])
+
+    silent = pod(reading=Reading(problem="/metrics did not answer in 2 s"), adapters_key=KEY)
+    assert required_after(reporting(loaded=[SQL], failed=[LEGAL])) == {"sql"}
+    assert required_after(silent) == {"sql"}
+    assert required_after(silent, reporting("b", loaded=[LEGAL])) == {"sql", "legal"}
+    assert required_after(reporting("b", loaded=[LEGAL])) == {"legal"}
+    assert required_after() == set()
 
 
 def test_pods_of_an_earlier_target_keep_that_targets_adapters_until_they_have_gone():
