@@ -19,25 +19,27 @@ writable: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
 """Points to the memory of a contiguous array, and keeps the array alive."""
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def typed(kind: type, names: str) -> list[tuple[str, type]]:
+    """Returns a structure's fields of one type."""
     return [(name, kind) for name in names.split()]
 
 
 class Forest(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "nodes") + _fields(c_int64, "num_roots size")
+    _fields_ = typed(c_void_p, "nodes") + typed(c_int64, "num_roots size")
 
 
 class Prices(ctypes.Structure):
     _fields_ = (
-        _fields(c_char_p, "target token_values")
-        + _fields(c_int64, "known_tokens mean_context_len max_nodes fixed")
-        + _fields(c_double, "node_host_s sequence_host_s tokens_per_s min_probability spare_s")
+        typed(c_char_p, "target token_values")
+        + typed(c_int64, "known_tokens mean_context_len max_nodes fixed")
+        + typed(c_double, "node_host_s sequence_host_s tokens_per_s min_probability spare_s")
     )
 
 
 class Batch(ctypes.Structure):
-    _fields_ = _fields(c_char_p, "pages tables starts sizes context_lens scored tokens positions masks") + _fields(
-        c_int64, "num_pages num_slices"
+    _fields_ = (
+        *typed(c_char_p, "pages tables starts sizes context_lens scored tokens positions masks"),
+        *typed(c_int64, "num_pages num_slices"),
     )
 
 

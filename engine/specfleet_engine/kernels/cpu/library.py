@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from specfleet_api.settings import KvDtype
+from specfleet_engine.host.library import typed
 
 VARIANTS = (
     ("portable", "neon", "neon_bf16")
@@ -70,11 +71,6 @@ class OpKind(IntEnum):
     ADD_NORMED = 15
     NORM_QK = 16
     LORA = 17
-
-
-def typed(kind: type, names: str) -> list[tuple[str, type]]:
-    """Returns a structure's fields of one type."""
-    return [(name, kind) for name in names.split()]
 
 
 class CBatch(ctypes.Structure):
