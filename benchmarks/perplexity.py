@@ -23,7 +23,7 @@ from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, Sequenc
 from specfleet_engine.loader.source import quantise
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
-from specfleet_engine.models.llama import Llama
+from specfleet_engine.models.registry import load_model
 from specfleet_engine.util import host
 
 CHUNK_TOKENS = 512
@@ -37,7 +37,7 @@ def specfleet_perplexity(folder: Path, chunks: torch.Tensor, kind: Quantization)
     config, int8 = quantise(read_config(folder), kind, kernels.fast_int8)
     page = kernels.allocate(CHUNK_TOKENS * kv_token_bytes(config, dtype)).view(1, -1)
     cache = kv_cache(config, page, dtype, page_tokens=CHUNK_TOKENS, positions=CHUNK_TOKENS)
-    run = kernels.compile(Llama(config, Weights(folder, dtype), kernels, int8), cache, CHUNK_TOKENS)
+    run = kernels.compile(load_model(config, Weights(folder, dtype), kernels, int8=int8), cache, CHUNK_TOKENS)
     losses = []
     sampling_metadata = [GREEDY] * (CHUNK_TOKENS // 2)
     for chunk in chunks:

@@ -16,7 +16,7 @@ from specfleet_engine.kernels.cpu.library import usable_variants
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
-from specfleet_engine.models.llama import Llama
+from specfleet_engine.models.registry import load_model
 from specfleet_engine.util import host
 
 TOKENS = 256
@@ -35,7 +35,7 @@ def specfleet_logits(folder: Path, tokens: list[int], build: str) -> torch.Tenso
     count = len(tokens)
     page = kernels.allocate(TOKENS * kv_token_bytes(config, dtype)).view(1, -1)
     cache = kv_cache(config, page, dtype, page_tokens=TOKENS, positions=TOKENS)
-    run = kernels.compile(Llama(config, Weights(folder, dtype), kernels), cache, TOKENS)
+    run = kernels.compile(load_model(config, Weights(folder, dtype), kernels), cache, TOKENS)
     seq_slice = SequenceSlice(
         [0],
         0,

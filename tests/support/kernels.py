@@ -15,7 +15,7 @@ from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, Sequenc
 from specfleet_engine.kernels.reference import ReferenceKernels
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
-from specfleet_engine.models.registry import FAMILIES
+from specfleet_engine.models.registry import load_model
 from tests.support.tiny_models import VOCAB
 from tests.support.trees import Tree
 
@@ -71,7 +71,7 @@ class Rig:
         config = read_config(folder)
         memory = self.kernels.allocate(32 * page_tokens * kv_token_bytes(config, dtype, kind)).view(32, -1).fill_(255)
         self.cache = kv_cache(config, memory, dtype, page_tokens, 512, kind)
-        self.model = FAMILIES[config.family].model_class(config, Weights(folder, dtype), self.kernels, int8)
+        self.model = load_model(config, Weights(folder, dtype), self.kernels, int8=int8)
         if lora_slots:
             self.model.enable_lora(lora_slots, max_rank=24)
         self._logits = self.kernels.compile(self.model, self.cache, 512)

@@ -115,6 +115,11 @@ def take_shard(weight: Weight, axis: int, start: int, size: int) -> Weight:
     """Returns a rank's shard: `size` rows (axis 0) or columns (axis 1), padded with zeros past the end."""
     if isinstance(weight, Quantised):
         return weight.part(axis, start, size)
+    return take_plain_shard(weight, axis, start, size)
+
+
+def take_plain_shard(weight: torch.Tensor, axis: int, start: int, size: int) -> torch.Tensor:
+    """Is `take_shard`, for a matrix that is not quantised."""
     part = weight[:, start : start + size] if axis else weight[start : start + size]
     missing = size - part.shape[axis]
     return functional.pad(part, (0, missing) if axis else (0, 0, 0, missing))

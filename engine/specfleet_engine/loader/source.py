@@ -25,7 +25,7 @@ from specfleet_engine.kernels.interface import Kernels, ProcessGroup
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
-from specfleet_engine.models.registry import FAMILIES
+from specfleet_engine.models.registry import load_model
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 
@@ -60,8 +60,7 @@ class ModelSource:
 
     def load(self, weights: Weights, kernels: Kernels, process_group: ProcessGroup | None = None) -> Llama:
         """Reads this rank's weights into the model class of its family."""
-        model_class = FAMILIES[self.full_config.family].model_class
-        return model_class(
+        return load_model(
             self.full_config, weights, kernels, int8=self.int8, process_group=process_group if self.ranks > 1 else None
         )
 

@@ -147,7 +147,7 @@ def _convert(family: Family, data: dict[str, Any], eos_token_ids: set[int]) -> M
         epsilon=hf_config.rms_norm_eps,
         max_positions=default_max_positions(hf_config),
         tied=is_tied(data),
-        dtype=dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        dtype=dtype if dtype in family.dtypes else family.dtypes[0],
         frequencies=(),
         end_tokens=tuple(sorted(eos_token_ids)),
         family=family.model_type,

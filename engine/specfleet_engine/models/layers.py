@@ -97,7 +97,7 @@ class LayerLoader:
 
     def qkv(self, attention: str) -> Matrix:
         """Reads the query, key and value projections of an attention module as one fused matrix."""
-        return self.pack(stacked([self.read(part) for part in self.projections.qkv(attention)]))
+        return self.pack(self._read_stacked(self.projections.qkv(attention)))
 
     def attention_output(self, attention: str) -> Matrix:
         return self.pack(self.read(self.projections.attention_output(attention)))
@@ -140,16 +140,15 @@ class LayerLoader:
         return self.read(self.projections.split(module, full_size, shard_size, axis))
 
     def read(self, projection: Projection) -> Weight:
-        module, _, size, start, axis, fused = projection
+        """Reads this rank's shard of a projection that has a module to itself."""
+        module, _, size, start, axis, _ = projection
         shape = projection.module_shape(self._full.hidden)
-        is_split = self._shard.ranks > 1
-        quantised = self._weights.read_quantised(module, *shape) if self._full.comes_quantised else None
-        if is_split and not quantised and not fused:
+        quantised = self._read_quantised(module, shape)
+        if quantised:
+            return self._take_part(quantised, projection)
+        if self._shard.ranks > 1:
             return self._weights.read_part(f"{module}.weight", shape, axis=axis, start=start, size=size)
-        weight = quantised or self._weights.read(f"{module}.weight", *shape)
-        if fused:
-            weight = take_rows(weight, projection.outputs_in_module)
-        return take_shard(weight, axis, start, size) if is_split else weight
+        return self._weights.read(f"{module}.weight", *shape)
 
     def pack(self, weight: Weight, gated: bool = False) -> Matrix:
         """Converts a layer's matrix to the back end's layout, after quantising it if the settings ask for that."""
@@ -170,5 +169,23 @@ class LayerLoader:
         return self.dense_mlp(f"{layer}.mlp")
 
     def _read_mlp(self, gate_up: list[Projection], down: Projection) -> DenseMlp:
-        packed_gate_up = self.pack(stacked([self.read(part) for part in gate_up]), gated=True)
+        packed_gate_up = self.pack(self._read_stacked(gate_up), gated=True)
         return DenseMlp(packed_gate_up, self.pack(self.read(down)))
+
+    def _read_stacked(self, parts: list[Projection]) -> Weight:
+        """Reads this rank's shards of several projections as one matrix. A module that holds them all is read once."""
+        if not parts[0].fused:
+            return stacked([self.read(part) for part in parts])
+        module = parts[0].module
+        shape = parts[0].module_shape(self._full.hidden)
+        whole = self._read_quantised(module, shape) or self._weights.read(f"{module}.weight", *shape)
+        return stacked([self._take_part(take_rows(whole, part.outputs_in_module), part) for part in parts])
+
+    def _read_quantised(self, module: str, shape: tuple[int, int]) -> Quantised | None:
+        return self._weights.read_quantised(module, *shape) if self._full.comes_quantised else None
+
+    def _take_part(self, weight: Weight, projection: Projection) -> Weight:
+        """Returns this rank's shard of a whole projection."""
+        if self._shard.ranks == 1:
+            return weight
+        return take_shard(weight, projection.axis, projection.shard_start, projection.shard_width)

@@ -32,10 +32,9 @@ class Llama:
     """A loaded decoder-only model. Calling it runs or records one forward pass through a back end's `Ops`.
 
     With a `process_group`, it holds one rank's shard: some of the heads, of each MLP's width and of the logits.
-    `int8` applies to the matrices that `config.storage` leaves unquantised.
+    `int8` applies to the matrices that `config.storage` leaves unquantised. `registry.load_model` makes one for a
+    model of any family.
     """
-
-    loader_class = LayerLoader
 
     def __init__(
         self,
@@ -44,6 +43,8 @@ class Llama:
         kernels: Kernels,
         int8: bool = False,
         process_group: ProcessGroup | None = None,
+        *,
+        loader_class: type[LayerLoader] = LayerLoader,
     ) -> None:
         rank = process_group.rank if process_group else 0
         ranks = process_group.size if process_group else 1
@@ -51,11 +52,12 @@ class Llama:
         self.config = config.shard(ranks)
         self.matrix_bytes = self.config.matrix_bytes(weights.dtype, int8)
         self.weight_bytes = self.config.weight_bytes(weights.dtype, int8)
-        loader = self.loader_class(config, weights, kernels, int8=int8, rank=rank, ranks=ranks)
-        self.table = weights.read("model.embed_tokens.weight", config.vocabulary, config.hidden).to(kernels.device)
+        loader = loader_class(config, weights, kernels, int8=int8, rank=rank, ranks=ranks)
+        table = weights.read("model.embed_tokens.weight", config.vocabulary, config.hidden).to(kernels.device)
+        self.table = self.scale_embeddings(table)
         """The embedding table, [vocabulary, hidden]. Every rank holds all of it."""
         if config.tied and not process_group:
-            self.head = kernels.pack(self.table, int8=int8)
+            self.head = kernels.pack(table, int8=int8)
         else:
             head_module = "model.embed_tokens" if config.tied else "lm_head"
             self.head = kernels.pack(loader.matrix(head_module, config.vocabulary, self.config.logits), int8=int8)
@@ -66,6 +68,10 @@ class Llama:
         self.lora: LoraSlots | None = None
         self._full_config = config
         self._projections = loader.projections
+
+    def scale_embeddings(self, table: torch.Tensor) -> torch.Tensor:
+        """Returns the table that tokens are looked up in. It must leave `table` as it is, for a tied LM head."""
+        return table
 
     def enable_lora(self, slots: int, max_rank: int) -> None:
         """Sets `lora`, with room for so many adapters. It must come before the model is compiled."""

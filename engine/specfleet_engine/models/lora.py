@@ -7,7 +7,7 @@ import torch
 
 from specfleet_api.settings import StartupError
 from specfleet_engine.kernels.interface import Lora
-from specfleet_engine.kernels.quantised import take_shard
+from specfleet_engine.kernels.quantised import take_plain_shard
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.projections import Projection, Projections
 
@@ -128,8 +128,7 @@ def _layer_matrices(config: ModelConfig, projections: Projections) -> Iterator[l
 
 def _shard(matrices: LoraMatrices, part: Projection) -> LoraMatrices:
     whole = matrices.a if part.axis else matrices.b[part.outputs_in_module]
-    shard = take_shard(whole, part.axis, part.shard_start, part.shard_width)
-    assert isinstance(shard, torch.Tensor)
+    shard = take_plain_shard(whole, part.axis, part.shard_start, part.shard_width)
     return matrices._replace(a=shard) if part.axis else matrices._replace(b=shard)
 
 

@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from specfleet_engine.checkpoint.unsupported import UnsupportedModel
 from specfleet_engine.models.config import Experts, ModelConfig
+from specfleet_engine.models.layers import LayerLoader
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.models.rope import Rope, read_rope
 
@@ -34,9 +37,21 @@ def window_by_layer_types(hf_config: Any) -> Windows:
     """Reads `sliding_window` for a family in which `layer_types` says which layers use it."""
     windows = window_in_every_layer(hf_config)
     kinds = getattr(hf_config, "layer_types", None) or ["sliding_attention"] * len(windows)
-    for kind in set(kinds) - {"sliding_attention", "full_attention"}:
-        raise UnsupportedModel(f"layers of the type {kind!r:.80} are not supported")
+    unknown = [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]
+    if unknown:
+        raise UnsupportedModel(f"layers of the type {unknown[0]!r:.80} are not supported")
     return [window if kind == "sliding_attention" else None for window, kind in zip(windows, kinds, strict=True)]
+
+
+def experts_in_every_layer(hf_config: Any) -> Experts:
+    """Reads the experts of a model that has no dense MLP, and whose routing weights add up to 1."""
+    return Experts(
+        count=hf_config.num_local_experts,
+        chosen=hf_config.num_experts_per_tok,
+        intermediate=hf_config.intermediate_size,
+        normalised=True,
+        layers=tuple(range(hf_config.num_hidden_layers)),
+    )
 
 
 def with_attention_bias(config: ModelConfig, hf_config: Any) -> ModelConfig:
@@ -52,8 +67,12 @@ class Family:
     """
 
     model_type: str
-    model_class: type[Llama]
-    """Loads the weights and runs the forward pass."""
+    model_class: type[Llama] = Llama
+    """Runs the forward pass."""
+    loader_class: type[LayerLoader] = LayerLoader
+    """Reads the layers' weights."""
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
+    """Those in which its activations do not overflow. The first stands in if config.json names none of them."""
     required_fields: Mapping[str, object] = field(
         default_factory=lambda: {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
     )

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from specfleet_api.settings import StartupError
-from specfleet_engine.checkpoint.weights import Weights
-from specfleet_engine.kernels.interface import GELU_TANH, Kernels, ProcessGroup
+from specfleet_engine.kernels.interface import GELU_TANH
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.families.base import Family, window_by_layer_types
 from specfleet_engine.models.layers import LayerLoader, Norms
@@ -31,21 +29,8 @@ class _Loader(LayerLoader):
 
 
 class Gemma3(Llama):
-    loader_class = _Loader
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Weights,
-        kernels: Kernels,
-        int8: bool = False,
-        process_group: ProcessGroup | None = None,
-    ) -> None:
-        if weights.dtype == torch.float16:
-            raise StartupError("Gemma 3's activations overflow float16; use bfloat16 or float32")
-        super().__init__(config, weights, kernels, int8, process_group)
-        # Not in place, since a tied LM head may share the table's memory. The factor is rounded as in training.
-        self.table = self.table * torch.tensor(math.sqrt(config.hidden), dtype=weights.dtype)
+    def scale_embeddings(self, table: torch.Tensor) -> torch.Tensor:
+        return table * torch.tensor(math.sqrt(self.config.hidden), dtype=table.dtype)  # rounded as in training
 
 
 def _read_ropes(hf_config: Any) -> list[Rope]:
@@ -54,17 +39,15 @@ def _read_ropes(hf_config: Any) -> list[Rope]:
 
 
 def _read_rest(config: ModelConfig, hf_config: Any) -> ModelConfig:
-    return replace(
-        config,
-        activation=GELU_TANH,
-        query_scale=math.sqrt(config.head_dim / hf_config.query_pre_attn_scalar),
-        dtype=torch.bfloat16 if config.dtype == torch.float16 else config.dtype,
-    )
+    query_scale = math.sqrt(config.head_dim / hf_config.query_pre_attn_scalar)
+    return replace(config, activation=GELU_TANH, query_scale=query_scale)
 
 
 GEMMA3_TEXT = Family(
     model_type="gemma3_text",
     model_class=Gemma3,
+    loader_class=_Loader,
+    dtypes=(torch.bfloat16, torch.float32),
     required_fields={
         "hidden_activation": "gelu_pytorch_tanh",
         "attention_bias": False,

@@ -5,14 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from specfleet_engine.kernels.interface import Activation
-from specfleet_engine.kernels.quantised import Weight, stacked, take_rows, take_shard
+from specfleet_engine.kernels.quantised import Weight, stacked, take_plain_shard, take_rows, take_shard
 from specfleet_engine.models.config import Experts, ModelConfig
-from specfleet_engine.models.families.base import Family, window_by_layer_types, with_attention_bias
+from specfleet_engine.models.families.base import (
+    Family,
+    experts_in_every_layer,
+    window_by_layer_types,
+    with_attention_bias,
+)
 from specfleet_engine.models.layers import DenseMlp, Layer, LayerLoader, RoutedMlp
-from specfleet_engine.models.llama import Llama
 
 _GATE_AND_UP = (slice(0, None, 2), slice(1, None, 2))
 """The checkpoint interleaves the outputs of the gate and up projections."""
@@ -28,10 +31,11 @@ class _Loader(LayerLoader):
         router = self._kernels.pack(self._weights.read(f"{module}.router.weight", experts.count, hidden), int8=False)
         mlps = [self._expert(module, experts, expert) for expert in range(experts.count)]
         gate_up_bias = self.floats(f"{module}.experts.gate_up_proj_bias", experts.count, 2 * experts.intermediate)
+        bias_shards = [take_plain_shard(gate_up_bias[:, outputs], 1, *self._span) for outputs in _GATE_AND_UP]
         down_bias = self.floats(f"{module}.experts.down_proj_bias", experts.count, hidden)
         mixture = self.mixture(mlps, experts)._replace(
             router_bias=self.floats(f"{module}.router.bias", experts.count),
-            gate_up_bias=torch.cat([self._bias_shard(gate_up_bias[:, outputs]) for outputs in _GATE_AND_UP], dim=1),
+            gate_up_bias=torch.cat(bias_shards, dim=1),
             down_bias=down_bias if self._rank == 0 else None,  # The ranks' outputs are added up.
         )
         return RoutedMlp(router, mixture)
@@ -47,31 +51,14 @@ class _Loader(LayerLoader):
         return DenseMlp(self.pack(gate_up, gated=True), self.pack(down))
 
     @property
-    def _width(self) -> int:
-        """An expert's width on one rank."""
+    def _span(self) -> tuple[int, int]:
+        """The start and the size of this rank's part of an expert's width."""
         assert self._shard.experts
-        return self._shard.experts.intermediate
+        width = self._shard.experts.intermediate
+        return self._rank * width, width
 
     def _matrix_shard(self, weight: Weight, axis: int) -> Weight:
-        return take_shard(weight, axis, self._rank * self._width, self._width) if self._shard.ranks > 1 else weight
-
-    def _bias_shard(self, biases: torch.Tensor) -> torch.Tensor:
-        padded = functional.pad(biases, (0, self._shard.ranks * self._width - biases.shape[1]))
-        return padded.narrow(1, self._rank * self._width, self._width)
-
-
-class GptOss(Llama):
-    loader_class = _Loader
-
-
-def _read_experts(hf_config: Any) -> Experts:
-    return Experts(
-        count=hf_config.num_local_experts,
-        chosen=hf_config.num_experts_per_tok,
-        intermediate=hf_config.intermediate_size,
-        normalised=True,
-        layers=tuple(range(hf_config.num_hidden_layers)),
-    )
+        return take_shard(weight, axis, *self._span) if self._shard.ranks > 1 else weight
 
 
 def _read_rest(config: ModelConfig, hf_config: Any) -> ModelConfig:
@@ -79,17 +66,17 @@ def _read_rest(config: ModelConfig, hf_config: Any) -> ModelConfig:
     limit = float(getattr(hf_config, "swiglu_limit", 7.0))
     if not (math.isfinite(slope) and limit > 0):
         raise ValueError(f"swiglu_alpha cannot be {slope} with a swiglu_limit of {limit}")
-    # The published config.json names no dtype, and the weights beside the experts are bfloat16.
-    dtype = config.dtype if hf_config.dtype else torch.bfloat16
     activation = Activation(slope, limit=limit, up_offset=1.0)
-    return replace(with_attention_bias(config, hf_config), activation=activation, dtype=dtype)
+    return replace(with_attention_bias(config, hf_config), activation=activation)
 
 
 GPT_OSS = Family(
     model_type="gpt_oss",
-    model_class=GptOss,
+    loader_class=_Loader,
+    # The published config.json names no dtype, and the weights beside the experts are bfloat16.
+    dtypes=(torch.bfloat16, torch.float16, torch.float32),
     required_fields={"hidden_act": "silu"},
     read_windows=window_by_layer_types,
-    read_experts=_read_experts,
+    read_experts=experts_in_every_layer,
     read_rest=_read_rest,
 )

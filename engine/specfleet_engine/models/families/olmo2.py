@@ -4,7 +4,6 @@ import torch
 
 from specfleet_engine.models.families.base import Family
 from specfleet_engine.models.layers import Layer, LayerLoader, Norms
-from specfleet_engine.models.llama import Llama
 
 
 class _Loader(LayerLoader):
@@ -22,8 +21,4 @@ class _Loader(LayerLoader):
         return Norms(before=None, after=self.norm(f"{layer}.post_feedforward_layernorm", self._full.hidden))
 
 
-class Olmo2(Llama):
-    loader_class = _Loader
-
-
-OLMO2 = Family(model_type="olmo2", model_class=Olmo2)
+OLMO2 = Family(model_type="olmo2", loader_class=_Loader)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from specfleet_engine.models.families.base import Family, window_in_every_layer
-from specfleet_engine.models.llama import Llama
 from specfleet_engine.models.rope import Rope, read_rope
 
 
@@ -14,7 +13,6 @@ def _read_ropes(hf_config: Any) -> list[Rope]:
 
 PHI3 = Family(
     model_type="phi3",
-    model_class=Llama,
     read_windows=window_in_every_layer,
     read_ropes=_read_ropes,
     fused_projections=True,

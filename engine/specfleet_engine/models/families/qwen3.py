@@ -1,6 +1,5 @@
 """Qwen3: Llama with a norm over each query and key head, and an optional sliding window."""
 
 from specfleet_engine.models.families.base import Family, window_by_layer_types
-from specfleet_engine.models.llama import Llama
 
-QWEN3 = Family(model_type="qwen3", model_class=Llama, read_windows=window_by_layer_types, qk_norm=True)
+QWEN3 = Family(model_type="qwen3", read_windows=window_by_layer_types, qk_norm=True)

@@ -4,7 +4,6 @@ from typing import Any
 
 from specfleet_engine.models.config import Experts
 from specfleet_engine.models.families.base import Family, window_in_every_layer
-from specfleet_engine.models.llama import Llama
 
 
 def _read_experts(hf_config: Any) -> Experts:
@@ -24,7 +23,6 @@ def _read_experts(hf_config: Any) -> Experts:
 
 QWEN3_MOE = Family(
     model_type="qwen3_moe",
-    model_class=Llama,
     read_windows=window_in_every_layer,
     read_experts=_read_experts,
     qk_norm=True,

@@ -3,7 +3,6 @@
 from typing import Any
 
 from specfleet_engine.models.families.base import Family, window_by_layer_types
-from specfleet_engine.models.llama import Llama
 from specfleet_engine.models.rope import Rope, read_rope
 
 
@@ -14,4 +13,4 @@ def _read_ropes(hf_config: Any) -> list[Rope]:
     return [rope if rotates else rope.without_rotation() for rotates in has_rope]
 
 
-SMOLLM3 = Family(model_type="smollm3", model_class=Llama, read_windows=window_by_layer_types, read_ropes=_read_ropes)
+SMOLLM3 = Family(model_type="smollm3", read_windows=window_by_layer_types, read_ropes=_read_ropes)

@@ -23,7 +23,7 @@ from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.quantised import to_compact
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.kv_sizes import kv_cache, kv_layout
-from specfleet_engine.models.registry import FAMILIES
+from specfleet_engine.models.registry import load_model
 from tests.support.kernels import MetaProcessGroup
 from tests.support.quantised_weights import FORMS, random_quantised
 
@@ -60,7 +60,7 @@ def record(
     """Returns the launches of every graph shape of a model, and of the sampler."""
     device_info = LaunchRecorder(META, capability, *GPUS[capability])
     kernels = CudaKernels(device_info, max_tokens, config.vocabulary)
-    model = FAMILIES[config.family].model_class(config, RandomWeights(dtype, META), kernels, int8, process_group)
+    model = load_model(config, RandomWeights(dtype, META), kernels, int8=int8, process_group=process_group)
     if lora_slots:
         model.enable_lora(lora_slots, max_rank=64)
     layout = kv_layout(model.config, dtype, kind, max_len=64)

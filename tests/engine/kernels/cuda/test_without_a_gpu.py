@@ -16,7 +16,7 @@ from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
-from specfleet_engine.models.registry import FAMILIES
+from specfleet_engine.models.registry import load_model
 from tests.engine.kernels.cuda.compiling import GPUS, META, LaunchRecorder
 from tests.support.engine import build
 from tests.support.kernels import MetaProcessGroup, full_only
@@ -81,8 +81,7 @@ def test_what_a_graph_holds_reads_nothing_back_and_touches_no_host_tensor(
     device_info = LaunchRecorder(META, 90, *GPUS[90])
     kernels = CudaKernels(device_info, 2048, config.vocabulary)
     process_group = MetaProcessGroup(ranks) if ranks > 1 else None
-    model_class = FAMILIES[config.family].model_class
-    model = model_class(config, RandomWeights(torch.bfloat16, META), kernels, int8, process_group)
+    model = load_model(config, RandomWeights(torch.bfloat16, META), kernels, int8=int8, process_group=process_group)
     if lora_slots:
         model.enable_lora(lora_slots, max_rank=16)
     memory = kernels.allocate(16 * kv_token_bytes(model.config, torch.bfloat16))[None]
