@@ -23,6 +23,7 @@ from specfleet_engine.models.head_config import DFlashConfig, HeadConfig, Medusa
 from specfleet_engine.models.hf_config import gguf_config
 from specfleet_engine.models.kv_sizes import kv_layout, kv_token_bytes
 from specfleet_engine.models.lora import lora_bytes
+from specfleet_engine.models.registry import check_dtype
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.runtimes.specfleet import engine_settings
 
@@ -118,6 +119,7 @@ def engine_layout(spec: Spec, target: ModelConfig, draft: ModelConfig | None) ->
     adapter_bytes = lora_bytes(target, dtype, settings.slots, settings.max_adapter_rank, ranks)
     shards = [Shard(config, dtype, int8, kv, adapter_bytes=adapter_bytes)]
     if draft and settings.draft:
+        check_dtype(draft, dtype)
         draft_ranks = ranks if ranks in draft.splits else 1
         config, int8 = quantise(draft.shard(draft_ranks), settings.draft_quantization, _FAST_INT8)
         shards.append(Shard(config, dtype, int8, kv_layout(config, dtype, settings.kv_dtype, max_len=max_len)))

@@ -85,10 +85,9 @@ def choose_kernels(settings: EngineSettings, device: torch.device, configs: list
     wanted = Backend(device.type) if settings.backend == Backend.AUTO else settings.backend
     if wanted == Backend.REFERENCE:
         return ReferenceKernels(device)
+    check_backend(settings, device, configs)
     obstacle = find_obstacle(wanted, device, configs)
     if obstacle:
-        if settings.backend == wanted:
-            raise StartupError(f"the {wanted} back end cannot run: {obstacle}")
         log.warning("Using the slow reference back end: %s.", obstacle)
         return ReferenceKernels(device)
     if wanted == Backend.CPU:
@@ -100,6 +99,13 @@ def choose_kernels(settings: EngineSettings, device: torch.device, configs: list
 
     vocabulary = max(config.ranks * config.logits for config in configs)
     return CudaKernels(DeviceInfo.of(device), pass_tokens(settings, device), vocabulary, settings.max_sequences)
+
+
+def check_backend(settings: EngineSettings, device: torch.device, configs: list[ModelConfig]) -> None:
+    """Refuses a back end that the settings name, if it cannot run these models."""
+    obstacle = find_obstacle(settings.backend, device, configs)
+    if obstacle:
+        raise StartupError(f"the {settings.backend} back end cannot run: {obstacle}")
 
 
 def pass_tokens(settings: EngineSettings, device: torch.device) -> int:

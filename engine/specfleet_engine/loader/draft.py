@@ -3,13 +3,16 @@
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from specfleet_api.settings import DraftQuantization, EngineSettings
 from specfleet_engine.checkpoint.hub import fetch, fetch_config_files
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.loader.head_source import HeadSource, open_head
-from specfleet_engine.loader.source import ModelSource, check_same_tokens, open_source
+from specfleet_engine.loader.source import ModelSource, check_same_tokens, open_source, quantise
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import HeadFound, read_config
+from specfleet_engine.models.registry import check_dtype
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 
@@ -20,13 +23,22 @@ def check_draft(settings: EngineSettings) -> None:
             read_config(fetch_config_files(settings.draft, settings.draft_revision))
 
 
-def check_head(settings: EngineSettings, target: ModelConfig) -> None:
-    """Refuses a trained head that does not suit the target or the settings, from the two configs alone."""
-    if settings.draft:
-        try:
-            read_config(fetch_config_files(settings.draft, settings.draft_revision))
-        except HeadFound as found:
-            open_head(found.folder, found.kind, target, settings)
+def check_draft_suits(settings: EngineSettings, target: ModelConfig, dtype: torch.dtype) -> None:
+    """Refuses a draft or a trained head that does not suit the target or the settings, from the two configs alone."""
+    if not settings.draft:
+        return
+    try:
+        draft = read_config(fetch_config_files(settings.draft, settings.draft_revision))
+    except HeadFound as found:
+        open_head(found.folder, found.kind, target, settings)
+    else:
+        check_draft_model(draft, dtype, settings.draft_quantization)
+
+
+def check_draft_model(draft: ModelConfig, dtype: torch.dtype, quantization: DraftQuantization) -> None:
+    """Refuses a draft model that cannot run in its target's dtype, or be quantised in this way."""
+    check_dtype(draft, dtype)
+    quantise(draft, quantization, fast_int8=False)
 
 
 def open_draft(

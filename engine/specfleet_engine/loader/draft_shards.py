@@ -16,7 +16,7 @@ from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_layout import KvLayout
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import find_obstacle
-from specfleet_engine.loader.draft import fit_draft, shard_draft
+from specfleet_engine.loader.draft import check_draft_model, fit_draft, shard_draft
 from specfleet_engine.loader.draft_sources import DraftSources
 from specfleet_engine.loader.kv_caches import source_layout, view_pool
 from specfleet_engine.loader.rank import LoadedRank
@@ -67,7 +67,7 @@ class DraftShards:
         tier_bytes = (settings.host_bytes or 0) // settings.local_ranks
         self.fixed_bytes = target.weight_bytes + self._target_cache.memory.numel() + tier_bytes
         """The memory that no swap can free."""
-        self.sources = DraftSources(self._fit)
+        self.sources = DraftSources(self._check, self._fit)
         self.loaded: dict[int, DraftShard] = {}
         self._caches: dict[DraftShape, KvCache] = {}
         """Drafts of one shape share a view of the pool, since a back end may keep each view that it has seen."""
@@ -128,8 +128,11 @@ class DraftShards:
             gc.collect()
         trim_heap()
 
+    def _check(self, quantization: DraftQuantization, draft: ModelConfig) -> None:
+        check_draft_model(draft, self._target_cache.dtype, quantization)
+
     def _fit(self, source: ModelSource, quantization: DraftQuantization) -> None:
-        """Makes every check that needs no weights, and sets how the draft will be loaded."""
+        """Makes the other checks that need no weights, and sets how the draft will be loaded."""
         shard_draft(source, self._settings.tensor_parallel)
         evicting = self._settings.eviction is not None
         fit_draft(

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from specfleet_api.settings import DraftChoice, DraftQuantization, StartupError
 from specfleet_api.util.exit_hooks import on_abrupt_exit
 from specfleet_engine.loader.source import ModelSource, open_source
+from specfleet_engine.models.config import ModelConfig
 from specfleet_store.drafts import CARD, DRAFTS, download_learned
 from specfleet_store.store import Store, open_store
 
@@ -34,8 +35,16 @@ class DraftSources:
     A learned draft is read from a temporary copy, which is removed when nothing refers to its source any more.
     """
 
-    def __init__(self, fit: Callable[[ModelSource, DraftQuantization], None]) -> None:
-        """`fit` checks a draft that has just been opened, and sets how it will be loaded."""
+    def __init__(
+        self,
+        check: Callable[[DraftQuantization, ModelConfig], None],
+        fit: Callable[[ModelSource, DraftQuantization], None],
+    ) -> None:
+        """`check` sees a draft's config before its weights are downloaded.
+
+        `fit` checks a draft that has just been opened, and sets how it will be loaded.
+        """
+        self._check = check
         self._fit = fit
         self._opened: dict[DraftChoice, _Opened] = {}
         """The most recently used comes last."""
@@ -47,11 +56,12 @@ class DraftSources:
         """Returns the same object as last time if the draft is remembered and unchanged. Raises `StartupError`."""
         source = self.recall(choice)
         if source is None or (choice.learned and self._replaced_in_store(choice, source, store_location)):
+            check = partial(self._check, choice.quantization)
             if choice.learned:
-                source = self._copy_learned(choice.learned, store_location)
+                source = self._copy_learned(choice.learned, store_location, check)
             else:
                 with self._hub_lock:
-                    source = open_source(choice.model, choice.revision)
+                    source = open_source(choice.model, choice.revision, check)
             self._fit(source, choice.quantization)
         self.remember(choice, source)
         return source
@@ -84,7 +94,7 @@ class DraftSources:
             return isinstance(error, FileNotFoundError)  # While the store is down, the copy serves.
         return card != (copy.folder / CARD).read_bytes()
 
-    def _copy_learned(self, name: str, store_location: str | None) -> ModelSource:
+    def _copy_learned(self, name: str, store_location: str | None, check: Callable[[ModelConfig], None]) -> ModelSource:
         with ExitStack() as cleanup:
             try:
                 folder = Path(tempfile.mkdtemp(prefix="specfleet-draft-"))
@@ -94,7 +104,7 @@ class DraftSources:
                 download_learned(self._store(store_location), name, folder)
             except OSError as error:
                 raise StartupError(f"cannot copy the learned draft from {store_location}: {error}") from error
-            source = open_source(str(folder), None)
+            source = open_source(str(folder), None, check)
             weakref.finalize(source, cleanup.pop_all().close)
         return source
 

@@ -4,10 +4,14 @@ import torch
 
 from specfleet_api.settings import Dtype, EngineSettings, StartupError
 from specfleet_engine.models.config import ModelConfig
+from specfleet_engine.models.registry import check_dtype
 
 
 def dtype_for(settings: EngineSettings, config: ModelConfig) -> torch.dtype:
-    return config.dtype if settings.dtype == Dtype.AUTO else getattr(torch, settings.dtype)
+    """Returns the dtype in which the model will run, or refuses the one in the settings."""
+    dtype: torch.dtype = config.dtype if settings.dtype == Dtype.AUTO else getattr(torch, settings.dtype)
+    check_dtype(config, dtype)
+    return dtype
 
 
 def evictable(settings: EngineSettings, target: ModelConfig) -> ModelConfig:

@@ -10,8 +10,14 @@ from specfleet_engine.distributed.channel import RankGroup
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader import memory_profile
-from specfleet_engine.loader.backend_selection import MakeKernels, choose_device, choose_kernels, pass_tokens
-from specfleet_engine.loader.draft import check_draft, check_head, fit_draft, open_draft, shard_draft
+from specfleet_engine.loader.backend_selection import (
+    MakeKernels,
+    check_backend,
+    choose_device,
+    choose_kernels,
+    pass_tokens,
+)
+from specfleet_engine.loader.draft import check_draft, check_draft_suits, fit_draft, open_draft, shard_draft
 from specfleet_engine.loader.head_source import HeadSource
 from specfleet_engine.loader.model_settings import dtype_for, evictable, full_layers
 from specfleet_engine.loader.source import ModelSource, check_target, memory_errors, open_source, quantise
@@ -58,7 +64,8 @@ def open_models(
     evicting = return_attention_scores or settings.eviction is not None
 
     target_quantization = quantization or settings.quantization
-    target = open_source(settings.model, settings.revision, partial(_check_settings, settings, target_quantization))
+    check = partial(_check_settings, settings, device, target_quantization)
+    target = open_source(settings.model, settings.revision, check)
     target.full_config = target.full_config.extended_to(settings.max_model_len)
     is_leader = rank_group is None or rank_group.rank == 0
     draft, head = open_draft(settings, target, return_attention_scores, is_leader=is_leader)
@@ -107,15 +114,15 @@ def open_models(
 
 
 def _check_settings(
-    settings: EngineSettings, quantization: Quantization | DraftQuantization, target: ModelConfig
+    settings: EngineSettings, device: torch.device, quantization: Quantization | DraftQuantization, target: ModelConfig
 ) -> None:
     """Refuses settings that do not suit the target's config, so that its weights are not downloaded in vain."""
     target = target.extended_to(settings.max_model_len)
-    target.shard(settings.tensor_parallel)
+    check_backend(settings, device, [target.shard(settings.tensor_parallel)])
     quantise(target, quantization, fast_int8=False)
     full_layers(settings, target)
     _max_len(settings, evictable(settings, target) if settings.eviction else target)
-    check_head(settings, target)
+    check_draft_suits(settings, target, dtype_for(settings, target))
 
 
 def _max_len(settings: EngineSettings, target: ModelConfig) -> int:

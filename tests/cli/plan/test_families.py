@@ -84,3 +84,13 @@ def test_a_window_spares_a_step_the_keys_behind_it(plan):
         return 1 / plan(spec, H100, "--load=8", f"--context={context}")["loads"][0]["plain_tokens_per_s"]
 
     assert step_s(1024, 32768) == pytest.approx(step_s(None, 1024)) and step_s(None, 32768) > 2 * step_s(None, 1024)
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_gemma_3_in_float16_is_refused_as_an_engine_would(run, role):
+    Path("gemma").mkdir()
+    configure("gemma", model_type="gemma3_text")
+    spec = {"target": {"model": "8b"}} | {role: {"model": "gemma"}}
+    spec["target"]["dtype"] = "float16"
+    result = run(spec, H100)
+    assert result.exit_code == 1 and "overflow float16" in " ".join(result.output.split())

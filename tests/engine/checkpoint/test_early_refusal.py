@@ -17,6 +17,8 @@ from tests.support.server import ENV
 pytestmark = pytest.mark.slow
 
 HINT = "`runtime: vLLM` may serve it"
+GEMMA = {"model_type": "gemma3_text", "rope_parameters": None}
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
 OPENER = """
 import json, sys
 from specfleet_api.settings import EngineSettings, StartupError
@@ -89,13 +91,25 @@ def test_a_config_is_refused_before_either_model_is_downloaded(
     [
         ({}, {"tensor_parallel": 3}, "does not divide"),
         ({}, {"max_model_len": 4096}, "the model has 2048"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {"quantization": "int4"}, "quantised already"),
+        (FP8, {"quantization": "int4"}, "quantised already"),
+        (GEMMA, {"dtype": "float16"}, "overflow float16"),
+        ({"hidden_size": 40}, {"backend": "cpu"}, "multiples of 32"),
     ],
 )
 def test_so_are_settings_that_do_not_suit_the_model(open_from_hub, folder, changes, settings, cause):
     configure(folder, **changes)
     message, requested = open_from_hub(folder, **settings)
     assert cause in message and HINT not in message and WEIGHTS not in requested
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "cause"),
+    [(FP8, {"draft_quantization": "int4"}, "quantised already"), (GEMMA, {"dtype": "float16"}, "overflow float16")],
+)
+def test_so_are_settings_that_do_not_suit_the_draft(open_from_hub, tiny, folder, changes, settings, cause):
+    configure(folder, **changes)
+    message, requested = open_from_hub(folder, model=tiny.target, draft=MODEL, **settings)
+    assert cause in message and requested == {"config.json"}
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,14 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from specfleet_api.settings import StartupError
+from specfleet_api.settings import DraftChoice, StartupError
 from specfleet_engine.models.hf_config import read_config
 from tests.support.checkpoints import checkpoint, configure, distance, save
 from tests.support.costs import assume_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, oracle, oracle_greedy, oracle_logits, run
 from tests.support.kernels import BACKENDS, Rig, error, full_only, some_tokens
 from tests.support.mxfp4 import MXFP4, random_mxfp4
+from tests.support.swaps import change, idle_swap
 from tests.support.tiny_models import GEMMA3, GPT_OSS, OLMO2, PHI3, QWEN2, YARN, save_model, save_tokenizer
 
 SMALL = {"kv_size": "8Mi", "max_tokens": 64}
@@ -47,8 +48,29 @@ def test_gemma_3_never_runs_in_float16(tmp_path):
     model = save_model(tmp_path, **GEMMA3)
     with pytest.raises(StartupError, match="overflow float16; use bfloat16"):
         build(model, dtype="float16", **SMALL)
-    configure(model, dtype="float16")
-    assert read_config(tmp_path).dtype == torch.bfloat16
+
+
+def test_a_swap_to_gemma_3_in_float16_is_refused_before_its_weights_are_needed(tiny, tmp_path):
+    model = save_model(tmp_path, **GEMMA3)
+    (tmp_path / "model.safetensors").unlink()
+    with idle_swap(build(tiny.target, tiny.draft, dtype="float16", **SMALL)) as swap:
+        assert "overflow float16" in change(swap, DraftChoice(model))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "named", "taken"),
+    [
+        ("llama", None, torch.float32),
+        ("llama", "float16", torch.float16),
+        ("gemma3_text", None, torch.bfloat16),
+        ("gemma3_text", "float16", torch.bfloat16),
+        ("gemma3_text", "float32", torch.float32),
+        ("gpt_oss", None, torch.bfloat16),
+    ],
+)
+def test_the_dtype_is_that_of_config_json_if_the_family_can_run_in_it(tmp_path, model_type, named, taken):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "dtype": named}))
+    assert read_config(tmp_path).dtype == taken
 
 
 @pytest.fixture(scope="module")
