@@ -94,10 +94,8 @@ class Llama:
                 attended = ops.select_logit_rows(attended)
             if layer.output_bias is not None:
                 x = ops.add_bias(x, layer.output_bias)
-            attention_output = partial(ops.linear, attended, layer.output, lora=layer.lora.output)
-            x = self._add_block(ops, x, attention_output, layer.attention_norms)
-            mlp = partial(self._mlp, ops, self._norm(ops, x, layer.mlp_norms.before), layer)
-            x = self._add_block(ops, x, mlp, layer.mlp_norms)
+            x = self._add_block(ops, x, partial(self._project, ops, attended, layer), layer.attention_norms)
+            x = self._add_block(ops, x, partial(self._mlp, ops, x, layer), layer.mlp_norms)
         x = self._norm(ops, x, self.final_norm)
         if self.tap:
             self.tap.output(ops, x)
@@ -114,7 +112,11 @@ class Llama:
             qkv = ops.norm_qk(qkv, layer.qk_norm, self.config.epsilon, self._process_group)
         return ops.attend(qkv, index, layer.qkv_bias, layer.sinks)
 
+    def _project(self, ops: Ops[Rows], attended: Rows, layer: Layer, add_to: Rows | None) -> Rows:
+        return ops.linear(attended, layer.output, add_to=add_to, lora=layer.lora.output)
+
     def _mlp(self, ops: Ops[Rows], x: Rows, layer: Layer, add_to: Rows | None) -> Rows:
+        x = self._norm(ops, x, layer.mlp_norms.before)
         mlp = layer.mlp
         if isinstance(mlp, RoutedMlp):
             return ops.fused_moe(x, ops.linear(x, mlp.router), mlp.mixture, add_to=add_to)
