@@ -1,7 +1,6 @@
 """The engine and its step. Start reading here."""
 
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from specfleet_api.generation import Chunk, ModelInfo, Request
 from specfleet_api.policy import Policy
@@ -12,7 +11,6 @@ from specfleet_engine.core.overlap import Overlap
 from specfleet_engine.core.step_metrics import StepMetrics
 from specfleet_engine.core.verifier import Verifier
 from specfleet_engine.kv.pool import PageKind, PagePool
-from specfleet_engine.loader.peft_adapter import AdapterWeights
 from specfleet_engine.scheduling.adapter_slots import AdapterSlots
 from specfleet_engine.scheduling.evictor import Evictor
 from specfleet_engine.scheduling.scheduler import Scheduler
@@ -61,7 +59,6 @@ class Engine:
         """None if this engine's draft cannot be swapped."""
         self.adapters = adapters
         self.adapter_slots = adapter_slots
-        self._adapter_of: WeakKeyDictionary[Sequence, AdapterWeights] = WeakKeyDictionary()
         self._input_processor = input_processor
 
     def step(self) -> list[Chunk]:
@@ -96,12 +93,12 @@ class Engine:
         if adapter is None:
             return self._input_processor.prepare(request, table)
         sequence = self._input_processor.prepare(self.adapters.bind(request, adapter), table)
-        self._adapter_of[sequence] = adapter
+        sequence.adapter = adapter
         return sequence
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.scope.adapter:
-            self.adapter_slots.add(sequence, self._adapter_of[sequence])
+        if sequence.adapter:
+            self.adapter_slots.add(sequence)
         else:
             self.scheduler.add(sequence)
 

@@ -2,10 +2,8 @@
 
 from collections import Counter
 from operator import attrgetter
-from weakref import WeakKeyDictionary
 
 from specfleet_engine.executor.adapter_ranks import AdapterRanks
-from specfleet_engine.loader.peft_adapter import AdapterWeights
 from specfleet_engine.scheduling.scheduler import Scheduler
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.util.stats import Stats
@@ -26,11 +24,10 @@ class AdapterSlots:
         self._stats = stats
         self._digests = dict.fromkeys(range(1, ranks.lora.slots + 1) if ranks else (), "")
         """What each slot holds, the least recently used first."""
-        self.waiting: dict[Sequence, AdapterWeights] = {}
-        self._admitted: WeakKeyDictionary[Sequence, AdapterWeights] = WeakKeyDictionary()
+        self.waiting: dict[Sequence, None] = {}
 
-    def add(self, sequence: Sequence, adapter: AdapterWeights) -> None:
-        self.waiting[sequence] = adapter
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
         self._stats.waiting_for_slot = len(self.waiting)
 
     def discard(self, request_id: str) -> Sequence | None:
@@ -50,7 +47,7 @@ class AdapterSlots:
         for sequence in sorted(self.waiting, key=attrgetter("priority")):
             slot = self._take_slot(sequence, holders, claims)
             if slot:
-                self._admitted[sequence] = self.waiting.pop(sequence)
+                del self.waiting[sequence]
                 holders[slot] += 1
                 sequence.adapter_slot = slot
                 self._scheduler.add(sequence)
@@ -58,7 +55,8 @@ class AdapterSlots:
 
     def _take_slot(self, sequence: Sequence, holders: Counter[int], claims: dict[str, int]) -> int | None:
         """Returns the slot that now holds the sequence's adapter, or None if it must wait. `claims` is by digest."""
-        adapter = self.waiting[sequence]
+        adapter = sequence.adapter
+        assert adapter
         unclaimed = [slot for slot in self._digests if slot not in claims.values()]
         if adapter.digest in claims or not unclaimed:
             return None
@@ -85,5 +83,5 @@ class AdapterSlots:
         ]
         for sequence in outranked:
             self._scheduler.remove(sequence)
-            self.waiting[sequence] = self._admitted.pop(sequence)
+            self.waiting[sequence] = None
         return len(outranked)

@@ -9,6 +9,7 @@ from specfleet_api.generation import Chunk, FinishReason, Logprob, Request, Reso
 from specfleet_engine.kernels.forward_batch import GREEDY, SamplingMetadata, pack_sampling
 from specfleet_engine.kernels.sampling import noise_key
 from specfleet_engine.kv.pool import PageTable
+from specfleet_engine.loader.peft_adapter import AdapterWeights
 from specfleet_engine.sampling.logits_processor import LogitsProcessor
 from specfleet_engine.sampling.logprobs import Logprobs
 from specfleet_engine.sampling.top_tokens import TopTokens
@@ -46,8 +47,10 @@ class Sequence:
         self.in_thought = False
         """Whether the output begins inside a thought that the prompt has opened."""
         self.kv = kv
+        self.adapter: AdapterWeights | None = None
+        """Its LoRA adapter. Holding it here keeps one that is replaced or removed until the request ends."""
         self.adapter_slot = 0
-        """The slot of its LoRA adapter in the target, or 0 for none."""
+        """The adapter's slot in the target, or 0 for none."""
         self.cached_tokens = 0
         """How many of the prompt's tokens came from the prefix cache."""
         self.finish_reason: FinishReason | None = None
