@@ -9,6 +9,7 @@ import secrets
 from array import array
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 
 from specfleet_engine.kernels.kv_layout import NO_PAGE
 from specfleet_engine.kv.pool import CachedPages, PageKey, PageKind, PageTable
@@ -30,7 +31,11 @@ def find(table: PageTable, tokens: list[int], spare: int = 1) -> CachedPages:
         return CachedPages([], 0)
     key_at = partial(_page_key, table, tokens)
     holds = table.pool.holds
-    blocks = _longest_start(table, max(0, len(tokens) - spare) // table.page_tokens, lambda at: holds(key_at(at)))
+    blocks = max(0, len(tokens) - spare) // table.page_tokens
+    if not isinstance(table, WindowedTable):  # The general way gives the same, but visits each page twice.
+        keys: list[PageKey | None] = list(takewhile(holds, map(key_at, range(blocks))))
+        return CachedPages(keys, len(keys) * table.page_tokens)
+    blocks = _longest_start(table, blocks, lambda at: holds(key_at(at)))
     return pages_up_to(table, blocks * table.page_tokens, key_at)
 
 
