@@ -50,7 +50,7 @@ EXPORT int64_t specfleet_add_hint(Forest *forest, int64_t parent, int64_t token,
 }
 
 /* The arrays of a `DraftTrees` that have an entry for each row. */
-enum { NODES, RANKS, OWNERS, OFFSETS, TOKENS, DEPTHS, PARENTS, MASKS, COLUMNS };
+enum { NODES, RANKS, OWNERS, OFFSETS, TOKENS, DEPTHS, PARENTS, MASKS };
 
 /* Lays out the roots and the `ranked` draft nodes tree by tree. `trees` receives each one's size, then its first row. */
 EXPORT void specfleet_arrange(Forest *forest, const int64_t *ranked, int64_t count, int64_t *trees, int64_t *table) {
