@@ -8,6 +8,7 @@ from specfleet_engine.scheduling.batch import StepOutputs, VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.goodput import DecodeTiming
 from specfleet_engine.speculation.speculator import Speculator
+from specfleet_engine.util.arrays import Ints, ints
 from specfleet_engine.util.stats import Stats
 
 _LEVEL_COST_DEPTH = 4
@@ -23,7 +24,7 @@ class StepMetrics:
         self._pool = pool
         self._speculator = speculator
         self._target_costs = target_costs
-        self._update_level_cost(PassSize(tokens=1, keys=0, pairs=0))
+        self._update_level_cost(PassSize(tokens=1, keys=0, pairs=0), slots=ints([0]))
 
     def record(self, result: VerifyResult, outputs: StepOutputs, timing: DecodeTiming | None) -> None:
         """Counts one step. Only a step without prefill has a `timing`."""
@@ -35,7 +36,7 @@ class StepMetrics:
         if timing:
             self.stats.decode_seconds += timing.step_s
             self.stats.plain_seconds += timing.plain_step_s * timing.tokens_per_sequence
-            self._update_level_cost(timing.plain_pass)
+            self._update_level_cost(timing.plain_pass, timing.slots)
         self.update_gauges()
 
     def update_gauges(self) -> None:
@@ -58,7 +59,7 @@ class StepMetrics:
             self.stats.accepted_tokens += count
             self.stats.accepted_per_position[position] += count
 
-    def _update_level_cost(self, plain_pass: PassSize) -> None:
+    def _update_level_cost(self, plain_pass: PassSize, slots: Ints) -> None:
         """Smooths what one more draft token for each sequence adds to a step. The operator chooses K from it.
 
         level cost = (drafting a chain + the target's extra time for it) / its depth / a plain pass
@@ -70,6 +71,8 @@ class StepMetrics:
         verify_pass = PassSize(plain_pass.tokens * rows, plain_pass.keys, plain_pass.pairs * rows)
         plain_s = self._target_costs.seconds(plain_pass)
         extra_s = max(0, self._target_costs.seconds(verify_pass) - plain_s)
-        cost = (draft.chain_seconds(plain_pass, _LEVEL_COST_DEPTH) + extra_s) / _LEVEL_COST_DEPTH / plain_s
+        draft_keys = sum(draft.costs.windows.attended(slots).tolist())  # its windows may differ from the target's
+        chain_s = draft.chain_seconds(PassSize(plain_pass.tokens, draft_keys, draft_keys), _LEVEL_COST_DEPTH)
+        cost = (chain_s + extra_s) / _LEVEL_COST_DEPTH / plain_s
         previous = self.stats.level_cost or cost
         self.stats.level_cost = previous + _LEVEL_COST_SMOOTHING * (cost - previous)

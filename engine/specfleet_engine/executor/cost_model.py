@@ -3,9 +3,10 @@
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,20 +20,45 @@ _GLOBAL_LEARNING_RATE = 0.2
 _NEARBY_LEARNING_RATE = 0.08
 _LOCAL_LEARNING_RATE = 0.04
 
+_Slots = TypeVar("_Slots", int, Ints)
+
+
+class LayerWindows:
+    """The sliding windows of a model's layers. A pass does not pay for the keys behind them."""
+
+    def __init__(self, windows: Sequence[int | None] = ()) -> None:
+        """Takes each layer's window, or None for a layer that attends to the whole context."""
+        self._layers = len(windows)
+        self._layers_by_window = Counter(filter(None, windows))
+        self.slide = any(windows)
+        """Whether any layer has one."""
+
+    def attended(self, slots: _Slots) -> _Slots:
+        """How many keys of each such context a token attends to, in the mean layer."""
+        if not self.slide:
+            return slots
+        behind = 0 * slots
+        for window, layers in self._layers_by_window.items():
+            behind += layers * (slots - window) * (slots > window)
+        return slots - behind // self._layers
+
+
+NO_WINDOWS = LayerWindows()
+
 
 class PassSize(NamedTuple):
     """The three quantities on which a pass's time depends."""
 
     tokens: int
     keys: int
-    """The cached tokens whose KV the pass reads."""
+    """The cached tokens whose KV the pass reads, in the mean layer."""
     pairs: int
     """The pairs of a query and a cached key that it scores."""
 
     @classmethod
-    def of(cls, forward_batch: ForwardBatch) -> "PassSize":
-        starts = forward_batch.starts
-        return cls(len(forward_batch.tokens), keys=int(starts.sum()), pairs=int(starts @ forward_batch.sizes))
+    def of(cls, forward_batch: ForwardBatch, windows: LayerWindows = NO_WINDOWS) -> "PassSize":
+        contexts = windows.attended(forward_batch.starts)
+        return cls(len(forward_batch.tokens), keys=sum(contexts.tolist()), pairs=int(contexts @ forward_batch.sizes))
 
 
 class CostCurve:
@@ -53,6 +79,8 @@ class CostCurve:
         self._seconds = seconds
         self._key_s = key_share * seconds[0]
         self._pair_s = pair_share * seconds[-1] / sizes[-1]
+        self.windows = NO_WINDOWS
+        """Those of the model, by which a context's length becomes the keys of a `PassSize`."""
         self.prefill_token_s = math.inf
         """The time of each token in a long pass without logits, if that has been timed."""
         self.slowdown = 1.0

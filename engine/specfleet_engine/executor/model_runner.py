@@ -1,13 +1,12 @@
 """Runs one model's forward passes, and samples from their logits."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
-from specfleet_engine.executor.cost_model import CostCurve, PassSize
+from specfleet_engine.executor.cost_model import CostCurve, LayerWindows, PassSize
 from specfleet_engine.kernels.forward_batch import (
     WARMUP_SAMPLING,
     BeamSearch,
@@ -60,8 +59,7 @@ class ModelRunner:
         self.max_len = len(cache.rope)
         self.token_bytes = kv_token_bytes(config, cache.dtype, cache.kv_dtype, cache.full_layers)
         """The bytes of one token's KV."""
-        self.windows = Counter(cache.attention_of(layer).window for layer in range(cache.layers))
-        """How many layers have each sliding window, or none."""
+        self.windows = LayerWindows([layer.window for layer in cache.attention])
         self.key_share = self.token_bytes / model.matrix_bytes
         """The bytes of one token's KV over those of the weights."""
         pair_products = 2 * config.layers * config.heads * config.head_dim
@@ -80,6 +78,7 @@ class ModelRunner:
             self._forward(dummy_batch(1, page=spare_page)), pack_sampling([WARMUP_SAMPLING]), vocabulary, 2
         )()
         self.costs = costs or self._measure_costs(model)
+        self.costs.windows = self.windows
 
     @property
     def attention_scores(self) -> list[AttentionScores]:
@@ -107,7 +106,7 @@ class ModelRunner:
         """
         started = time.perf_counter()
         wait = self._launch(forward_batch, width, hook)
-        size = PassSize.of(forward_batch)
+        size = PassSize.of(forward_batch, self.windows)
         # The curve is for decoding and verifying. A prefill computes few logits, so it is cheaper by the token.
         decoding = len(forward_batch.sampling) == size.tokens or (2 * forward_batch.scored >= forward_batch.sizes).all()
         if meanwhile:
@@ -125,7 +124,7 @@ class ModelRunner:
         levels = 1 + len(search.sequences)
         tokens = (len(roots.tokens) + search.beam * int(search.sequences.sum())) // levels
         sequences = (len(roots.sizes) + int(search.sequences.sum())) / levels
-        context = int(roots.starts.sum()) // len(roots.sizes)
+        context = sum(self.windows.attended(roots.starts).tolist()) // len(roots.sizes)
         mean_size = PassSize(tokens, keys=round(sequences * context), pairs=tokens * context)
         self.costs.observe(mean_size, (time.perf_counter() - started) / levels)
         return branches

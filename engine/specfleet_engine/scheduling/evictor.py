@@ -29,7 +29,7 @@ class Evictor:
     def __init__(
         self, runner: ModelRunner, make_policy: Callable[[], EvictionPolicy], kv_budget: KvBudget, stats: Stats
     ) -> None:
-        assert not any(runner.windows), "eviction moves tokens to slots where a sliding window would not find them"
+        assert not runner.windows.slide, "eviction moves tokens to slots where a sliding window would not find them"
         self.kv_budget = kv_budget
         self.window = make_policy().window
         """The policy's observation window."""

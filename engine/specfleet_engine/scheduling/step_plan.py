@@ -25,17 +25,12 @@ class WorkModel:
         self._key_work = runner.key_share * runner.prefill_tokens / _WEIGHT_READ_DIVISOR
         self.step_work = self.chunk_work(0, runner.prefill_tokens)
         """The work of the back end's best prefill chunk, at the start of a prompt."""
-        dearest_context = int((self.step_work / _MIN_CHUNK_TOKENS - 1) / self._pair_work)
-        self._max_context = dearest_context
-        layers = runner.windows.total()
-        self._windows = [(window, count / layers) for window, count in runner.windows.items() if window]
+        self._max_context = int((self.step_work / _MIN_CHUNK_TOKENS - 1) / self._pair_work)
+        self._windows = runner.windows
 
     def context(self, slots: int) -> int:
         """The part of a context that counts for its price: the keys that a token attends to, in the mean layer."""
-        keys = slots
-        for window, share in self._windows:
-            keys -= round(share * max(0, slots - window))
-        return min(keys, self._max_context)
+        return min(self._windows.attended(slots), self._max_context)
 
     def decode_work(self, context: int) -> float:
         """A lone token also pays for reading its context's KV, which a chunk's tokens share."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.scheduling.batch import Batch, StepOutputs
 from specfleet_engine.scheduling.draft_trees import DraftTrees
+from specfleet_engine.util.arrays import Ints
 
 _SMOOTHING = 0.05
 _MAX_PROPOSING_STEPS = 2
@@ -22,6 +23,8 @@ class DecodeTiming(NamedTuple):
     plain_pass: PassSize
     plain_step_s: float
     """The measured time of verifying, scaled by the cost curve to `plain_pass`. So it shares the machine's noise."""
+    slots: Ints
+    """The context of each sequence in the pass."""
 
 
 class GoodputTracker:
@@ -61,16 +64,18 @@ class GoodputTracker:
         state = batch.state
         if len(outputs.sequences) != state.known_tokens:
             return None
-        keys = int(state.slots.sum())
-        all_keys = keys + sum(sequence.slots for sequence in batch.deferred)
+        contexts = self._costs.windows.attended(state.slots)
+        keys = sum(contexts.tolist())
+        all_keys = keys + self._deferred_keys(batch)
         plain_pass = PassSize(state.known_tokens + len(batch.deferred), all_keys, all_keys)
         plain_pass_s = self._costs.seconds(plain_pass)
-        tree_pass = PassSize(len(trees.tokens), keys, int(state.slots @ trees.sizes))
+        tree_pass = PassSize(len(trees.tokens), keys, int(contexts @ trees.sizes))
         timing = DecodeTiming(
             step_s=propose_s + verify_s,
             tokens_per_sequence=int(outputs.emitted.sum()) / plain_pass.tokens,
             plain_pass=plain_pass,
             plain_step_s=verify_s * plain_pass_s / self._costs.seconds(tree_pass),
+            slots=state.slots,
         )
         # The sizer multiplies the speed-up by the curve's plain rate, so it is taken against the curve.
         speculated = batch.deferred or trees.num_drafts
@@ -91,13 +96,17 @@ class GoodputTracker:
         count = len(decoding) + len(batch.deferred)
         if not count:
             return
-        draft_pairs = int(state.slots @ (trees.sizes - 1))
+        contexts = self._costs.windows.attended(state.slots)
+        draft_pairs = int(contexts @ (trees.sizes - 1))
         with_drafts_s = self._costs.seconds(PassSize(state.known_tokens + trees.num_drafts, 0, draft_pairs))
         without_drafts_s = self._costs.seconds(PassSize(state.known_tokens + len(batch.deferred), 0, 0))
-        keys = int(state.slots @ state.decoding) + sum(sequence.slots for sequence in batch.deferred)
+        keys = int(contexts @ state.decoding) + self._deferred_keys(batch)
         plain_s = self._costs.seconds(PassSize(count, keys, keys))
         plain_tokens = 1 + min(propose_s / plain_s, _MAX_PROPOSING_STEPS) + (with_drafts_s - without_drafts_s) / plain_s
         for index, lag in zip(decoding.tolist(), (plain_tokens - outputs.emitted[decoding]).tolist(), strict=True):
             state.sequences[index].lag_tokens += lag
         for sequence in batch.deferred:
             sequence.lag_tokens += plain_tokens
+
+    def _deferred_keys(self, batch: Batch) -> int:
+        return sum([self._costs.windows.attended(sequence.slots) for sequence in batch.deferred])

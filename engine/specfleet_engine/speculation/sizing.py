@@ -75,10 +75,11 @@ class Sizer:
         """Whether the draft reads prompts in this step. That time is prefill, so it counts as nobody's lag."""
         self.late = False
         """Whether a request has fallen behind an objective that it can still meet."""
-        keys = int(state.slots @ state.speculates)
+        keys = int(costs.windows.attended(state.slots) @ state.speculates)
         mean_context_len = keys // len(self.speculating)
         decoding = len(self.speculating) + len(batch.deferred)
-        keys += sum(sequence.slots for sequence in batch.deferred)
+        for sequence in batch.deferred:
+            keys += costs.windows.attended(sequence.slots)
         self.plain_step_s = costs.seconds(PassSize(decoding, keys, keys))
         self.plain_tokens_per_s = 0 if fixed else decoding / self.plain_step_s
         self.tokens_per_s = speedup * self.plain_tokens_per_s
@@ -148,7 +149,7 @@ class Sizer:
             outlook.acceptance.tobytes(),
             outlook.net_acceptance.tobytes(),
             outlook.max_depths.tobytes(),
-            self.state.slots.tobytes(),
+            draft_costs.windows.attended(self.state.slots).tobytes(),
             writable(candidates),
             writable(depths),
         )

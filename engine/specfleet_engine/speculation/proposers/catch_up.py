@@ -56,7 +56,8 @@ class CatchUpPrice:
         # After a prefill, the larger batch that is coming may have no use for the draft.
         if state.prefilling or sizer.late:
             return behind.astype(float)
-        cost_tokens = sizer.plain_tokens_per_s * self._costs.prefill_seconds(backlogs, backlogs * state.slots // 2)
+        pairs = backlogs * self._costs.windows.attended(state.slots // 2)
+        cost_tokens = sizer.plain_tokens_per_s * self._costs.prefill_seconds(backlogs, pairs)
         remaining = np.maximum(self.usual_reply_tokens - state.output_tokens, state.output_tokens)
         remaining = np.minimum(remaining, state.max_depths).clip(min=1)
         shown = np.minimum(remaining, len(sizer.speculating) * state.output_tokens)

@@ -82,7 +82,7 @@ class DFlashProposer(DraftModelProposer):
         return best
 
     def _blocks_seconds(self, sizer: Sizer, roots: Ints) -> float:
-        keys = int(sizer.state.slots[roots].sum())
+        keys = int(self.runner.windows.attended(sizer.state.slots[roots]).sum())
         return self.runner.block_seconds(len(roots), keys) + HOST_S_PER_SEQUENCE * len(roots)
 
     def _grow(self, sizer: Sizer, roots: Ints, depths: Ints) -> None:

@@ -53,14 +53,14 @@ class BlockRunner(HeadRunner):
         logits = self._forward(blocks)
         kept = logits.clone() if keep_logits and logits.is_cpu else logits
         choices = self.sample(logits, blocks.sampling, width)
-        self.costs.observe(PassSize.of(blocks), time.perf_counter() - started)
+        self.costs.observe(PassSize.of(blocks, self.windows), time.perf_counter() - started)
         return choices, kept
 
     def sample(self, logits: torch.Tensor, sampling: Ints, width: int) -> Choices:
         return self._kernels.sample(logits, sampling, self.vocabulary, width)()
 
     def block_seconds(self, blocks: int, keys: int) -> float:
-        """The time to draft for so many sequences, which hold `keys` tokens in all."""
+        """The time to draft for so many sequences, which attend to so many `keys` in all."""
         passes = math.ceil(blocks / self.max_blocks)
         keys //= passes
         size = PassSize(math.ceil(blocks / passes) * self.block_size, keys, pairs=keys * self.block_size)

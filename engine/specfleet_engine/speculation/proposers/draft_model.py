@@ -186,9 +186,9 @@ class DraftModelProposer(BaseDraftProposer):
 
     def _draft_seconds(self, sizer: Sizer, frontier: Frontier) -> float:
         """How long it would take to expand the frontier."""
-        contexts = sizer.state.slots[list(frontier)]
+        contexts = self.runner.windows.attended(sizer.state.slots[list(frontier)])
         sizes = ints(map(len, frontier.values()))
-        size = PassSize(int(sizes.sum()), int(contexts.sum()), int(contexts @ sizes))
+        size = PassSize(sum(sizes.tolist()), sum(contexts.tolist()), int(contexts @ sizes))
         return self.runner.costs.seconds(size) + HOST_S_PER_SEQUENCE * len(frontier)
 
     def _next_pass(self, sizer: Sizer, frontier: Frontier) -> Frontier:
