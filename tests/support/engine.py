@@ -130,7 +130,11 @@ def solo(engine, requests, policy=PLAIN):
 
 @functools.lru_cache(maxsize=2)
 def oracle(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    if loaded.config.model_type == "gpt_oss":  # transformers 5.0 clamps at 7, whatever the config says
+        for layer in loaded.model.layers:
+            layer.mlp.experts.limit = getattr(loaded.config, "swiglu_limit", 7.0)
+    return loaded
 
 
 @torch.no_grad()

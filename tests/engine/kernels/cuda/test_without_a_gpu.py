@@ -45,6 +45,7 @@ def python(*args):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # with an empty cache, Triton takes many minutes for sm_100
 @pytest.mark.parametrize(("capability", "scope"), [(90, "kernels"), *(full_only(gpu, "variants") for gpu in GPUS)])
 def test_every_launch_compiles_and_fits_the_gpus_shared_memory(capability, scope):
     _, shared_bytes = GPUS[capability]
