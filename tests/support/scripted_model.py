@@ -1,8 +1,10 @@
-"""A tiny checkpoint that thinks, calls tools and answers by a script, whatever the client's sampling.
+"""A tiny checkpoint that thinks, calls tools and answers by a script.
 
-Its layers add next to nothing, so each token follows from the one before. The chat template ends with a cue.
+Its layers add next to nothing, so each token follows from the one before. The chat template ends with a cue. It is
+greedy by default, since where a schema forbids the script, all other tokens are about as likely as each other.
 """
 
+import json
 from itertools import pairwise
 from pathlib import Path
 
@@ -52,6 +54,7 @@ def save_scripted_model(folder):
     tokenizer.add_tokens(_WORDS)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0}))
 
     weights = {name: weight * 1e-4 for name, weight in load_file(folder / "model.safetensors").items()}
     weights["model.embed_tokens.weight"].fill_diagonal_(1)

@@ -89,7 +89,7 @@ def test_thinking_is_turned_on_and_off_and_left_out(front):
 def test_tool_choice_forces_and_forbids_calls(front):
     other = {"name": "time", "input_schema": {"type": "object", "additionalProperties": False}}
     named = {"type": "tool", "name": "time"}
-    options = {"thinking": NO_THINKING, "extra_body": {"temperature": 0}}
+    options = {"thinking": NO_THINKING}
     assert gist(send(front, tools=[TOOL, other], tool_choice=named, **options)) == [("time", {})]
     any_one = {"type": "any", "disable_parallel_tool_use": True}
     assert gist(send(front, tools=[other], tool_choice=any_one, **options)) == [("time", {})]
@@ -109,10 +109,7 @@ def test_a_last_message_of_the_assistant_is_continued(front):
 
 
 def test_a_schema_holds_the_text(front):
-    greedy = {"temperature": 0}  # A sampled reply may begin a thought, which no schema holds.
-    message = front.anthropic.messages.parse(
-        model=front.model, messages=ASK, max_tokens=64, output_format=Forecast, extra_body=greedy
-    )
+    message = front.anthropic.messages.parse(model=front.model, messages=ASK, max_tokens=64, output_format=Forecast)
     assert message.parsed_output == Forecast(sky="clear")
 
 

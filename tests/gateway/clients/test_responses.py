@@ -85,14 +85,13 @@ def test_the_effort_turns_thinking_on_and_off(front):
 
 def test_tool_choice_forces_and_forbids_calls(front):
     other = {"type": "function", "name": "time"}
-    options = {"tools": [TOOL, other], "reasoning": {"effort": "none"}, "temperature": 0}
+    options = {"tools": [TOOL, other], "reasoning": {"effort": "none"}}
     assert gist(respond(front, tool_choice=other, **options)) == [("time", "{}")]
     assert gist(respond(front, tool_choice="none", **options)) == [("message", ANSWER)]
 
 
 def test_a_schema_holds_the_text_after_the_thought(front):
     request = {"model": front.model, "input": "Sky?", "text_format": Forecast, "reasoning": {"effort": "high"}}
-    request["temperature"] = 0
     response = front.openai.responses.parse(**request)
     assert (gist(response)[0], response.output_parsed) == (("reasoning", THOUGHT), Forecast(sky="clear"))
     with front.openai.responses.stream(**request) as stream:
