@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from specfleet_api.cache_scope import END_USER_FIELDS
 from specfleet_api.generation import MAX_TOOLS, InvalidRequest
 from specfleet_gateway.anthropic.blocks import Messages, TextBlocks
 from specfleet_gateway.openai.choices import Json
@@ -80,6 +81,9 @@ class CountTokensBody(TranslatedBody):
         "stop": (),
         "reasoning_effort": (),
         "n": (1,),
+        "max_completion_tokens": (),
+        "parallel_tool_calls": (True,),
+        **dict.fromkeys(END_USER_FIELDS, ()),
     }
 
     system: TextBlocks = Field(default=[])

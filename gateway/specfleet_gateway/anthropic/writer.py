@@ -91,7 +91,7 @@ class MessagesWriter:
         if progress.finish_reason == "length":
             used_all = progress.usage["completion_tokens"] >= self._max_tokens
             return {"stop_reason": "max_tokens" if used_all else "model_context_window_exceeded", "stop_sequence": None}
-        if any(block["type"] == "tool_use" for block in self._blocks):
+        if progress.finish_reason == "tool_calls" and any(block["type"] == "tool_use" for block in self._blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(progress.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": progress.stop_reason}

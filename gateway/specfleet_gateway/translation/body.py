@@ -55,6 +55,8 @@ class TranslatedBody(Body, _ChatParameters):
         """Returns an error about the chat completion, with the name of the parameter that the client sent."""
         name = cls.own_names.get(error.param, error.param)
         message = str(error)
+        if error.param == "tools":  # Only a chat completion has a tool's fields under `function`.
+            message = message.replace("].function.", "].", 1)
         if "_" in error.param or message.startswith(error.param):  # Otherwise it is a word of a sentence.
             message = message.replace(error.param, name)
         return type(error)(name, message)

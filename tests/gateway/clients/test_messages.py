@@ -101,6 +101,8 @@ def test_a_call_with_broken_arguments_is_text(front):
     assert ([block.type for block in garbled.content], garbled.stop_reason) == (["text"], "end_turn")
     cut = send(front, tools=[TOOL], thinking=NO_THINKING, max_tokens=1)
     assert ([block.type for block in cut.content], cut.stop_reason) == (["text"], "max_tokens")
+    stopped = send(front, tools=[TOOL], thinking=NO_THINKING, stop_sequences=["Zurich"])
+    assert ([block.type for block in stopped.content], stopped.stop_reason) == (["tool_use", "text"], "stop_sequence")
 
 
 def test_a_last_message_of_the_assistant_is_continued(front):
@@ -146,6 +148,8 @@ CALL = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
         ({"system": [{}] * 5000}, "system: has over 4096"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305' is not supported"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "time"}}, "not in tools"),
+        ({"tools": [TOOL | {"name": "a b"}]}, "tools[0].name: String should match"),
+        ({"user": "ada"}, "user is not supported"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         ({"container": "container_1"}, "container is not supported"),
         ({"stop_sequences": [""]}, "stop_sequences must be"),

@@ -10,6 +10,9 @@ import openai
 import pytest
 
 from specfleet_api.generation import Chunk, FinishReason, ModelInfo, Overloaded, Unavailable
+from specfleet_gateway.anthropic.body import MessagesBody
+from specfleet_gateway.openai.requests import ChatBody
+from specfleet_gateway.responses.body import ResponsesBody
 from tests.support.front_end import receive, serving, until
 
 
@@ -116,6 +119,13 @@ async def test_the_generator_gets_the_same_request(path, body):
     chat, translated = (replace(request, id="", caller="") for request in generator.requests)
     assert translated == chat
     assert translated.end_user and not translated.store
+
+
+@pytest.mark.parametrize("body", [ResponsesBody, MessagesBody])
+def test_each_parameter_of_a_chat_completion_is_taken_or_refused(body):
+    parameters = {field.alias or name for name, field in ChatBody.model_fields.items()}
+    # These streams always have the usage, which is all that a chat's `stream_options` ask for.
+    assert parameters - body.model_fields.keys() - body.neutral_values.keys() == {"stream_options"}
 
 
 async def test_thinking_sets_both_of_the_switches_that_templates_know():
