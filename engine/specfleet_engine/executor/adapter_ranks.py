@@ -23,24 +23,22 @@ class AdapterRanks:
         self.lora = target.lora
         self.dtype = target.table.dtype
         self._leader = leader
-        self._in_slots = [""] * (self.lora.slots + 1)
-        """The digest of each slot's adapter. A worker keeps these, since it may have yet to fill the slot."""
 
     def share(self, adapter: AdapterWeights, others: Collection[str]) -> None:
-        """Has the workers hold this adapter, and of the earlier ones those in a slot or with the digests `others`.
+        """Has the workers hold this adapter, and of the earlier ones only those with the digests `others`.
 
-        Any thread may call it, but only one at a time.
+        Any thread may call it, but only one at a time. A worker that lags loses nothing that it needs for a slot,
+        since it takes up a question only after running the commands that were sent before.
         """
         leader = self._leader
         if leader is None:
             return
-        leader.answers(leader.ask("adapter", "keep_only", [*others, *filter(None, self._in_slots)]))
+        leader.answers(leader.ask("adapter", "keep_only", list(others)))
         for module, (a, b) in adapter.matrices.items():
             leader.answers(leader.ask("adapter", "add", adapter.digest, module, len(a), to_bytes(a), to_bytes(b)))
 
     def fill(self, slot: int, adapter: AdapterWeights) -> None:
         """Overwrites a slot with an adapter that has been shared. It belongs between two steps."""
-        self._in_slots[slot] = adapter.digest
         if self._leader:
             self._leader.send("adapter", slot, adapter.digest)
         self.lora.load(slot, adapter.matrices)

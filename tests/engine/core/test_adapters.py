@@ -1,7 +1,9 @@
 """LoRA adapters in the engine, with PEFT as the oracle."""
 
 import gc
+import signal
 import weakref
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -13,6 +15,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from specfleet_api.adapters import AdapterChoice
 from specfleet_api.generation import InvalidRequest, Request
 from specfleet_api.settings import EngineSettings, StartupError
+from specfleet_engine.core.build import load_engine
+from specfleet_engine.executor.leader import Leader
 from specfleet_engine.llm import LLM
 from specfleet_engine.loader.peft_adapter import fetch_adapter
 from tests.support.adapters import peft_greedy, save_adapter
@@ -104,6 +108,36 @@ def test_sharded_adapters_give_the_same_tokens_and_take_turns_in_the_slots(tiny,
     offer(engine, "new", adapters["attention"])
     replies = run(engine, [asking("new"), asking("patterns")])
     assert [reply.tokens for reply in replies] == [expected["attention"][0], expected["patterns"][0]]
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_a_worker_that_lags_fills_a_slot_before_it_drops_that_adapter(tiny, adapters, expected):
+    class Waking(Leader):
+        """Lets a frozen worker run once a question lies behind the commands that it has yet to read."""
+
+        def ask(self, *question):
+            asked = super().ask(*question)
+            self.children[0].send_signal(signal.SIGCONT)
+            return asked
+
+    place = {"dtype": "float32", "device": "cpu", "threads": 1, "kv_size": "8Mi"}
+    settings = EngineSettings(tiny.target, tensor_parallel=2, adapter_slots=2, **place)
+    with closing(Waking(settings)) as leader:
+        engine = load_engine(settings, leader=leader)
+        offer(engine, "sql", adapters["all"])
+        first = weakref.ref(engine.adapters.find(asking("sql")))
+        leader.children[0].send_signal(signal.SIGSTOP)
+        submit(engine, asking("sql"), "given up")
+        engine.adapter_slots.admit()
+        engine.abort("given up")
+        engine.adapters.offer("sql", None)
+        gc.collect()
+        assert first() is None
+        offer(engine, "legal", adapters["attention"])
+        offer(engine, "sql", adapters["all"])  # It is still in its slot, which is not filled again.
+        replies = run(engine, [asking("sql"), asking("legal")])
+    assert [reply.tokens for reply in replies] == [expected["all"][0], expected["attention"][0]]
 
 
 def save_multimodal(folder):
