@@ -63,6 +63,7 @@ def command(
         if adapters is not None:
             required = required_names(os.environ[ADAPTERS_ENV])
             flags["adapters"] = [choice for choice in adapters if choice.name in required]
+        if adapters is not None or flags["adapters"]:  # Nodes compare their room for adapters, and not their lists.
             flags["adapter_slots"] = flags["adapter_slots"] or DEFAULT_SLOTS
         settings, policy = resolve(flags)
         secret = servers.api_key(api_key, require_api_key)

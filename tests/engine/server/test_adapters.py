@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -10,7 +11,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from specfleet_api import metrics
-from specfleet_api.adapters import ADAPTERS_ENV
+from specfleet_api.adapters import ADAPTERS_ENV, AdapterChoice, to_json
 from specfleet_api.generation import Request, Sampling
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import EXIT_CANNOT_START, EngineSettings
@@ -21,7 +22,7 @@ from tests.support import hub
 from tests.support.adapters import peft_greedy, save_adapter
 from tests.support.engine import build
 from tests.support.front_end import until
-from tests.support.gateway import busy, engines, gateway
+from tests.support.gateway import busy, engines, folder_in, gateway
 from tests.support.server import AUTH, Server
 from tests.support.waiting import eventually
 
@@ -163,10 +164,36 @@ def test_a_reply_through_the_gateway_outlives_its_replica_and_skips_those_with_o
 
 @pytest.mark.slow
 @pytest.mark.full
-def test_a_flag_that_names_a_bad_adapter_fails_the_start(tmp_path, tiny):
-    with Server(tmp_path, tiny.target, f"--adapter=sql={tiny.draft}") as server:
+@pytest.mark.parametrize("in_flag", [True, False], ids=["in a flag", "required in the list"])
+def test_a_bad_adapter_that_the_server_must_have_fails_the_start(tmp_path, tiny, in_flag):
+    flags = [f"--adapter=sql={tiny.draft}"] if in_flag else []
+    env = {} if in_flag else {ADAPTERS_ENV: to_json([AdapterChoice("sql", tiny.draft)], required={"sql"})}
+    with Server(tmp_path, tiny.target, *flags, env=env) as server:
         assert server.process.wait() == EXIT_CANNOT_START
         assert server.stderr.splitlines()[-1].endswith("has no adapter_config.json, so it is no PEFT adapter")
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_a_worker_needs_its_leaders_room_for_adapters_and_not_their_files(tmp_path, tiny, folders, expected):
+    nodes = ["--tensor-parallel=2", "--nodes=2"]
+    with Server(tmp_path, tiny.target, *nodes, "--rank-port=0", f"--adapter=sql={folders[0]}") as leader:
+        port = leader._wait_for("stderr", r"to join on port (\d+)")[1]
+
+        @contextmanager
+        def worker(*flags):
+            joining = ["--leader=127.0.0.1", f"--rank-port={port}"]
+            node = Server(folder_in(tmp_path), tiny.target, *nodes, *joining, *flags)
+            try:
+                yield node
+            finally:
+                node.process.kill()
+                node.process.wait()
+
+        with worker() as refused:
+            refused._wait_for("stderr", "--adapter-slots is None on the worker and 4 on the leader")
+        with worker("--adapter-slots=4"):
+            assert tokens(generate(leader.wait_ready(), "sql")) == expected[folders[0]]
 
 
 async def test_a_request_that_waits_for_its_client_goes_on_with_an_adapter_that_has_gone(tiny, folders, expected):
