@@ -128,7 +128,9 @@ def _empty_model(checkpoint: Checkpoint) -> Any:
     config._experts_implementation = "eager"
     try:
         with torch.device("meta"):
-            return model_class(config)
+            model = model_class(config)
+        model.tie_weights()  # On this device, transformers 5.0 does not do so by itself.
+        return model
     except Exception as error:  # A bad field, or a library that only this architecture needs.
         raise CannotSize(f"transformers cannot build it ({' '.join(str(error).split()):.200})") from error
 
