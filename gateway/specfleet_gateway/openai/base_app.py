@@ -36,7 +36,7 @@ def base_app(
     """Builds the application, for the caller to add routes to. `check_ready` raises unless requests can be served."""
     app = FastAPI(title="specfleet", openapi_url=None)
     if api_key:
-        app.add_middleware(_require_api_key, api_key)
+        app.add_middleware(_require_api_key, api_key=api_key)
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, EXPECTED_ERRORS):  # Any other error is logged afterwards, and needs its traceback.
