@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from specfleet_api.generation import MAX_TOOLS, Chat, InvalidRequest, Message
+from specfleet_api.generation import MAX_TOOLS, Chat, InvalidRequest, Message, ToolCall
 from specfleet_api.util.jsontext import read_json
 
 TemplateInput = dict[str, Any]
@@ -26,15 +26,19 @@ _MAX_CALL_NAME_CHARS = 256
 
 
 def template_input(chat: Chat, clean: Callable[[str], str] = str) -> TemplateInput:
-    """Returns the conversation in OpenAI's form, with every string passed through `clean`."""
-    arguments = _variables(chat) | {
-        "conversation": _messages(chat),
-        "tools": _tools(chat) or None,
-        "documents": _objects(chat.documents, "documents") or None,
+    """Returns the conversation in OpenAI's form, with each of the client's strings passed through `clean`."""
+    return {name: _cleaned(value, clean) for name, value in _variables(chat).items()} | {
+        "conversation": _messages(chat, clean),
+        "tools": _cleaned(_tools(chat), clean) or None,
+        "documents": _cleaned(_objects(chat.documents, "documents"), clean) or None,
         "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         "continue_final_message": chat.continue_final_message,
     }
-    return {name: _cleaned(value, clean) for name, value in arguments.items()}
+
+
+def turns_thinking_off(chat: Chat) -> bool:
+    """Whether `Chat.thinking` does, and no variable of the client's overrides it."""
+    return chat.thinking is False and not any(map(_variables(chat).get, _THINKING_SWITCHES))
 
 
 def _variables(chat: Chat) -> dict[str, Any]:
@@ -90,7 +94,7 @@ def one_call_each(chat: Chat) -> Chat:
     return replace(chat, messages=tuple(message for turn in turns for message in turn))
 
 
-def _messages(chat: Chat) -> list[dict[str, Any]]:
+def _messages(chat: Chat, clean: Callable[[str], str]) -> list[dict[str, Any]]:
     """Gives each result the name of its tool, which some templates show."""
     messages = []
     names: dict[str, str] = {}
@@ -101,18 +105,22 @@ def _messages(chat: Chat) -> list[dict[str, Any]]:
             )
         names |= {call.id: call.name for call in message.tool_calls}
         name = names.get(message.tool_call_id) if message.role == "tool" else None
-        messages.append(_message(message) | ({"name": name} if name else {}))
+        messages.append(_message(message, clean) | ({"name": clean(name)} if name else {}))
     return messages
 
 
-def _message(message: Message) -> dict[str, Any]:
-    calls = [
-        {"id": id_, "type": "function", "function": {"name": name, "arguments": _arguments(arguments)}}
-        for id_, name, arguments in message.tool_calls
-    ]
-    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
-    optional |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
-    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+def _message(message: Message, clean: Callable[[str], str]) -> dict[str, Any]:
+    # Some templates make a role's token of its name, as in `<|user|>`.
+    role = message.role if message.role.isidentifier() else clean(message.role)
+    calls = [_call(call, clean) for call in message.tool_calls]
+    optional = {"tool_calls": calls, "tool_call_id": clean(message.tool_call_id), "name": clean(message.name)}
+    optional |= dict.fromkeys(_REASONING_KEYS, clean(message.reasoning))
+    return {"role": role, "content": clean(message.content)} | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall, clean: Callable[[str], str]) -> dict[str, Any]:
+    function = {"name": clean(call.name), "arguments": _cleaned(_arguments(call.arguments), clean)}
+    return {"id": clean(call.id), "type": "function", "function": function}
 
 
 def _arguments(text: str) -> Any:

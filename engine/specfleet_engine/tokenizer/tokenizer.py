@@ -17,7 +17,7 @@ from specfleet_api.reply_formats.base import CallFormat
 from specfleet_api.reply_formats.registry import ReplyFormat
 from specfleet_api.settings import StartupError
 from specfleet_engine.tokenizer.chat_template import TemplateInput, template_input
-from specfleet_engine.tokenizer.control_tokens import ControlTokens, LiteralTokenizer
+from specfleet_engine.tokenizer.control_tokens import ControlTokens, LiteralTokenizer, new_marker
 from specfleet_engine.tokenizer.loader import load_tokenizer, text_only
 from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking, with_thought_part
 from specfleet_engine.tokenizer.tool_support import ToolSupport, probe_tools
@@ -80,7 +80,7 @@ class Tokenizer:
         """The special tokens, which a reply's text leaves out. `<think>` and `</think>` stay in any reply."""
         if len(self.vocabulary) <= len(specials):
             raise StartupError(f"the tokenizer.json or tokenizer.model in {folder} has no ordinary tokens")
-        self._controls = ControlTokens(added.values(), str(self._hf_tokenizer.chat_template))
+        self._controls = ControlTokens(added, str(self._hf_tokenizer.chat_template))
 
     @cached_property
     def digest(self) -> str:
@@ -156,7 +156,7 @@ class Tokenizer:
         """
         head = shared_part(chat)
         stand_in = secrets.token_hex(12)
-        marker = secrets.token_hex(12)
+        marker = new_marker()
         try:
             text = self._render_escaped(replace(head, messages=(*head.messages, Message("user", stand_in))), marker)
         except InvalidRequest:
@@ -219,7 +219,7 @@ class Tokenizer:
             param = "tools" if chat.tools else "messages"
             raise InvalidRequest(param, "this model's chat template has no tool calls in a format that is known here")
         self._check_roles(chat)
-        marker = secrets.token_hex(12)
+        marker = new_marker()
         tokens = self._encode_escaped(self._render_escaped(chat, marker), marker)
         return self._with_special_tokens(tokens) if chat.add_special_tokens else tokens
 
@@ -245,12 +245,16 @@ class Tokenizer:
         return [*probe.ids[:before], *tokens, *probe.ids[len(is_added) - after :]]
 
     def _render_escaped(self, chat: Chat, marker: str) -> str:
-        """Breaks up each control token in the messages with the marker, so those that remain are the template's."""
-        return self._render(*self._controls.escape(chat, marker))
+        """Renders the chat with the marker in its text, so the control tokens in the result are the template's."""
+        try:
+            return self._render(*self._controls.escape(chat, marker))
+        except InvalidRequest as error:  # A template may quote a message.
+            raise InvalidRequest(error.param, str(error).replace(marker, "")) from error
 
     def _encode_escaped(self, text: str, marker: str) -> list[int]:
-        if marker not in text:
-            return _encode(self._tokenizer, text, "messages")
+        tokens = _encode(self._tokenizer, text.replace(marker, ""), "messages")
+        if not self._controls.has_strays(tokens, text):
+            return tokens
         literal = self._literal_tokenizer
         tokens = _encode(literal.backend, literal.with_aliases(text).replace(marker, ""), "messages")
         return [literal.original_ids.get(token, token) for token in tokens]

@@ -1,10 +1,12 @@
 """Tags that a tokenizer has as ordinary added tokens, as DeepSeek's and Qwen's do, and text that a template repeats."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
+from transformers import AutoTokenizer
 
 from specfleet_api.generation import Chat, InvalidRequest, Message, ToolCall
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
@@ -75,3 +77,44 @@ def test_a_client_cannot_multiply_a_long_text_by_the_number_of_messages(tokenize
     results = (Message("tool", "", tool_call_id="id"),) * 9
     with pytest.raises(InvalidRequest, match="name is over 256 characters"):
         tokenizer.encode(Chat((Message("assistant", "", (ToolCall("id", long, "{}"),)), *results)))
+
+
+def with_template(folder, template, specials=()):
+    save_family(folder, replace(FAMILIES["smollm3"], specials=" ".join(specials)), template)
+    return Tokenizer(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "parts", "shown"),
+    [
+        ("{{ a.replace('/think', '') }}", ["<|e/thinkos|>"], "<|eos|>"),
+        ("{{ a.replace('<br>', '') }}", ["<<br>|eos|>"], "<|eos|>"),
+        ("{{ a | trim }}{{ b | trim }}", ["<|eo ", " s|>"], "<|eos|>"),
+        ("{{ a | lower }}", ["<|EOS|>"], "<|eos|>"),
+        ("{{ a | upper }}", ["[inst] <|eos|>"], "[INST] <|EOS|>"),
+        ("{{ a }}>", ["<|eos|"], "<|eos|>"),
+        ("{{ '<' ~ a | replace('$', '') ~ '>' }}", ["|e$os|"], "<|eos|>"),
+        ("<|{{ a | lower }}: ", ["Eos|>and"], "<|eos|>and: "),
+        ("<|{{ a }}", ["<eos>"], "<|<eos>"),
+        ("{{ a | tojson(ensure_ascii=True) }}", ["[INST]"], '"[INST]"'),
+    ],
+)
+def test_text_stays_text_whatever_the_template_does_to_it(tmp_path, edit, parts, shown):
+    template = "{% set a = messages[0].content %}{% set b = messages[-1].content %}" + edit + "{{ eos_token }}"
+    tokenizer = with_template(tmp_path, template, ["[INST]"])
+    *text, last = tokenizer.encode(Chat(tuple(Message("system", part) for part in parts)))
+    assert (tokenizer.decode(text, skip_special=True), last) == (shown, 0)
+
+
+def test_a_template_still_finds_its_tags_in_a_message_and_makes_a_token_of_a_role(tmp_path):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content.split('</think>')[-1] | trim }}{% endfor %}"
+    tokenizer = with_template(tmp_path, template, ["<|user|>", "<|assistant|>"])
+    messages = [{"role": "user", "content": " User "}, {"role": "assistant", "content": "<think>a</think> b[0] < 1"}]
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, return_dict=False)
+    assert tokenizer.encode(Chat(tuple(Message(**each) for each in messages))) == expected
+
+
+def test_a_templates_refusal_quotes_a_message_as_it_was_sent(tmp_path):
+    tokenizer = with_template(tmp_path, "{{ raise_exception(messages[0].content) }}")
+    with pytest.raises(InvalidRequest, match=r"a < b$"):
+        tokenizer.encode(Chat((Message("user", "a < b"),)))
