@@ -54,7 +54,8 @@ def front(request, engine, tmp_path_factory):
 
 
 def chat(front, **options):
-    return front.openai.chat.completions.create(**{"model": front.model, "messages": ASK, "max_tokens": 300} | options)
+    defaults = {"model": front.model, "messages": ASK, "max_tokens": 300, "temperature": 0}
+    return front.openai.chat.completions.create(**defaults | options)
 
 
 def test_each_prompt_has_n_choices_and_the_first_is_that_of_a_lone_request(front):
@@ -105,7 +106,7 @@ def test_end_users_are_kept_apart_over_grpc(front):
 
 def test_the_models_defaults_hold_unless_the_request_has_its_own(front):
     likeliest = front.complete().choices[0].text
-    assert front.complete(temperature=2).choices[0].text == likeliest
+    assert front.complete(temperature=2, seed=0).choices[0].text == likeliest
     assert front.complete(temperature=2, seed=0, extra_body={"top_k": 0}).choices[0].text != likeliest
 
 
@@ -144,13 +145,13 @@ def test_echo_scores_the_prompt(front, max_tokens):
 
 
 def test_a_reply_parses_as_its_pydantic_model(front):
-    reply = front.openai.chat.completions.parse(model=front.model, messages=ASK, response_format=Weather)
+    reply = front.openai.chat.completions.parse(model=front.model, messages=ASK, response_format=Weather, seed=0)
     assert isinstance(reply.choices[0].message.parsed, Weather)
     assert chat(front, response_format={"type": "json_object"}, max_tokens=3).choices[0].message.content[0] == "{"
 
 
 def test_a_named_tool_is_called_streamed_too_and_the_call_can_be_answered(front):
-    options = {"model": front.model, "messages": ASK, "tools": TOOLS}
+    options = {"model": front.model, "messages": ASK, "tools": TOOLS, "temperature": 0}
     options["tool_choice"] = {"type": "function", "function": {"name": "Weather"}}
     (choice,) = chat(front, **options).choices
     (call,) = choice.message.tool_calls
@@ -167,7 +168,7 @@ def test_a_named_tool_is_called_streamed_too_and_the_call_can_be_answered(front)
 
 def test_strict_tools_leave_the_model_free_to_answer(front):
     options = {"model": front.model, "messages": ASK, "tools": TOOLS[:1], "stop": "a", "logit_bias": {66: 100}}
-    (choice,) = front.openai.chat.completions.parse(**options).choices
+    (choice,) = front.openai.chat.completions.parse(**options, temperature=0).choices
     assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None)
 
 

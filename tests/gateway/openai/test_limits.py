@@ -195,7 +195,8 @@ def test_many_unread_grpc_streams_stay_within_the_total(capped):
     """Each fits a buffer of its own. Whole, they would take over 1 GB together."""
     cap(capped, MAX_UNREAD_BYTES + SPARE_BYTES // 2)
     generated = capped.metric(metrics.GENERATION_TOKENS)
-    request = pb.GenerateRequest(text="Once", sampling=pb.Sampling(max_tokens=2000, ignore_eos=True, logprobs=20))
+    sampling = pb.Sampling(max_tokens=2000, ignore_eos=True, logprobs=20, seed=0)
+    request = pb.GenerateRequest(text="Once", sampling=sampling)
     with grpc.insecure_channel(capped.grpc_address, [("grpc.enable_http_proxy", 0), *SMALL_WINDOW]) as channel:
         unread = [GenerationStub(channel).Generate(request) for _ in range(128)]
         eventually(lambda: capped.metric(metrics.GENERATION_TOKENS) > generated)

@@ -88,7 +88,7 @@ def test_a_regex_may_have_anchors(engine):
 
 def test_the_request_id_names_the_reply_and_may_repeat(front):
     for _ in range(2):
-        reply = front.http.post("/invocations", json={"prompt": "Once", "request_id": "mine"})
+        reply = front.http.post("/invocations", json=GREEDY | {"prompt": "Once", "request_id": "mine"})
         assert (reply.json()["id"], reply.headers["x-request-id"]) == ("cmpl-mine", "mine")
 
 
