@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from specfleet_api.generation import TOOL_NAME
 
+THOUGHT_GAP_LINES = 2
+"""The most newlines between a thought and an answer to a regular expression or a grammar. Any more are the answer's."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ThoughtFormat:
@@ -19,7 +22,7 @@ class ThoughtFormat:
     end_tokens: tuple[str, ...] = ()
     """Tokens that end a reply, though the model's configuration may not list them."""
     after_thought: str = r"\s{1,4}"
-    """A regular expression for what may follow `end` under a schema."""
+    """A regular expression for what may follow `end` under a JSON schema."""
     answer_header: str = ""
     """A regular expression for what must come before an answer, whether or not a thought has."""
 

@@ -15,8 +15,8 @@ from specfleet_engine.sampling.logits_processor import LogitsProcessor, needs_lo
 from specfleet_engine.sampling.logprobs import Logprobs
 from specfleet_engine.sampling.thought_budget import ThoughtBudget
 from specfleet_engine.scheduling.sequence import Sequence
+from specfleet_engine.tokenizer.chat_template import turns_thinking_off
 from specfleet_engine.tokenizer.detokenizer import IncrementalDetokenizer
-from specfleet_engine.tokenizer.thought_filter import ThoughtFilter
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class InputProcessor:
         without_thought = replace(by_prompt, start=Start.ANSWER)
         if not isinstance(prompt, Chat):
             return without_thought if sampling.schema else by_prompt
-        if prompt.thinking is not False:
+        if not turns_thinking_off(prompt):
             return by_prompt
         # A schema that holds from the first token leaves no room for a thought.
         is_prevented = sampling.schema and not by_prompt.thought.answer_header
@@ -167,15 +167,13 @@ class InputProcessor:
             )
         if not sampling.call_schemas:
             return None
-        grammar = self._grammar_compiler.start(
+        return self._grammar_compiler.start(
             sampling.call_schemas,
             reply_format,
             for_tool_calls=True,
             scope_key=scope.shared_key("schema"),
             caller=caller,
         )
-        grammar.thought_filter = ThoughtFilter(self._tokenizer, reply_format)
-        return grammar
 
     @cached_property
     def _grammar_compiler(self) -> GrammarCompiler:

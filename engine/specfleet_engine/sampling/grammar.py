@@ -6,21 +6,29 @@ import re
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import llguidance
 import numpy as np
-from numpy.typing import NDArray
 
-from specfleet_api.generation import TOOL_NAME, FinishReason, InvalidRequest
+from specfleet_api.generation import TOOL_NAME, FinishReason, InvalidRequest, Overloaded
 from specfleet_api.reply_formats import hermes
 from specfleet_api.reply_formats.registry import ReplyFormat, Start
 from specfleet_api.util.jsontext import read_json
 from specfleet_engine.sampling import grammar_check
+from specfleet_engine.sampling.cpu_limit import CpuLimiter
 from specfleet_engine.sampling.marker_vocabulary import MarkerVocabulary
-from specfleet_engine.sampling.reply_grammars import JSON_STYLE, json_rule, text_with_calls, thought_then
-from specfleet_engine.sampling.schema_rewrite import Schema, rewrite_schema
-from specfleet_engine.sampling.time_budget import UNLIMITED
+from specfleet_engine.sampling.matcher import Mask, MaskLimit, Matcher
+from specfleet_engine.sampling.reply_grammars import (
+    JSON_STYLE,
+    json_rule,
+    text_with_calls,
+    thought_then,
+    thought_then_text,
+)
+from specfleet_engine.sampling.schema_rewrite import Schema, checked_regex, rewrite_schema
+from specfleet_engine.sampling.time_budget import UNLIMITED, TimeBudget
 from specfleet_engine.tokenizer.thought_filter import ThoughtFilter
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
 
@@ -31,6 +39,17 @@ MAX_LEXER_STATES = 250_000
 """It bounds a lexer's memory. A string with a `maxLength` takes about 20 states for each of its tokens."""
 _MASK_FUEL = 4_000_000
 """The lexer's work for one mask, about 0.1 s. The default, a twentieth of that, fails on nested counted repeats."""
+GBNF_MASK_CPU_S = 0.1
+"""The CPU time for one mask of a recursive GBNF grammar. A usual one takes a few milliseconds."""
+_MAX_MASKS_GIVEN_UP = 2
+"""While so many masks still run that were over that limit, no further such grammar is taken."""
+
+
+class _Translation(NamedTuple):
+    grammars: list[str]
+    """One of llguidance's for each branch. They are safe to compile."""
+    is_timed: bool = False
+    """Whether its masks need a limit on their time."""
 
 
 @dataclass(frozen=True)
@@ -41,74 +60,101 @@ class _Matchers:
     all of them fail for good. So no lexer outlives its request, and draft tokens have one of their own.
     """
 
-    output: llguidance.LLMatcher
-    draft: llguidance.LLMatcher
+    output: Matcher
+    draft: Matcher
 
 
-class Grammar:
-    """The state of one reply in its grammar. A path is a run of draft tokens beyond that state.
+class _Branch:
+    """The state of one reply in one of llguidance's grammars. A path is a run of draft tokens beyond that state.
 
     The reply's own matcher does only what plain decoding would, and a second one follows the paths.
     """
 
-    def __init__(self, matchers: _Matchers, vocab_size: int) -> None:
-        self.budget = UNLIMITED
-        """Pays for every mask. While it is exhausted, no draft path gets one."""
-        self.thought_filter: ThoughtFilter | None = None
-        """With one, the reply's thought is free, and the grammar begins after it."""
+    def __init__(self, matchers: _Matchers) -> None:
         self._matchers = matchers
         """Held so that the request's later choices find them."""
-        self._matcher = matchers.output.deep_copy()
-        self._draft_matcher = matchers.draft.deep_copy()
+        self._matcher = matchers.output.copy()
+        self._draft_matcher = matchers.draft.copy()
+        self._masks: dict[tuple[int, ...], Mask | None] = {}
+
+    def push(self, token: int, budget: TimeBudget) -> bool:
+        """Advances by an output token, and returns whether that completes the grammar."""
+        allowed = self.mask_after((), budget)
+        if allowed is not None and not allowed[token]:  # only a token that was not sampled here can be forbidden
+            raise InvalidRequest("generated", "generated does not meet the schema")
+        self._masks = {}
+        with budget.spend():
+            if not self._matcher.consume(token):
+                cause = self._matcher.error
+                raise InvalidRequest("schema", f"the schema is too complex to follow to its end; simplify it ({cause})")
+            self._draft_matcher.consume(token)
+        return self._matcher.is_complete
+
+    def allows(self, token: int, budget: TimeBudget) -> bool:
+        allowed = self.mask_after((), budget)
+        return allowed is not None and bool(allowed[token])
+
+    def mask_after(self, path: tuple[int, ...], budget: TimeBudget) -> Mask | None:
+        if path not in self._masks:
+            with budget.spend():
+                self._masks[path] = self._draft_mask(path, budget) if path else self._matcher.mask(budget)
+        return self._masks[path]
+
+    def _draft_mask(self, path: tuple[int, ...], budget: TimeBudget) -> Mask | None:
+        return None if budget.exhausted else self._draft_matcher.mask_after(path, budget)
+
+
+class Grammar:
+    """The state of one reply under its constraint. A path is a run of draft tokens beyond that state.
+
+    It has one branch, or at first two: one that begins with a thought, and one that begins with the answer. The reply
+    follows both for as long as its text may be the thought's opening tag.
+    """
+
+    def __init__(self, branches: list[_Branch], thought: ThoughtFilter, vocab_size: int, hides_thought: bool) -> None:
+        """With `hides_thought`, the branch has no rule for a thought, and sees only what comes after one."""
+        self.budget = UNLIMITED
+        """Pays for every mask. While it is exhausted, no draft path gets one."""
+        self._branches = branches
+        self._thought = thought
         self._vocab_size = vocab_size
-        self._masks: dict[tuple[int, ...], NDArray[np.bool_] | None] = {}
+        self._hides_thought = hides_thought
 
     def push(self, token: int) -> FinishReason | None:
         """Advances by an output token, and returns STOP if that completes the grammar.
 
         Raises `InvalidRequest` if the grammar ran into a limit, so that the token was not held to it.
         """
-        if self.thought_filter and self.thought_filter.push(token):
+        if self._hides_thought and self._thought.push(token):
             return None
-        allowed = self._mask_after(())
-        if allowed is not None and not allowed[token]:  # only a token that was not sampled here can be forbidden
-            raise InvalidRequest("generated", "generated does not meet the schema")
-        self._masks = {}
-        with self.budget.spend():
-            self._draft_matcher.consume_token(token)
-            if not self._matcher.consume_token(token):
-                cause = _cause(self._matcher)
-                raise InvalidRequest("schema", f"the schema is too complex to follow to its end; simplify it ({cause})")
-        return FinishReason.STOP if self._matcher.is_stopped() else None
+        if len(self._branches) > 1:
+            self._drop_branches(token)
+        complete = [branch.push(token, self.budget) for branch in self._branches]
+        return FinishReason.STOP if any(complete) else None
 
-    def allowed(self, path: tuple[int, ...]) -> NDArray[np.bool_] | None:
+    def allowed(self, path: tuple[int, ...]) -> Mask | None:
         """Returns a [vocab_size] mask of the tokens that may follow the path.
 
         It is None if the path breaks the grammar, ends it, runs into a limit, or is a draft that cannot be afforded.
+        No draft gets one while there are two branches.
         """
-        visible = self.thought_filter.visible(path) if self.thought_filter else path
-        return np.ones(self._vocab_size, np.bool_) if visible is None else self._mask_after(visible)
+        if len(self._branches) > 1:
+            return None if path else self._allowed_by_any()
+        visible = self._thought.visible(path) if self._hides_thought else path
+        if visible is None:
+            return np.ones(self._vocab_size, np.bool_)
+        return self._branches[0].mask_after(visible, self.budget)
 
-    def _mask_after(self, path: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        if path not in self._masks:
-            with self.budget.spend():
-                self._masks[path] = self._draft_mask(path) if path else self._mask(self._matcher)
-        return self._masks[path]
+    def _allowed_by_any(self) -> Mask | None:
+        masks = [branch.mask_after((), self.budget) for branch in self._branches]
+        known = [mask for mask in masks if mask is not None]
+        return functools.reduce(np.logical_or, known) if known else None
 
-    def _draft_mask(self, path: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        if self.budget.exhausted:
-            return None
-        consumed = self._draft_matcher.try_consume_tokens(list(path))
-        mask = self._mask(self._draft_matcher) if consumed == len(path) else None
-        if consumed:
-            self._draft_matcher.rollback(consumed)
-        return mask
-
-    def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.bool_] | None:
-        bits = None if matcher.is_stopped() else matcher.compute_bitmask()
-        if bits is None or matcher.is_error():
-            return None
-        return np.unpackbits(np.frombuffer(bits, np.uint8), count=self._vocab_size, bitorder="little").view(np.bool_)
+    def _drop_branches(self, token: int) -> None:
+        """Keeps those that allow the token. An opening tag begins a thought, even if the answer could begin with it."""
+        opens_thought = self._thought.push(token)
+        kept = [branch for branch in self._branches if branch.allows(token, self.budget)] or self._branches
+        self._branches = kept[:1] if opens_thought else kept
 
 
 class GrammarCompiler:
@@ -120,6 +166,7 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._eos_token_ids = eos_token_ids
         self._lock = threading.Lock()
+        self._limiter = CpuLimiter()
         self._limits = llguidance.LLParserLimits(
             step_lexer_fuel=_MASK_FUEL, max_lexer_states=max_lexer_states, verbose_errors=False
         )
@@ -144,19 +191,25 @@ class GrammarCompiler:
         A schema is reused only under the same `scope_key`, since the time saved shows that it was sent before.
         The replies of one `caller` share their matchers' memory.
         """
-        grammar = self._translate_cached(scope_key, schema, syntax, reply_format, for_tool_calls)
+        grammars, is_timed = self._translate_cached(scope_key, schema, syntax, reply_format, for_tool_calls)
+        if is_timed and self._limiter.jobs_given_up >= _MAX_MASKS_GIVEN_UP:
+            raise Overloaded("the engine is still busy with GBNF grammars that took too long; try again later")
         if for_tool_calls or reply_format.start != Start.ANSWER:
             tokenizer = self._marker_tokenizer(self._tokenizer.hidden_ids_in(reply_format))
         else:
             tokenizer = self._ll_tokenizer
-        key = (scope_key, caller, grammar, reply_format)
-        matchers = self._in_use.get(key)
-        if matchers is None:
-            matchers = _Matchers(self._compile(tokenizer, grammar), self._compile(tokenizer, grammar))
-        with self._lock:
-            if caller:
-                matchers = self._in_use.setdefault(key, matchers)
-            return Grammar(matchers, self._tokenizer.size)
+        branches = []
+        for grammar in grammars:
+            key = (scope_key, caller, grammar, reply_format)
+            matchers = self._in_use.get(key)
+            if matchers is None:
+                matchers = _Matchers(*(self._compile(tokenizer, grammar, is_timed) for _ in range(2)))
+            with self._lock:
+                if caller:
+                    matchers = self._in_use.setdefault(key, matchers)
+                branches.append(_Branch(matchers))
+        thought = ThoughtFilter(self._tokenizer, reply_format)
+        return Grammar(branches, thought, self._tokenizer.size, hides_thought=for_tool_calls)
 
     @functools.cached_property
     def _ll_tokenizer(self) -> llguidance.LLTokenizer:
@@ -174,22 +227,21 @@ class GrammarCompiler:
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         return llguidance.LLTokenizer(wrapper, plain.vocab_size, plain.eos_tokens, llguidance.LLTokenizer.json_slices())
 
-    def _translate(self, schema: str, syntax: str, reply_format: ReplyFormat, for_tool_calls: bool) -> str:
-        """Returns the schema as a grammar of llguidance's that is safe to compile."""
+    def _translate(self, schema: str, syntax: str, reply_format: ReplyFormat, for_tool_calls: bool) -> _Translation:
         try:
             if for_tool_calls:
-                grammar = self._calls_grammar(schema, reply_format)
-            else:
-                grammar = _answer_grammar(schema, syntax, reply_format)
+                return _Translation([_safe(self._calls_grammar(schema, reply_format))])
+            if syntax == "json":
+                return _Translation([_safe(_json_grammar(schema, reply_format))])
+            if syntax == "regex":
+                pattern = llguidance.regex_to_lark(checked_regex(schema), "dw")
+                return _Translation(_text_grammars(f"/{pattern}/", reply_format))
+            lark = grammar_check.gbnf_as_lark(schema)
+            return _Translation(_text_grammars(f"%lark {{\n{lark}\n}}", reply_format), grammar_check.is_recursive(lark))
         except InvalidRequest:
             raise
         except ValueError as error:
             raise InvalidRequest("schema", f"the schema cannot be used: {error!s:.300}") from error
-        if not grammar_check.is_safe_to_compile(grammar):
-            raise InvalidRequest(
-                "schema", f"the schema is nested too deeply, or takes over {grammar_check.CPU_S} s to compile"
-            )
-        return grammar
 
     def _calls_grammar(self, call_schemas: str, reply_format: ReplyFormat) -> str:
         schemas = read_json(call_schemas, "schema")
@@ -201,11 +253,13 @@ class GrammarCompiler:
             text_with_calls(checked, reply_format.calls or hermes.CALLS, special_ids)
         )
 
-    def _compile(self, tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=self._limits)
-        matcher.compute_bitmask()  # Some errors show only when the first mask is computed.
-        if matcher.is_error():
-            raise InvalidRequest("schema", f"the schema cannot be used: {_cause(matcher)}")
+    def _compile(self, tokenizer: llguidance.LLTokenizer, grammar: str, is_timed: bool) -> Matcher:
+        limit = MaskLimit(self._limiter, GBNF_MASK_CPU_S) if is_timed else None
+        compiled = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=self._limits)
+        matcher = Matcher(compiled, self._tokenizer.size, limit)
+        matcher.mask(UNLIMITED)  # Some errors show only when the first mask is computed.
+        if matcher.error:
+            raise InvalidRequest("schema", f"the schema cannot be used: {matcher.error}")
         return matcher
 
 
@@ -215,19 +269,37 @@ def _checked(schema: object) -> Schema:
     return rewrite_schema(schema)
 
 
-def _answer_grammar(schema: str, syntax: str, reply_format: ReplyFormat) -> str:
-    if syntax == "json":
-        parsed = _checked(read_json(schema, "schema"))
-        if reply_format.start == Start.ANSWER:
-            return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(parsed), JSON_STYLE)
-        rule = json_rule(parsed)
-    elif syntax == "regex":
-        rule = f"/{llguidance.regex_to_lark(schema, 'dw')}/"
-    else:
-        rule = f"%lark {{\n{grammar_check.gbnf_as_lark(schema)}\n}}"
-    lark = f"start: {rule}" if reply_format.start == Start.ANSWER else thought_then(rule, reply_format)
-    return llguidance.LLMatcher.grammar_from_lark(lark)
+def _json_grammar(schema: str, reply_format: ReplyFormat) -> str:
+    parsed = _checked(read_json(schema, "schema"))
+    if reply_format.start == Start.ANSWER:
+        return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(parsed), JSON_STYLE)
+    return llguidance.LLMatcher.grammar_from_lark(thought_then(json_rule(parsed), reply_format))
 
 
-def _cause(matcher: llguidance.LLMatcher) -> str:
-    return " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
+def _text_grammars(rule: str, reply_format: ReplyFormat) -> list[str]:
+    """Returns the branches for an answer that, unlike JSON, may begin with white space or as the thought's tag does.
+
+    llguidance's lexer takes the longest match and never goes back, so one grammar could not offer both beginnings.
+    """
+    alone = _safe(llguidance.LLMatcher.grammar_from_lark(f"start: {rule}"))
+    if reply_format.start == Start.ANSWER:
+        return [alone]
+    if reply_format.thought.answer_header:  # The header sets the answer apart.
+        return [llguidance.LLMatcher.grammar_from_lark(thought_then(rule, reply_format))]
+    lark = thought_then_text(rule, reply_format, whole_gap=_may_begin_with_newline(alone))
+    after_thought = llguidance.LLMatcher.grammar_from_lark(lark)
+    return [after_thought] if reply_format.start == Start.THOUGHT else [after_thought, alone]
+
+
+def _may_begin_with_newline(grammar: str) -> bool:
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
+    bits = int.from_bytes(matcher.compute_bitmask(), "little")  # Unlike a check of one token, this releases the GIL.
+    return bool(bits >> ord("\n") & 1)
+
+
+def _safe(grammar: str) -> str:
+    if not grammar_check.is_safe_to_compile(grammar):
+        raise InvalidRequest(
+            "schema", f"the schema is nested too deeply, or takes over {grammar_check.CPU_S} s to compile"
+        )
+    return grammar

@@ -1,12 +1,13 @@
 """Compiles a grammar in a process of its own. A short schema can take llguidance minutes, or overflow its stack."""
 
+import re
 import resource
 import subprocess
 import sys
 import threading
 
 import llguidance
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.gbnf_to_lark import GrammarParser, resolve
 
 CPU_S = 2
 """The CPU time that a grammar may take to compile."""
@@ -14,6 +15,9 @@ _WALL_S = 30
 """The limit in real time, which leaves room for a busy machine."""
 _STACK_BYTES = 1 << 20
 """The stack that it may take, which is less than any of the engine's threads has."""
+_ONE_EXPRESSION = "start: ROOT"
+"""How a grammar without recursion begins. In Lark, capitals name a regular expression."""
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 def is_safe_to_compile(grammar: str) -> bool:
@@ -30,6 +34,11 @@ def gbnf_as_lark(grammar: str) -> str:
     if result.returncode:
         raise ValueError(f"it is not valid GBNF: {result.stdout.decode()}")
     return result.stdout.decode()
+
+
+def is_recursive(lark: str) -> bool:
+    """Whether a result of `gbnf_as_lark` needs llguidance's parser, and not only its lexer."""
+    return not lark.startswith(f"{_ONE_EXPRESSION}\n")
 
 
 def _run_apart(job: str, grammar: str) -> subprocess.CompletedProcess[bytes] | None:
@@ -51,10 +60,30 @@ def _compile(grammar: str) -> None:
 
 def _translate(grammar: str) -> None:
     try:
-        sys.stdout.buffer.write(gbnf_to_lark(grammar).encode())
+        sys.stdout.buffer.write(_to_lark(grammar).encode())
     except Exception as error:  # llguidance raises plain Exception.
         sys.stdout.buffer.write(" ".join(str(error).split()).encode())
         sys.exit(1)
+
+
+def _to_lark(gbnf: str) -> str:
+    """Makes a grammar without recursion one regular expression, which no ambiguity slows down."""
+    rules = GrammarParser().parse(_ESCAPE.sub(_spell_out, gbnf))
+    resolve(rules)
+    root = rules["start"]
+    if not root.alternatives.is_terminal():
+        return "\n".join(map(str, rules.values()))
+    root.name = "ROOT"
+    return "\n".join([_ONE_EXPRESSION, *map(str, rules.values())])
+
+
+def _spell_out(escape: re.Match[str]) -> str:
+    """llguidance drops the leading zeros of a Unicode escape, and then misreads it."""
+    digits = escape[1] or escape[2]
+    if not digits:
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from specfleet_api.reply_formats.base import CallFormat
+from specfleet_api.reply_formats.base import THOUGHT_GAP_LINES, CallFormat
 from specfleet_api.reply_formats.registry import ReplyFormat, Start
 
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -16,17 +16,29 @@ _ANY_TEXT = "(?s:.*)"
 def thought_then(answer_rule: str, reply_format: ReplyFormat) -> str:
     """Returns a grammar for a free thought and then an answer that meets the rule. The reply cannot end before."""
     tags = reply_format.thought
-    thought = _ANY_TEXT + re.escape(tags.end)
-    if reply_format.start == Start.THOUGHT:
-        parts = [f"thought {_regex(tags.after_thought)}?"]
-    else:
-        thought = r"\s{0,2}" + re.escape(tags.start) + thought
-        parts = [f"(thought {_regex(tags.after_thought)}?)?"]
+    before = f"thought {_regex(tags.after_thought)}?"
+    if reply_format.start == Start.EITHER:
+        before = f"({before})?"
     if tags.answer_header:
-        parts.append(_regex(tags.answer_header))
-    return "\n".join(
-        [f"start: {' '.join(parts)} answer", f"thought[lazy]: {_regex(thought)}", f"answer: {answer_rule}"]
-    )
+        before += f" {_regex(tags.answer_header)}"
+    return _thought_grammar(before, answer_rule, reply_format)
+
+
+def thought_then_text(answer_rule: str, reply_format: ReplyFormat, whole_gap: bool) -> str:
+    """Like `thought_then`, but the reply must have a thought, and white space after it belongs to the answer.
+
+    Up to `THOUGHT_GAP_LINES` newlines come between, which a parser drops. An answer that may itself begin with one
+    needs the `whole_gap`.
+    """
+    gap = rf"/\n{{{THOUGHT_GAP_LINES}}}/" if whole_gap else rf"/\n{{1,{THOUGHT_GAP_LINES}}}/?"
+    return _thought_grammar(f"thought {gap}", answer_rule, reply_format)
+
+
+def _thought_grammar(before_answer: str, answer_rule: str, reply_format: ReplyFormat) -> str:
+    tags = reply_format.thought
+    opening = "" if reply_format.start == Start.THOUGHT else r"\s{0,2}" + re.escape(tags.start)
+    thought = _regex(opening + _ANY_TEXT + re.escape(tags.end))
+    return "\n".join([f"start: {before_answer} answer", f"thought[lazy]: {thought}", f"answer: {answer_rule}"])
 
 
 def text_with_calls(schemas: dict[str, Any], form: CallFormat, special_ids: Sequence[int]) -> str:

@@ -55,6 +55,14 @@ def rewrite_schema(schema: Schema) -> Schema:
     return rewritten
 
 
+def checked_regex(pattern: str) -> str:
+    """Refuses a pattern that ends in a lone backslash, which llguidance would drop without a word."""
+    backslashes = len(pattern) - len(pattern.rstrip("\\"))
+    if backslashes % 2:
+        raise InvalidRequest("schema", f"the regular expression {pattern!a:.80} ends in a lone backslash")
+    return pattern
+
+
 class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self._root = root
@@ -70,7 +78,8 @@ class _Rewriter:
             if keyword in _SCHEMA_KEYWORDS:
                 schema[keyword] = self.rewrite(value)
             elif keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
-                schema[keyword] = {name: self.rewrite(each) for name, each in value.items()}
+                names = map(checked_regex, value) if keyword == "patternProperties" else value
+                schema[keyword] = {name: self.rewrite(value[name]) for name in names}
         rules = {
             "format": _format,
             "not": _not,
@@ -144,7 +153,7 @@ def _format(schema: Schema) -> Schema | bool | None:
 
 
 def _pattern(schema: Schema) -> Schema | None:
-    parts = split_lookaheads(schema["pattern"]) if isinstance(schema["pattern"], str) else []
+    parts = split_lookaheads(checked_regex(schema["pattern"])) if isinstance(schema["pattern"], str) else []
     return {"allOf": [{"pattern": part} for part in parts]} if len(parts) > 1 else None
 
 
@@ -156,7 +165,7 @@ def _name_pattern(names: Schema) -> str | None:
     """Returns one pattern for all that the schema asks of a property's name, or None if there is no such."""
     match names:
         case {"pattern": str(pattern), **rest} if rest.keys() <= {"format"}:  # zod writes a format as both
-            return pattern
+            return checked_regex(pattern)
         case {"format": str(name), **rest} if not rest:
             return _uuid(_HEX) if name == "uuid" else _FORMAT_PATTERNS.get(name)
     if names.keys() <= {"minLength", "maxLength"} and all(type(length) is int for length in names.values()):

@@ -68,6 +68,10 @@ class TimeBudget:
                 budget._balance_s -= share * spent_s
                 budget.elapsed_s += share * elapsed_s
 
+    def charge(self, cpu_s: float) -> None:
+        """Pays for work on another thread, for which the step's thread has waited."""
+        self._balance_s -= cpu_s
+
     def earn(self, earned_s: float) -> None:
         self._balance_s = min(self._balance_s + earned_s, max(_BURST_S, earned_s))
 

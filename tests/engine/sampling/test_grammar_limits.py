@@ -1,13 +1,19 @@
-"""A grammar that runs into a limit of its lexer harms nothing else."""
+"""A grammar that runs into a limit of its lexer or of its time harms nothing else."""
 
+import hashlib
 import json
+import threading
 from pathlib import Path
 
 import pytest
 
-from specfleet_api.generation import InvalidRequest
+from specfleet_api.generation import InvalidRequest, Overloaded
+from specfleet_engine.sampling import grammar as grammars
+from specfleet_engine.sampling.cpu_limit import CpuLimiter
 from specfleet_engine.sampling.grammar import GrammarCompiler
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from tests.support.engine import ask, build, fixed, run, solo
+from tests.support.waiting import eventually
 
 SCHEMA = json.dumps({"type": "string", "pattern": "^a{0,500}$"})
 """Each letter takes a state of the lexer."""
@@ -50,3 +56,53 @@ def test_the_choices_of_a_request_share_one_limit_which_ends_with_them(compiler,
 
     fail_both()
     assert write(compiler.start(SCHEMA, caller="ann"), tokenizer, 5) == "stop"
+
+
+def test_an_ambiguous_grammar_is_given_up_with_its_other_choices_and_no_other_request(tokenizer, monkeypatch):
+    """After two letters, 600 rules match the same text. One mask then takes some 10^9 comparisons."""
+    monkeypatch.setattr(grammars, "GBNF_MASK_CPU_S", 0.03)
+    names = [f"rule{index}" for index in range(600)]
+    rules = ["root ::= [ab] [ab] many", "many ::= " + " | ".join(names)]
+    rules += (f'{name} ::= many many | "a"' for name in names)
+    compiler = GrammarCompiler(tokenizer, frozenset([0]))
+    first, second = (compiler.start("\n".join(rules), syntax="gbnf", caller="ann") for _ in range(2))
+    other = compiler.start("\n".join(rules), syntax="gbnf", caller="bob")
+    (letter,) = tokenizer.encode("a")
+    for grammar in (first, second):
+        with pytest.raises(InvalidRequest, match=r"takes over 0\.03 s"):
+            for _ in range(5):
+                grammar.push(letter)
+    assert other.push(letter) is None
+
+
+def test_work_that_is_given_up_is_not_waited_for_and_too_much_of_it_refuses_recursion(tokenizer, monkeypatch):
+    limiter = CpuLimiter()
+    monkeypatch.setattr(grammars, "CpuLimiter", lambda: limiter)
+    compiler = GrammarCompiler(tokenizer, frozenset([0]))
+    recursive = 'root ::= "a" | "(" root ")"'
+    released = threading.Event()
+
+    def endless():
+        while not released.is_set():
+            hashlib.sha256(bytes(1 << 20))
+        return b"done"
+
+    try:
+        assert [limiter.run(endless, 0.01).result for _ in range(2)] == [None, None]
+        with pytest.raises(Overloaded):
+            compiler.start(recursive, syntax="gbnf")
+        assert write(compiler.start(r'root ::= "\"" "a"* "\""', syntax="gbnf"), tokenizer, 5) == "stop"
+    finally:
+        released.set()
+    eventually(lambda: not limiter.jobs_given_up)
+    assert compiler.start(recursive, syntax="gbnf").push(*tokenizer.encode("a")) == "stop"
+
+
+@pytest.mark.full
+def test_drafts_change_no_reply_to_a_grammar_that_a_thought_may_precede(tiny):
+    engine = build(tiny.target, tiny.draft)
+    options = {"schema": 'root ::= "<t" [a-c] root? ">"', "schema_syntax": "gbnf", "reply_format": "think/either/"}
+    requests = [ask("Once", 2, seed=seed, thinking_token_budget=9, ignore_eos=False, **options) for seed in range(12)]
+    replies = solo(engine, requests)
+    assert {"<think>" in reply.text for reply in replies} == {False, True}
+    assert [reply.tokens for reply in run(engine, requests, fixed(4))] == [reply.tokens for reply in replies]

@@ -143,6 +143,11 @@ def test_with_thinking_off_a_schema_allows_no_thought(puppets, fields):
         puppets["qwen3"].reply("<think>", response_format=SCHEMA, **fields)
 
 
+def test_the_templates_own_switch_overrides_no_reasoning_effort(puppets):
+    fields = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}
+    assert puppets["qwen3"].reply("<think>a</think>[]", response_format=SCHEMA, **fields) == ("a", "[]", [], "stop")
+
+
 def test_harmony_cannot_go_without_a_thought(puppets):
     with pytest.raises(InvalidRequest, match="cannot turn thinking off"):
         puppets["gpt-oss"].start(reasoning_effort="none")

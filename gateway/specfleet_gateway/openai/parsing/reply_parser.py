@@ -24,7 +24,8 @@ class ReplyParser:
 
     def __init__(self, body: ChatBody, first: Chunk) -> None:
         reply_format = _format_of(first)
-        self._thoughts = ThoughtSplitter(reply_format, body.has_schema)
+        is_held_text = bool(body.structured_outputs.text_constraint())
+        self._thoughts = ThoughtSplitter(reply_format, body.has_schema, keeps_space=is_held_text)
         self._calls = CallDeltas(body.parallel_tool_calls)
         self._call_parser = _call_parser(body, reply_format.calls, self._calls)
         form = reply_format.calls

@@ -1,6 +1,7 @@
 """Separates a reply's thought from the rest."""
 
 from specfleet_api.reply_formats import harmony
+from specfleet_api.reply_formats.base import THOUGHT_GAP_LINES
 from specfleet_api.reply_formats.registry import ReplyFormat, Start
 from specfleet_gateway.openai.parsing.text_stream import Reading, Sink, TextStream, TrimmedText
 
@@ -8,14 +9,17 @@ from specfleet_gateway.openai.parsing.text_stream import Reading, Sink, TextStre
 class ThoughtSplitter:
     """Splits one reply into its thought and the rest. The tags, and the white space beside them, are in neither."""
 
-    def __init__(self, reply_format: ReplyFormat, has_schema: bool) -> None:
+    def __init__(self, reply_format: ReplyFormat, has_schema: bool, keeps_space: bool) -> None:
+        """With `keeps_space`, only `THOUGHT_GAP_LINES` newlines go after the thought. The rest is the answer's."""
         self._stream = TextStream()
         self._thought = TrimmedText()
         self._rest: list[str] = []
-        if reply_format.thought is harmony.THOUGHT:
+        if has_schema and reply_format.start == Start.ANSWER:  # The schema leaves no room for a thought.
+            parser = _pass_on(self._stream, self._rest.append)
+        elif reply_format.thought is harmony.THOUGHT:
             parser = _split_messages(self._stream, reply_format.start, self._thought.add, self._rest.append, has_schema)
         else:
-            parser = _split_at_tags(self._stream, reply_format, self._thought.add, self._rest.append)
+            parser = _split_at_tags(self._stream, reply_format, self._thought.add, self._rest.append, keeps_space)
         self._parser = parser
 
     def feed(self, text: str, last: bool) -> tuple[str, str]:
@@ -26,7 +30,9 @@ class ThoughtSplitter:
         return self._thought.take(), rest
 
 
-def _split_at_tags(stream: TextStream, reply_format: ReplyFormat, thought: Sink, rest: Sink) -> Reading[None]:
+def _split_at_tags(
+    stream: TextStream, reply_format: ReplyFormat, thought: Sink, rest: Sink, keeps_space: bool
+) -> Reading[None]:
     tags = reply_format.thought
     space = yield from stream.space()
     opened = yield from stream.skip(tags.start)
@@ -34,9 +40,17 @@ def _split_at_tags(stream: TextStream, reply_format: ReplyFormat, thought: Sink,
         yield from stream.space()
         yield from stream.until([tags.end], thought)
         yield from stream.skip(tags.end)
-        yield from stream.space()
+        if keeps_space:
+            for _ in range(THOUGHT_GAP_LINES):
+                yield from stream.skip("\n")
+        else:
+            yield from stream.space()
     else:
         rest(space)
+    yield from _pass_on(stream, rest)
+
+
+def _pass_on(stream: TextStream, rest: Sink) -> Reading[None]:
     while text := (yield from stream.piece()):
         rest(stream.take(len(text)))
 
