@@ -1,6 +1,7 @@
 """A reply's place in one of llguidance's grammars, and the masks that follow from it."""
 
 import copy
+import re
 from dataclasses import dataclass
 
 import llguidance
@@ -12,6 +13,8 @@ from specfleet_engine.sampling.time_budget import TimeBudget
 
 Mask = NDArray[np.bool_]
 """[vocab_size], true for each token that is allowed."""
+_OUR_GRAMMAR = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
+"""The parts of llguidance's errors that point into the grammar which was written here, and mean nothing to a client."""
 
 
 @dataclass
@@ -43,7 +46,8 @@ class Matcher:
         """Why it has failed, or "" if it has not."""
         if self._limit and self._limit.is_exceeded:
             return f"one token takes over {self._limit.cpu_s} s, as in an ambiguous grammar"
-        return " ".join(self._matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
+        error = " ".join(_OUR_GRAMMAR.sub("", self._matcher.get_error()).split())
+        return error.replace("NoExtensionBias", "no text can meet it")[:300]
 
     @property
     def is_complete(self) -> bool:

@@ -84,5 +84,17 @@ def test_a_lone_backslash_at_a_patterns_end_is_refused(puppets, constraint):
         puppets["llama"].start(structured_outputs=constraint)
 
 
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        ({"json": {"type": "nope"}}, "failed to compile JSON schema: Invalid type: nope"),
+        ({"regex": r"[^\s\S]"}, "no text can meet it"),
+    ],
+)
+def test_a_refusal_has_its_cause_and_nothing_of_the_grammar_around_it(puppets, constraint, cause):
+    with pytest.raises(InvalidRequest, match=f"^the schema cannot be used: {cause}$"):
+        puppets["qwen3"].start(structured_outputs=constraint)
+
+
 def test_an_escaped_backslash_may_end_a_pattern(puppets):
     assert answer(puppets["llama"], "a\\", regex="a\\\\") == ("", "a\\")
