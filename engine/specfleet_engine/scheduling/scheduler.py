@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -141,7 +140,7 @@ class Scheduler:
         for sequence in deferred:
             del scheduled[sequence]
         observed = self.evictor.observed_tokens(scheduled) if self.evictor else {}
-        self._uncommitted = replace(self._uncommitted, deferred=deferred, observed_tokens=observed)
+        self._uncommitted = Batch(scheduled, spare_tokens, deferred, observed_tokens=observed, started_at=started_at)
         return self._uncommitted
 
     def reserve_slots(self, batch: Batch, proposal: Proposal) -> DraftTrees:
