@@ -33,7 +33,7 @@ def find(table: PageTable, tokens: list[int], spare: int = 1) -> CachedPages:
     holds = table.pool.holds
     blocks = max(0, len(tokens) - spare) // table.page_tokens
     if not isinstance(table, WindowedTable):  # The general way gives the same, but visits each page twice.
-        keys: list[PageKey | None] = list(takewhile(holds, map(key_at, range(blocks))))
+        keys: list[PageKey | None] = [*takewhile(holds, map(key_at, range(blocks)))]
         return CachedPages(keys, len(keys) * table.page_tokens)
     blocks = _longest_start(table, blocks, lambda at: holds(key_at(at)))
     return pages_up_to(table, blocks * table.page_tokens, key_at)
