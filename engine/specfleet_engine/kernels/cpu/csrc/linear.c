@@ -245,6 +245,35 @@ INLINE vf activate(vf gate, vf up, const Activation *activation) {
     return gate / (1 + exponential(-slope * gate)) * up;
 }
 
+/* Writes a panel's `sums` to `y`, from row `first`. Without `extras`, it skips the bias, the update and the `Activation`. */
+INLINE void write_panel(const Op *op, const Batch *batch, vf (*sums)[2], int64_t panel, int64_t first, int64_t rows, const int extras) {
+    const vf *scales = output_scales(op);
+    const int gated = op->kind == LINEAR_GATE;
+    int64_t outputs = op->y_width << gated; /* and where the panel's two vectors lie among them: */
+    int64_t a_at = (gated ? panel : 2 * panel) * LANES, b_at = a_at + (gated ? op->y_width : LANES);
+    for (int64_t r = 0; r < rows; r++) {
+        vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
+        if (scales) a *= scales[2 * panel], b *= scales[2 * panel + 1];
+        if (extras && op->bias) a += load(op->bias, a_at, F32), b += load(op->bias, b_at, F32);
+        if (extras && op->update && batch->adapters) {
+            const float *update = op->update + (first + r) * outputs;
+            a += load(update, a_at, F32), b += load(update, b_at, F32);
+        }
+        if (op->expert_rows && op->kind == LINEAR_ADD) { /* an expert's output goes back to the row that chose it */
+            ExpertRow member = op->expert_rows->rows[first + r];
+            a *= (float)member.weight, b *= (float)member.weight, y = (vf *)((float *)op->y + member.row * op->y_width);
+        }
+        if (gated) y[panel] = activate(a, b, extras ? op->activation : NULL);
+        else if (op->kind == LINEAR_ADD) y[2 * panel] += a, y[2 * panel + 1] += b;
+        else y[2 * panel] = a, y[2 * panel + 1] = b;
+    }
+}
+
+/* Inlined, its set-up would be run for every panel of a model that has no extras. */
+static __attribute__((noinline)) void write_with_extras(const Op *op, const Batch *batch, vf (*sums)[2], int64_t panel, int64_t first, int64_t rows) {
+    write_panel(op, batch, sums, panel, first, rows, 1);
+}
+
 /* `x` is staged. `extra` is the `Groups` or the `Compressed`, or for other integers each output's scale. */
 void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
     int64_t all_rows = rows_of(op, batch), blocks = CEIL_DIV(all_rows, BLOCK_ROWS), block = item / panels_of(op);
@@ -275,24 +304,6 @@ void multiply_panel(const Op *op, const Batch *batch, int64_t item) {
     case T4: multiply_groups(sums, op, panel, x, rows, all_rows, T4); break;
     default: multiply_block(sums, weights, apart, x, words, rows, all_rows, I8);
     }
-    const vf *scales = output_scales(op);
-    const int gated = op->kind == LINEAR_GATE;
-    int64_t outputs = op->y_width << gated; /* and where the panel's two vectors lie among them: */
-    int64_t a_at = (gated ? panel : 2 * panel) * LANES, b_at = a_at + (gated ? op->y_width : LANES);
-    for (int64_t r = 0; r < rows; r++) {
-        vf a = sums[r][0], b = sums[r][1], *y = (vf *)((float *)op->y + (first + r) * op->y_width);
-        if (scales) a *= scales[2 * panel], b *= scales[2 * panel + 1];
-        if (op->bias) a += load(op->bias, a_at, F32), b += load(op->bias, b_at, F32);
-        if (op->update && batch->adapters) {
-            const float *update = op->update + (first + r) * outputs;
-            a += load(update, a_at, F32), b += load(update, b_at, F32);
-        }
-        if (op->expert_rows && op->kind == LINEAR_ADD) { /* an expert's output goes back to the row that chose it */
-            ExpertRow member = op->expert_rows->rows[first + r];
-            a *= (float)member.weight, b *= (float)member.weight, y = (vf *)((float *)op->y + member.row * op->y_width);
-        }
-        if (gated) y[panel] = activate(a, b, op->activation);
-        else if (op->kind == LINEAR_ADD) y[2 * panel] += a, y[2 * panel + 1] += b;
-        else y[2 * panel] = a, y[2 * panel + 1] = b;
-    }
+    if (op->bias || op->update || op->activation) write_with_extras(op, batch, sums, panel, first, rows);
+    else write_panel(op, batch, sums, panel, first, rows, 0);
 }
