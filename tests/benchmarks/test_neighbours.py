@@ -25,6 +25,7 @@ def simulate(tmp_path_factory):
     return simulate
 
 
+@pytest.mark.full
 def test_an_objective_just_above_plain_decodings_pace_is_met_and_the_batch_still_gains(simulate):
     misses, rate = simulate(adaptive(time_per_output_token_s=0.088), 0.088, prompt_tokens=16)
     assert misses == 0

@@ -140,6 +140,7 @@ def test_a_body_of_nothing_but_faults_takes_little_memory(cluster, post):
     assert peak_mib() - before < 60
 
 
+@pytest.mark.full
 def test_stalled_bodies_hold_up_only_their_own_token_and_are_given_up(cluster, chat, post):
     pod = leader(cluster)
     key = f"namespace.{chat.namespace}"
@@ -212,6 +213,7 @@ def test_the_metrics_follow_a_resource_and_end_with_it(cluster, namespace):
     eventually(lambda: not of_resource())
 
 
+@pytest.mark.full
 @seeded(150)
 @given(data=st.data())
 def test_no_body_gets_a_5xx(post, chat, namespace, data):

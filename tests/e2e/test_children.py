@@ -129,6 +129,7 @@ def test_only_an_image_on_the_allow_list_runs(cluster, namespace):
         assert container(chat)["image"] == "registry.example.com/engine:7"
 
 
+@pytest.mark.full
 def test_a_namespace_can_be_deleted_while_the_operator_is_down(cluster, namespace):
     Resource(cluster, namespace, NO_PODS).condition("Ready")
     with operator_down(cluster):

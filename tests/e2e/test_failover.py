@@ -83,6 +83,7 @@ def test_a_rolling_upgrade_completes_and_a_stopping_leader_hands_over_at_once(cl
         Resource(cluster, namespace, NO_PODS).condition("Ready")
 
 
+@pytest.mark.full
 def test_kill_9_under_load_drops_no_request_and_the_successor_carries_on(cluster, namespace, tiny):
     spec = {
         "speculation": {"k": 32, "maxK": 32, "fallbackBelow": 0},

@@ -98,6 +98,7 @@ def test_a_useless_draft_falls_back_and_a_probe_finds_when_it_suits(cluster, nam
     chat.assert_one_event_for_each_decision()
 
 
+@pytest.mark.full
 def test_a_queue_scales_up_quiet_scales_down_and_a_stopping_pod_finishes_its_stream(cluster, namespace, tiny):
     autoscaling = {"maxReplicas": 2, "scaleDownDelay": "5s"}
     chat = Resource(cluster, namespace, on_cpu(tiny.target, autoscaling=autoscaling, batching={"maxSequences": 1}))
@@ -122,6 +123,7 @@ def test_a_queue_scales_up_quiet_scales_down_and_a_stopping_pod_finishes_its_str
     assert [stream.result()[-1].usage.completion_tokens for stream in streams] == [200] * 6
 
 
+@pytest.mark.full
 def test_an_engine_that_cannot_start_stalls_with_its_own_message_until_corrected(cluster, namespace, tiny, tmp_path):
     typo = str(tmp_path / "no-such-$(SPECFLEET_CONTROL_TOKEN)")
     chat = Resource(cluster, namespace, on_cpu(tiny.target, hubTokenSecret="absent"))

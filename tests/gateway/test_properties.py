@@ -121,6 +121,7 @@ def encoded(message, kind=pb.GenerateRequest):
     return assume(False)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
 @seeded(200)
 @given(mutated(*MESSAGES).map(encoded) | damaged(*ENCODED))
@@ -151,6 +152,7 @@ CONTROLS = {
 }
 
 
+@pytest.mark.full
 def test_any_control_message(tmp_path, tiny):
     @seeded(150)
     @given(st.sampled_from(list(CONTROLS)), st.data())
@@ -182,6 +184,7 @@ DRAFT_REQUESTS = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
 def test_any_request_to_a_draft_worker(tmp_path, tiny):
     def propose(message):

@@ -106,6 +106,7 @@ def test_a_collapse_falls_back_within_15_s_and_recovers_within_60_s():
     assert in_fallback == [time for time, _ in operator.k_history if in_fallback[0] <= time <= in_fallback[-1]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("slo", [(0.15, 0.02), (1, 0.05)], ids=["tight", "loose"])
 @pytest.mark.parametrize(
     "rate", [500, *(pytest.param(rate, marks=[pytest.mark.slow, pytest.mark.full]) for rate in (20, 100, 250))]

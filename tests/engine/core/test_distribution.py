@@ -93,6 +93,7 @@ def reject_below_one(p, q, token, rng):
     return token if p.get(token, 0) >= q[token] else rng.choices(list(p), list(p.values()))[0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("rule", "exact"), [(classical, True), (resample_from_target, False), (reject_below_one, False)]
 )

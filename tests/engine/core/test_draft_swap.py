@@ -102,6 +102,7 @@ def copies(tmp_path, monkeypatch):
     return tmp_path / "copies"
 
 
+@pytest.mark.full
 def test_learned_drafts_are_copied_once_and_only_two_copies_are_kept(tmp_path, tiny, copies):
     store = tmp_path / "store"
     engine = build(tiny.target, tiny.draft, kv_size="8Mi")

@@ -45,6 +45,7 @@ def test_every_setting_is_reported_and_full_precision_is_what_transformers_gives
     assert "SnapKV 0.5" in xml.dom.minidom.parse(str(tmp_path / "out.svg")).toxml()
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_real_model_finds_needles_until_a_window_has_passed_them(tmp_path):
     flags = ["--kv-dtype=none", "--eviction=slidingwindow", "--kv-ratio=0.5", "--windows=1", "--context=200"]

@@ -99,6 +99,7 @@ def test_only_the_right_worker_joins_and_its_stop_drains_the_replica(tmp_path, t
             assert (leader.process.wait(120), worker.wait(60)) == (0, 0)
 
 
+@pytest.mark.full
 def test_a_replica_on_two_nodes_takes_a_draft_and_its_worker_ends_when_the_leader_dies(tmp_path, tiny):
     with (
         Server(tmp_path, tiny.target, *TWO_NODES, "--rank-port=0") as leader,

@@ -13,6 +13,7 @@ PROMPT = (7, 8, 9)
 SMALL = {"kv_size": "2Mi", "max_tokens": 32}
 
 
+@pytest.mark.full
 def test_a_checkpoint_is_split_through_its_groups(tmp_path_factory):
     """A rank has half of each group of the attention's output, and the second rank's MLP is padded."""
     target, plain = checkpoint(tmp_path_factory.mktemp("target"), "awq")

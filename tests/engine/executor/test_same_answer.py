@@ -32,6 +32,7 @@ pytestmark = pytest.mark.slow
 MIXED = [ask("Once upon a time"), ask(LOOP, 0.7, top_p=0.9, seed=-2), ask("a", 1.5, top_k=10, seed=3)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "ranks", "backend"),
     [(MIXTRAL, 2, "cpu"), (QWEN3_MOE, 2, "reference"), full_only(QWEN3_MOE | {"tie_word_embeddings": True}, 4, "cpu")],
@@ -58,6 +59,7 @@ def test_biases_are_sharded_and_a_window_slides_on_every_rank(tmp_path):
     assert engine.stats.accepted_tokens > 10
 
 
+@pytest.mark.full
 def test_a_draft_whose_heads_do_not_divide_runs_whole_on_the_first_rank_and_swaps_with_one_that_does(tmp_path, tiny):
     draft = save_model(tmp_path / "odd", num_attention_heads=3, num_key_value_heads=3, head_dim=32, hidden_size=96)
     engine = assume_costs(build(tiny.target, draft, kv_size="8Mi", tensor_parallel=2, max_tokens=64))
@@ -89,6 +91,7 @@ def test_smollm2_with_a_draft_whose_heads_do_not_divide():
     assert engine.speculator.draft.runner.token_bytes == kv_token_bytes(read_config(fetch(draft)), torch.float32)
 
 
+@pytest.mark.full
 def test_the_host_tier_eviction_preemption_and_a_quantised_cache(tiny):
     options = {"eviction": "H2O", "kv_budget": 64, "host_offload": "1Mi", "max_model_len": 192, "kv_dtype": "int8"}
     requests = [ask(f"{start} " * 15, max_tokens=80) for start in range(4)]

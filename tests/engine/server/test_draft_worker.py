@@ -47,6 +47,7 @@ def test_a_worker_needs_the_token_may_be_killed_and_forgets_a_dead_target(tmp_pa
                     eventually(lambda: not any(map(second.metric, gauges)))
 
 
+@pytest.mark.full
 def test_a_draft_with_another_tokenizer_is_refused_on_either_side(tmp_path, tiny):
     other_tokenizer(other := tmp_path / "other")
     with (

@@ -78,6 +78,7 @@ def test_a_signal_while_loading_exits_cleanly(tmp_path, tiny, number):
         assert "Traceback" not in server.stderr
 
 
+@pytest.mark.full
 def test_a_second_signal_cuts_the_drain_short(tmp_path, tiny):
     with Server(tmp_path, tiny.target) as server, server.wait_ready().gate("step"), server.send_unread():
         server.wait_held()
@@ -117,6 +118,7 @@ def test_a_stuck_step_fails_liveness_until_it_ends_and_an_idle_engine_does_not(t
         assert server.http.get("/livez").status_code == 200
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("client_waits", [True, False])
 def test_a_drain_gives_up_on_a_step_that_turns_out_stuck(tmp_path, tiny, client_waits):
     with Server(tmp_path, tiny.target, "--stuck-after=3") as server, server.wait_ready().gate("step"):

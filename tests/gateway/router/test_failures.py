@@ -113,6 +113,7 @@ def test_a_reply_ends_on_its_draining_engine_if_the_new_one_could_not_finish_it(
         assert (old.process.wait(60), front.process.wait(60)) == (0, 0)
 
 
+@pytest.mark.full
 def test_a_reply_does_not_go_on_with_another_model(tmp_path, tiny):
     with (
         engines(tmp_path, 1, tiny.target) as (old,),
@@ -156,6 +157,7 @@ def test_requests_wait_for_a_replica_within_limits_and_a_stopping_gateway_finish
         assert front.process.wait(60) == 0
 
 
+@pytest.mark.full
 def test_a_stuck_engine_loses_its_streams_to_another_and_ends_at_one_signal(tmp_path, tiny):
     with (
         engines(tmp_path, 2, tiny.target, "--stuck-after=2") as both,

@@ -72,6 +72,7 @@ def test_a_draft_that_wins_on_held_out_replies_and_is_slower_is_rejected(fields)
     assert "from version 0" in fleet.until("TrainDraft").reason and set(fleet.versions) == {0}
 
 
+@pytest.mark.full
 @each_fleet
 def test_an_equal_draft_is_promoted_in_at_most_one_of_twenty_trials(fields):
     """Each replica's own measure is off by some 20%, the traffic drifts, and each scrape adds 10% of noise."""

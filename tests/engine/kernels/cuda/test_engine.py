@@ -114,6 +114,7 @@ def test_a_step_reads_the_gpu_twice_at_any_depth(engine, monkeypatch):
     engine.abort("0")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [KvDtype.FP8, full_only(KvDtype.INT8), full_only(KvDtype.FP4)])
 def test_speculation_on_a_quantised_cache_with_an_int8_draft_equals_the_plain_reference(tiny, kind):
     engine = on_cuda(tiny.target, tiny.draft, kv_dtype=kind, draft_quantization="int8")
@@ -277,6 +278,7 @@ def test_a_gpu_gets_the_cuda_back_end_and_a_pool_that_leaves_room_for_passes(tmp
     assert 0.7 * allowed < torch.cuda.memory_reserved() - before <= allowed
 
 
+@pytest.mark.full
 def test_a_draft_that_is_loaded_in_mid_reply_drafts_and_disturbs_no_page(tiny, reference):
     engine = on_cuda(tiny.target, tiny.useless_draft)
     steps = iter(range(1000))
