@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from benchmarks.host import language
 from benchmarks.host.devices import Ledger, StandIn, TimedGpu
@@ -112,5 +113,6 @@ class Rig:
 
 def _save(folder: Path, shape: str, changes: dict[str, int]) -> str:
     save_shape(folder, shape, **changes)
+    save_file({}, folder / "model.safetensors")  # The engine looks for one, though `RandomWeights` reads none.
     language.save_tokenizer(folder, (SHAPES[shape] | changes)["vocab_size"])
     return str(folder)
