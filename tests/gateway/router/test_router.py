@@ -25,8 +25,9 @@ from specfleet_gateway.util.prefix_hash import hash_request
 @asynccontextmanager
 async def routed(generate, replicas=1, **settings):
     async def watch(request, context):
-        yield pb.Report(serving=True, model="model", fingerprint="f")
-        await asyncio.Future()
+        while True:  # The gateway gives up on an engine that falls silent.
+            yield pb.Report(serving=True, model="model", fingerprint="f")
+            await asyncio.sleep(1)
 
     async def relay(requests, context):
         await generate((await anext(requests)).request, context)
