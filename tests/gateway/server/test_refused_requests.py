@@ -48,8 +48,9 @@ class Full(stubs.ReplicaServicer):
         yield
 
     async def Watch(self, request, context):
-        yield pb.Report(serving=True, model="model")
-        await asyncio.Event().wait()
+        while True:  # The gateway gives up on an engine that falls silent.
+            yield pb.Report(serving=True, model="model")
+            await asyncio.sleep(1)
 
 
 async def test_a_gateway_lets_go_of_what_a_full_replica_refuses():
