@@ -1,6 +1,7 @@
 """`target.adapters`, from the spec to the pods and back into the status."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -118,6 +119,23 @@ def test_pods_of_an_earlier_target_keep_that_targets_adapters_until_they_have_go
     observed = Observation((reporting(current=False),), children={"ConfigMap": before["ConfigMap"]})
     assert starting_list(rendered(observed, target=changed)) == [SQL]
     assert KEY not in rendered(Observation(children=observed.children), target=changed)["ConfigMap"]["data"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "ready", "required"), [([SQL], True, {"sql"}), ([LEGAL], True, set()), ([SQL], False, set())]
+)
+def test_a_pod_of_an_earlier_target_needs_only_the_adapters_that_are_still_listed_and_served(listed, ready, required):
+    fleet = Fleet(target=target(SQL))
+    fleet.run(1, reporting(loaded=[SQL]))
+    before = rendered(fleet.observed, fleet.state, **fleet.fields)["ConfigMap"]
+    assert required_names(before["data"][KEY]) == {"sql"}
+
+    fleet.fields["target"] = target(*listed, model="org/bigger")
+    fleet.run(1, reporting(loaded=[SQL], current=False, ready=ready))
+    observed = replace(fleet.observed, children={"ConfigMap": before})
+    after = rendered(observed, fleet.state, **fleet.fields)
+    assert starting_list(after) == [SQL]
+    assert required_names(after["ConfigMap"]["data"][KEY]) == required
 
 
 @each_runtime
