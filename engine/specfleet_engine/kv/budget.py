@@ -61,14 +61,13 @@ def size_pool(
     page_tokens = BLOCK_TOKENS * -(-max(layout.token_bytes for layout in layouts) // target.token_bytes)
     page_bytes = page_tokens * target.token_bytes
     request_bytes = target.sequence_pages(max_len, page_tokens, pass_tokens) * page_bytes
+    available_bytes = _rank_bytes(settings, device, total_bytes)
     if device.type == "cuda":
-        available_bytes = int((total_bytes or torch.cuda.mem_get_info(device)[1]) * settings.memory_fraction)
         if free_bytes is not None:
             available_bytes = min(available_bytes, free_bytes)
         default_bytes = available_bytes - weight_bytes - working_bytes
         tier_bytes = 0
     else:
-        available_bytes = (total_bytes or host.memory_bytes()) // settings.local_ranks
         default_bytes = _CPU_DEFAULT_BYTES
         tier_bytes = (settings.host_bytes or 0) // settings.local_ranks
     pool_bytes = max(default_bytes, request_bytes) if settings.kv_bytes is None else settings.kv_bytes
@@ -88,6 +87,23 @@ def size_pool(
             f" used on {device.type}; give it more, or lower the KV size and the maximum model length"
         )
     return PoolSize(pool_bytes // page_bytes, page_bytes)
+
+
+def check_weights_fit(settings: EngineSettings, device: torch.device, weight_bytes: int) -> None:
+    """Refuses weights that one rank cannot hold even without a KV pool."""
+    available_bytes = _rank_bytes(settings, device)
+    if weight_bytes > available_bytes:
+        raise StartupError(
+            f"too little memory: the weights alone need {format_bytes(weight_bytes)}, and"
+            f" {format_bytes(available_bytes)} may be used on {device.type}; give it more, or choose a smaller model"
+        )
+
+
+def _rank_bytes(settings: EngineSettings, device: torch.device, total_bytes: int | None = None) -> int:
+    """Returns the memory that one rank may use of its GPU, or of the host."""
+    if device.type == "cuda":
+        return int((total_bytes or torch.cuda.mem_get_info(device)[1]) * settings.memory_fraction)
+    return (total_bytes or host.memory_bytes()) // settings.local_ranks
 
 
 def size_host_tier(

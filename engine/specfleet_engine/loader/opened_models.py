@@ -8,6 +8,7 @@ import torch
 from specfleet_api.settings import DraftQuantization, EngineSettings, KvDtype, Quantization, StartupError
 from specfleet_engine.distributed.channel import RankGroup
 from specfleet_engine.kernels.interface import Kernels
+from specfleet_engine.kv.budget import check_weights_fit
 from specfleet_engine.kv.eviction_policies import EVICTION_POLICIES
 from specfleet_engine.loader import memory_profile
 from specfleet_engine.loader.backend_selection import (
@@ -118,11 +119,14 @@ def _check_settings(
 ) -> None:
     """Refuses settings that do not suit the target's config, so that its weights are not downloaded in vain."""
     target = target.extended_to(settings.max_model_len)
-    check_backend(settings, device, [target.shard(settings.tensor_parallel)])
-    quantise(target, quantization, fast_int8=False)
+    shard = target.shard(settings.tensor_parallel)
+    dtype = dtype_for(settings, target)
+    check_backend(settings, device, [shard])
+    smallest, int8 = quantise(shard, quantization, fast_int8=True)
+    check_weights_fit(settings, device, smallest.weight_bytes(dtype, int8))
     full_layers(settings, target)
     _max_len(settings, evictable(settings, target) if settings.eviction else target)
-    check_draft_suits(settings, target, dtype_for(settings, target))
+    check_draft_suits(settings, target, dtype)
 
 
 def _max_len(settings: EngineSettings, target: ModelConfig) -> int:

@@ -94,6 +94,7 @@ def test_a_config_is_refused_before_either_model_is_downloaded(
         (FP8, {"quantization": "int4"}, "quantised already"),
         (GEMMA, {"dtype": "float16"}, "overflow float16"),
         ({"hidden_size": 40}, {"backend": "cpu"}, "multiples of 32"),
+        ({"intermediate_size": 1 << 20, "hidden_size": 1 << 20, "head_dim": 16}, {}, "the weights alone need"),
     ],
 )
 def test_so_are_settings_that_do_not_suit_the_model(open_from_hub, folder, changes, settings, cause):
