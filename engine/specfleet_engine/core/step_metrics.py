@@ -8,7 +8,7 @@ from specfleet_engine.scheduling.batch import StepOutputs, VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.goodput import DecodeTiming
 from specfleet_engine.speculation.speculator import Speculator
-from specfleet_engine.util.arrays import Ints, ints
+from specfleet_engine.util.arrays import Ints, ints, total
 from specfleet_engine.util.stats import Stats
 
 _LEVEL_COST_DEPTH = 4
@@ -71,7 +71,7 @@ class StepMetrics:
         verify_pass = PassSize(plain_pass.tokens * rows, plain_pass.keys, plain_pass.pairs * rows)
         plain_s = self._target_costs.seconds(plain_pass)
         extra_s = max(0, self._target_costs.seconds(verify_pass) - plain_s)
-        draft_keys = sum(draft.costs.windows.attended(slots).tolist())  # its windows may differ from the target's
+        draft_keys = total(draft.costs.windows.attended(slots))  # its windows may differ from the target's
         chain_s = draft.chain_seconds(PassSize(plain_pass.tokens, draft_keys, draft_keys), _LEVEL_COST_DEPTH)
         cost = (chain_s + extra_s) / _LEVEL_COST_DEPTH / plain_s
         previous = self.stats.level_cost or cost

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from specfleet_engine.kernels.forward_batch import ForwardBatch
-from specfleet_engine.util.arrays import Floats, Ints
+from specfleet_engine.util.arrays import Floats, Ints, total
 
 _TIMED_SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _COMPUTE_BOUND_RATIO = 2.5
@@ -58,7 +58,7 @@ class PassSize(NamedTuple):
     @classmethod
     def of(cls, forward_batch: ForwardBatch, windows: LayerWindows = NO_WINDOWS) -> "PassSize":
         contexts = windows.attended(forward_batch.starts)
-        return cls(len(forward_batch.tokens), keys=sum(contexts.tolist()), pairs=int(contexts @ forward_batch.sizes))
+        return cls(len(forward_batch.tokens), keys=total(contexts), pairs=int(contexts @ forward_batch.sizes))
 
 
 class CostCurve:

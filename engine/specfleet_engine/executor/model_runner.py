@@ -22,6 +22,7 @@ from specfleet_engine.kv.windowed_table import page_table
 from specfleet_engine.models.head import Head
 from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.llama import Llama
+from specfleet_engine.util.arrays import total
 
 _ATTENTION_SLOWDOWN = 3
 """How much longer a multiplication takes in attention than in a packed matrix."""
@@ -124,7 +125,7 @@ class ModelRunner:
         levels = 1 + len(search.sequences)
         tokens = (len(roots.tokens) + search.beam * int(search.sequences.sum())) // levels
         sequences = (len(roots.sizes) + int(search.sequences.sum())) / levels
-        context = sum(self.windows.attended(roots.starts).tolist()) // len(roots.sizes)
+        context = total(self.windows.attended(roots.starts)) // len(roots.sizes)
         mean_size = PassSize(tokens, keys=round(sequences * context), pairs=tokens * context)
         self.costs.observe(mean_size, (time.perf_counter() - started) / levels)
         return branches

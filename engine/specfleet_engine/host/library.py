@@ -11,17 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from specfleet_api.settings import StartupError
+from specfleet_engine.util.c_structs import typed
 
 NODE_FIELDS = 37
 """The length of a `Node` of csrc/forest.h, in words of 8 bytes."""
 
 writable: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
 """Points to the memory of a contiguous array, and keeps the array alive."""
-
-
-def typed(kind: type, names: str) -> list[tuple[str, type]]:
-    """Returns a structure's fields of one type."""
-    return [(name, kind) for name in names.split()]
 
 
 class Forest(ctypes.Structure):

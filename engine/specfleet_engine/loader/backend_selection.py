@@ -85,9 +85,9 @@ def choose_kernels(settings: EngineSettings, device: torch.device, configs: list
     wanted = Backend(device.type) if settings.backend == Backend.AUTO else settings.backend
     if wanted == Backend.REFERENCE:
         return ReferenceKernels(device)
-    check_backend(settings, device, configs)
     obstacle = find_obstacle(wanted, device, configs)
     if obstacle:
+        check_backend(settings, device, configs)  # Only `auto` may fall back.
         log.warning("Using the slow reference back end: %s.", obstacle)
         return ReferenceKernels(device)
     if wanted == Backend.CPU:

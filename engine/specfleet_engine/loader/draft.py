@@ -9,7 +9,7 @@ from specfleet_api.settings import DraftQuantization, EngineSettings
 from specfleet_engine.checkpoint.hub import fetch, fetch_config_files
 from specfleet_engine.kernels.interface import Kernels
 from specfleet_engine.loader.head_source import HeadSource, open_head
-from specfleet_engine.loader.source import ModelSource, check_same_tokens, open_source, quantise
+from specfleet_engine.loader.source import ModelSource, check_quantisable, check_same_tokens, open_source
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.hf_config import HeadFound, read_config
 from specfleet_engine.models.registry import check_dtype
@@ -38,7 +38,7 @@ def check_draft_suits(settings: EngineSettings, target: ModelConfig, dtype: torc
 def check_draft_model(draft: ModelConfig, dtype: torch.dtype, quantization: DraftQuantization) -> None:
     """Refuses a draft model that cannot run in its target's dtype, or be quantised in this way."""
     check_dtype(draft, dtype)
-    quantise(draft, quantization, fast_int8=False)
+    check_quantisable(draft, quantization)
 
 
 def open_draft(

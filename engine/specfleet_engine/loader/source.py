@@ -74,13 +74,17 @@ def quantise(
     """
     if quantization not in AT_LOAD:
         return config, fast_int8 and quantization == DraftQuantization.AUTO
-    if config.storage:
+    check_quantisable(config, quantization)
+    storage, _ = AT_LOAD[quantization]
+    return replace(config, storage=storage), quantization != Quantization.FP8
+
+
+def check_quantisable(config: ModelConfig, quantization: Quantization | DraftQuantization) -> None:
+    if quantization in AT_LOAD and config.storage:
         raise StartupError(
             f"a checkpoint that is quantised already ({config.storage.method}) cannot be loaded as {quantization};"
             " leave its quantization out"
         )
-    storage, _ = AT_LOAD[quantization]
-    return replace(config, storage=storage), quantization != Quantization.FP8
 
 
 @contextmanager

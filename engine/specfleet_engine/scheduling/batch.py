@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specfleet_api.generation import Logprob
+from specfleet_engine.executor.cost_model import LayerWindows
 from specfleet_engine.kernels.forward_batch import KEY_FIELD, SAMPLING_FIELDS
 from specfleet_engine.kernels.interface import AttentionScores
 from specfleet_engine.scheduling.draft_forest import DraftForest
@@ -83,6 +84,10 @@ class Batch:
     @cached_property
     def state(self) -> BatchState:
         return BatchState(self.scheduled_tokens)
+
+    def deferred_keys(self, windows: LayerWindows) -> int:
+        """How many keys a pass would read for the deferred sequences."""
+        return sum([windows.attended(sequence.slots) for sequence in self.deferred])
 
 
 class Proposal(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.scheduling.batch import Batch, StepOutputs
 from specfleet_engine.scheduling.draft_trees import DraftTrees
-from specfleet_engine.util.arrays import Ints
+from specfleet_engine.util.arrays import Ints, total
 
 _SMOOTHING = 0.05
 _MAX_PROPOSING_STEPS = 2
@@ -65,8 +65,8 @@ class GoodputTracker:
         if len(outputs.sequences) != state.known_tokens:
             return None
         contexts = self._costs.windows.attended(state.slots)
-        keys = sum(contexts.tolist())
-        all_keys = keys + self._deferred_keys(batch)
+        keys = total(contexts)
+        all_keys = keys + batch.deferred_keys(self._costs.windows)
         plain_pass = PassSize(state.known_tokens + len(batch.deferred), all_keys, all_keys)
         plain_pass_s = self._costs.seconds(plain_pass)
         tree_pass = PassSize(len(trees.tokens), keys, int(contexts @ trees.sizes))
@@ -100,13 +100,10 @@ class GoodputTracker:
         draft_pairs = int(contexts @ (trees.sizes - 1))
         with_drafts_s = self._costs.seconds(PassSize(state.known_tokens + trees.num_drafts, 0, draft_pairs))
         without_drafts_s = self._costs.seconds(PassSize(state.known_tokens + len(batch.deferred), 0, 0))
-        keys = int(contexts @ state.decoding) + self._deferred_keys(batch)
+        keys = int(contexts @ state.decoding) + batch.deferred_keys(self._costs.windows)
         plain_s = self._costs.seconds(PassSize(count, keys, keys))
         plain_tokens = 1 + min(propose_s / plain_s, _MAX_PROPOSING_STEPS) + (with_drafts_s - without_drafts_s) / plain_s
         for index, lag in zip(decoding.tolist(), (plain_tokens - outputs.emitted[decoding]).tolist(), strict=True):
             state.sequences[index].lag_tokens += lag
         for sequence in batch.deferred:
             sequence.lag_tokens += plain_tokens
-
-    def _deferred_keys(self, batch: Batch) -> int:
-        return sum([self._costs.windows.attended(sequence.slots) for sequence in batch.deferred])

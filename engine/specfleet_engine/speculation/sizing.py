@@ -78,8 +78,7 @@ class Sizer:
         keys = int(costs.windows.attended(state.slots) @ state.speculates)
         mean_context_len = keys // len(self.speculating)
         decoding = len(self.speculating) + len(batch.deferred)
-        for sequence in batch.deferred:
-            keys += costs.windows.attended(sequence.slots)
+        keys += batch.deferred_keys(costs.windows)
         self.plain_step_s = costs.seconds(PassSize(decoding, keys, keys))
         self.plain_tokens_per_s = 0 if fixed else decoding / self.plain_step_s
         self.tokens_per_s = speedup * self.plain_tokens_per_s

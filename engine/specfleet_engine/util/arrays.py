@@ -16,6 +16,11 @@ def ints(values: Iterable[int]) -> Ints:
     return np.frombuffer(array("q", values), np.int64)
 
 
+def total(values: Ints) -> int:
+    """Adds them up. For up to about a hundred, that is faster than `values.sum()`."""
+    return sum(values.tolist())
+
+
 def expand_runs(sizes: Ints) -> tuple[Ints, Ints]:
     """For runs of these sizes laid end to end: each element's run, and its index in that run."""
     runs = np.arange(len(sizes)).repeat(sizes)

@@ -4,9 +4,9 @@ import ctypes
 import weakref
 from ctypes import c_int64, c_void_p
 
-from specfleet_engine.host.library import typed
 from specfleet_engine.kernels.cpu.library import FORMATS, KV_FORMATS
 from specfleet_engine.kernels.interface import KvCache
+from specfleet_engine.util.c_structs import typed
 
 
 class LayerCache(ctypes.Structure):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from specfleet_api.settings import KvDtype
-from specfleet_engine.host.library import typed
+from specfleet_engine.util.c_structs import typed
 
 VARIANTS = (
     ("portable", "neon", "neon_bf16")

@@ -20,7 +20,7 @@ from specfleet_engine.speculation.proposers.draft_cache import DraftCache
 from specfleet_engine.speculation.proposers.probe import PROBE_TOKENS, ProbeTimer
 from specfleet_engine.speculation.proposers.tree_growth import BRANCHING, LOOKAHEAD_BONUS, TreeGrowth
 from specfleet_engine.speculation.sizing import HOST_S_PER_SEQUENCE, Outlook, Sizer
-from specfleet_engine.util.arrays import ints
+from specfleet_engine.util.arrays import ints, total
 from specfleet_engine.util.stats import Stats
 
 _COVERAGE_EXPONENT = 4
@@ -188,7 +188,7 @@ class DraftModelProposer(BaseDraftProposer):
         """How long it would take to expand the frontier."""
         contexts = self.runner.windows.attended(sizer.state.slots[list(frontier)])
         sizes = ints(map(len, frontier.values()))
-        size = PassSize(sum(sizes.tolist()), sum(contexts.tolist()), int(contexts @ sizes))
+        size = PassSize(total(sizes), total(contexts), int(contexts @ sizes))
         return self.runner.costs.seconds(size) + HOST_S_PER_SEQUENCE * len(frontier)
 
     def _next_pass(self, sizer: Sizer, frontier: Frontier) -> Frontier:
