@@ -13,6 +13,8 @@ from specfleet_api.util.jsontext import read_json
 TemplateInput = dict[str, Any]
 """The arguments of transformers' `apply_chat_template`."""
 
+COMMON_ROLES = ("system", "user", "assistant", "tool")
+"""A template may make a token of these names, as in `<|user|>`. Any other role is the client's text."""
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 """The names under which templates take `Chat.thinking`."""
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -110,8 +112,7 @@ def _messages(chat: Chat, clean: Callable[[str], str]) -> list[dict[str, Any]]:
 
 
 def _message(message: Message, clean: Callable[[str], str]) -> dict[str, Any]:
-    # Some templates make a role's token of its name, as in `<|user|>`.
-    role = message.role if message.role.isidentifier() else clean(message.role)
+    role = message.role if message.role in COMMON_ROLES else clean(message.role)
     calls = [_call(call, clean) for call in message.tool_calls]
     optional = {"tool_calls": calls, "tool_call_id": clean(message.tool_call_id), "name": clean(message.name)}
     optional |= dict.fromkeys(_REASONING_KEYS, clean(message.reasoning))

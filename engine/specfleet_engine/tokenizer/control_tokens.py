@@ -3,6 +3,9 @@
 A template may delete, trim, join or recase the text, so what will spell a token cannot be known before it has run.
 A marker therefore goes behind each character of the text that could begin one. A token that the template's output
 still spells is then the template's own, and the markers are taken out again before the prompt is encoded.
+
+A token that begins with a letter or a space is marked only where the text spells all of it, since a marker behind each
+letter would change the words that a template compares. So a template's edits could still make such a token.
 """
 
 import copy
@@ -118,7 +121,7 @@ def _renamed(token: Any, content: str) -> Any:
 
 
 def _beginnings(tokens: list[str], template: str) -> re.Pattern[str]:
-    """Matches each sign that a token begins with, and the whole of a token that begins with a letter or a space.
+    """Matches each sign that a token begins with, and the first character of any other token, even inside another.
 
     It leaves out the template's tags that are no tokens, since the template may look for them in a message.
     """
@@ -129,7 +132,7 @@ def _beginnings(tokens: list[str], template: str) -> re.Pattern[str]:
         for tag in set(_TAG_IN_SOURCE.findall(template))
         if not any(token.startswith(tag.casefold()) or tag.casefold().startswith(token) for token in folded)
     ]
-    return re.compile(f"(?!{_any_of(plain_tags)}){_any_of(beginnings)}")
+    return re.compile(f"(?!{_any_of(plain_tags)})(?={_any_of(beginnings)}).", re.DOTALL)
 
 
 def _completions(tokens: list[str], template: str) -> set[str]:

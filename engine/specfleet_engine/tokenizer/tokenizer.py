@@ -16,7 +16,7 @@ from specfleet_api.reply_formats import hermes
 from specfleet_api.reply_formats.base import CallFormat
 from specfleet_api.reply_formats.registry import ReplyFormat
 from specfleet_api.settings import StartupError
-from specfleet_engine.tokenizer.chat_template import TemplateInput, template_input
+from specfleet_engine.tokenizer.chat_template import COMMON_ROLES, TemplateInput, template_input
 from specfleet_engine.tokenizer.control_tokens import ControlTokens, LiteralTokenizer, new_marker
 from specfleet_engine.tokenizer.loader import load_tokenizer, text_only
 from specfleet_engine.tokenizer.thinking import Thinking, probe_thinking, with_thought_part
@@ -41,7 +41,6 @@ _PIECEWISE_DECODERS = (
     ["Replace", "ByteFallback", "Fuse", "Strip"],
 )
 """The decoders of GPT-2 and SentencePiece vocabularies. Only at the start of a text do they look beyond a token."""
-_COMMON_ROLES = ("system", "user", "assistant", "tool")
 _TRAILING_SPACE_TOKENS = 16
 """How many tokens of white space may follow the opening of a thought at the end of a prompt."""
 
@@ -218,20 +217,19 @@ class Tokenizer:
         if _uses_tools(chat) and not self._tool_support:
             param = "tools" if chat.tools else "messages"
             raise InvalidRequest(param, "this model's chat template has no tool calls in a format that is known here")
-        self._check_roles(chat)
         marker = new_marker()
+        self._check_roles(chat, marker)
         tokens = self._encode_escaped(self._render_escaped(chat, marker), marker)
         return self._with_special_tokens(tokens) if chat.add_special_tokens else tokens
 
-    def _check_roles(self, chat: Chat) -> None:
+    def _check_roles(self, chat: Chat, marker: str) -> None:
         """Refuses a role of the client's own if the template would drop its messages, as many do."""
-        stand_ins = {
-            each.role: f"<{secrets.token_hex(12)}>" for each in chat.messages if each.role not in _COMMON_ROLES
-        }
+        stand_ins = {each.role: f"<{secrets.token_hex(12)}>" for each in chat.messages if each.role not in COMMON_ROLES}
         if not stand_ins:
             return
         messages = tuple(replace(each, content=stand_ins.get(each.role, each.content)) for each in chat.messages)
-        shown = set(re.findall("<[0-9a-f]{24}>", self._render(replace(chat, messages=messages), str)))
+        text = self._render_escaped(replace(chat, messages=messages), marker).replace(marker, "")
+        shown = set(re.findall("<[0-9a-f]{24}>", text))
         for role, stand_in in stand_ins.items():
             if stand_in not in shown:
                 raise InvalidRequest("messages", f"the model's chat template drops messages of the role {role!r:.80}")

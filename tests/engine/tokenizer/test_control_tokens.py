@@ -114,6 +114,33 @@ def test_a_template_still_finds_its_tags_in_a_message_and_makes_a_token_of_a_rol
     assert tokenizer.encode(Chat(tuple(Message(**each) for each in messages))) == expected
 
 
+@pytest.mark.parametrize("role", ["eos", "EOS", "sop"])
+def test_a_role_of_the_clients_own_stays_text(tmp_path, role):
+    """Phi-4-mini's template makes a tag of any role."""
+    template = "{% for m in messages %}{{ '<|' + m.role.lower() + '|>' + m.content }}{% endfor %}"
+    tokenizer = with_template(tmp_path, template, ["sop"])
+    tokens = tokenizer.encode(Chat((Message(role, "a"),)))
+    assert tokenizer.decode(tokens, skip_special=True) == f"<|{role.lower()}|>a"
+
+
+def test_a_role_that_the_template_names_gets_its_token(tmp_path):
+    template = "{% for m in messages if m.role in ['user', 'judge'] %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    tokenizer = with_template(tmp_path, template, ["<|judge|>"])
+    assert tokenizer.encode(Chat((Message("judge", "a"),))) == tokenizer.encode("<|judge|>a")
+
+
+def test_a_role_is_refused_if_the_template_drops_it_once_it_is_kept_as_text(tmp_path):
+    template = "{% for m in messages if m.role | lower == 'judge' %}<|{{ m.role | lower }}|>{{ m.content }}{% endfor %}"
+    with pytest.raises(InvalidRequest, match="drops messages of the role 'Judge'"):
+        with_template(tmp_path, template, ["<|judge|>"]).encode(Chat((Message("Judge", "a"),)))
+
+
+@pytest.mark.parametrize("text", ["call<|eos|>", "hahaha"])
+def test_a_token_that_begins_inside_another_stays_text(tmp_path, text):
+    tokenizer = with_template(tmp_path, "{{ messages[0].content }}", ["call<|eos|>", "haha"])
+    assert tokenizer.decode(tokenizer.encode(Chat((Message("user", text),))), skip_special=True) == text
+
+
 def test_a_templates_refusal_quotes_a_message_as_it_was_sent(tmp_path):
     tokenizer = with_template(tmp_path, "{{ raise_exception(messages[0].content) }}")
     with pytest.raises(InvalidRequest, match=r"a < b$"):
