@@ -7,7 +7,7 @@ import sys
 import threading
 
 import llguidance
-from llguidance.gbnf_to_lark import GrammarParser, resolve
+from llguidance.gbnf_to_lark import ASTNode, GrammarParser, RuleNode, RuleRefNode, resolve
 
 CPU_S = 2
 """The CPU time that a grammar may take to compile."""
@@ -68,13 +68,27 @@ def _translate(grammar: str) -> None:
 
 def _to_lark(gbnf: str) -> str:
     """Makes a grammar without recursion one regular expression, which no ambiguity slows down."""
-    rules = GrammarParser().parse(_ESCAPE.sub(_spell_out, gbnf))
+    rules = _numbered(GrammarParser().parse(_ESCAPE.sub(_spell_out, gbnf)))
     resolve(rules)
     root = rules["start"]
     if not root.alternatives.is_terminal():
         return "\n".join(map(str, rules.values()))
     root.name = "ROOT"
     return "\n".join([_ONE_EXPRESSION, *map(str, rules.values())])
+
+
+def _numbered(rules: dict[str, RuleNode]) -> dict[str, RuleNode]:
+    """Renames all rules but `root`, since llguidance reserves `start` and confuses names that differ only in case."""
+    names = {name: name if name == "root" else f"rule{index}" for index, name in enumerate(rules)}
+    nodes: list[ASTNode] = list(rules.values())
+    while nodes:
+        node = nodes.pop()
+        nodes += node.children()
+        if isinstance(node, RuleNode | RuleRefNode):
+            if node.name not in names:
+                raise ValueError(f"it has no rule {node.name!a}")
+            node.name = names[node.name]
+    return {rule.name: rule for rule in rules.values()}
 
 
 def _spell_out(escape: re.Match[str]) -> str:

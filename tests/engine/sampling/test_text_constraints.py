@@ -69,6 +69,13 @@ def test_a_rule_gives_up_its_last_letter_to_the_next_and_an_escape_is_its_charac
     assert answer(puppets["llama"], 'oakséab"Δ', grammar=grammar) == ("", 'oakséab"Δ')
 
 
+def test_a_rule_may_have_any_name_but_must_exist(puppets):
+    grammar = 'root ::= start Root a A\nstart ::= "1"\nRoot ::= "2"\na ::= "3"\nA ::= "4"'
+    assert answer(puppets["llama"], "1234", grammar=grammar) == ("", "1234")
+    with pytest.raises(InvalidRequest, match="no rule 'rule1'"):
+        puppets["llama"].start(structured_outputs={"grammar": 'root ::= a rule1\na ::= "a"'})
+
+
 @pytest.mark.parametrize(
     "constraint",
     [
