@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,7 +20,8 @@ class Outcome(NamedTuple):
 class CpuLimiter:
     """Runs each job on a thread of its own, and waits only until the job has had its CPU time. Any thread may use it.
 
-    A job that is given up runs on to its end, at the lowest priority. It must not hold the GIL.
+    A job that is given up runs on to its end, so it must not hold the GIL. All such jobs share one core at the lowest
+    priority. A low priority alone would let them use up a container's CPU quota on the machine's idle cores.
     """
 
     def __init__(self) -> None:
@@ -28,14 +29,14 @@ class CpuLimiter:
         self._given_up: list[_Worker] = []
 
     @property
-    def jobs_given_up(self) -> int:
-        """How many still run."""
+    def lingering_owners(self) -> set[Hashable]:
+        """The owners of the jobs that were given up and still run."""
         with self._lock:
             self._given_up = [worker for worker in self._given_up if worker.is_alive()]
-            return len(self._given_up)
+            return {worker.owner for worker in self._given_up}
 
-    def run(self, job: Callable[[], bytes], limit_s: float) -> Outcome:
-        worker = _Worker(job)
+    def run(self, job: Callable[[], bytes], limit_s: float, owner: Hashable) -> Outcome:
+        worker = _Worker(job, owner)
         worker.start()
         while worker.is_alive():
             cpu_s = worker.cpu_s
@@ -53,11 +54,13 @@ class CpuLimiter:
         assert worker.native_id
         with suppress(ProcessLookupError):  # It has just ended.
             os.setpriority(os.PRIO_PROCESS, worker.native_id, _LOWEST_PRIORITY)
+            os.sched_setaffinity(worker.native_id, [max(os.sched_getaffinity(worker.native_id))])
 
 
 class _Worker(threading.Thread):
-    def __init__(self, job: Callable[[], bytes]) -> None:
+    def __init__(self, job: Callable[[], bytes], owner: Hashable) -> None:
         super().__init__(name="cpu-limit", daemon=True)
+        self.owner = owner
         self.result: bytes | None = None
         self.error: BaseException | None = None
         self._job = job

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -41,8 +41,8 @@ _MASK_FUEL = 4_000_000
 """The lexer's work for one mask, about 0.1 s. The default, a twentieth of that, fails on nested counted repeats."""
 GBNF_MASK_CPU_S = 0.1
 """The CPU time for one mask of a recursive GBNF grammar. A usual one takes a few milliseconds."""
-_MAX_MASKS_GIVEN_UP = 2
-"""While so many masks still run that were over that limit, no further such grammar is taken."""
+_MAX_LINGERING_GRAMMARS = 4
+"""A grammar is refused while a mask of its own runs on past that limit. While so many have one, all such are."""
 
 
 class _Translation(NamedTuple):
@@ -192,8 +192,7 @@ class GrammarCompiler:
         The replies of one `caller` share their matchers' memory.
         """
         grammars, is_timed = self._translate_cached(scope_key, schema, syntax, reply_format, for_tool_calls)
-        if is_timed and self._limiter.jobs_given_up >= _MAX_MASKS_GIVEN_UP:
-            raise Overloaded("the engine is still busy with GBNF grammars that took too long; try again later")
+        limit = self._admit_timed((scope_key, schema)) if is_timed else None
         if for_tool_calls or reply_format.start != Start.ANSWER:
             tokenizer = self._marker_tokenizer(self._tokenizer.hidden_ids_in(reply_format))
         else:
@@ -203,13 +202,22 @@ class GrammarCompiler:
             key = (scope_key, caller, grammar, reply_format)
             matchers = self._in_use.get(key)
             if matchers is None:
-                matchers = _Matchers(*(self._compile(tokenizer, grammar, is_timed) for _ in range(2)))
+                matchers = _Matchers(*(self._compile(tokenizer, grammar, limit) for _ in range(2)))
             with self._lock:
                 if caller:
                     matchers = self._in_use.setdefault(key, matchers)
                 branches.append(_Branch(matchers))
         thought = ThoughtFilter(self._tokenizer, reply_format)
         return Grammar(branches, thought, self._tokenizer.size, hides_thought=for_tool_calls)
+
+    def _admit_timed(self, owner: Hashable) -> MaskLimit:
+        """Returns the limit for a recursive grammar's masks. Raises `Overloaded` if it would add to work given up."""
+        lingering = self._limiter.lingering_owners
+        if owner in lingering:
+            raise Overloaded("the engine is still busy with this grammar, which took too long; make it less ambiguous")
+        if len(lingering) >= _MAX_LINGERING_GRAMMARS:
+            raise Overloaded("the engine is still busy with GBNF grammars that took too long; try again later")
+        return MaskLimit(self._limiter, GBNF_MASK_CPU_S, owner)
 
     @functools.cached_property
     def _ll_tokenizer(self) -> llguidance.LLTokenizer:
@@ -253,10 +261,10 @@ class GrammarCompiler:
             text_with_calls(checked, reply_format.calls or hermes.CALLS, special_ids)
         )
 
-    def _compile(self, tokenizer: llguidance.LLTokenizer, grammar: str, is_timed: bool) -> Matcher:
-        limit = MaskLimit(self._limiter, GBNF_MASK_CPU_S) if is_timed else None
+    def _compile(self, tokenizer: llguidance.LLTokenizer, grammar: str, limit: MaskLimit | None) -> Matcher:
+        own_limit = replace(limit) if limit else None  # Each lexer goes over it by itself.
         compiled = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=self._limits)
-        matcher = Matcher(compiled, self._tokenizer.size, limit)
+        matcher = Matcher(compiled, self._tokenizer.size, own_limit)
         matcher.mask(UNLIMITED)  # Some errors show only when the first mask is computed.
         if matcher.error:
             raise InvalidRequest("schema", f"the schema cannot be used: {matcher.error}")

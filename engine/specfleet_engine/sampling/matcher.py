@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import llguidance
@@ -23,6 +24,8 @@ class MaskLimit:
 
     limiter: CpuLimiter
     cpu_s: float
+    owner: Hashable
+    """What the limiter knows the grammar by."""
     is_exceeded: bool = False
     """That mask may still be at work, and holds the lexer. So no copy of the matcher is used again."""
 
@@ -81,7 +84,7 @@ class Matcher:
         return self._limit is not None and self._limit.is_exceeded
 
     def _limited_bits(self, limit: MaskLimit, budget: TimeBudget) -> bytes | None:
-        outcome = limit.limiter.run(self._matcher.compute_bitmask, limit.cpu_s)
+        outcome = limit.limiter.run(self._matcher.compute_bitmask, limit.cpu_s, limit.owner)
         budget.charge(outcome.cpu_s)
         limit.is_exceeded = outcome.result is None
         return outcome.result

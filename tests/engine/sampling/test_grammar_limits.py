@@ -1,8 +1,9 @@
 """A grammar that runs into a limit of its lexer or of its time harms nothing else."""
 
-import hashlib
 import json
+import os
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -75,26 +76,38 @@ def test_an_ambiguous_grammar_is_given_up_with_its_other_choices_and_no_other_re
     assert other.push(letter) is None
 
 
-def test_work_that_is_given_up_is_not_waited_for_and_too_much_of_it_refuses_recursion(tokenizer, monkeypatch):
+def test_work_that_is_given_up_gets_one_core_and_refuses_its_grammar_before_any_other(tokenizer, monkeypatch):
     limiter = CpuLimiter()
     monkeypatch.setattr(grammars, "CpuLimiter", lambda: limiter)
     compiler = GrammarCompiler(tokenizer, frozenset([0]))
     recursive = 'root ::= "a" | "(" root ")"'
     released = threading.Event()
+    thread_ids = []
 
     def endless():
-        while not released.is_set():
-            hashlib.sha256(bytes(1 << 20))
+        thread_ids.append(threading.get_native_id())
+        enough_s = time.thread_time() + 0.002
+        while time.thread_time() < enough_s:
+            pass
+        released.wait()
         return b"done"
 
+    def give_up(owners):
+        assert not any(limiter.run(endless, 0.001, owner).result for owner in owners)
+
     try:
-        assert [limiter.run(endless, 0.01).result for _ in range(2)] == [None, None]
-        with pytest.raises(Overloaded):
+        give_up([("ann", recursive)] * 4)
+        with pytest.raises(Overloaded, match="this grammar"):
+            compiler.start(recursive, syntax="gbnf", scope_key="ann")
+        assert compiler.start(recursive, syntax="gbnf").push(*tokenizer.encode("a")) == "stop"
+        give_up(range(3))
+        with pytest.raises(Overloaded, match="GBNF grammars"):
             compiler.start(recursive, syntax="gbnf")
         assert write(compiler.start(r'root ::= "\"" "a"* "\""', syntax="gbnf"), tokenizer, 5) == "stop"
+        assert len(set().union(*map(os.sched_getaffinity, thread_ids))) == 1
     finally:
         released.set()
-    eventually(lambda: not limiter.jobs_given_up)
+    eventually(lambda: not limiter.lingering_owners)
     assert compiler.start(recursive, syntax="gbnf").push(*tokenizer.encode("a")) == "stop"
 
 
