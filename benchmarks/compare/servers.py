@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from specfleet_cli.bench.errors import BenchError
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_engine.util import host
 
 PORT = "<port>"
@@ -41,8 +41,7 @@ class Server:
     """One server process with its workers, on free loopback ports."""
 
     def __init__(self, launch: Launch, logs: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as control:
-            ports = {PORT: str(http.getsockname()[1]), CONTROL_PORT: str(control.getsockname()[1])}
+        ports = dict(zip((PORT, CONTROL_PORT), map(str, free_ports(2)), strict=True))
         self.url = f"http://127.0.0.1:{ports[PORT]}"
         self.control = f"127.0.0.1:{ports[CONTROL_PORT]}"
         self.log = logs / (re.sub(r"\W+", "-", launch.name) + ".log")

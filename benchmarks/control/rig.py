@@ -5,7 +5,6 @@ import copy
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import time
@@ -21,6 +20,7 @@ import aiohttp
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Spec
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EngineSettings
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation, Pod
@@ -159,8 +159,7 @@ async def meanwhile(*jobs: Coroutine[object, object, None]) -> AsyncIterator[Non
 @asynccontextmanager
 async def engines(settings: EngineSettings, replicas: int = 1) -> AsyncIterator[Rig]:
     pods = [Pod(str(index), uid=str(index), ip=f"127.0.0.{1 + index}") for index in range(replicas)]
-    with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as control:
-        ports = [http.getsockname()[1], control.getsockname()[1]]
+    ports = free_ports(2)
     if replicas > 1:
         settings = replace(settings, threads=1)
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import stat
 import subprocess
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ import yaml
 
 from specfleet_api.resource import SpeculativeDeployment
 from specfleet_cli.cluster.agent.environment import expand
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
@@ -60,11 +60,6 @@ def started(image, command, log, writable=(), env=None):
     assert [path for path in written if not any(path.is_relative_to(image.path(w)) for w in writable)] == []
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def assert_runs_as(image, pod):
     user, group = map(int, image.stage.settings["USER"].split(":"))
     assert 0 not in (user, group)
@@ -100,7 +95,7 @@ def test_the_operator_image_manages_a_resource_without_torch(cluster, namespace,
         [deployment] = cluster.get("-n", "specfleet-system", "deployments")["items"]
         assert_runs_as(image, deployment["spec"]["template"]["spec"])
 
-        port = free_port()
+        (port,) = free_ports(1)
         command = [*image.command(), f"--port={port}", f"--kubeconfig={cluster.kubeconfig}", "--interval=1"]
         with operator_down(cluster), started(image, command, tmp_path / "log") as wait_until_healthy:
             wait_until_healthy(f"http://127.0.0.1:{port}")
@@ -123,7 +118,7 @@ def test_the_engine_image_serves_with_the_arguments_of_a_pod(engine, tiny, tmp_p
     assert pinned in engine.run("pip", "list", "--format=freeze")
 
     [container] = engine_pod(on_cpu(tiny.target, tiny.draft))["containers"]
-    port = free_port()
+    (port,) = free_ports(1)
     # The cpu back end refuses to start without its C library, when it is asked for by name.
     own = [f"--port={port}", "--grpc-port=0", "--control-port=0", "--backend=cpu", "--threads=1"]
     command = [*container["command"], *container["args"]]

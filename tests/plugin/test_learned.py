@@ -14,6 +14,7 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_store.drafts import CARD, DRAFTS
 from specfleet_vllm.failures import EXIT_TRY_AGAIN, StartupError
 from specfleet_vllm.learned import learned_config
@@ -114,8 +115,7 @@ def test_a_bad_name_is_refused(args):
 @pytest.fixture
 def start_rank(args, tmp_path):
     ranks = []
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        group = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": free.getsockname()[1] - 1}
+    group = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_ports(1)[0] - 1}
 
     def start(rank, has_version):
         fields = vars(args) | group | {"node_rank": rank} | ({} if has_version else {"capture": str(tmp_path)})

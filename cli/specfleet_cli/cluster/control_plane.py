@@ -1,12 +1,11 @@
 """The command lines of etcd, the API server, the controller manager and the scheduler."""
 
-import socket
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from specfleet_cli.cluster.credentials import LOOPBACK
 from specfleet_cli.cluster.paths import ClusterPaths
+from specfleet_cli.cluster.ports import free_ports
 
 # Each name is that of the program, of its process record and of its log.
 ETCD = "etcd"
@@ -29,13 +28,6 @@ class Ports:
     @classmethod
     def free(cls) -> "Ports":
         return cls(*free_ports(3))
-
-
-def free_ports(count: int) -> list[int]:
-    """Returns loopback ports that are free at present. All are bound at once, so that they differ."""
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def url(port: int) -> str:

@@ -22,6 +22,7 @@ from specfleet_api import metrics
 from specfleet_api.generation import Request, Unavailable
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import CONTROL_TOKEN_ENV, EXIT_CANNOT_START, EngineSettings
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_engine.core.build import load_engine
 from specfleet_engine.distributed.channel import RankChannel, Rendezvous, encode
 from specfleet_engine.executor.leader import Leader
@@ -173,8 +174,7 @@ def test_a_worker_follows_its_leaders_draft_and_a_swap_that_fails_on_it_changes_
 )
 @pytest.mark.full
 def test_what_stops_a_worker_from_loading_is_the_leaders_last_line(tmp_path, tiny, other_weights, cause):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        flags = [*TWO_NODES, f"--rank-port={free.getsockname()[1]}"]
+    flags = [*TWO_NODES, f"--rank-port={free_ports(1)[0]}"]
     for node in ("first", "second"):
         shutil.copytree(tiny.target, tmp_path / node / "model")
     (tmp_path / "second/model/model.safetensors").unlink()

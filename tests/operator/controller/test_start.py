@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -13,6 +12,7 @@ from aiohttp.test_utils import TestServer
 
 from specfleet_api.kube.credentials import load_credentials
 from specfleet_api.resource import GROUP, PLURAL
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_operator.controller.watch import missed_resource, wait_until_watchable
 from specfleet_operator.kube.client import RESOURCES, KubeClient
 from specfleet_operator.main import Options, run
@@ -85,8 +85,7 @@ async def test_a_resource_that_the_watch_never_tells_of_is_noticed(api):
 
 async def test_an_operator_that_waits_is_alive_and_not_ready_on_both_address_families(api):
     api.hidden = {GROUP}
-    with socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     starting = run(api.kubeconfig, ImagePolicy("engine"), interval_s=5, host="0.0.0.0", port=port, options=Options())
     operator = asyncio.create_task(starting)
     try:

@@ -12,12 +12,12 @@ from pathlib import Path
 import httpx
 import yaml
 
-from specfleet_cli.cluster.control_plane import free_ports
 from specfleet_cli.cluster.credentials import LOOPBACK
 from specfleet_cli.cluster.debian import fetch_alertmanager
 from specfleet_cli.cluster.monitoring import configuration
 from specfleet_cli.cluster.monitoring.configuration import Json
 from specfleet_cli.cluster.paths import ClusterPaths, write_private
+from specfleet_cli.cluster.ports import free_ports
 from specfleet_cli.cluster.processes import Processes
 from specfleet_cli.cluster.tools import fetch_prometheus
 
