@@ -1,6 +1,5 @@
 """Reads a trained head's shape from its config.json, in each published layout, and checks it against the target."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -130,11 +129,7 @@ def _medusa(data: _Fields, target: ModelConfig) -> HeadConfig:
 def _decoder(data: _Fields, fields: _Fields, target: ModelConfig) -> ModelConfig:
     """Reads the decoder layers of an EAGLE-3 or DFlash head. `fields` has those of all of `data`'s sections."""
     _require(fields, _REQUIRED_FIELDS)
-    rope = fields | _section(fields, "rope_parameters")
-    _require(rope, {"partial_rotary_factor": 1})
-    theta = rope.get("rope_theta", 1)
-    if type(theta) not in (int, float) or not 0 < theta < math.inf:
-        raise ValueError(f"rope_theta must be a positive number, not {theta!r:.80}")
+    _require(fields | _section(fields, "rope_parameters"), {"partial_rotary_factor": 1})
     layer = _llama_or_qwen3(_section(data, _LAYER_SECTION) or data).extended_to(target.max_positions)
     _check_target(_count(data, "target_hidden_size", default=layer.hidden), layer.vocabulary, target)
     vocabulary = _count(data, "draft_vocab_size", default=layer.vocabulary)

@@ -1,5 +1,6 @@
 """Rotary position embeddings: reading their frequencies from a configuration, and tabulating them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,9 +37,12 @@ def read_rope(
     rope_type = parameters["rope_type"]
     if rope_type not in _ROPE_TYPES:
         raise UnsupportedModel(f"rope_type {rope_type!r:.80} is not one of {', '.join(_ROPE_TYPES)}")
+    theta = parameters["rope_theta"]
+    if type(theta) not in (int, float) or not 0 < theta < math.inf:
+        raise ValueError(f"rope_theta must be a positive number, not {theta!r:.80}")
     if rope_type == "default":
         dim = int(hf_config.head_dim * rotary_share)
-        frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
+        frequencies = 1 / theta ** (torch.arange(0, dim, 2).float() / dim)
         magnitude = 1.0
     else:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope_type](hf_config, seq_len=length, layer_type=layer_type)
