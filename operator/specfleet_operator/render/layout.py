@@ -20,7 +20,7 @@ from specfleet_operator.kube.names import (
     TOKEN_ANNOTATION,
 )
 
-LAYOUT = "3"
+LAYOUT = "4"
 """The version of the pod templates' shape."""
 
 

@@ -22,7 +22,7 @@ def test_the_templates_change_only_with_their_layout():
     spec = GPU_SPEC | {"apiKeySecret": "key", "modelCache": {"claimName": "models"}}
     made = children(**spec, gateway={}, draft={"model": "org/small", "pool": {}})
     templates = [child["spec"]["template"] for child in made.values() if child["kind"] == "Deployment"]
-    assert (LAYOUT, digest([template(**spec), *templates])) == ("3", "ca49be35f1e6044b")
+    assert (LAYOUT, digest([template(**spec), *templates])) == ("4", "e1741228b00a2da2")
 
 
 @pytest.mark.parametrize(
