@@ -15,6 +15,7 @@ def write_policy(policy: Policy) -> pb.Policy:
         probe=policy.probe,
         lookup=policy.lookup,
         time_per_output_token_s=policy.time_per_output_token_s,
+        max_bits_per_byte=policy.max_bits_per_byte,
     )
 
 
@@ -25,7 +26,12 @@ def read_policy(message: pb.Policy) -> Policy:
         raise ValueError(f"mode must be one of {', '.join(Mode)}, not {message.mode!r:.80}") from None
     lookup = message.lookup if message.HasField("lookup") else True
     return Policy(
-        mode, message.k, probe=message.probe, lookup=lookup, time_per_output_token_s=message.time_per_output_token_s
+        mode,
+        message.k,
+        probe=message.probe,
+        lookup=lookup,
+        time_per_output_token_s=message.time_per_output_token_s,
+        max_bits_per_byte=message.max_bits_per_byte,
     )
 
 

@@ -558,6 +558,7 @@ class Policy(_message.Message):
     PROBE_FIELD_NUMBER: _builtins.int
     LOOKUP_FIELD_NUMBER: _builtins.int
     TIME_PER_OUTPUT_TOKEN_S_FIELD_NUMBER: _builtins.int
+    MAX_BITS_PER_BYTE_FIELD_NUMBER: _builtins.int
     mode: _builtins.str
     """`adaptive`, `fixed` or `disabled`."""
     k: _builtins.int
@@ -566,6 +567,8 @@ class Policy(_message.Message):
     """On unless set."""
     time_per_output_token_s: _builtins.float
     """In adaptive mode, the seconds per output token past which no request's drafts may push another. 0 is no objective."""
+    max_bits_per_byte: _builtins.float
+    """A replica whose target scores above this does not begin to serve. 0 is no limit."""
     def __init__(
         self,
         *,
@@ -574,10 +577,11 @@ class Policy(_message.Message):
         probe: _builtins.bool = ...,
         lookup: _builtins.bool | None = ...,
         time_per_output_token_s: _builtins.float = ...,
+        max_bits_per_byte: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "lookup", b"lookup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "k", b"k", "lookup", b"lookup", "mode", b"mode", "probe", b"probe", "time_per_output_token_s", b"time_per_output_token_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lookup", b"_lookup", "k", b"k", "lookup", b"lookup", "max_bits_per_byte", b"max_bits_per_byte", "mode", b"mode", "probe", b"probe", "time_per_output_token_s", b"time_per_output_token_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lookup: _TypeAlias = _typing.Literal["lookup"]  # noqa: Y015
     _WhichOneofArgType__lookup: _TypeAlias = _typing.Literal["_lookup", b"_lookup"]  # noqa: Y015

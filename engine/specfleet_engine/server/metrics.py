@@ -111,6 +111,7 @@ class RequestMetrics:
             names.TIME_PER_OUTPUT_TOKEN, "A request's mean time for a token after its first chunk.", TOKEN_BUCKETS_S
         )
         self.refused = counter(names.REFUSED, "Requests turned away by a full queue.").labels(model_name)
+        self.failed = counter(names.FAILED, "Requests that ended in an error of the server's.").labels(model_name)
         finished = counter(names.REQUEST_SUCCESS, "Requests that ran to their end.", "finished_reason")
         self.finished = {reason: finished.labels(model_name, reason.value) for reason in FinishReason}
 
@@ -156,6 +157,7 @@ class EngineCollector(Collector):
         yield engine_gauge(self._model_name, names.CACHE_CONFIG, "The KV pool's shape.", 1, **shape)
         policy = {name: str(value).lower() for name, value in asdict(engine.policy).items()}
         policy["time_per_output_token_s"] = str(float(engine.policy.time_per_output_token_s))  # 0 and 0.0 are alike
+        del policy["max_bits_per_byte"]  # It matters only until the replica serves.
         yield engine_gauge(self._model_name, names.POLICY, "The policy in force.", 1, **policy)
 
 

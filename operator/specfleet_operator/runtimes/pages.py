@@ -32,8 +32,9 @@ _INFO = (
     metrics.CAPTURE,
     metrics.ADAPTER,
 )
-_REQUESTS = (metrics.REQUEST_SUCCESS, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
-_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, metrics.LEVEL_COST, metrics.CAPTURED_TOKENS)
+_REQUESTS = (metrics.REQUEST_SUCCESS, metrics.FAILED, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
+_OPTIONAL = (metrics.LEVEL_COST, metrics.CAPTURED_TOKENS, metrics.BITS_PER_BYTE, metrics.WITHHELD)
+_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, *_OPTIONAL)
 """Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
 _RATIOS = (metrics.KV_USAGE, metrics.LEVEL_COST)
 """The series of these are averaged. Those of any other metric are added."""
@@ -58,6 +59,9 @@ class _Page:
         }
         # An info series that no longer holds may stay on the page with the value 0.
         self.labels = {sample.name: sample.labels for sample in samples if sample.value == 1}
+        ends = [sample for sample in samples if sample.name == metrics.REQUEST_SUCCESS]
+        self.errors = sum(sample.value for sample in ends if sample.labels.get("finished_reason") == "error")
+        """The failed requests that vLLM counts among its successes."""
         self.adapters = [sample.labels for sample in samples if (sample.name, sample.value) == (metrics.ADAPTER, 1)]
 
     def has(self, *names: str) -> bool:
@@ -123,17 +127,21 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
         draft=_draft_choice(draft) if draft else None,
         capture=CaptureState(capture.get("state", ""), capture.get("reason", "")[:_TEXT_LIMIT]) if capture else None,
         adapters=tuple(map(_adapter_report, page.adapters)),
+        bits_per_byte=values.get(metrics.BITS_PER_BYTE),
+        withheld=bool(values.get(metrics.WITHHELD)),
     )
 
 
 def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
     if not page.has(*_TRAFFIC, metrics.REQUEST_SUCCESS):
         return None
-    # vLLM counts failed requests here too, but not those whose clients leave, which drop out of `arrived` as well.
-    finished = page.values[metrics.REQUEST_SUCCESS]
+    # Requests whose clients leave are counted nowhere, and so drop out of `arrived`.
+    ended = page.values[metrics.REQUEST_SUCCESS]
+    failed = page.values.get(metrics.FAILED)
     return Traffic(
-        arrived=finished + load.running + load.waiting + page.values.get(refused, 0),
-        finished=finished,
+        arrived=ended + load.running + load.waiting + page.values.get(refused, 0),
+        finished=ended if failed is None else ended - page.errors,
+        failed=failed,
         tokens=page.values[metrics.GENERATION_TOKENS],
         preemptions=page.values[metrics.PREEMPTIONS],
         captured_tokens=page.values.get(metrics.CAPTURED_TOKENS, 0),

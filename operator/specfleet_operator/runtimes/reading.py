@@ -45,6 +45,8 @@ class Traffic:
     first_token: Histogram = field(default_factory=dict)
     per_token: Histogram = field(default_factory=dict)
     captured_tokens: float = 0
+    failed: float | None = None
+    """Requests that ended in an error of the server's. They are not among the `finished`. Older pods count none."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Reading:
     takes_objective: bool = False
     """Whether its policy has a time per output token. vLLM and the engine of release 0.2.0 ignore that field."""
     adapters: tuple[AdapterReport, ...] = ()
+    bits_per_byte: float | None = None
+    """The target's score. It has none while it loads, if it cannot be scored, or if the pod is of an older release."""
+    withheld: bool = False
+    """Whether it does not serve because that score is above its limit. A policy that admits the score ends this."""
 
     @property
     def serving_adapters(self) -> dict[str, AdapterChoice]:
@@ -109,7 +115,10 @@ class Reading:
         return set((self.serving_adapters | unloaded).values())
 
     def has_policy(self, wanted: Policy) -> bool:
-        """Whether it reports all of `wanted` that it can take."""
+        """Whether it reports all of `wanted` that it can take. The limit matters only to a pod that it would admit."""
+        if self.withheld and wanted.admits(self.bits_per_byte):
+            return False
+        wanted = replace(wanted, max_bits_per_byte=0)
         return self.policy == (wanted if self.takes_objective else replace(wanted, time_per_output_token_s=0))
 
 
