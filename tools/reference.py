@@ -124,7 +124,8 @@ def _declared_metrics() -> Iterator[tuple[str, str]]:
 
 
 def _process_of(metric: str) -> str:
-    return next((kind for kind in ("gateway", "draft_worker") if metric.startswith(f"specfleet_{kind}_")), "engine")
+    kinds = ("gateway", "endpoint", "draft_worker")
+    return next((kind for kind in kinds if metric.startswith(f"specfleet_{kind}_")), "engine")
 
 
 def _metrics(process: str) -> str:
@@ -169,6 +170,7 @@ _SECTIONS: dict[str, Callable[[], str]] = {
     "commands": _commands,
     "engine-metrics": lambda: _metrics("engine"),
     "gateway-metrics": lambda: _metrics("gateway"),
+    "endpoint-metrics": lambda: _metrics("endpoint"),
     "draft-worker-metrics": lambda: _metrics("draft_worker"),
     "operator-metrics": _operator_metrics,
     "chart-values": _chart_values,

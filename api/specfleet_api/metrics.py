@@ -108,6 +108,12 @@ ENDED = "specfleet_gateway_requests_total"
 RESUMED = "specfleet_gateway_resumed_total"
 """Times that a reply resumed on another replica."""
 
+# An endpoint's metrics
+ENDPOINT_CONFIG = "specfleet_endpoint_config_info"
+"""1, with the `digest` of the config file in force."""
+ENDPOINT_CERTIFICATE = "specfleet_endpoint_certificate_info"
+"""1, with the `digest` of the TLS files last read. A `problem` says why the pair before them still serves."""
+
 # A draft worker's metrics
 WORKER_TARGETS = "specfleet_draft_worker_targets"
 """Engines that are connected."""

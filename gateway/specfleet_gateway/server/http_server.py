@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import struct
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import h11
 import uvicorn
@@ -51,6 +52,8 @@ class HttpServer:
         listener: socket.socket,
         limits: PortLimits,
         websockets: Callable[[], asyncio.Protocol] | None = None,
+        *,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         """`websockets` makes the protocol that takes over a connection, from its request for an upgrade on."""
         self._app = app
@@ -65,6 +68,8 @@ class HttpServer:
                 listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         # h11 limits the size of headers, and httptools does not.
         protocol: Any = partial(_Connection, self._table, limits.header_s)
+        if tls:
+            protocol = partial(_TlsHandshake, self._table, tls, limits.header_s, protocol)
         upgraded: Any = (lambda **_: websockets()) if websockets else "none"
         config = uvicorn.Config(
             self._serve,
@@ -123,6 +128,12 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
+class _Open(Protocol):
+    """A connection, during its TLS handshake or after it."""
+
+    def disconnect(self) -> None: ...
+
+
 class _ConnectionTable:
     """The connections of a port. Past the limit it closes an old one, since to refuse new ones would fail the probes.
 
@@ -132,13 +143,13 @@ class _ConnectionTable:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.draining = False
-        self._open: set[_Connection] = set()
-        self.waiting: OrderedDict[_Connection, None] = OrderedDict()
+        self._open: set[_Open] = set()
+        self.waiting: OrderedDict[_Open, None] = OrderedDict()
         """Those that are idle or have sent a part of a request, the stalest first."""
-        self.unread: OrderedDict[_Connection, None] = OrderedDict()
+        self.unread: OrderedDict[_Open, None] = OrderedDict()
         """Those whose response waits for the client, the stalest first."""
 
-    def add(self, connection: "_Connection") -> None:
+    def add(self, connection: _Open) -> None:
         self._open.add(connection)
         while len(self._open) > self._limit:
             candidates = self.waiting if len(self.waiting) > _SPARED_CONNECTIONS else self.unread
@@ -146,10 +157,64 @@ class _ConnectionTable:
                 return
             next(iter(candidates)).disconnect()
 
-    def remove(self, connection: "_Connection") -> None:
+    def remove(self, connection: _Open) -> None:
         self._open.discard(connection)
         self.waiting.pop(connection, None)
         self.unread.pop(connection, None)
+
+
+class _TlsHandshake(asyncio.Protocol):
+    """Holds a connection's place in the table during its handshake, and then hands it to the HTTP protocol.
+
+    With uvicorn's own TLS, clients that never finish a handshake would be counted nowhere, and could use up the files.
+    """
+
+    def __init__(
+        self,
+        table: _ConnectionTable,
+        context: ssl.SSLContext,
+        timeout_s: float,
+        make_protocol: Callable[..., asyncio.Protocol],
+        **arguments: Any,
+    ) -> None:
+        self._table = table
+        self._context = context
+        self._timeout_s = timeout_s
+        self._make_protocol = partial(make_protocol, **arguments)
+        self._early_data = bytearray()
+        """What came with the handshake's last message."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._task = asyncio.create_task(self._shake_hands())
+        self._transport.pause_reading()
+        self._table.waiting[self] = None
+        self._table.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._early_data += data
+
+    def disconnect(self) -> None:
+        self._table.remove(self)
+        self._task.cancel()
+        self._transport.abort()
+
+    async def _shake_hands(self) -> None:
+        try:
+            secure = await asyncio.get_running_loop().start_tls(
+                self._transport, self, self._context, server_side=True, ssl_handshake_timeout=self._timeout_s
+            )
+        except OSError:
+            return  # It has closed the connection.
+        finally:
+            self._table.remove(self)
+        if secure is None or secure.is_closing() or self._transport.is_closing():
+            return
+        protocol = self._make_protocol()
+        secure.set_protocol(protocol)
+        protocol.connection_made(secure)
+        if self._early_data:
+            protocol.data_received(bytes(self._early_data))
 
 
 class _Connection(H11Protocol):
