@@ -18,22 +18,26 @@ class CacheScope:
 
     The shared part of a request is its leading system messages and its tools. It is open to all requests with the same
     salt. The rest, its reply included, is private: it is open only to those that also have the same end user. Requests
-    without an end user count as one more, for whom the two keys are equal. Nothing is shared between LoRA adapters.
+    without an end user count as one more, for whom the two keys are equal. Nothing is shared between LoRA adapters,
+    or between tenants.
     """
 
     salt: str = ""
     end_user: str = ""
     adapter: str = ""
     """The digest of the adapter's weights, so that one which is replaced under its name finds nothing of the old."""
+    tenant: str = ""
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        return cls(request.cache_salt, request.end_user, request.adapter)
+        return cls(request.cache_salt, request.end_user, request.adapter, request.tenant.name)
 
     def shared_key(self, cache: str) -> str:
         """Returns the SHA-256, in hexadecimal, under which the named cache keeps the shared part."""
         owner = f"{cache}+{self.adapter}" if self.adapter else cache
-        return hashlib.sha256(_utf8(f"{owner}\0{self.salt}")).hexdigest()
+        key = hashlib.sha256(_utf8(f"{owner}\0{self.salt}")).hexdigest()
+        # As in `private_key`, with another byte that UTF-8 never has.
+        return hashlib.sha256(b"\xfe" + _utf8(key + self.tenant)).hexdigest() if self.tenant else key
 
     def private_key(self, cache: str) -> str:
         """Returns the SHA-256, in hexadecimal, under which the named cache keeps the private part."""

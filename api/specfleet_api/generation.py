@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from specfleet_api.tenants import NO_TENANT, Tenant
+
 MAX_MESSAGE_PARTS = 4096
 MAX_TOOLS = 128
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
@@ -228,7 +230,7 @@ class Request:
     model: str = ""
     """The name that the client gave, if any."""
     priority: int = 0
-    """Lower goes first."""
+    """Lower goes first, among the requests of one tenant."""
     caller: str = ""
     """Requests with the same one, such as the choices of one HTTP request, share one turn of the scheduler.
 
@@ -240,6 +242,8 @@ class Request:
     """If it is false, an engine does not capture the reply."""
     adapter: str = ""
     """The digest of the LoRA adapter that `model` names, once an engine or a gateway has looked that up."""
+    tenant: Tenant = NO_TENANT
+    """Set by an endpoint from the client's key, and never by the client."""
 
     def __post_init__(self) -> None:
         if not -(2**63) <= self.priority < 2**63:

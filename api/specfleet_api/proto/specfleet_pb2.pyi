@@ -365,6 +365,8 @@ class GenerateRequest(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     END_USER_FIELD_NUMBER: _builtins.int
     STORE_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TENANT_PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the served model."""
     text: _builtins.str
@@ -375,13 +377,16 @@ class GenerateRequest(_message.Message):
     cache_salt: _builtins.str
     """Requests reuse each other's work only if their salts are equal."""
     priority: _builtins.int
-    """Lower goes first."""
+    """Lower goes first, among the requests of one tenant."""
     caller: _builtins.str
     """Requests with the same one share one turn of the scheduler. If it is empty, the request is its own caller."""
     end_user: _builtins.str
     """If it is set, other end users share only the work on the leading system messages and the tools."""
     store: _builtins.bool
     """If it is false, an engine does not capture the reply. Absent, it is true in `Generate` and false in `Relay`."""
+    tenant: _builtins.str
+    """Set by an endpoint. A request with either is refused unless its call has the engine's gateway token."""
+    tenant_priority: _builtins.int
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -408,10 +413,12 @@ class GenerateRequest(_message.Message):
         caller: _builtins.str = ...,
         end_user: _builtins.str = ...,
         store: _builtins.bool | None = ...,
+        tenant: _builtins.str = ...,
+        tenant_priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_store", b"_store", "bare_text", b"bare_text", "chat", b"chat", "prompt", b"prompt", "sampling", b"sampling", "store", b"store", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_store", b"_store", "bare_text", b"bare_text", "cache_salt", b"cache_salt", "caller", b"caller", "chat", b"chat", "end_user", b"end_user", "fingerprint", b"fingerprint", "generated", b"generated", "model", b"model", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "store", b"store", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_store", b"_store", "bare_text", b"bare_text", "cache_salt", b"cache_salt", "caller", b"caller", "chat", b"chat", "end_user", b"end_user", "fingerprint", b"fingerprint", "generated", b"generated", "model", b"model", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "store", b"store", "tenant", b"tenant", "tenant_priority", b"tenant_priority", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__store: _TypeAlias = _typing.Literal["store"]  # noqa: Y015
     _WhichOneofArgType__store: _TypeAlias = _typing.Literal["_store", b"_store"]  # noqa: Y015
@@ -707,6 +714,7 @@ class Report(_message.Message):
     LOGITS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     PENDING_ADAPTERS_FIELD_NUMBER: _builtins.int
+    KNOWS_TENANTS_FIELD_NUMBER: _builtins.int
     serving: _builtins.bool
     """False while the engine loads or drains."""
     model: _builtins.str
@@ -721,6 +729,8 @@ class Report(_message.Message):
     """The KV settings that change the answer, or empty if there are none. A reply moves only between equal ones."""
     logits_fingerprint: _builtins.str
     """Like `fingerprint`, but it does not change with the model's end tokens."""
+    knows_tenants: _builtins.bool
+    """Whether the call has the engine's gateway token, so that the engine would keep its tenants apart."""
     @_builtins.property
     def gained(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Digests of prompt prefixes that the cache has gained and lost since the last report."""
@@ -752,10 +762,11 @@ class Report(_message.Message):
         logits_fingerprint: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         pending_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        knows_tenants: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "capacity_tokens", b"capacity_tokens", "fingerprint", b"fingerprint", "gained", b"gained", "kv_usage", b"kv_usage", "logits_fingerprint", b"logits_fingerprint", "lossy_kv", b"lossy_kv", "lost", b"lost", "max_model_len", b"max_model_len", "model", b"model", "pending_adapters", b"pending_adapters", "running", b"running", "serving", b"serving", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "capacity_tokens", b"capacity_tokens", "fingerprint", b"fingerprint", "gained", b"gained", "knows_tenants", b"knows_tenants", "kv_usage", b"kv_usage", "logits_fingerprint", b"logits_fingerprint", "lossy_kv", b"lossy_kv", "lost", b"lost", "max_model_len", b"max_model_len", "model", b"model", "pending_adapters", b"pending_adapters", "running", b"running", "serving", b"serving", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import sys
 import traceback
 from dataclasses import dataclass, field
@@ -15,7 +16,16 @@ from prometheus_client import CollectorRegistry, disable_created_metrics
 from specfleet_api.adapters import AdapterChoice
 from specfleet_api.policy import Policy
 from specfleet_api.proto.specfleet_pb2_grpc import add_ControlServicer_to_server, add_ReplicaServicer_to_server
-from specfleet_api.settings import RANK_PORT, RETIRE_S, STUCK_S, CaptureSettings, EngineSettings, StartupError
+from specfleet_api.settings import (
+    CONTROL_TOKEN_ENV,
+    RANK_PORT,
+    RETIRE_S,
+    STUCK_S,
+    CaptureSettings,
+    EngineSettings,
+    StartupError,
+)
+from specfleet_api.tenants import gateway_token
 from specfleet_engine.distributed.channel import RankLost, Rendezvous
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.server.adapter_control import AdapterControl
@@ -29,7 +39,7 @@ from specfleet_gateway.server.listeners import FrontEnd, grpc_server
 from specfleet_gateway.server.signals import exit_now, first_signal
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.telemetry.tracebacks import describe, format_traceback, withhold_logged_messages
-from specfleet_gateway.util.auth import ApiKey
+from specfleet_gateway.util.auth import ApiKey, normalize_key
 from specfleet_gateway.util.gc_tuning import trim_while_idle, tune_gc
 from specfleet_gateway.util.gil import share_gil
 
@@ -130,6 +140,7 @@ class _EngineServer:
         registry.register(self._draft_control)
         registry.register(EngineCollector(settings, lambda: self._generator.engine))
 
+        endpoints_token = _gateway_token()
         self._front = FrontEnd(
             self._generator,
             registry,
@@ -138,9 +149,10 @@ class _EngineServer:
             port=options.port,
             grpc_port=options.grpc_port,
             api_key=options.api_key,
+            gateway_token=endpoints_token,
         )
         self._front.live_while(self._generator.check_alive)
-        self._replica_service = ReplicaService(self._generator, options.api_key, settings)
+        self._replica_service = ReplicaService(self._generator, options.api_key, settings, endpoints_token)
         add_ReplicaServicer_to_server(self._replica_service, self._front.rpc_server)
 
     @property
@@ -269,6 +281,12 @@ def _required_token(options: ServerOptions) -> str:
     if options.draft_workers:
         return control_token("--draft-worker")
     return ""
+
+
+def _gateway_token() -> ApiKey | None:
+    """Returns None if there is no control token. The engine then believes nobody who names a tenant."""
+    token = normalize_key(os.environ.get(CONTROL_TOKEN_ENV, ""))
+    return ApiKey(gateway_token(token)) if token else None
 
 
 def _load(settings: EngineSettings, policy: Policy, leader: Leader | None = None) -> Engine:

@@ -159,6 +159,7 @@ class EngineCollector(Collector):
         policy["time_per_output_token_s"] = str(float(engine.policy.time_per_output_token_s))  # 0 and 0.0 are alike
         del policy["max_bits_per_byte"]  # It matters only until the replica serves.
         yield engine_gauge(self._model_name, names.POLICY, "The policy in force.", 1, **policy)
+        yield engine_gauge(self._model_name, names.KNOWS_TENANTS, "Whether it keeps tenants apart.", 1)
 
 
 def engine_counter(model_name: str, name: str, text: str, value: float) -> Metric:

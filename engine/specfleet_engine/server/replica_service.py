@@ -21,11 +21,18 @@ _PRUNED_PER_REPORT = 1024
 class ReplicaService(ReplicaServicer):
     """Sends each watching gateway a report soon after a change, and as a heartbeat otherwise."""
 
-    def __init__(self, generator: EngineGenerator, api_key: ApiKey | None, settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        generator: EngineGenerator,
+        api_key: ApiKey | None,
+        settings: EngineSettings,
+        gateway_token: ApiKey | None = None,
+    ) -> None:
         self._lossy_kv = lossy_kv(settings)
         self._generator = generator
         self._prefix_index = generator.prefix_index
         self._api_key = api_key
+        self._gateway_token = gateway_token
         self._serving = False
         self._closed = False
 
@@ -39,11 +46,12 @@ class ReplicaService(ReplicaServicer):
         self._prefix_index.wake_subscribers()
 
     async def Watch(self, request: pb.Empty, context: Context) -> None:  # type: ignore[override]
-        await authorize(context, self._api_key)
+        from_endpoint = await authorize(context, self._api_key, self._gateway_token)
         with self._prefix_index.subscribe() as subscription:
             while not self._closed:
                 self._prefix_index.prune(_PRUNED_PER_REPORT)
                 report = self._load_report()
+                report.knows_tenants = from_endpoint
                 for digest, gained in subscription.take().items():
                     if gained:
                         report.gained.append(digest)

@@ -23,9 +23,11 @@ from specfleet_api.generation import (
     short_salt,
 )
 from specfleet_api.proto import specfleet_pb2 as pb
+from specfleet_gateway.util.tenancy import read_tenant
 
 
 def read_request(message: pb.GenerateRequest, origin: Origin) -> Request:
+    """The caller must have checked that the sender may name a tenant, if the message does."""
     sampling = read_sampling(message.sampling)
     return Request(
         id=uuid.uuid4().hex,
@@ -40,6 +42,7 @@ def read_request(message: pb.GenerateRequest, origin: Origin) -> Request:
         caller=short_salt(message.caller),
         end_user=short_salt(message.end_user),
         store=message.store or not message.HasField("store"),
+        tenant=read_tenant(message.tenant, message.tenant_priority),
     )
 
 
@@ -105,6 +108,8 @@ def write_options(request: Request) -> pb.GenerateRequest:
     message.caller = request.caller
     message.end_user = request.end_user
     message.store = request.store
+    message.tenant = request.tenant.name
+    message.tenant_priority = request.tenant.priority
     return message
 
 

@@ -25,6 +25,7 @@ from specfleet_gateway.grpc.reply_writer import ReplyWriter, Unread, WriteLimits
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, TRACEPARENT, read_origin
 from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.util.reply_buffers import LOGPROB_BYTES, Reply, count_logprobs
+from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 UNTRIED = "untried"
@@ -35,12 +36,23 @@ FAILED = "failed"
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
-async def authorize(context: Context, api_key: ApiKey | None) -> dict[str, str]:
-    """Aborts the call unless it carries the key, if one is set. Returns the call's metadata."""
-    metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-    if api_key and not api_key.admits(metadata.get("authorization", "")):
+async def authorize(context: Context, api_key: ApiKey | None, gateway_token: ApiKey | None = None) -> bool:
+    """Aborts the call unless it has the gateway token, or the key if one is set. Returns whether it has the token."""
+    authorization = _metadata(context).get("authorization", "")
+    if gateway_token and gateway_token.admits(authorization):
+        return True
+    if api_key and not api_key.admits(authorization):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, HOW_TO_AUTHORIZE)
-    return metadata
+    return False
+
+
+def _metadata(context: Context) -> dict[str, str]:
+    return {key: str(value) for key, value in context.invocation_metadata() or ()}
+
+
+async def _check_tenant(request: pb.GenerateRequest, context: Context, *, trusted: bool) -> None:
+    if (request.tenant or request.tenant_priority) and not trusted:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, NEEDS_GATEWAY_TOKEN)
 
 
 class GenerationService(GenerationServicer):
@@ -52,23 +64,28 @@ class GenerationService(GenerationServicer):
         aliases: Sequence[str] = (),
         api_key: ApiKey | None = None,
         limits: WriteLimits | None = None,
+        gateway_token: ApiKey | None = None,
     ) -> None:
         self._generator = generator
         self._aliases = aliases
         self._api_key = api_key
+        self._gateway_token = gateway_token
         self._limits = limits or WriteLimits()
 
     async def Generate(  # type: ignore[override]  # the stub allows no handler that writes its replies
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
-        metadata = await authorize(context, self._api_key)
+        trusted = await authorize(context, self._api_key, self._gateway_token)
+        await _check_tenant(request, context, trusted=trusted)
+        metadata = _metadata(context)
         await self._generate(request, metadata, context, ReplyWriter(context, self._limits), confirm_admission=False)
 
     async def Relay(self, requests: AsyncIterator[pb.Relayed], context: Context) -> None:  # type: ignore[override]
         """Serves one request after another on a single call, which spares a gateway a new call for each."""
-        await authorize(context, self._api_key)
+        trusted = await authorize(context, self._api_key, self._gateway_token)
         writer = ReplyWriter(context, self._limits)
         async for relayed in requests:
+            await _check_tenant(relayed.request, context, trusted=trusted)
             if not relayed.request.HasField("store"):  # A gateway that does not know the field may have dropped it.
                 relayed.request.store = False
             headers = {REQUEST_ID: relayed.request_id, TRACEPARENT: relayed.traceparent}
@@ -96,22 +113,22 @@ class GenerationService(GenerationServicer):
                 await writer.write(reply, await write_reply(chunk, model.fingerprint, for_gateway=confirm_admission))
 
     async def Tokenize(self, request: pb.GenerateRequest, context: Context) -> pb.Tokens:
-        await authorize(context, self._api_key)
+        await authorize(context, self._api_key, self._gateway_token)
         async with self._serving(request.model, context):
             return pb.Tokens(ids=await self._generator.tokenize(read_prompt(request)))
 
     async def Detokenize(self, request: pb.Tokens, context: Context) -> pb.Text:
-        await authorize(context, self._api_key)
+        await authorize(context, self._api_key, self._gateway_token)
         async with self._serving("", context):
             return pb.Text(text=await self._generator.detokenize(list(request.ids)))
 
     async def NameTokens(self, request: pb.Tokens, context: Context) -> pb.Texts:
-        await authorize(context, self._api_key)
+        await authorize(context, self._api_key, self._gateway_token)
         async with self._serving("", context):
             return pb.Texts(texts=await self._generator.token_names(list(request.ids)))
 
     async def DescribeTokenizer(self, request: pb.Empty, context: Context) -> pb.Text:
-        await authorize(context, self._api_key)
+        await authorize(context, self._api_key, self._gateway_token)
         async with self._serving("", context):
             return pb.Text(text=await self._generator.describe_tokenizer())
 

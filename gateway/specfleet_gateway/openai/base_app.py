@@ -11,10 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from specfleet_api.generation import Unavailable
+from specfleet_api.generation import InvalidRequest, Unavailable
+from specfleet_api.tenants import KNOWS_TENANTS_HEADER, TENANT_HEADER, TENANT_PRIORITY_HEADER
 from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
 from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.util.gc_tuning import release_frames
+from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN, names_tenant, read_tenant, set_tenant
 
 _OPEN_PATHS = ("/health", "/livez", "/metrics")
 """The routes for probes and scrapers. Every other route needs the API key, whenever it was added."""
@@ -31,12 +33,16 @@ class Probes:
 
 
 def base_app(
-    check_ready: Callable[[], object], registry: CollectorRegistry, api_key: ApiKey | None, probes: Probes
+    check_ready: Callable[[], object],
+    registry: CollectorRegistry,
+    api_key: ApiKey | None,
+    probes: Probes,
+    *,
+    gateway_token: ApiKey | None = None,
 ) -> FastAPI:
     """Builds the application, for the caller to add routes to. `check_ready` raises unless requests can be served."""
     app = FastAPI(title="specfleet", openapi_url=None)
-    if api_key:
-        app.add_middleware(_require_api_key, api_key=api_key)
+    app.add_middleware(_authenticate, api_key=api_key, gateway_token=gateway_token)
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, EXPECTED_ERRORS):  # Any other error is logged afterwards, and needs its traceback.
@@ -59,11 +65,12 @@ def base_app(
     app.add_exception_handler(405, on_wrong_method)
 
     @app.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         check_ready()
         if probes.retiring:
             raise Unavailable("the server is about to shut down; try another replica")
-        return Response()
+        from_endpoint = _has_gateway_token(request.headers, gateway_token)
+        return Response(headers={KNOWS_TENANTS_HEADER: "true"} if from_endpoint else None)
 
     @app.get("/livez")
     async def livez() -> Response:
@@ -85,17 +92,35 @@ def _route_names(app: FastAPI) -> Iterator[str]:
                 yield f"{method} {route.path_format}"
 
 
-def _require_api_key(app: ASGIApp, api_key: ApiKey) -> ASGIApp:
-    """Middleware that answers 401 before any body is read."""
+def _authenticate(app: ASGIApp, api_key: ApiKey | None, gateway_token: ApiKey | None) -> ASGIApp:
+    """Middleware that answers 401 before any body is read, and notes the tenant that an endpoint names."""
 
-    def has_key(headers: Headers) -> bool:
-        """Anthropic's clients send the key in a header of their own."""
-        given = (headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}")
-        return any(map(api_key.admits, given))
+    def check(scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        if _has_gateway_token(headers, gateway_token):
+            set_tenant(scope, read_tenant(headers.get(TENANT_HEADER, ""), headers.get(TENANT_PRIORITY_HEADER, 0)))
+        elif api_key and not _has_key(headers, api_key):
+            raise Unauthorized(HOW_TO_AUTHORIZE)
+        elif names_tenant(headers):  # Were it ignored, an endpoint with a wrong token would mix its tenants' caches.
+            raise Unauthorized(NEEDS_GATEWAY_TOKEN)
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        admitted = scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS or has_key(Headers(scope=scope))
-        responder = app if admitted else error_response(Unauthorized(HOW_TO_AUTHORIZE), scope["path"])
+        responder = app
+        try:
+            if scope["type"] != "lifespan" and scope["path"] not in _OPEN_PATHS:
+                check(scope)
+        except (Unauthorized, InvalidRequest) as error:
+            responder = error_response(error, scope["path"])
         await responder(scope, receive, send)
 
     return guard
+
+
+def _has_key(headers: Headers, api_key: ApiKey) -> bool:
+    """Anthropic's clients send the key in a header of their own."""
+    given = (headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}")
+    return any(map(api_key.admits, given))
+
+
+def _has_gateway_token(headers: Headers, gateway_token: ApiKey | None) -> bool:
+    return gateway_token is not None and gateway_token.admits(headers.get("authorization", ""))

@@ -30,6 +30,7 @@ from specfleet_gateway.openai.requests import ChatBody, CompletionBody, Generati
 from specfleet_gateway.openai.truncation import truncate
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, read_origin
 from specfleet_gateway.util.reply_buffers import LOGPROB_BYTES, ReplyBuffers, count_logprobs
+from specfleet_gateway.util.tenancy import tenant_of
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -83,6 +84,9 @@ class CompletionResponse(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tenant = tenant_of(scope)
+        if tenant.name:
+            self._requests = [replace(request, tenant=tenant) for request in self._requests]
         await until_disconnect(self._respond(scope, send), receive)
 
     async def _respond(self, scope: Scope, send: Send) -> None:

@@ -41,8 +41,9 @@ class GrpcReplica(Replica):
         *,
         credentials: Metadata = (),
         timeouts: ReplicaTimeouts | None = None,
+        needs_tenants: bool = False,
     ) -> None:
-        super().__init__(name, address, on_serving)
+        super().__init__(name, address, on_serving, needs_tenants=needs_tenants)
         self.credentials = credentials
         self._idle_relays: list[Relay] = []
         self._timeouts = timeouts or ReplicaTimeouts()

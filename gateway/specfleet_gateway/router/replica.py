@@ -39,7 +39,10 @@ class InflightRequest(Protocol):
 class Replica(ABC):
     """One engine. A subclass follows its state from its creation until `close`, and reconnects as needed."""
 
-    def __init__(self, name: str, address: str, on_serving: Callable[["Replica"], None]) -> None:
+    def __init__(
+        self, name: str, address: str, on_serving: Callable[["Replica"], None], *, needs_tenants: bool = False
+    ) -> None:
+        """With `needs_tenants`, an engine counts as down unless it says that it believes this gateway's tenants."""
         self.name = name
         self.address = address
         self.report = pb.Report()
@@ -56,6 +59,9 @@ class Replica(ABC):
         """Over HTTP: the labels that name the draft model which it has loaded, if it has one."""
         self.terminating = False
         """Set when its pod is deleted, which is seconds before the engine drains."""
+        self.lacks_tenants = False
+        """Whether it would serve, but for `needs_tenants`."""
+        self._needs_tenants = needs_tenants
         self._other_requests = 0
         """Requests from other gateways and from direct clients, as of the latest report."""
         self._on_serving = on_serving
@@ -79,6 +85,11 @@ class Replica(ABC):
         """Called once the engine has left the fleet."""
 
     def _apply_report(self, report: pb.Report) -> None:
+        if self._needs_tenants and report.serving and not report.knows_tenants:
+            self._mark_down("it is too old to keep tenants apart, or has another control token; restart its pod")
+            self.lacks_tenants = True
+            return
+        self.lacks_tenants = False
         was_serving = self.report.serving
         self.report = report
         if report.serving:

@@ -46,9 +46,10 @@ def create_app(
     probes: Probes | None = None,
     max_logprobs: int = MAX_LOGPROBS,
     buffers: ReplyBuffers | None = None,
+    gateway_token: ApiKey | None = None,
 ) -> FastAPI:
     """Builds the ASGI application with all of its routes."""
-    app = base_app(lambda: generator.model(), registry, api_key, probes or Probes())
+    app = base_app(lambda: generator.model(), registry, api_key, probes or Probes(), gateway_token=gateway_token)
     buffers = buffers or ReplyBuffers()
     created = int(time.time())
     body_reader = BodyReader()

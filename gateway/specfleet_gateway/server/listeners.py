@@ -102,6 +102,7 @@ class FrontEnd(Ports):
         limits: PortLimits | None = None,
         max_logprobs: int = MAX_LOGPROBS,
         buffers: ReplyBuffers | None = None,
+        gateway_token: ApiKey | None = None,
     ) -> None:
         limits = limits or PortLimits()
         buffers = buffers or ReplyBuffers()
@@ -114,10 +115,12 @@ class FrontEnd(Ports):
             probes=probes,
             max_logprobs=max_logprobs,
             buffers=buffers,
+            gateway_token=gateway_token,
         )
         super().__init__(app, probes, host=host, port=port, grpc_port=grpc_port, limits=limits)
         write_limits = WriteLimits(buffers, limits.stalled_s, port=int(self.grpc_address.rpartition(":")[2]))
-        add_GenerationServicer_to_server(GenerationService(generator, aliases, api_key, write_limits), self._grpc)
+        service = GenerationService(generator, aliases, api_key, write_limits, gateway_token=gateway_token)
+        add_GenerationServicer_to_server(service, self._grpc)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
 
 

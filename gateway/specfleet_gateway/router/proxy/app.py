@@ -29,6 +29,7 @@ from specfleet_gateway.server.port_limits import PortLimits
 from specfleet_gateway.telemetry.request_log import read_origin
 from specfleet_gateway.util.auth import ApiKey
 from specfleet_gateway.util.reply_buffers import ReplyBuffers
+from specfleet_gateway.util.tenancy import tenant_of
 
 _LOGGED_PATH_CHARS = 128
 
@@ -77,7 +78,8 @@ class _Proxy:
         content_type = request.headers.get("content-type", "")
         async with self._bodies.read(request) as arrived:
             adapters = {name for replica in self._fleet.replicas.values() for name in replica.adapters}
-            body = await arrived.run(lambda: read_body(arrived.data, content_type, adapters))
+            tenant = tenant_of(scope).name
+            body = await arrived.run(lambda: read_body(arrived.data, content_type, adapters, tenant))
         try:
             await until_disconnect(self._respond(request, body, send), receive)
         finally:

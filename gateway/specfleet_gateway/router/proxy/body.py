@@ -44,7 +44,7 @@ class Body:
         return b"".join([view[: self.data.rindex(b"}")], b',"model":', json.dumps(model).encode(), b"}"])
 
 
-def read_body(data: bytes, content_type: str, adapters: Container[str] = ()) -> Body:
+def read_body(data: bytes, content_type: str, adapters: Container[str] = (), tenant: str = "") -> Body:
     """`adapters` are the names of the fleet's LoRA adapters, each of which has prefixes of its own."""
     if content_type.lower().startswith("multipart/form-data"):
         field = _FORM_MODEL.search(data)
@@ -56,7 +56,7 @@ def read_body(data: bytes, content_type: str, adapters: Container[str] = ()) -> 
         if not isinstance(document, dict):
             return Body(data)
         model = _text(document, "model")
-        hashes = _hash(document, adapter=model if model in adapters else "")
+        hashes = _hash(document, adapter=model if model in adapters else "", tenant=tenant)
         return Body(data, model, hashes, _text(document, "previous_response_id"))
     except (ValueError, RecursionError):
         return Body(data)
@@ -67,7 +67,7 @@ def _text(document: dict[str, Any], name: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _hash(document: dict[str, Any], adapter: str) -> PrefixHashes:
+def _hash(document: dict[str, Any], adapter: str, tenant: str) -> PrefixHashes:
     """Hashes the tools, the system prompt and the rest, in the order in which chat templates write them."""
     kind = next((name for name in _PROMPT_FIELDS if name in document), "")
     prompt = document.get(kind)
@@ -81,7 +81,7 @@ def _hash(document: dict[str, Any], adapter: str) -> PrefixHashes:
     metadata = document.get("metadata")
     users = [_text(document, name) for name in END_USER_FIELDS]
     users.append(_text(metadata, "user_id") if isinstance(metadata, dict) else "")
-    scope = CacheScope(_text(document, "cache_salt"), json.dumps(users) if any(users) else "", adapter)
+    scope = CacheScope(_text(document, "cache_salt"), json.dumps(users) if any(users) else "", adapter, tenant)
     data = (_to_bytes(shared) + _to_bytes(private))[:_HASHED_BYTES]
     # vLLM salts a prompt from its first token, so an end user shares none of it.
     return hash_prompt(data, 0 if scope.end_user else len(data), scope, kind)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from specfleet_api.generation import Origin
+from specfleet_api.tenants import NO_TENANT, TENANT_HEADER, TENANT_PRIORITY_HEADER, Tenant
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, TRACEPARENT
 
 _HOP_BY_HOP = frozenset(
@@ -26,15 +27,19 @@ _NOT_FOR_REPLICAS = _HOP_BY_HOP | {
     "x-api-key",
     REQUEST_ID,
     TRACEPARENT,
+    TENANT_HEADER,
+    TENANT_PRIORITY_HEADER,
 }
 """A replica gets the gateway's API key and no other credential, and must not compress what the gateway reads."""
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | {"date", "server"}
 
 
-def for_replica(headers: Iterable[tuple[str, str]], origin: Origin) -> list[tuple[str, str]]:
+def for_replica(
+    headers: Iterable[tuple[str, str]], origin: Origin, tenant: Tenant = NO_TENANT
+) -> list[tuple[str, str]]:
     """`headers` are the client's, with names in lower case."""
     passed = [(name, value) for name, value in headers if name not in _NOT_FOR_REPLICAS and value.isprintable()]
-    own = {REQUEST_ID: origin.request_id, TRACEPARENT: origin.traceparent}
+    own = {REQUEST_ID: origin.request_id, TRACEPARENT: origin.traceparent, **tenant.headers()}
     return passed + [(name, value) for name, value in own.items() if value]
 
 

@@ -15,6 +15,7 @@ from yarl import URL
 
 from specfleet_api import metrics
 from specfleet_api.proto import specfleet_pb2 as pb
+from specfleet_api.tenants import KNOWS_TENANTS_HEADER
 from specfleet_gateway.router.replica import Replica, ReplicaTimeouts
 
 _POLLS_WHILE_DOWN = 4
@@ -43,8 +44,9 @@ class HttpReplica(Replica):
         *,
         authorization: str = "",
         timeouts: ReplicaTimeouts | None = None,
+        needs_tenants: bool = False,
     ) -> None:
-        super().__init__(name, address, on_serving)
+        super().__init__(name, address, on_serving, needs_tenants=needs_tenants)
         self._timeouts = timeouts or ReplicaTimeouts()
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models` by their ids, as last read. The first is the target's own name."""
@@ -118,8 +120,8 @@ class HttpReplica(Replica):
             self._mark_down("its /v1/models or /metrics cannot be read")
 
     async def _read_report(self) -> pb.Report:
-        async with self._get("/health"):
-            pass
+        async with self._get("/health") as response:
+            knows_tenants = KNOWS_TENANTS_HEADER in response.headers
         async with self._get("/metrics") as response:
             page = "\n" + await response.text(errors="replace")
         adapter_samples = _ADAPTER_SAMPLE.findall(page)
@@ -138,6 +140,7 @@ class HttpReplica(Replica):
         card, *_ = self.models.values()
         return pb.Report(
             serving=True,
+            knows_tenants=knows_tenants,
             model=card["id"],
             max_model_len=card.get("max_model_len") or 0,
             running=int(sum(running)),

@@ -22,6 +22,7 @@ from specfleet_gateway.router.proxy.events import ABORTED, EVENT_END, EventKind,
 from specfleet_gateway.router.proxy.replica import HttpReplica
 from specfleet_gateway.router.retries import ReplicaLost
 from specfleet_gateway.telemetry.request_log import RequestRecord
+from specfleet_gateway.util.tenancy import tenant_of
 
 _HEAD_BYTES = 256 << 10
 """The most of a reply, or of one event, that is kept back until it is whole."""
@@ -123,7 +124,9 @@ class ProxiedRequest(HttpAttempts):
         response = await replica.session.request(
             self._request.method,
             replica.url(quote(self._path) + (f"?{query}" if query else "")),
-            headers=headers.for_replica(self._request.headers.items(), self._record.origin),
+            headers=headers.for_replica(
+                self._request.headers.items(), self._record.origin, tenant_of(self._request.scope)
+            ),
             data=io.BytesIO(data) if len(data) > SMALL_BODY_BYTES else data or None,  # A file is sent in slices.
             allow_redirects=False,
         )
