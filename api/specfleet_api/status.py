@@ -1,4 +1,4 @@
-"""The status of a SpeculativeDeployment."""
+"""The status of a SpeculativeDeployment, and the parts that a SpeculativeEndpoint's shares."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -83,8 +83,12 @@ class Alert(Model):
         return not self.resolved and now < self.expires_at.timestamp()
 
 
-class Status(Model):
+class BaseStatus(Model):
     observed_generation: int = Field(default=-1, description="The generation of the spec that this status describes.")
+    conditions: list[Condition] = Field(default_factory=list)
+
+
+class Status(BaseStatus):
     conditions: list[Condition] = Field(
         default_factory=list,
         description="Ready, Reconciling, Stalled, Degraded, Speculating, MetricsAvailable, ScalingLimited,"

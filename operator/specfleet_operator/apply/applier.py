@@ -1,14 +1,14 @@
 """Writes a resource's children, and only when they or what we want of them have changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Protocol
 
 from specfleet_operator.causes import Stall
 from specfleet_operator.kube.client import ApiError, KubeClient
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
 from specfleet_operator.kube.names import KEPT_ANNOTATION, RENDERED_ANNOTATION, child_key
-from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.state import Change
 
 _LASTING_ERRORS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -17,6 +17,20 @@ _MALFORMED = ("failed to create typed patch object", "failed to convert new obje
 
 It answers these with the status 500, although they too last until the spec changes.
 """
+
+
+class LiveChildren(Protocol):
+    """What has been observed of a resource's children."""
+
+    @property
+    def children(self) -> Mapping[str, Manifest]:
+        """Those that the resource owns, by `child_key`."""
+
+    @property
+    def foreign(self) -> Sequence[str]:
+        """The kind and name of each object that has a child's name and another owner."""
+
+    def made_before(self, key: str) -> bool: ...
 
 
 def _content(manifest: Manifest) -> str:
@@ -34,7 +48,7 @@ class Applier:
         self._settled: dict[str, tuple[str, str]] = {}
         """By `child_key`: digests of the manifest last applied, and of the object that the server made of it."""
 
-    async def apply(self, children: Sequence[Manifest], observed: Observation, existed: bool) -> tuple[Change, ...]:
+    async def apply(self, children: Sequence[Manifest], observed: LiveChildren, existed: bool) -> tuple[Change, ...]:
         """Returns the repairs that this took. `existed` says that the children have been made before."""
         if observed.foreign:
             taken = ", ".join(observed.foreign)

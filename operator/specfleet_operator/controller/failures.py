@@ -9,7 +9,7 @@ from specfleet_api.status import Status
 from specfleet_operator.causes import Cause, Setback, Stall
 from specfleet_operator.kube.client import ApiError
 from specfleet_operator.kube.resource_cache import Resource
-from specfleet_operator.status.health import failed_status
+from specfleet_operator.status.conditions import failed_status
 from specfleet_operator.status.write import StatusWriter
 
 log = logging.getLogger(__name__)

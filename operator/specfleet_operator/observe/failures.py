@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 
+from specfleet_api.endpoint_config import ENDPOINT_COMPONENT
 from specfleet_api.kube.owners import controller_uid
 from specfleet_api.resource import COMPONENT_LABEL
 from specfleet_api.settings import EXIT_CANNOT_START, EXIT_TRY_AGAIN
@@ -11,6 +12,7 @@ from specfleet_operator.causes import Cause, Setback
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import ENGINE, GATEWAY, TRAINER
 
+_OWN_CONTAINERS = (ENGINE, GATEWAY, ENDPOINT_COMPONENT)
 _MESSAGE_LIMIT = 1000
 """The most characters of a container's message that reach a condition."""
 _WAITING: dict[str, tuple[type[Cause], str]] = {
@@ -27,6 +29,7 @@ _WAITING: dict[str, tuple[type[Cause], str]] = {
 _SHORT_OF_MEMORY = {
     "engine": ("engine", "raise resources.limits.memory or lower kvCache.size"),
     "gateway": ("gateway", "raise gateway.resources.limits.memory"),
+    "endpoint": ("endpoint", "raise resources.limits.memory"),
     "draft": ("draft worker", "raise draft.pool.resources.limits.memory or lower draft.pool.kvSize"),
     "trainer": ("trainer", "raise draft.learning.resources.limits.memory"),
 }
@@ -49,7 +52,7 @@ _CLOCK_SKEW_S = 10
 
 def main_container(containers: list[Manifest]) -> Manifest:
     """The operator's own container, whatever sidecars the pod has been given."""
-    return next((container for container in containers if container["name"] in (ENGINE, GATEWAY)), {})
+    return next((container for container in containers if container["name"] in _OWN_CONTAINERS), {})
 
 
 def epoch_s(time: str | None) -> float | None:

@@ -47,7 +47,7 @@ class Scraper:
     async def _read_gateway(self, pod: Pod) -> GatewayReading:
         with suppress(TimeoutError, aiohttp.ClientError, ValueError):
             async with asyncio.timeout(self._timeout_s):
-                return parse_gateway(await self._fetch(pod.ip or ""))
+                return parse_gateway(await self.fetch(pod.ip or ""))
         return GatewayReading()
 
     async def _with_reading(self, pod: Pod) -> Pod:
@@ -55,14 +55,15 @@ class Scraper:
             return pod
         try:
             async with asyncio.timeout(self._timeout_s):
-                reading = self._growth(pod, RUNTIMES[pod.runtime].parse(await self._fetch(pod.ip)))
+                reading = self._growth(pod, RUNTIMES[pod.runtime].parse(await self.fetch(pod.ip)))
         except TimeoutError:
             reading = Reading(problem=f"/metrics did not answer in {self._timeout_s:g} s")
         except (aiohttp.ClientError, ValueError) as error:
             reading = Reading(problem=f"cannot read /metrics: {str(error)[:200]}")
         return replace(pod, reading=reading)
 
-    async def _fetch(self, ip: str) -> str:
+    async def fetch(self, ip: str) -> str:
+        """A pod's page. Raises ValueError or `aiohttp.ClientError`, and has no timeout of its own."""
         url = URL.build(scheme="http", host=ip, port=self._port, path="/metrics")
         # A pod must not be able to point the operator elsewhere, or to fill its memory.
         async with self._session.get(url, allow_redirects=False) as response:

@@ -33,7 +33,13 @@ _INFO = (
     metrics.ADAPTER,
 )
 _REQUESTS = (metrics.REQUEST_SUCCESS, metrics.FAILED, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
-_OPTIONAL = (metrics.LEVEL_COST, metrics.CAPTURED_TOKENS, metrics.BITS_PER_BYTE, metrics.WITHHELD)
+_OPTIONAL = (
+    metrics.LEVEL_COST,
+    metrics.CAPTURED_TOKENS,
+    metrics.BITS_PER_BYTE,
+    metrics.WITHHELD,
+    metrics.KNOWS_TENANTS,
+)
 _SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, *_OPTIONAL)
 """Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
 _RATIOS = (metrics.KV_USAGE, metrics.LEVEL_COST)
@@ -129,6 +135,7 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
         adapters=tuple(map(_adapter_report, page.adapters)),
         bits_per_byte=values.get(metrics.BITS_PER_BYTE),
         withheld=bool(values.get(metrics.WITHHELD)),
+        knows_tenants=bool(values.get(metrics.KNOWS_TENANTS)),
     )
 
 

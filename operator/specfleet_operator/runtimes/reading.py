@@ -103,6 +103,8 @@ class Reading:
     """The target's score. It has none while it loads, if it cannot be scored, or if the pod is of an older release."""
     withheld: bool = False
     """Whether it does not serve because that score is above its limit. A policy that admits the score ends this."""
+    knows_tenants: bool = False
+    """Whether it keeps an endpoint's tenants apart. A pod of an older release does not."""
 
     @property
     def serving_adapters(self) -> dict[str, AdapterChoice]:

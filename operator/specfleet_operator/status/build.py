@@ -14,7 +14,8 @@ from specfleet_operator.policy.state import AcceptanceStats, Decision
 from specfleet_operator.policy.traffic import unmeasured
 from specfleet_operator.render.pod import pod_settings
 from specfleet_operator.render.service import scale_selector
-from specfleet_operator.status.health import Outcome, Verdict, conditions, first_few, fixed_k_cause, health
+from specfleet_operator.status.conditions import Verdict, conditions, first_few
+from specfleet_operator.status.health import Outcome, fixed_k_cause, health
 from specfleet_operator.status.learning import learning_status, learning_verdict
 
 __all__ = ["Outcome", "build_status"]

@@ -6,26 +6,27 @@ present whenever something is in the way of the spec. Its Event, metric and aler
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 
 from specfleet_api.policy import Mode
-from specfleet_api.resource import Control, Metadata, Spec
-from specfleet_api.status import Condition, Status
+from specfleet_api.resource import Control, Spec
+from specfleet_api.status import Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy import adapters, draft_swap, rollout, unload
 from specfleet_operator.policy.state import Change, Decision
+from specfleet_operator.status.conditions import (
+    FINE,
+    Verdict,
+    first_few,
+    has_persisted,
+    holding_condition,
+    is_lasting,
+    stalled,
+)
 from specfleet_operator.status.learning import learning_trouble
 from specfleet_operator.status.obstacles import Obstacle, Outlook, held_up_draft_worker, worst_obstacle
-
-PATIENCE_S = 600
-"""How long a passing failure may keep a resource from being Ready before it is Stalled."""
-_FINE = Cause("AsExpected", "")
-
-Verdict = tuple[bool | None, Cause]
-"""Whether a condition holds, where None is unknown, and why."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def health(
     spec: Spec, observed: Observation, decision: Decision, outcome: Outcome, *, previous: Status, now: float
 ) -> dict[str, Verdict]:
     if outcome.stall:
-        return _stalled(outcome.stall)
+        return stalled(outcome.stall)
 
     observed = _with_outdated_gateways(spec, observed, outcome.gateway_image or outcome.image)
     required = _required_replicas(spec, previous)
@@ -59,22 +60,22 @@ def health(
     obstacle = _obstacle(spec, observed, decision, now)
     # With minReplicas 0 nothing is required, but a replica that is wanted and cannot start is no extra one.
     serves = ready and (_count_up_to_date(observed.pods) > 0 or not decision.replicas)
-    if obstacle and not serves and _is_lasting(obstacle, previous, now):
-        return _stalled(obstacle.cause)
+    if obstacle and not serves and is_lasting(obstacle, previous, now):
+        return stalled(obstacle.cause)
 
     serving = Cause("Serving" if decision.replicas else "ScaledToZero", _ready_text(observed, decision))
     progress = obstacle.cause if obstacle else _progress(spec, observed, decision, outcome)
-    pending = progress or _FINE
+    pending = progress or FINE
     paused = spec.control is Control.PAUSED
     if paused:
         pending = Cause("Paused", "control is Paused, so the operator changes nothing")
     # A GitOps tool waits while Reconciling is true, and must not time out over an extra replica.
     gateways_ready = _count_up_to_date(observed.gateways) >= (spec.gateway.replicas if spec.gateway else 0)
-    does_without = obstacle and serves and gateways_ready and _has_persisted(obstacle, previous, now)
+    does_without = obstacle and serves and gateways_ready and has_persisted(obstacle, previous, now)
     verdicts: dict[str, Verdict] = {
         "Ready": (ready, serving if ready else pending),
         "Reconciling": (progress is not None and not paused and not does_without, pending),
-        "Stalled": (False, _FINE),
+        "Stalled": (False, FINE),
     }
     trouble = _adapter_cause(spec, observed, adapters.FAILED)
     trouble = trouble or _draft_trouble(spec, observed, decision, now) or _held_at_another_k(observed, decision)
@@ -85,49 +86,6 @@ def health(
     return verdicts | {"Degraded": (True, degraded)} if degraded else verdicts
 
 
-def failed_status(metadata: Metadata, previous: Status, failure: Cause, *, now: float) -> Status:
-    """The status after a pass that could not finish. It needs no spec and no state, since either may be at fault."""
-    verdicts: dict[str, Verdict]
-    if _is_lasting(Obstacle.of(failure), previous, now):
-        verdicts = _stalled(failure)
-    else:
-        verdicts = {"Reconciling": (True, failure), "Stalled": (False, _FINE), "Degraded": (True, failure)}
-        if previous.observed_generation != metadata.generation or not _true_condition(previous, "Ready"):
-            verdicts["Ready"] = (False, failure)
-    made = conditions(verdicts, metadata, previous, now)
-    merged = {condition.type: condition for condition in (*previous.conditions, *made)}
-    return previous.model_copy(update={"observed_generation": metadata.generation, "conditions": [*merged.values()]})
-
-
-def conditions(verdicts: dict[str, Verdict], metadata: Metadata, previous: Status, now: float) -> list[Condition]:
-    """Each keeps its transition time while its status stays the same. Degraded starts again with each new reason."""
-    made = []
-    before = {condition.type: condition for condition in previous.conditions}
-    for kind, (holds, cause) in verdicts.items():
-        status = "Unknown" if holds is None else str(holds)
-        since = datetime.fromtimestamp(int(now), UTC)
-        old = before.get(kind)
-        if old and old.status == status and kind != "Degraded":
-            since = old.last_transition_time
-        elif old and (old.status, old.reason) == (status, cause.reason):
-            since = min(since, old.last_transition_time)  # a time in the future would put off the stall
-        made.append(
-            Condition(
-                type=kind,
-                status=status,  # type: ignore[arg-type]
-                reason=cause.reason,
-                message=cause.message,
-                last_transition_time=since,
-                observed_generation=metadata.generation,
-            )
-        )
-    return made
-
-
-def first_few(messages: tuple[str, ...]) -> str:
-    return "; ".join(messages[:3]) + (f"; and {len(messages) - 3} more" if len(messages) > 3 else "")
-
-
 def _required_replicas(spec: Spec, previous: Status) -> int:
     """The replicas that Ready needs.
 
@@ -135,7 +93,7 @@ def _required_replicas(spec: Spec, previous: Status) -> int:
     if they fail.
     """
     wanted = spec.autoscaling.min_replicas if spec.autoscaling else spec.replicas
-    serving = previous.ready_replicas if _true_condition(previous, "Ready") else None
+    serving = previous.ready_replicas if holding_condition(previous, "Ready") else None
     return min(wanted, serving) if serving else wanted
 
 
@@ -162,29 +120,6 @@ def _obstacle(spec: Spec, observed: Observation, decision: Decision, now: float)
     rolling = unload.as_rollout(observed, decision.state.unload, decision.replicas)
     wait = rollout.waiting_for_node(spec, rolling, replicas=decision.replicas, making_room=decision.state.making_room)
     return Obstacle(wait, Outlook.WAITING) if wait else obstacle
-
-
-def _stalled(cause: Cause) -> dict[str, Verdict]:
-    return {"Ready": (False, cause), "Reconciling": (False, cause), "Stalled": (True, cause), "Degraded": (True, cause)}
-
-
-def _true_condition(status: Status, kind: str, reason: str | None = None) -> Condition | None:
-    holding = (each for each in status.conditions if (each.type, each.status) == (kind, "True"))
-    return next((each for each in holding if reason in (None, each.reason)), None)
-
-
-def _has_persisted(obstacle: Obstacle, previous: Status, now: float) -> bool:
-    degraded = _true_condition(previous, "Degraded", obstacle.cause.reason)
-    return degraded is not None and now - degraded.last_transition_time.timestamp() >= PATIENCE_S
-
-
-def _is_lasting(obstacle: Obstacle, previous: Status, now: float) -> bool:
-    if obstacle.outlook is Outlook.LASTING:
-        return True
-    if not _has_persisted(obstacle, previous, now):
-        return False
-    # A stall holds through each new attempt, or it would come and go with them.
-    return obstacle.outlook is Outlook.FAILING or bool(_true_condition(previous, "Stalled", obstacle.cause.reason))
 
 
 def _adapter_cause(spec: Spec, observed: Observation, reason: str) -> Cause | None:

@@ -49,13 +49,13 @@ def worst_obstacle(observed: Observation, now: float) -> Obstacle | None:
 def held_up_draft_worker(observed: Observation, now: float) -> Cause | None:
     """Why a draft worker of the newest template does not become ready. The engines serve without it."""
     waiting = (pod for pod in observed.draft_workers if pod.current and not pod.ready)
-    obstacles = (_pod_obstacle(pod, now) for pod in waiting)
+    obstacles = (pod_obstacle(pod, now) for pod in waiting)
     return next((obstacle.cause for obstacle in obstacles if obstacle), None)
 
 
 def _obstacles(observed: Observation, now: float) -> Iterator[Obstacle]:
     for pod in (*observed.pods, *observed.gateways):
-        obstacle = _pod_obstacle(pod, now) if pod.current and not pod.ready else None
+        obstacle = pod_obstacle(pod, now) if pod.current and not pod.ready else None
         if obstacle:
             yield obstacle
     for key, child in observed.children.items():
@@ -65,7 +65,8 @@ def _obstacles(observed: Observation, now: float) -> Iterator[Obstacle]:
             yield Obstacle.of(Cause("PodsRefused", refused.get("message", "")))
 
 
-def _pod_obstacle(pod: Pod, now: float) -> Obstacle | None:
+def pod_obstacle(pod: Pod, now: float) -> Obstacle | None:
+    """Why a pod that is not ready does not become so."""
     if pod.failure and (pod.failure_until is None or now < pod.failure_until):
         return Obstacle.of(pod.failure, retrying=pod.failure_until is not None)
     unplaced = f"pod {pod.name}: {pod.unschedulable}" if pod.unschedulable is not None else None

@@ -1,6 +1,7 @@
 """Refuses a spec that would give its author more than a restricted engine pod, and says what to do instead."""
 
 import json
+from functools import partial
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -49,12 +50,7 @@ def check_spec(spec: Spec, allowlist: Allowlist) -> None:
     if unmet:
         raise Stall("RuntimeRefuses", ". ".join(unmet[:_SHOWN_PROBLEMS]))
 
-    def check(reason: str, kind: Any, path: str, value: object) -> None:
-        try:
-            _ADAPTERS[kind].validate_python(value, context=allowlist)
-        except ValidationError as error:
-            raise Stall(reason, _summary(kind, path, value, error)) from None
-
+    check = partial(_check, allowlist)
     cache = spec.model_cache
     if cache and cache.host_path:
         check("HostPathNotAllowed", HostPath, "modelCache.hostPath", cache.host_path)
@@ -70,6 +66,18 @@ def check_spec(spec: Spec, allowlist: Allowlist) -> None:
     ):
         if owner and owner.pod_template:
             check("PodTemplateNotAllowed", kind, path, without_nulls(owner.pod_template))
+
+
+def check_endpoint_template(template: dict[str, Any] | None, allowlist: Allowlist) -> None:
+    """Raises `Stall` if a SpeculativeEndpoint's `podTemplate` asks for more than a gateway's may."""
+    _check(allowlist, "PodTemplateNotAllowed", GatewayPodTemplate, "podTemplate", without_nulls(template or {}))
+
+
+def _check(allowlist: Allowlist, reason: str, kind: Any, path: str, value: object) -> None:
+    try:
+        _ADAPTERS[kind].validate_python(value, context=allowlist)
+    except ValidationError as error:
+        raise Stall(reason, _summary(kind, path, value, error)) from None
 
 
 def _summary(kind: Any, root: str, document: object, error: ValidationError) -> str:

@@ -15,7 +15,7 @@ from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.runtimes.reading import DraftAttempt, Reading
 from specfleet_operator.status.build import Outcome, build_status
-from specfleet_operator.status.health import failed_status
+from specfleet_operator.status.conditions import failed_status
 from specfleet_vllm import failures as vllm_failures
 from tests.support.gitops_health import kstatus
 from tests.support.operator import IDLE, pod, resource
