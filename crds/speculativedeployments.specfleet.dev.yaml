@@ -94,12 +94,20 @@ spec:
               target:
                 properties:
                   model:
-                    description: 'The target model: a hub id or a folder.'
+                    description: 'The target model: a hub id, a folder, or an s3:// or oci:// URL.'
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
                     - message: write a name on one line, with no space at either end
                       rule: self.matches(r'^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$')
+                  servedName:
+                    maxLength: 128
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a name of up to 128 letters, digits, '-', '_', '.', ':' and '/', starting with a letter
+                        or a digit
+                      rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9._:/]{0,127}$')
+                    description: The name that clients see and give, in place of model. A change replaces the pods.
                   revision:
                     maxLength: 1024
                     type: string
@@ -159,7 +167,7 @@ spec:
                               a letter or a digit
                             rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9._:/]{0,127}$')
                         model:
-                          description: 'A PEFT LoRA adapter for the target: a hub id or a folder.'
+                          description: 'A PEFT LoRA adapter for the target: a hub id, folder or URL.'
                           maxLength: 1024
                           type: string
                           x-kubernetes-validations:
@@ -176,6 +184,20 @@ spec:
                       - name
                       - model
                       type: object
+                      x-kubernetes-validations:
+                      - message: a model's URL must be s3://BUCKET/PREFIX, oci://REGISTRY/REPOSITORY:TAG or oci://REGISTRY/REPOSITORY@sha256:DIGEST,
+                          with the bucket or repository in lower case; no other scheme works
+                        optionalOldSelf: true
+                        rule: '!self.model.matches(r''^[A-Za-z][-+.A-Za-z0-9]*://'') || self.model.matches(r''^(s3://([a-z0-9][-.a-z0-9]{1,61}[a-z0-9])(/.*)?|oci://([A-Za-z0-9][-.A-Za-z0-9]*(?::[0-9]{1,5})?)((?:/[a-z0-9][-._a-z0-9]*)+)(?::(\w[-.\w]{0,127}))?(?:@(sha256:[0-9a-f]{64}))?)$'')
+                          || (oldSelf.hasValue() && (self.?model.hasValue() ? oldSelf.?model.hasValue() && oldSelf.value().model
+                          == self.model : !oldSelf.?model.hasValue()))'
+                      - message: a model at an s3:// or oci:// URL has no revision; leave that out, and put the version in
+                          the prefix, the tag or the digest
+                        optionalOldSelf: true
+                        rule: '!self.model.matches(r''^[A-Za-z][-+.A-Za-z0-9]*://'') || !has(self.revision) || (oldSelf.hasValue()
+                          && (self.?model.hasValue() ? oldSelf.?model.hasValue() && oldSelf.value().model == self.model :
+                          !oldSelf.?model.hasValue()) && (self.?revision.hasValue() ? oldSelf.?revision.hasValue() && oldSelf.value().revision
+                          == self.revision : !oldSelf.?revision.hasValue()))'
                     maxItems: 64
                     type: array
                     description: LoRA adapters, which requests choose by model. A change of the list restarts no pod. Adding
@@ -202,11 +224,24 @@ spec:
                   rule: self.tensorParallel * self.pipelineParallel % self.nodes == 0
                 - message: maxAdapterRank needs adapters; set that, to [] if there are none yet, or remove maxAdapterRank
                   rule: '!has(self.maxAdapterRank) || has(self.adapters) || has(self.adapterSlots)'
+                - message: a model's URL must be s3://BUCKET/PREFIX, oci://REGISTRY/REPOSITORY:TAG or oci://REGISTRY/REPOSITORY@sha256:DIGEST,
+                    with the bucket or repository in lower case; no other scheme works
+                  optionalOldSelf: true
+                  rule: '!self.model.matches(r''^[A-Za-z][-+.A-Za-z0-9]*://'') || self.model.matches(r''^(s3://([a-z0-9][-.a-z0-9]{1,61}[a-z0-9])(/.*)?|oci://([A-Za-z0-9][-.A-Za-z0-9]*(?::[0-9]{1,5})?)((?:/[a-z0-9][-._a-z0-9]*)+)(?::(\w[-.\w]{0,127}))?(?:@(sha256:[0-9a-f]{64}))?)$'')
+                    || (oldSelf.hasValue() && (self.?model.hasValue() ? oldSelf.?model.hasValue() && oldSelf.value().model
+                    == self.model : !oldSelf.?model.hasValue()))'
+                - message: a model at an s3:// or oci:// URL has no revision; leave that out, and put the version in the prefix,
+                    the tag or the digest
+                  optionalOldSelf: true
+                  rule: '!self.model.matches(r''^[A-Za-z][-+.A-Za-z0-9]*://'') || !has(self.revision) || (oldSelf.hasValue()
+                    && (self.?model.hasValue() ? oldSelf.?model.hasValue() && oldSelf.value().model == self.model : !oldSelf.?model.hasValue())
+                    && (self.?revision.hasValue() ? oldSelf.?revision.hasValue() && oldSelf.value().revision == self.revision
+                    : !oldSelf.?revision.hasValue()))'
                 description: The model whose output is served.
               draft:
                 properties:
                   model:
-                    description: 'A model with the target''s tokenizer, or a trained head: a hub id or folder.'
+                    description: 'A model with the target''s tokenizer, or a trained head: a hub id, folder or URL.'
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
@@ -458,6 +493,19 @@ spec:
                 x-kubernetes-validations:
                 - message: a draft that runs in a pool cannot learn; remove pool or learning
                   rule: '!has(self.pool) || !has(self.learning)'
+                - message: a model's URL must be s3://BUCKET/PREFIX, oci://REGISTRY/REPOSITORY:TAG or oci://REGISTRY/REPOSITORY@sha256:DIGEST,
+                    with the bucket or repository in lower case; no other scheme works
+                  optionalOldSelf: true
+                  rule: '!self.model.matches(r''^[A-Za-z][-+.A-Za-z0-9]*://'') || self.model.matches(r''^(s3://([a-z0-9][-.a-z0-9]{1,61}[a-z0-9])(/.*)?|oci://([A-Za-z0-9][-.A-Za-z0-9]*(?::[0-9]{1,5})?)((?:/[a-z0-9][-._a-z0-9]*)+)(?::(\w[-.\w]{0,127}))?(?:@(sha256:[0-9a-f]{64}))?)$'')
+                    || (oldSelf.hasValue() && (self.?model.hasValue() ? oldSelf.?model.hasValue() && oldSelf.value().model
+                    == self.model : !oldSelf.?model.hasValue()))'
+                - message: a model at an s3:// or oci:// URL has no revision; leave that out, and put the version in the prefix,
+                    the tag or the digest
+                  optionalOldSelf: true
+                  rule: '!self.model.matches(r''^[A-Za-z][-+.A-Za-z0-9]*://'') || !has(self.revision) || (oldSelf.hasValue()
+                    && (self.?model.hasValue() ? oldSelf.?model.hasValue() && oldSelf.value().model == self.model : !oldSelf.?model.hasValue())
+                    && (self.?revision.hasValue() ? oldSelf.?revision.hasValue() && oldSelf.value().revision == self.revision
+                    : !oldSelf.?revision.hasValue()))'
                 description: The small model that guesses. Without it, K is 0.
               device:
                 default: cuda
@@ -868,8 +916,8 @@ spec:
                 x-kubernetes-validations:
                 - message: write the object's name, in lower-case letters, digits, '-' and '.'
                   rule: self.matches(r'^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
-                description: A Secret in this namespace for an S3 store, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-                  It may add AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL.
+                description: A Secret in this namespace for s3:// and oci:// URLs. A bucket takes AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY,
+                  with any of AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL. A registry takes .dockerconfigjson.
               modelCache:
                 properties:
                   claimName:
@@ -902,8 +950,6 @@ spec:
             x-kubernetes-validations:
             - message: minReplicas 0 needs spec.gateway, which holds requests while a replica starts
               rule: '!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)'
-            - message: storageSecret is for draft.learning.store.url; set that, or remove storageSecret
-              rule: '!has(self.storageSecret) || self.?draft.?learning.?store.?url.hasValue()'
             - message: resources.limits.memory must be above kvCache.hostOffload.size plus, on a CPU, kvCache.size for each
                 process, and leave room for the weights; raise the limit or lower those sizes
               optionalOldSelf: true
@@ -941,11 +987,13 @@ spec:
               rule: self.runtime != 'Specfleet' || (!has(self.vllm) || !has(self.vllm.args) || size(self.vllm.args) == 0)
             - message: 'target.pipelineParallel needs runtime: vLLM; set that, or use target.tensorParallel'
               rule: self.runtime != 'Specfleet' || (self.target.pipelineParallel == 1)
-            - message: under vLLM, target.model and draft.model must each be a hub id or an absolute path
-              rule: self.runtime != 'vLLM' || (self.target.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$') && (!has(self.draft)
-                || self.draft.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$')))
-            - message: under vLLM, the model of each of target.adapters must be a hub id or an absolute path
-              rule: self.runtime != 'vLLM' || (!has(self.target.adapters) || self.target.adapters.all(each, each.model.matches(r'^(/.*|\w[-.\w]*(/[-.\w]+)?)$')))
+            - message: under vLLM, target.model and draft.model must each be a hub id, an absolute path, or an s3:// or oci://
+                URL
+              rule: self.runtime != 'vLLM' || (self.target.model.matches(r'^((/|s3://|oci://).*|\w[-.\w]*(/[-.\w]+)?)$') &&
+                (!has(self.draft) || self.draft.model.matches(r'^((/|s3://|oci://).*|\w[-.\w]*(/[-.\w]+)?)$')))
+            - message: under vLLM, the model of each of target.adapters must be a hub id, an absolute path, or an s3:// or
+                oci:// URL
+              rule: self.runtime != 'vLLM' || (!has(self.target.adapters) || self.target.adapters.all(each, each.model.matches(r'^((/|s3://|oci://).*|\w[-.\w]*(/[-.\w]+)?)$')))
             - message: 'under vLLM, adapters need a replica of one pod; set target.nodes to 1, or use runtime: Specfleet'
               rule: self.runtime != 'vLLM' || (self.target.nodes == 1 || !has(self.target.adapters) && !has(self.target.adapterSlots))
             - message: target.pipelineParallel needs GPUs; on a CPU, use target.tensorParallel
@@ -1183,5 +1231,6 @@ spec:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
           message: 'the name is also a Service''s: at most 63 lower-case letters, digits and ''-'', starting with a letter'
         - rule: '!has(self.spec.target.adapters) || self.spec.target.adapters.all(adapter, adapter.name != self.metadata.name
-            && adapter.name != self.spec.target.model)'
-          message: the resource's name and target.model both name the base model; give the adapter another name
+            && adapter.name != self.spec.target.model && (!has(self.spec.target.servedName) || adapter.name != self.spec.target.servedName))'
+          message: the resource's name, target.model and target.servedName all name the base model; give the adapter another
+            name

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
+from specfleet_store.weights.url import is_url
+
 ADAPTERS_ENV = "SPECFLEET_ADAPTERS"
 """Holds `to_json()` of the adapters to start with, in place of `--adapter`. A pod reads it from its ConfigMap."""
 MAX_ADAPTERS = 64
@@ -33,7 +35,7 @@ class AdapterChoice:
 
     name: str
     model: str
-    """A hub id or a folder."""
+    """A hub id, a folder, or an s3:// or oci:// URL."""
     revision: str | None = None
 
     def __post_init__(self) -> None:
@@ -46,9 +48,9 @@ class AdapterChoice:
 
     @classmethod
     def of(cls, name: str, source: str | os.PathLike[str]) -> "AdapterChoice":
-        """`source` is a folder, a hub id, or HUB_ID@REVISION. A folder's own name may hold an @."""
+        """`source` is a folder, a URL, a hub id, or HUB_ID@REVISION. The first two may hold an @ of their own."""
         model = os.fspath(source) if isinstance(source, os.PathLike) else source
-        if isinstance(source, str) and not source.startswith(("/", ".", "~")):
+        if isinstance(source, str) and not source.startswith(("/", ".", "~")) and not is_url(source):
             model, _, revision = source.partition("@")
             return cls(name, model, revision or None)
         return cls(name, model)

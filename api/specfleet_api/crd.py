@@ -18,7 +18,8 @@ _NAME_RULE = {
 }
 _ADAPTER_NAME_RULE = {
     "rule": "!has(self.spec.target.adapters) || self.spec.target.adapters.all(adapter,"
-    " adapter.name != self.metadata.name && adapter.name != self.spec.target.model)",
+    " adapter.name != self.metadata.name && adapter.name != self.spec.target.model"
+    " && (!has(self.spec.target.servedName) || adapter.name != self.spec.target.servedName))",
     "message": ADAPTER_NAME_MESSAGE,
 }
 # The columns of `kubectl get`, as (name, type, JSON path).

@@ -13,7 +13,7 @@ Name = Annotated[
     Field(max_length=1024, pattern=r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$"),
     Explained("write a name on one line, with no space at either end"),
 ]
-AdapterName = Annotated[
+ServedName = Annotated[
     str, Field(max_length=128, pattern=f"^{NAME_PATTERN}$"), Explained(f"write a name of {NAME_RULE}")
 ]
 Duration = Annotated[

@@ -9,11 +9,10 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from specfleet_api.adapters import DEFAULT_MAX_RANK, DEFAULT_SLOTS, MAX_ADAPTERS, AdapterChoice
 from specfleet_api.fields import (
-    AdapterName,
     BucketUrl,
     Duration,
     Endpoint,
@@ -23,6 +22,7 @@ from specfleet_api.fields import (
     ObjectName,
     Quantity,
     Retention,
+    ServedName,
     Size,
     cel_rule,
 )
@@ -41,7 +41,7 @@ from specfleet_api.settings import (
     Quantization,
 )
 from specfleet_api.status import Status
-from specfleet_api.validation import ADAPTER_RANK_MESSAGE, STORAGE_SECRET_MESSAGE, memory_rules, resources_rules
+from specfleet_api.validation import ADAPTER_RANK_MESSAGE, memory_rules, resources_rules, url_rules
 from specfleet_api.vllm import FLAG_RULE
 from specfleet_api.vllm_rules import runtime_rules
 
@@ -64,6 +64,8 @@ CANARY_WEIGHT_ANNOTATION = f"{GROUP}/canary-weight"
 """On a canary pod: the percentage of conversations that all such pods together get. Absent, the pod gets none."""
 ADAPTERS_ANNOTATION = f"{GROUP}/adapters"
 """On the engines' Deployment: the adapters' names, with spaces between. Gateways read it while no replica serves."""
+SERVED_NAME_ANNOTATION = f"{GROUP}/served-name"
+"""On an engine pod: `target.servedName`, if that is set. Gateways read it while the pod does not serve."""
 GPU = "nvidia.com/gpu"
 HUB_TOKEN_KEY = "HF_TOKEN"
 """The one key that `hubTokenSecret` reads, so that the field cannot draw on a Secret made for something else."""
@@ -111,8 +113,10 @@ class Control(StrEnum):
 
 
 class Adapter(Model):
-    name: AdapterName = Field(description="What a request gives as its model.")
-    model: Name = Field(description="A PEFT LoRA adapter for the target: a hub id or a folder.")
+    model_config = ConfigDict(json_schema_extra={"x-kubernetes-validations": [*url_rules()]})
+
+    name: ServedName = Field(description="What a request gives as its model.")
+    model: Name = Field(description="A PEFT LoRA adapter for the target: a hub id, folder or URL.")
     revision: Name | None = Field(default=None, description="Its branch, tag or commit on the hub.")
 
     @property
@@ -136,9 +140,15 @@ class Target(Model):
             "rule": "!has(self.maxAdapterRank) || has(self.adapters) || has(self.adapterSlots)",
             "message": ADAPTER_RANK_MESSAGE,
         },
+        *url_rules(),
     )
 
-    model: Name = Field(description="The target model: a hub id or a folder.")
+    model: Name = Field(description="The target model: a hub id, a folder, or an s3:// or oci:// URL.")
+    served_name: ServedName | None = Field(
+        default=None,
+        description="The name that clients see and give, in place of model. A change replaces the pods.",
+        exclude_if=lambda name: name is None,  # stored digests of a spec without it stay the same
+    )
     revision: Name | None = _from_setting("revision")
     max_model_len: int | None = _from_setting("max_model_len")
     dtype: Dtype = _from_setting("dtype")
@@ -168,6 +178,11 @@ class Target(Model):
         f"The largest rank of an adapter. Each slot takes memory for one of this rank. By default, {DEFAULT_MAX_RANK}.",
         optional=True,
     )
+
+    @property
+    def name(self) -> str:
+        """What clients call the target."""
+        return self.served_name or self.model
 
     @property
     def slots(self) -> int:
@@ -258,10 +273,12 @@ class Learning(Model):
 
 class Draft(Model):
     model_config = cel_rule(
-        "!has(self.pool) || !has(self.learning)", "a draft that runs in a pool cannot learn; remove pool or learning"
+        "!has(self.pool) || !has(self.learning)",
+        "a draft that runs in a pool cannot learn; remove pool or learning",
+        *url_rules(),
     )
 
-    model: Name = Field(description="A model with the target's tokenizer, or a trained head: a hub id or folder.")
+    model: Name = Field(description="A model with the target's tokenizer, or a trained head: a hub id, folder or URL.")
     revision: Name | None = _from_setting("draft_revision")
     quantization: DraftQuantization = _from_setting("draft_quantization")
     pool: DraftPool | None = Field(default=None, description="Runs the draft in pods of its own.")
@@ -440,10 +457,6 @@ class Spec(Model):
     model_config = cel_rule(
         "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || has(self.gateway)",
         "minReplicas 0 needs spec.gateway, which holds requests while a replica starts",
-        {
-            "rule": "!has(self.storageSecret) || self.?draft.?learning.?store.?url.hasValue()",
-            "message": STORAGE_SECRET_MESSAGE,
-        },
         *memory_rules(),
         *runtime_rules(),
     )
@@ -496,8 +509,9 @@ class Spec(Model):
     )
     storage_secret: ObjectName | None = Field(
         default=None,
-        description="A Secret in this namespace for an S3 store, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        " It may add AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL.",
+        description="A Secret in this namespace for s3:// and oci:// URLs. A bucket takes AWS_ACCESS_KEY_ID and"
+        " AWS_SECRET_ACCESS_KEY, with any of AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL. A registry"
+        " takes .dockerconfigjson.",
     )
     model_cache: ModelCache | None = Field(
         default=None, description="Where replicas share downloaded models. Without it, each pod downloads its own."

@@ -6,7 +6,14 @@ from dataclasses import MISSING, dataclass, field, fields
 from enum import StrEnum
 from typing import Any
 
-from specfleet_api.adapters import DEFAULT_MAX_RANK, DEFAULT_SLOTS, AdapterChoice, checked_choices
+from specfleet_api.adapters import (
+    DEFAULT_MAX_RANK,
+    DEFAULT_SLOTS,
+    NAME_PATTERN,
+    NAME_RULE,
+    AdapterChoice,
+    checked_choices,
+)
 from specfleet_api.policy import K_LIMIT, Mode, Policy
 from specfleet_api.util.coercion import coerce, is_whole
 from specfleet_api.util.duration import latency_s, seconds
@@ -198,13 +205,15 @@ class GatewaySettings:
 class EngineSettings:
     """What an engine starts with. Settings that do not fit together raise `StartupError`."""
 
-    model: str = _setting(MISSING, "The target model: a hub id or a folder.")
+    model: str = _setting(MISSING, "The target model: a hub id, a folder, or an s3:// or oci:// URL.")
     revision: str | None = _setting(None, "The target's branch, tag or commit on the hub.")
     dtype: Dtype = _setting(Dtype.AUTO, "The type of weights and activations. auto is the checkpoint's own.")
     max_model_len: int | None = _setting(
         None, "The most tokens in a request, prompt and output together. By default, the model's limit.", 2
     )
-    draft: str | None = _setting(None, "A model with the target's tokenizer, or a trained head: a hub id or folder.")
+    draft: str | None = _setting(
+        None, "A model with the target's tokenizer, or a trained head: a hub id, folder or URL."
+    )
     draft_revision: str | None = _setting(None, "The draft's branch, tag or commit on the hub.")
     draft_quantization: DraftQuantization = _setting(
         DraftQuantization.AUTO, "The format of the draft's weights. auto is int8 where that is faster."
@@ -255,7 +264,8 @@ class EngineSettings:
         Quantization.NONE, "Rounds the target's weights at load. A checkpoint that comes quantised needs no setting."
     )
     adapters: tuple[AdapterChoice, ...] = _setting(
-        (), "A PEFT LoRA adapter, as NAME=FOLDER or NAME=HUB_ID[@REVISION]. Requests give NAME as their model."
+        (),
+        "A PEFT LoRA adapter, as NAME=FOLDER, NAME=URL or NAME=HUB_ID[@REVISION]. Requests give NAME as their model.",
     )
     adapter_slots: int | None = _setting(
         None,
@@ -266,6 +276,9 @@ class EngineSettings:
     )
     max_adapter_rank: int = _setting(
         DEFAULT_MAX_RANK, "The largest rank of an adapter. Each slot takes memory for one of this rank.", 1, 256
+    )
+    served_name: str | None = _setting(
+        None, "The name that clients see and give for the target, in place of its hub id, folder or URL."
     )
 
     def __post_init__(self) -> None:
@@ -292,6 +305,10 @@ class EngineSettings:
             (
                 self.tensor_parallel % self.nodes,
                 f"--tensor-parallel {self.tensor_parallel} must be a multiple of --nodes {self.nodes}",
+            ),
+            (
+                self.served_name is not None and not re.fullmatch(NAME_PATTERN, self.served_name),
+                f"--served-name takes {NAME_RULE}, not {self.served_name!r:.140}",
             ),
             (self.draft_revision and not self.draft, "--draft-revision needs --draft"),
             (
@@ -322,6 +339,11 @@ class EngineSettings:
             layers = [layers]
         if isinstance(layers, list | tuple | set | range):
             object.__setattr__(self, "full_precision_layers", ",".join(map(str, layers)) or None)
+
+    @property
+    def name(self) -> str:
+        """What clients call the target."""
+        return self.served_name or self.model
 
     @property
     def draft_choice(self) -> DraftChoice | None:

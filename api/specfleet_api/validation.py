@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import GetJsonSchemaHandler
 
+from specfleet_store.weights.url import ANY_URL, OCI_URL, REVISION_MESSAGE, S3_URL, URL_MESSAGE
+
 Rule = dict[str, Any]
 
 SIDES = ("requests", "limits")
@@ -24,9 +26,10 @@ ENGINE_MEMORY_MESSAGE = (
     "resources.limits.memory must be above kvCache.hostOffload.size plus, on a CPU, kvCache.size for each"
     " process, and leave room for the weights; raise the limit or lower those sizes"
 )
-STORAGE_SECRET_MESSAGE = "storageSecret is for draft.learning.store.url; set that, or remove storageSecret"
 ADAPTER_RANK_MESSAGE = "maxAdapterRank needs adapters; set that, to [] if there are none yet, or remove maxAdapterRank"
-ADAPTER_NAME_MESSAGE = "the resource's name and target.model both name the base model; give the adapter another name"
+ADAPTER_NAME_MESSAGE = (
+    "the resource's name, target.model and target.servedName all name the base model; give the adapter another name"
+)
 POOL_MEMORY_MESSAGE = (
     "on a CPU, draft.pool.resources.limits.memory must be above draft.pool.kvSize, and leave room for the"
     " weights; raise the limit or lower the size"
@@ -56,6 +59,15 @@ QUANTITY_RULE = {
     "rule": "type(self) == int || (isQuantity(self) && !self.matches('[eE+-][0-9]'))",
     "message": "write a quantity such as 2, 500m or 8Gi; units of bytes have no B",
 }
+
+
+def url_rules() -> list[Rule]:
+    """The rules for the `model` and `revision` of a target, a draft or an adapter. `url_problem` is their twin."""
+    no_url = f"!self.model.matches(r'^{ANY_URL}')"
+    return [
+        unless_unchanged(f"{no_url} || self.model.matches(r'^({S3_URL}|{OCI_URL})$')", URL_MESSAGE, "model"),
+        unless_unchanged(f"{no_url} || !has(self.revision)", REVISION_MESSAGE, "model", "revision"),
+    ]
 
 
 def resources_rules() -> list[Rule]:

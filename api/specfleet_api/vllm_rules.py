@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 from specfleet_api.validation import Rule
 from specfleet_api.vllm import FLAG_MESSAGE, is_allowed_flag
 
-_MODEL = r"/.*|\w[-.\w]*(/[-.\w]+)?"
-"""A folder or a hub id. vLLM would take other names as a flag, or as a bucket to read with the node's identity."""
+_MODEL = r"(/|s3://|oci://).*|\w[-.\w]*(/[-.\w]+)?"
+"""A folder, a URL that the plugin fetches, or a hub id.
+
+vLLM would take other names as a flag, or as a bucket to read with the node's identity.
+"""
 
 
 class _Need(NamedTuple):
@@ -37,12 +40,14 @@ _NEEDS = {
             f"self.target.model.matches(r'^({_MODEL})$')"
             f" && (!has(self.draft) || self.draft.model.matches(r'^({_MODEL})$'))",
             lambda spec: all(re.fullmatch(_MODEL, each.model, re.ASCII) for each in (spec.target, spec.draft) if each),
-            "under vLLM, target.model and draft.model must each be a hub id or an absolute path",
+            "under vLLM, target.model and draft.model must each be a hub id, an absolute path, or an s3:// or"
+            " oci:// URL",
         ),
         _Need(
             f"!has(self.target.adapters) || self.target.adapters.all(each, each.model.matches(r'^({_MODEL})$'))",
             lambda spec: all(re.fullmatch(_MODEL, each.model, re.ASCII) for each in spec.target.adapters or ()),
-            "under vLLM, the model of each of target.adapters must be a hub id or an absolute path",
+            "under vLLM, the model of each of target.adapters must be a hub id, an absolute path, or an s3:// or"
+            " oci:// URL",
         ),
         # Every worker reads an adapter from the path that the leader names, and only the leader has a copy there.
         _Need(

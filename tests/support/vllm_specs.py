@@ -38,6 +38,16 @@ ACCEPTED = {
     "stages-only": VLLM | {"target": {"model": "gpt2", "pipelineParallel": 2, "nodes": 2}, "kvCache": {"dtype": "fp4"}},
     "adapters": VLLM
     | {"target": {"model": "m", "adapters": [{"name": "sql", "model": "org/sql"}], "maxAdapterRank": 100}},
+    "urls": ON_CPU
+    | {
+        "target": {
+            "model": "s3://bucket/a b/",
+            "servedName": "chat",
+            "adapters": [{"name": "a", "model": "oci://r/a"}],
+        },
+        "draft": {"model": f"oci://registry.example.com:5000/team/draft:v1@sha256:{'0' * 64}"},
+        "storageSecret": "store",
+    },
     "smallest-step": VLLM | {"batching": {"maxSequences": 18, "maxTokens": 18}},
 }
 
@@ -45,10 +55,9 @@ REFUSED = [
     ({"vllm": {"args": ["--enforce-eager"]}}, "vllm.args needs runtime: vLLM"),
     ({"target": {"model": "m", "pipelineParallel": 2}}, "pipelineParallel needs runtime: vLLM"),
     (ON_CPU | {"target": {"model": "m", "pipelineParallel": 2}}, "pipelineParallel needs GPUs"),
-    (VLLM | {"target": {"model": "--trust-remote-code"}}, "a hub id or an absolute path"),
-    (VLLM | {"target": {"model": "s3://bucket/model"}}, "a hub id or an absolute path"),
-    (VLLM | {"draft": {"model": "gs://bucket/model"}}, "a hub id or an absolute path"),
-    (VLLM | {"target": {"model": "m", "adapters": [{"name": "a", "model": "s3://b/a"}]}}, "each of target.adapters"),
+    (VLLM | {"target": {"model": "--trust-remote-code"}}, "a hub id, an absolute path"),
+    (VLLM | {"draft": {"model": "org/model:Q4_0"}}, "a hub id, an absolute path"),
+    (VLLM | {"target": {"model": "m", "adapters": [{"name": "a", "model": "./a"}]}}, "each of target.adapters"),
     (VLLM | {"target": {"model": "m", "adapters": [], "tensorParallel": 2, "nodes": 2}}, "a replica of one pod"),
     (VLLM | {"target": {"model": "m", "quantization": "int4"}}, "remove target.quantization"),
     (ON_CPU | {"target": {"model": "m", "quantization": "fp8"}}, "remove target.quantization"),

@@ -26,11 +26,12 @@ from specfleet_api.resource import (
     Target,
 )
 from specfleet_api.settings import KvDtype
-from specfleet_api.validation import ADAPTER_NAME_MESSAGE, ADAPTER_RANK_MESSAGE, STORAGE_SECRET_MESSAGE
+from specfleet_api.validation import ADAPTER_NAME_MESSAGE, ADAPTER_RANK_MESSAGE
 from specfleet_api.vllm_rules import refusals
 from specfleet_cli.plan.errors import PlanError
 from specfleet_cli.plan.size_rules import broken_memory_rules, broken_resources_rules
 from specfleet_operator.render.merge import without_nulls
+from specfleet_store.weights.url import url_problem
 
 _EXAMPLES = {
     "size": "2Gi or 2G",
@@ -138,19 +139,25 @@ def _broken_rules(part: Model, path: str) -> Iterator[str]:
         yield from (f"{path}: {message}" for message in _broken_adapter_rules(part))
     if isinstance(part, Spec):
         yield from (f"{path}: {message}" for message in (*broken_memory_rules(part), *refusals(part)))
-        if part.storage_secret and not (part.learning and part.learning.store.url):
-            yield f"{path}: {STORAGE_SECRET_MESSAGE}"
+    if isinstance(part, Target | Draft):
+        yield from (f"{path}: {message}" for message in _broken_url_rules(part))
     for name, field in type(part).model_fields.items():
         child = getattr(part, name)
         if isinstance(child, Model):
             yield from _broken_rules(child, f"{path}.{field.alias}")
 
 
+def _broken_url_rules(part: Target | Draft) -> Iterator[str]:
+    adapters = part.adapters if isinstance(part, Target) else None
+    named: list[Target | Draft | Adapter] = [part, *(adapters or ())]
+    return filter(None, (url_problem(each.model, each.revision) for each in named))
+
+
 def _broken_adapter_rules(target: Target) -> Iterator[str]:
     names = [adapter.name for adapter in target.adapters or ()]
     if len(set(names)) < len(names):
         yield "two adapters have the same name"
-    if target.model in names:
+    if target.model in names or target.name in names:
         yield ADAPTER_NAME_MESSAGE
     if target.max_adapter_rank and not target.slots:
         yield ADAPTER_RANK_MESSAGE

@@ -130,7 +130,7 @@ def _load(
         max_tokens=opened.max_tokens,
         weight_bytes=plan.weight_bytes,
         stats=stats,
-        info=ModelInfo(settings.model, opened.max_len, fingerprint, logits_fingerprint=logits_fingerprint),
+        info=ModelInfo(settings.name, opened.max_len, fingerprint, logits_fingerprint=logits_fingerprint),
         tokenizer=target.tokenizer,
         eos_token_ids=frozenset(token for token in eos_token_ids if token is not None),
         head=(heads, _head_cache(opened, plan, target_cache.memory)) if heads else None,

@@ -49,7 +49,7 @@ class AdapterControl(Collector):
         """The wait before a failed adapter is tried again doubles from `first_retry_s`."""
         self._settings = settings
         self._generator = generator
-        self._base_names = {settings.model, *aliases}
+        self._base_names = {settings.name, *aliases}
         self._first_retry_s = first_retry_s
         self._wanted: Sequence[AdapterChoice] = settings.adapters
         self._library: AdapterLibrary | None = None
@@ -95,7 +95,7 @@ class AdapterControl(Collector):
         loaded = [_Attempt(choice, AdapterState.LOADED) for choice in self._serving.values()]
         for each in (*loaded, *self._attempts.values()):
             choice = each.choice
-            values = [self._settings.model, choice.name, choice.model, choice.revision or "", each.state, each.error]
+            values = [self._settings.name, choice.name, choice.model, choice.revision or "", each.state, each.error]
             family.add_metric(values, 1)
         if family.samples:
             yield family

@@ -24,9 +24,11 @@ if TYPE_CHECKING:  # these import torch, and a server opens its ports first
 class Capture(Collector):
     """Chooses the replies to keep, and hands them to a `Recorder`. It runs on the event loop, and never waits."""
 
-    def __init__(self, settings: CaptureSettings, model_name: str) -> None:
+    def __init__(self, settings: CaptureSettings, model: str, served_name: str | None = None) -> None:
+        """Samples name the `model`, since other weights may take over its served name."""
         self._settings = settings
-        self._model_name = model_name
+        self._model = model
+        self._model_name = served_name or model
         self._recorder: Recorder | None = None
         self._has_head = False
         self._cheap_top_k = False
@@ -40,7 +42,7 @@ class Capture(Collector):
         self._cheap_top_k = engine.verifier.cheap_top_k
         self._recorder = Recorder(
             settings.capture,
-            Origin.of(self._model_name, tokenizer.size, lambda token: tokenizer.vocabulary.get(token, "")),
+            Origin.of(self._model, tokenizer.size, lambda token: tokenizer.vocabulary.get(token, "")),
             ratio=settings.capture_ratio,
             retention_s=settings.retention_s,
             max_bytes=settings.max_bytes,

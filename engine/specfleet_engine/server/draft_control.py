@@ -90,7 +90,7 @@ class DraftControl(Collector):
         engine = self._generator.engine
         if engine is None:
             return
-        gauge = partial(engine_gauge, self._settings.model)
+        gauge = partial(engine_gauge, self._settings.name)
         current = self._swap.current if self._swap else self._settings.draft_choice
         attempt = self._swap.attempt if self._swap else None
         if engine.draft_loader and current:

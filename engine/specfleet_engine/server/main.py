@@ -117,13 +117,13 @@ class _EngineServer:
 
         registry = CollectorRegistry()
         self._telemetry = Telemetry("specfleet-engine", options.log_requests)
-        self._capture = Capture(options.capture, settings.model) if options.capture.capture else None
+        self._capture = Capture(options.capture, settings.model, settings.name) if options.capture.capture else None
         if self._capture:
             registry.register(self._capture)
         self._generator = EngineGenerator(
             settings,
             load=lambda: _load(settings, policy, self._leader),
-            metrics=RequestMetrics(registry, settings.model),
+            metrics=RequestMetrics(registry, settings.name),
             telemetry=self._telemetry,
             stuck_s=options.stuck_s,
             capture=self._capture,

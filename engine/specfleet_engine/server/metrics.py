@@ -123,7 +123,7 @@ class EngineCollector(Collector):
     """
 
     def __init__(self, settings: EngineSettings, get_engine: Callable[[], Engine | None]) -> None:
-        self._model_name = settings.model
+        self._model_name = settings.name
         self._get_engine = get_engine
 
     def collect(self) -> Iterator[Metric]:

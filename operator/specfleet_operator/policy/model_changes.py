@@ -35,7 +35,7 @@ def _edits(path: str, old: Target | Draft, new: Target | Draft) -> list[str]:
     before = old.model_dump(mode="json", by_alias=True)
     after = new.model_dump(mode="json", by_alias=True)
     return [
-        f"{path}.{name} {before[name] or 'unset'} -> {value or 'unset'}"
-        for name, value in after.items()
-        if value != before[name]
+        f"{path}.{name} {before.get(name) or 'unset'} -> {after.get(name) or 'unset'}"
+        for name in after | before
+        if after.get(name) != before.get(name)
     ]

@@ -52,7 +52,7 @@ def render(
     spec = deployment.spec
     observed = observed or Observation()
 
-    config = {POLICY_KEY: decision.policy.to_json(), MODEL_KEY: spec.target.model}
+    config = {POLICY_KEY: decision.policy.to_json(), MODEL_KEY: spec.target.name}
     config |= adapter_config(spec, decision.adapters, observed)
     bodies: dict[str, Manifest] = {
         "Secret": {"data": {TOKEN_KEY: base64.b64encode(token.encode()).decode()}},

@@ -22,6 +22,7 @@ from specfleet_operator.render.parts import (
     with_groups,
 )
 from specfleet_operator.render.requests import draft_worker_requests, with_default_requests
+from specfleet_operator.render.store import storage_secret_overlay
 from specfleet_operator.runtimes.specfleet import LISTEN_ARGS, thread_variables
 
 _STOPPING = Rollout(drain_timeout="30s")
@@ -94,7 +95,8 @@ def _worker_template(deployment: SpeculativeDeployment, pool: DraftPool, image: 
     }
     overlay = pod_template_overlay(spec.pod_template if pool.pod_template is None else pool.pod_template)
     cache = spec.model_cache.to_manifest() if spec.model_cache else None
-    settings = digest([args, _resources(spec, pool), spec.hub_token_secret, cache, overlay])
+    storage_secret = [spec.storage_secret] if spec.storage_secret else []  # stored digests have no entry for it
+    settings = digest([args, _resources(spec, pool), spec.hub_token_secret, cache, overlay, *storage_secret])
     resources = with_default_requests(_resources(spec, pool), draft_worker_requests(spec, spec.draft, pool))
     return merge_all(
         base_template(
@@ -102,5 +104,6 @@ def _worker_template(deployment: SpeculativeDeployment, pool: DraftPool, image: 
         ),
         env_overlay(ENGINE, literal_variables(thread_variables(resources))),
         model_cache_overlay(spec.model_cache),
+        storage_secret_overlay(spec),
         overlay,
     )

@@ -5,7 +5,7 @@ with a new `LAYOUT`; see `layout.py`.
 """
 
 from specfleet_api.policy import POLICY_ENV
-from specfleet_api.resource import LEADER, ROLE_LABEL, Spec
+from specfleet_api.resource import LEADER, ROLE_LABEL, SERVED_NAME_ANNOTATION, Spec
 from specfleet_operator.kube.manifests import Manifest, digest
 from specfleet_operator.kube.names import (
     ENGINE,
@@ -37,7 +37,7 @@ from specfleet_operator.render.parts import (
 )
 from specfleet_operator.render.plugin import plugin_overlay
 from specfleet_operator.render.requests import engine_requests, with_default_requests
-from specfleet_operator.render.store import EngineStore, store_overlay
+from specfleet_operator.render.store import EngineStore, storage_secret_overlay, store_overlay
 from specfleet_operator.runtimes.registry import RUNTIMES
 from specfleet_operator.runtimes.specfleet import (
     DRAFT_VARIABLES,
@@ -73,6 +73,8 @@ def _settings_digest(spec: Spec, start: object) -> str:
         optional["pause_s"] = pause_s(spec.rollout)
     if spec.learning:
         optional["capture"] = [spec.learning.model_dump(mode="json", include=_CAPTURE_FIELDS), spec.storage_secret]
+    elif spec.storage_secret:
+        optional["storage_secret"] = spec.storage_secret
     return digest([*settings, optional] if optional else settings)
 
 
@@ -124,6 +126,8 @@ def engine_template(
         model_cache_overlay(spec.model_cache),
         env_overlay(ENGINE, api_key_variables(spec)),
         store_overlay(name, spec) if store else {},
+        storage_secret_overlay(spec),
+        _served_name_overlay(spec),
         _leader_overlay(spec),
         pod_template_overlay(spec.pod_template),
     )
@@ -134,6 +138,11 @@ def _draft_variables(name: str, spec: Spec) -> list[Manifest]:
     if not spec.swappable:
         return []
     return [config_variable(name, variable, f"{variable}.{target_key(spec)}") for variable in DRAFT_VARIABLES]
+
+
+def _served_name_overlay(spec: Spec) -> Manifest:
+    name = spec.target.served_name
+    return {"metadata": {"annotations": {SERVED_NAME_ANNOTATION: name}}} if name else {}
 
 
 def _leader_overlay(spec: Spec) -> Manifest:

@@ -14,6 +14,7 @@ from specfleet_api.util.quantity import parse_bytes
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.runtimes.base import CPU_KV_SIZE
 from specfleet_operator.runtimes.registry import RUNTIMES
+from specfleet_store.weights.url import ANY_URL
 
 GATEWAY_REQUESTS = {"cpu": "250m", "memory": "384Mi"}
 SYNC_REQUESTS = {"cpu": "100m", "memory": "192Mi"}
@@ -101,15 +102,20 @@ def with_default_requests(resources: Manifest, defaults: dict[str, str]) -> Mani
 
 def _parameters(model: str, unnamed: float) -> float:
     """The count in the model's name, or else `unnamed`."""
-    found = _PARAMETERS.search(model.lower())
+    found = _PARAMETERS.search(_without_host(model).lower())
     if not found:
         return unnamed
     experts = int(found[1] or 1)
     return min(_MOST_PARAMETERS, experts * float(found[2]) * {"b": 1e9, "m": 1e6}[found[3]])
 
 
+def _without_host(model: str) -> str:
+    """A URL's bucket or registry says nothing of the model's size."""
+    return re.sub(rf"^{ANY_URL}[^/]*/", "", model)
+
+
 def _parameter_bytes(description: str, dtype: Dtype = Dtype.AUTO) -> float:
-    quantised = [size for words, size in _FORMATS if words.search(description.lower())]
+    quantised = [size for words, size in _FORMATS if words.search(_without_host(description).lower())]
     return quantised[0] if quantised else 4 if dtype == Dtype.FLOAT32 else 2
 
 

@@ -1,4 +1,4 @@
-"""Gives engines and the trainer their way to a learning store."""
+"""Gives pods their way to a learning store, and to models in buckets and registries."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,22 @@ from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import ENGINE, LEARNED_FLAG, STORE_VOLUME
 from specfleet_operator.policy.draft_swap import target_key
 from specfleet_operator.render.parts import env_overlay, secret_variable
+from specfleet_store.weights.variables import CA_ENV, PLAIN_HTTP_ENV, REGISTRY_AUTH_ENV, UNSIGNED_ENV
 
 _MOUNT = "/store"
-_SECRET_KEYS = (
+_AWS_KEYS = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
     "AWS_DEFAULT_REGION",
     "AWS_ENDPOINT_URL",
 )
+_SECRET_KEYS = {
+    **{name: name for name in (*_AWS_KEYS, UNSIGNED_ENV, PLAIN_HTTP_ENV)},
+    REGISTRY_AUTH_ENV: ".dockerconfigjson",
+    CA_ENV: "ca.crt",
+}
+"""The key of `storageSecret` for each variable. So only the Secret says where its credentials may go."""
 
 
 def store_root(namespace: str, name: str, settings: Learning) -> str:
@@ -54,7 +61,7 @@ class EngineStore:
 
 
 def store_overlay(name: str, spec: Spec) -> Manifest:
-    """Mounts the resource's folder of the claim, or passes the bucket's credentials."""
+    """Mounts the resource's folder of the claim. A bucket needs `storage_secret_overlay` as well."""
     assert spec.learning
     claim = spec.learning.store.claim_name
     if claim:
@@ -62,9 +69,16 @@ def store_overlay(name: str, spec: Spec) -> Manifest:
         volume = {"name": STORE_VOLUME, "persistentVolumeClaim": {"claimName": claim}}
         return {"spec": {"containers": [{"name": ENGINE, "volumeMounts": [mount]}], "volumes": [volume]}}
     # Without this, the client would take the node's own identity from the metadata service.
-    variables = literal_variables({"AWS_EC2_METADATA_DISABLED": "true"})
+    return env_overlay(ENGINE, literal_variables({"AWS_EC2_METADATA_DISABLED": "true"}))
+
+
+def storage_secret_overlay(spec: Spec) -> Manifest:
+    """Passes `storageSecret` whatever the models are, since a draft or an adapter can change while a pod runs.
+
+    Every key is optional. An engine that needs the Secret only for samples then starts without it.
+    """
     secret = spec.storage_secret
-    if secret:
-        # All are optional, so that an engine starts without the Secret, and only loses samples.
-        variables += [secret_variable(key, secret, key, optional=True) for key in _SECRET_KEYS]
+    if not secret:
+        return {}
+    variables = [secret_variable(name, secret, key, optional=True) for name, key in _SECRET_KEYS.items()]
     return env_overlay(ENGINE, variables)

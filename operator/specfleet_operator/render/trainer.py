@@ -21,7 +21,7 @@ from specfleet_operator.render.parts import (
     with_groups,
 )
 from specfleet_operator.render.requests import SYNC_REQUESTS, trainer_requests, with_default_requests
-from specfleet_operator.render.store import store_overlay, store_root, target_folder
+from specfleet_operator.render.store import storage_secret_overlay, store_overlay, store_root, target_folder
 from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.registry import RUNTIMES
 from specfleet_operator.runtimes.specfleet import thread_variables
@@ -73,6 +73,7 @@ def trainer_job(deployment: SpeculativeDeployment, learning: LearningState, imag
         {"spec": {"readinessGates": [_NEVER_READY]}},
         env_overlay(ENGINE, literal_variables(thread_variables(resources))),
         store_overlay(name, spec),
+        storage_secret_overlay(spec),
         model_cache_overlay(spec.model_cache),
         pod_template_overlay(spec.pod_template if settings.pod_template is None else settings.pod_template),
     )

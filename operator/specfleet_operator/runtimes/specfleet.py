@@ -104,6 +104,7 @@ def engine_settings(spec: Spec, draft: Draft | None) -> EngineSettings:
     eviction = spec.kv_cache.eviction
     return EngineSettings(
         model=spec.target.model,
+        served_name=spec.target.served_name,
         revision=spec.target.revision,
         dtype=spec.target.dtype,
         quantization=spec.target.quantization,

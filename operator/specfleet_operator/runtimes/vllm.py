@@ -79,7 +79,7 @@ class Vllm:
         layers = spec.kv_cache.full_precision_layers
         args = [
             model,  # The gateway reads it here.
-            *("--served-model-name", *dict.fromkeys([model, name])),
+            *("--served-model-name", *dict.fromkeys([spec.target.name, name])),
             *_SERVER_ARGS,
             *(["--require-api-key"] if spec.api_key_secret else []),
             *(f"--{flag}={value}" for flag, value in options.items() if value is not None),

@@ -1,0 +1,10 @@
+"""The variables that say how to reach a bucket or a registry, beside boto3's own."""
+
+REGISTRY_AUTH_ENV = "SPECFLEET_REGISTRY_AUTH"
+"""The text of a Docker config.json, in place of the file."""
+CA_ENV = "SPECFLEET_STORAGE_CA"
+"""The PEM text of further certificate authorities."""
+PLAIN_HTTP_ENV = "SPECFLEET_PLAIN_HTTP_REGISTRIES"
+"""The registries that may lack TLS, as HOST[:PORT] with commas between."""
+UNSIGNED_ENV = "AWS_NO_SIGN_REQUEST"
+"""`true` reads a public bucket with no credentials."""
