@@ -35,6 +35,7 @@ from specfleet_engine.scheduling.evictor import Evictor
 from specfleet_engine.scheduling.policy import FairPolicy
 from specfleet_engine.scheduling.scheduler import Scheduler
 from specfleet_engine.scheduling.sequence_errors import SequenceErrors
+from specfleet_engine.scheduling.step_limit import StepLimit
 from specfleet_engine.speculation.draft_loader import DraftLoader
 from specfleet_engine.speculation.proposers.factory import draft_model, head_draft
 from specfleet_engine.speculation.speculator import Speculator
@@ -112,7 +113,8 @@ def _assemble(
 
     errors = SequenceErrors()
     places = min(settings.max_sequences, target.max_tokens)
-    policy = FairPolicy(places=places, pages=pool.pages, timer=host_timer, clock=clock)
+    step_limit = StepLimit(target.costs, target.prefill_tokens, clock)
+    policy = FairPolicy(places=places, pages=pool.pages, step_limit=step_limit, timer=host_timer, clock=clock)
     overlap = Overlap(rank.kernels.asynchronous)
     speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock, defer=overlap.defer)
     scheduler = Scheduler(pool, target, policy, stats=rank.stats, errors=errors, clock=clock)

@@ -1,7 +1,6 @@
 """Shares the target's LoRA slots between adapters, when there are more of those than slots."""
 
 from collections import Counter
-from operator import attrgetter
 
 from specfleet_engine.executor.adapter_ranks import AdapterRanks
 from specfleet_engine.scheduling.scheduler import Scheduler
@@ -14,7 +13,8 @@ class AdapterSlots:
 
     An adapter takes the least recently used slot that no sequence holds. If there is none, it claims the slot that
     the fewest hold. Sequences behind it in line then wait too if they need that slot, so that it does fall free.
-    Holders of a worse priority that do not decode go back in line, since the scheduler might never get to them.
+    Holders of a worse priority that do not decode go back in line, since the scheduler might never get to them. So
+    do all holders whose tenants have a worse priority.
     """
 
     def __init__(self, scheduler: Scheduler, ranks: AdapterRanks | None, stats: Stats) -> None:
@@ -44,7 +44,7 @@ class AdapterSlots:
             return
         holders = Counter(sequence.adapter_slot for sequence in self._scheduler.sequences.values())
         claims: dict[str, int] = {}
-        for sequence in sorted(self.waiting, key=attrgetter("priority")):
+        for sequence in sorted(self.waiting, key=lambda each: (each.tenant.priority, each.priority)):
             slot = self._take_slot(sequence, holders, claims)
             if slot:
                 del self.waiting[sequence]
@@ -64,7 +64,7 @@ class AdapterSlots:
         slot = slot or next((slot for slot in unclaimed if not holders[slot]), None)
         if slot is None:
             slot = min(unclaimed, key=lambda slot: (holders[slot], slot))
-            holders[slot] -= self._send_back(slot, sequence.priority)
+            holders[slot] -= self._send_back(slot, sequence)
             if holders[slot]:
                 claims[adapter.digest] = slot
                 return None
@@ -74,14 +74,20 @@ class AdapterSlots:
         self._digests[slot] = adapter.digest
         return slot
 
-    def _send_back(self, slot: int, priority: int) -> int:
-        """Takes from the scheduler the slot's holders that are of a worse priority and do not decode. Counts them."""
+    def _send_back(self, slot: int, newcomer: Sequence) -> int:
+        """Takes from the scheduler the slot's holders that must give way to the newcomer, and counts them."""
         outranked = [
             each
             for each in self._scheduler.sequences.values()
-            if each.adapter_slot == slot and each.priority > priority and not each.decoding
+            if each.adapter_slot == slot and _gives_way(each, newcomer)
         ]
         for sequence in outranked:
             self._scheduler.remove(sequence)
             self.waiting[sequence] = None
         return len(outranked)
+
+
+def _gives_way(holder: Sequence, newcomer: Sequence) -> bool:
+    if holder.tenant == newcomer.tenant:
+        return holder.priority > newcomer.priority and not holder.decoding
+    return holder.tenant.priority > newcomer.tenant.priority

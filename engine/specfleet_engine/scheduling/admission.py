@@ -38,13 +38,15 @@ class _Demand(NamedTuple):
 
 
 class Admissions:
-    """Gives one step's prefill to callers in a given order, and decides who may pass a caller that does not fit."""
+    """Gives a step's prefill to one tenant's callers in order, and decides who may pass one that does not fit."""
 
     def __init__(self, plan: StepPlan, admit: Admit, running_callers: Collection[Caller]) -> None:
         self._plan = plan
         self._admit = admit
         self._running_callers = running_callers
         self._refused: set[Caller] = set()
+        self.is_starved = False
+        """Whether a caller was refused while nothing of its tenant ran."""
         self.closed = False
         """Whether nobody else is admitted in this step. Prompts that have begun still go on."""
 
@@ -64,6 +66,7 @@ class Admissions:
                 shortfall = self._admit_waiting(caller, share)
                 if shortfall:
                     self._refused.add(caller)
+                    self.is_starved = not self._running_callers
                     refusals.append(_Demand.of(caller))
                     self.closed = not caller.running and self._is_kept_out_by_later_arrivals(caller, shortfall)
 

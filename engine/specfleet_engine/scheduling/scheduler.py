@@ -106,15 +106,18 @@ class Scheduler:
         """Whether a new sequence that has had one step in which to start must be refused.
 
         Choices that only wait for their prompt do not count while the batch has places for them. And a caller's first
-        sequence is refused only if callers, and not their choices, fill the queue.
+        sequence is refused only if callers, and not their choices, fill the queue. Each tenant has its own.
         """
-        if sequence.started_at is not None or len(self.waiting) <= max_queue:
+        if sequence.started_at is not None:
+            return False
+        share = self.policy.share_of(sequence)
+        if share.waiting <= max_queue:
             return False
         caller = self.policy.caller_of(sequence)
         if len(caller.running) + len(caller.waiting) == 1:
-            return self.policy.waiting_callers > max_queue
-        followers = sum(map(self._prompts.follows, self.waiting))
-        return len(self.waiting) - min(followers, self.policy.places - len(self.running)) > max_queue
+            return share.waiting_callers > max_queue
+        followers = sum(self._prompts.follows(each) for each in self.waiting if each.tenant == sequence.tenant)
+        return share.waiting - min(followers, self.policy.places - len(self.running)) > max_queue
 
     def run_alone(self, scheduled_tokens: Mapping[Sequence, int]) -> None:
         """Gives each of these sequences one of the next steps to itself, for so many tokens."""
@@ -133,6 +136,8 @@ class Scheduler:
         scheduled = self._next_to_run_alone() or plan.tokens
         spare_rows = runner.max_scored_rows - len(scheduled) - plan.scored_tokens
         spare_tokens = max(0, min(runner.max_tokens - sum(scheduled.values()), spare_rows))
+        if plan.is_short:
+            spare_tokens = max(0, min(spare_tokens, int(plan.work_left)))
         started_at = self._clock()
         # From here on, an error can be retried, so the batch is recorded before it is complete.
         self._uncommitted = Batch(scheduled, spare_tokens, deferred=(), observed_tokens={}, started_at=started_at)

@@ -36,8 +36,9 @@ class Sequence:
     ) -> None:
         self.id = request.id
         self.sampling = request.sampling
+        self.tenant = request.tenant
         self.priority = request.priority
-        """Lower goes first."""
+        """Lower goes first, within its tenant."""
         self.caller = request.caller or request.id
         """Sequences with the same one share one turn of the scheduler."""
         self.scope = CacheScope.of(request)

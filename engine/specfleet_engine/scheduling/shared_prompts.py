@@ -45,7 +45,7 @@ class SharedPrompts:
     def add(self, sequence: Sequence) -> None:
         prompt = tuple(sequence.tokens[: sequence.prompt_tokens])
         scored_top = sequence.sampling.logprobs if sequence.logprobs and sequence.logprobs.prompt else None
-        key = (sequence.caller, sequence.priority, sequence.scope, prompt, scored_top)
+        key = (sequence.tenant, sequence.caller, sequence.priority, sequence.scope, prompt, scored_top)
         group = self._by_key.setdefault(key, _Group(key))
         group.members[sequence] = None
         self._groups[sequence] = group

@@ -58,6 +58,30 @@ class StepPlan:
         self.scored_tokens = 0
         self._prefill_tokens = 0
         self._prefill_work = 0.0
+        self._max_prefill_work = work.step_work
+        self.is_short = False
+        """Whether decoding too counts against the work that is left."""
+
+    @property
+    def work_left(self) -> float:
+        """What prompts may still take, and in a short step, anything."""
+        return self._prefill_work_left(share=1)
+
+    @property
+    def reads_prompt(self) -> bool:
+        return not all(sequence.decoding for sequence in self.tokens)
+
+    def shorten(self, work: float) -> None:
+        """Limits all that is added from now on to this much work."""
+        self._max_prefill_work = min(self._max_prefill_work, self._prefill_work + work)
+        self.is_short = True
+
+    def begin_turn(self) -> None:
+        """From now on, a share is one of what is left."""
+        self._max_prefill_tokens -= self._prefill_tokens
+        self._max_prefill_work -= self._prefill_work
+        self._prefill_tokens = 0
+        self._prefill_work = 0.0
 
     def add_decode(self, sequence: Sequence) -> None:
         """Adds the sequence's last token."""
@@ -65,6 +89,8 @@ class StepPlan:
             _compute_mask(sequence)
         self.tokens[sequence] = 1
         self.spare_tokens -= 1
+        if self.is_short:
+            self._max_prefill_work -= self.work.decode_work(self.work.context(sequence.kv.computed))
 
     def has_prefill_room(self, share: float) -> bool:
         """Whether prompts have taken less than this share of what they may."""
@@ -106,7 +132,7 @@ class StepPlan:
         return math.ceil(share * self._max_scored_tokens) - self.scored_tokens
 
     def _prefill_work_left(self, share: float) -> float:
-        return share * self.work.step_work - self._prefill_work
+        return share * self._max_prefill_work - self._prefill_work
 
 
 def _is_scored(sequence: Sequence) -> bool:

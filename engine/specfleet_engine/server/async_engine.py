@@ -70,12 +70,12 @@ class EngineGenerator:
         self._places = Places(max_requests)
         self._unfinished: dict[str, OutputStream] = {}
         """The requests that hold a place, by their ids in the engine."""
-        self._choices = Counter[str]()
+        self._choices = Counter[tuple[str, str]]()
         """The open requests of each caller, with those whose finished reply it is still reading."""
         self._unavailable_reason: str | None = None
 
-        self._tokenize_executor = BoundedExecutor("tokenize", threads=2, max_jobs=max_requests)
-        self._grammar_executor = BoundedExecutor("compile", threads=2, max_jobs=max_requests)
+        self._tokenize_executor = BoundedExecutor("tokenize", threads=2, max_jobs=max_requests, spare_threads=2)
+        self._grammar_executor = BoundedExecutor("compile", threads=2, max_jobs=max_requests, spare_threads=2)
         self._long_prompt_executor = BoundedExecutor(
             "tokenize-long", threads=1, max_jobs=min(max_requests, _MAX_LONG_PROMPTS)
         )
@@ -116,7 +116,7 @@ class EngineGenerator:
             if adapter:
                 request = replace(request, adapter=adapter.digest)
             stream = OutputStream(request, RequestTimer(self._metrics), self._buffer_bytes)
-            if not self._places.has_room_for(stream.caller):
+            if not self._places.has_room_for(stream.caller, stream.tenant):
                 raise self._refusal(stream)
             self._choices[stream.caller] += 1
             try:
@@ -132,11 +132,11 @@ class EngineGenerator:
     async def _admit(self, engine: Engine, request: Request, stream: OutputStream) -> None:
         """Returns once the scheduler has taken the request."""
         # A request counts from here, before it is tokenised, so a burst cannot slip past the limit.
-        self._places.take(stream.caller)
+        self._places.take(stream.caller, stream.tenant)
         self._unfinished[request.id] = stream
         length = _prompt_length(request.prompt) + len(request.generated)
         executor = self._executor_for(length, request.sampling.has_grammar)
-        sequence = await executor.run(lambda: engine.prepare(request), stream.caller)
+        sequence = await executor.run(lambda: engine.prepare(request), stream.caller, stream.tenant)
         stream.timer.sequence = sequence
         stream.selected = bool(self._capture and self._capture.select(request, sequence))
         self._step_thread.add(sequence)
@@ -178,7 +178,7 @@ class EngineGenerator:
 
     def _release(self, request_id: str) -> OutputStream:
         stream = self._unfinished.pop(request_id)
-        self._places.release(stream.caller)
+        self._places.release(stream.caller, stream.tenant)
         return stream
 
     async def tokenize(self, prompt: Prompt) -> list[int]:

@@ -28,7 +28,8 @@ class OutputStream:
     def __init__(self, request: Request, timer: RequestTimer, buffer_bytes: int) -> None:
         self.request = request
         self.timer = timer
-        self.caller = request.caller or request.id
+        self.tenant = request.tenant.name
+        self.caller = (self.tenant, request.caller or request.id)
         self.engine_id = request.id
         """Its id in the engine. Each resume takes a new one, so that a chunk from before it is not mistaken."""
         self.has_chunks = False

@@ -1,34 +1,43 @@
-"""Counts the places in a queue so that a few callers with many requests cannot shut the others out."""
+"""Counts the places in a queue so that no tenant, and no few callers with many requests, can shut the others out."""
 
 from collections import Counter
 from collections.abc import Hashable
 
 
 class Places:
-    """`limit` places. When all are taken, a caller that has none still gets one, unless there are `limit` callers.
+    """`limit` places for each tenant.
 
-    So fewer than 2 * `limit` are ever taken.
+    When all are taken, a caller that has none still gets one, unless there are `limit` callers. So a tenant never has
+    2 * `limit`.
     """
 
     def __init__(self, limit: int) -> None:
-        self.taken = 0
         self._limit = limit
-        self._taken_by_caller = Counter[Hashable]()
+        self._taken = Counter[str]()
+        self._callers: dict[str, Counter[Hashable]] = {}
 
-    def has_room_for(self, caller: Hashable) -> bool:
-        if self.taken < self._limit:
+    def has_room_for(self, caller: Hashable, tenant: str) -> bool:
+        if self._taken[tenant] < self._limit:
             return True
-        return caller not in self._taken_by_caller and len(self._taken_by_caller) < self._limit
+        callers = self._callers.get(tenant, ())
+        return caller not in callers and len(callers) < self._limit
 
-    def taken_by(self, caller: Hashable) -> int:
-        return self._taken_by_caller[caller]
+    def taken(self, tenant: str) -> int:
+        return self._taken[tenant]
 
-    def take(self, caller: Hashable) -> None:
-        self.taken += 1
-        self._taken_by_caller[caller] += 1
+    def taken_by(self, caller: Hashable, tenant: str) -> int:
+        return self._callers[tenant][caller] if tenant in self._callers else 0
 
-    def release(self, caller: Hashable) -> None:
-        self.taken -= 1
-        self._taken_by_caller[caller] -= 1
-        if not self._taken_by_caller[caller]:
-            del self._taken_by_caller[caller]
+    def take(self, caller: Hashable, tenant: str) -> None:
+        self._taken[tenant] += 1
+        self._callers.setdefault(tenant, Counter())[caller] += 1
+
+    def release(self, caller: Hashable, tenant: str) -> None:
+        callers = self._callers[tenant]
+        self._taken[tenant] -= 1
+        callers[caller] -= 1
+        if not callers[caller]:
+            del callers[caller]
+        if not callers:
+            del self._callers[tenant]
+            del self._taken[tenant]
