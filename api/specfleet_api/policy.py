@@ -9,7 +9,7 @@ K_LIMIT = 32
 """No setting may ask for a deeper draft than this."""
 
 WORST_BITS_PER_BYTE = 100.0
-"""No target scores above this. One that gives NaN, or fails on the text, scores this."""
+"""No target scores above this. One that gives NaN scores this."""
 
 POLICY_ENV = "SPECFLEET_POLICY"
 """Holds `Policy.to_json()`. A pod reads it from its ConfigMap, and it overrides the flags of its fields."""

@@ -122,6 +122,18 @@ LORA_RELIANCES = (
     Reliance(_SERVING_MODELS, "OpenAIServingModels.show_available_models", "lora_name data"),
 )
 
+SCORING_RELIANCES = (
+    Reliance(
+        "v1/engine/async_llm.py",
+        "AsyncLLM",
+        "generate get_tokenizer get_supported_tasks reset_prefix_cache model_config logger_manager record",
+    ),
+    Reliance("config/model.py", "ModelConfig", "logprobs_mode skip_tokenizer_init is_encoder_decoder get_vocab_size"),
+    Reliance("sampling_params.py", "SamplingParams", "prompt_logprobs detokenize"),
+    Reliance("outputs.py", "RequestOutput", "prompt_logprobs"),
+    Reliance("exceptions.py", "VLLMClientError", "VLLMError"),
+)
+
 
 def check(package: Path) -> str | None:
     """Returns what has changed in the vLLM whose package is this folder, or None if the plugin can work with it."""
@@ -137,6 +149,11 @@ def check_capture(package: Path) -> str | None:
 def check_lora(package: Path) -> str | None:
     """Likewise for adapters."""
     return _first_change(package, LORA_RELIANCES)
+
+
+def check_scoring(package: Path) -> str | None:
+    """Likewise for the target's score."""
+    return _first_change(package, SCORING_RELIANCES)
 
 
 def _first_change(package: Path, reliances: Iterable[Reliance]) -> str | None:

@@ -11,6 +11,8 @@ from prometheus_client.registry import Collector
 from specfleet_vllm.adapters import Adapters
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.engine_setup import Setup
+from specfleet_vllm.failed_requests import FailedRequests
+from specfleet_vllm.target_check import TargetCheck
 
 if typing.TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -29,6 +31,9 @@ PLAIN_SECONDS = "specfleet_decode_plain_seconds_total"
 CAPTURE = "specfleet_capture_info"
 CAPTURED_TOKENS = "specfleet_captured_tokens_total"
 CAPTURE_LOST_TOKENS = "specfleet_capture_lost_tokens_total"
+BITS_PER_BYTE = "specfleet_target_bits_per_byte"
+WITHHELD = "specfleet_target_withheld"
+FAILED = "specfleet_requests_failed_total"
 
 _STEPS = (1, 1.5, 2, 3, 4, 5, 7.5)
 TOKEN_BUCKETS_S = [round(step * 10**power, 6) for power in range(-3, 1) for step in _STEPS]
@@ -53,6 +58,8 @@ class PluginCollector(Collector):
         *,
         capture: "Capture | None" = None,
         adapters: Adapters | None = None,
+        check: TargetCheck | None = None,
+        failed: FailedRequests | None = None,
     ) -> None:
         self._model_name = model_name
         self._channel = channel
@@ -60,6 +67,8 @@ class PluginCollector(Collector):
         self._draft = draft
         self._capture = capture
         self._adapters = adapters
+        self._check = check
+        self._failed = failed
 
     def collect(self) -> Iterator[Metric]:
         policy = self._channel.read_policy()
@@ -69,6 +78,7 @@ class PluginCollector(Collector):
 
         yield self._gauge(PLUGIN, "Whether K can change.", 1, live="false" if reason else "true", reason=reason or "")
         fields = {name: str(value).lower() for name, value in asdict(policy).items()}
+        del fields["max_bits_per_byte"]  # It matters only until the server serves.
         yield self._gauge(POLICY, "The policy in force.", 1, **fields)
         yield self._gauge(K, "The draft depth in force.", k)
         if self._draft:
@@ -87,6 +97,14 @@ class PluginCollector(Collector):
         for position, trials in enumerate(stats.trials_per_position[: max(1, self._setup.largest_k)]):
             by_position.add_metric([self._model_name, str(position)], trials)
         yield by_position
+
+        check = self._check
+        if check and check.is_done:
+            yield self._gauge(WITHHELD, "Whether the target's score keeps the replica from serving.", check.withheld)
+        if check and check.bits_per_byte is not None:
+            yield self._gauge(BITS_PER_BYTE, "The target's score.", check.bits_per_byte)
+        if self._failed:
+            yield self._counter(FAILED, "Requests that ended in an error of the server's.", self._failed.total)
 
         if self._adapters:
             family = GaugeMetricFamily(ADAPTER, "Each LoRA adapter, and whether it has loaded.")

@@ -5,7 +5,7 @@ import json
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,8 +19,10 @@ from specfleet_vllm.access import CONTROL_TOKEN_ENV, Need, Secrets, need
 from specfleet_vllm.adapters import Adapters, read_choices
 from specfleet_vllm.cache_scope import call_scoped, takes_salt
 from specfleet_vllm.drain import Drain
+from specfleet_vllm.failed_requests import FailedRequests
 from specfleet_vllm.group import RETIRE_PATH
 from specfleet_vllm.policy import Policy
+from specfleet_vllm.target_check import TargetCheck
 
 if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -48,6 +50,8 @@ class ServerState:
     """Runs for as long as the server does, and is given vLLM's app."""
     capture: "Capture | None" = None
     adapters: Adapters | None = None
+    check: TargetCheck | None = None
+    failed: FailedRequests = field(default_factory=FailedRequests)
     has_served: bool = False
     was_stopped: bool = False
     """Whether vLLM was told to stop, by the drain or by Ctrl-C."""
@@ -81,6 +85,8 @@ class Middleware:
             self._state.capture.start(vllm_app)
         if self._state.adapters:
             self._state.adapters.start(vllm_app)
+        if self._state.check:
+            self._checking = asyncio.create_task(self._state.check.run(vllm_app))
         if self._state.watch:
             self._watchdog = asyncio.create_task(self._state.watch(vllm_app))
         # This replaces the handler that vLLM has just set. SIGINT stays vLLM's, and is how the drain stops it.
@@ -114,6 +120,7 @@ class Middleware:
 
     def _route(self, needed: Need, path: str, scope: Scope) -> ASGIApp:
         drain = self._state.drain
+        obstacle = self._state.check.obstacle if self._state.check else None
         route = (scope.get("method"), path)
         if route == ("PUT", POLICY_PATH):
             return self._put_policy
@@ -125,12 +132,16 @@ class Middleware:
         if needed is Need.NOTHING and path == "/livez":
             return Response() if drain.stopped else self._ask_engine
         if needed is Need.NOTHING and path == "/health":
+            if obstacle:
+                return _not_yet(obstacle)
             if self._state.adapters and not self._state.adapters.ready:
                 return _not_yet("the adapters are loading")
             return self._ask_engine if drain.healthy else _shutting_down()
         if needed is Need.NOTHING:
             return self._app
-        return _shutting_down() if drain.refusing else self._serve
+        if drain.refusing:
+            return _shutting_down()
+        return _not_yet(obstacle) if obstacle else self._state.failed.counting(self._serve)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = _route_path(scope)

@@ -16,7 +16,7 @@ from specfleet_vllm.draft_cache import DraftCache
 from specfleet_vllm.goodput import Drafter
 from specfleet_vllm.planner import Planner, Step
 from specfleet_vllm.policy import Mode, Policy
-from specfleet_vllm.step import PLAN_ATTRIBUTE, RequestState
+from specfleet_vllm.step import CHECK_REQUEST_PREFIX, PLAN_ATTRIBUTE, RequestState
 
 
 def create_scheduler(*, vllm_config: Any, **arguments: Any) -> "GoodputScheduler":
@@ -65,11 +65,15 @@ class GoodputScheduler(Scheduler):  # type: ignore[misc]
             policy = self._channel.read_policy()
             if getattr(scheduler_output, "skip_drafts", False) and all(request.samples for request in requests):
                 policy = Policy(Mode.DISABLED)  # every reply ends in this step
+            is_check = all(request.id.startswith(CHECK_REQUEST_PREFIX) for request in requests)
+            if is_check:
+                policy = Policy(Mode.DISABLED)
             step = self._planner.plan(requests, policy, drafts_to_verify=drafts)
             scheduler_output.num_spec_tokens_to_schedule = step.length
             setattr(scheduler_output, PLAN_ATTRIBUTE, step.draft_plan)
             self._undrafted = step.undrafted
-            self._in_flight[id(scheduler_output)] = (step, time.perf_counter())
+            if not is_check:
+                self._in_flight[id(scheduler_output)] = (step, time.perf_counter())
         super()._update_after_schedule(scheduler_output)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
@@ -88,7 +92,8 @@ class GoodputScheduler(Scheduler):  # type: ignore[misc]
     def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
         for preemptions in range(request.num_preemptions + 1):
             self._states.pop((request.request_id, preemptions), None)
-        self._planner.finish(request.num_output_tokens)
+        if not request.request_id.startswith(CHECK_REQUEST_PREFIX):
+            self._planner.finish(request.num_output_tokens)
         return super()._free_request(request, *arguments, **keywords)
 
     def _timed_work(self, work: Work) -> Work:

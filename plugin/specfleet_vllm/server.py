@@ -23,10 +23,12 @@ from specfleet_vllm.channel import Channel
 from specfleet_vllm.checkpoints import Checkpoint, safe_load_format
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.engine_setup import Setup, set_up
+from specfleet_vllm.failed_requests import FailedRequests
 from specfleet_vllm.failures import EXIT_CRASH, Failure, StartupError
 from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
 from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
+from specfleet_vllm.target_check import TargetCheck, score_engine
 
 if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -63,24 +65,31 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     if args.headless:
         return _run_worker(command, args, token, notes)
 
+    check = TargetCheck((policy or Policy()).max_bits_per_byte, partial(score_engine, vllm_package=_VLLM_PACKAGE))
+
     def set_policy(policy: Policy) -> None:
-        if setup.fixed_because:
+        was_withheld = check.withheld
+        check.set_limit(policy.max_bits_per_byte)
+        if not setup.fixed_because:
+            channel.write_policy(policy)
+        elif not was_withheld:  # Otherwise the limit is what the caller wants to change.
             raise PolicyIsFixed(setup.fixed_because)
-        channel.write_policy(policy)
 
     args.served_model_name = args.served_model_name or [args.model]  # Offline, vLLM would name it by its folder.
     draft_labels = draft_labels if args.speculative_config else None
     capture = _capture(settings, args.model, at_exit) if settings else None
     adapters = _adapters(args, first_adapters, at_exit, has_control=bool(token))
     name = args.served_model_name[0]
-    REGISTRY.register(PluginCollector(name, channel, setup, draft_labels, capture=capture, adapters=adapters))
+    failed = FailedRequests()
+    parts: dict[str, Any] = {"capture": capture, "adapters": adapters, "check": check, "failed": failed}
+    REGISTRY.register(PluginCollector(name, channel, setup, draft_labels, **parts))
     if hasattr(args, "custom_histogram_buckets"):
         args.custom_histogram_buckets = BUCKETS_S | (args.custom_histogram_buckets or {})
     drain = Drain(stop=partial(signal.raise_signal, signal.SIGINT), limit_s=args.shutdown_timeout)
     args.shutdown_timeout = 0
     # vLLM applies this limit only to the workers of a model on several GPUs.
     watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
-    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, capture=capture, adapters=adapters)
+    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, **parts)
     return _serve(command, args, state, notes)
 
 

@@ -7,6 +7,8 @@ from specfleet_vllm.acceptance import Record
 
 PLAN_ATTRIBUTE = "specfleet_plan"
 """The attribute of vLLM's `SchedulerOutput` that carries a `DraftPlan` to the workers."""
+CHECK_REQUEST_PREFIX = "specfleet-check-"
+"""Starts the ids of the requests that score the target. They say nothing of the traffic, so nothing is learned."""
 
 
 @dataclass

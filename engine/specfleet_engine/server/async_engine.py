@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from specfleet_api.adapters import adapted_fingerprint
-from specfleet_api.generation import Chat, Chunk, ModelInfo, Overloaded, Prompt, Request, Unavailable
+from specfleet_api.generation import Chat, Chunk, ModelInfo, Overloaded, Prompt, Request, RequestFailed, Unavailable
 from specfleet_api.policy import Policy
 from specfleet_api.settings import STUCK_S, EngineSettings
 from specfleet_engine.server.bounded_executor import BoundedExecutor
@@ -22,6 +22,7 @@ from specfleet_engine.server.places import Places
 from specfleet_engine.server.prefix_index import PrefixIndex
 from specfleet_engine.server.request_timer import RequestTimer
 from specfleet_engine.server.step_thread import StepReport, StepThread
+from specfleet_engine.server.target_check import TargetCheck
 from specfleet_gateway.generator import check_model_name
 from specfleet_gateway.telemetry.request_log import Telemetry
 from specfleet_gateway.util.prefix_hash import hash_request
@@ -56,6 +57,7 @@ class EngineGenerator:
         buffer_bytes: int = RESPONSE_BUFFER_BYTES,
         capture: Capture | None = None,
         aliases: Collection[str] = (),
+        check: TargetCheck | None = None,
     ) -> None:
         loop = asyncio.get_running_loop()
         self._settings = settings
@@ -65,6 +67,7 @@ class EngineGenerator:
         self._buffer_bytes = buffer_bytes
         self._capture = capture
         self._aliases = aliases
+        self._check = check
 
         max_requests = settings.max_sequences + settings.max_queue
         self._places = Places(max_requests)
@@ -209,7 +212,10 @@ class EngineGenerator:
     async def set_policy(self, policy: Policy) -> Policy:
         """Returns once the policy is in force. Raises `ValueError` if the engine refuses it."""
         self.running_engine()
-        return await asyncio.wrap_future(self._step_thread.set_policy(policy))
+        in_force = await asyncio.wrap_future(self._step_thread.set_policy(policy))
+        if self._check:
+            self._check.judge(in_force)
+        return in_force
 
     async def drain(self) -> None:
         """Refuses new requests, waits until the others are read, and ends the step thread unless it is loading."""
@@ -261,6 +267,8 @@ class EngineGenerator:
         if self._unavailable_reason:
             raise Unavailable(self._unavailable_reason)
         self.check_alive()
+        if self._check and self._check.obstacle:
+            raise Unavailable(self._check.obstacle)
         if self.awaits_adapters and self.engine:
             raise Unavailable("the adapters are loading; try again shortly")
         return self.running_engine()
@@ -273,6 +281,8 @@ class EngineGenerator:
 
     def _on_loaded(self, engine: Engine) -> None:
         self.engine = engine
+        if self._check:
+            self._check.judge(engine.policy)
         if self._capture:
             self._capture.start(engine)
         self.loaded.set_result(None)
@@ -286,6 +296,8 @@ class EngineGenerator:
             if request_id in self._unfinished:
                 self._end_with(request_id, self._refusal(self._unfinished[request_id]))
         for request_id, error in report.failed.items():
+            if isinstance(error, RequestFailed):
+                self._metrics.failed.inc()
             if request_id in self._unfinished:
                 self._end_with(request_id, error)
         for chunk in report.chunks:

@@ -35,6 +35,7 @@ from specfleet_engine.server.control_service import ControlService, control_toke
 from specfleet_engine.server.draft_control import DraftControl
 from specfleet_engine.server.metrics import EngineCollector, RequestMetrics
 from specfleet_engine.server.replica_service import ReplicaService
+from specfleet_engine.server.target_check import TargetCheck
 from specfleet_gateway.server.listeners import FrontEnd, grpc_server
 from specfleet_gateway.server.signals import exit_now, first_signal
 from specfleet_gateway.telemetry.request_log import Telemetry
@@ -120,13 +121,16 @@ class _EngineServer:
         self._capture = Capture(options.capture, settings.model, settings.name) if options.capture.capture else None
         if self._capture:
             registry.register(self._capture)
+        self._check = TargetCheck(settings.name)
+        registry.register(self._check)
         self._generator = EngineGenerator(
             settings,
-            load=lambda: _load(settings, policy, self._leader),
+            load=lambda: self._check.score(_load(settings, policy, self._leader)),
             metrics=RequestMetrics(registry, settings.name),
             telemetry=self._telemetry,
             stuck_s=options.stuck_s,
             capture=self._capture,
+            check=self._check,
             aliases=options.aliases,
         )
         self._generator.awaits_adapters = bool(settings.slots)
@@ -220,6 +224,7 @@ class _EngineServer:
         await asyncio.shield(self._generator.loaded)
         await self._adapter_control.start()
         self._generator.awaits_adapters = False
+        await self._check.passed.wait()
 
     async def _drain(self, signalled: asyncio.Future[None]) -> None:
         await self._set_serving(False)
