@@ -126,17 +126,17 @@ class Proxy:
     def metric(self, name, **labels):
         return self.registry.get_sample_value(name, labels)
 
-    async def add(self, *arguments, **options):
+    async def add(self, *arguments, canary_weight=None, **options):
         engine = ScriptedVllm(*arguments, **options)
         await self._stack.enter_async_context(engine.server)
         self._stack.callback(engine.awake.set)
-        await self.connect(engine.address)
+        await self.connect(engine.address, canary_weight)
         return engine
 
-    async def connect(self, address):
-        self.endpoints[address] = Endpoint(address)
+    async def connect(self, address, canary_weight=None):
+        self.endpoints[address] = Endpoint(address, canary_weight=canary_weight)
         self.fleet.update(self.endpoints)
-        await until(lambda: self.fleet.replicas[address].serving)
+        await until(lambda: self.fleet.replicas[address].report.serving)
 
     async def close(self):
         await self.http.aclose()

@@ -17,10 +17,13 @@ from specfleet_api.kube.credentials import CredentialsError, load_credentials
 from specfleet_api.kube.owners import controller_of, is_owner_chain
 from specfleet_api.resource import (
     ADAPTERS_ANNOTATION,
+    CANARY_LABEL,
+    CANARY_WEIGHT_ANNOTATION,
     COMPONENT_LABEL,
     DEPLOYMENT_LABEL,
     KIND,
     ROLE_LABEL,
+    SERVED_NAME_ANNOTATION,
     WORKER,
     RuntimeName,
 )
@@ -38,8 +41,8 @@ _RETRY_S = 1
 _POLL_S = 3
 """How often the Deployment is read while no pod is ready. No event tells of a new model when there is no pod."""
 _ENGINE_CONTAINER = "engine"
-_FURTHER_SUFFIXES = ("-plain", "-trial")
-"""These end the names of a resource's further Deployments: of pods without the draft, and with a draft on trial."""
+_FURTHER_SUFFIXES = ("-plain", "-trial", "-canary")
+"""These end the names of a resource's further Deployments: pods without the draft, with one on trial, and canaries."""
 _TRANSIENT_ERRORS = (
     aiohttp.ClientError,
     TimeoutError,
@@ -173,6 +176,7 @@ class Discovery:
                 ready=is_ready(status),
                 terminating="deletionTimestamp" in metadata,
                 model=_model_in(pod),
+                canary_weight=_canary_weight(metadata),
             )
 
     async def _is_owned(self, pod: _Manifest) -> bool:
@@ -219,14 +223,28 @@ class Discovery:
 
 
 def _any_ready(endpoints: Mapping[str, Endpoint]) -> bool:
-    return any(endpoint.ready and not endpoint.terminating for endpoint in endpoints.values())
+    return any(each.ready and each.is_stable and not each.terminating for each in endpoints.values())
+
+
+def _canary_weight(metadata: _Manifest) -> float | None:
+    """Returns None unless the pod is a canary. An annotation that is no percentage counts as 0."""
+    if metadata.get("labels", {}).get(CANARY_LABEL) != "true":
+        return None
+    try:
+        weight = float(metadata.get("annotations", {}).get(CANARY_WEIGHT_ANNOTATION, 0))
+    except ValueError:
+        return 0
+    return weight if 0 <= weight <= 100 else 0
 
 
 def _model_in(pod: _Manifest) -> str:
-    """Returns the model in a pod or a pod template, in whose arguments `$$` stands for `$`.
+    """Returns the name under which a pod, or a pod template, serves its model.
 
-    It is vLLM's first argument, and the bundled engine's last.
+    Unless an annotation gives it, it is vLLM's first argument, and the bundled engine's last. There `$$` is `$`.
     """
+    served_name: str = pod.get("metadata", {}).get("annotations", {}).get(SERVED_NAME_ANNOTATION, "")
+    if served_name:
+        return served_name
     runs_vllm = RuntimeName.of_pod(pod.get("metadata", {}).get("labels", {})) is RuntimeName.VLLM
     for container in pod["spec"]["containers"]:
         args: list[str] = container.get("args", [])

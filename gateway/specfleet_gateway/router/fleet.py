@@ -27,6 +27,12 @@ class Endpoint(NamedTuple):
     terminating: bool = False
     model: str = ""
     """The model that the pod is to serve, if that is known."""
+    canary_weight: float | None = None
+    """None unless the pod is a canary. See `Replica.canary_weight`."""
+
+    @property
+    def is_stable(self) -> bool:
+        return self.canary_weight is None
 
 
 class Fleet(Generic[ReplicaT]):
@@ -49,7 +55,7 @@ class Fleet(Generic[ReplicaT]):
         """Set once a replica serves, or it is known that none is ready. Until then the gateway is not ready."""
         self._expected_model = model
         self._last_served = ModelInfo("", max_model_len=0, fingerprint="")
-        """That of the latest replica to start serving."""
+        """That of the latest stable replica to start serving."""
         self._expected_adapters: Collection[str] | None = None
         self._held_by_caller: Counter[str] = Counter()
         self._settings = settings
@@ -74,7 +80,8 @@ class Fleet(Generic[ReplicaT]):
                 self.replicas[name] = self._connect(name, endpoint.address, self._on_serving)
                 self.replicas[name].model = endpoint.model
             self.replicas[name].terminating = endpoint.terminating
-        if not any(endpoint.ready for endpoint in endpoints.values()):
+            self.replicas[name].canary_weight = endpoint.canary_weight
+        if not any(endpoint.ready and endpoint.is_stable for endpoint in endpoints.values()):
             self.synced.set()
 
     @property
@@ -82,14 +89,23 @@ class Fleet(Generic[ReplicaT]):
         return self._held_by_caller.total()
 
     @property
+    def has_canary(self) -> bool:
+        return any(replica.canary_weight for replica in self.replicas.values())
+
+    @property
     def model(self) -> ModelInfo:
-        """What the replicas serve or, if none serves, what they will. In a rollout there may be several models."""
+        """What the replicas serve or, if none serves, what they will.
+
+        In a rollout there may be several models. A canary's is among the others while a stable replica serves.
+        """
         serving = self.serving()
         reports = [replica.report for replica in serving]
         names = sorted({report.model for report in reports}) or self._awaited_models()
-        name = next(each for each in (self._expected_model, self._last_served.name, *names) if each in names)
+        leading = [replica.report for replica in serving if replica.canary_weight is None] or reports
+        choices = sorted({report.model for report in leading}) or names
+        name = next(each for each in (self._expected_model, self._last_served.name, *choices) if each in choices)
         others = tuple(each for each in names if each != name)
-        known: list[pb.Report | ModelInfo] = [report for report in reports if report.model == name]
+        known: list[pb.Report | ModelInfo] = [report for report in leading if report.model == name]
         if not known and name == self._last_served.name:
             known = [self._last_served]
         longest = max(known, key=lambda each: each.max_model_len, default=pb.Report())
@@ -152,7 +168,8 @@ class Fleet(Generic[ReplicaT]):
     def _awaited_models(self) -> list[str]:
         """Returns the models to hold requests for while no replica serves."""
         last = self._last_served.name
-        declared = {replica.model for replica in self.replicas.values() if not replica.terminating}
+        stable = [replica for replica in self.replicas.values() if replica.canary_weight is None]
+        declared = {replica.model for replica in stable if not replica.terminating}
         if last and last in declared:  # It is known to work, whereas a newer name may be a mistake.
             return [last]
         names = {model or last for model in declared} | {self._expected_model}
@@ -160,8 +177,9 @@ class Fleet(Generic[ReplicaT]):
 
     def _on_serving(self, replica: Replica) -> None:
         report = replica.report
-        self._last_served = ModelInfo(report.model, report.max_model_len, report.fingerprint)
-        self.synced.set()
+        if replica.canary_weight is None:
+            self._last_served = ModelInfo(report.model, report.max_model_len, report.fingerprint)
+            self.synced.set()
         # Wakes the requests that are held. Later ones wait for the next replica.
         self._replica_started.set()
         self._replica_started = asyncio.Event()

@@ -16,6 +16,12 @@ def context_tokens(report: pb.Report) -> float:
     return report.max_model_len or math.inf
 
 
+def with_room(replicas: Sequence[GrpcReplica], prompt_tokens: int | None, max_tokens: int | None) -> list[GrpcReplica]:
+    """Returns those of the replicas whose context fits the request, or all of them if none does or it is not known."""
+    fitting = [] if prompt_tokens is None else _at_least(replicas, prompt_tokens + (max_tokens or 1))
+    return fitting or list(replicas)
+
+
 def for_new_request(
     replicas: Sequence[GrpcReplica], prompt_tokens: int | None, max_tokens: int | None
 ) -> list[GrpcReplica]:

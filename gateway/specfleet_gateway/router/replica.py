@@ -59,6 +59,8 @@ class Replica(ABC):
         """Over HTTP: the labels that name the draft model which it has loaded, if it has one."""
         self.terminating = False
         """Set when its pod is deleted, which is seconds before the engine drains."""
+        self.canary_weight: float | None = None
+        """On a canary: the percentage of conversations for all of the canaries. At 0, this one takes no request."""
         self.lacks_tenants = False
         """Whether it would serve, but for `needs_tenants`."""
         self._needs_tenants = needs_tenants
@@ -69,7 +71,7 @@ class Replica(ABC):
 
     @property
     def serving(self) -> bool:
-        return self.report.serving and not self.terminating
+        return self.report.serving and not self.terminating and self.canary_weight != 0
 
     @property
     def load(self) -> int:

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from specfleet_api.generation import Overloaded, Unavailable
 from specfleet_gateway.router.fleet import Fleet, ReplicaT
+from specfleet_gateway.router.split import Side
 from specfleet_gateway.telemetry.request_log import RequestRecord
 
 T = TypeVar("T")
@@ -31,13 +32,16 @@ class ReplicaLost(Exception):
 class RetriedRequest(ABC, Generic[ReplicaT]):
     """One request in the gateway. A subclass says which replicas may take it, and how it travels to them."""
 
-    def __init__(self, fleet: Fleet[ReplicaT], model: str, caller: str, record: RequestRecord) -> None:
-        """Requests with the same `caller` count once while they are held."""
+    def __init__(
+        self, fleet: Fleet[ReplicaT], model: str, caller: str, record: RequestRecord, percentile: float | None = None
+    ) -> None:
+        """Requests with the same `caller` count once while they are held. `percentile` decides the request's `Side`."""
         self._fleet: Fleet[ReplicaT] = fleet
         self._model = model
         self._caller = caller
         self._record = record
         self._replica: ReplicaT | None = None
+        self._side = Side(percentile)
         self._admitted = False
         self._failure_count = 0
 
@@ -81,12 +85,13 @@ class RetriedRequest(ABC, Generic[ReplicaT]):
             try:
                 return await self._try_on(replica, send, began)
             except (ReplicaLost, Overloaded) as error:
-                if isinstance(error, Overloaded):
+                if isinstance(error, Overloaded) and not self._side.fall_back():
                     refusals.append(str(error))
                 await self._prepare_retry(error)
 
     async def _try_on(self, replica: ReplicaT, send: Callable[[ReplicaT], Awaitable[T]], began: float) -> T:
         self._replica = replica
+        self._side.note_attempt(replica)
         replica.inflight.add(self)
         result = await self._translate_errors(send(replica))
         self._record.add_phase("route", began, time.monotonic(), replica=replica.name)
@@ -95,6 +100,8 @@ class RetriedRequest(ABC, Generic[ReplicaT]):
     async def _prepare_retry(self, error: Exception) -> None:
         """Leaves the replica that raised `error`. Raises `Unavailable` if too many have failed in a row."""
         self.detach()
+        if self._side.fall_back():
+            return
         if isinstance(error, ReplicaLost) and error.failed:
             self._failure_count += 1
             if self._failure_count >= MAX_FAILURES:

@@ -29,7 +29,7 @@ from specfleet_gateway.grpc.service import FAILED, UNTRIED
 from specfleet_gateway.router.fleet import Fleet
 from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.load_balancer import is_saturated
-from specfleet_gateway.router.placement import BegunReply, context_tokens, for_new_request
+from specfleet_gateway.router.placement import BegunReply, context_tokens, for_new_request, with_room
 from specfleet_gateway.router.relay import Relay
 from specfleet_gateway.router.retries import ReplicaLost, RetriedRequest
 from specfleet_gateway.router.shared_prompt import SharedPrompt
@@ -50,7 +50,7 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         record: RequestRecord,
     ) -> None:
         """`request` holds all but the prompt."""
-        super().__init__(fleet, request.model, caller, record)
+        super().__init__(fleet, request.model, caller, record, prompt.percentile)
         self._prompt = prompt
         self._request = request
         self._call: Any = None
@@ -78,8 +78,7 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         """Yields the reply of a request that has started, over as many replicas as it takes."""
         while True:
             reply = await self._next_reply()
-            begun = self._begun or BegunReply(self._request, self._prompt, reply, self._report)
-            self._begun = begun
+            begun = self._begun or self._begin(reply)
             if begun.ran_out_of_context(reply, self._report):
                 await self._resume(ReplicaLost(failed=False))
                 continue
@@ -139,6 +138,11 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         else:
             self.migrate()
 
+    def _begin(self, first: pb.GenerateReply) -> BegunReply:
+        self._side.note_first_token()
+        self._begun = BegunReply(self._request, self._prompt, first, self._report)
+        return self._begun
+
     def _matching_replicas(self) -> list[GrpcReplica]:
         if self._begun:
             return self._begun.same_model(self._fleet.serving(model=self._request.model))
@@ -154,15 +158,17 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         if not matching and model and self._fleet.serving():
             raise UnknownModel("model", f"model {model!r:.200} is not served here; use {self._fleet.model.name!r}")
         if not self._begun:
-            return for_new_request(matching, self._prompt.length_tokens, self._request.sampling.max_tokens or None)
+            lengths = (self._prompt.length_tokens, self._request.sampling.max_tokens or None)
+            return for_new_request(self._side.narrow(with_room(matching, *lengths)), *lengths)
         eligible = self._begun.can_go_on(matching)
         if matching and not eligible:
             raise Unavailable(self._begun.obstacle(matching))
-        return eligible
+        return self._side.narrow(eligible)
 
     def _destinations(self) -> list[GrpcReplica]:
         """Returns the replicas that have room, and would serve the request as well as its current one."""
-        others = [each for each in self._matching_replicas() if each is not self._replica and not is_saturated(each)]
+        on_side = self._side.narrow(self._matching_replicas())
+        others = [each for each in on_side if each is not self._replica and not is_saturated(each)]
         if self._begun:
             return self._begun.can_finish(others)
         length_tokens = context_tokens((self._replica and self._replica.report) or self._report)
@@ -276,6 +282,7 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         except (ReplicaLost, Overloaded, InvalidRequest, RequestFailed):
             self.detach()
             self._replica = source
+            self._side.note_attempt(source)
             self._call = relay
             self._running = True
             source.inflight.add(self)
@@ -306,6 +313,8 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         except grpc.aio.AioRpcError as error:
             trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
             details = error.details() or ""
+            if self._side.fall_back():  # Even a request that a canary calls invalid may be served by the old revision.
+                raise ReplicaLost(failed=False) from None
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 kind = PromptTooLong if trailers.get("code") == PromptTooLong.CODE else InvalidRequest
                 raise kind(trailers.get("param", "body"), details) from None

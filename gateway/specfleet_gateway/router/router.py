@@ -16,6 +16,7 @@ from specfleet_gateway.router.fleet import Fleet
 from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.routed_request import RoutedRequest
 from specfleet_gateway.router.shared_prompt import SharedPrompt
+from specfleet_gateway.router.split import request_percentile
 from specfleet_gateway.util.prefix_hash import NO_HASHES, hash_request
 
 
@@ -80,7 +81,8 @@ class Router:
         key = (caller, id(request.prompt))
         if key not in self._prompts:
             message = write_prompt(request.prompt)
-            self._prompts[key] = SharedPrompt(message, hash_request(request))
+            percentile = request_percentile(request) if self._fleet.has_canary else None
+            self._prompts[key] = SharedPrompt(message, hash_request(request), percentile)
             self._prompts[key].kept.enter_context(self._admission.keeping(self._prompts[key].size_bytes))
         prompt = self._prompts[key]
         prompt.open_choices += 1

@@ -11,10 +11,12 @@ from specfleet_gateway.util.prefix_hash import PrefixHashes
 class SharedPrompt:
     """What the choices of one prompt have in common."""
 
-    def __init__(self, message: pb.GenerateRequest, hashes: PrefixHashes) -> None:
+    def __init__(self, message: pb.GenerateRequest, hashes: PrefixHashes, percentile: float | None = None) -> None:
         self.message = message
         """Only its prompt is set."""
         self.hashes = hashes
+        self.percentile = percentile
+        """Its conversation's place in a canary's split, if there is one."""
         self.size_bytes = message.ByteSize()
         self.is_tokens = message.HasField("tokens")
         self.length_tokens = len(message.tokens.ids) if self.is_tokens else None

@@ -8,7 +8,14 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from specfleet_api.resource import ADAPTERS_ANNOTATION, KIND, RUNTIME_LABEL
+from specfleet_api.resource import (
+    ADAPTERS_ANNOTATION,
+    CANARY_LABEL,
+    CANARY_WEIGHT_ANNOTATION,
+    KIND,
+    RUNTIME_LABEL,
+    SERVED_NAME_ANNOTATION,
+)
 from specfleet_api.settings import GRPC_PORT, EngineSettings
 from specfleet_gateway.router.discovery import Discovery
 from specfleet_gateway.router.fleet import Endpoint
@@ -179,3 +186,19 @@ async def test_a_watch_that_ends_or_breaks_is_followed_by_a_new_list(api, caplog
     api.lines.put_nowait(line)
     assert (await api.next_change()).keys() == {"c"}
     assert ("cannot watch" in caplog.text) == warns
+
+
+async def test_a_canary_has_the_weight_in_its_annotation(api):
+    api.owners["new"] = owned("new", "Deployment", "chat-canary", "chat-canary-uid")
+    api.owners["chat-canary"] = owned("chat-canary", KIND, "chat", "resource-uid")
+    weights = {None: 0, "10": 10, "0.5": 0.5, "100": 100, "ten": 0, "": 0, "nan": 0, "-1": 0, "101": 0}
+    for text, weight in weights.items():
+        annotations = {} if text is None else {CANARY_WEIGHT_ANNOTATION: text}
+        api.lines.put_nowait(event("MODIFIED", pod("b", "new", labels={CANARY_LABEL: "true"}, annotations=annotations)))
+        endpoints = await api.next_change()
+        assert (endpoints["a"].canary_weight, endpoints["b"].canary_weight) == (None, weight)
+
+
+async def test_a_served_name_stands_for_the_model(api):
+    api.lines.put_nowait(event("MODIFIED", pod("a", annotations={SERVED_NAME_ANNOTATION: "chat-large"})))
+    assert (await api.next_change())["a"].model == "chat-large"

@@ -21,7 +21,7 @@ class HttpAttempts(RetriedRequest[HttpReplica]):
     """A request that travels over HTTP. It can change its replica only until it is `_committed`."""
 
     def __init__(self, fleet: Fleet[HttpReplica], path: str, body: Body, caller: str, record: RequestRecord) -> None:
-        super().__init__(fleet, "", caller, record)
+        super().__init__(fleet, "", caller, record, body.percentile)
         self._path = path
         self._body = body
         self._committed = False
@@ -48,13 +48,15 @@ class HttpAttempts(RetriedRequest[HttpReplica]):
 
     def _eligible_replicas(self) -> list[HttpReplica]:
         """Each rule yields if no replica meets it, so that the client gets a replica's own error."""
-        if self._holder and self._holder.report.serving and self._holder in self._fleet.replicas.values():
-            return [self._holder]
+        holder = self._holder
+        if holder and holder.report.serving and holder.canary_weight != 0 and holder in self._fleet.replicas.values():
+            return self._side.narrow([holder])
         replicas = self._fleet.serving()
         if self._path not in BUNDLED_ROUTES:
             replicas = [each for each in replicas if not each.is_bundled] or replicas
         replicas = [each for each in replicas if self._body.model in each.models] or replicas
-        return [each for each in replicas if each.report.max_model_len > self._too_short_tokens] or replicas
+        replicas = [each for each in replicas if each.report.max_model_len > self._too_short_tokens] or replicas
+        return self._side.narrow(replicas)
 
     def _choose(self, replicas: Sequence[HttpReplica]) -> HttpReplica:
         return self._fleet.balancer.choose(replicas, self._body.hashes)

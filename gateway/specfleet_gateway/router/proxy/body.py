@@ -1,13 +1,15 @@
 """Reads from a request's body what routing needs. The replica judges the body, so nothing here refuses one."""
 
 import json
+import random
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from specfleet_api.cache_scope import END_USER_FIELDS, SHARED_ROLES, CacheScope
+from specfleet_gateway.router.split import percentile_of
 from specfleet_gateway.util.prefix_hash import NO_HASHES, PrefixHashes, hash_prompt
 
 MAX_BODY_BYTES = 32 << 20
@@ -20,6 +22,10 @@ _MAX_MESSAGES = 4096
 """How many of a conversation's messages are hashed."""
 _SHARED_FIELDS = ("tools", "system", "instructions")
 _PROMPT_FIELDS = ("messages", "input", "prompt", "token_ids", "query")
+_MAX_OPENING_VALUES = 4096
+"""How many of the values in a conversation's opening decide its side of a canary's split."""
+_WRAPPING_FIELDS = frozenset({"role", "type", "id", "status", "cache_control"})
+"""A client may add or drop these when it sends a message again."""
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n--')
 
 
@@ -33,6 +39,8 @@ class Body:
     response_id: str = ""
     """The stored response that the request needs."""
     is_form: bool = False
+    percentile: float | None = None
+    """Its conversation's place in a canary's split. A form has no conversation, and gets a random one."""
 
     def naming(self, model: str) -> bytes:
         """Returns the data, with `model` in place of the model that it names."""
@@ -48,7 +56,8 @@ def read_body(data: bytes, content_type: str, adapters: Container[str] = (), ten
     """`adapters` are the names of the fleet's LoRA adapters, each of which has prefixes of its own."""
     if content_type.lower().startswith("multipart/form-data"):
         field = _FORM_MODEL.search(data)
-        return Body(data, model=field[1].decode(errors="replace") if field else "", is_form=True)
+        model = field[1].decode(errors="replace") if field else ""
+        return Body(data, model, is_form=True, percentile=100 * random.random())
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
         return Body(data)
     try:
@@ -57,7 +66,7 @@ def read_body(data: bytes, content_type: str, adapters: Container[str] = (), ten
             return Body(data)
         model = _text(document, "model")
         hashes = _hash(document, adapter=model if model in adapters else "", tenant=tenant)
-        return Body(data, model, hashes, _text(document, "previous_response_id"))
+        return Body(data, model, hashes, _text(document, "previous_response_id"), percentile=_percentile(document))
     except (ValueError, RecursionError):
         return Body(data)
 
@@ -67,21 +76,59 @@ def _text(document: dict[str, Any], name: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _hash(document: dict[str, Any], adapter: str, tenant: str) -> PrefixHashes:
-    """Hashes the tools, the system prompt and the rest, in the order in which chat templates write them."""
-    kind = next((name for name in _PROMPT_FIELDS if name in document), "")
-    prompt = document.get(kind)
-    shared = [document[name] for name in _SHARED_FIELDS if document.get(name)]
-    private = [prompt]
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-        messages = prompt[:_MAX_MESSAGES]
-        leading = list(takewhile(lambda each: isinstance(each, dict) and each.get("role") in SHARED_ROLES, messages))
-        shared += leading
-        private = messages[len(leading) :]
+def _prompt_field(document: dict[str, Any]) -> str:
+    return next((name for name in _PROMPT_FIELDS if name in document), "")
+
+
+def _split_prompt(prompt: Any) -> tuple[list[Any], list[Any]]:
+    """Returns a conversation's leading system messages, and its other messages. Any other prompt is one of those."""
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)):
+        return [], [prompt]
+    messages = prompt[:_MAX_MESSAGES]
+    leading = list(takewhile(lambda each: isinstance(each, dict) and each.get("role") in SHARED_ROLES, messages))
+    return leading, messages[len(leading) :]
+
+
+def _end_user(document: dict[str, Any]) -> str:
     metadata = document.get("metadata")
     users = [_text(document, name) for name in END_USER_FIELDS]
     users.append(_text(metadata, "user_id") if isinstance(metadata, dict) else "")
-    scope = CacheScope(_text(document, "cache_salt"), json.dumps(users) if any(users) else "", adapter, tenant)
+    return json.dumps(users) if any(users) else ""
+
+
+def _percentile(document: dict[str, Any]) -> float | None:
+    """Reads what `percentile_of` asks for. A body without a prompt has no place, and so stays with the old revision."""
+    kind = _prompt_field(document)
+    if not kind:
+        return None
+    end_user = _end_user(document)
+    if end_user and kind in ("prompt", "token_ids"):
+        return percentile_of([end_user])
+    leading, rest = _split_prompt(document[kind])
+    opening = [document.get("system"), document.get("instructions"), *leading, *rest[:1]]
+    return percentile_of([end_user, *islice(_values_from_last(opening), _MAX_OPENING_VALUES)])
+
+
+def _values_from_last(value: Any) -> Iterator[str]:
+    """Yields the strings and numbers in a value, whether a message has them bare or in parts.
+
+    The last come first, since that is where long prompts with one beginning differ.
+    """
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _values_from_last([value[name] for name in sorted(value.keys() - _WRAPPING_FIELDS)])
+    elif isinstance(value, list):
+        for each in reversed(value):
+            yield from _values_from_last(each)
+
+
+def _hash(document: dict[str, Any], adapter: str, tenant: str) -> PrefixHashes:
+    """Hashes the tools, the system prompt and the rest, in the order in which chat templates write them."""
+    kind = _prompt_field(document)
+    leading, private = _split_prompt(document.get(kind))
+    shared = [*(document[name] for name in _SHARED_FIELDS if document.get(name)), *leading]
+    scope = CacheScope(_text(document, "cache_salt"), _end_user(document), adapter, tenant)
     data = (_to_bytes(shared) + _to_bytes(private))[:_HASHED_BYTES]
     # vLLM salts a prompt from its first token, so an end user shares none of it.
     return hash_prompt(data, 0 if scope.end_user else len(data), scope, kind)

@@ -159,6 +159,8 @@ class ProxiedRequest(HttpAttempts):
 
     async def _check(self, replica: HttpReplica, head: _Head) -> None:
         status = head.response.status
+        if (status >= HTTPStatus.BAD_REQUEST or head.broke_off) and self._side.fall_back():
+            raise ReplicaLost(failed=False)  # Even a request that a canary calls invalid may suit the old revision.
         if status == HTTPStatus.SERVICE_UNAVAILABLE and head.response.headers.get("connection") == "close":
             raise ReplicaLost(failed=False)  # It drains, and has not looked at the request.
         if (status >= HTTPStatus.INTERNAL_SERVER_ERROR or head.broke_off) and not await replica.is_healthy():

@@ -1,0 +1,76 @@
+"""Splits requests between a canary, which is the new revision of a rollout, and the stable replicas."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from specfleet_api.cache_scope import shared_part
+from specfleet_api.generation import Chat, Request
+from specfleet_gateway.router.load_balancer import is_saturated
+from specfleet_gateway.router.replica import Replica
+
+_R = TypeVar("_R", bound=Replica)
+
+
+def percentile_of(parts: Iterable[str]) -> float:
+    """Places a conversation in [0, 100), evenly, and alike in every gateway. Those below the weight are the canary's.
+
+    The parts are its end user and its opening: all up to the first message that is not a system message. Either alone
+    would put all of an application on one side, if it names one user or has one system prompt. A bare prompt has no
+    such end, so it counts whole, or not at all if there is an end user.
+    """
+    hasher = hashlib.blake2b(digest_size=6)
+    for part in parts:
+        hasher.update(part.encode(errors="surrogatepass"))
+        hasher.update(b"\xff")
+    return 100 * int.from_bytes(hasher.digest()) / 2**48
+
+
+def request_percentile(request: Request) -> float:
+    prompt = request.prompt
+    if not isinstance(prompt, Chat):
+        return percentile_of([request.end_user or str(prompt)])
+    opening = prompt.messages[: len(shared_part(prompt).messages) + 1]
+    return percentile_of([request.end_user, *(message.content for message in opening)])
+
+
+class Side:
+    """Keeps one request on its side of the split, for as long as a replica there can take it."""
+
+    def __init__(self, percentile: float | None) -> None:
+        """A request without a `percentile` belongs to the stable side."""
+        self._percentile = percentile
+        self._on_canary = False
+        self._has_fallback = False
+        self._stable_only = False
+
+    def narrow(self, replicas: Sequence[_R]) -> list[_R]:
+        """Returns those on the request's side, out of all the replicas that could take it.
+
+        A full canary sheds requests to the stable side, but never the reverse, which would raise its share.
+        """
+        stable = [replica for replica in replicas if replica.canary_weight is None]
+        canaries = [replica for replica in replicas if replica.canary_weight]
+        self._has_fallback = bool(stable)
+        if self._stable_only or not canaries:
+            return stable
+        if not stable:
+            return canaries
+        weight = max(replica.canary_weight or 0 for replica in canaries)
+        if self._percentile is None or self._percentile >= weight:
+            return stable
+        return stable if all(map(is_saturated, canaries)) and not all(map(is_saturated, stable)) else canaries
+
+    def note_attempt(self, replica: Replica) -> None:
+        self._on_canary = replica.canary_weight is not None
+
+    def note_first_token(self) -> None:
+        """A fingerprint only samples the weights, so it cannot vouch for a canary to go on with a stable reply."""
+        self._stable_only = not self._on_canary
+
+    def fall_back(self) -> bool:
+        """Moves the request to the stable side, if a canary had it last and a stable replica could take it."""
+        if not (self._on_canary and self._has_fallback):
+            return False
+        self._percentile = None
+        return True
