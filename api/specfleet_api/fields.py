@@ -51,6 +51,11 @@ Endpoint = Annotated[
     Field(max_length=300, pattern=r"^https?://[-A-Za-z0-9._:\[\]]+/?$"),
     Explained("write an address with no path, such as http://otel.monitoring:4317"),
 ]
+RevisionId = Annotated[
+    str,
+    Field(max_length=14, pattern=r"^rev-[0-9a-f]{10}$"),
+    Explained("write the revision's id from the resource's conditions, such as rev-3f9a1c27d4"),
+]
 Quantity = Annotated[
     int | str, WithJsonSchema({"x-kubernetes-int-or-string": True, "x-kubernetes-validations": [QUANTITY_RULE]})
 ]

@@ -22,6 +22,7 @@ from specfleet_api.fields import (
     ObjectName,
     Quantity,
     Retention,
+    RevisionId,
     ServedName,
     Size,
     cel_rule,
@@ -388,6 +389,14 @@ class Autoscaling(Model):
     )
 
 
+class Canary(Model):
+    weight: int = Field(default=10, ge=1, le=50, description="The percentage of conversations that it gets.")
+    duration: Duration = Field(default="10m", description="How long it must serve before it is promoted.")
+    max_slowdown: float = Field(
+        default=1.3, ge=1, le=100, description="Its time per token may be this many times the old revision's."
+    )
+
+
 class Rollout(Model):
     model_config = cel_rule("self.maxSurge + self.maxUnavailable > 0", "maxSurge and maxUnavailable must not both be 0")
 
@@ -404,6 +413,13 @@ class Rollout(Model):
     )
     drain_timeout: Duration = Field(
         default="30m", description="How long a stopping pod has to finish its requests. It goes as soon as they end."
+    )
+    canary: Canary | None = Field(
+        default=None,
+        description="Tries each new revision of the target on a share of the traffic. It brings a default gateway.",
+    )
+    accept: RevisionId | None = Field(
+        default=None, description="The id of one revision, which then rolls out without its check and its canary."
     )
 
 
@@ -463,7 +479,7 @@ class Spec(Model):
 
     runtime: RuntimeName = Field(
         default=RuntimeName.SPECFLEET,
-        description="The server in each pod: the bundled engine, or stock vLLM. A change is an ordinary rollout.",
+        description="The server in each pod: the bundled engine, or stock vLLM. A change makes a new revision.",
     )
     vllm: Vllm | None = Field(default=None, description="Settings that only runtime vLLM takes.")
     target: Target = Field(description="The model whose output is served.")

@@ -77,7 +77,7 @@ spec:
                 - vLLM
                 type: string
                 default: Specfleet
-                description: 'The server in each pod: the bundled engine, or stock vLLM. A change is an ordinary rollout.'
+                description: 'The server in each pod: the bundled engine, or stock vLLM. A change makes a new revision.'
               vllm:
                 properties:
                   args:
@@ -773,6 +773,38 @@ spec:
                     x-kubernetes-validations:
                     - message: write a duration in whole hours, minutes and seconds, such as 45s, 5m or 1h30m
                       rule: self.matches(r'^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$')
+                  canary:
+                    properties:
+                      weight:
+                        default: 10
+                        description: The percentage of conversations that it gets.
+                        maximum: 50
+                        minimum: 1
+                        type: integer
+                      duration:
+                        default: 10m
+                        description: How long it must serve before it is promoted.
+                        maxLength: 32
+                        minLength: 2
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a duration in whole hours, minutes and seconds, such as 45s, 5m or 1h30m
+                          rule: self.matches(r'^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$')
+                      maxSlowdown:
+                        default: 1.3
+                        description: Its time per token may be this many times the old revision's.
+                        maximum: 100
+                        minimum: 1
+                        type: number
+                    type: object
+                    description: Tries each new revision of the target on a share of the traffic. It brings a default gateway.
+                  accept:
+                    maxLength: 14
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write the revision's id from the resource's conditions, such as rev-3f9a1c27d4
+                      rule: self.matches(r'^rev-[0-9a-f]{10}$')
+                    description: The id of one revision, which then rolls out without its check and its canary.
                 type: object
                 x-kubernetes-validations:
                 - message: maxSurge and maxUnavailable must not both be 0

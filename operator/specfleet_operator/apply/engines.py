@@ -1,8 +1,10 @@
 """Brings the running engines to the decided policy, draft and adapters, without a restart."""
 
 import asyncio
+from collections.abc import Iterator
 
-from specfleet_operator.observe.snapshot import Observation
+from specfleet_api.policy import Policy
+from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.state import AdapterPlan, Decision
 from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.control import ControlClient, draft_worker_addresses
@@ -18,6 +20,9 @@ async def configure_engines(control: ControlClient, observed: Observation, decis
         policy = decision.policy_for(pod.name)
         if pod.takes_policy and not pod.reading.has_policy(policy):
             calls.append((pod, "policy", RUNTIMES[pod.runtime].send_policy(control, ip, observed.token, policy)))
+    for pod, policy in _other_policies(observed, decision):
+        if pod.ip:
+            calls.append((pod, "policy", RUNTIMES[pod.runtime].send_policy(control, pod.ip, observed.token, policy)))
     for pod, ip in pods:
         if Capability.SWAP_DRAFT not in RUNTIMES[pod.runtime].capabilities:
             continue
@@ -40,6 +45,16 @@ async def configure_engines(control: ControlClient, observed: Observation, decis
         for (pod, setting, _), error in zip(calls, errors, strict=True)
         if error
     )
+
+
+def _other_policies(observed: Observation, decision: Decision) -> Iterator[tuple[Pod, Policy]]:
+    """The policies that are due to the canary's pods, and to pods that withhold service under an earlier limit."""
+    own = [(pod, decision.policy_for(pod.name)) for pod in (*observed.pods, *observed.trial_pods) if not pod.ready]
+    canaries = [(pod, decision.canary.policy) for pod in observed.canary_pods if pod.current]
+    for pod, policy in (*own, *canaries):
+        is_released = pod.reading.withheld and policy.admits(pod.reading.bits_per_byte)
+        if is_released or (pod.ready and pod.takes_policy and not pod.reading.has_policy(policy)):
+            yield pod, policy
 
 
 async def _update_starting_pods(control: ControlClient, observed: Observation, plan: AdapterPlan) -> None:

@@ -6,8 +6,9 @@ from functools import partial
 
 import aiohttp
 
-from specfleet_api.resource import Control, SpeculativeDeployment
+from specfleet_api.resource import Control, Spec, SpeculativeDeployment
 from specfleet_operator.apply.applier import Applier
+from specfleet_operator.apply.canary import set_canary_weights
 from specfleet_operator.apply.deletion_cost import set_deletion_costs
 from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.apply.trainer import apply_trainer
@@ -16,13 +17,16 @@ from specfleet_operator.causes import Stall
 from specfleet_operator.controller.failures import FailureReporter
 from specfleet_operator.kube.client import KubeClient
 from specfleet_operator.kube.resource_cache import Resource, ResourceCache, UnreadableResource
-from specfleet_operator.observe.observer import Observer
+from specfleet_operator.observe.observer import Expected, Observer
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.decide import decide, hold
 from specfleet_operator.policy.recovery import decide_from_stored
+from specfleet_operator.policy.revision import Specs, attempt_key, choose_specs
 from specfleet_operator.policy.state import Decision, PolicyState
+from specfleet_operator.render.applied_spec import applied_spec
 from specfleet_operator.render.children import render, render_trainer
+from specfleet_operator.render.gateway import to_front
 from specfleet_operator.render.images import ImagePolicy
 from specfleet_operator.render.pod import pod_settings
 from specfleet_operator.runtimes.control import ControlClient
@@ -57,14 +61,16 @@ class Reconciler:
         self._images = images
         self._allowlist = allowlist
 
-    async def reconcile(self, deployment: Resource) -> None:
-        if isinstance(deployment, UnreadableResource):
+    async def reconcile(self, resource: Resource) -> None:
+        if isinstance(resource, UnreadableResource):
             remedy = "correct it, or install the operator of the same release as the CRD"
-            raise Stall("SpecUnreadable", f"{deployment.problem}; {remedy}")
-        applied = PolicyState.load(deployment.status).pod_settings
-        observed = await self.observer.observe(deployment, pod_settings(deployment.spec, applied))
+            raise Stall("SpecUnreadable", f"{resource.problem}; {remedy}")
+        stored = PolicyState.load(resource.status)
+        specs = await self._choose_specs(resource, stored)
+        deployment = _with_spec(resource, specs.in_force)
+        observed = await self.observer.observe(deployment, _expected(specs, stored))
         now = time.time()
-        deciding = partial(decide, deployment.spec, observed, now=now)
+        deciding = partial(decide, deployment.spec, observed, now=now, candidate=specs.candidate)
         recovered = decide_from_stored(deciding, deployment.status, observed, now=now, damage=self.cache.damage)
         deployment = _with_state(deployment, recovered.state)
         decision = recovered.decision
@@ -72,24 +78,41 @@ class Reconciler:
             outcome = await self._carry_out(deployment, observed, decision, now)
         except Stall as stall:
             # The decision was not carried out, so the status must not record it.
-            decision = hold(deployment.spec, observed, recovered.state, now)
+            decision = hold(deployment.spec, observed, recovered.state, now, specs.candidate)
             outcome = Outcome(stall=stall.cause)
         if recovered.reset:
             decision = replace(decision, changes=(recovered.reset, *decision.changes))
         status = build_status(deployment, observed, decision, outcome, now=now)
-        await self.status_writer.write(deployment, status)
+        await self.status_writer.write(resource, status)
+
+    async def _choose_specs(self, deployment: SpeculativeDeployment, state: PolicyState) -> Specs:
+        live = await self.observer.engines_deployment(deployment)
+        applied = applied_spec(deployment.spec, live, state)
+        has_ready_pod = bool(live and live.get("status", {}).get("readyReplicas"))
+        return choose_specs(deployment.spec, applied, state.revision, has_ready_pod=has_ready_pod)
 
     async def _carry_out(
         self, deployment: SpeculativeDeployment, observed: Observation, decision: Decision, now: float
     ) -> Outcome:
         if deployment.spec.control is Control.PAUSED:
             return Outcome()
+        # First, so that a canary that has ended loses its traffic even if the spec is then refused.
+        if await set_canary_weights(self._kube, deployment.metadata.namespace, observed, decision.canary):
+            self.observer.invalidate()
         try:
-            image = self._images.choose(deployment, observed)
-            gateway_image = self._images.choose_for_gateway(deployment, observed)
-            check_spec(deployment.spec, self._allowlist)
+            image = self._checked_image(deployment, observed)
+            candidate = decision.canary.spec
+            canary_image = self._checked_image(_with_spec(deployment, candidate), observed) if candidate else None
+            gateway_image = self._gateway_image(deployment, decision, observed)
             children = render(
-                deployment, decision, image, observed.token, gateway_image=gateway_image, observed=observed, now=now
+                deployment,
+                decision,
+                image,
+                observed.token,
+                gateway_image=gateway_image,
+                canary_image=canary_image,
+                observed=observed,
+                now=now,
             )
             await set_deletion_costs(self._kube, deployment.metadata.namespace, observed, decision)
             restored = await self._applier.apply(children, observed, existed=deployment.status.image is not None)
@@ -105,6 +128,36 @@ class Reconciler:
         if wrote:
             self.observer.invalidate()
         return Outcome(image, restored, unreached, gateway_image=gateway_image, trainer_refusal=refusal)
+
+    def _checked_image(self, deployment: SpeculativeDeployment, observed: Observation) -> str:
+        """The engines' image. Raises `Stall` if that, or anything else in the spec, is not allowed."""
+        image = self._images.choose(deployment, observed)
+        check_spec(deployment.spec, self._allowlist)
+        return image
+
+    def _gateway_image(
+        self, deployment: SpeculativeDeployment, decision: Decision, observed: Observation
+    ) -> str | None:
+        """None if it is the engines'. For a canary it goes with the new revision, since an older one may not split."""
+        fronting = to_front(deployment, decision.canary)
+        candidate = decision.canary.spec
+        if candidate is None or candidate.rollout.canary is None:
+            return self._images.choose_for_gateway(fronting, observed)
+        renewed = _with_spec(deployment, candidate.model_copy(update={"runtime": fronting.spec.runtime}))
+        shares_image = candidate.runtime is fronting.spec.runtime
+        own = self._images.choose_for_gateway(renewed, observed)
+        return own or (self._images.choose(renewed, observed) if shares_image else None)
+
+
+def _expected(specs: Specs, state: PolicyState) -> Expected:
+    settings = pod_settings(specs.in_force, state.pod_settings)
+    if specs.candidate is None:
+        return Expected(settings)
+    return Expected(settings, attempt_key(specs.candidate), specs.candidate.runtime)
+
+
+def _with_spec(deployment: SpeculativeDeployment, spec: Spec) -> SpeculativeDeployment:
+    return deployment.model_copy(update={"spec": spec})
 
 
 def _with_state(deployment: SpeculativeDeployment, state: PolicyState) -> SpeculativeDeployment:

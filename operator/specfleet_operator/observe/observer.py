@@ -5,19 +5,22 @@ import base64
 import re
 import secrets
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from specfleet_api.kube.owners import controller_uid
-from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER, SpeculativeDeployment
+from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER, RuntimeName, SpeculativeDeployment
 from specfleet_operator.kube.client import KubeClient
 from specfleet_operator.kube.manifests import Manifest, pdb_covers
 from specfleet_operator.kube.names import (
+    CANARY,
+    CANARY_DEPLOYMENT,
     DRAFT,
     ENGINE,
     GATEWAY,
     PDB,
     PLAIN,
     PLAIN_DEPLOYMENT,
+    PLUGIN,
     TOKEN_KEY,
     TRAINER,
     TRAINER_JOB,
@@ -44,6 +47,17 @@ _MAX_AGE_S = 30
 _FAILED_WORKERS_KEPT = 32
 
 
+@dataclass(frozen=True)
+class Expected:
+    """What tells the engine pods that are up to date."""
+
+    settings: str
+    """The settings annotation of such a replica."""
+    canary_settings: str = ""
+    """That of a pod of the new revision, if there is one."""
+    canary_runtime: RuntimeName | None = None
+
+
 class Observer:
     """Makes one resource's `Observation`. It scrapes in every pass, but reads the cluster only after a change."""
 
@@ -53,6 +67,7 @@ class Observer:
         self._scraper = scraper
         self._cached = Observation()
         self._valid_for: tuple[str, int] | None = None
+        self._expected = Expected("")
         self._read_at = 0.0
         self._changes = 0
         self._failed_workers: dict[str, Manifest] = {}
@@ -74,36 +89,50 @@ class Observer:
             if len(self._failed_workers) > _FAILED_WORKERS_KEPT:
                 del self._failed_workers[next(iter(self._failed_workers))]
 
-    async def observe(self, deployment: SpeculativeDeployment, settings_digest: str) -> Observation:
-        """`settings_digest` is the settings annotation of an engine pod that is up to date with the spec."""
+    async def engines_deployment(self, deployment: SpeculativeDeployment) -> Manifest | None:
+        """The main Deployment, if the resource has one. It says which spec is in force, and so what to observe."""
+        if self._is_fresh(deployment):
+            return self._cached.children.get("Deployment")
+        live = await self._kube.get("Deployment", deployment.metadata.namespace, deployment.metadata.name)
+        return live if live and controller_uid(live) == deployment.metadata.uid else None
+
+    def _is_fresh(self, deployment: SpeculativeDeployment) -> bool:
         version = (deployment.metadata.uid, deployment.metadata.generation)
-        if version != self._valid_for or time.monotonic() - self._read_at > self.max_age_s:
+        return version == self._valid_for and time.monotonic() - self._read_at <= self.max_age_s
+
+    async def observe(self, deployment: SpeculativeDeployment, expected: Expected) -> Observation:
+        """`deployment` has the spec in force."""
+        version = (deployment.metadata.uid, deployment.metadata.generation)
+        if not self._is_fresh(deployment) or expected != self._expected:
             changes = self._changes
-            self._cached = await self._read(deployment, settings_digest)
+            self._cached = await self._read(deployment, expected)
+            self._expected = expected
             self._read_at = time.monotonic()
             # Watches see only labelled objects, so a name that we do not hold can change hands unseen.
-            missing = _wanted_names(deployment).keys() - self._cached.children.keys()
+            missing = _wanted_names(deployment, expected).keys() - self._cached.children.keys()
             complete = missing == ({PDB} if self._cached.pdb_name_taken else set())
             self._valid_for = version if complete and changes == self._changes else None
         elif self._cached.store_problem:  # no watch tells of a claim, and the engines must get it as soon as it comes
             self._cached = await self._with_claim(deployment, self._cached)
         observed = self._cached
         engines, gateway_stats = await asyncio.gather(
-            self._scraper.scrape((*observed.pods, *observed.trial_pods)),
+            self._scraper.scrape((*observed.pods, *observed.trial_pods, *observed.canary_pods)),
             self._scraper.gateway_stats(_gateways_to_scrape(deployment, observed)),
         )
+        scraped = {pod.name: pod for pod in engines}
         return replace(
             observed,
-            pods=engines[: len(observed.pods)],
-            trial_pods=engines[len(observed.pods) :],
+            pods=tuple(scraped[pod.name] for pod in observed.pods),
+            trial_pods=tuple(scraped[pod.name] for pod in observed.trial_pods),
+            canary_pods=tuple(scraped[pod.name] for pod in observed.canary_pods),
             gateway_stats=gateway_stats,
             alerts=tuple(deployment.status.alerts or ()),
         )
 
-    async def _read(self, deployment: SpeculativeDeployment, settings_digest: str) -> Observation:
+    async def _read(self, deployment: SpeculativeDeployment, expected: Expected) -> Observation:
         namespace = deployment.metadata.namespace
         name = deployment.metadata.name
-        names = _wanted_names(deployment)
+        names = _wanted_names(deployment, expected)
         existing = await self._fetch(namespace, names)
         # The Deployment of a component that has left the spec is read too, so that it can be deleted.
         so_far = Observation(children=existing)
@@ -115,6 +144,8 @@ class Observer:
             extra[PLAIN_DEPLOYMENT] = f"{name}-{PLAIN}"
         if Capability.SWAP_DRAFT not in capabilities or so_far.made_before(TRIAL_DEPLOYMENT):
             extra |= component_child_names(name, TRIAL)
+        if expected.canary_settings or so_far.made_before(CANARY_DEPLOYMENT) or "Deployment" not in existing:
+            extra |= component_child_names(name, CANARY)
         if deployment.spec.learning or so_far.made_before(TRAINER_JOB):
             extra |= component_child_names(name, TRAINER)
         existing |= await self._fetch(namespace, extra)
@@ -135,6 +166,7 @@ class Observer:
             other_gateway_pdb=any(pdb_covers(pdb, labels(name, GATEWAY)) for pdb in other_pdbs),
             plain_name_taken=PLAIN_DEPLOYMENT in existing and PLAIN_DEPLOYMENT not in ours,
             trial_name_taken=TRIAL_DEPLOYMENT in existing and TRIAL_DEPLOYMENT not in ours,
+            canary_name_taken=CANARY_DEPLOYMENT in existing and CANARY_DEPLOYMENT not in ours,
             pdb_name_taken=PDB in existing and PDB not in ours,
             gateways=gateways,
             stopping_gateways=stopping_gateways,
@@ -143,8 +175,8 @@ class Observer:
         )
         observed = await self._with_trainer(deployment, observed)
         observed = await self._with_claim(deployment, observed)
-        has_engines = "Deployment" in ours or PLAIN_DEPLOYMENT in ours
-        return await self._with_engines(deployment, observed, settings_digest) if has_engines else observed
+        has_engines = bool(ours.keys() & {"Deployment", PLAIN_DEPLOYMENT, CANARY_DEPLOYMENT})
+        return await self._with_engines(deployment, observed, expected) if has_engines else observed
 
     async def _fetch(self, namespace: str, names: dict[str, str]) -> dict[str, Manifest]:
         found = await asyncio.gather(*(self._kube.get(kind_of(key), namespace, name) for key, name in names.items()))
@@ -185,8 +217,9 @@ class Observer:
         return replace(observed, store_problem=claim_problem(name, claim), store_unbound=unbound)
 
     async def _with_engines(
-        self, deployment: SpeculativeDeployment, observed: Observation, settings_digest: str
+        self, deployment: SpeculativeDeployment, observed: Observation, expected: Expected
     ) -> Observation:
+        settings_digest = expected.settings
         main = observed.children.get("Deployment")
         plain = observed.children.get(PLAIN_DEPLOYMENT)
         groups = []
@@ -202,6 +235,12 @@ class Observer:
             pods += owned_pods(trial, replica_sets, labelled, settings_digest)
             stopping = owned_pods(trial, replica_sets, labelled, None, stopping=True)
             observed = replace(observed, trial_pods_stop=bool(stopping))
+        with_trial = len(pods)
+        canary = observed.children.get(CANARY_DEPLOYMENT)
+        if canary:
+            pods += owned_pods(canary, replica_sets, labelled, expected.canary_settings)
+            stopping = owned_pods(canary, replica_sets, labelled, None, stopping=True)
+            observed = replace(observed, canary_pods_stop=bool(stopping))
         if any(pod.leads for pod in pods):
             groups = find_groups(pods, labelled, replica_sets, *await self._list(deployment, ENGINE, "StatefulSet"))
             by_leader = {group.leader["metadata"]["uid"]: group for group in groups}
@@ -211,17 +250,20 @@ class Observer:
         return replace(
             observed,
             pods=tuple(pods[:replicas]),
-            trial_pods=tuple(pods[replicas:]),
+            trial_pods=tuple(pods[replicas:with_trial]),
+            canary_pods=tuple(pods[with_trial:]),
             groups=tuple(groups),
             has_workers=has_workers,
         )
 
 
-def _wanted_names(deployment: SpeculativeDeployment) -> dict[str, str]:
+def _wanted_names(deployment: SpeculativeDeployment, expected: Expected) -> dict[str, str]:
     """The name of each child that the spec asks for, by `child_key`."""
     names = child_names(deployment.metadata.name)
     for component in optional_components(deployment.spec):
         names |= component_child_names(deployment.metadata.name, component)
+    if expected.canary_runtime and RUNTIMES[expected.canary_runtime].files():
+        names |= component_child_names(deployment.metadata.name, PLUGIN)
     return names
 
 

@@ -1,10 +1,11 @@
 """Finds a resource's pods by their owner chain, and reads their state."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from specfleet_api.kube.owners import controller_uid, is_owner_chain
-from specfleet_api.resource import LEADER, ROLE_LABEL, RuntimeName
+from specfleet_api.resource import CANARY_WEIGHT_ANNOTATION, LEADER, ROLE_LABEL, RuntimeName
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
 from specfleet_operator.kube.names import ADAPTERS_KEY_PREFIX, LEARNED_FLAG, NODES_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.failures import container_failure, epoch_s, eviction_before, main_container
@@ -84,7 +85,13 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
         leads=pod["metadata"].get("labels", {}).get(ROLE_LABEL) == LEADER,
         nodes=int(annotation(pod, NODES_ANNOTATION) or 1),
         runtime=RuntimeName.of_pod(pod["metadata"].get("labels", {})),
+        canary_weight=_canary_weight(pod),
     )
+
+
+def _canary_weight(pod: Manifest) -> float:
+    text = annotation(pod, CANARY_WEIGHT_ANNOTATION)
+    return float(text) if re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", text) else 0
 
 
 def _adapters_key(container: Manifest) -> str:

@@ -32,7 +32,7 @@ class Scraper:
         """By gateway pod: the requests that it had ended."""
 
     async def scrape(self, pods: Sequence[Pod]) -> tuple[Pod, ...]:
-        """The same pods, the ready ones with their readings. All are read at once, so a slow one delays no other."""
+        """The same pods, with their readings. All are read at once, so a slow one delays no other."""
         self._totals = {pod.uid: self._totals[pod.uid] for pod in pods if pod.uid in self._totals}
         return tuple(await asyncio.gather(*map(self._with_reading, pods)))
 
@@ -51,8 +51,10 @@ class Scraper:
         return GatewayReading()
 
     async def _with_reading(self, pod: Pod) -> Pod:
-        if not pod.ready or pod.ip is None:
+        if pod.ip is None or pod.waiting or pod.has_served:
             return pod
+        if not pod.ready:
+            return replace(pod, reading=await self._read_score(pod, pod.ip))
         try:
             async with asyncio.timeout(self._timeout_s):
                 reading = self._growth(pod, RUNTIMES[pod.runtime].parse(await self.fetch(pod.ip)))
@@ -61,6 +63,14 @@ class Scraper:
         except (aiohttp.ClientError, ValueError) as error:
             reading = Reading(problem=f"cannot read /metrics: {str(error)[:200]}")
         return replace(pod, reading=reading)
+
+    async def _read_score(self, pod: Pod, ip: str) -> Reading:
+        """All that counts of a pod that has yet to serve. One that is loading may well not answer."""
+        with suppress(TimeoutError, aiohttp.ClientError, ValueError):
+            async with asyncio.timeout(self._timeout_s):
+                reading = RUNTIMES[pod.runtime].parse(await self.fetch(ip))
+                return Reading(bits_per_byte=reading.bits_per_byte, withheld=reading.withheld)
+        return Reading()
 
     async def fetch(self, ip: str) -> str:
         """A pod's page. Raises ValueError or `aiohttp.ClientError`, and has no timeout of its own."""
@@ -125,4 +135,9 @@ def _traffic_since(new: Traffic | None, old: Traffic | None, seconds: float) -> 
         captured_tokens=captured_tokens,
         first_token=first_token,
         per_token=per_token,
+        failed=None if new.failed is None or old.failed is None else max(0, new.failed - old.failed),
+        prompt_tokens=max(0, new.prompt_tokens - old.prompt_tokens),
+        cached_tokens=max(0, new.cached_tokens - old.cached_tokens),
+        first_token_s=max(0, new.first_token_s - old.first_token_s),
+        between_tokens_s=max(0, new.between_tokens_s - old.between_tokens_s),
     )

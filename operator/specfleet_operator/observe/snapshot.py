@@ -69,6 +69,8 @@ class Pod:
     """Whether it was told to start with a learned version."""
     adapters_key: str = ""
     """The ConfigMap's key from which it reads its first adapters. Empty if it has no room for any."""
+    canary_weight: float = 0
+    """The percentage of the traffic that its annotation asks for."""
 
     @property
     def lacks_version(self) -> bool:
@@ -137,6 +139,10 @@ class Observation:
     """The extra engine pods that run a draft on trial. They serve, but count as no replicas."""
     trial_pods_stop: bool = False
     trial_name_taken: bool = False
+    canary_pods: tuple[Pod, ...] = ()
+    """The extra engine pods that try a new revision of the target. They too count as no replicas."""
+    canary_pods_stop: bool = False
+    canary_name_taken: bool = False
     trainer: TrainerJob | None = None
     store_problem: str | None = None
     """Why no pod could mount the learning store's claim."""

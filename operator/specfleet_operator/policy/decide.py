@@ -7,7 +7,9 @@ from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy import (
     adapters,
     alerts,
+    canary,
     capacity,
+    check,
     draft_swap,
     learning,
     model_changes,
@@ -29,10 +31,15 @@ ADVICE_SPREAD = 1.5
 """Two pieces of advice are alike if they point the same way, and their numbers are within this factor."""
 
 
-def decide(spec: Spec, observed: Observation, state: PolicyState, now: float) -> Decision:
-    """Decides K, fallback, the replicas and the draft for one pass."""
+def decide(
+    spec: Spec, observed: Observation, state: PolicyState, now: float, candidate: Spec | None = None
+) -> Decision:
+    """Decides K, fallback, the replicas and the draft for one pass, and the fate of a new revision of the target.
+
+    `spec` is the one in force, and `candidate` that of the new revision; see `revision.py`.
+    """
     if spec.control is Control.PAUSED:
-        return hold(spec, observed, state, now)
+        return hold(spec, observed, state, now, candidate)
     trial = state.trial
     state, drafted = _choose_draft(spec, observed, state, now)
     serving_spec = draft_swap.in_force(spec, state.swap)
@@ -45,16 +52,18 @@ def decide(spec: Spec, observed: Observation, state: PolicyState, now: float) ->
     unload_state, unloaded = unload.follow(serving_spec, observed, state, now)
     adapters_state, adapted = adapters.follow_spec(spec, observed, state.adapters)
     state = state.replace(depth=k_state, unload=unload_state, adapters=adapters_state)
-    return _decision(spec, observed, state, [*drafted, *demanded, *alerted, *tuned, unloaded, adapted])
+    state, tried = canary.follow(spec, candidate, observed, state, now)
+    changes = [*drafted, *demanded, *alerted, *tuned, unloaded, adapted, *tried]
+    return _decision(spec, candidate, observed, state, changes)
 
 
-def hold(spec: Spec, observed: Observation, state: PolicyState, now: float) -> Decision:
+def hold(spec: Spec, observed: Observation, state: PolicyState, now: float, candidate: Spec | None = None) -> Decision:
     """Keeps measuring and changes nothing. No delay runs meanwhile, since nobody checks that its cause lasts."""
     k_state = state.depth.replace(off_since=None, turning=None)
     scale_state = state.scale.without_timers().replace(floor_met_at=None)
     state = state.replace(depth=k_state, scale=scale_state, unload=state.unload.replace(since=None))
     state = _measure(draft_swap.in_force(spec, state.swap), observed, state, state.trial, now)
-    return _decision(spec, observed, state, [])
+    return _decision(spec, candidate, observed, state, [])
 
 
 def _choose_draft(
@@ -151,18 +160,22 @@ def _already_advised(state: KState | ScaleState, present: int, wanted: int, now:
     return same_direction and high <= ADVICE_SPREAD * low
 
 
-def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: list[Change | None]) -> Decision:
+def _decision(
+    spec: Spec, candidate: Spec | None, observed: Observation, state: PolicyState, changes: list[Change | None]
+) -> Decision:
     replicas = spec.replicas if state.scale.replicas is None else state.scale.replicas
     max_unavailable = 1 if state.making_room else spec.rollout.max_unavailable
-    main, plain = unload.split_replicas(
-        spec, observed, state.unload, replicas=replicas, max_unavailable=max_unavailable
-    )
     objective = spec.slo.time_per_output_token if spec.slo else None
     policy = Policy(
         Mode(spec.speculation.mode.lower()),
         state.depth.in_force,
         lookup=spec.speculation.lookup,
         time_per_output_token_s=latency_s(objective) if objective else 0,
+        max_bits_per_byte=check.serving_limit(spec, observed, state.revision),
+    )
+    canary_plan = canary.plan(candidate, observed, state, policy, replicas=replicas)
+    main, plain = unload.split_replicas(
+        spec, observed, state.unload, replicas=replicas - canary_plan.displaces, max_unavailable=max_unavailable
     )
     return Decision(
         state=state,
@@ -176,5 +189,6 @@ def _decision(spec: Spec, observed: Observation, state: PolicyState, changes: li
         plain_replicas=plain,
         displaced_replicas=replicas - main,
         trial_replicas=trial_replicas(observed, state.trial),
+        canary=canary_plan,
         trial_policies=trial_policies(spec, state, policy),
     )

@@ -1,6 +1,6 @@
 """Notices a change of the models or the runtime that replaces the pods, and forgets what was measured before it."""
 
-from specfleet_api.resource import Draft, Spec, Target
+from specfleet_api.resource import Draft, RuntimeName, Spec, Target
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.policy.draft_swap import target_key
 from specfleet_operator.policy.state import AcceptanceStats, Change, PolicyState
@@ -14,8 +14,7 @@ def follow_spec(spec: Spec, state: PolicyState) -> tuple[PolicyState, Change | N
     old = state.target
     if old is None:
         return recorded, None
-    edits = [] if state.runtime is spec.runtime else [f"runtime {state.runtime} -> {spec.runtime}"]
-    edits += _edits("target", old, target)
+    edits = target_edits(state.runtime, old, spec)
     old_draft = state.swap.serving or state.fixed_draft
     swaps = spec.swappable and state.swap.serving and state.swap.basis == target_key(spec)
     if old_draft and draft and not swaps:
@@ -28,6 +27,12 @@ def follow_spec(spec: Spec, state: PolicyState) -> tuple[PolicyState, Change | N
 def forget_measurements(state: PolicyState, *, restart_k: bool) -> PolicyState:
     basis = digest(state.depth.basis) if restart_k else state.depth.basis  # any other basis makes K start again
     return state.replace(evidence=AcceptanceStats(), depth=state.depth.replace(basis=basis))
+
+
+def target_edits(runtime: RuntimeName, target: Target, spec: Spec) -> list[str]:
+    """How the spec differs from this runtime and target."""
+    edits = [] if runtime is spec.runtime else [f"runtime {runtime} -> {spec.runtime}"]
+    return edits + _edits("target", target.at_start, spec.target.at_start)
 
 
 def _edits(path: str, old: Target | Draft, new: Target | Draft) -> list[str]:

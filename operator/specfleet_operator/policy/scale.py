@@ -99,7 +99,9 @@ def tune(
     )
     if not fewer and (demand.requests or traffic.tokens or not observed.gateway_stats.idle):
         fewer = 1
-    if fewer < replicas and all(pod.reading.load for pod in observed.ready):
+    # What a canary's pods carry comes back to the replicas when it ends, whatever the verdict.
+    has_help = any(pod.canary_weight for pod in observed.canary_pods)
+    if fewer < replicas and not has_help and all(pod.reading.load for pod in observed.ready):
         # What an SLO needs is an estimate, and half of the fleet stays to test it.
         least = min(math.ceil(replicas / 2), demand.requests) if objectives(spec) else 0
         return _shrink(scale, fewer, demand, least=least, delay_s=seconds(bounds.scale_down_delay), now=now)

@@ -21,6 +21,7 @@ from specfleet_api.status import AlertAction, Status
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.names import ADAPTERS_KEY_PREFIX
 from specfleet_operator.policy.learning_state import LearningState, Trial
+from specfleet_operator.policy.revision_state import CanaryPlan, RevisionState
 from specfleet_operator.policy.state_fields import Amount, Digest, StateModel, Time
 
 _INTERDEPENDENT = {"evidence", "flow", "depth", "scale", "trial", "learning"}
@@ -279,6 +280,7 @@ class PolicyState(StateModel):
     adapters: AdaptersState = AdaptersState()
     trial: Trial | None = None
     learning: LearningState = LearningState()
+    revision: RevisionState = RevisionState()
     runtime: RuntimeName = RuntimeName.SPECFLEET
     """The spec's runtime as last seen."""
     target: Target | None = None
@@ -344,12 +346,13 @@ class Decision:
     plain_replicas: int | None = None
     """The replicas of the plain Deployment, whose pods lack the draft. None if there is to be no such Deployment."""
     displaced_replicas: int = 0
-    """By how many the main Deployment is short of `replicas`, since the plain one serves in its place."""
+    """By how many the main Deployment is short of `replicas`, for the plain one or for a new revision's pod."""
     trial_replicas: int | None = None
     """The replicas of the trial's Deployment. None if there is to be no such Deployment."""
     trial_policies: dict[str, Policy] = field(default_factory=dict)
     """By pod: the policy of one that runs a trial while the others are in fallback."""
     adapters: AdapterPlan = field(default_factory=AdapterPlan)
+    canary: CanaryPlan = field(default_factory=CanaryPlan)
 
     @property
     def main_replicas(self) -> int:

@@ -8,6 +8,8 @@ from specfleet_api.util.duration import seconds
 from specfleet_operator.kube.containers import container_ports
 from specfleet_operator.kube.manifests import Manifest, annotation, digest, escape_variables
 from specfleet_operator.kube.names import (
+    CANARY,
+    CANARY_DEPLOYMENT,
     GATEWAY,
     IMAGE_ANNOTATION,
     MODEL_KEY,
@@ -22,6 +24,7 @@ from specfleet_operator.kube.names import (
     runtime_labels,
 )
 from specfleet_operator.observe.snapshot import Observation, Pod
+from specfleet_operator.policy.revision_state import CanaryPlan
 from specfleet_operator.render.layout import image_of, keep_running_template, runtime_of
 from specfleet_operator.render.merge import merge, pod_template_overlay
 from specfleet_operator.render.parts import (
@@ -57,9 +60,17 @@ _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": f"
 
 def fronted_runtime(spec: Spec, observed: Observation) -> RuntimeName:
     """The gateway's `--runtime`. With vLLM it fronts pods of both, so that lasts while any pod may be vLLM's."""
-    live = [observed.children[key] for key in ("Deployment", PLAIN_DEPLOYMENT) if key in observed.children]
+    keys = ("Deployment", PLAIN_DEPLOYMENT, CANARY_DEPLOYMENT)
+    live = [observed.children[key] for key in keys if key in observed.children]
     present = {spec.runtime, *map(runtime_of, live), *(pod.runtime for pod in observed.pods)}
     return RuntimeName.VLLM if RuntimeName.VLLM in present else RuntimeName.SPECFLEET
+
+
+def to_front(deployment: SpeculativeDeployment, canary: CanaryPlan) -> SpeculativeDeployment:
+    """The resource as its gateway must see it: with the runtime of a new revision, unless that has failed."""
+    if canary.spec is None or canary.failure:
+        return deployment
+    return deployment.model_copy(update={"spec": deployment.spec.model_copy(update={"runtime": canary.spec.runtime})})
 
 
 def gateways_lag(spec: Spec, observed: Observation) -> bool:
@@ -81,7 +92,7 @@ def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Ob
     account = f"{name}-{GATEWAY}"
     pod_labels = labels(name, GATEWAY)
     runtime = fronted_runtime(deployment.spec, observed)
-    deployments = [name]
+    deployments = [name, f"{name}-{CANARY}"]
     if runtime is RuntimeName.SPECFLEET:
         image = _image(image, observed)
     else:
@@ -126,6 +137,9 @@ def _image(engine_image: str, observed: Observation) -> str:
     if not (live and engines and observed.requested_replicas and any(pod.ready for pod in observed.gateways)):
         return engine_image
     proven = image_of(engines["spec"]["template"]) == engine_image and any(pod.current for pod in observed.ready)
+    canary = observed.children.get(CANARY_DEPLOYMENT)
+    if canary and image_of(canary["spec"]["template"]) == engine_image:
+        proven = proven or any(pod.current and pod.ready for pod in observed.canary_pods)
     applied = annotation(live, IMAGE_ANNOTATION) or image_of(live["spec"]["template"])
     return engine_image if proven else applied
 

@@ -19,13 +19,14 @@ _REPLICAS_PER_EVICTION = 10
 def pdb_spec(name: str, replicas: int, observed: Observation, now: float) -> Manifest:
     """Lets a tenth of the replicas that can run be away, and at least one.
 
-    Pods that are not coming are added on top, or they would use that allowance up. The budget covers workers too,
-    since the eviction of one takes its replica away.
+    Pods that are not coming are added on top, and so are a new revision's that do not serve, or they would use that
+    allowance up. The budget covers workers too, since the eviction of one takes its replica away.
     """
     lost = _lost(replicas, observed, now)
     workers = sum(pod.absent_workers for pod in observed.pods if _stuck(pod, now))
+    extra = sum(pod.absent_workers + (not pod.ready) for pod in observed.canary_pods)
     spec = {
-        "maxUnavailable": lost + workers + max(1, math.ceil((replicas - lost) / _REPLICAS_PER_EVICTION)),
+        "maxUnavailable": lost + workers + extra + max(1, math.ceil((replicas - lost) / _REPLICAS_PER_EVICTION)),
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
     # A pod under two budgets can never be evicted. Without a selector, ours covers none.

@@ -1,25 +1,27 @@
 """Builds the Service that selects either the engines or the gateway, and the headless one over all pods."""
 
-from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, LEADER, ROLE_LABEL, WORKER, Spec
+from specfleet_api.resource import CANARY_LABEL, COMPONENT_LABEL, DEPLOYMENT_LABEL, LEADER, ROLE_LABEL, WORKER, Spec
 from specfleet_api.settings import CONTROL_PORT, GRPC_PORT, HTTP_PORT
 from specfleet_operator.kube.manifests import Manifest
-from specfleet_operator.kube.names import GATEWAY, labels, selector
+from specfleet_operator.kube.names import CANARY_DEPLOYMENT, GATEWAY, labels, selector
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.registry import RUNTIMES
 
 
-def service_spec(name: str, spec: Spec, observed: Observation) -> Manifest:
+def service_spec(name: str, spec: Spec, observed: Observation, candidate: Spec | None = None) -> Manifest:
+    """`candidate` is the spec of a new revision that has pods of its own, which the Service selects too."""
     if routes_through_gateway(spec, observed):
         return _service(labels(name, GATEWAY), HTTP_PORT, GRPC_PORT)
+    specs = [spec, candidate] if candidate else [spec]
     # While single pods and groups serve side by side, no label picks out both and leaves out the workers.
     # Named ports do, since a worker has none.
     leaders_only = spec.target.nodes > 1 and all(pod.leads for pod in observed.pods)
     pod_labels = labels(name) | ({ROLE_LABEL: LEADER} if leaders_only else {})
     # Named ports also keep gRPC from the pods that lack it, while the runtime changes.
-    runtimes = {spec.runtime, *(pod.runtime for pod in observed.pods)}
+    runtimes = {each.runtime for each in specs} | {pod.runtime for pod in (*observed.pods, *observed.canary_pods)}
     have_grpc = [Capability.GRPC in RUNTIMES[runtime].capabilities for runtime in runtimes]
-    if _has_groups(spec, observed) or not all(have_grpc):
+    if any(_has_groups(each, observed) for each in specs) or not all(have_grpc):
         return _service(pod_labels, "http", "grpc" if any(have_grpc) else None)
     return _service(pod_labels, HTTP_PORT, GRPC_PORT)
 
@@ -59,7 +61,12 @@ def routes_through_gateway(spec: Spec, observed: Observation) -> bool:
 
 def scale_selector(name: str, spec: Spec, observed: Observation) -> str:
     """The selector of the scale subresource, which matches one pod of each replica."""
-    return f"{selector(name)},{ROLE_LABEL} notin ({WORKER})" if _has_groups(spec, observed) else selector(name)
+    terms = [selector(name)]
+    if _has_groups(spec, observed):
+        terms.append(f"{ROLE_LABEL} notin ({WORKER})")
+    if CANARY_DEPLOYMENT in observed.children:
+        terms.append(f"!{CANARY_LABEL}")
+    return ",".join(terms)
 
 
 def _has_groups(spec: Spec, observed: Observation) -> bool:

@@ -33,7 +33,13 @@ _INFO = (
     metrics.ADAPTER,
 )
 _REQUESTS = (metrics.REQUEST_SUCCESS, metrics.FAILED, metrics.REFUSED, metrics.ADMISSION_REJECTIONS)
+_FIRST_TOKEN_SUM = f"{metrics.TIME_TO_FIRST_TOKEN}_sum"
+_BETWEEN_TOKENS_SUM = f"{metrics.INTER_TOKEN_LATENCY}_sum"
 _OPTIONAL = (
+    metrics.PROMPT_TOKENS,
+    metrics.PREFIX_HITS,
+    _FIRST_TOKEN_SUM,
+    _BETWEEN_TOKENS_SUM,
     metrics.LEVEL_COST,
     metrics.CAPTURED_TOKENS,
     metrics.BITS_PER_BYTE,
@@ -149,6 +155,10 @@ def _traffic(page: _Page, load: ReplicaLoad, refused: str) -> Traffic | None:
         arrived=ended + load.running + load.waiting + page.values.get(refused, 0),
         finished=ended if failed is None else ended - page.errors,
         failed=failed,
+        prompt_tokens=page.values.get(metrics.PROMPT_TOKENS, 0),
+        cached_tokens=page.values.get(metrics.PREFIX_HITS, 0),
+        first_token_s=page.values.get(_FIRST_TOKEN_SUM, 0),
+        between_tokens_s=page.values.get(_BETWEEN_TOKENS_SUM, 0),
         tokens=page.values[metrics.GENERATION_TOKENS],
         preemptions=page.values[metrics.PREEMPTIONS],
         captured_tokens=page.values.get(metrics.CAPTURED_TOKENS, 0),

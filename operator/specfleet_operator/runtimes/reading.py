@@ -47,6 +47,13 @@ class Traffic:
     captured_tokens: float = 0
     failed: float | None = None
     """Requests that ended in an error of the server's. They are not among the `finished`. Older pods count none."""
+    prompt_tokens: float = 0
+    cached_tokens: float = 0
+    """The prompt tokens that were found in the prefix cache."""
+    first_token_s: float = 0
+    """The sum of the times in `first_token`."""
+    between_tokens_s: float = 0
+    """The time that requests have waited for their later tokens, summed over the requests."""
 
 
 @dataclass(frozen=True)

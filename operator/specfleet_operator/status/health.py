@@ -14,7 +14,7 @@ from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import annotation
 from specfleet_operator.kube.names import GATEWAY, IMAGE_ANNOTATION
 from specfleet_operator.observe.snapshot import Observation, Pod
-from specfleet_operator.policy import adapters, draft_swap, rollout, unload
+from specfleet_operator.policy import adapters, canary, check, draft_swap, rollout, unload
 from specfleet_operator.policy.state import Change, Decision
 from specfleet_operator.status.conditions import (
     FINE,
@@ -51,13 +51,19 @@ def health(
 ) -> dict[str, Verdict]:
     if outcome.stall:
         return stalled(outcome.stall)
+    if decision.canary.failure:
+        return stalled(decision.canary.failure)
 
+    withheld = check.withheld_replica(spec, observed, decision.policy.max_bits_per_byte)
+    is_trying = decision.canary.spec is not None
+    if is_trying:
+        observed = canary.as_rollout(observed)
     observed = _with_outdated_gateways(spec, observed, outcome.gateway_image or outcome.image)
     required = _required_replicas(spec, previous)
-    rolled_out = all(pod.current for pod in observed.pods)
+    rolled_out = not is_trying and all(pod.current for pod in observed.pods)
     reachable = not spec.gateway or _count_up_to_date(observed.gateways) > 0
     ready = _count_up_to_date(observed.pods) >= required and rolled_out and reachable
-    obstacle = _obstacle(spec, observed, decision, now)
+    obstacle = Obstacle.of(withheld) if withheld and not is_trying else _obstacle(spec, observed, decision, now)
     # With minReplicas 0 nothing is required, but a replica that is wanted and cannot start is no extra one.
     serves = ready and (_count_up_to_date(observed.pods) > 0 or not decision.replicas)
     if obstacle and not serves and is_lasting(obstacle, previous, now):
@@ -118,7 +124,8 @@ def _obstacle(spec: Spec, observed: Observation, decision: Decision, now: float)
     if obstacle is None or obstacle.cause.reason != "Unschedulable":
         return obstacle
     rolling = unload.as_rollout(observed, decision.state.unload, decision.replicas)
-    wait = rollout.waiting_for_node(spec, rolling, replicas=decision.replicas, making_room=decision.state.making_room)
+    making_room = decision.state.making_room or decision.canary.displaces
+    wait = rollout.waiting_for_node(spec, rolling, replicas=decision.replicas, making_room=making_room)
     return Obstacle(wait, Outlook.WAITING) if wait else obstacle
 
 
@@ -158,6 +165,8 @@ def _unreached(outcome: Outcome) -> Cause | None:
 
 def _progress(spec: Spec, observed: Observation, decision: Decision, outcome: Outcome) -> Cause | None:
     """The first thing that has yet to match the decision, if any."""
+    if decision.canary.progress:
+        return decision.canary.progress
     count = _ready_text(observed, decision)
     outdated = sum(not pod.current for pod in observed.pods)
     gateways = _count_up_to_date(observed.gateways)

@@ -15,7 +15,16 @@ from specfleet_operator.kube.resource_cache import Resource, ResourceCache
 
 log = logging.getLogger(__name__)
 
-_WARNINGS = {"FallBack", "IgnoreReplicas", "MakeRoom", "ResetState", "Restore", "RevertDraft", "TrainFailed"}
+_WARNINGS = {
+    "FallBack",
+    "IgnoreReplicas",
+    "MakeRoom",
+    "ResetState",
+    "Restore",
+    "RevertDraft",
+    "RollBack",
+    "TrainFailed",
+}
 """The actions whose Event has the type Warning."""
 _EVENT_WITHIN_S = 600
 """Older decisions get no Event. It is well inside an Event's life, or a restart would bring expired ones back."""

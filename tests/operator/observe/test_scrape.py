@@ -151,7 +151,8 @@ async def test_requests_latencies_and_depth_counts_become_growth(served):
     assert (first.traffic, first.levels, reset.traffic, reset.levels) == (None,) * 4
     assert grown.levels == tuple(range(36, 0, -3))
     assert grown.traffic.seconds > 0
-    assert replace(grown.traffic, seconds=0) == Traffic(0, 6, 3, 30, 0, {0.5: 0, 2: 1, 10: 2, float("inf"): 0})
+    buckets = {0.5: 0, 2: 1, 10: 2, float("inf"): 0}
+    assert replace(grown.traffic, seconds=0) == Traffic(0, 6, 3, 30, 0, buckets, first_token_s=9)
 
 
 @pytest.mark.parametrize("value", ["NaN", "-1", "many"])

@@ -223,7 +223,7 @@ def test_the_plain_deployment_differs_only_in_the_draft_and_one_label():
     overlay = {"metadata": {"labels": label}, "spec": {"containers": [{"name": "engine", "args": args}]}}
     assert args != container(made)["args"] and template(made, PLAIN_DEPLOYMENT) == merge(template(made), overlay)
     assert plain["spec"]["selector"]["matchLabels"].items() >= label.items()
-    assert made["gateway/Role"]["rules"][-1]["resourceNames"] == ["chat", "chat-plain", "chat-trial"]
+    assert made["gateway/Role"]["rules"][-1]["resourceNames"] == ["chat", "chat-canary", "chat-plain", "chat-trial"]
 
 
 def test_the_plain_deployment_rolls_after_the_probe_and_never_on_its_way_out():
