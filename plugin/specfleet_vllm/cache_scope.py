@@ -1,4 +1,4 @@
-"""Keeps end users apart in vLLM's prefix cache, which knows only `cache_salt`.
+"""Keeps end users and tenants apart in vLLM's prefix cache, which knows only `cache_salt`.
 
 A request that names an end user gets a salt made from its own and from that name. vLLM salts a prompt from its first
 token, so such users do not share a system prompt either.
@@ -18,6 +18,17 @@ _SALTED_PATHS = re.compile(
     r"|/v1/(embeddings|decisions|systemone)|/v2/embed|(/v1|/v2)?/(score|rerank)"
     r"|/(classify|pooling|generative_scoring|invocations|inference/v1/generate)"
 )
+_TENANT_MARK = "specfleet-tenant-"
+
+
+def tenant_salt(tenant: str, salt: str | None) -> str | None:
+    """Returns the salt under which vLLM caches a tenant's request.
+
+    A request without a tenant keeps its salt, unless that could pass for a tenant's.
+    """
+    if not tenant and _TENANT_MARK not in (salt or ""):
+        return salt
+    return _TENANT_MARK + hashlib.sha256(json.dumps([tenant, salt or ""]).encode()).hexdigest()
 
 
 def takes_salt(method: str | None, path: str) -> bool:

@@ -134,6 +134,42 @@ SCORING_RELIANCES = (
     Reliance("exceptions.py", "VLLMClientError", "VLLMError"),
 )
 
+_RESPONSES = "entrypoints/openai/responses/serving.py"
+TENANT_SCOPE_RELIANCES = (
+    Reliance("v1/engine/async_llm.py", "AsyncLLM.add_request", "_add_request check_admission"),
+    Reliance("v1/engine/async_llm.py", "AsyncLLM._add_request", "engine_core add_request_async"),
+    Reliance("v1/engine/__init__.py", "EngineCoreRequest", "cache_salt trace_headers"),
+    Reliance("v1/request.py", "Request.from_engine_core_request", "cache_salt trace_headers"),
+    Reliance("v1/core/kv_cache_utils.py", "generate_block_hash_extra_keys", "cache_salt"),
+    Reliance("entrypoints/generate/api_router.py", "init_generate_state", "openai_serving_responses"),
+    Reliance(_RESPONSES, "OpenAIServingResponses.__init__", "response_store msg_store event_store background_tasks"),
+)
+_QUEUES = "v1/core/sched/request_queue.py"
+TENANT_SCHEDULING_RELIANCES = (
+    Reliance(_SCHEDULER, "Scheduler.__init__", "vllm_config kv_cache_config requests block_size"),
+    Reliance(
+        _SCHEDULER,
+        "Scheduler.schedule",
+        "running waiting kv_holding_waiting policy max_num_scheduled_tokens max_num_active_reqs current_step"
+        " next_decode_eligible_step is_prefill_chunk spec_token_ids kv_cache_manager allocate_slots _preempt_request"
+        " requires_kv_delivery _handle_blocked_waiting_request num_stale_output_tokens drop_stale_output lora_config"
+        " max_loras lora_request lora_int_id num_scheduled_tokens enable_chunked_prefill",
+    ),
+    Reliance(_SCHEDULER, "Scheduler._preempt_request", "request timestamp drop_stale_output waiting prepend_request"),
+    Reliance(_SCHEDULER, "Scheduler.add_request", "request"),
+    Reliance(_SCHEDULER, "Scheduler._free_request", "request"),
+    Reliance(_SCHEDULER, "Scheduler.update_from_output", "scheduler_output"),
+    Reliance("v1/core/sched/async_scheduler.py", "AsyncScheduler", "Scheduler"),
+    Reliance(_QUEUES, "create_request_queue", "SchedulingPolicy FCFS PRIORITY"),
+    Reliance(_QUEUES, "RequestQueue", "add_request prepend_request remove_requests __iter__"),
+    Reliance("v1/request.py", "Request", "request_id trace_headers priority arrival_time num_tokens status"),
+    Reliance("v1/request.py", "RequestStatus", "RUNNING"),
+    Reliance("v1/kv_cache_interface.py", "KVCacheConfig", "num_blocks"),
+    Reliance("config/scheduler.py", "SchedulerConfig", "scheduler_cls async_scheduling"),
+    Reliance("config/parallel.py", "ParallelConfig", "pipeline_parallel_size"),
+    Reliance("engine/arg_utils.py", "EngineArgs", "create_engine_config"),
+)
+
 
 def check(package: Path) -> str | None:
     """Returns what has changed in the vLLM whose package is this folder, or None if the plugin can work with it."""
@@ -154,6 +190,16 @@ def check_lora(package: Path) -> str | None:
 def check_scoring(package: Path) -> str | None:
     """Likewise for the target's score."""
     return _first_change(package, SCORING_RELIANCES)
+
+
+def check_tenant_scope(package: Path) -> str | None:
+    """Likewise for keeping tenants' caches apart."""
+    return _first_change(package, TENANT_SCOPE_RELIANCES)
+
+
+def check_tenant_scheduling(package: Path) -> str | None:
+    """Likewise for tenants' priorities and shares."""
+    return _first_change(package, TENANT_SCHEDULING_RELIANCES)
 
 
 def _first_change(package: Path, reliances: Iterable[Reliance]) -> str | None:

@@ -33,6 +33,7 @@ CAPTURED_TOKENS = "specfleet_captured_tokens_total"
 CAPTURE_LOST_TOKENS = "specfleet_capture_lost_tokens_total"
 BITS_PER_BYTE = "specfleet_target_bits_per_byte"
 WITHHELD = "specfleet_target_withheld"
+KNOWS_TENANTS = "specfleet_knows_tenants"
 FAILED = "specfleet_requests_failed_total"
 
 _STEPS = (1, 1.5, 2, 3, 4, 5, 7.5)
@@ -60,6 +61,7 @@ class PluginCollector(Collector):
         adapters: Adapters | None = None,
         check: TargetCheck | None = None,
         failed: FailedRequests | None = None,
+        knows_tenants: bool = False,
     ) -> None:
         self._model_name = model_name
         self._channel = channel
@@ -69,6 +71,7 @@ class PluginCollector(Collector):
         self._adapters = adapters
         self._check = check
         self._failed = failed
+        self._knows_tenants = knows_tenants
 
     def collect(self) -> Iterator[Metric]:
         policy = self._channel.read_policy()
@@ -98,6 +101,8 @@ class PluginCollector(Collector):
             by_position.add_metric([self._model_name, str(position)], trials)
         yield by_position
 
+        if self._knows_tenants:
+            yield self._gauge(KNOWS_TENANTS, "Whether it keeps tenants apart.", 1)
         check = self._check
         if check and check.is_done:
             yield self._gauge(WITHHELD, "Whether the target's score keeps the replica from serving.", check.withheld)

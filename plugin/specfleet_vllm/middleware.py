@@ -1,4 +1,4 @@
-"""The ASGI middleware before vLLM's routes: credentials, probes, control, cache scopes, capture and the drain."""
+"""The ASGI middleware before vLLM's routes: credentials, tenants, probes, control, scopes, capture and the drain."""
 
 import asyncio
 import json
@@ -10,10 +10,10 @@ from http import HTTPStatus
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Need, Secrets, need
 from specfleet_vllm.adapters import Adapters, read_choices
@@ -23,6 +23,8 @@ from specfleet_vllm.failed_requests import FailedRequests
 from specfleet_vllm.group import RETIRE_PATH
 from specfleet_vllm.policy import Policy
 from specfleet_vllm.target_check import TargetCheck
+from specfleet_vllm.tenant_requests import TenantRequests
+from specfleet_vllm.tenants import KNOWS_TENANTS_HEADER, Tenant, names_tenant
 
 if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -52,6 +54,9 @@ class ServerState:
     adapters: Adapters | None = None
     check: TargetCheck | None = None
     failed: FailedRequests = field(default_factory=FailedRequests)
+    gateway_token: Secrets = field(default_factory=lambda: Secrets("the gateway token"))
+    """It opens the inference routes, and only with it may a request name a tenant."""
+    tenants: TenantRequests = field(default_factory=TenantRequests)
     has_served: bool = False
     was_stopped: bool = False
     """Whether vLLM was told to stop, by the drain or by Ctrl-C."""
@@ -81,6 +86,8 @@ class Middleware:
             await responder(scope, receive, send)
 
     def _on_start(self, vllm_app: ASGIApp) -> None:
+        if self._state.gateway_token:
+            self._state.tenants.start(vllm_app)
         if self._state.capture:
             self._state.capture.start(vllm_app)
         if self._state.adapters:
@@ -107,7 +114,14 @@ class Middleware:
             return None  # A browser sends no credentials with it, and vLLM's CORS middleware answers before any route.
         authorization = headers.get("authorization", "")
         state = self._state
-        if needed is Need.NOTHING or (needed is Need.CONTROL_TOKEN and state.control_token.admit(authorization)):
+        if needed is Need.NOTHING:
+            return None
+        if needed is Need.API_KEY and state.gateway_token.admit(authorization):
+            return _bad_tenant(headers)
+        if names_tenant(headers):  # Were it ignored, an endpoint with a wrong token would mix its tenants' caches.
+            message = "only an endpoint, which has the engine's gateway token, may name a tenant or its priority"
+            return _error(HTTPStatus.UNAUTHORIZED, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+        if needed is Need.CONTROL_TOKEN and state.control_token.admit(authorization):
             return None
         if state.api_keys and not state.api_keys.admit(authorization):
             wanted = "control token" if needed is Need.CONTROL_TOKEN else "API key"
@@ -146,7 +160,9 @@ class Middleware:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = _route_path(scope)
         capture = self._state.capture
-        with self._state.drain.request():
+        is_preflight = scope.get("method") == "OPTIONS"  # Its headers have not been checked.
+        tenant = Tenant.from_headers({} if is_preflight else Headers(scope=scope))
+        with self._state.drain.request(), self._state.tenants.request(tenant):
             reads_body = takes_salt(scope.get("method"), path)
             try:
                 body = await Request(scope, receive).body() if reads_body else b""
@@ -165,7 +181,14 @@ class Middleware:
 
     async def _ask_engine(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers with vLLM's own `/health`, which fails once the engine has died."""
-        await self._app({**scope, "method": "GET", "path": "/health", "raw_path": b"/health"}, receive, send)
+        from_endpoint = self._state.gateway_token.admit(Headers(scope=scope).get("authorization", ""))
+
+        async def send_on(message: Message) -> None:
+            if from_endpoint and message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[KNOWS_TENANTS_HEADER] = "true"
+            await send(message)
+
+        await self._app({**scope, "method": "GET", "path": "/health", "raw_path": b"/health"}, receive, send_on)
 
     async def _put_policy(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = Response(status_code=HTTPStatus.NO_CONTENT)
@@ -190,6 +213,14 @@ class Middleware:
             else:
                 response = _error(HTTPStatus.CONFLICT, "adapters need --enable-lora, and a server of one node")
         await response(scope, receive, send)
+
+
+def _bad_tenant(headers: Headers) -> Response | None:
+    try:
+        Tenant.from_headers(headers)
+    except ValueError as error:
+        return _error(HTTPStatus.BAD_REQUEST, str(error))
+    return None
 
 
 def _pending_adapter(adapters: Adapters | None, body: bytes) -> str | None:

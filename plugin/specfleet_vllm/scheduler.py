@@ -5,11 +5,14 @@
 
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import vllm
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from specfleet_vllm import compatibility
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.cost_model import Work
 from specfleet_vllm.draft_cache import DraftCache
@@ -22,11 +25,18 @@ from specfleet_vllm.step import CHECK_REQUEST_PREFIX, PLAN_ATTRIBUTE, RequestSta
 def create_scheduler(*, vllm_config: Any, **arguments: Any) -> "GoodputScheduler":
     """The value of `--scheduler-cls`. vLLM decides on asynchronous scheduling only after it has read its arguments."""
     scheduler = AsyncGoodputScheduler if vllm_config.scheduler_config.async_scheduling else GoodputScheduler
+    if not compatibility.check_tenant_scheduling(Path(vllm.__file__).parent):  # K can change without it.
+        from specfleet_vllm.tenant_scheduler import TenantScheduler
+
+        scheduler = type("TenantGoodputScheduler", (scheduler, TenantScheduler), {})
     return scheduler(vllm_config=vllm_config, **arguments)
 
 
 class GoodputScheduler(Scheduler):  # type: ignore[misc]
     """Leaves the batch to vLLM, and sets how many tokens to draft for it."""
+
+    holds_requests = False
+    """Set by `TenantScheduler` while requests take turns. Their drafts would be dropped before their next step."""
 
     def __init__(self, *, vllm_config: Any, kv_cache_config: Any, **arguments: Any) -> None:
         super().__init__(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **arguments)
@@ -66,7 +76,7 @@ class GoodputScheduler(Scheduler):  # type: ignore[misc]
             if getattr(scheduler_output, "skip_drafts", False) and all(request.samples for request in requests):
                 policy = Policy(Mode.DISABLED)  # every reply ends in this step
             is_check = all(request.id.startswith(CHECK_REQUEST_PREFIX) for request in requests)
-            if is_check:
+            if is_check or self.holds_requests:
                 policy = Policy(Mode.DISABLED)
             step = self._planner.plan(requests, policy, drafts_to_verify=drafts)
             scheduler_output.num_spec_tokens_to_schedule = step.length

@@ -29,6 +29,7 @@ from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
 from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
 from specfleet_vllm.target_check import TargetCheck, score_engine
+from specfleet_vllm.tenant_setup import set_up_tenants
 
 if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -62,6 +63,7 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     if args.enable_lora:
         args.worker_extension_cls = args.worker_extension_cls or "specfleet_vllm.lora_worker.WorkerExtension"
     channel = Channel.create(_policy_in_force(policy, setup))
+    gateway_token = set_up_tenants(args, token, _VLLM_PACKAGE)
     if args.headless:
         return _run_worker(command, args, token, notes)
 
@@ -82,14 +84,14 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     name = args.served_model_name[0]
     failed = FailedRequests()
     parts: dict[str, Any] = {"capture": capture, "adapters": adapters, "check": check, "failed": failed}
-    REGISTRY.register(PluginCollector(name, channel, setup, draft_labels, **parts))
+    REGISTRY.register(PluginCollector(name, channel, setup, draft_labels, knows_tenants=bool(gateway_token), **parts))
     if hasattr(args, "custom_histogram_buckets"):
         args.custom_histogram_buckets = BUCKETS_S | (args.custom_histogram_buckets or {})
     drain = Drain(stop=partial(signal.raise_signal, signal.SIGINT), limit_s=args.shutdown_timeout)
     args.shutdown_timeout = 0
     # vLLM applies this limit only to the workers of a model on several GPUs.
     watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
-    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, **parts)
+    state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, gateway_token=gateway_token, **parts)
     return _serve(command, args, state, notes)
 
 

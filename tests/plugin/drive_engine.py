@@ -22,7 +22,7 @@ from specfleet_vllm.policy import Mode, Policy
 def start(scenario, options):
     args = Namespace(
         speculative_config=scenario["speculation"],
-        max_num_seqs=8,
+        max_num_seqs=scenario["options"].get("max_num_seqs", 8),
         data_parallel_size=1,
         scheduler_cls=None,
         worker_extension_cls=None,
@@ -42,7 +42,7 @@ def add_request(engine, name, request):
         structured_outputs=request["regex"] and StructuredOutputsParams(regex=request["regex"]),
         **{"temperature": 0} | request["sampling"],
     )
-    engine.add_request(name, {"prompt_token_ids": request["prompt"]}, sampling)
+    engine.add_request(name, {"prompt_token_ids": request["prompt"]}, sampling, trace_headers=request["tenant"] or None)
 
 
 def watch_passes(worker):
@@ -72,6 +72,22 @@ def watch_drafts(scheduler):
     return drafts
 
 
+def watch_batches(scheduler):
+    """Lists, for each step that is not empty, the tokens of each request and which requests had arrived."""
+    batches = []
+    schedule = scheduler.schedule
+
+    def schedule_and_record(*arguments):
+        step = schedule(*arguments)
+        tokens = {request_id.partition("-")[0]: count for request_id, count in step.num_scheduled_tokens.items()}
+        if tokens:
+            batches.append({"tokens": tokens, "arrived": [each.partition("-")[0] for each in scheduler.requests]})
+        return step
+
+    scheduler.schedule = schedule_and_record
+    return batches
+
+
 def drive(path, options):
     scenario = json.loads(path.read_text())
     channel = Channel.create(Policy(k=0))
@@ -79,6 +95,7 @@ def drive(path, options):
     scheduler = engine.engine_core.engine_core.scheduler
     [passes] = engine.collective_rpc(watch_passes)
     drafts = watch_drafts(scheduler)
+    batches = watch_batches(scheduler)
     arrivals = dict(scenario["requests"])
     replies = {}
     steps = []
@@ -96,6 +113,7 @@ def drive(path, options):
         "version": vllm.__version__,
         "classes": [f"{each.__module__}.{each.__name__}" for each in type(scheduler).__mro__ + runner.__mro__],
         "steps": steps,
+        "batches": batches,
         "drafts": drafts,
         "stats": asdict(channel.read_stats()),
         "replies": replies,

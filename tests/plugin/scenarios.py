@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from specfleet_api.tenants import Tenant
 from tests.support.head_training import Eagle, Teacher, save_target, train
 from tests.support.tiny_models import MISTRAL, VOCAB, save_model
 
@@ -31,6 +32,8 @@ class Request:
     """`LETTERS`, or no grammar."""
     sampling: dict = field(default_factory=dict)
     """In place of greedy decoding."""
+    tenant: dict = field(default_factory=dict)
+    """The headers that name its tenant."""
 
 
 @dataclass
@@ -81,9 +84,23 @@ def make(folder):
         # The blocks that leave one request's window soon belong to another.
         "windowed": _draft_model(*windowed, apart, num_gpu_blocks_override=10, enable_prefix_caching=False),
         "sampled": replace(_draft_model(target, draft, sampled), ks=[1]),
+        "tenants": _tenants(target, draft),
         "ngram": _ngram(folder),
         "eagle3": _eagle3(folder),
     }
+
+
+def _tenants(target, draft):
+    """`batch` takes all four places. `peer` needs two of them, and `urgent` a place and five of eight blocks."""
+    batch = Tenant("batch", 5).headers()
+    peer = Tenant("peer", 5).headers()
+    urgent = Tenant("urgent", -1).headers()
+    requests = {f"batch{row}": Request(0, list(range(row + 3, row + 38)), 24, tenant=batch) for row in range(5)}
+    requests |= {f"peer{row}": Request(3, list(range(row + 50, row + 85)), 20, tenant=peer) for row in range(3)}
+    requests["urgent"] = Request(10, list(range(100, 220)), 10, tenant=urgent)
+    requests["grammar"] = Request(24, [85, 86], 4, LETTERS, tenant=urgent)
+    scenario = _draft_model(target, draft, requests, num_gpu_blocks_override=9, max_num_seqs=4)
+    return replace(scenario, ks=[0, 0, 1, 2])
 
 
 def _save_pair(folder, **config):

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_api import metrics
 from specfleet_api.adapters import ADAPTERS_ENV
+from specfleet_api.tenants import KNOWS_TENANTS_HEADER, Tenant, gateway_token
+from specfleet_vllm.cache_scope import tenant_salt
 from tests.support.adapters import peft_greedy, save_adapter
 from tests.support.tiny_models import save_model
 from tests.support.waiting import eventually
@@ -27,11 +29,13 @@ FLAGS = [
 ]
 KEY = {"Authorization": "Bearer the-api-key"}
 TOKEN = {"Authorization": "Bearer the-control-token"}
+GATEWAY = {"Authorization": f"Bearer {gateway_token('the-control-token')}"}
 VARIABLES = {
     "SPECFLEET_API_KEY": "the-api-key",
     "SPECFLEET_CONTROL_TOKEN": "the-control-token",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_ENABLE_RESPONSES_API_STORE": "1",
 }
 """The secrets, and the switches for the routes that change a server."""
 
@@ -100,6 +104,53 @@ def check_cache_scope(client):
         assert [is_cached(path, body(name)) for name in ("ann", "bob", "ann")] == [False, False, True], path
 
 
+def as_tenant(name, priority=0):
+    return GATEWAY | Tenant(name, priority).headers()
+
+
+def check_tenants(client):
+    def is_cached(path, body, headers):
+        def hits():
+            return re.search(r"^vllm:prefix_cache_hits_total\S* (.*)", client.get("/metrics").text, re.M)[1]
+
+        before = hits()
+        client.post(path, headers=headers, json={"model": "chat", **body}).raise_for_status()
+        return hits() != before
+
+    assert KNOWS_TENANTS_HEADER in client.get("/health", headers=GATEWAY).headers
+    assert f"\n{metrics.KNOWS_TENANTS}{{" in client.get("/metrics").text
+    bodies = {
+        "/v1/completions": {"prompt": "One secret. " * 6, "max_tokens": 1},
+        "/v1/messages": {"messages": [{"role": "user", "content": "Two secrets. " * 6}], "max_tokens": 1},
+        "/v1/chat/completions/batch": {"messages": [[{"role": "user", "content": "Three. " * 9}]], "max_tokens": 1},
+    }
+    senders = [as_tenant("a"), as_tenant("b"), KEY, as_tenant("a", priority=3)]
+    for path, body in bodies.items():
+        assert [is_cached(path, body, headers) for headers in senders] == [False, False, False, True], path
+    spelled = bodies["/v1/completions"] | {"cache_salt": tenant_salt("a", None)}
+    assert not any(is_cached("/v1/completions", spelled, headers) for headers in (KEY, as_tenant("b")))
+
+    body = {"model": "chat", "input": "Hello", "max_output_tokens": 1}
+    stored = client.post("/v1/responses", headers=as_tenant("a"), json=body).json()["id"]
+    found = [client.get(f"/v1/responses/{stored}", headers=headers).status_code for headers in senders]
+    assert found == [200, 404, 404, 200]
+    later = body | {"previous_response_id": stored}
+    assert client.post("/v1/responses", headers=as_tenant("b"), json=later).status_code == 404
+
+
+def check_a_better_priority_passes_a_full_queue(client):
+    """The server must have `--max-num-seqs=2 --max-num-queued-reqs=4`."""
+    body = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with contextlib.ExitStack() as flood:
+        for _ in range(4):
+            flood.enter_context(client.stream("POST", "/v1/completions", headers=as_tenant("batch", 9), json=body))
+        eventually(lambda: re.search(r"^vllm:num_requests_waiting\S* 2", client.get("/metrics").text, re.M))
+        short = {"prompt": "Hello", "max_tokens": 2}
+        assert not client.post("/v1/completions", headers=as_tenant("batch", 9), json=short).is_success
+        assert client.post("/v1/completions", headers=as_tenant("chat", -1), json=short).is_success
+        eventually(lambda: re.search(r"^vllm:num_preemptions_total\S* 1", client.get("/metrics").text, re.M))
+
+
 def stored_samples(store):
     files = sorted(store.glob("samples/*.jsonl"))
     return [json.loads(line) for file in files for line in file.read_text().splitlines()[1:]]
@@ -108,7 +159,7 @@ def stored_samples(store):
 def check_capture(client, store, tokenizer):
     """The server must have `--capture=store`. Each prompt holds a label in brackets, by which its sample is found."""
 
-    def post(path, label, **fields):
+    def post(path, label, headers=KEY, **fields):
         text = f"[{label}]"
         chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 3}
         body = {
@@ -116,7 +167,7 @@ def check_capture(client, store, tokenizer):
             "/v1/responses": {"input": text, "max_output_tokens": 3},
             "/v1/chat/completions/batch": chat | {"messages": [chat["messages"]]},
         }.get(path, chat)
-        response = client.post(path, headers=KEY, json={"model": "chat", "temperature": 0, **body, **fields})
+        response = client.post(path, headers=headers, json={"model": "chat", "temperature": 0, **body, **fields})
         assert response.is_success, response.text
         return response
 
@@ -133,6 +184,8 @@ def check_capture(client, store, tokenizer):
         post(path, f"salted {path}", cache_salt="salt")
         post(path, path, user="ann")
         post(path, f"unstored {path}", store=False, stream=path == "/v1/chat/completions")
+    post("/v1/completions", "tenant", as_tenant("a"))
+    post("/v1/completions", "salted tenant", as_tenant("a"), cache_salt="salt")
     endless = {"prompt": "[abandoned]", "max_tokens": 400, "ignore_eos": True, "stream": True}
     with client.stream("POST", "/v1/completions", headers=KEY, json=endless) as reply:
         next(reply.iter_lines())
@@ -147,7 +200,7 @@ def check_capture(client, store, tokenizer):
 
     eventually(lambda: "last" in captured())
     samples = captured()
-    assert samples.keys() == {*paths, "streamed", "last"}
+    assert samples.keys() == {*paths, "tenant", "streamed", "last"}
     assert sorted(sample["reply"] for sample in samples["streamed"]) == sorted(streamed)
     assert [sample["temperature"] for sample in samples["streamed"]] == [1, 1]
     [last] = samples["last"]

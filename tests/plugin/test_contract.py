@@ -23,8 +23,8 @@ pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.xdist_group("vllm-
 AS_GPU = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 """With an empty list of devices, vLLM keeps Triton although it finds no driver."""
 RUNS = {
-    "official": ["draft", "preempted", "windowed", "eagle3", "ngram"],
-    "cpu": ["draft", "preempted", "ngram", "sampled"],
+    "official": ["draft", "preempted", "windowed", "eagle3", "ngram", "tenants"],
+    "cpu": ["draft", "preempted", "ngram", "sampled", "tenants"],
 }
 
 
@@ -75,6 +75,8 @@ def test_the_check_accepts_the_newest_official_vllm(official):
     assert compatibility.check(official / "vllm") is None
     assert compatibility.check_capture(official / "vllm") is None
     assert compatibility.check_lora(official / "vllm") is None
+    assert compatibility.check_tenant_scope(official / "vllm") is None
+    assert compatibility.check_tenant_scheduling(official / "vllm") is None
 
 
 def test_the_official_build_runs_what_gpus_run(report_of, official):
@@ -85,7 +87,7 @@ def test_the_official_build_runs_what_gpus_run(report_of, official):
     assert "vllm.v1.worker.gpu.model_runner.GPUModelRunner" in report["classes"]
 
 
-@runs("draft", "preempted", "windowed", "eagle3", "ngram")
+@runs("draft", "preempted", "windowed", "eagle3", "ngram", "tenants")
 def test_replies_are_the_targets_own(report_of, cases, build, name):
     assert report_of(build, name)["replies"] == cases[name].replies
 
@@ -131,6 +133,22 @@ def test_a_draft_model_makes_no_pass_at_k_0(report_of, build, name):
 @runs("preempted")
 def test_a_small_cache_preempts(report_of, build, name):
     assert any(step["preemptions"] for step in report_of(build, name)["steps"])
+
+
+@runs("tenants")
+def test_a_peer_gets_half_of_the_places_that_a_tenant_has_filled(report_of, build, name):
+    batches = [each["tokens"] for each in report_of(build, name)["batches"] if "urgent" not in each["arrived"]]
+    tenants = [sorted(request[:-1] for request in batch) for batch in batches[:9]]
+    assert ["batch"] * 4 in tenants and tenants[-1] == ["batch", "batch", "peer", "peer"]
+
+
+@runs("tenants")
+def test_a_better_priority_has_the_next_step_to_itself_and_short_steps_follow(report_of, build, name):
+    batches = report_of(build, name)["batches"]
+    first = next(index for index, batch in enumerate(batches) if "urgent" in batch["arrived"])
+    assert batches[first]["tokens"] == {"urgent": 120}
+    assert sum(count for request, count in batches[first + 1]["tokens"].items() if request != "urgent") <= 2
+    assert next(batch["tokens"] for batch in batches if "grammar" in batch["tokens"]).keys() <= {"grammar", "urgent"}
 
 
 @runs("ngram")

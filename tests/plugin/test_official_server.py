@@ -27,6 +27,7 @@ from tests.plugin.server_checks import (
     check_drain,
     check_policy,
     check_routes,
+    check_tenants,
     save_adapters,
     serving,
 )
@@ -66,6 +67,7 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(tmp_path):
         check_routes(client)
         check_policy(client)
         check_cache_scope(client)
+        check_tenants(client)
         assert client.post("/v1/completions", headers=KEY, json=REQUEST).is_success
         assert re.search(r"^specfleet_speculation_hits_total\S* [1-9]", client.get("/metrics").text, re.M)
         check_capture(client, tmp_path / "store", AutoTokenizer.from_pretrained(str(tmp_path / "model")))

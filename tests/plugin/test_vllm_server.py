@@ -17,12 +17,14 @@ from tests.plugin.server_checks import (
     LORA_FLAGS,
     TOKEN,
     VARIABLES,
+    check_a_better_priority_passes_a_full_queue,
     check_adapters,
     check_cache_scope,
     check_capture,
     check_drain,
     check_policy,
     check_routes,
+    check_tenants,
     save_adapters,
     serving,
     stored_samples,
@@ -57,6 +59,7 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
         check_routes(client)
         check_policy(client)
         check_cache_scope(client)
+        check_tenants(client)
         check_drain(client, server, tokens=400)
         assert server.wait() == 0
 
@@ -75,6 +78,12 @@ def test_adapters_answer_as_peft_does_and_change_while_replies_run(model, tmp_pa
         if not with_draft:  # It takes a minute.
             eventually(lambda: not copies["text"].exists(), timeout_s=150)
             assert copies["sql"].exists() and client.get("/health").is_success
+
+
+def test_tenants_have_priorities_without_a_draft(model, tmp_path):
+    arguments = command(model, "--served-model-name=chat", *FLAGS, "--max-num-seqs=2", "--max-num-queued-reqs=4")
+    with serving(arguments, vllm.variables(), tmp_path / "log") as (client, _):
+        check_a_better_priority_passes_a_full_queue(client)
 
 
 @pytest.fixture

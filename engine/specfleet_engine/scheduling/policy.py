@@ -27,7 +27,7 @@ _SHARED_DECODE_SHARE = 0.125
 _PROMPTS_FIRST_TURNS = 4
 """In short steps, a tenant's prompts go before its replies in one turn of this many."""
 _MAX_LAG_TOKENS = 512
-"""A tenant is at most this far behind the most served of its priority, so it cannot save up. A new one starts there."""
+"""A tenant is at most this far behind the most served of its priority, so it cannot save up."""
 
 
 class FairPolicy:
@@ -60,7 +60,8 @@ class FairPolicy:
 
     def on_added(self, sequence: Sequence, uncached_tokens: int) -> None:
         if sequence.tenant not in self._tenants:
-            self._tenants[sequence.tenant] = TenantShare(sequence.tenant, self._least_served(sequence.tenant.priority))
+            least_served = min(self._served_tokens(sequence.tenant.priority), default=0)
+            self._tenants[sequence.tenant] = TenantShare(sequence.tenant, least_served)
         tenant = self.share_of(sequence)
         if _caller_key(sequence) not in tenant.callers:
             ticket = next(self._tickets)
@@ -190,13 +191,12 @@ class FairPolicy:
             tenant.served_tokens += tokens
             tenant.turns += tenant.last_step < step
             tenant.last_step = step
-        floors = {priority: self._least_served(priority) for priority in {each.priority for each in self._tenants}}
+        most = {priority: max(self._served_tokens(priority)) for priority in {each.priority for each in self._tenants}}
         for tenant in self._tenants.values():
-            tenant.served_tokens = max(tenant.served_tokens, floors[tenant.priority])
+            tenant.served_tokens = max(tenant.served_tokens, most[tenant.priority] - _MAX_LAG_TOKENS)
 
-    def _least_served(self, priority: int) -> int:
-        served = [tenant.served_tokens for tenant in self._tenants.values() if tenant.priority == priority]
-        return max(served, default=0) - _MAX_LAG_TOKENS
+    def _served_tokens(self, priority: int) -> list[int]:
+        return [tenant.served_tokens for tenant in self._tenants.values() if tenant.priority == priority]
 
     def _is_alone(self) -> bool:
         return sum(len(tenant.callers) for tenant in self._tenants.values()) == 1

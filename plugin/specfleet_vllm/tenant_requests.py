@@ -1,0 +1,94 @@
+"""Keeps tenants apart in the API server's process: their prefixes, their stored responses and their queues.
+
+The middleware knows a request's tenant, and a context variable takes it to where vLLM sends requests to its engine.
+Every route passes there, whether or not its body can hold a salt. `compatibility.py` lists the private names in use.
+"""
+
+from collections import Counter, UserDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from specfleet_vllm.cache_scope import tenant_salt
+from specfleet_vllm.tenants import NO_TENANT, Tenant
+
+_RESPONSE_STORES = ("response_store", "msg_store", "event_store", "background_tasks")
+
+
+@dataclass
+class _OpenRequest:
+    tenant: Tenant
+    engine_requests: int = 0
+    """One for each of its prompts and choices so far."""
+    is_open: bool = True
+
+
+_current: ContextVar[_OpenRequest | None] = ContextVar("request", default=None)
+
+
+class TenantRequests:
+    """Marks the requests that vLLM makes of each HTTP request with that one's tenant."""
+
+    def __init__(self) -> None:
+        self._open = Counter[str]()
+        """By tenant: the engine's requests whose HTTP requests are open."""
+
+    def start(self, vllm_app: Any) -> None:
+        engine = vllm_app.state.engine_client
+        stock_add = engine.engine_core.add_request_async
+        stock_check = engine.check_admission
+
+        async def add_request_async(request: Any) -> None:
+            self._mark(request)
+            await stock_add(request)
+
+        def check_admission(*positional: Any, **keywords: Any) -> None:
+            """vLLM's limits on its queue refuse only the tenant that has most in it."""
+            if self._open[_tenant().name] >= max(self._open.values(), default=0):
+                stock_check(*positional, **keywords)
+
+        engine.engine_core.add_request_async = add_request_async
+        engine.check_admission = check_admission
+        responses = getattr(vllm_app.state, "openai_serving_responses", None)
+        for name in _RESPONSE_STORES if responses else ():
+            setattr(responses, name, _OfTenant())
+
+    @contextmanager
+    def request(self, tenant: Tenant) -> Iterator[None]:
+        """All that vLLM does within it, and in the tasks that it starts there, is the tenant's."""
+        request = _OpenRequest(tenant)
+        token = _current.set(request)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            request.is_open = False
+            self._open -= {tenant.name: request.engine_requests}  # type: ignore[arg-type]  # this drops a count of 0
+
+    def _mark(self, engine_request: Any) -> None:
+        tenant = _tenant()
+        engine_request.cache_salt = tenant_salt(tenant.name, engine_request.cache_salt)
+        if tenant.name:  # vLLM hands this field to the scheduler, and fills it only with a client's trace context.
+            engine_request.trace_headers = {**(engine_request.trace_headers or {}), **tenant.headers()}
+        request = _current.get()
+        if request and request.is_open:
+            request.engine_requests += 1
+            self._open[tenant.name] += 1
+
+
+class _OfTenant(UserDict[str, Any]):
+    """A dictionary of which each tenant has its own. A client may choose a response's id, so ids are no secret."""
+
+    def __init__(self) -> None:
+        self._by_tenant: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._by_tenant[_tenant().name]
+
+
+def _tenant() -> Tenant:
+    request = _current.get()
+    return request.tenant if request else NO_TENANT
