@@ -17,13 +17,17 @@ import typer
 import yaml
 
 from specfleet_api import metrics
-from specfleet_api.crd import Schema, openapi_schema
+from specfleet_api.crd import DEPLOYMENT_CRD, ENDPOINT_CRD, Crd, Schema, openapi_schema
 from specfleet_cli.main import app
 from specfleet_operator.controller.collector import build_registry
+from specfleet_operator.controller.work_queue import WorkQueue
 
 ROOT = Path(__file__).parents[1]
 
 Row = tuple[str, ...]
+
+_WRITTEN_LISTS = ("target.adapters", "tenants", "spillover", "selector.matchExpressions")
+"""The lists of objects that users write, whose items' fields get rows too."""
 
 
 def _table(header: Row, rows: Iterable[Row]) -> str:
@@ -59,12 +63,12 @@ def _field_rows(parent: Schema, prefix: str = "") -> Iterator[Row]:
         yield _code(prefix + name), _field_values(field), default, field["description"]
         if name != "resources":  # the page describes `requests` and `limits` once
             yield from _field_rows(field, f"{prefix}{name}.")
-        if prefix + name == "target.adapters":  # the only list of objects that users write
+        if prefix + name in _WRITTEN_LISTS:
             yield from _field_rows(field["items"], f"{prefix}{name}[].")
 
 
-def _fields(section: str) -> str:
-    return _table(("Field", "Values", "Default", "Meaning"), _field_rows(openapi_schema()["properties"][section]))
+def _fields(crd: Crd, section: str) -> str:
+    return _table(("Field", "Values", "Default", "Meaning"), _field_rows(openapi_schema(crd)["properties"][section]))
 
 
 def _parameter_row(parameter: Any) -> Row:
@@ -106,7 +110,7 @@ def _commands() -> str:
             blocks.append(_table(("Flag", "Default", "Meaning"), described))
         if allow_lists:
             names = ", ".join(row[0] for row in allow_lists)
-            blocks.append(f"These repeatable flags are the chart's [`engine.allowed*` lists](chart.md): {names}.")
+            blocks.append(f"These repeatable flags are the chart's [`allowed*` lists](chart.md): {names}.")
         if shared:
             blocks.append(f"As for `serve`: {', '.join(row[0] for row in shared)}.")
     return "\n\n".join(blocks)
@@ -137,7 +141,7 @@ def _operator_metrics() -> str:
     """Scrapes the operator's registry, over a stand-in for a controller that holds no resources."""
     rows = [
         (_code(family.name + ("_total" if family.type == "counter" else "")), family.documentation)
-        for family in build_registry(MagicMock()).collect()
+        for family in build_registry(*[WorkQueue(1, MagicMock())] * 2).collect()
         if family.name.startswith("specfleet_")
     ]
     return _table(("Metric", "Meaning"), rows)
@@ -165,8 +169,10 @@ def _chart_values() -> str:
 
 
 _SECTIONS: dict[str, Callable[[], str]] = {
-    "spec": lambda: _fields("spec"),
-    "status": lambda: _fields("status"),
+    "spec": lambda: _fields(DEPLOYMENT_CRD, "spec"),
+    "status": lambda: _fields(DEPLOYMENT_CRD, "status"),
+    "endpoint-spec": lambda: _fields(ENDPOINT_CRD, "spec"),
+    "endpoint-status": lambda: _fields(ENDPOINT_CRD, "status"),
     "commands": _commands,
     "engine-metrics": lambda: _metrics("engine"),
     "gateway-metrics": lambda: _metrics("gateway"),

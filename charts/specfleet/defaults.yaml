@@ -27,6 +27,9 @@ engine:
   allowedConfigMaps: []
   allowedClaims: []
 
+endpoint:
+  allowedSpilloverHosts: []
+
 vllm:
   image: vllm/vllm-openai:v0.36.0
   cpuImage: vllm/vllm-openai-cpu:v0.36.0

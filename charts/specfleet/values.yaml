@@ -52,6 +52,10 @@ engine:
   # Claims that they may mount, besides those named for models or drafts.
   allowedClaims: []
 
+endpoint:
+  # Where a SpeculativeEndpoint may spill over to: `HOST`, which means its port 443, or `HOST:PORT`.
+  allowedSpilloverHosts: []
+
 vllm:
   # The image for resources with `runtime: vLLM` that name none. Running pods keep theirs until they next roll.
   image: vllm/vllm-openai:v0.36.0
@@ -59,7 +63,7 @@ vllm:
   cpuImage: vllm/vllm-openai-cpu:v0.36.0
 
 crd:
-  # Whether this release owns the CRD. Only one may.
+  # Whether this release owns the CRDs. Only one may.
   install: true
 
 alerts:
@@ -81,7 +85,7 @@ networkPolicy:
 
 # Objects for the Prometheus operator and Grafana. See docs/how-to/monitor.md.
 monitoring:
-  # PodMonitors for the engines, gateways, draft workers and operator.
+  # PodMonitors for the engines, gateways, endpoints, draft workers and operator.
   podMonitor: {enabled: false, labels: {}, interval: 15s}
   rules:
     # Whether to make a PrometheusRule.

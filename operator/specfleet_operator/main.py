@@ -10,17 +10,19 @@ from functools import partial
 import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 
 from specfleet_api.kube.credentials import load_credentials
 from specfleet_api.listening import listen
 from specfleet_operator.alerts.receiver import BODY_LIMIT_BYTES, AlertReceiver
 from specfleet_operator.alerts.tokens import AlertTokens
 from specfleet_operator.controller.collector import build_registry
+from specfleet_operator.controller.endpoint_reconcile import EndpointReconciler
+from specfleet_operator.controller.endpoints import Endpoints
 from specfleet_operator.controller.leader_election import LeaderElection
 from specfleet_operator.controller.reconcile import Reconciler
 from specfleet_operator.controller.watch import WatchBroken, wait_until_watchable, watch
-from specfleet_operator.controller.work_queue import WorkQueue
+from specfleet_operator.controller.work_queue import WorkQueue, WorkQueues
 from specfleet_operator.kube.client import KubeClient
 from specfleet_operator.render.images import ImagePolicy
 from specfleet_operator.validation.allowlist import Allowlist
@@ -66,14 +68,12 @@ async def run(
         kube = await connect()
         # No limit on connections, or pods that hang would keep the others from being scraped.
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        make_reconciler = partial(
-            Reconciler, kube, session, images=images, allowlist=options.allowed, pod_timeout_s=_POD_TIMEOUT_S
-        )
-        queue = WorkQueue(interval_s, make_reconciler)
-        stack.push_async_callback(queue.close)
+        queue, endpoints = _controllers(kube, session, images, options.allowed, interval_s=interval_s)
+        queues = WorkQueues(queue, endpoints.queue)
+        stack.push_async_callback(queues.close)
 
         started = asyncio.Event()
-        app = _application(queue, started)
+        app = _application(build_registry(queue, endpoints.queue), queues, started)
         if options.alert_secret:
             client = await connect()
             tokens = AlertTokens(client, *options.alert_secret)
@@ -90,16 +90,16 @@ async def run(
         where = f"the namespace {options.namespace}" if options.namespace else "every namespace"
         log.info("watching %s, with a pass every %g s", where, interval_s)
         check_every_s = max(_LEAST_CHECK_S, _INTERVALS_PER_CHECK * interval_s)
-        watching = partial(watch, queue, kube, kubeconfig, options.namespace, check_every_s=check_every_s)
+        watching = partial(watch, queue, endpoints, kube, kubeconfig, options.namespace, check_every_s=check_every_s)
         if options.lease is None:
-            queue.lead()
+            queues.lead()
             started.set()
             missed = await watching()
         else:
             client = await connect()
             election = LeaderElection(client, *options.lease, duration_s=options.lease_duration_s, pod=options.pod)
             async with asyncio.TaskGroup() as tasks:
-                electing = tasks.create_task(election.run(queue, started))
+                electing = tasks.create_task(election.run(queues, started))
                 missed = await watching(on_stop=electing.cancel)
                 if not electing.cancelling():
                     electing.cancel()
@@ -107,16 +107,43 @@ async def run(
             raise WatchBroken(f"the watch has missed the resource {missed}, so the operator must start again")
 
 
-def _application(queue: WorkQueue, started: asyncio.Event) -> web.Application:
-    registry = build_registry(queue)
+def _controllers(
+    kube: KubeClient, session: aiohttp.ClientSession, images: ImagePolicy, allowlist: Allowlist, *, interval_s: float
+) -> tuple[WorkQueue[Reconciler], Endpoints]:
+    """The deployments' work queue and the endpoints', each of which can reach the other."""
 
+    def make_reconciler() -> Reconciler:
+        return Reconciler(
+            kube,
+            session,
+            images=images,
+            allowlist=allowlist,
+            pod_timeout_s=_POD_TIMEOUT_S,
+            with_endpoints=endpoints.exchange,
+        )
+
+    queue = WorkQueue(interval_s, make_reconciler)
+    make_endpoint_reconciler = partial(
+        EndpointReconciler,
+        kube,
+        session,
+        image=images.default,
+        allowlist=allowlist,
+        pod_timeout_s=_POD_TIMEOUT_S,
+        wake=queue.wake,
+    )
+    endpoints = Endpoints(kube, interval_s, make_endpoint_reconciler)
+    return queue, endpoints
+
+
+def _application(registry: CollectorRegistry, queues: WorkQueues, started: asyncio.Event) -> web.Application:
     async def page(_: web.Request) -> web.Response:
         return web.Response(
             body=generate_latest(registry), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         )
 
     app = web.Application(client_max_size=BODY_LIMIT_BYTES)
-    app.router.add_get("/livez", _probe_handler(lambda: queue.alive))
+    app.router.add_get("/livez", _probe_handler(lambda: queues.alive))
     app.router.add_get("/health", _probe_handler(started.is_set))
     app.router.add_get("/metrics", page)
     return app

@@ -135,7 +135,11 @@ def test_argo_cd_example(cluster, tools):
 def test_the_health_check_joins_argo_cds_other_settings(cluster, tools):
     cluster.kubectl("-n", "argocd", "create", "configmap", "argocd-cm", "--from-literal=admin.enabled=false")
     cluster.kubectl("-n", "argocd", "patch", "configmap", "argocd-cm", "--type=merge", "--patch-file", HEALTH_CHECK)
-    assert set(cluster.get("-n", "argocd", "configmap/argocd-cm")["data"]) == {"admin.enabled", HEALTH_KEY}
+    assert set(cluster.get("-n", "argocd", "configmap/argocd-cm")["data"]) == {
+        "admin.enabled",
+        HEALTH_KEY,
+        HEALTH_KEY.replace("Deployment", "Endpoint"),
+    }
 
 
 def test_nothing_is_healthy_before_the_operator_has_seen_it(cluster, namespace):

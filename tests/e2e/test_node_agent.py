@@ -326,11 +326,11 @@ def test_what_a_process_cannot_have_is_reported_and_not_run(pods, tmp_path):
     touch = ["touch", str(tmp_path / "ran")]
     pods.create("entry", None)
     pods.create("init", touch, {"initContainers": [{"name": "first", "image": "unused", "command": ["true"]}]})
-    volumes = {"volumes": [{"name": "v", "secret": {"secretName": "settings"}}]}
+    volumes = {"volumes": [{"name": "v", "downwardAPI": {}}]}
     pods.create("volume", touch, volumes, volumeMounts=[{"name": "v", "mountPath": "/etc/settings"}])
     with socket.create_server(("127.0.0.1", 0)) as ours:
         pods.create("host", touch, readinessProbe={"tcpSocket": {"host": "127.0.0.1", "port": ours.getsockname()[1]}})
-        causes = {"entry": "`command`", "init": "initContainers", "volume": "secret volume", "host": "other than"}
+        causes = {"entry": "`command`", "init": "initContainers", "volume": "downwardAPI volume", "host": "other than"}
         for name, cause in causes.items():
             assert cause in pods.container(name, waiting("CreateContainerConfigError"))["state"]["waiting"]["message"]
     pods.kubectl("delete", "pods", "--all", "--timeout=20s")

@@ -13,6 +13,7 @@ from specfleet_api.util.quantity import parse_bytes
 from specfleet_cli.main import app
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
 from specfleet_gateway.server.http_server import KEEP_ALIVE_S
+from tests.support.endpoint_passes import rendered_endpoint
 from tests.support.paths import ROOT
 from tests.support.rendering import rendered
 
@@ -93,6 +94,23 @@ def test_only_the_routes_that_take_a_key_are_exposed(example):
     assert port in (http["port"], http["name"])
 
 
+@pytest.mark.parametrize("example", ["ingress-nginx.yaml", "gateway-api.yaml"])
+def test_an_endpoints_routes_lead_to_its_service(example):
+    service = rendered_endpoint(**objects("endpoint/llm.yaml")["SpeculativeEndpoint"]["spec"])["Service"]
+    [port] = service["spec"]["ports"]
+    assert routes(objects(f"endpoint/{example}")) == [("/v1", service["metadata"]["name"], port["port"])]
+    assert port["appProtocol"] == "http"
+
+
+def test_an_endpoint_that_ends_tls_gets_its_certificate_and_its_load_balancers_traffic():
+    found = objects("endpoint/tls.yaml")
+    spec = found["SpeculativeEndpoint"]["spec"]
+    own = rendered_endpoint(**spec)["Service"]["spec"]
+    public = found["Service"]["spec"]
+    assert found["Certificate"]["spec"]["secretName"] == spec["tlsSecret"]
+    assert (public["selector"], public["ports"][0]["targetPort"]) == (own["selector"], own["ports"][0]["targetPort"])
+
+
 def test_a_stopping_pod_of_the_first_example_outlasts_a_cloud_load_balancers_delay():
     pod = rendered(**RESOURCES["gpu.yaml"])["Deployment"]["spec"]["template"]["spec"]
     assert pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"] >= 60
@@ -111,9 +129,9 @@ def test_gkes_load_balancer_cuts_no_reply():
     assert check == {"portSpecification": "USE_SERVING_PORT", "requestPath": "/health"}  # GKE's CRD needs both
 
 
-def settings(example, kind):
+def settings(example, kind, folder="expose"):
     """An object's annotations, without their prefixes."""
-    annotations = objects(f"expose/{example}")[kind]["metadata"]["annotations"]
+    annotations = objects(f"{folder}/{example}")[kind]["metadata"]["annotations"]
     return {name.partition("/")[2]: value for name, value in annotations.items()}
 
 
@@ -127,8 +145,9 @@ def test_awss_load_balancer_cuts_no_reply_and_reuses_no_closed_connection():
     assert found["healthcheck-path"] == "/health"
 
 
-def test_ingress_nginx_cuts_no_reply_and_refuses_no_body():
-    found = settings("ingress-nginx.yaml", "Ingress")
+@pytest.mark.parametrize("folder", ["expose", "endpoint"])
+def test_ingress_nginx_cuts_no_reply_and_refuses_no_body(folder):
+    found = settings("ingress-nginx.yaml", "Ingress", folder)
     assert int(found["proxy-read-timeout"]) >= LONGEST_SILENCE_S
     assert found["proxy-buffering"] == "off"
     assert int(found["proxy-body-size"].removesuffix("m")) << 20 >= MAX_REQUEST_BYTES
@@ -138,6 +157,8 @@ def test_openshifts_router_cuts_no_reply():
     assert seconds(settings("openshift.yaml", "Route")["timeout"]) >= LONGEST_SILENCE_S
 
 
-@pytest.mark.parametrize("example", ["expose/gateway-api.yaml", "inference-pool/chat.yaml"])
+@pytest.mark.parametrize(
+    "example", ["expose/gateway-api.yaml", "endpoint/gateway-api.yaml", "inference-pool/chat.yaml"]
+)
 def test_a_gateway_api_route_has_no_time_limit(example):
     assert [rule["timeouts"] for rule in objects(example)["HTTPRoute"]["spec"]["rules"]] == [{"request": "0s"}]

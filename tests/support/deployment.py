@@ -34,8 +34,8 @@ _OPENAI_HTTP = openai.DefaultHttpxClient(trust_env=False, headers={"Connection":
 eventually = partial(waiting.eventually, pause_s=0.2)
 
 
-def manifest(name, spec):
-    body = {"apiVersion": "specfleet.dev/v1alpha1", "kind": "SpeculativeDeployment"}
+def manifest(name, spec, kind="SpeculativeDeployment"):
+    body = {"apiVersion": "specfleet.dev/v1alpha1", "kind": kind}
     return json.dumps(body | {"metadata": {"name": name}, "spec": spec})
 
 
@@ -65,6 +65,9 @@ def restarts(pod):
 class Resource:
     """Applies a SpeculativeDeployment, and then changes it, watches it and sends it requests."""
 
+    KIND = "SpeculativeDeployment"
+    LABEL = "specfleet.dev/deployment"
+
     def __init__(self, cluster, namespace, spec, name="chat"):
         self.cluster = cluster
         self.namespace = namespace
@@ -82,13 +85,13 @@ class Resource:
         return self.cluster.get("-n", self.namespace, *args)["items"]
 
     def apply(self, spec):
-        self.kubectl("apply", "-f", "-", input=manifest(self.name, spec))
+        self.kubectl("apply", "-f", "-", input=manifest(self.name, spec, self.KIND))
 
     def patch(self, **spec):
         """Does what `kubectl patch --type=merge` does."""
         self.cluster.request(
             "PATCH",
-            f"/apis/specfleet.dev/v1alpha1/namespaces/{self.namespace}/speculativedeployments/{self.name}",
+            f"/apis/specfleet.dev/v1alpha1/namespaces/{self.namespace}/{self.KIND.lower()}s/{self.name}",
             params={"fieldManager": "kubectl-patch"},
             headers={"Content-Type": "application/merge-patch+json"},
             json={"spec": spec},
@@ -96,13 +99,13 @@ class Resource:
 
     @property
     def status(self):
-        return self.get("specdep", self.name)["status"]
+        return self.get(self.KIND, self.name)["status"]
 
     def until(self, check, timeout=PATIENCE_S):
         """Waits for a status that describes the present spec and passes `check`, and returns it."""
 
         def passing():
-            found = self.get("specdep", self.name)
+            found = self.get(self.KIND, self.name)
             status = found["status"]
             return status["observedGeneration"] == found["metadata"]["generation"] and check(status) and status
 
@@ -139,11 +142,11 @@ class Resource:
 
     def warning(self, reason):
         """Waits for a Warning Event with this reason, and returns its message."""
-        wanted = f"involvedObject.kind=SpeculativeDeployment,involvedObject.name={self.name},type=Warning"
+        wanted = f"involvedObject.kind={self.KIND},involvedObject.name={self.name},type=Warning"
         return eventually(lambda: self.items("events", f"--field-selector={wanted},reason={reason}"))[-1]["message"]
 
     def pods(self):
-        return self.items("pods", "-l", f"specfleet.dev/deployment={self.name}")
+        return self.items("pods", "-l", f"{self.LABEL}={self.name}")
 
     def ips(self):
         return addresses_of(self.pods())

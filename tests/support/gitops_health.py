@@ -31,5 +31,6 @@ def argo(resource):
     lua = LuaRuntime()
     lua.execute("getmetatable('').__index = nil; string, math, io, os, debug, coroutine, python = nil")
     lua.globals().obj = lua.table_from(resource, recursive=True)
-    health = lua.execute(yaml.safe_load(HEALTH_CHECK.read_text())["data"][HEALTH_KEY])
+    key = HEALTH_KEY.replace(KIND, resource.get("kind", KIND))
+    health = lua.execute(yaml.safe_load(HEALTH_CHECK.read_text())["data"][key])
     return health.status, health.message

@@ -19,7 +19,7 @@ specfleet-{{ .Release.Name | replace "." "-" | trunc 35 }}-{{ sha256sum .Release
 
 {{/*
 Gives each missing value its default, in place: under --reuse-values, .Values has only what the older chart knew.
-Each template starts with this but the generated crd.yaml, which Helm renders after those in monitoring/.
+Each template starts with this but the generated CRDs, which Helm renders after those in monitoring/.
 */}}
 {{- define "specfleet.defaults" -}}
 {{- include "specfleet.fill" (list .Values (.Files.Get "defaults.yaml" | fromYaml)) -}}

@@ -80,6 +80,7 @@ spec:
               "PULL_SECRET" .Values.engine.allowedPullSecrets
               "CONFIG_MAP" .Values.engine.allowedConfigMaps
               "CLAIM" .Values.engine.allowedClaims
+              "SPILLOVER_HOST" .Values.endpoint.allowedSpilloverHosts
             }}
             {{- with $patterns }}
             - {name: SPECFLEET_ALLOW_{{ $name }}, value: {{ join " " . | quote }}}

@@ -23,7 +23,10 @@ rules:
     resources: [speculativedeployments]
     verbs: [get, list, watch]
   - apiGroups: [specfleet.dev]
-    resources: [speculativedeployments/status]
+    resources: [speculativeendpoints]
+    verbs: [get, list]
+  - apiGroups: [specfleet.dev]
+    resources: [speculativedeployments/status, speculativeendpoints/status]
     verbs: [patch]
   - apiGroups: [apps]
     resources: [deployments]
@@ -44,7 +47,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get, create, patch]
-  # For the gateway. Kubernetes lets the operator grant only rights that it has itself.
+  # For gateways and endpoints. Kubernetes lets the operator grant only rights that it has itself.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, create, patch]
@@ -55,6 +58,7 @@ rules:
     resources: [statefulsets]
     verbs: [list, create, patch]
   # A pod is patched for its deletion cost, which picks the replica that a scale-down removes, and to open its gate.
+  # An endpoint's is patched to make the kubelet refresh its Secrets.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]

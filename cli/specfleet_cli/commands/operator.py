@@ -86,6 +86,9 @@ def command(
     allow_claim: Annotated[
         list[str] | None, _allow("CLAIM", "A PersistentVolumeClaim that engine pods may mount")
     ] = None,
+    allow_spillover_host: Annotated[
+        list[str] | None, _allow("SPILLOVER_HOST", "A HOST, with port 443, or HOST:PORT that endpoints may spill to")
+    ] = None,
     namespace: Annotated[
         str | None,
         _shaped("NAMESPACE", _NAMESPACE, "a namespace's name", "The only namespace to manage. By default, all."),
@@ -130,8 +133,14 @@ def command(
         from specfleet_operator.main import Options, run
         from specfleet_operator.render.images import ImagePolicy
         from specfleet_operator.validation.allowlist import Allowlist
+        from specfleet_operator.validation.spillover import parse_entry
     except ModuleNotFoundError as error:
         fail(lacking("operator", error.name, "operator"))
+    for entry in allow_spillover_host or ():
+        try:
+            parse_entry(entry)
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint="--allow-spillover-host") from None
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("specfleet_operator").setLevel(logging.INFO)
@@ -154,6 +163,7 @@ def command(
             pull_secrets=tuple(allow_pull_secret or ()),
             config_maps=tuple(allow_config_map or ()),
             claims=tuple(allow_claim or ()),
+            spillover_hosts=tuple(allow_spillover_host or ()),
         ),
         lease=_split(lease),
         lease_duration_s=lease_duration,

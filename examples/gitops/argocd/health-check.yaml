@@ -5,7 +5,7 @@ kind: ConfigMap
 metadata:
   name: argocd-cm
 data:
-  resource.customizations.health.specfleet.dev_SpeculativeDeployment: |
+  resource.customizations.health.specfleet.dev_SpeculativeDeployment: &check |
     -- The status follows kstatus. Argo CD gives this script no string library.
     local status = obj.status or {}
     if status.observedGeneration ~= obj.metadata.generation then
@@ -34,3 +34,4 @@ data:
       return verdict("Healthy", "Ready")
     end
     return verdict("Progressing", "Ready")
+  resource.customizations.health.specfleet.dev_SpeculativeEndpoint: *check

@@ -49,6 +49,15 @@ class Applier:
         """By `child_key`: digests of the manifest last applied, and of the object that the server made of it."""
 
     async def apply(self, children: Sequence[Manifest], observed: LiveChildren, existed: bool) -> tuple[Change, ...]:
+        """Writes the children, and deletes any other Deployment. Returns the repairs, as `write` does."""
+        repairs = await self.write(children, observed, existed)
+        for key in observed.children.keys() - map(child_key, children):
+            if key.endswith("/Deployment"):  # last, once the Service has let go of a gateway
+                self._on_write()
+                await self._kube.delete(observed.children[key])
+        return repairs
+
+    async def write(self, children: Sequence[Manifest], observed: LiveChildren, existed: bool) -> tuple[Change, ...]:
         """Returns the repairs that this took. `existed` says that the children have been made before."""
         if observed.foreign:
             taken = ", ".join(observed.foreign)
@@ -60,20 +69,16 @@ class Applier:
             name = f"{child['kind']} {child['metadata']['name']}"
             live = observed.children.get(child_key(child))
             try:
-                edited = await self._write(child, live)
+                edited = await self._write_one(child, live)
             except ApiError as error:
                 if error.status in _LASTING_ERRORS or str(error).startswith(_MALFORMED):
                     raise Stall("ApplyRefused", f"{name}: {error}") from error
                 raise
             if edited or (existed and live is None and observed.made_before(child_key(child))):
                 repairs.append(Change("Restore", f"{name} was {'edited' if edited else 'deleted'}, and is put back"))
-        for key in observed.children.keys() - map(child_key, children):
-            if key.endswith("/Deployment"):  # last, once the Service has let go of a gateway
-                self._on_write()
-                await self._kube.delete(observed.children[key])
         return tuple(repairs)
 
-    async def _write(self, child: Manifest, live: Manifest | None) -> bool:
+    async def _write_one(self, child: Manifest, live: Manifest | None) -> bool:
         """Writes the child if it is due. Returns whether that undid somebody's edit."""
         key = child_key(child)
         wanted = digest(child)

@@ -6,17 +6,21 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from specfleet_api.resource import SpeculativeDeployment
+from specfleet_api.resource import Metadata, SpeculativeDeployment
+from specfleet_api.status import BaseStatus
 from specfleet_api.util.duration import latency_s
 from specfleet_operator import metrics
+from specfleet_operator.controller.endpoint_reconcile import EndpointReconciler
+from specfleet_operator.controller.reconcile import Reconciler
 from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.policy.state import PolicyState
 
 _RESOURCE_LABELS = ("namespace", "speculativedeployment")
 _CONDITIONS = ("Ready", "Stalled", "Degraded")
+_CONDITION_HELP = "1 if the condition Ready, Stalled or Degraded is true, and else 0."
 
 
-def build_registry(queue: WorkQueue) -> CollectorRegistry:
+def build_registry(queue: WorkQueue[Reconciler], endpoints: WorkQueue[EndpointReconciler]) -> CollectorRegistry:
     # A series that first appears at 1 shows no increase, so each starts at 0.
     for result in ("ok", "error"):
         metrics.PASSES.labels(result)
@@ -26,28 +30,41 @@ def build_registry(queue: WorkQueue) -> CollectorRegistry:
     ProcessCollector(registry=registry)
     for collector in (metrics.PASSES, metrics.PASS_SECONDS, metrics.LATENESS, metrics.WRITES, metrics.ALERT_REQUESTS):
         registry.register(collector)
-    registry.register(_QueueCollector(queue))
+    registry.register(_QueueCollector(queue, endpoints))
     return registry
 
 
 class _QueueCollector(Collector):
     """Reads the work queue at each scrape, so a deleted resource, or a lost lead, leaves no series behind."""
 
-    def __init__(self, queue: WorkQueue) -> None:
+    def __init__(self, queue: WorkQueue[Reconciler], endpoints: WorkQueue[EndpointReconciler]) -> None:
         self._queue = queue
+        self._endpoints = endpoints
 
     def collect(self) -> Iterator[Metric]:
         queue = self._queue
         yield GaugeMetricFamily("specfleet_operator_leader", "1 if this process runs the passes.", queue.leading)
         yield GaugeMetricFamily(
-            "specfleet_operator_resources", "Resources that it runs passes over.", len(queue.reconcilers)
+            "specfleet_operator_resources",
+            "Resources that it runs passes over.",
+            len(queue.reconcilers) + len(self._endpoints.reconcilers),
         )
         yield GaugeMetricFamily(
             "specfleet_operator_oldest_pass_age_seconds",
             "The longest time since any resource's last pass began.",
-            queue.oldest_pass_age_s,
+            max(queue.oldest_pass_age_s, self._endpoints.oldest_pass_age_s),
         )
         yield from self._resource_metrics()
+        yield self._endpoint_conditions()
+
+    def _endpoint_conditions(self) -> Metric:
+        labels = ["namespace", "speculativeendpoint", "condition", "reason"]
+        family = GaugeMetricFamily("specfleet_endpoint_condition", _CONDITION_HELP, labels=labels)
+        for reconciler in self._endpoints.reconcilers:
+            endpoint = reconciler.cache.current
+            if endpoint:
+                _add_conditions(family, endpoint.metadata, reconciler.failures.status or endpoint.status)
+        return family
 
     def _resource_metrics(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -62,9 +79,7 @@ class _QueueCollector(Collector):
         version = gauge("draft_version", "The learned version of the draft that serves. 0 is the base draft.")
         acceptance = gauge("draft_acceptance", "Each version's acceptance rate when it last served.", "version")
         speedup = gauge("draft_speedup", "Each version's speed over plain decoding's when it last served.", "version")
-        condition = gauge(
-            "condition", "1 if the condition Ready, Stalled or Degraded is true, and else 0.", "condition", "reason"
-        )
+        condition = gauge("condition", _CONDITION_HELP, "condition", "reason")
         decisions = CounterMetricFamily(
             "specfleet_deployment_decisions", "Decisions.", labels=[*_RESOURCE_LABELS, "action"]
         )
@@ -72,15 +87,11 @@ class _QueueCollector(Collector):
             deployment = reconciler.cache.current
             if deployment is None:
                 continue
-            status = reconciler.failures.status or deployment.status
-            labels = [deployment.metadata.namespace, deployment.metadata.name]
-            found = {each.type: each for each in status.conditions}
-            for kind in _CONDITIONS:
-                each = found.get(kind)
-                holds = each is not None and each.status == "True"
-                condition.add_metric([*labels, kind, each.reason if each else "AsExpected"], holds)
+            _add_conditions(condition, deployment.metadata, reconciler.failures.status or deployment.status)
             if not isinstance(deployment, SpeculativeDeployment):
                 continue
+            labels = [deployment.metadata.namespace, deployment.metadata.name]
+            status = deployment.status
             spec = deployment.spec
             wanted = PolicyState.load(status).scale.replicas
             for family, value in (
@@ -115,3 +126,11 @@ class _QueueCollector(Collector):
             condition,
             decisions,
         )
+
+
+def _add_conditions(family: GaugeMetricFamily, metadata: Metadata, status: BaseStatus) -> None:
+    found = {each.type: each for each in status.conditions}
+    for kind in _CONDITIONS:
+        each = found.get(kind)
+        holds = each is not None and each.status == "True"
+        family.add_metric([metadata.namespace, metadata.name, kind, each.reason if each else "AsExpected"], holds)

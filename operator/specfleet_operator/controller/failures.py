@@ -3,14 +3,15 @@
 import logging
 import time
 from http import HTTPStatus
+from typing import Any
 
 from specfleet_api.kube.credentials import CredentialsError
-from specfleet_api.status import Status
+from specfleet_api.status import BaseStatus
 from specfleet_operator.causes import Cause, Setback, Stall
 from specfleet_operator.kube.client import ApiError
 from specfleet_operator.kube.resource_cache import Resource
 from specfleet_operator.status.conditions import failed_status
-from specfleet_operator.status.write import StatusWriter
+from specfleet_operator.status.write import ConditionWriter
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ _MESSAGE_LIMIT = 1000
 class FailureReporter:
     """Counts one resource's failed passes, and reports their cause once they go on."""
 
-    def __init__(self, writer: StatusWriter) -> None:
-        self.status: Status | None = None
+    def __init__(self, writer: ConditionWriter[Any]) -> None:
+        self.status: BaseStatus | None = None
         """What it has reported while passes fail. The metrics read it here, since it may not have been stored."""
         self._writer = writer
         self._failures = 0

@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from specfleet_api.kube.credentials import CredentialsError
 from specfleet_api.resource import GROUP
-from specfleet_operator.controller.work_queue import WorkQueue
+from specfleet_operator.controller.work_queue import WorkQueues
 from specfleet_operator.kube.client import ApiError, KubeClient
 from specfleet_operator.kube.manifests import Manifest
 
@@ -48,7 +48,7 @@ class LeaderElection:
         self._seen_at = 0.0
         self._labelled: bool | None = None
 
-    async def run(self, queue: WorkQueue, decided: asyncio.Event) -> None:
+    async def run(self, queue: WorkQueues, decided: asyncio.Event) -> None:
         """Runs the queue while we hold the Lease, until cancelled. Sets `decided` once we lead or stand by."""
         try:
             while True:
@@ -66,7 +66,7 @@ class LeaderElection:
                 async with asyncio.timeout(_RELEASE_TIMEOUT_S):
                     await self._release()
 
-    async def _lead(self, queue: WorkQueue, asked_at: float) -> None:
+    async def _lead(self, queue: WorkQueues, asked_at: float) -> None:
         """Runs the queue until the Lease is lost, or has not been renewed in time."""
         log.info("leading, as %s", self._identity)
         renew_deadline_s = self._duration_s * _RENEW_DEADLINE_SHARE

@@ -1,6 +1,7 @@
 """One pass over one resource: observe, decide, render, apply, and write the status."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +17,8 @@ from specfleet_operator.apply.worker_groups import apply_worker_groups
 from specfleet_operator.causes import Stall
 from specfleet_operator.controller.failures import FailureReporter
 from specfleet_operator.kube.client import KubeClient
-from specfleet_operator.kube.resource_cache import Resource, ResourceCache, UnreadableResource
+from specfleet_operator.kube.kinds import DEPLOYMENTS
+from specfleet_operator.kube.resource_cache import ResourceCache, UnreadableResource
 from specfleet_operator.observe.observer import Expected, Observer
 from specfleet_operator.observe.scrape import Scraper
 from specfleet_operator.observe.snapshot import Observation
@@ -50,8 +52,10 @@ class Reconciler:
         images: ImagePolicy,
         allowlist: Allowlist,
         pod_timeout_s: float,
+        with_endpoints: Callable[[SpeculativeDeployment, Observation], Observation] = lambda _, observed: observed,
     ) -> None:
-        self.cache = ResourceCache(kube)
+        """`with_endpoints` adds to an observation the requests that endpoints have for the resource."""
+        self.cache = ResourceCache(kube, DEPLOYMENTS)
         self.observer = Observer(kube, Scraper(session, pod_timeout_s))
         self.status_writer = StatusWriter(kube, self.cache)
         self.failures = FailureReporter(self.status_writer)
@@ -60,15 +64,16 @@ class Reconciler:
         self._control = ControlClient(pod_timeout_s)
         self._images = images
         self._allowlist = allowlist
+        self._with_endpoints = with_endpoints
 
-    async def reconcile(self, resource: Resource) -> None:
+    async def reconcile(self, resource: SpeculativeDeployment | UnreadableResource) -> None:
         if isinstance(resource, UnreadableResource):
-            remedy = "correct it, or install the operator of the same release as the CRD"
-            raise Stall("SpecUnreadable", f"{resource.problem}; {remedy}")
+            raise resource.stall()
         stored = PolicyState.load(resource.status)
         specs = await self._choose_specs(resource, stored)
         deployment = _with_spec(resource, specs.in_force)
         observed = await self.observer.observe(deployment, _expected(specs, stored))
+        observed = self._with_endpoints(deployment, observed)
         now = time.time()
         deciding = partial(decide, deployment.spec, observed, now=now, candidate=specs.candidate)
         recovered = decide_from_stored(deciding, deployment.status, observed, now=now, damage=self.cache.damage)

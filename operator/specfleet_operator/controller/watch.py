@@ -10,6 +10,7 @@ import kopf
 
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
 from specfleet_api.resource import DEPLOYMENT_LABEL, KIND
+from specfleet_operator.controller.endpoints import Endpoints
 from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.kube.client import CREDENTIALS_TTL_S, RESOURCES, ApiError, KubeClient
 
@@ -40,7 +41,7 @@ async def wait_until_watchable(kube: KubeClient, namespace: str | None, *, retry
         await asyncio.sleep(retry_s)
 
 
-async def missed_resource(kube: KubeClient, queue: WorkQueue, namespace: str | None, period_s: float) -> str:
+async def missed_resource(kube: KubeClient, queue: WorkQueue[Any], namespace: str | None, period_s: float) -> str:
     """Returns NAMESPACE/NAME once a resource has existed for a whole period and the watch has not told of it.
 
     That happens if kopf asked another API server, whose discovery lagged, or if the CRD was deleted and made again.
@@ -58,7 +59,8 @@ async def missed_resource(kube: KubeClient, queue: WorkQueue, namespace: str | N
 
 
 async def watch(
-    queue: WorkQueue,
+    queue: WorkQueue[Any],
+    endpoints: Endpoints,
     kube: KubeClient,
     kubeconfig: str | None,
     namespace: str | None,
@@ -95,12 +97,13 @@ async def watch(
     @kopf.on.cleanup(registry=registry)
     async def stop(**_: Any) -> None:
         """Gives up the lead at once. kopf goes on to wait 5 s for any task left, and a successor must not."""
-        await queue.close()
+        await asyncio.gather(queue.close(), endpoints.queue.close())
         on_stop()
 
     async def resource_event(event: kopf.RawEvent, meta: kopf.Meta, **_: Any) -> None:
         generation = None if event["type"] == "DELETED" else meta["generation"]
         queue.resource_changed(meta["namespace"], meta["name"], generation, meta["resourceVersion"])
+        endpoints.deployment_changed(dict(event["object"]), deleted=generation is None)
 
     async def child_event(event: kopf.RawEvent, meta: kopf.Meta, **_: Any) -> None:
         queue.child_changed(meta["namespace"], meta.labels.get(DEPLOYMENT_LABEL, ""), dict(event["object"]))
@@ -113,6 +116,7 @@ async def watch(
     namespaces = [namespace] if namespace else []
     broken = asyncio.Event()
     checking = asyncio.create_task(missed_resource(kube, queue, namespace, check_every_s))
+    polling = asyncio.create_task(endpoints.poll(namespace))
     checking.add_done_callback(lambda _: broken.set())
     try:
         await kopf.operator(
@@ -126,3 +130,4 @@ async def watch(
         return checking.result() if checking.done() and not checking.cancelled() else None
     finally:
         checking.cancel()
+        polling.cancel()

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import Any, Generic, Protocol, TypeVar
 
 from specfleet_api.kube.credentials import CredentialsError
 from specfleet_operator import metrics
 from specfleet_operator.causes import Stall
-from specfleet_operator.controller.reconcile import Reconciler
+from specfleet_operator.controller.failures import FailureReporter
 from specfleet_operator.kube.client import ApiError
 from specfleet_operator.kube.manifests import Manifest
+from specfleet_operator.kube.resource_cache import ResourceCache
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +37,32 @@ _Key = tuple[str, str]
 """A resource's namespace and name."""
 
 
+class _Observer(Protocol):
+    max_age_s: float
+
+    def notice(self, child: Manifest) -> None: ...
+
+
+class _Reconciler(Protocol):
+    """Runs the passes over one resource."""
+
+    cache: ResourceCache[Any]
+    failures: FailureReporter
+
+    @property
+    def observer(self) -> _Observer: ...
+
+    async def reconcile(self, resource: Any, /) -> None: ...
+
+
+_R = TypeVar("_R", bound=_Reconciler)
+
+
 @dataclass
-class _ResourceTask:
+class _ResourceTask(Generic[_R]):
     """The state of the task that runs one resource's passes."""
 
-    reconciler: Reconciler
+    reconciler: _R
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     heartbeat: float = field(default_factory=time.monotonic)
     """When its last pass began."""
@@ -47,19 +70,19 @@ class _ResourceTask:
     """Its place in the interval, from 0 to 1. It also spreads the reads and writes that not every pass makes."""
 
 
-class WorkQueue:
-    """Schedules the passes. Each resource has a task of its own, so a slow one holds up no other.
+class WorkQueue(Generic[_R]):
+    """Schedules the passes over one kind. Each resource has a task of its own, so a slow one holds up no other.
 
     Until `lead` is called, it only notes which resources exist.
     """
 
-    def __init__(self, interval_s: float, make_reconciler: Callable[[], Reconciler]) -> None:
+    def __init__(self, interval_s: float, make_reconciler: Callable[[], _R]) -> None:
         self.leading = False
         self._interval_s = interval_s
         self._make_reconciler = make_reconciler
         self._watched: dict[_Key, tuple[int, str | None]] = {}
         """The generation and the resourceVersion that the watch gave last."""
-        self._entries: dict[_Key, _ResourceTask] = {}
+        self._entries: dict[_Key, _ResourceTask[_R]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -72,8 +95,12 @@ class WorkQueue:
         return max((now - entry.heartbeat for entry in self._entries.values()), default=0)
 
     @property
-    def reconcilers(self) -> list[Reconciler]:
+    def reconcilers(self) -> list[_R]:
         return [entry.reconciler for entry in self._entries.values()]
+
+    def reconcilers_in(self, namespace: str) -> dict[str, _R]:
+        """By the resource's name."""
+        return {key[1]: entry.reconciler for key, entry in self._entries.items() if key[0] == namespace}
 
     @property
     def watched(self) -> set[_Key]:
@@ -129,7 +156,7 @@ class WorkQueue:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _run_passes(self, key: _Key, entry: _ResourceTask) -> None:
+    async def _run_passes(self, key: _Key, entry: _ResourceTask[_R]) -> None:
         await asyncio.sleep(entry.phase * min(self._interval_s, len(self._entries) / _STARTS_PER_S))
         while True:
             entry.heartbeat = time.monotonic()
@@ -148,7 +175,7 @@ class WorkQueue:
                 await asyncio.sleep(_DEBOUNCE_S)
             metrics.LATENESS.observe(max(0, time.monotonic() - due))
 
-    def _next_slot(self, entry: _ResourceTask) -> float:
+    def _next_slot(self, entry: _ResourceTask[_R]) -> float:
         """When the next pass is due.
 
         Each resource has a fixed place in the interval, so passes that one delay held up do not stay bunched.
@@ -156,7 +183,7 @@ class WorkQueue:
         earliest = entry.heartbeat + min(_DEBOUNCE_S, self._interval_s / 2)
         return earliest + (entry.phase * self._interval_s - earliest) % self._interval_s
 
-    async def _run_pass(self, key: _Key, entry: _ResourceTask) -> bool:
+    async def _run_pass(self, key: _Key, entry: _ResourceTask[_R]) -> bool:
         """Returns whether the resource may still exist. No error ends its task: the next pass is the retry."""
         reconciler = entry.reconciler
         cache = reconciler.cache
@@ -166,11 +193,11 @@ class WorkQueue:
         reconciler.observer.max_age_s = cache.max_age_s
         cache.write_gap_s = jittered_count / _MEASUREMENT_WRITES_PER_S - self._interval_s
         try:
-            deployment = await cache.read(*key, self._watched.get(key, (0, None))[1])
-            if deployment is None:
+            resource = await cache.read(*key, self._watched.get(key, (0, None))[1])
+            if resource is None:
                 return False
-            if deployment.metadata.deletion_timestamp is None:
-                await reconciler.reconcile(deployment)
+            if resource.metadata.deletion_timestamp is None:
+                await reconciler.reconcile(resource)
         except Exception as error:
             if not isinstance(error, ApiError | CredentialsError | Stall):
                 log.exception("%s/%s: the pass failed", *key)
@@ -184,3 +211,21 @@ class WorkQueue:
         metrics.PASSES.labels("error").inc()
         cache.invalidate()
         return True
+
+
+class WorkQueues:
+    """The queues of all kinds, which lead and stand by together."""
+
+    def __init__(self, *queues: WorkQueue[Any]) -> None:
+        self._queues = queues
+
+    @property
+    def alive(self) -> bool:
+        return all(queue.alive for queue in self._queues)
+
+    def lead(self) -> None:
+        for queue in self._queues:
+            queue.lead()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(queue.close() for queue in self._queues))

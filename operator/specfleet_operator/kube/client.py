@@ -9,8 +9,9 @@ from http import HTTPStatus
 import aiohttp
 from kubernetes.aio import client
 
+from specfleet_api.endpoint_resource import ENDPOINT_KIND, ENDPOINT_PLURAL, EndpointStatus
 from specfleet_api.kube.credentials import load_credentials
-from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
+from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION, Metadata
 from specfleet_api.status import Status
 from specfleet_operator import metrics
 from specfleet_operator.kube.manifests import Manifest
@@ -22,6 +23,7 @@ CREDENTIALS_TTL_S = 60
 
 RESOURCES = {
     KIND: (GROUP, VERSION, PLURAL),
+    ENDPOINT_KIND: (GROUP, VERSION, ENDPOINT_PLURAL),
     "Deployment": ("apps", "v1", "deployments"),
     "StatefulSet": ("apps", "v1", "statefulsets"),
     "ReplicaSet": ("apps", "v1", "replicasets"),
@@ -38,8 +40,11 @@ RESOURCES = {
 _TIMEOUT_S = 10
 _IN_FLIGHT = 16
 """More requests than this wait their turn here, where no timeout runs, and not in the API server."""
-_PASS_FIELDS = [field.alias for name, field in Status.model_fields.items() if name != "alerts"]
-"""The fields of the status that a pass writes. The alert receiver writes `alerts`."""
+_PASS_FIELDS = {
+    KIND: [field.alias for name, field in Status.model_fields.items() if name != "alerts"],
+    ENDPOINT_KIND: [field.alias for field in EndpointStatus.model_fields.values()],
+}
+"""The fields of each kind's status that a pass writes. The alert receiver writes `alerts`."""
 
 
 class ApiError(Exception):
@@ -80,10 +85,14 @@ class KubeClient:
         return [*(await self._request("GET", _path(kind, namespace), {"labelSelector": labels}))["items"]]
 
     async def list_names(self, kind: str, namespace: str | None) -> set[tuple[str, str]]:
-        """Each object's namespace and name. Only metadata is sent, and from the API server's cache."""
+        """Each object's namespace and name."""
+        return {(metadata["namespace"], metadata["name"]) for metadata in await self.list_metadata(kind, namespace)}
+
+    async def list_metadata(self, kind: str, namespace: str | None) -> Sequence[Manifest]:
+        """Each object's metadata. Nothing else is sent, and it comes from the API server's cache."""
         accept = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
         listing = await self._request("GET", _path(kind, namespace), {"resourceVersion": "0"}, accept=accept)
-        return {(item["metadata"]["namespace"], item["metadata"]["name"]) for item in listing["items"] or ()}
+        return [item["metadata"] for item in listing["items"] or ()]
 
     async def is_discoverable(self, kind: str) -> bool:
         """Whether discovery lists the kind. A new CRD is served some time before that."""
@@ -121,24 +130,28 @@ class KubeClient:
             options["propagationPolicy"] = "Foreground"
         await self._request("DELETE", _path_of(manifest), body=options)
 
-    async def set_status(self, namespace: str, name: str, uid: str, status: Manifest) -> Manifest:
+    async def set_status(self, kind: str, resource: Metadata, status: Manifest) -> Manifest:
         """Replaces every field but `alerts`, so that a pass cannot undo an alert that arrived meanwhile."""
         # Guarded by uid and not by resourceVersion: an edit of the spec must not lose a decision already carried out.
-        guard = {"op": "test", "path": "/metadata/uid", "value": uid}
+        guard = {"op": "test", "path": "/metadata/uid", "value": resource.uid}
         # The server drops a field that is null.
-        fields = [{"op": "add", "path": f"/status/{field}", "value": status.get(str(field))} for field in _PASS_FIELDS]
-        return await self._patch_status(namespace, name, [guard, *fields], "application/json-patch+json")
+        fields = [
+            {"op": "add", "path": f"/status/{each}", "value": status.get(str(each))} for each in _PASS_FIELDS[kind]
+        ]
+        path = _path(kind, resource.namespace, resource.name)
+        return await self._patch_status(kind, path, [guard, *fields], "application/json-patch+json")
 
     async def set_alerts(self, resource: Manifest, alerts: Sequence[Manifest]) -> None:
         """Fails with a conflict if the resource has changed since it was read."""
         metadata = resource["metadata"]
         patch = {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": {"alerts": alerts or None}}
-        await self._patch_status(metadata["namespace"], metadata["name"], patch, "application/merge-patch+json")
+        path = _path(KIND, metadata["namespace"], metadata["name"])
+        await self._patch_status(KIND, path, patch, "application/merge-patch+json")
 
-    async def _patch_status(self, namespace: str, name: str, patch: object, content_type: str) -> Manifest:
-        metrics.WRITES.labels(KIND).inc()
-        path = f"{_path(KIND, namespace, name)}/status"
-        return await self._request("PATCH", path, {"fieldManager": MANAGER}, body=patch, content_type=content_type)
+    async def _patch_status(self, kind: str, path: str, patch: object, content_type: str) -> Manifest:
+        metrics.WRITES.labels(kind).inc()
+        query = {"fieldManager": MANAGER}
+        return await self._request("PATCH", f"{path}/status", query, body=patch, content_type=content_type)
 
     async def _request(
         self,

@@ -22,19 +22,19 @@ def field_variable(name: str, path: str) -> Manifest:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def probes() -> Manifest:
+def probes(port: int = HTTP_PORT) -> Manifest:
     """The probes of a server whose `/livez` answers while the models load, so that none limits how long that takes."""
     grace = {"terminationGracePeriodSeconds": _UNHEALTHY_GRACE_S}
     return {
-        "startupProbe": _probe("/livez", period_s=2, failures=300) | grace,
-        "livenessProbe": _probe("/livez", period_s=10, failures=6) | grace,
-        "readinessProbe": _probe("/health", period_s=2, failures=3),
+        "startupProbe": _probe("/livez", port, period_s=2, failures=300) | grace,
+        "livenessProbe": _probe("/livez", port, period_s=10, failures=6) | grace,
+        "readinessProbe": _probe("/health", port, period_s=2, failures=3),
     }
 
 
-def _probe(path: str, period_s: int, failures: int) -> Manifest:
+def _probe(path: str, port: int, period_s: int, failures: int) -> Manifest:
     return {
-        "httpGet": {"path": path, "port": HTTP_PORT},
+        "httpGet": {"path": path, "port": port},
         "periodSeconds": period_s,
         "timeoutSeconds": 5,
         "failureThreshold": failures,

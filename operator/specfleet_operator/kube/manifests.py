@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from specfleet_api.resource import GROUP, VERSION, Metadata
+
 Manifest = dict[str, Any]
 
 _QUANTITY_UNITS = {"n": Decimal("1e-9"), "u": Decimal("1e-6"), "m": Decimal("1e-3"), "": Decimal(1)}
@@ -22,6 +24,13 @@ def digest(value: object) -> str:
 def annotation(manifest: Manifest, key: str) -> str:
     """The annotation's value, or an empty string."""
     return str(manifest["metadata"].get("annotations", {}).get(key, ""))
+
+
+def owned_by(kind: str, resource: Metadata) -> Manifest:
+    """The metadata that makes an object a child of this resource."""
+    # Without blockOwnerDeletion, which would need the right to update the resource's finalizers.
+    owner = {"apiVersion": f"{GROUP}/{VERSION}", "kind": kind, "name": resource.name, "uid": resource.uid}
+    return {"namespace": resource.namespace, "ownerReferences": [owner | {"controller": True}]}
 
 
 def parse_quantity(quantity: int | str) -> Decimal:
@@ -44,14 +53,16 @@ def escape_variables(text: str) -> str:
 def pdb_covers(pdb: Manifest, pod_labels: Mapping[str, str]) -> bool:
     """Whether a PodDisruptionBudget selects a pod with these labels. One without a selector selects none."""
     label_selector = pdb["spec"].get("selector")
-    if label_selector is None:
+    return label_selector is not None and selects(label_selector, pod_labels)
+
+
+def selects(label_selector: Manifest, labels: Mapping[str, str]) -> bool:
+    if not label_selector.get("matchLabels", {}).items() <= labels.items():
         return False
-    if not label_selector.get("matchLabels", {}).items() <= pod_labels.items():
-        return False
-    return all(_matches(term, pod_labels.get(term["key"])) for term in label_selector.get("matchExpressions", []))
+    return all(_matches(term, labels.get(term["key"])) for term in label_selector.get("matchExpressions", []))
 
 
 def _matches(term: Manifest, label_value: str | None) -> bool:
     """Evaluates one of `matchExpressions`: In, NotIn, Exists or DoesNotExist."""
-    found = label_value in term["values"] if term["operator"] in ("In", "NotIn") else label_value is not None
+    found = label_value in term.get("values", ()) if term["operator"] in ("In", "NotIn") else label_value is not None
     return found == (term["operator"] in ("In", "Exists"))

@@ -2,14 +2,18 @@
 
 import time
 from collections import deque
+from typing import Generic, TypeVar, cast
 
 from pydantic import ValidationError
 
+from specfleet_api.endpoint_resource import SpeculativeEndpoint
 from specfleet_api.fields import Model
 from specfleet_api.kube.salvage import Damage, salvage
-from specfleet_api.resource import KIND, Metadata, SpeculativeDeployment
-from specfleet_api.status import Status
+from specfleet_api.resource import Metadata, SpeculativeDeployment
+from specfleet_api.status import BaseStatus, Status
+from specfleet_operator.causes import Stall
 from specfleet_operator.kube.client import KubeClient
+from specfleet_operator.kube.kinds import Kind, Readable
 from specfleet_operator.kube.manifests import Manifest
 
 _KEPT_VERSIONS = 8
@@ -20,21 +24,27 @@ class UnreadableResource(Model):
     """A resource whose spec this operator cannot read, as when the CRD is of another release."""
 
     metadata: Metadata
-    status: Status
+    status: BaseStatus
     problem: str
 
+    def stall(self) -> Stall:
+        remedy = "correct it, or install the operator of the same release as the CRD"
+        return Stall("SpecUnreadable", f"{self.problem}; {remedy}")
 
-Resource = SpeculativeDeployment | UnreadableResource
+
+Resource = SpeculativeDeployment | SpeculativeEndpoint | UnreadableResource
+_Resource = TypeVar("_Resource", bound=Resource)
 
 
-class ResourceCache:
+class ResourceCache(Generic[Readable]):
     """Reads one resource again only when somebody else has changed it, and writes its status.
 
     A status that differs from the stored one only in its measurements is held in memory for up to `write_gap_s`.
     """
 
-    def __init__(self, kube: KubeClient) -> None:
-        self.current: Resource | None = None
+    def __init__(self, kube: KubeClient, kind: Kind[Readable]) -> None:
+        self.kind = kind
+        self.current: Readable | UnreadableResource | None = None
         """The resource with its newest status, whose measurements may not be stored yet."""
         self.damage: list[Damage] = []
         """The values in the stored status that are invalid, and have been left out of `current`."""
@@ -43,7 +53,7 @@ class ResourceCache:
         self.write_gap_s = 0.0
         """How long a status that differs only in its measurements may wait to be stored."""
         self._kube = kube
-        self._stored: Status | None = None
+        self._stored: BaseStatus | None = None
         self._versions: deque[str] = deque(maxlen=_KEPT_VERSIONS)
         """The resourceVersions of our last reads and writes. Any other that the watch gives is somebody else's."""
         self._read_at = float("-inf")
@@ -52,7 +62,9 @@ class ResourceCache:
     def invalidate(self) -> None:
         self._versions = deque(maxlen=_KEPT_VERSIONS)
 
-    async def read(self, namespace: str, name: str, watched_version: str | None) -> Resource | None:
+    async def read(
+        self, namespace: str, name: str, watched_version: str | None
+    ) -> Readable | UnreadableResource | None:
         """Returns the resource, or None if it is gone.
 
         The watch's copy may be older than our last write, so only its version is used, to learn of others' changes.
@@ -60,7 +72,7 @@ class ResourceCache:
         if watched_version in self._versions and time.monotonic() - self._read_at < self.max_age_s:
             return self.current
         versions = self._versions  # an invalidation during the request must outlast it
-        manifest = await self._kube.get(KIND, namespace, name)
+        manifest = await self._kube.get(self.kind.name, namespace, name)
         if manifest is None:
             return None
         held = self.current
@@ -71,31 +83,31 @@ class ResourceCache:
             self.current = _with_status(found, held.status)
         return self.current
 
-    async def write(self, deployment: Resource, status: Status) -> None:
-        stored = self._stored or _without_alerts(deployment.status)
+    async def write(self, resource: Readable | UnreadableResource, status: BaseStatus) -> None:
+        stored = self._stored or _without_alerts(resource.status)
         new = _without_alerts(status)
-        waits = time.monotonic() - self._written_at < self.write_gap_s and _urgent_fields(new) == _urgent_fields(stored)
+        urgent_fields = self.kind.urgent_fields
+        waits = time.monotonic() - self._written_at < self.write_gap_s and urgent_fields(new) == urgent_fields(stored)
         if (waits or new == stored) and not self.damage:
-            self.current = _with_status(deployment, status)
+            self.current = _with_status(resource, status)
             return
-        metadata = deployment.metadata
         versions = self._versions
-        manifest = await self._kube.set_status(metadata.namespace, metadata.name, metadata.uid, new.to_manifest())
+        manifest = await self._kube.set_status(self.kind.name, resource.metadata, new.to_manifest())
         self._remember(manifest, versions)
         self._written_at = time.monotonic()
 
-    def _remember(self, manifest: Manifest, versions: deque[str]) -> Resource:
-        status, self.damage = salvage(Status, manifest.get("status") or {})
-        self.current = _parse(manifest, status)
+    def _remember(self, manifest: Manifest, versions: deque[str]) -> Readable | UnreadableResource:
+        status, self.damage = salvage(self.kind.status_model, manifest.get("status") or {})
+        self.current = _parse(self.kind, manifest, status)
         self._stored = _without_alerts(self.current.status)
         self._read_at = time.monotonic()
         versions.append(self.current.metadata.resource_version)
         return self.current
 
 
-def _parse(manifest: Manifest, status: Status) -> Resource:
+def _parse(kind: Kind[Readable], manifest: Manifest, status: BaseStatus) -> Readable | UnreadableResource:
     try:
-        return SpeculativeDeployment.model_validate(manifest | {"status": status})
+        return cast(Readable, kind.model.model_validate(manifest | {"status": status}))
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
@@ -104,22 +116,13 @@ def _parse(manifest: Manifest, status: Status) -> Resource:
         )
 
 
-def _without_alerts(status: Status) -> Status:
+def _without_alerts(status: BaseStatus) -> BaseStatus:
     """The part that a pass writes."""
-    return status.model_copy(update={"alerts": None}) if status.alerts is not None else status
+    has_alerts = isinstance(status, Status) and status.alerts is not None
+    return status.model_copy(update={"alerts": None}) if has_alerts else status
 
 
-def _with_status(deployment: Resource, status: Status) -> Resource:
-    return deployment.model_copy(update={"status": status.model_copy(update={"alerts": deployment.status.alerts})})
-
-
-def _urgent_fields(status: Status) -> object:
-    """What must be stored at once. The rest is measurements and timers, whose loss only delays a decision."""
-    return (
-        status.observed_generation,
-        [(condition.type, condition.status, condition.reason) for condition in status.conditions],
-        (status.replicas, status.ready_replicas, status.url, status.image),
-        status.speculation and status.speculation.k,
-        status.learning and (status.learning.phase, status.learning.version),
-        status.decisions,
-    )
+def _with_status(resource: _Resource, status: BaseStatus) -> _Resource:
+    if isinstance(resource.status, Status):
+        status = status.model_copy(update={"alerts": resource.status.alerts})
+    return cast(_Resource, resource.model_copy(update={"status": status}))

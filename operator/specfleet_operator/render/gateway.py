@@ -14,16 +14,13 @@ from specfleet_operator.kube.names import (
     IMAGE_ANNOTATION,
     MODEL_KEY,
     MODEL_VARIABLE,
-    PDB,
     PLAIN,
     PLAIN_DEPLOYMENT,
-    SCRATCH_VOLUME,
-    SHM_VOLUME,
     TRIAL,
     labels,
     runtime_labels,
 )
-from specfleet_operator.observe.snapshot import Observation, Pod
+from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.revision_state import CanaryPlan
 from specfleet_operator.render.layout import image_of, keep_running_template, runtime_of
 from specfleet_operator.render.merge import merge, pod_template_overlay
@@ -41,21 +38,12 @@ from specfleet_operator.render.parts import (
     tracing_variables,
 )
 from specfleet_operator.render.requests import GATEWAY_REQUESTS, with_default_requests
+from specfleet_operator.render.router import none_can_start, router_children, router_overlay
 from specfleet_operator.runtimes.specfleet import LISTEN_ARGS
 
-_RBAC = "rbac.authorization.k8s.io"
 _DEPLOYMENT = f"{GATEWAY}/Deployment"
 _MESH_KEY = re.compile(r"([^/]*\.)?(istio|linkerd)\.io/.*")
 """The labels and annotations that put a pod into a mesh. A gateway outside it could not reach engines inside."""
-_GPU_NODE_LABELS = (
-    "nvidia.com/gpu.present",
-    "cloud.google.com/gke-accelerator",
-    "karpenter.k8s.aws/instance-gpu-count",
-    "k8s.amazonaws.com/accelerator",
-    "kubernetes.azure.com/accelerator",
-)
-_EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": f"{SCRATCH_VOLUME},{SHM_VOLUME}"}
-"""Cluster Autoscaler would otherwise keep a GPU node for the sake of a gateway's emptyDirs."""
 
 
 def fronted_runtime(spec: Spec, observed: Observation) -> RuntimeName:
@@ -97,34 +85,17 @@ def gateway_children(deployment: SpeculativeDeployment, image: str, observed: Ob
         image = _image(image, observed)
     else:
         deployments += [f"{name}-{PLAIN}", f"{name}-{TRIAL}"]
-    rules = [
-        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
-        {"apiGroups": ["apps"], "resources": ["replicasets"], "verbs": ["get"]},
-        {"apiGroups": ["apps"], "resources": ["deployments"], "resourceNames": deployments, "verbs": ["get"]},
-    ]
-    pdb = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
-    children: dict[str, Manifest] = {
-        "ServiceAccount": _service_account(observed),
-        "Role": {"apiVersion": f"{_RBAC}/v1", "rules": rules},
-        "RoleBinding": {
-            "apiVersion": f"{_RBAC}/v1",
-            "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": account},
-            "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace}],
-        },
-        PDB: {
-            "apiVersion": "policy/v1",
-            "spec": pdb | ({} if observed.other_gateway_pdb else {"selector": {"matchLabels": pod_labels}}),
-        },
-        "Deployment": _deployment(deployment, gateway, image, observed),
-    }
+    children = router_children(
+        namespace,
+        account,
+        pod_labels=pod_labels,
+        deployments=deployments,
+        live_account=observed.children.get(f"{GATEWAY}/ServiceAccount", {}),
+        pull_secrets=observed.platform.pull_secrets,
+        other_pdb=observed.other_gateway_pdb,
+    )
+    children["Deployment"] = _deployment(deployment, gateway, image, observed)
     return {f"{GATEWAY}/{kind}": body for kind, body in children.items()}
-
-
-def _service_account(observed: Observation) -> Manifest:
-    """Gives the gateway's account the pull secrets of the engines', which its image may need. Its own stay."""
-    present = observed.children.get(f"{GATEWAY}/ServiceAccount", {}).get("imagePullSecrets", [])
-    names = dict.fromkeys([*(secret.get("name") for secret in present), *observed.platform.pull_secrets])
-    return {"imagePullSecrets": [{"name": name} for name in names if name]} if any(names) else {}
 
 
 def _image(engine_image: str, observed: Observation) -> str:
@@ -147,20 +118,15 @@ def _image(engine_image: str, observed: Observation) -> str:
 def _deployment(deployment: SpeculativeDeployment, gateway: Gateway, image: str, observed: Observation) -> Manifest:
     template = _gateway_template(deployment, gateway, image, fronted_runtime(deployment.spec, observed))
     body = deployment_body(labels(deployment.metadata.name, GATEWAY), template, replicas=gateway.replicas)
-    none_can_start = observed.gateways and all(map(_lacks_node_or_image, observed.gateways))
     # Only `gateway.podTemplate` is the spec's say in a gateway's placement.
     own_fields = ("affinity", "nodeSelector", "tolerations") if gateway.pod_template else ()
     body = keep_running_template(
         body,
-        None if none_can_start else observed.children.get(_DEPLOYMENT),
+        None if none_can_start(observed.gateways) else observed.children.get(_DEPLOYMENT),
         resources=container_resources(gateway.resources, gpus=0),
         pod_fields=("imagePullSecrets", "terminationGracePeriodSeconds", *own_fields),
     )
     return merge(body, {"metadata": {"annotations": {IMAGE_ANNOTATION: image}}})
-
-
-def _lacks_node_or_image(pod: Pod) -> bool:
-    return pod.unschedulable is not None or (pod.failure is not None and pod.failure.reason == "ImagePullFailed")
 
 
 def _gateway_template(
@@ -187,15 +153,6 @@ def _gateway_template(
         "env": [config_variable(name, MODEL_VARIABLE, MODEL_KEY)],
         "ports": container_ports(http=HTTP_PORT, grpc=GRPC_PORT),
     }
-    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
-    no_gpu_label = [{"key": key, "operator": "DoesNotExist"} for key in _GPU_NODE_LABELS]
-    without_gpus = {"weight": 100, "preference": {"matchExpressions": no_gpu_label}}
-    pod = {
-        "serviceAccountName": f"{name}-{GATEWAY}",
-        "automountServiceAccountToken": True,
-        "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": pod_labels}}],
-        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [without_gpus]}},
-    }
     variables = [*tracing_variables(spec), *api_key_variables(spec)]
     resources = container_resources(gateway.resources, gpus=0)
     overlay = merge(_from_engines(spec), pod_template_overlay(gateway.pod_template))
@@ -209,7 +166,7 @@ def _gateway_template(
             settings=digest([args, variables, resources, pause_s(spec.rollout), grace_period_s(spec.rollout), overlay]),
         ),
         env_overlay(GATEWAY, variables),
-        {"metadata": {"annotations": _EVICTABLE}, "spec": pod},
+        router_overlay(f"{name}-{GATEWAY}", pod_labels),
         overlay,
     )
 

@@ -21,3 +21,5 @@ class Allowlist:
     config_maps: tuple[str, ...] = ()
     claims: tuple[str, ...] = ()
     """PersistentVolumeClaims, beyond those whose name says that they hold models."""
+    spillover_hosts: tuple[str, ...] = ()
+    """The chart's `endpoint.allowedSpilloverHosts`: HOST, which means its port 443, or HOST:PORT."""

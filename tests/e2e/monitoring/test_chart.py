@@ -51,7 +51,7 @@ def test_each_namespace_gets_a_route_to_the_one_operator():
 def test_a_release_for_one_namespace_scrapes_and_routes_only_that():
     values = *EVERYTHING, "operator.watchNamespace=team"
     scraped = [monitor["spec"]["namespaceSelector"] for monitor in render(*values, kind="PodMonitor")]
-    assert scraped == [{"matchNames": ["team"]}] * 3 + [{"matchNames": ["specfleet-system"]}]
+    assert scraped == [{"matchNames": ["team"]}] * 4 + [{"matchNames": ["specfleet-system"]}]
     [route] = render(*values, kind="AlertmanagerConfig")
     assert {"name": "namespace", "matchType": "=", "value": "team"} in route["spec"]["route"]["matchers"]
 
@@ -70,6 +70,7 @@ def test_a_release_for_one_namespace_scrapes_and_routes_only_that():
         ("monitoring.rules.runbookUrl=docs/runbook.md", "runbookUrl"),
         ("operator.interval=0.05", "interval"),
         ("operator.interval=3600.5", "interval"),
+        ("endpoint.allowedSpilloverHosts={https://llm.eu.example.com}", "allowedSpilloverHosts"),
         ("engine.allowedHostPaths={/my models}", "allowedHostPaths"),
     ],
 )
@@ -133,4 +134,4 @@ def test_the_api_server_takes_the_objects(cluster):
         define(cluster, "monitoring.coreos.com", version, kind, f"{kind.lower()}s", {"spec": spec})
     objects = [found for found in render(*EVERYTHING) if found["kind"] in KINDS.values()]
     applied = cluster.kubectl("apply", "--validate=strict", "-f", "-", input="\n".join(map(json.dumps, objects)))
-    assert applied.count(" created") == 7
+    assert applied.count(" created") == 8

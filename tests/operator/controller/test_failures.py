@@ -28,7 +28,7 @@ class Server:
             raise self.error
         return copy.deepcopy(self.manifest)
 
-    async def set_status(self, namespace, name, uid, status):
+    async def set_status(self, kind, resource, status):
         if not self.takes_status:
             raise self.error
         self.manifest["status"] = status
@@ -58,7 +58,7 @@ async def first_warning(server):
         queue.resource_changed("team", "chat", 3)
         event = await asyncio.wait_for(server.events.get(), 60)
         assert event["type"] == "Warning"
-        return event, build_registry(queue)
+        return event, build_registry(queue, WorkQueue(1, None))
 
     yield run
     await queue.close()

@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from specfleet_api.status import SpeculationStatus
+from specfleet_operator.kube.kinds import DEPLOYMENTS
 from specfleet_operator.kube.resource_cache import ResourceCache
 
 
@@ -26,7 +27,7 @@ class Server:
         self.requests.append("read")
         return copy.deepcopy(self.manifest)
 
-    async def set_status(self, namespace, name, uid, status):
+    async def set_status(self, kind, resource, status):
         self.requests.append("write")
         self.change(status=status)
         return copy.deepcopy(self.manifest)
@@ -39,7 +40,7 @@ def server():
 
 @pytest.fixture
 def one_pass(server):
-    cache = ResourceCache(server)
+    cache = ResourceCache(server, DEPLOYMENTS)
     cache.max_age_s = cache.write_gap_s = 3600
 
     async def run(watched=None, **changes):

@@ -1,7 +1,8 @@
 {{- include "specfleet.defaults" . -}}
 {{- if .Values.monitoring.podMonitor.enabled }}
 {{- $set := .Values.monitoring.podMonitor }}
-{{- range $component := list "engine" "gateway" "draft" }}
+{{- range $component := list "engine" "gateway" "draft" "endpoint" }}
+{{- $owner := eq $component "endpoint" | ternary "endpoint" "deployment" }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -17,16 +18,16 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/component: {{ $component }}}
     matchExpressions:
-      - {key: specfleet.dev/deployment, operator: Exists}
+      - {key: specfleet.dev/{{ $owner }}, operator: Exists}
   podMetricsEndpoints:
     # Without honorLabels, so that a pod cannot raise an alert in the name of another namespace.
-    - port: http
+    - port: {{ eq $component "endpoint" | ternary "admin" "http" }}
       interval: {{ $set.interval }}
       followRedirects: false
       relabelings:
         - action: replace
-          sourceLabels: [__meta_kubernetes_pod_label_specfleet_dev_deployment]
-          targetLabel: speculativedeployment
+          sourceLabels: [__meta_kubernetes_pod_label_specfleet_dev_{{ $owner }}]
+          targetLabel: speculative{{ $owner }}
 ---
 {{- end }}
 apiVersion: monitoring.coreos.com/v1

@@ -9,6 +9,7 @@ from specfleet_cli.cluster.agent.api import ApiError, Json, timestamp
 from specfleet_cli.cluster.agent.container import Container
 from specfleet_cli.cluster.agent.sandbox import Sandbox
 from specfleet_cli.cluster.agent.unsupported import unsupported_features
+from specfleet_cli.cluster.agent.volumes import keep_secrets_fresh
 
 PID_ANNOTATION = "specfleet.dev/pid"
 """Holds the pid of the pod's first container, while that runs."""
@@ -32,6 +33,10 @@ class PodWorker:
 
     def update(self, pod: Json) -> None:
         """Takes in the pod as the API server has it."""
+        if any(
+            self.sandbox.pod["metadata"].get(part) != pod["metadata"].get(part) for part in ("labels", "annotations")
+        ):
+            self.sandbox.metadata_changed.set()
         self.sandbox.pod["metadata"] = pod["metadata"]
         if "deletionTimestamp" in pod["metadata"]:
             self.sandbox.delete(max(_MIN_GRACE_S, pod["metadata"].get("deletionGracePeriodSeconds", 0)))
@@ -54,6 +59,7 @@ class PodWorker:
         async with asyncio.TaskGroup() as group:
             reporting = group.create_task(self._keep_reporting())
             token_renewal = group.create_task(sandbox.keep_token_fresh())
+            secret_renewal = group.create_task(keep_secrets_fresh(sandbox))
             features = unsupported_features(sandbox.pod["spec"])
             if features:
                 message = f"the local cluster does not support {'; '.join(features)}"
@@ -64,6 +70,7 @@ class PodWorker:
             await sandbox.deleted.wait()
             reporting.cancel()
             token_renewal.cancel()
+            secret_renewal.cancel()
         shutil.rmtree(sandbox.home, ignore_errors=True)
         for container in self.containers:
             container.mark_terminated()

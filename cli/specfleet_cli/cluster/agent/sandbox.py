@@ -49,6 +49,8 @@ class Sandbox:
         self.pod: Json = pod | {"status": self.ip_status}
         self.status_changed = asyncio.Event()
         """Set when the pod's status should be reported again."""
+        self.metadata_changed = asyncio.Event()
+        """Set when its labels or annotations change, which makes a kubelet look at its volumes again."""
         self.deleted = asyncio.Event()
         self.kill_at = math.inf
         """When whatever still runs is killed, on the monotonic clock."""

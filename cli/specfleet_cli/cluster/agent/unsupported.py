@@ -7,7 +7,7 @@ from specfleet_cli.cluster.agent.api import Json
 TOKEN_MOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 """Where admission mounts the ServiceAccount's token. The agent provides a kubeconfig in its place."""
 _UNSUPPORTED_POD_FIELDS = ("initContainers", "activeDeadlineSeconds", "hostAliases", "hostNetwork")
-_FOLDER_VOLUMES = {"emptyDir", "hostPath", "persistentVolumeClaim", "configMap"}
+_FOLDER_VOLUMES = {"emptyDir", "hostPath", "persistentVolumeClaim", "configMap", "secret"}
 """The kinds of volume that a folder of the host can stand in for."""
 _PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 

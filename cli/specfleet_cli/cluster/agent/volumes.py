@@ -1,7 +1,10 @@
 """Stands in for mounts: each volume is a host folder, and paths in variables and arguments are rewritten to it."""
 
+import asyncio
+import hashlib
 import json
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +17,7 @@ from specfleet_cli.cluster.paths import write_private
 
 _JSON_PATH = re.compile(r'"/(?:[^"\\]|\\.)*"')
 """A JSON string that holds an absolute path."""
+_SYNC_PERIOD_S = 60
 
 
 async def mounted_folders(sandbox: Sandbox, container: Json) -> dict[Path, Path]:
@@ -53,6 +57,8 @@ async def _host_folder(sandbox: Sandbox, volume: Json) -> Path:
         return _make_folder(sandbox.home / "volumes" / volume["name"])
     if "configMap" in volume:
         return await _write_config_map(sandbox, volume)
+    if "secret" in volume:
+        return await _write_secret(sandbox, volume)
     if "persistentVolumeClaim" in volume:
         source = await _source_behind_claim(sandbox, volume["persistentVolumeClaim"]["claimName"])
     else:
@@ -65,17 +71,63 @@ async def _host_folder(sandbox: Sandbox, volume: Json) -> Path:
     return folder
 
 
+async def keep_secrets_fresh(sandbox: Sandbox) -> None:
+    """Rewrites a pod's Secret volumes as the kubelet does: about every minute, and when the pod's metadata changes."""
+    volumes = [volume for volume in sandbox.pod["spec"].get("volumes", []) if "secret" in volume]
+    while volumes:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SYNC_PERIOD_S):
+                await sandbox.metadata_changed.wait()
+        sandbox.metadata_changed.clear()
+        for volume in volumes:
+            with suppress(ConfigError):  # The files stay as they are while the Secret, or a key of it, is missing.
+                await _write_secret(sandbox, volume)
+
+
 async def _write_config_map(sandbox: Sandbox, volume: Json) -> Path:
     """Writes a ConfigMap's `data` as files, and returns their folder. They change only when a container starts."""
-    source = volume["configMap"]
-    data = await read_data(sandbox.host.api, sandbox.namespace, "configMapRef", source)
+    files = await _files(sandbox, volume["name"], "configMapRef", volume["configMap"])
     folder = _make_folder(sandbox.home / "volumes" / volume["name"])
+    for path, (text, mode) in files.items():
+        write_private(folder / path, text, mode)
+    return folder
+
+
+async def _write_secret(sandbox: Sandbox, volume: Json) -> Path:
+    """Writes a Secret's files behind the link `..data`, so that all change at once. Returns their folder."""
+    source = volume["secret"]
+    files = await _files(sandbox, volume["name"], "secretRef", source | {"name": source["secretName"]})
+    folder = _make_folder(sandbox.home / "volumes" / volume["name"])
+    version = folder / f"..{hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]}"
+    if version.exists():
+        return folder
+    version.mkdir()
+    for path, (text, mode) in files.items():
+        write_private(version / path, text, mode)
+    (folder / "..data_tmp").symlink_to(version.name)
+    (folder / "..data_tmp").replace(folder / "..data")
+    names = {Path(path).parts[0] for path in files}
+    for entry in folder.iterdir():
+        if not entry.is_symlink() and entry != version:
+            shutil.rmtree(entry, ignore_errors=True)
+        elif entry.is_symlink() and entry.name not in (*names, "..data"):
+            entry.unlink()
+    for name in names:
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(f"..data/{name}")
+    return folder
+
+
+async def _files(sandbox: Sandbox, volume_name: str, kind: str, source: Json) -> dict[str, tuple[str, int]]:
+    """Returns the text and the mode of each file of a ConfigMap's or a Secret's volume, by its path."""
+    data = await read_data(sandbox.host.api, sandbox.namespace, kind, source)
+    files = {}
     for item in source.get("items") or [{"key": key, "path": key} for key in data]:
         if item["key"] in data:
-            write_private(folder / item["path"], data[item["key"]], item.get("mode", source["defaultMode"]))
+            files[item["path"]] = (data[item["key"]], item.get("mode", source["defaultMode"]))
         elif not source.get("optional"):
-            raise ConfigError(f"the volume {volume['name']} needs the key {item['key']}, which {source['name']} lacks")
-    return folder
+            raise ConfigError(f"the volume {volume_name} needs the key {item['key']}, which {source['name']} lacks")
+    return files
 
 
 async def _source_behind_claim(sandbox: Sandbox, name: str) -> Json:

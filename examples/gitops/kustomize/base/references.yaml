@@ -4,3 +4,6 @@ nameReference:
     fieldSpecs:
       - {kind: SpeculativeDeployment, path: spec/hubTokenSecret}
       - {kind: SpeculativeDeployment, path: spec/apiKeySecret}
+      - {kind: SpeculativeEndpoint, path: spec/tenants/apiKeySecret}
+      - {kind: SpeculativeEndpoint, path: spec/spillover/apiKeySecret}
+      - {kind: SpeculativeEndpoint, path: spec/tlsSecret}
