@@ -13,6 +13,7 @@ from specfleet_api.fields import Model
 from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import StartupError, checked_addresses
 
+ENDPOINT_KIND = "SpeculativeEndpoint"
 ENDPOINT_LABEL = "specfleet.dev/endpoint"
 """On an endpoint's pods: the name of their SpeculativeEndpoint."""
 ENDPOINT_COMPONENT = "endpoint"

@@ -8,6 +8,9 @@ TENANT_HEADER = "x-specfleet-tenant"
 TENANT_PRIORITY_HEADER = "x-specfleet-tenant-priority"
 KNOWS_TENANTS_HEADER = "x-specfleet-knows-tenants"
 """On the reply to a `/health` request that has the gateway token: the engine keeps tenants apart."""
+USAGE_HEADER = "x-specfleet-usage-id"
+USAGE_PATH = "/specfleet/usage"
+"""On vLLM, USAGE_PATH/ID has the tokens of the request that had this header, though its client may have left."""
 
 _NAME = re.compile(r"[A-Za-z0-9._/-]{1,512}")
 

@@ -7,6 +7,7 @@ from specfleet_cli.commands import (
     cluster,
     demo,
     draft,
+    endpoint,
     gateway,
     learn,
     operator,
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.command("serve")(serve.command)
 app.command("gateway")(gateway.command)
+app.command("endpoint")(endpoint.command)
 app.command("draft")(draft.command)
 app.command("learn")(learn.command)
 app.command("operator")(operator.command)

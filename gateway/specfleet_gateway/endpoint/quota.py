@@ -10,20 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from specfleet_api.generation import Overloaded
+from specfleet_gateway.openai.errors import RateLimited
 
 BURST_S = 3
 """A bucket holds this many seconds of its rate, so saved tokens add at most 5% to a minute's."""
 _RATIO_WEIGHT = 0.1
 """The weight of the latest request in the running means of estimated and used tokens."""
-
-
-class RateLimited(Overloaded):
-    """The tenant is over its token rate."""
-
-    def __init__(self, message: str, *, retry_after_s: float) -> None:
-        super().__init__(message)
-        self.retry_after_s = retry_after_s
 
 
 class Account(NamedTuple):

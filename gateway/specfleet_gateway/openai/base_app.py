@@ -18,7 +18,8 @@ from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.util.gc_tuning import release_frames
 from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN, names_tenant, read_tenant, set_tenant
 
-_OPEN_PATHS = ("/health", "/livez", "/metrics")
+PROBE_PATHS = ("/health", "/livez")
+_OPEN_PATHS = (*PROBE_PATHS, "/metrics")
 """The routes for probes and scrapers. Every other route needs the API key, whenever it was added."""
 
 
@@ -41,8 +42,20 @@ def base_app(
     gateway_token: ApiKey | None = None,
 ) -> FastAPI:
     """Builds the application, for the caller to add routes to. `check_ready` raises unless requests can be served."""
-    app = FastAPI(title="specfleet", openapi_url=None)
+    app = probed_app(check_ready, probes, gateway_token)
     app.add_middleware(_authenticate, api_key=api_key, gateway_token=gateway_token)
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"content-type": content_type})
+
+    return app
+
+
+def probed_app(check_ready: Callable[[], object], probes: Probes, gateway_token: ApiKey | None = None) -> FastAPI:
+    """The part of `base_app` without the key and the metrics."""
+    app = FastAPI(title="specfleet", openapi_url=None)
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, EXPECTED_ERRORS):  # Any other error is logged afterwards, and needs its traceback.
@@ -76,11 +89,6 @@ def base_app(
     async def livez() -> Response:
         probes.check_alive()
         return Response()
-
-    @app.get("/metrics")
-    async def metrics(request: Request) -> Response:
-        encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), headers={"content-type": content_type})
 
     return app
 

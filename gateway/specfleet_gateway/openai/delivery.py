@@ -52,7 +52,7 @@ def delivering(buffers: ReplyBuffers, scope: Scope, send: Send) -> Iterator[Deli
 async def until_disconnect(respond: Coroutine[Any, Any, None], receive: Receive) -> None:
     """Runs `respond`, and cancels it if the client leaves."""
     responding = asyncio.create_task(respond)
-    disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+    disconnect = asyncio.create_task(wait_for_disconnect(receive))
     try:
         await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -63,7 +63,7 @@ async def until_disconnect(respond: Coroutine[Any, Any, None], receive: Receive)
         responding.result()
 
 
-async def _wait_for_disconnect(receive: Receive) -> None:
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

@@ -1,5 +1,6 @@
 """Turns errors into the responses that OpenAI's and Anthropic's clients expect."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +34,14 @@ class BodyTooLarge(InvalidRequest):
 
 class BodyTooSlow(InvalidRequest):
     """The body has not arrived in time."""
+
+
+class RateLimited(Overloaded):
+    """The tenant is over its token rate."""
+
+    def __init__(self, message: str, *, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class Unauthorized(Exception):
@@ -87,6 +96,9 @@ def describe(error: Exception) -> Failure:
             return failure(400, code=error.CODE)
         case InvalidRequest() | ClientDisconnect():
             return failure(400)
+        case RateLimited():
+            retry_after_s = max(1, math.ceil(error.retry_after_s))
+            return failure(429, code="rate_limit_exceeded", headers={"Retry-After": str(retry_after_s)})
         case Overloaded():
             return failure(429, code="overloaded", headers={"Retry-After": "1"})
         case Unavailable():

@@ -42,14 +42,18 @@ class Admission:
         self._open_bytes = 0
         self._draining = False
         for name, text, read in (
-            (names.HELD, "Requests that wait for a replica.", lambda: fleet.held_requests),
+            (names.HELD, "Requests that wait for a replica.", lambda: self.held_requests),
             (names.OPEN, "Requests in progress, the held ones too.", lambda: self._open_requests),
-            (names.REPLICAS, "Replicas that can take a request.", lambda: len(fleet.serving())),
+            (names.REPLICAS, "Replicas that can take a request.", lambda: len(self._fleet.serving())),
         ):
             Gauge(name, text, registry=registry).set_function(read)
         self._ended = Counter(names.ENDED, "Requests that have ended.", ["outcome"], registry=registry)
         self._ended.labels("stop")  # Exports the counter from the start, at zero.
         self._resumed = Counter(names.RESUMED, "Times that a reply went on on another replica.", registry=registry)
+
+    @property
+    def held_requests(self) -> int:
+        return self._fleet.held_requests
 
     def model(self) -> ModelInfo:
         """Returns what the fleet serves. Raises `Unavailable` while the gateway starts or drains."""

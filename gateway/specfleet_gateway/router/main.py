@@ -61,7 +61,7 @@ class GatewayOptions:
 
 async def serve(settings: GatewaySettings, options: GatewayOptions, balancer: LoadBalancer) -> None:
     """Serves until a signal, and then drains. Raises `StartupError`."""
-    _prepare_process()
+    prepare_process()
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     telemetry = Telemetry("specfleet-gateway", log_requests=True)
@@ -155,7 +155,8 @@ async def _start_discovery(fleet: Fleet[Any], options: GatewayOptions) -> asynci
     return asyncio.create_task(Discovery(options.kubeconfig, namespace, name, fleet.update, port=port).run())
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
+    """Sets up the log, the metrics and the GIL."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler])

@@ -23,7 +23,24 @@ REQUEST_ID = "x-request-id"
 TRACEPARENT = "traceparent"
 _SAFE_HEADER = re.compile(r"[!-~]{1,128}")
 """Short, printable ASCII without spaces, which is safe to log and to send back."""
-_OUTCOMES = {InvalidRequest: "invalid", Overloaded: "overloaded", Unavailable: "unavailable", Exception: "error"}
+
+
+class Spilled(Exception):
+    """Ends a request's wait for a replica, since another endpoint has answered it."""
+
+
+class Rerouted(Exception):
+    """Ends a request's wait for a replica, since its deployment has changed. It begins again."""
+
+
+_OUTCOMES = {
+    InvalidRequest: "invalid",
+    Overloaded: "overloaded",
+    Unavailable: "unavailable",
+    Spilled: "spilled",
+    Rerouted: "rerouted",
+    Exception: "error",
+}
 """The outcome of a request that raised is that of the first class that matches."""
 
 

@@ -8,7 +8,8 @@ import random
 import pytest
 
 from specfleet_gateway.endpoint.peers import POLL_S
-from specfleet_gateway.endpoint.quota import Quotas, RateLimited
+from specfleet_gateway.endpoint.quota import Quotas
+from specfleet_gateway.openai.errors import RateLimited
 
 RATE = 60_000
 

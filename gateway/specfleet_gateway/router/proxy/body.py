@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
@@ -26,6 +26,7 @@ _MAX_OPENING_VALUES = 4096
 """How many of the values in a conversation's opening decide its side of a canary's split."""
 _WRAPPING_FIELDS = frozenset({"role", "type", "id", "status", "cache_control"})
 """A client may add or drop these when it sends a message again."""
+_EMPTY_OBJECT = re.compile(rb"[^{]*\{\s*\}")
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n--')
 
 
@@ -45,30 +46,55 @@ class Body:
     def naming(self, model: str) -> bytes:
         """Returns the data, with `model` in place of the model that it names."""
         field = _FORM_MODEL.search(self.data) if self.is_form else None
+        if not field:
+            return with_fields(self.data, {"model": model})
         view = memoryview(self.data)
-        if field:
-            return b"".join([view[: field.start(1)], model.encode(), view[field.end(1) :]])
-        # The engines take the last of two equal keys. That spares a second parse, which would also rewrite numbers.
-        return b"".join([view[: self.data.rindex(b"}")], b',"model":', json.dumps(model).encode(), b"}"])
+        return b"".join([view[: field.start(1)], model.encode(), view[field.end(1) :]])
+
+
+def with_fields(data: bytes, fields: Mapping[str, Any]) -> bytes:
+    """Sets fields of a JSON object in UTF-8.
+
+    The engines take the last of two equal keys. That spares a second parse, which would also rewrite numbers.
+    """
+    if not fields:
+        return data
+    separator = b"" if _EMPTY_OBJECT.match(data) else b","
+    return b"".join([memoryview(data)[: data.rindex(b"}")], separator, json.dumps(fields).encode()[1:]])
+
+
+def is_form(content_type: str) -> bool:
+    return content_type.lower().startswith("multipart/form-data")
+
+
+def has_too_many_values(data: bytes) -> bool:
+    return sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES
 
 
 def read_body(data: bytes, content_type: str, adapters: Container[str] = (), tenant: str = "") -> Body:
     """`adapters` are the names of the fleet's LoRA adapters, each of which has prefixes of its own."""
-    if content_type.lower().startswith("multipart/form-data"):
+    if is_form(content_type):
         field = _FORM_MODEL.search(data)
         model = field[1].decode(errors="replace") if field else ""
         return Body(data, model, is_form=True, percentile=100 * random.random())
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+    if has_too_many_values(data):
         return Body(data)
     try:
         document = json.loads(data, parse_int=str, parse_float=str)  # A long number is slow to convert.
-        if not isinstance(document, dict):
-            return Body(data)
-        model = _text(document, "model")
-        hashes = _hash(document, adapter=model if model in adapters else "", tenant=tenant)
-        return Body(data, model, hashes, _text(document, "previous_response_id"), percentile=_percentile(document))
     except (ValueError, RecursionError):
         return Body(data)
+    return read_document(data, document, adapters, tenant) if isinstance(document, dict) else Body(data)
+
+
+def read_document(data: bytes, document: dict[str, Any], adapters: Container[str], tenant: str) -> Body:
+    """Like `read_body`, for data that has been parsed already."""
+    model = _text(document, "model")
+    try:
+        hashes = _hash(document, adapter=model if model in adapters else "", tenant=tenant)
+        percentile = _percentile(document)
+    except (ValueError, RecursionError):
+        return Body(data)
+    return Body(data, model, hashes, _text(document, "previous_response_id"), percentile=percentile)
 
 
 def _text(document: dict[str, Any], name: str) -> str:
@@ -114,8 +140,8 @@ def _values_from_last(value: Any) -> Iterator[str]:
 
     The last come first, since that is where long prompts with one beginning differ.
     """
-    if isinstance(value, str):
-        yield value
+    if type(value) in (str, int, float):  # `read_body` leaves numbers as text, and an endpoint does not.
+        yield str(value)
     elif isinstance(value, dict):
         yield from _values_from_last([value[name] for name in sorted(value.keys() - _WRAPPING_FIELDS)])
     elif isinstance(value, list):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from specfleet_api.generation import Origin
-from specfleet_api.tenants import NO_TENANT, TENANT_HEADER, TENANT_PRIORITY_HEADER, Tenant
+from specfleet_api.tenants import NO_TENANT, TENANT_HEADER, TENANT_PRIORITY_HEADER, USAGE_HEADER, Tenant
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, TRACEPARENT
 
 _HOP_BY_HOP = frozenset(
@@ -29,6 +29,7 @@ _NOT_FOR_REPLICAS = _HOP_BY_HOP | {
     TRACEPARENT,
     TENANT_HEADER,
     TENANT_PRIORITY_HEADER,
+    USAGE_HEADER,
 }
 """A replica gets the gateway's API key and no other credential, and must not compress what the gateway reads."""
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | {"date", "server"}

@@ -15,7 +15,7 @@ from yarl import URL
 
 from specfleet_api import metrics
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_api.tenants import KNOWS_TENANTS_HEADER
+from specfleet_api.tenants import KNOWS_TENANTS_HEADER, NO_TENANT, Tenant
 from specfleet_gateway.router.replica import Replica, ReplicaTimeouts
 
 _POLLS_WHILE_DOWN = 4
@@ -51,7 +51,7 @@ class HttpReplica(Replica):
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models` by their ids, as last read. The first is the target's own name."""
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=_probing_socket),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=probing_socket),
             headers={"authorization": authorization} if authorization else None,
             skip_auto_headers=("accept-encoding", "content-type", "user-agent"),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -82,12 +82,15 @@ class HttpReplica(Replica):
         """Asks now. That tells a request's own error from the engine's drain or death."""
         return await self._has("/health")
 
-    async def stores(self, response_id: str) -> bool:
-        return await self._has(f"/v1/responses/{quote(response_id, safe='', errors='replace')}")
+    async def stores(self, response_id: str, tenant: Tenant) -> bool:
+        return await self._has(f"/v1/responses/{quote(response_id, safe='', errors='replace')}", tenant)
 
-    async def _has(self, path: str) -> bool:
+    async def _has(self, path: str, tenant: Tenant = NO_TENANT) -> bool:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(self._timeouts.silence_s), self.session.get(self.url(path)) as response:
+            async with (
+                asyncio.timeout(self._timeouts.silence_s),
+                self.session.get(self.url(path), headers=tenant.headers()) as response,
+            ):
                 return response.status == HTTPStatus.OK
         return False
 
@@ -153,7 +156,7 @@ class HttpReplica(Replica):
         return self.session.get(self.url(path), raise_for_status=True)
 
 
-def _probing_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
+def probing_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
     family, kind, protocol, _, _ = address_info
     connection = socket.socket(family, kind, protocol)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

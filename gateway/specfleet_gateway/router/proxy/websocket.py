@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from http import HTTPStatus
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 from starlette.exceptions import HTTPException
 
+from specfleet_api.tenants import NO_TENANT, Tenant
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
 from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
 from specfleet_gateway.router.admission import Admission, own_caller
@@ -26,20 +30,40 @@ _HEARTBEAT_S = 60
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
+class Destination(NamedTuple):
+    """Where one WebSocket goes."""
+
+    fleet: Fleet[HttpReplica]
+    admission: Admission
+    tenant: Tenant = NO_TENANT
+    on_reply: Callable[[str], None] | None = None
+    """Is shown each text message of the replica's."""
+
+
 def websocket_server(fleet: Fleet[HttpReplica], admission: Admission, api_key: ApiKey | None) -> web.Server:
     """Returns the factory of the protocols for connections that ask for an upgrade."""
 
-    async def serve(request: web.BaseRequest) -> web.StreamResponse:
+    def route(request: web.BaseRequest) -> AbstractContextManager[Destination]:
         if api_key and not api_key.admits(request.headers.get("authorization", "")):
-            return _refuse(Unauthorized(HOW_TO_AUTHORIZE))
+            raise Unauthorized(HOW_TO_AUTHORIZE)
+        return contextlib.nullcontext(Destination(fleet, admission))
+
+    return routed_websocket_server(route)
+
+
+def routed_websocket_server(route: Callable[[web.BaseRequest], AbstractContextManager[Destination]]) -> web.Server:
+    """`route` checks a request's key, and its context lasts as long as the session."""
+
+    async def serve(request: web.BaseRequest) -> web.StreamResponse:
         client = web.WebSocketResponse(max_msg_size=MAX_REQUEST_BYTES, heartbeat=_HEARTBEAT_S, compress=False)
-        if request.path != WEBSOCKET_ROUTE or not client.can_prepare(request):
-            return _refuse(HTTPException(HTTPStatus.NOT_FOUND, f"the only WebSocket is at {WEBSOCKET_ROUTE}"))
         caller = own_caller()
         try:
-            with admission.open("websocket", read_origin(request.headers, caller), caller) as record:
-                await _Session(fleet, request, caller, record).run(client)
-        except EXPECTED_ERRORS as error:
+            with route(request) as destination:
+                if request.path != WEBSOCKET_ROUTE or not client.can_prepare(request):
+                    raise HTTPException(HTTPStatus.NOT_FOUND, f"the only WebSocket is at {WEBSOCKET_ROUTE}")
+                with destination.admission.open("websocket", read_origin(request.headers, caller), caller) as record:
+                    await _Session(destination, request, caller, record).run(client)
+        except (Unauthorized, *EXPECTED_ERRORS) as error:
             return _refuse(error)
         return client
 
@@ -49,8 +73,9 @@ def websocket_server(fleet: Fleet[HttpReplica], admission: Admission, api_key: A
 class _Session(HttpAttempts):
     """One WebSocket. It can change its replica until one has accepted it."""
 
-    def __init__(self, fleet: Fleet[HttpReplica], request: web.BaseRequest, caller: str, record: RequestRecord) -> None:
-        super().__init__(fleet, WEBSOCKET_ROUTE, Body(), caller, record)
+    def __init__(self, destination: Destination, request: web.BaseRequest, caller: str, record: RequestRecord) -> None:
+        super().__init__(destination.fleet, WEBSOCKET_ROUTE, Body(), caller, record)
+        self._destination = destination
         self._request = request
 
     async def run(self, client: web.WebSocketResponse) -> None:
@@ -60,7 +85,7 @@ class _Session(HttpAttempts):
                 await client.prepare(self._request)
                 self._record.outcome = "stop"
                 with contextlib.suppress(ReplicaLost):
-                    await self._translate_errors(_relay(client, upstream))
+                    await self._translate_errors(_relay(client, upstream, self._destination.on_reply))
                 if client.closed:
                     return
                 code = upstream.close_code
@@ -73,8 +98,9 @@ class _Session(HttpAttempts):
 
     async def _connect(self, replica: HttpReplica) -> aiohttp.ClientWebSocketResponse:
         url = replica.url(WEBSOCKET_ROUTE).with_query(self._request.query)
+        own_headers = headers.for_replica((), self._record.origin, self._destination.tenant)
         try:
-            return await replica.session.ws_connect(url, headers=headers.for_replica((), self._record.origin))
+            return await replica.session.ws_connect(url, headers=own_headers)
         except aiohttp.WSServerHandshakeError as error:
             if not await replica.is_healthy():
                 raise ReplicaLost(failed=False) from None
@@ -82,9 +108,9 @@ class _Session(HttpAttempts):
             raise HTTPException(error.status, "the replica has refused the WebSocket") from None
 
 
-async def _relay(client: _Socket, upstream: _Socket) -> None:
+async def _relay(client: _Socket, upstream: _Socket, on_reply: Callable[[str], None] | None) -> None:
     """Copies messages both ways, until either side closes."""
-    copying = [asyncio.create_task(_copy(client, upstream)), asyncio.create_task(_copy(upstream, client))]
+    copying = [asyncio.create_task(_copy(client, upstream)), asyncio.create_task(_copy(upstream, client, on_reply))]
     try:
         await asyncio.wait(copying, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -93,10 +119,12 @@ async def _relay(client: _Socket, upstream: _Socket) -> None:
         await asyncio.wait(copying)
 
 
-async def _copy(source: _Socket, target: _Socket) -> None:
+async def _copy(source: _Socket, target: _Socket, on_text: Callable[[str], None] | None = None) -> None:
     with contextlib.suppress(ConnectionError):
         async for message in source:
             if message.type is WSMsgType.TEXT:
+                if on_text:
+                    on_text(message.data)
                 await target.send_str(message.data)
             elif message.type is WSMsgType.BINARY:
                 await target.send_bytes(message.data)

@@ -1,0 +1,138 @@
+"""An endpoint on the test's own event loop, with scripted or real engines behind it."""
+
+import json
+from contextlib import AsyncExitStack
+from itertools import count
+
+import httpx
+import openai
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from specfleet_api.endpoint_config import key_digest, parse_config
+from specfleet_api.settings import GatewaySettings
+from specfleet_api.tenants import KNOWS_TENANTS_HEADER, USAGE_PATH, gateway_token
+from specfleet_gateway.endpoint.main import EndpointOptions, running
+from specfleet_gateway.router.replica import ReplicaTimeouts
+from specfleet_gateway.telemetry.request_log import Telemetry
+from tests.support.front_end import until
+from tests.support.proxy import ScriptedVllm
+from tests.support.server import TOKEN
+from tests.support.waiting import PATIENCE_S
+
+GATEWAY_TOKEN = gateway_token(TOKEN)
+NOWHERE = "127.0.0.1:1"
+"""An address at which nothing listens."""
+USAGE = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+
+
+async def answer_with_usage(request):
+    return web.json_response({"choices": [], "usage": USAGE})
+
+
+def tenant(name, **fields):
+    """Its key is NAME-key."""
+    return {"name": name, "keyDigests": [key_digest(f"{name}-key")]} | fields
+
+
+def key_of(name):
+    return {"authorization": f"Bearer {name}-key"}
+
+
+def vllm(name, *engines, **fields):
+    addresses = [getattr(engine, "address", engine) for engine in engines]
+    return {"name": name, "runtime": "vLLM", "engines": addresses, "gatewayToken": GATEWAY_TOKEN} | fields
+
+
+def bundled(name, *engines, **fields):
+    addresses = [getattr(engine, "grpc_address", engine) for engine in engines]
+    return {"name": name, "engines": addresses, "gatewayToken": GATEWAY_TOKEN} | fields
+
+
+class TenantVllm(ScriptedVllm):
+    """One that says that it keeps tenants apart, and tells no usage after a request has ended."""
+
+    async def _handle(self, request):
+        if request.path.startswith(USAGE_PATH):
+            return web.Response(status=404)
+        response = await super()._handle(request)
+        if request.path == "/health":
+            response.headers[KNOWS_TENANTS_HEADER] = "true"
+        return response
+
+
+class RunningEndpoint:
+    def __init__(self, stack, started, path, verify):
+        self.state = started.state
+        self.url = started.url
+        self.admin_url = started.admin_url
+        self.path = path
+        self.stop = stack.aclose
+        self.http = httpx.AsyncClient(base_url=self.url, timeout=PATIENCE_S, trust_env=False, verify=verify)
+
+    def openai(self, name="a"):
+        return openai.AsyncOpenAI(
+            base_url=f"{self.url}/v1", api_key=f"{name}-key", max_retries=0, http_client=self.http
+        )
+
+    async def post(self, path="/v1/completions", by="a", headers=None, **body):
+        return await self.http.post(path, json=body, headers=key_of(by) | (headers or {}))
+
+    def stream(self, path="/v1/completions", by="a", **body):
+        return self.http.stream("POST", path, json=body | {"stream": True}, headers=key_of(by))
+
+    def configure(self, *deployments, **fields):
+        """Applies a config at once, without the wait for the file."""
+        self.state.configure(parse_config(config_text(*deployments, **fields).encode()))
+
+    async def serves(self, name, replicas=1):
+        await until(lambda: len(self.state.catalog.members[name].backend.fleet.serving()) == replicas)
+
+    async def idle(self):
+        await until(lambda: not self.state.surroundings.shares.requests.total)
+
+    async def metric(self, name, **labels):
+        """Returns the sum of the samples that have these labels."""
+        page = await self.http.get(f"{self.admin_url}/metrics")
+        samples = [sample for family in text_string_to_metric_families(page.text) for sample in family.samples]
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+
+def config_text(*deployments, **fields):
+    return json.dumps({"deployments": deployments, "tenants": [tenant("a"), tenant("b")]} | fields)
+
+
+class Lab:
+    """Starts endpoints and scripted engines, and stops them on leaving."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._numbers = count()
+        self._stack = AsyncExitStack()
+        self._engines = AsyncExitStack()
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+        await self._engines.aclose()
+
+    async def engine(self, answer=answer_with_usage, **options):
+        engine = TenantVllm(answer, **options)
+        await self._engines.enter_async_context(engine.server)
+        return engine
+
+    async def endpoint(self, *deployments, settings=None, tls=None, verify=False, **fields):
+        """Returns once every engine serves, but those at `NOWHERE`. The tenants are `a` and `b`, unless given."""
+        path = self._folder / f"endpoint-{next(self._numbers)}.json"
+        path.write_text(config_text(*deployments, **fields))
+        timeouts = ReplicaTimeouts(silence_s=PATIENCE_S, poll_s=0.05)
+        options = EndpointOptions(path, port=0, admin_port=0, tls=tls, replica_timeouts=timeouts)
+        own = await self._stack.enter_async_context(AsyncExitStack())
+        started = await own.enter_async_context(running(GatewaySettings(**settings or {}), options, Telemetry("test")))
+        endpoint = RunningEndpoint(own, started, path, verify)
+        self._stack.push_async_callback(endpoint.http.aclose)
+        for each in deployments:
+            await endpoint.serves(each["name"], len(set(each["engines"]) - {NOWHERE}))
+        return endpoint
