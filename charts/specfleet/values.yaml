@@ -116,9 +116,9 @@ monitoring:
       idleGpus: {enabled: true, for: 30m, severity: info, threshold: 0.05}
       # Replicas are wanted and none is ready.
       noReadyReplica: {enabled: true, for: 5m, severity: critical}
-      # A resource is `Stalled`.
+      # A deployment or an endpoint is `Stalled`.
       stalled: {enabled: true, for: 2m, severity: critical}
-      # A resource is `Degraded` and not `Stalled`, as with a refused draft or a replica that finds no node.
+      # One is `Degraded` and not `Stalled`, as with a refused draft or a replica that finds no node.
       degraded: {enabled: true, for: 15m, severity: warning}
       # There is no leader, or passes are missing or failing.
       operatorStuck: {enabled: true, for: 3m, severity: critical}

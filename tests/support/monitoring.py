@@ -70,8 +70,8 @@ def firing(status):
     return {(alert["name"], alert["action"]) for alert in status.get("alerts", []) if not alert.get("resolved")}
 
 
-def empty_queries(cluster, namespace):
-    """The dashboard's queries that show nothing. Each must at least run."""
+def empty_queries(cluster, namespace, *, of_tenants=False):
+    """The dashboard's queries that show nothing: those about tenants, or all others. Each must at least run."""
 
     def filled(text):
         variables = {"$namespace": namespace, "$speculativedeployment": "chat", "$__rate_interval": "5m"}
@@ -90,6 +90,7 @@ def empty_queries(cluster, namespace):
             legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
             if not any(math.isfinite(float(s["value"][1])) and legend <= s["metric"].keys() for s in found):
                 empty.append(target["expr"])
+    empty = [expr for expr in empty if ("specfleet_endpoint_" in expr) == of_tenants]
     # These need a GPU or a draft that learns, so test_rules.py gives them their series.
     return [expr for expr in empty if not re.search("DCGM_|specfleet_deployment_draft_|specfleet_capture", expr)]
 

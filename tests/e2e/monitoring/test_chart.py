@@ -31,7 +31,7 @@ def test_each_part_comes_alone_with_the_users_labels(part, kind):
 
 def test_vllm_exports_what_the_rules_and_the_dashboard_use_but_for_features_that_it_lacks():
     queries = json.dumps([render(*EVERYTHING, kind="PrometheusRule"), dashboard()])
-    used = set(re.findall(r"\b(?:vllm:|specfleet_(?!deployment_|operator_|action))\w+", queries))
+    used = set(re.findall(r"\b(?:vllm:|specfleet_(?!deployment_|endpoint_|operator_|action))\w+", queries))
     exported = set(re.findall(r"(?m)^[\w:]+", (ROOT / "tests/fixtures/vllm/draft-busy.prom").read_text()))
     host_tier = {metrics.TIER_USAGE, metrics.SWAPPED_OUT, metrics.SWAPPED_IN}
     capture = {metrics.CAPTURED_TOKENS, metrics.CAPTURE_LOST_TOKENS}  # The recorded pod did not capture.

@@ -287,6 +287,21 @@ def test_degraded_fires_only_if_it_lasts_and_even_if_its_reason_changes(check):
     check(alert, well | evicted, {16: None})
 
 
+def test_an_endpoint_that_is_stalled_or_degraded_fires_with_its_reason(check):
+    def holds(kind, reason):
+        labels = f'namespace="team", speculativeendpoint="llm", condition="{kind}", reason="{reason}"'
+        return {f"specfleet_endpoint_condition{{{labels}}}": gauge((20, 1))}
+
+    about = {"namespace": "team", "speculativeendpoint": "llm"}
+    degraded = "SpecfleetEndpointDegraded", about | {"severity": "warning"}
+    series = holds("Degraded", "KeyShared")
+    check(degraded, series, {14: None, 16: "The endpoint team/llm falls short of its spec: KeyShared."})
+    series |= holds("Stalled", "KeyShared")
+    check(degraded, series, {16: None})
+    stalled = "SpecfleetEndpointStalled", about | {"severity": "critical"}
+    check(stalled, series, {1: None, 3: "The endpoint team/llm is stalled: KeyShared."})
+
+
 def operator(pod="a", leader=1, age=4, ok=6, error=0):
     labels = OPERATOR.format(pod)
     return {

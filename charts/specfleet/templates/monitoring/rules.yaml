@@ -119,6 +119,24 @@ spec:
           {{- include "specfleet.monitoring.alert" (dict "name" "SpecfleetDegraded" "summary" $summary "set" $set "rules" $rules) | nindent 10 }}
         {{- end }}{{ end }}
 
+        {{- $endpoints := replace "speculativedeployment" "speculativeendpoint" $scope }}
+        {{- $endpoint := "The endpoint {{ $labels.namespace }}/{{ $labels.speculativeendpoint }}" }}
+        {{- $reason = $reason | replace "speculativedeployment" "speculativeendpoint" | replace "_deployment_" "_endpoint_" }}
+        {{- $stalled = printf `max by (namespace, speculativeendpoint) (specfleet_endpoint_condition{%s, condition="Stalled"}) == 1` $endpoints }}
+        {{- with $set := $alerts.stalled }}{{ if .enabled }}
+        - expr: {{ $stalled }}
+          {{- $summary := print $endpoint " is stalled" $reason "." }}
+          {{- include "specfleet.monitoring.alert" (dict "name" "SpecfleetEndpointStalled" "summary" $summary "set" $set "rules" $rules) | nindent 10 }}
+        {{- end }}{{ end }}
+
+        {{- with $set := $alerts.degraded }}{{ if .enabled }}
+        - expr: |
+            max by (namespace, speculativeendpoint) (specfleet_endpoint_condition{ {{- $endpoints }}, condition="Degraded"}) == 1
+            unless {{ $stalled }}
+          {{- $summary := print $endpoint " falls short of its spec" $reason "." }}
+          {{- include "specfleet.monitoring.alert" (dict "name" "SpecfleetEndpointDegraded" "summary" $summary "set" $set "rules" $rules) | nindent 10 }}
+        {{- end }}{{ end }}
+
         {{- with $set := $alerts.operatorStuck }}{{ if .enabled }}
         - expr: |
             max(specfleet_operator_oldest_pass_age_seconds{ {{- $operator -}} }) > {{ maxf 60 (mulf 3 $.Values.operator.interval) }}
