@@ -75,6 +75,24 @@ def s3_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """One MinIO that tests share."""
+    from tests.support.model_stores import Minio
+
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    """One OCI registry that tests share."""
+    from tests.support.model_stores import Registry
+
+    with Registry(tmp_path_factory.mktemp("registry")) as server:
+        yield server
+
+
 @pytest.fixture
 def s3_url(s3_server, monkeypatch):
     """The URL of a prefix in a new bucket. It sets the variables by which boto3 in this process reaches it."""

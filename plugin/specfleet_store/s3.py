@@ -10,6 +10,8 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from specfleet_store.entry import Entry
+from specfleet_store.weights.errors import FetchError
+from specfleet_store.weights.http import ca_bundle
 
 _CONFIG = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3})
 
@@ -21,7 +23,8 @@ class S3Store:
         self._url = url.rstrip("/")
         self._bucket, _, self._prefix = f"{self._url}/".partition("://")[2].partition("/")
         with self._as_os_errors(""):
-            self._client = boto3.Session().client("s3", config=_CONFIG)
+            bundle = ca_bundle()
+            self._client = boto3.Session().client("s3", config=_CONFIG, verify=None if bundle is True else bundle)
 
     def entries(self, folder: str = "") -> list[Entry]:
         prefix = self._prefix + (f"{folder}/" if folder else "")
@@ -63,5 +66,5 @@ class S3Store:
         except ClientError as error:
             missing = error.response.get("Error", {}).get("Code") in ("NoSuchKey", "404")
             raise (FileNotFoundError if missing else OSError)(f"{self._url}/{key}: {error}") from error
-        except (BotoCoreError, Boto3Error, ValueError) as error:
+        except (BotoCoreError, Boto3Error, FetchError, ValueError) as error:
             raise OSError(f"{self._url}/{key}: {error}") from error

@@ -19,7 +19,7 @@ _ERROR_CHARS = 1000
 
 
 class Choice(NamedTuple):
-    """An adapter's name, and its hub id or folder."""
+    """An adapter's name, and its hub id, folder or URL."""
 
     name: str
     model: str

@@ -20,6 +20,7 @@ USAGE = """\
 usage: python3 -m specfleet_vllm MODEL [FLAGS...]
 
 Runs `vllm serve MODEL FLAGS...` with a scheduler that chooses each step's draft length.
+The model, the draft and the adapters may also be s3:// or oci:// URLs, which the plugin fetches.
 
   python3 -m specfleet_vllm HuggingFaceTB/SmolLM2-1.7B-Instruct \\
       --speculative-config '{"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 8}'

@@ -21,6 +21,7 @@ from vllm.lora.request import LoRARequest
 from specfleet_vllm.adapters import Choice
 from specfleet_vllm.checkpoints import Checkpoint
 from specfleet_vllm.failures import StartupError
+from specfleet_vllm.remote import fetch_in_thread, is_url
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
@@ -60,7 +61,9 @@ class VllmLoader:
             listing = await stock_list()
             names = {each.lora_name: name for name, each in self._models.lora_requests.items()}
             for card in listing.data:
-                card.id = names.get(card.id, card.id)
+                if card.id in names:
+                    card.id = names[card.id]
+                    card.root = card.id
             return listing
 
         self._models.model_name = model_name
@@ -74,7 +77,8 @@ class VllmLoader:
         version = _Version(f"{choice.name}{_VERSION_MARK}{number}", number, str(folder))
         removal = weakref.finalize(version, self._remove_soon, asyncio.get_running_loop(), number, folder)
         removal.atexit = False
-        await asyncio.to_thread(self._fetch, choice, version)
+        cached = await fetch_in_thread(choice.model, choice.revision) if is_url(choice.model) else None
+        await asyncio.to_thread(self._fetch, choice, version, cached)
         await asyncio.to_thread(_check_weights, choice, folder, self._engine.model_config.get_hidden_size())
         if not await self._engine.add_lora(version):
             raise StartupError(f"vLLM has not loaded adapter {choice.model!r}")
@@ -86,10 +90,13 @@ class VllmLoader:
         else:
             self._models.lora_requests[name] = adapter
 
-    def _fetch(self, choice: Choice, version: _Version) -> None:
-        """Puts the two files into the version's folder, where they cannot change. vLLM may read them at any step."""
+    def _fetch(self, choice: Choice, version: _Version, cached: Path | None) -> None:
+        """Puts the two files into the version's folder, where they cannot change. vLLM may read them at any step.
+
+        `cached` is the folder of an adapter that has come from a URL.
+        """
         folder = Path(version.lora_path)
-        source = Path(choice.model)
+        source = cached or Path(choice.model)
         is_local = source.is_absolute() or source.is_dir()
         if is_local and choice.revision:
             raise StartupError(f"{choice.model} is a folder, so it has no revision; leave the revision out")

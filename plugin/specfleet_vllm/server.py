@@ -15,7 +15,7 @@ from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.logger import configure_logging_from_args
 
-from specfleet_vllm import arguments, capture_settings, compatibility, draft, failures, group, watchdog
+from specfleet_vllm import arguments, capture_settings, compatibility, draft, failures, group, remote, watchdog
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Secrets
 from specfleet_vllm.adapters import MAX_ADAPTERS, Adapters, Choice, required_names
 from specfleet_vllm.capture_settings import CaptureSettings
@@ -28,6 +28,7 @@ from specfleet_vllm.failures import EXIT_CRASH, Failure, StartupError
 from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
 from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
+from specfleet_vllm.served_name import HidePath
 from specfleet_vllm.target_check import TargetCheck, score_engine
 from specfleet_vllm.tenant_setup import set_up_tenants
 
@@ -58,6 +59,8 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
         raise StartupError("--capture needs the package specfleet_store; mount it beside specfleet_vllm")
     command.validate(args)
 
+    target = args.model
+    args.served_model_name = args.served_model_name or [target]  # vLLM may know it only by its folder.
     draft_labels = _prepare_models(args, at_exit)
     setup = _set_up(args, policy or Policy())
     if args.enable_lora:
@@ -77,9 +80,8 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
         elif not was_withheld:  # Otherwise the limit is what the caller wants to change.
             raise PolicyIsFixed(setup.fixed_because)
 
-    args.served_model_name = args.served_model_name or [args.model]  # Offline, vLLM would name it by its folder.
     draft_labels = draft_labels if args.speculative_config else None
-    capture = _capture(settings, args.model, at_exit) if settings else None
+    capture = _capture(settings, target, at_exit) if settings else None
     adapters = _adapters(args, first_adapters, at_exit, has_control=bool(token))
     name = args.served_model_name[0]
     failed = FailedRequests()
@@ -128,10 +130,11 @@ def _adapters(args: Namespace, first: list[Choice] | None, at_exit: ExitStack, *
 
 
 def _prepare_models(args: Namespace, at_exit: ExitStack) -> dict[str, str] | None:
-    """Sets the load format and completes the speculative config. Returns the labels of the draft model, if any."""
+    """Fetches URLs, sets the load format and completes the speculative config. Returns the draft's labels, if any."""
     config = draft.speculative_config(args)
+    source = draft.draft_checkpoint(config, args) or Checkpoint.of(args.model, args.revision, args)
+    config = remote.fetch_models(args, config)
     target = Checkpoint.of(args.model, args.revision, args)
-    base = draft.draft_checkpoint(config, args)
     with_learned = None
     if args.learned_draft:
         from specfleet_vllm.learned import learned_config  # It needs specfleet_store.
@@ -149,7 +152,6 @@ def _prepare_models(args: Namespace, at_exit: ExitStack) -> dict[str, str] | Non
         raise StartupError('--speculative-config needs a draft in "model", or "method": "ngram"')
     if checkpoint is None and config["method"] != "mtp":
         return None
-    source = base or target
     learned = args.learned_draft if with_learned else ""
     return {"model": source.name, "revision": source.revision or "", "quantization": "auto", "learned": learned}
 
@@ -174,7 +176,8 @@ def _policy_in_force(given: Policy | None, setup: Setup) -> Policy:
 
 def _serve(command: Any, args: Namespace, state: ServerState, notes: Path) -> Failure | None:
     Middleware.default_state = state
-    args.middleware = [*args.middleware, f"{Middleware.__module__}.{Middleware.__name__}"]  # The last is outermost.
+    ours = [f"{each.__module__}.{each.__name__}" for each in (HidePath, Middleware)]
+    args.middleware = [*args.middleware, *ours]  # The last is outermost.
     try:
         command.cmd(args)
     except Exception as error:

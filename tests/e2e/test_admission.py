@@ -219,6 +219,8 @@ def test_a_stored_resource_that_breaks_a_newer_rule_can_still_be_scaled_and_repo
     objects = "/apis/stored.test/v1alpha1/namespaces/default/storeds"
     spec = MINIMAL | TOO_MUCH_KV | {"gateway": {"resources": {"requests": {"cpu": 2}, "limits": {"cpu": 1}}}}
     spec |= pool(kvSize="4Gi", resources={"requests": {"memory": "512m"}, "limits": {"memory": "1Gi"}})
+    spec["draft"] |= {"model": "gs://bucket/draft", "revision": "v2"}
+    spec["target"] = spec["target"] | {"adapters": [{"name": "sql", "model": "hf://org/sql"}]}
     body = {"apiVersion": "stored.test/v1alpha1", "kind": "Stored", "metadata": {"name": "old"}, "spec": spec}
 
     def patch(path, **fields):

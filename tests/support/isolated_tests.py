@@ -18,6 +18,7 @@ from specfleet_cli.cluster.debian import fetch_alertmanager
 from specfleet_cli.cluster.paths import tail
 from specfleet_cli.cluster.tools import fetch_prometheus, fetch_tools
 from specfleet_cli.third_party import namespace, vllm_cpu
+from tests.support import model_stores
 
 _REPORTS_VARIABLE = "SPECFLEET_TEST_REPORTS"
 _REPORTS = pytest.StashKey[dict]()
@@ -71,6 +72,8 @@ def _fetch(items):
         fetch_tools(print)
         fetch_prometheus(print)
         fetch_alertmanager(print)
+    if any({"minio", "registry"} & set(item.fixturenames) for item in items):
+        model_stores.programs()
     for model in {model for item in items for marker in item.iter_markers("vllm") for model in marker.args}:
         fetch(model)
 

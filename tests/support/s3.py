@@ -21,19 +21,23 @@ _SECRET = "test-secret"
 
 
 def rclone():
-    """The path of rclone. Needs the network only the first time."""
+    return conda_programs("rclone", _PACKAGES) / "rclone"
+
+
+def conda_programs(name, packages):
+    """The folder with the programs of these packages. Needs the network only the first time."""
 
     async def install(prefix):
         downloads = prefix.parent / "conda"
         gateway = rattler.Gateway(cache_dir=downloads / "repodata")
-        records = await rattler.solve([CHANNEL], _PACKAGES, gateway, virtual_packages=rattler.VirtualPackage.detect())
+        records = await rattler.solve([CHANNEL], packages, gateway, virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
 
     def fill(prefix):
         with ThreadPoolExecutor(1) as pool:  # the caller's thread may have an event loop
             pool.submit(asyncio.run, install(prefix)).result()
 
-    return cached("rclone", _PACKAGES, fill) / "bin/rclone"
+    return cached(name, packages, fill) / "bin"
 
 
 def client_environment(endpoint):

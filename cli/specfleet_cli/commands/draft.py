@@ -23,7 +23,7 @@ _WORKER_SETTINGS = ("dtype", "max_model_len", "device", "backend", "threads", "k
 
 @servers.with_settings(EngineSettings, "Engine", only=_WORKER_SETTINGS)
 def command(
-    model: Annotated[str, typer.Argument(help="A model with the target's tokenizer: a hub id or folder.")],
+    model: Annotated[str, typer.Argument(help="A model with the target's tokenizer: a hub id, folder or URL.")],
     revision: Annotated[str | None, typer.Option(help=describe("draft_revision"))] = None,
     quantization: Annotated[
         DraftQuantization, typer.Option(help=describe("draft_quantization"), case_sensitive=False)

@@ -16,6 +16,7 @@ from specfleet_api.settings import Device, DraftQuantization, StartupError, desc
 from specfleet_api.util.heap import keep_freed_memory
 from specfleet_cli.commands import extras, servers
 from specfleet_store.store import S3_SCHEME
+from specfleet_store.weights.url import url_problem
 
 _MODULES = ("torch", "transformers", "safetensors", "boto3")
 _SIGNAL_EXIT = 128
@@ -24,7 +25,7 @@ _SIGNAL_EXIT = 128
 def command(
     store: Annotated[str, typer.Argument(metavar="DIR", help="The folder or s3:// URL that serve --capture fills.")],
     draft: Annotated[
-        str, typer.Option(metavar="MODEL", help="The draft to tune: a hub id, a folder, or a learned one's s3:// URL.")
+        str, typer.Option(metavar="MODEL", help="The draft to tune: a hub id, a folder, or an s3:// or oci:// URL.")
     ],
     out: Annotated[str, typer.Option(metavar="FOLDER", help="A new folder or s3:// URL for the tuned draft.")],
     draft_revision: Annotated[str | None, typer.Option(help=describe("draft_revision"))] = None,
@@ -49,8 +50,11 @@ def command(
         for flag, value in (("DIR", store), ("--draft", draft), ("--out", out)):
             if not value.strip():
                 raise StartupError(f"{flag} is empty")
-            if "://" in value and not value.startswith(S3_SCHEME):
+            if flag != "--draft" and "://" in value and not value.startswith(S3_SCHEME):
                 raise StartupError(f"{flag} is {value!r:.200}, but the only kind of URL that works is {S3_SCHEME}")
+        problem = url_problem(draft, draft_revision)
+        if problem:
+            raise StartupError(f"--draft: {problem}")
         if report and not os.access(report if report.exists() else report.parent, os.W_OK):
             raise StartupError(f"cannot write the report to {report}")
         extras.require("learn", "engine", _MODULES, StartupError)

@@ -26,6 +26,7 @@ from specfleet_engine.models.lora import lora_bytes
 from specfleet_engine.models.registry import check_dtype
 from specfleet_engine.scheduling.compaction import KvBudget
 from specfleet_operator.runtimes.specfleet import engine_settings
+from specfleet_store.weights.url import is_url
 
 _FAST_INT8 = True
 """Both the CPU and the CUDA kernels have a fast int8 matrix product, so `auto` may choose int8."""
@@ -90,8 +91,8 @@ class Layout:
 
 
 def fetch_config(model: str, revision: str | None) -> ModelConfig:
-    """Reads a model's config, from disk or from the hub, without downloading its weights."""
-    if names_gguf(model) and not find_local(model):
+    """Reads a model's config, without downloading its weights, unless a store keeps both in one file."""
+    if names_gguf(model) and not find_local(model) and not is_url(model):
         return with_retries(lambda: _gguf_on_hub(model, revision), model, revision)
     return read_checkpoint_config(fetch_config_files(model, revision))
 

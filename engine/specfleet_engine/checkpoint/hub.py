@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Finds a model's files, in a folder, on the hub, or at a URL."""
 
 import glob
 import json
@@ -15,6 +15,8 @@ from specfleet_api.settings import StartupError
 from specfleet_engine.checkpoint.hub_cache import cache_folder, tidy_cache
 from specfleet_engine.checkpoint.hub_errors import is_unwritable, with_retries
 from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
+from specfleet_engine.checkpoint.remote import fetch_url
+from specfleet_store.weights.url import is_url
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +48,13 @@ _NEEDED = ["config.json", "tokenizer.*"]
 
 
 def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path:
-    """Returns the folder that holds a model, or its GGUF file, after downloading it if it is on the hub.
+    """Returns the folder that holds a model, or its GGUF file, after downloading it if it is not local.
 
     Without `weights`, only the configuration and the tokenizer are downloaded.
     """
+    if is_url(model):
+        folder = fetch_url(model, revision, weights=weights)
+        return find_local(str(folder)) or folder
     if not weights:
         return _fetch(model, revision, partial(_download, model, revision, _SMALL_FILES, _NEEDED))
     return _fetch(model, revision, partial(_download_model, model, revision))
@@ -57,6 +62,8 @@ def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path
 
 def fetch_config_files(model: str, revision: str | None) -> Path:
     """Like `fetch`, but downloads only the files that say what a checkpoint is."""
+    if is_url(model):
+        return fetch(model, revision, weights=False)
     return _fetch(model, revision, partial(_download, model, revision, _CONFIG_FILES, ["config.json"]))
 
 
@@ -146,10 +153,12 @@ def served_commit(repository: str, name: str, revision: str | None) -> str | Non
 
 
 def find_local(model: str) -> Path | None:
-    """Returns a model's path on this machine, or None if the name can only be a hub id.
+    """Returns a model's path on this machine, or None if the name can only be a hub id or a URL.
 
     A folder without safetensors files stands for its GGUF file.
     """
+    if is_url(model):
+        return None
     try:
         path = Path(model).expanduser()
         is_folder = path.is_dir()

@@ -22,7 +22,7 @@ from specfleet_engine.learning.scoring import margin, score
 from specfleet_engine.learning.trainer import Trainer, epochs_for
 from specfleet_engine.loader.backend_selection import choose_device
 from specfleet_engine.loader.source import ModelSource
-from specfleet_store.drafts import CARD, download_draft
+from specfleet_store.drafts import CARD, DRAFTS, download_draft
 from specfleet_store.samples import SampleFile, sample_files
 from specfleet_store.store import S3_SCHEME, open_store
 
@@ -183,15 +183,18 @@ class _Round:
 
 
 def _open_draft(settings: RoundSettings, scratch: Path) -> ModelSource:
-    if not settings.draft.startswith(S3_SCHEME):
+    """A learned draft is user data, so it is copied to `scratch`, and not into the model cache."""
+    if not settings.draft.startswith(S3_SCHEME) or settings.draft_revision:
         return open_trainable(settings.draft, settings.draft_revision)
-    if settings.draft_revision:
-        raise StartupError(f"{settings.draft} is in a bucket, so it has no revision; leave --draft-revision out")
     folder = mkdtemp(dir=scratch)
     try:
         download_draft(open_store(settings.draft), "", Path(folder))
-    except FileNotFoundError as error:
-        raise StartupError(f"{settings.draft} holds no learned draft") from error
+    except OSError as error:
+        if not settings.draft.startswith(f"{settings.store.rstrip('/')}/{DRAFTS}/"):
+            return open_trainable(settings.draft, None)
+        if isinstance(error, FileNotFoundError):
+            raise StartupError(f"{settings.draft} holds no learned draft") from error
+        raise
     return open_trainable(folder, None)
 
 

@@ -1,4 +1,4 @@
-"""Fetches the drafts that swaps name, from a folder, the hub or the store of learned drafts."""
+"""Fetches the drafts that swaps name, from a folder, the hub, a URL or the store of learned drafts."""
 
 import shutil
 import tempfile

@@ -60,7 +60,7 @@ def open_models(
     """Downloads the models, and makes every check that needs neither weights nor a memory plan."""
     device = choose_device(settings, rank_group.local_rank if rank_group else 0)
     if quantization is None:
-        check_target(settings.model)
+        check_target(settings.model, settings.revision)
     check_draft(settings)
     evicting = return_attention_scores or settings.eviction is not None
 

@@ -16,8 +16,10 @@ from specfleet_engine.checkpoint.hub_cache import tidy_cache
 from specfleet_engine.checkpoint.hub_errors import with_retries
 from specfleet_engine.checkpoint.lfs_pointers import check_not_pointer
 from specfleet_engine.checkpoint.multimodal import is_vision, text_name
+from specfleet_engine.checkpoint.remote import fetch_url
 from specfleet_engine.loader.peft_config import PeftConfig
 from specfleet_engine.models.lora import Adapter, LoraMatrices
+from specfleet_store.weights.url import is_url
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -49,7 +51,9 @@ class AdapterFiles:
 
 def fetch_adapter(choice: AdapterChoice) -> AdapterFiles:
     """Finds an adapter in a folder, or downloads it. Its configuration is checked before its weights are fetched."""
-    folder = _local_folder(choice)
+    if is_url(choice.model):
+        PeftConfig(_local_file(fetch_url(choice.model, choice.revision, weights=False), CONFIG))
+    folder = fetch_url(choice.model, None, weights=True) if is_url(choice.model) else _local_folder(choice)
     if folder:
         return AdapterFiles(PeftConfig(_local_file(folder, CONFIG)), _local_file(folder, WEIGHTS))
     with tidy_cache():

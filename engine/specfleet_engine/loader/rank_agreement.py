@@ -14,6 +14,7 @@ from specfleet_engine.loader.source import ModelSource
 from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.llama import Llama
+from specfleet_store.weights.cache import version_of
 
 _ROLES = ("target", "draft")
 _SAMPLE_STRIDE = 101
@@ -50,7 +51,7 @@ def model_facts(role: str, name: str, source: ModelSource) -> dict[str, str]:
         if field != "frequencies":  # They are computed, so their last bits depend on the processor.
             facts[f"{role}'s {field}"] = str(value)
     is_local = Path(name).expanduser().is_dir()
-    facts[f"{role}'s commit"] = "" if is_local else source.folder.name
+    facts[f"{role}'s commit"] = "" if is_local else version_of(source.folder) or source.folder.name
     return facts
 
 

@@ -27,6 +27,7 @@ from specfleet_engine.models.hf_config import read_config
 from specfleet_engine.models.llama import Llama
 from specfleet_engine.models.registry import load_model
 from specfleet_engine.tokenizer.tokenizer import Tokenizer
+from specfleet_store.weights.url import is_url
 
 
 @dataclass
@@ -96,16 +97,20 @@ def memory_errors() -> Iterator[None]:
         raise StartupError(f"cannot load the models: {' '.join(str(error).split())}") from error
 
 
-def check_target(model: str) -> None:
-    """Refuses a GGUF file as the target, before it is downloaded."""
-    path = find_local(model)
-    in_gguf = is_gguf(path) if path else names_gguf(model)
-    if in_gguf:
+def check_target(model: str, revision: str | None = None) -> None:
+    """Refuses a GGUF file as the target, if possible before it is downloaded."""
+    if _holds_gguf(model, revision):
         raise StartupError(f"{model} is GGUF, which can only be a draft: the file lacks its tokenizer's full rules")
 
 
+def _holds_gguf(model: str, revision: str | None) -> bool:
+    """Only a prefix or a tag must be fetched to tell."""
+    path = fetch_config_files(model, revision) if is_url(model) and not names_gguf(model) else find_local(model)
+    return is_gguf(path) if path else names_gguf(model)
+
+
 def open_source(model: str, revision: str | None, check: Callable[[ModelConfig], object] | None = None) -> ModelSource:
-    """Downloads a model if it is on the hub, and reads its configuration and its tokenizer.
+    """Downloads a model if it is not local, and reads its configuration and its tokenizer.
 
     The weights come last, once those two have been read and `check` has accepted the configuration.
     """

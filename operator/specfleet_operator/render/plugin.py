@@ -20,6 +20,9 @@ from specfleet_operator.kube.names import (
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.render.layout import LAYOUT, has_rolled_out
 
+_MOST_BYTES = 2**20
+"""What the API server lets a ConfigMap hold."""
+
 
 def plugin_overlay(name: str, files: Mapping[str, str]) -> Manifest:
     """An overlay that mounts these files, which are given by path, in the engine of the resource `name`."""
@@ -50,6 +53,10 @@ def plugin_children(
     needed = set().union(*map(_mounted_keys, deployments.values()))
     live = [observed.children[key] for key in deployments if key in observed.children]
     if all(has_rolled_out(each) and _mounted_keys(each) <= needed for each in live):
+        data = {key: text for key, text in data.items() if key in needed}
+    elif sum(len(text.encode()) for text in data.values()) > _MOST_BYTES:
+        # Rollouts have failed through several upgrades. A ConfigMap that cannot be written would block the next too.
+        needed = needed.union(*map(_mounted_keys, live))
         data = {key: text for key, text in data.items() if key in needed}
     return {PLUGIN_CONFIG_MAP: {"data": data}}
 

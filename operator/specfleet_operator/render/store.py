@@ -68,7 +68,11 @@ def store_overlay(name: str, spec: Spec) -> Manifest:
         mount = {"name": STORE_VOLUME, "mountPath": _MOUNT, "subPath": name}
         volume = {"name": STORE_VOLUME, "persistentVolumeClaim": {"claimName": claim}}
         return {"spec": {"containers": [{"name": ENGINE, "volumeMounts": [mount]}], "volumes": [volume]}}
-    # Without this, the client would take the node's own identity from the metadata service.
+    return without_node_identity()
+
+
+def without_node_identity() -> Manifest:
+    """Without this, the store's client would take the node's own identity from the metadata service."""
     return env_overlay(ENGINE, literal_variables({"AWS_EC2_METADATA_DISABLED": "true"}))
 
 

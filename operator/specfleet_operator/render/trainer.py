@@ -21,7 +21,13 @@ from specfleet_operator.render.parts import (
     with_groups,
 )
 from specfleet_operator.render.requests import SYNC_REQUESTS, trainer_requests, with_default_requests
-from specfleet_operator.render.store import storage_secret_overlay, store_overlay, store_root, target_folder
+from specfleet_operator.render.store import (
+    storage_secret_overlay,
+    store_overlay,
+    store_root,
+    target_folder,
+    without_node_identity,
+)
 from specfleet_operator.runtimes.base import Capability
 from specfleet_operator.runtimes.registry import RUNTIMES
 from specfleet_operator.runtimes.specfleet import thread_variables
@@ -74,6 +80,7 @@ def trainer_job(deployment: SpeculativeDeployment, learning: LearningState, imag
         env_overlay(ENGINE, literal_variables(thread_variables(resources))),
         store_overlay(name, spec),
         storage_secret_overlay(spec),
+        without_node_identity(),  # it asks that client whether a draft in a bucket is a learned one
         model_cache_overlay(spec.model_cache),
         pod_template_overlay(spec.pod_template if settings.pod_template is None else settings.pod_template),
     )

@@ -202,8 +202,10 @@ def test_samples_drafts_and_checkpoints_may_all_be_in_a_bucket(settings, few_pro
     write_samples(bucket, *few_prompts, captured_at=2000)
     assert learn(replace(first, draft=first.out, out=f"{s3_url}/drafts/v2")).acceptance_before > 0.5
 
-    with pytest.raises(StartupError, match="holds no learned draft"):
+    with pytest.raises(StartupError, match="has no object there"):  # Outside the store, it is any model in a bucket.
         learn(replace(settings, draft=f"{s3_url}/drafts/v3"))
+    with pytest.raises(StartupError, match="holds no learned draft"):
+        learn(replace(settings, store=s3_url, draft=f"{s3_url}/drafts/v3"))
     with pytest.raises(StartupError, match="is a whole bucket"):
         learn(replace(settings, out=s3_url.removesuffix("some/prefix")))
     with pytest.raises(TransientStartupError, match="NoSuchBucket"):

@@ -118,7 +118,7 @@ def test_without_a_draft_or_lookup_the_pod_is_plain_vllm():
 def test_the_pod_mounts_the_whole_plugin_and_several_releases_fit_in_a_config_map():
     made = children()
     assert mounted(made) == {str(path.relative_to(PLUGIN)): path.read_text() for path in PLUGIN.rglob("*.py")}
-    assert 4 * len(json.dumps(made[PLUGIN_CONFIG_MAP])) < 2**20
+    assert 2.5 * len(json.dumps(made[PLUGIN_CONFIG_MAP])) < 2**20  # the running one, the next, and room to grow
     [mount] = [each for each in container(made)["volumeMounts"] if each["name"] == PLUGIN_VOLUME]
     assert mount["mountPath"] == container(made)["workingDir"] == variables(made)["PYTHONPATH"]
 
@@ -139,6 +139,15 @@ def test_a_new_plugin_waits_for_a_rollout_and_the_old_one_stays_until_that_ends(
     for made in (begun, rolling):
         assert mounted(made) == new and mounted(made | {"Deployment": before["Deployment"]}) == old
     assert sorted(children(with_status(rolling), **edit)[PLUGIN_CONFIG_MAP]["data"].values()) == ["new", "same"]
+
+
+def test_the_oldest_release_gives_way_when_no_further_one_fits(release):
+    made = None
+    for number in range(1, 5):
+        release({"p/main.py": str(number) * 300_000})
+        made = children(made and with_status(made, ROLLING), batching={"maxSequences": number})
+        kept = sorted(text[0] for text in made[PLUGIN_CONFIG_MAP]["data"].values())
+        assert "".join(kept) == ["1", "12", "123", "34"][number - 1]
 
 
 def test_pods_whose_plugin_was_edited_or_deleted_get_the_operators(release):

@@ -26,8 +26,8 @@ _STRETCHING_ROPE_TYPES = ("linear", "dynamic")
 class Checkpoint:
     """A model's configuration. None of the model's own code has run."""
 
-    hub_id: str | None
-    """None if the folder is all that there is."""
+    remote: str | None
+    """Its hub id or URL. None if the folder is all that there is."""
     folder: Path
     data: dict[str, Any]
     """config.json as it is written."""
@@ -69,7 +69,7 @@ class Checkpoint:
 
 def read_checkpoint(model: str, revision: str | None, folder: Path | None) -> Checkpoint:
     """Reads a model's configuration, from `folder` if the user gave one, and downloads no weights."""
-    on_hub = not folder and not find_local(model)
+    is_remote = not folder and not find_local(model)
     if not folder and names_gguf(model):
         raise PlanError(f"{model} is GGUF, and under vLLM only safetensors weights are loaded")
     folder = folder or fetch_config_files(model, revision)
@@ -87,7 +87,7 @@ def read_checkpoint(model: str, revision: str | None, folder: Path | None) -> Ch
     _check_limits(data, path)
     config = _parse(data, path)
     return Checkpoint(
-        hub_id=model if on_hub else None,
+        remote=model if is_remote else None,
         folder=folder,
         data=data,
         config=config,

@@ -19,7 +19,9 @@ from specfleet_engine.checkpoint.multimodal import text_name
 from specfleet_engine.checkpoint.quantization.base import HEAD
 from specfleet_engine.checkpoint.quantization.modelopt import ModelOpt
 from specfleet_engine.checkpoint.quantization.registry import find_format
+from specfleet_engine.checkpoint.remote import weight_file_sizes
 from specfleet_engine.checkpoint.safetensors_model import check_present
+from specfleet_store.weights.url import is_url
 
 CONFIG = "config.json"
 FILES = "the sizes of its files"
@@ -62,7 +64,8 @@ def _stored_size(checkpoint: Checkpoint) -> WeightSize | None:
     """Adds up the sizes of the safetensors files, or else takes the total that their index gives."""
     folder = checkpoint.folder
     with suppress(StartupError):  # The hub is out of reach, or the folder has only some of the files.
-        total = _size_on_hub(checkpoint.hub_id, folder.name) if checkpoint.hub_id else _size_on_disk(folder)
+        total = _remote_size(checkpoint.remote, folder.name) if checkpoint.remote else 0
+        total = total or _size_on_disk(folder)
         if total:
             return WeightSize(total, FILES)
     metadata = read_json(folder / INDEX).get("metadata") if (folder / INDEX).exists() else None
@@ -77,11 +80,15 @@ def _size_on_disk(folder: Path) -> int:
     return sum((folder / name).stat().st_size for name in names)
 
 
-def _size_on_hub(model: str, commit: str) -> int:
-    listing = with_retries(lambda: list(list_repo_tree(model, revision=commit)), model, commit)
-    files = [entry for entry in listing if isinstance(entry, RepoFile) and "/" not in entry.path]
-    totals = (sum(file.size for file in files if fnmatchcase(file.path, pattern)) for pattern in _FILE_PATTERNS)
+def _remote_size(model: str, commit: str) -> int:
+    sizes = weight_file_sizes(model) if is_url(model) else _sizes_on_hub(model, commit)
+    totals = (sum(size for name, size in sizes.items() if fnmatchcase(name, pattern)) for pattern in _FILE_PATTERNS)
     return next(filter(None, totals), 0)
+
+
+def _sizes_on_hub(model: str, commit: str) -> dict[str, int]:
+    listing = with_retries(lambda: list(list_repo_tree(model, revision=commit)), model, commit)
+    return {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile) and "/" not in entry.path}
 
 
 def _bytes_each(checkpoint: Checkpoint, to_fp8: bool) -> BytesEach:

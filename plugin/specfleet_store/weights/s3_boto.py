@@ -1,0 +1,100 @@
+"""S3 through boto3, with all its ways to find credentials but the machine's own identity, unless that is asked for."""
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import boto3
+import botocore.session
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+
+from specfleet_store.weights import s3_api
+from specfleet_store.weights.errors import FetchError
+from specfleet_store.weights.http import (
+    CONNECT_TIMEOUT_S,
+    READ_TIMEOUT_S,
+    ca_bundle,
+    check_range,
+    host_of,
+    network_errors,
+    range_header,
+)
+from specfleet_store.weights.s3_api import NO_CREDENTIALS, Refusal, S3Object
+from specfleet_store.weights.source import PIECE_BYTES, THREADS
+
+_CONFIG = Config(
+    connect_timeout=CONNECT_TIMEOUT_S,
+    read_timeout=READ_TIMEOUT_S,
+    retries={"total_max_attempts": 1},  # The download tries again, from the byte that it has reached.
+    max_pool_connections=2 * THREADS,
+    response_checksum_validation="when_required",  # It cannot check a range.
+)
+_NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+
+
+class BotoApi:
+    """Implements `S3Api`."""
+
+    def __init__(self, bucket: str) -> None:
+        self._bucket = bucket
+        try:
+            self._client = _make_client()
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise FetchError(f"the AWS settings are wrong: {error}") from None
+        self.endpoint: str = self._client.meta.endpoint_url
+
+    def list_objects(self, prefix: str) -> tuple[list[S3Object], list[str]]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        with self._errors():
+            pages = list(paginator.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"))
+        items = [item for page in pages for item in page.get("Contents", [])]
+        prefixes = [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", [])]
+        return [S3Object(item["Key"], item.get("ETag", ""), item["Size"]) for item in items], prefixes
+
+    def head(self, item: S3Object, part: int | None = None) -> Mapping[str, str]:
+        options = {"PartNumber": part} if part else {"ChecksumMode": "ENABLED"}
+        with self._errors():
+            return dict(self._client.head_object(**self._naming(item), **options)["ResponseMetadata"]["HTTPHeaders"])
+
+    def get(self, item: S3Object, start: int, end: int) -> Generator[bytes, None, None]:
+        with self._errors():
+            reply = self._client.get_object(**self._naming(item), Range=range_header(start, end))
+            with closing(reply["Body"]) as body:
+                check_range(reply["ResponseMetadata"]["HTTPStatusCode"], start, end, item.size_bytes)
+                yield from body.iter_chunks(PIECE_BYTES)
+
+    def _naming(self, item: S3Object) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": item.key} | ({"IfMatch": item.etag} if item.etag else {})
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            with network_errors(host_of(self.endpoint), *_NETWORK_ERRORS):
+                yield
+        except exceptions.ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            raise Refusal(status, error.response.get("Error", {}).get("Code", "")) from None
+        except exceptions.NoCredentialsError:
+            raise FetchError(NO_CREDENTIALS) from None
+        except exceptions.BotoCoreError as error:
+            raise FetchError(" ".join(str(error).split())) from None
+        except botocore.parsers.ResponseParserError:
+            raise FetchError(f"{host_of(self.endpoint)} is no S3 server; check AWS_ENDPOINT_URL") from None
+
+
+def _make_client() -> Any:
+    session = botocore.session.get_session()
+    # In a pod, the metadata service would lend the node's identity to whoever names a model.
+    if s3_api.setting("AWS_EC2_METADATA_DISABLED").lower() != "false":
+        session.get_component("credential_provider").remove("iam-role")
+    keys = s3_api.keys_in_environment()
+    if keys:
+        session.set_credentials(keys.key_id, keys.secret, keys.session_token or None)
+    bundle = ca_bundle()
+    return boto3.Session(botocore_session=session, region_name=s3_api.region_in_environment()).client(
+        "s3",
+        endpoint_url=s3_api.endpoint_in_environment(),
+        verify=None if bundle is True else bundle,
+        config=_CONFIG.merge(Config(signature_version=UNSIGNED)) if s3_api.is_unsigned() else _CONFIG,
+    )
