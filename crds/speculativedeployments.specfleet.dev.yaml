@@ -902,6 +902,17 @@ spec:
                 - endpoint
                 type: object
                 description: Sends spans from the gateway and the engines.
+              cost:
+                properties:
+                  hourlyPrice:
+                    description: The price of one GPU for an hour, or of one replica on CPUs, in any currency.
+                    maximum: 1000000
+                    minimum: 0
+                    type: number
+                required:
+                - hourlyPrice
+                type: object
+                description: Puts money beside the hours in status.savings.
               image:
                 maxLength: 1024
                 type: string
@@ -1174,6 +1185,12 @@ spec:
                         speedup:
                           type: number
                           description: Its speed over plain decoding's when it last served.
+                        gain:
+                          exclusiveMinimum: true
+                          maximum: 100
+                          type: number
+                          description: Its speed over version 0's, by its trials.
+                          minimum: 0
                       required:
                       - version
                       - outcome
@@ -1184,6 +1201,420 @@ spec:
                 - version
                 type: object
                 description: What draft.learning has done.
+              savings:
+                properties:
+                  estimated:
+                    default: true
+                    description: 'Savings are estimates: no plain fleet ran beside this.'
+                    type: boolean
+                  since:
+                    description: When counting began.
+                    format: date-time
+                    type: string
+                  until:
+                    description: What has been counted. Without traffic, it moves once an hour.
+                    format: date-time
+                    type: string
+                  deviceHours:
+                    default: 0
+                    description: Saved against plain decoding. A loss is negative.
+                    maximum: 1000000000000000
+                    minimum: -1000000000000000
+                    type: number
+                  money:
+                    maximum: 1000000000000000
+                    minimum: -1000000000000000
+                    type: number
+                    description: What those hours are worth. Only avoided is money back.
+                  draft:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: The draft's part of that, less its pool's devices.
+                  lookup:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: Lookup's part.
+                  learning:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: The part of learned drafts, less training's devices.
+                  avoided:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: The part for which plain decoding would have needed more devices, less draftPool and training.
+                  headroom:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: 'The rest: time freed on devices that ran anyway.'
+                  againstPeak:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: Saved against a fleet held at its peak. Do not add it to deviceHours.
+                  peakDevices:
+                    default: 0
+                    description: 'That peak: the most that replicas have held lately.'
+                    maximum: 1000000000000000
+                    minimum: 0
+                    type: number
+                  used:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: What all its pods have held, busy or not.
+                  rollouts:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: The part of used for surges, canaries and stopping pods.
+                  draftPool:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: The part of used for draft workers.
+                  training:
+                    properties:
+                      deviceHours:
+                        default: 0
+                        description: Hours of one GPU, or of one replica on CPUs.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      money:
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                        description: Each hour at the price of its time. Absent without one.
+                    type: object
+                    default:
+                      deviceHours: 0.0
+                    description: The part of used for trainers and trials' replicas.
+                  unmeasuredHours:
+                    default: 0
+                    description: Device-hours in which speculation was not counted.
+                    maximum: 1000000000000000
+                    minimum: 0
+                    type: number
+                  hourlyPrice:
+                    maximum: 1000000000000000
+                    minimum: 0
+                    type: number
+                    description: The price in force.
+                  draftMemory:
+                    properties:
+                      verdict:
+                        enum:
+                        - Earns
+                        - DoesNotEarn
+                        - Unknown
+                        type: string
+                        default: Unknown
+                        description: Earns if savedHours is above costHours. Unknown on little traffic.
+                      kvShare:
+                        default: 0
+                        description: The share of the room for KV that the draft takes.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      busyHours:
+                        default: 0
+                        description: The device-hours of work that this was judged on.
+                        maximum: 1000000000000000
+                        minimum: 0
+                        type: number
+                      savedHours:
+                        default: 0
+                        description: The device-hours that the draft saved in them.
+                        maximum: 1000000000000000
+                        minimum: -1000000000000000
+                        type: number
+                      costHours:
+                        default: 0
+                        description: kvShare of the device-hours in which KV was short.
+                        maximum: 1000000000000000
+                        minimum: 0
+                        type: number
+                    type: object
+                    description: Whether the draft earns its memory.
+                  periodSeconds:
+                    default: 60
+                    description: A period's length. It grows up to a day.
+                    maximum: 86400
+                    minimum: 60
+                    type: integer
+                  history:
+                    description: The last 31 periods, oldest first.
+                    items:
+                      properties:
+                        start:
+                          description: When it began.
+                          format: date-time
+                          type: string
+                        used:
+                          default: 0
+                          description: Device-hours used.
+                          maximum: 1000000000000000
+                          minimum: -1000000000000000
+                          type: number
+                        cost:
+                          maximum: 1000000000000000
+                          minimum: -1000000000000000
+                          type: number
+                          description: The money for those.
+                        draft:
+                          default: 0
+                          description: Device-hours saved by the draft.
+                          maximum: 1000000000000000
+                          minimum: -1000000000000000
+                          type: number
+                        lookup:
+                          default: 0
+                          description: Device-hours saved by lookup.
+                          maximum: 1000000000000000
+                          minimum: -1000000000000000
+                          type: number
+                        learning:
+                          default: 0
+                          description: Device-hours saved by learning.
+                          maximum: 1000000000000000
+                          minimum: -1000000000000000
+                          type: number
+                        againstPeak:
+                          default: 0
+                          description: Device-hours saved against a fleet held at its peak.
+                          maximum: 1000000000000000
+                          minimum: -1000000000000000
+                          type: number
+                      required:
+                      - start
+                      type: object
+                    type: array
+                  meter:
+                    properties:
+                      holding:
+                        properties:
+                          replicas:
+                            default: 0
+                            description: Those of the replicas that are asked for.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          rollouts:
+                            default: 0
+                            description: Those of surges, canaries and pods that are stopping.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          draftPool:
+                            default: 0
+                            description: Those of draft workers.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          training:
+                            default: 0
+                            description: Those of trainers, and of extra replicas for a draft's trial.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          belowPeak:
+                            default: 0
+                            description: The further ones that a fleet held at its peak would have.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                        type: object
+                        default:
+                          replicas: 0.0
+                          rollouts: 0.0
+                          draftPool: 0.0
+                          training: 0.0
+                          belowPeak: 0.0
+                        description: The devices in use.
+                      serving:
+                        default: false
+                        description: Whether there was traffic.
+                        type: boolean
+                      window:
+                        properties:
+                          seconds:
+                            default: 0
+                            description: Its length so far.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          capacity:
+                            default: 0
+                            description: The device-seconds that the engines held.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          busy:
+                            default: 0
+                            description: Those in which they worked.
+                            maximum: 1000000000000000
+                            minimum: 0
+                            type: number
+                          saved:
+                            default: 0
+                            description: The further ones that plain decoding would have needed.
+                            maximum: 1000000000000000
+                            minimum: -1000000000000000
+                            type: number
+                        type: object
+                        default:
+                          seconds: 0.0
+                          capacity: 0.0
+                          busy: 0.0
+                          saved: 0.0
+                        description: The minutes over which headroom is being judged.
+                      peakTime:
+                        format: date-time
+                        type: string
+                        description: When the fleet was last at its peak.
+                      shape:
+                        default: ''
+                        description: A digest of the target and the devices that the peak is for.
+                        type: string
+                      models:
+                        default: ''
+                        description: A digest of the models that draftMemory is for.
+                        type: string
+                    type: object
+                    default:
+                      holding:
+                        belowPeak: 0.0
+                        draftPool: 0.0
+                        replicas: 0.0
+                        rollouts: 0.0
+                        training: 0.0
+                      serving: false
+                      window:
+                        busy: 0.0
+                        capacity: 0.0
+                        saved: 0.0
+                        seconds: 0.0
+                      shape: ''
+                      models: ''
+                    description: What the operator counts on from. It may change in any release.
+                required:
+                - since
+                - until
+                type: object
+                description: What it has used and, by estimate, saved.
               kvUsage:
                 type: number
                 description: The mean share of the KV pool that requests hold.

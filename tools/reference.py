@@ -61,7 +61,8 @@ def _field_rows(parent: Schema, prefix: str = "") -> Iterator[Row]:
         if name in parent.get("required", []):
             default = "required"
         yield _code(prefix + name), _field_values(field), default, field["description"]
-        if name != "resources":  # the page describes `requests` and `limits` once
+        # The page describes `requests` and `limits` once, and likewise an amount's hours and money.
+        if name not in ("resources", "meter") and list(field.get("properties", {})) != ["deviceHours", "money"]:
             yield from _field_rows(field, f"{prefix}{name}.")
         if prefix + name in _WRITTEN_LISTS:
             yield from _field_rows(field["items"], f"{prefix}{name}[].")

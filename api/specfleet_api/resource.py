@@ -461,6 +461,12 @@ class Tracing(Model):
     )
 
 
+class Cost(Model):
+    hourly_price: float = Field(
+        ge=0, le=10**6, description="The price of one GPU for an hour, or of one replica on CPUs, in any currency."
+    )
+
+
 class Vllm(Model):
     args: list[VllmFlag] | None = Field(
         default=None,
@@ -511,6 +517,7 @@ class Spec(Model):
     )
     gateway: Gateway | None = Field(default=None, description="Puts the router in front of the engines.")
     tracing: Tracing | None = Field(default=None, description="Sends spans from the gateway and the engines.")
+    cost: Cost | None = Field(default=None, description="Puts money beside the hours in status.savings.")
     image: Name | None = Field(
         default=None, description="Another image of the runtime. The operator's allow-list must name it."
     )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from specfleet_api.fields import Model
+from specfleet_api.savings import Savings
 
 
 class Condition(Model):
@@ -54,6 +55,7 @@ class DraftVersion(Model):
     held_out_acceptance: float | None = Field(default=None, description="Its acceptance rate on held-out replies.")
     acceptance_rate: float | None = Field(default=None, description="Its acceptance rate when it last served.")
     speedup: float | None = Field(default=None, description="Its speed over plain decoding's when it last served.")
+    gain: float | None = Field(default=None, gt=0, le=100, description="Its speed over version 0's, by its trials.")
 
 
 class LearningStatus(Model):
@@ -102,6 +104,7 @@ class Status(BaseStatus):
     image: str | None = Field(default=None, description="The engine image in use.")
     speculation: SpeculationStatus | None = Field(default=None, description="Speculation over all replicas.")
     learning: LearningStatus | None = Field(default=None, description="What draft.learning has done.")
+    savings: Savings | None = Field(default=None, description="What it has used and, by estimate, saved.")
     kv_usage: float | None = Field(default=None, description="The mean share of the KV pool that requests hold.")
     decisions: list[DecisionRecord] = Field(default_factory=list, description="The last ten, oldest first.")
     alerts: list[Alert] | None = Field(default=None, description="What Alertmanager has sent for this resource.")

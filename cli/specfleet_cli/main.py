@@ -12,6 +12,7 @@ from specfleet_cli.commands import (
     learn,
     operator,
     plan,
+    report,
     serve,
     simulate,
     sync_store,
@@ -31,6 +32,7 @@ app.command("draft")(draft.command)
 app.command("learn")(learn.command)
 app.command("operator")(operator.command)
 app.command("top")(top.command)
+app.command("report")(report.command)
 app.command("plan")(plan.command)
 app.command("simulate")(simulate.command)
 app.add_typer(cluster.app, name="cluster")

@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import IO
 
 from specfleet_vllm.policy import K_LIMIT, Mode, Policy
+from specfleet_vllm.savings import SOURCES, Totals
 
 _PATH_ENV = "SPECFLEET_VLLM_CHANNEL"
 _MODES = tuple(Mode)
 _POLICY = struct.Struct("BB??4x")
 _STATS = struct.Struct(f"{5 + K_LIMIT}d")
+_SAVINGS = struct.Struct(f"{2 + 2 * len(SOURCES)}d")
+_SAVINGS_AT = _POLICY.size + _STATS.size
+_SIZE = _SAVINGS_AT + _SAVINGS.size
 _UNKNOWN = -1.0
 
 
@@ -27,6 +31,8 @@ class Stats:
     plain_s: float = 0
     level_cost: float | None = None
     trials_per_position: list[float] = field(default_factory=lambda: [0.0] * K_LIMIT)
+    draft_kv_share: float | None = None
+    savings: Totals = field(default_factory=Totals)
 
 
 class Channel:
@@ -34,13 +40,13 @@ class Channel:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._memory = mmap.mmap(file.fileno(), _POLICY.size + _STATS.size)
+        self._memory = mmap.mmap(file.fileno(), _SIZE)
 
     @classmethod
     def create(cls, policy: Policy) -> "Channel":
         """Makes the channel that child processes will `open`. It lasts as long as the returned object."""
         file = tempfile.NamedTemporaryFile(prefix="specfleet-vllm-")  # noqa: SIM115
-        file.truncate(_POLICY.size + _STATS.size)
+        file.truncate(_SIZE)
         os.environ[_PATH_ENV] = file.name
         channel = cls(file)
         channel.write_policy(policy)
@@ -64,10 +70,14 @@ class Channel:
     def write_stats(self, stats: Stats) -> None:
         level_cost = _UNKNOWN if stats.level_cost is None else stats.level_cost
         totals = (stats.trials, stats.hits, stats.decode_s, stats.plain_s)
-        self._memory[_POLICY.size :] = _STATS.pack(*totals, level_cost, *stats.trials_per_position)
+        self._memory[_POLICY.size : _SAVINGS_AT] = _STATS.pack(*totals, level_cost, *stats.trials_per_position)
+        kv_share = _UNKNOWN if stats.draft_kv_share is None else stats.draft_kv_share
+        savings = stats.savings
+        self._memory[_SAVINGS_AT:] = _SAVINGS.pack(kv_share, savings.busy_s, *savings.saved_s, *savings.spent_s)
 
     def read_stats(self) -> Stats:
-        trials, hits, decode_s, plain_s, level_cost, *per_position = _STATS.unpack(self._memory[_POLICY.size :])
+        trials, hits, decode_s, plain_s, level_cost, *per_position = _STATS.unpack_from(self._memory, _POLICY.size)
+        kv_share, busy_s, *by_source = _SAVINGS.unpack(self._memory[_SAVINGS_AT:])
         return Stats(
             trials=trials,
             hits=hits,
@@ -75,4 +85,6 @@ class Channel:
             plain_s=plain_s,
             level_cost=None if level_cost == _UNKNOWN else level_cost,
             trials_per_position=per_position,
+            draft_kv_share=None if kv_share == _UNKNOWN else kv_share,
+            savings=Totals(busy_s, saved_s=by_source[: len(SOURCES)], spent_s=by_source[len(SOURCES) :]),
         )

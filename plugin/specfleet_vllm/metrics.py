@@ -9,9 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from specfleet_vllm.adapters import Adapters
-from specfleet_vllm.channel import Channel
+from specfleet_vllm.channel import Channel, Stats
 from specfleet_vllm.engine_setup import Setup
 from specfleet_vllm.failed_requests import FailedRequests
+from specfleet_vllm.savings import SOURCES
 from specfleet_vllm.target_check import TargetCheck
 
 if typing.TYPE_CHECKING:
@@ -28,6 +29,10 @@ TRIALS_PER_POSITION = "specfleet_speculation_trials_per_pos_total"
 HITS = "specfleet_speculation_hits_total"
 DECODE_SECONDS = "specfleet_decode_seconds_total"
 PLAIN_SECONDS = "specfleet_decode_plain_seconds_total"
+BUSY_SECONDS = "specfleet_busy_seconds_total"
+SAVED_SECONDS = "specfleet_speculation_saved_seconds_total"
+SPENT_SECONDS = "specfleet_speculation_spent_seconds_total"
+DRAFT_KV_SHARE = "specfleet_draft_kv_share_ratio"
 CAPTURE = "specfleet_capture_info"
 CAPTURED_TOKENS = "specfleet_captured_tokens_total"
 CAPTURE_LOST_TOKENS = "specfleet_capture_lost_tokens_total"
@@ -100,6 +105,8 @@ class PluginCollector(Collector):
         for position, trials in enumerate(stats.trials_per_position[: max(1, self._setup.largest_k)]):
             by_position.add_metric([self._model_name, str(position)], trials)
         yield by_position
+        if not reason:  # with a fixed K, no step is timed
+            yield from self._savings(stats)
 
         if self._knows_tenants:
             yield self._gauge(KNOWS_TENANTS, "Whether it keeps tenants apart.", 1)
@@ -122,6 +129,21 @@ class PluginCollector(Collector):
             yield self._gauge(CAPTURE, "Whether replies are captured.", 1, **capture.labels)
             yield self._counter(CAPTURED_TOKENS, "Reply tokens written to the store.", capture.captured_tokens)
             yield self._counter(CAPTURE_LOST_TOKENS, "Reply tokens sampled and then lost.", capture.lost_tokens)
+
+    def _savings(self, stats: Stats) -> Iterator[Metric]:
+        yield self._counter(BUSY_SECONDS, "Time in steps.", stats.savings.busy_s)
+        for name, text, values in (
+            (SAVED_SECONDS, "An estimate of what accepted tokens would have taken.", stats.savings.saved_s),
+            (SPENT_SECONDS, "An estimate of what proposing and verifying took.", stats.savings.spent_s),
+        ):
+            family = CounterMetricFamily(name, text, labels=["model_name", "source"])
+            for source, seconds in zip(SOURCES, values, strict=True):
+                family.add_metric([self._model_name, source], seconds)
+            yield family
+        if stats.draft_kv_share is not None:
+            yield self._gauge(
+                DRAFT_KV_SHARE, "The share of the room for KV that the draft takes.", stats.draft_kv_share
+            )
 
     def _gauge(self, name: str, text: str, value: float, /, **labels: str) -> Metric:
         family = GaugeMetricFamily(name, text, labels=["model_name", *labels])

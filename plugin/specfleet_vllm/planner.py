@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specfleet_vllm.acceptance import Acceptance, Estimate
+from specfleet_vllm.baseline import Baseline
 from specfleet_vllm.channel import Stats
 from specfleet_vllm.cost_model import CostModel, Vector, Work
 from specfleet_vllm.draft_cache import DraftCache
@@ -12,6 +13,7 @@ from specfleet_vllm.goodput import Drafter, Forecast, draft_tokens, forecast
 from specfleet_vllm.lengths import lengths_up_to
 from specfleet_vllm.policy import Mode, Policy
 from specfleet_vllm.probe import Probe
+from specfleet_vllm.savings import BySource, SavingsMeter
 from specfleet_vllm.step import DraftPlan, RequestState
 
 _FALLBACK_STEPS = 4
@@ -37,6 +39,10 @@ class Step:
     """The requests whose drafts the next step must leave out."""
     work: Work
     requests: dict[str, RequestState]
+    decoding: int
+    """The requests that are past their prompts."""
+    drafts: int
+    """The draft tokens that it verifies."""
     decodes_only: bool
     verifies_probe: bool
 
@@ -66,6 +72,12 @@ class Planner:
         self._costs = CostModel()
         self._acceptance = Acceptance()
         self._probe = Probe()
+        self._baseline = Baseline()
+        self._savings = SavingsMeter(self.stats.savings)
+        self._joined_at: dict[str, float] = {}
+        """By the id of each request that has reached the end of its prompt: what the meter's `join` returned."""
+        self._slowdown = 1.0
+        """Measured time over predicted, in the last step that only decoded."""
         self._steps = 0
         self._longest_tried = 0
         self._probing = False
@@ -78,8 +90,12 @@ class Planner:
         if self._draft_cache:
             self._draft_cache.admit(request)
 
-    def finish(self, output_tokens: int) -> None:
+    def finish(self, request_id: str, output_tokens: int) -> None:
         self._typical_output_tokens += _SMOOTHING * (output_tokens - self._typical_output_tokens)
+        if request_id in self._joined_at:
+            self._savings.leave(self._joined_at.pop(request_id), output_tokens)
+        if not self._joined_at:
+            self._savings.rest()
 
     def plan(self, requests: Sequence[RequestState], policy: Policy, *, drafts_to_verify: int) -> Step:
         self._steps += 1
@@ -98,12 +114,17 @@ class Planner:
         drafted = {request.id for request in choice.requests if request.drafted_tokens is None and request.samples}
         self._drafts_asked = length * len(drafted)
         work = self._work(requests, length, draft_plan, verifies=drafts_to_verify > 0)
+        starting = [request for request in requests if request.samples and request.id not in self._joined_at]
+        for request in starting:
+            self._joined_at[request.id] = self._savings.join(request.output_tokens + 1)
         return Step(
             length=length,
             draft_plan=draft_plan,
             undrafted=[request.id for request in requests if request.id not in drafted] if length else [],
             work=work,
             requests={request.id: request for request in requests},
+            decoding=sum(request.samples for request in requests) - len(starting),
+            drafts=drafts_to_verify,
             decodes_only=work.target_tokens == work.requests + drafts_to_verify,
             verifies_probe=verifies_probe,
         )
@@ -112,11 +133,14 @@ class Planner:
         """Learns from a step. `verified` has each draft's length and accepted tokens; `work` was done in `seconds`."""
         trials = 0
         hits = 0
+        emitted = 0
         reports_trials = self._drafter is not Drafter.NGRAM
         for request_id, (drafted, accepted) in verified.items():
-            reached = self._acceptance.add(step.requests[request_id].acceptance, drafted=drafted, accepted=accepted)
+            request = step.requests[request_id]
+            reached = self._acceptance.add(request.acceptance, drafted=drafted, accepted=accepted)
             trials += reached
             hits += accepted
+            emitted += min(accepted, max(0, request.max_tokens - request.output_tokens - 1))
             if reports_trials and not step.verifies_probe:
                 for position in range(reached):
                     self.stats.trials_per_position[position] += 1
@@ -127,8 +151,7 @@ class Planner:
         self._acceptance.end_step(records, hits=hits)
         self._probe.end_step(seconds, trials=trials, rate=self._acceptance.batch_rate(records))
         self._costs.observe(work, seconds)
-        if step.decodes_only and self._costs.ready:
-            self._count_speedup(work, hits, seconds)
+        self._count_savings(step, work, emitted=emitted, seconds=seconds)
 
     def _choose(self, requests: Sequence[RequestState], policy: Policy) -> Choice:
         ngram = self._drafter is Drafter.NGRAM
@@ -147,7 +170,8 @@ class Planner:
         estimate, outlook = self._look_ahead(requests, max_length)
         choice = self._best_draft(requests, estimate, outlook) or self._first_draft(requests, estimate, outlook)
         if choice:
-            return choice
+            decoding = all(request.id in self._joined_at for request in requests)
+            return Choice() if self._baseline.rests(outlook, decoding=decoding) else choice
         return self._probe_draft(requests) if outlook.would_pay(_BEST_ACCEPTANCE) else Choice()
 
     def _choose_in_fallback(self, requests: Sequence[RequestState]) -> Choice:
@@ -218,12 +242,37 @@ class Planner:
             draft_tokens=draft_tokens(self._drafter, passes, len(requests), target_tokens) + catch_up_tokens,
         )
 
-    def _count_speedup(self, work: Work, hits: int, seconds: float) -> None:
-        """Scales the measured time by a ratio of two predictions, so that a plain step counts as exactly plain."""
-        plain = Work(work.requests, work.context_tokens, target_tokens=work.requests)
-        (plain_s, step_s), _ = self._costs.predict([plain, work])
-        self.stats.decode_s += seconds
-        self.stats.plain_s += seconds * min(1, float(plain_s / step_s)) * (1 + hits / work.requests)
+    def _count_savings(self, step: Step, work: Work, *, emitted: int, seconds: float) -> None:
+        """Scales the measured time by a ratio of two predictions, so that a plain step counts as exactly plain.
+
+        `emitted` is the accepted draft tokens that their replies had room for.
+        """
+        if not self._costs.ready:  # so nothing is drafted yet
+            self._savings.count_time(seconds, BySource())
+            self._savings.count_tokens(BySource(), decoded=step.decoding, batch=step.decoding, step_s=0, batch_step_s=0)
+            return
+        undrafted = Work(work.requests, work.context_tokens, target_tokens=work.target_tokens - step.drafts)
+        batch = self._savings.plain_batch(step.decoding)
+        plain = [Work(count, work.context_tokens * count // work.requests, count) for count in (step.decoding, batch)]
+        predicted_s, _ = self._costs.predict([work, undrafted, *plain])
+        step_s, undrafted_s, decoding_s, batch_s = predicted_s.tolist()
+        plain_s = seconds * min(1, undrafted_s / step_s)
+        if step.decodes_only:
+            self.stats.decode_s += seconds
+            self.stats.plain_s += plain_s * (1 + emitted / work.requests)
+            self._slowdown = plain_s / undrafted_s
+        self._savings.count_time(seconds, self._credit(seconds - plain_s))
+        self._savings.count_tokens(
+            self._credit(emitted),
+            decoded=step.decoding,
+            batch=batch,
+            step_s=self._slowdown * decoding_s,
+            batch_step_s=self._slowdown * batch_s,
+        )
+
+    def _credit(self, amount: float) -> BySource:
+        """vLLM has one source of drafts at a time."""
+        return BySource(lookup=amount) if self._drafter is Drafter.NGRAM else BySource(draft=amount)
 
 
 def _least_behind(requests: Sequence[RequestState], count: int) -> Sequence[RequestState]:

@@ -16,6 +16,7 @@ from specfleet_vllm import compatibility
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.cost_model import Work
 from specfleet_vllm.draft_cache import DraftCache
+from specfleet_vllm.draft_memory import draft_kv_share
 from specfleet_vllm.goodput import Drafter
 from specfleet_vllm.planner import Planner, Step
 from specfleet_vllm.policy import Mode, Policy
@@ -51,7 +52,9 @@ class GoodputScheduler(Scheduler):  # type: ignore[misc]
             )
         largest_k = vllm_config.speculative_config.num_speculative_tokens
         self._planner = Planner(drafter, largest_k, draft_cache, graphs=not vllm_config.model_config.enforce_eager)
+        self._planner.stats.draft_kv_share = draft_kv_share(vllm_config, kv_cache_config)
         self._channel = Channel.open()
+        self._channel.write_stats(self._planner.stats)
         self._states: dict[tuple[str, int], RequestState] = {}
         """By request id and number of preemptions, since a preempted request loses its KV."""
         self._undrafted: list[str] = []
@@ -103,7 +106,8 @@ class GoodputScheduler(Scheduler):  # type: ignore[misc]
         for preemptions in range(request.num_preemptions + 1):
             self._states.pop((request.request_id, preemptions), None)
         if not request.request_id.startswith(CHECK_REQUEST_PREFIX):
-            self._planner.finish(request.num_output_tokens)
+            self._planner.finish(request.request_id, request.num_output_tokens)
+        self._channel.write_stats(self._planner.stats)
         return super()._free_request(request, *arguments, **keywords)
 
     def _timed_work(self, work: Work) -> Work:

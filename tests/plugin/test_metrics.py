@@ -4,12 +4,15 @@ import os
 from unittest import mock
 
 import pytest
+from prometheus_client import generate_latest
 
 from specfleet_api import metrics as api_metrics
+from specfleet_operator.runtimes.pages import parse_vllm
 from specfleet_vllm import metrics
 from specfleet_vllm.channel import Channel, Stats
 from specfleet_vllm.engine_setup import Setup
 from specfleet_vllm.policy import Mode, Policy
+from specfleet_vllm.savings import Totals
 
 DRAFT = {"model": "org/draft", "revision": "", "quantization": "auto"}
 
@@ -58,3 +61,11 @@ def test_without_a_draft_model_k_and_the_counters_are_zero(channel, setup):
 def test_a_fixed_k_gives_its_reason(channel):
     samples = scrape(channel, Setup(largest_k=2, fixed_because="it has changed"), DRAFT)
     assert samples[metrics.PLUGIN].labels == {"live": "false", "reason": "it has changed"}
+    assert metrics.SAVED_SECONDS not in samples
+
+
+def test_the_operator_reads_each_sources_savings(channel):
+    channel.write_stats(Stats(draft_kv_share=0.25, savings=Totals(9, saved_s=[5, 4], spent_s=[3, 1])))
+    reading = parse_vllm(generate_latest(metrics.PluginCollector("chat", channel, Setup(largest_k=4), DRAFT)).decode())
+    savings = reading.savings
+    assert (savings.busy_s, savings.draft_s, savings.lookup_s, reading.draft_kv_share) == (9, 2, 3, 0.25)

@@ -73,7 +73,7 @@ def test_long_replies_that_begin_to_suit_the_draft_get_it_back():
         for request in vllm.running:
             request.acceptance = acceptance
         vllm.run(steps, requests=32, acceptance=acceptance, reply=2000)
-    assert all(vllm.lengths[-20:])
+    assert vllm.lengths[-20:].count(0) <= 2  # a plain step may be timed
 
 
 def test_a_wave_like_the_one_before_it_is_drafted_for_in_full_at_once():

@@ -87,6 +87,17 @@ class SimulatedVllm:
             self.seconds += step_s
         return tokens / self.seconds
 
+    def serve(self, requests, *, clients, waves, policy):
+        """Returns the simulated seconds for each (acceptance, prompt, reply). A wave ends before the next starts."""
+        waiting = list(requests)
+        seconds = 0
+        while waiting or self.running:
+            for _ in range(0 if waves and self.running else min(len(waiting), clients - len(self.running))):
+                acceptance, prompt, reply = waiting.pop()
+                self._admit(acceptance, prompt, 0, reply)
+            seconds += self._step(policy)[1]
+        return seconds
+
     def _admit(self, acceptance, prompt, prefix_tokens, reply):
         name = str(next(self.ids))
         prefix = f"prefix of {prefix_tokens}"
@@ -123,7 +134,7 @@ class SimulatedVllm:
         self.planner.update(step, verified, work=step.work, seconds=seconds)
         for each in self.running:
             if each.output == each.state.max_tokens:
-                self.planner.finish(each.output)
+                self.planner.finish(each.state.id, each.output)
         self.running = [each for each in self.running if each.output < each.state.max_tokens]
         return tokens, seconds
 

@@ -11,12 +11,18 @@ from specfleet_cli.bench.plot import line_plot
 from specfleet_cli.bench.report import LevelResult, Percentiles, Report
 
 
+def fill(template: str, **values: object) -> str:
+    """Fills a template, named by its path in `specfleet_cli`. Every value is escaped, unless it is marked `safe`."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(template).render(values)
+
+
 def render(report: Report) -> str:
-    source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     by_concurrency = {level.load.concurrency: level for level in report.levels if level.load.concurrency}
     by_rate = {level.load.rate_per_s: level for level in report.levels if level.load.rate_per_s}
-    return environment.from_string(source).render(
+    return fill(
+        "bench/page.html.jinja",
         heading=tables.heading(report),
         started_at=report.started_at,
         notes=tables.notes(report),

@@ -119,6 +119,7 @@ def _assemble(
     speculator = Speculator(target.costs, draft, max_k=settings.max_k, errors=errors, clock=clock, defer=overlap.defer)
     scheduler = Scheduler(pool, target, policy, stats=rank.stats, errors=errors, clock=clock)
     adapter_ranks = AdapterRanks(rank.models_and_caches[0][0], leader) if settings.slots else None
+    draft_loader = None if rank.head else DraftLoader(settings, rank, pool, first=draft, leader=leader)
     engine = Engine(
         info=rank.info,
         tokenizer=rank.tokenizer,
@@ -127,9 +128,9 @@ def _assemble(
         scheduler=scheduler,
         speculator=speculator,
         verifier=Verifier(target, hidden_states, overlap, cheap_top_k=rank.kernels.cheap_top_k),
-        metrics=StepMetrics(rank.stats, pool, speculator, target.costs),
+        metrics=StepMetrics(rank.stats, pool, speculator, target.costs, draft_kv_share=_kv_share(rank, draft_loader)),
         overlap=overlap,
-        draft_loader=None if rank.head else DraftLoader(settings, rank, pool, first=draft, leader=leader),
+        draft_loader=draft_loader,
         adapters=AdapterLibrary(rank.info, adapter_ranks),
         adapter_slots=AdapterSlots(scheduler, adapter_ranks, rank.stats),
     )
@@ -138,6 +139,23 @@ def _assemble(
         engine.set_evictor(Evictor(target, EVICTION_POLICIES[settings.eviction], kv_budget, rank.stats))
     engine.set_policy(settings.policy)
     return engine
+
+
+def _kv_share(rank: LoadedRank, draft_loader: DraftLoader | None) -> Callable[[], float | None]:
+    """Gives 1 - the tokens that the pool holds / those that it could hold with the draft's memory.
+
+    A draft's own KV lies in free pages, and takes no room. A head's hidden states do.
+    """
+    pool_bytes = rank.pool_size.pages * rank.pool_size.page_bytes
+    layout = rank.models_and_caches[0][1].layout
+    kv_bytes = pool_bytes * (1 - layout.state_bytes / (layout.token_bytes * len(layout.groups)))
+    head_bytes = rank.head_bytes
+
+    def share() -> float | None:
+        draft_bytes = draft_loader.shards.held_bytes if draft_loader else head_bytes
+        return 1 - kv_bytes / (pool_bytes + draft_bytes) if draft_bytes else None
+
+    return share
 
 
 def _make_runners(rank: LoadedRank, leader: Leader | None) -> list[ModelRunner]:

@@ -77,7 +77,7 @@ class Engine:
         timing = self.speculator.update(batch, result, outputs)
         self.scheduler.free_pages(outputs)
         self.output_processor.add(result, outputs)
-        self.overlap.defer(partial(self.metrics.record, result, outputs, timing))
+        self.overlap.defer(partial(self.metrics.record, batch, result, outputs, timing))
         if not self.busy:
             self.overlap.run()
         return self.output_processor.take()

@@ -1,13 +1,15 @@
 """Counts what each step did. Nothing that is computed here steers the engine."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from specfleet_engine.core.step_savings import StepSavings
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.kv.pool import PagePool
-from specfleet_engine.scheduling.batch import StepOutputs, VerifyResult
+from specfleet_engine.scheduling.batch import Batch, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
-from specfleet_engine.speculation.goodput import DecodeTiming
-from specfleet_engine.speculation.speculator import Speculator
+from specfleet_engine.speculation.speculator import Speculator, StepTiming
 from specfleet_engine.util.arrays import Ints, ints, total
 from specfleet_engine.util.stats import Stats
 
@@ -19,30 +21,43 @@ _LEVEL_COST_SMOOTHING = 0.05
 class StepMetrics:
     """Fills in `Stats`, which the server exports as Prometheus metrics."""
 
-    def __init__(self, stats: Stats, pool: PagePool, speculator: Speculator, target_costs: CostCurve) -> None:
+    def __init__(
+        self,
+        stats: Stats,
+        pool: PagePool,
+        speculator: Speculator,
+        target_costs: CostCurve,
+        *,
+        draft_kv_share: Callable[[], float | None],
+    ) -> None:
         self.stats = stats
         self._pool = pool
         self._speculator = speculator
         self._target_costs = target_costs
+        self._draft_kv_share = draft_kv_share
+        self._savings = StepSavings(stats.savings, target_costs)
         self._update_level_cost(PassSize(tokens=1, keys=0, pairs=0), slots=ints([0]))
 
-    def record(self, result: VerifyResult, outputs: StepOutputs, timing: DecodeTiming | None) -> None:
-        """Counts one step. Only a step without prefill has a `timing`."""
+    def record(self, batch: Batch, result: VerifyResult, outputs: StepOutputs, timing: StepTiming) -> None:
+        """Counts one step."""
         self.stats.generation_tokens += int(outputs.emitted.sum())
         for sequence in outputs.started:
             self._count_prompt(sequence)
         if result.trees.num_drafts:
             self._count_drafts(result)
-        if timing:
-            self.stats.decode_seconds += timing.step_s
-            self.stats.plain_seconds += timing.plain_step_s * timing.tokens_per_sequence
-            self._update_level_cost(timing.plain_pass, timing.slots)
+        decode = timing.decode
+        if decode:
+            self.stats.decode_seconds += decode.step_s
+            self.stats.plain_seconds += decode.plain_step_s * decode.tokens_per_sequence
+            self._update_level_cost(decode.plain_pass, decode.slots)
+        self._savings.record(batch, result, outputs, timing)
         self.update_gauges()
 
     def update_gauges(self) -> None:
         self.stats.k = self._speculator.k
         self.stats.kv_usage = self._pool.usage
         self.stats.cached_pages = self._pool.cached
+        self.stats.draft_kv_share = self._draft_kv_share()
         if self._speculator.draft_costs is None:
             self.stats.level_cost = None
 

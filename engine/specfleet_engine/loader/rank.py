@@ -51,6 +51,8 @@ class LoadedRank:
     eos_token_ids: frozenset[int]
     head: tuple[Heads, KvCache] | None = None
     """A trained head, in the draft's place. Only the leader has it."""
+    head_bytes: int = 0
+    """Its part of `weight_bytes`."""
     draft_source: ModelSource | None = None
     """Where the draft model came from, even if this rank holds none of it."""
 
@@ -134,6 +136,7 @@ def _load(
         tokenizer=target.tokenizer,
         eos_token_ids=frozenset(token for token in eos_token_ids if token is not None),
         head=(heads, _head_cache(opened, plan, target_cache.memory)) if heads else None,
+        head_bytes=opened.head.weight_bytes(opened.dtype) if opened.head else 0,
         draft_source=opened.sources[1] if len(opened.sources) > 1 else None,
     )
 

@@ -23,6 +23,7 @@ from specfleet_api.generation import FinishReason
 from specfleet_api.metrics import REQUEST_BUCKETS_S, TOKEN_BUCKETS_S
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.util.stats import Stats
+from specfleet_vllm.savings import SOURCES
 
 if TYPE_CHECKING:
     from specfleet_engine.core.engine import Engine
@@ -40,6 +41,10 @@ class Stat(NamedTuple):
 
 def _by_position(counts: list[int]) -> dict[str, float]:
     return {str(position): count for position, count in enumerate(counts)}
+
+
+def _by_source(seconds: list[float]) -> dict[str, float]:
+    return dict(zip(SOURCES, seconds, strict=True))
 
 
 def _usage_by_tier(stats: Stats) -> dict[str, float]:
@@ -66,6 +71,19 @@ COUNTERS = (
     Stat(names.HITS, "Trials in which the draft model's first choice was right.", lambda s: s.hits),
     Stat(names.DECODE_SECONDS, "Time in steps that only decode.", lambda s: s.decode_seconds),
     Stat(names.PLAIN_SECONDS, "What plain decoding would have taken for those steps.", lambda s: s.plain_seconds),
+    Stat(names.BUSY_SECONDS, "Time in steps.", lambda s: s.savings.busy_s),
+    Stat(
+        names.SAVED_SECONDS,
+        "An estimate of what accepted tokens would have taken.",
+        lambda s: _by_source(s.savings.saved_s),
+        label="source",
+    ),
+    Stat(
+        names.SPENT_SECONDS,
+        "An estimate of what proposing and verifying took.",
+        lambda s: _by_source(s.savings.spent_s),
+        label="source",
+    ),
     Stat(names.LATE_DRAFTS, "Drafts that a worker did not send in time.", lambda s: s.late_drafts),
     Stat(
         names.ACCEPTED_PER_POSITION,
@@ -90,6 +108,7 @@ GAUGES = (
     Stat(names.TIER_USAGE, "The share of pages in each use.", _usage_by_tier, label="tier"),
     Stat(names.K, "The draft depth in force.", lambda s: s.k),
     Stat(names.LEVEL_COST, "What a level of draft adds to a step, as a share of a plain step.", lambda s: s.level_cost),
+    Stat(names.DRAFT_KV_SHARE, "The share of the room for KV that the draft takes.", lambda s: s.draft_kv_share),
 )
 
 

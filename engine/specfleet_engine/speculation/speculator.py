@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from specfleet_api.policy import Mode, Policy
 from specfleet_engine.executor.cost_model import CostCurve
@@ -18,6 +19,18 @@ from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.util.arrays import ints
 
 log = logging.getLogger(__name__)
+
+
+class StepTiming(NamedTuple):
+    """Where a step's time went."""
+
+    step_s: float
+    lookup_s: float
+    draft_s: float
+    """With its catch-ups and probes. If the draft ran, this has lookup's time too, which is then next to nothing."""
+    verify_s: float
+    decode: DecodeTiming | None
+    """Only a step without prefill has one."""
 
 
 class Speculator:
@@ -45,6 +58,8 @@ class Speculator:
         self._errors = errors
         self._clock = clock
         self._proposed_at = 0.0
+        self._lookup_s = 0.0
+        self._draft_s = 0.0
         self._sizer: Sizer | None = None
         """That of this step, if the proposers have had turns in it."""
         self._rest_steps = 0
@@ -64,11 +79,8 @@ class Speculator:
         self._proposed_at = self._clock()
         return proposal
 
-    def update(self, batch: Batch, result: VerifyResult, outputs: StepOutputs) -> DecodeTiming | None:
-        """Tells the proposers what was accepted and what has finished, so that they learn and free their KV.
-
-        Returns the step's timing, unless it held a prefill.
-        """
+    def update(self, batch: Batch, result: VerifyResult, outputs: StepOutputs) -> StepTiming:
+        """Tells the proposers what was accepted and what has finished, so that they learn and free their KV."""
         sizer = self._sizer
         self._sizer = None
         if sizer:
@@ -82,9 +94,12 @@ class Speculator:
         catch_up_s = max(0, propose_s - sizer.drafting_s) if sizer and sizer.catching_up else 0
         if sizer or batch.deferred:
             self.goodput.update_lag(batch, result.trees, outputs, propose_s - catch_up_s)
-        return self.goodput.update_speedup(
+        decode = self.goodput.update_speedup(
             batch, result.trees, outputs, propose_s=propose_s, verify_s=verify_s, catch_up_s=catch_up_s
         )
+        lookup_s = self._lookup_s if sizer else 0
+        draft_s = self._draft_s if sizer else 0
+        return StepTiming(propose_s + verify_s, lookup_s=lookup_s, draft_s=draft_s, verify_s=verify_s, decode=decode)
 
     def forget(self, sequence: Sequence) -> None:
         for proposer in self.proposers:
@@ -132,8 +147,10 @@ class Speculator:
         contributors = self._take_turns(sizer)
         proposal = sizer.proposal()
         planning_s = self._clock() - started_at
+        self._lookup_s = 0 if sizer.draft_has_worked else planning_s
         if self.draft:
             self.draft.probe(sizer, drafted=self.draft in contributors)
+        self._draft_s = self._clock() - started_at - self._lookup_s if self.draft else 0
         if not (len(proposal.nodes) or sizer.fixed or sizer.draft_has_worked or batch.state.prefilling):
             self._rest_steps = self.goodput.rest_steps(planning_s, sizer.plain_step_s)
         return proposal

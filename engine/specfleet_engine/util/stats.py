@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from specfleet_api.policy import K_LIMIT
+from specfleet_vllm.savings import Totals
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Stats:
     """The draft depth in use: 0 in fallback, when disabled, and without a draft model."""
     level_cost: float | None = None
     """What one more level of drafts adds to a step, as a share of a plain step."""
+    draft_kv_share: float | None = None
+    """The share of the room for KV that the draft takes, if this engine holds one."""
 
     # Counters of requests and of the KV cache.
     prompt_tokens: int = 0
@@ -57,6 +60,7 @@ class Stats:
     plain_seconds: float = 0.0
     """An estimate of what the tokens of `decode_seconds` would have taken without speculation."""
     late_drafts: int = 0
+    savings: Totals = field(default_factory=Totals)
 
     def prefix_tokens(self, pages: int) -> int:
         """How many tokens of cached prefixes so many pages hold."""

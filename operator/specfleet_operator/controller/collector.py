@@ -1,5 +1,6 @@
 """Builds the operator's `/metrics`: its counters, and gauges of the work queue and of each resource."""
 
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -12,6 +13,7 @@ from specfleet_api.util.duration import latency_s
 from specfleet_operator import metrics
 from specfleet_operator.controller.endpoint_reconcile import EndpointReconciler
 from specfleet_operator.controller.reconcile import Reconciler
+from specfleet_operator.controller.savings_metrics import savings_metrics
 from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.policy.state import PolicyState
 
@@ -83,6 +85,7 @@ class _QueueCollector(Collector):
         decisions = CounterMetricFamily(
             "specfleet_deployment_decisions", "Decisions.", labels=[*_RESOURCE_LABELS, "action"]
         )
+        ledgers = []
         for reconciler in self._queue.reconcilers:
             deployment = reconciler.cache.current
             if deployment is None:
@@ -93,6 +96,8 @@ class _QueueCollector(Collector):
             labels = [deployment.metadata.namespace, deployment.metadata.name]
             status = deployment.status
             spec = deployment.spec
+            if status.savings:
+                ledgers.append((labels, status.savings))
             wanted = PolicyState.load(status).scale.replicas
             for family, value in (
                 (replicas, status.replicas),
@@ -126,6 +131,7 @@ class _QueueCollector(Collector):
             condition,
             decisions,
         )
+        yield from savings_metrics(ledgers, _RESOURCE_LABELS, time.time())
 
 
 def _add_conditions(family: GaugeMetricFamily, metadata: Metadata, status: BaseStatus) -> None:

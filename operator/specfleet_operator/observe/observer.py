@@ -33,6 +33,7 @@ from specfleet_operator.kube.names import (
     optional_components,
     selector,
 )
+from specfleet_operator.observe.devices import count_devices
 from specfleet_operator.observe.platform import read_platform
 from specfleet_operator.observe.pods import owned_pods
 from specfleet_operator.observe.scrape import Scraper
@@ -158,6 +159,7 @@ class Observer:
         other_pdbs = await self._kube.list(PDB, namespace, f"!{DEPLOYMENT_LABEL}")
         gateways, stopping_gateways = await self._component_pods(deployment, GATEWAY, ours)
         draft_workers, _ = await self._component_pods(deployment, DRAFT, ours)
+        all_pods = await self._kube.list("Pod", namespace, f"{DEPLOYMENT_LABEL}={name}")
         observed = Observation(
             children=ours,
             foreign=foreign,
@@ -171,6 +173,7 @@ class Observer:
             gateways=gateways,
             stopping_gateways=stopping_gateways,
             draft_workers=draft_workers,
+            devices=count_devices(all_pods, on_gpus=deployment.spec.device == "cuda"),
             platform=await read_platform(self._kube, deployment),
         )
         observed = await self._with_trainer(deployment, observed)

@@ -13,7 +13,7 @@ from yarl import URL
 from specfleet_api.settings import HTTP_PORT
 from specfleet_operator.observe.snapshot import GatewayStats, Pod
 from specfleet_operator.runtimes.pages import parse_gateway
-from specfleet_operator.runtimes.reading import GatewayReading, Reading, SpeculationCounts, Traffic
+from specfleet_operator.runtimes.reading import GatewayReading, Reading, SavingsCounts, SpeculationCounts, Traffic
 from specfleet_operator.runtimes.registry import RUNTIMES
 
 _PAGE_LIMIT_BYTES = 1 << 20
@@ -88,7 +88,7 @@ class Scraper:
 
     def _growth(self, pod: Pod, reading: Reading) -> Reading:
         """Turns totals into growth. That is unknown on a pod's first scrape, and after its counters were reset."""
-        unknown = replace(reading, work=None, levels=None, traffic=None)
+        unknown = replace(reading, work=None, levels=None, traffic=None, savings=None)
         now = time.monotonic()
         if reading.work is None:
             return unknown
@@ -103,13 +103,19 @@ class Scraper:
             return replace(unknown, problem="its counters were reset")
         levels = _minus(reading.levels or (), before.levels or ())
         traffic = _traffic_since(reading.traffic, before.traffic, now - then)
-        return replace(reading, work=SpeculationCounts(*work), levels=levels, traffic=traffic)
+        savings = _savings_since(reading.savings, before.savings, now - then)
+        return replace(reading, work=SpeculationCounts(*work), levels=levels, traffic=traffic, savings=savings)
 
 
 def _minus(new: Collection[float], old: Collection[float]) -> tuple[float, ...] | None:
     """Each counter's growth. None if there are none, their number has changed, or one has fallen."""
     growth = tuple(map(sub, new, old))
     return growth if growth and len(new) == len(old) and min(growth) >= 0 else None
+
+
+def _savings_since(new: SavingsCounts | None, old: SavingsCounts | None, seconds: float) -> SavingsCounts | None:
+    growth = _minus(astuple(new), astuple(old)) if new and old else None
+    return replace(SavingsCounts(*growth), seconds=seconds) if growth else None
 
 
 def _traffic_since(new: Traffic | None, old: Traffic | None, seconds: float) -> Traffic | None:

@@ -27,6 +27,16 @@ class GatewayStats:
 
 
 @dataclass(frozen=True)
+class Devices:
+    """The GPUs, or on CPUs the replicas, that pods hold."""
+
+    engines: int = 0
+    draft_pool: int = 0
+    training: int = 0
+    """Those of the trainer, and of a trial's extra replica."""
+
+
+@dataclass(frozen=True)
 class Pod:
     """A pod that is ours by its owner chain, and is not stopping."""
 
@@ -153,6 +163,7 @@ class Observation:
     draft_workers: tuple[Pod, ...] = ()
     gateway_stats: GatewayStats = GatewayStats()
     other_gateway_pdb: bool = False
+    devices: Devices = Devices()
     platform: Platform = field(default_factory=Platform)
 
     @property

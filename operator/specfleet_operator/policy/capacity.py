@@ -28,6 +28,7 @@ OVERLOAD_MEMORY_S = 12 * 3600
 _FLEET_SETTINGS: dict[str, Any] = {
     "autoscaling": True,
     "control": True,
+    "cost": True,
     "replicas": True,
     "rollout": True,
     "storage_secret": True,

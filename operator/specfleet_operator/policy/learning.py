@@ -186,13 +186,15 @@ def _conclude(learning: LearningState, trial: Trial, verdict: Verdict, now: floa
     wins = verdict.result is Result.FASTER
     if trial.purpose is Purpose.PARENT:
         learning = recheck.note_trial(learning, version, tried=verdict.result is not Result.UNTRIED, now=now)
+        if verdict.result is not Result.UNTRIED:
+            learning = learning.with_gain(old, over=version, ratio=1 / verdict.gain)
         if not wins:
             return learning, Change("KeepDraft", reason)
         return learning.reverted_to(version).replace(backoff=0, rechecks=0), Change("RevertDraft", reason)
     if verdict.result is Result.UNTRIED:
         return learning.replace(untried_at=now), Change("KeepDraft", reason)
     learning = learning.with_entry(version, outcome=VersionOutcome.PROMOTED if wins else VersionOutcome.REJECTED)
-    learning = learning.replace(awaits_trial=False)
+    learning = learning.with_gain(version, over=old, ratio=verdict.gain).replace(awaits_trial=False)
     if wins:
         learning = learning.replace(backoff=0) if verdict.gain >= GOOD_GAIN else learning.backed_off()
         rivals = tuple(each for each in learning.rivals if each != old)

@@ -225,6 +225,12 @@ class LearningState(StateModel):
             return self
         return self.with_entry(version, acceptance_rate=round(tally.acceptance, 2), speedup=round(tally.speedup, 2))
 
+    def with_gain(self, version: int, *, over: int, ratio: float) -> Self:
+        """Records that a trial found `version` so many times as fast as `over`, which counts as the base if untried."""
+        other = self.figures(over)
+        gain = ratio * ((other and other.gain) or 1)
+        return self.with_entry(version, gain=round(min(max(gain, 0.01), 100), 3)) if version else self
+
     def with_entry(self, version: int, **fields: object) -> Self:
         """Updates a version's entry in the history. The oldest entries go, but none that is still compared."""
         entries = {each.version: each for each in self.history}

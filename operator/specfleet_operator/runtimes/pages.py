@@ -16,6 +16,7 @@ from specfleet_operator.runtimes.reading import (
     GatewayReading,
     Reading,
     ReplicaLoad,
+    SavingsCounts,
     SpeculationCounts,
     Traffic,
 )
@@ -23,6 +24,7 @@ from specfleet_operator.runtimes.reading import (
 _LOAD = (metrics.KV_USAGE, metrics.RUNNING, metrics.WAITING)
 _SPECULATION = (metrics.TRIALS, metrics.HITS, metrics.DECODE_SECONDS, metrics.PLAIN_SECONDS)
 _TRAFFIC = (metrics.GENERATION_TOKENS, metrics.PREEMPTIONS)
+_SAVINGS = (metrics.BUSY_SECONDS, metrics.SAVED_SECONDS, metrics.SPENT_SECONDS)
 _INFO = (
     metrics.POLICY,
     metrics.DRAFT,
@@ -46,9 +48,9 @@ _OPTIONAL = (
     metrics.WITHHELD,
     metrics.KNOWS_TENANTS,
 )
-_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_INFO, *_REQUESTS, *_OPTIONAL)
+_SHORT_SERIES = (*_LOAD, *_SPECULATION, *_TRAFFIC, *_SAVINGS, metrics.DRAFT_KV_SHARE, *_INFO, *_REQUESTS, *_OPTIONAL)
 """Only these go through the library's parser, which is too slow for the long series that fill most of a page."""
-_RATIOS = (metrics.KV_USAGE, metrics.LEVEL_COST)
+_RATIOS = (metrics.DRAFT_KV_SHARE, metrics.KV_USAGE, metrics.LEVEL_COST)
 """The series of these are averaged. Those of any other metric are added."""
 _OBJECTIVE_LABEL = "time_per_output_token_s"
 _TEXT_LIMIT = 1000
@@ -75,6 +77,7 @@ class _Page:
         self.errors = sum(sample.value for sample in ends if sample.labels.get("finished_reason") == "error")
         """The failed requests that vLLM counts among its successes."""
         self.adapters = [sample.labels for sample in samples if (sample.name, sample.value) == (metrics.ADAPTER, 1)]
+        self.by_source = {(s.name, s.labels["source"]): s.value for s in samples if "source" in s.labels}
 
     def has(self, *names: str) -> bool:
         return self.values.keys() >= set(names)
@@ -139,9 +142,23 @@ def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading
         draft=_draft_choice(draft) if draft else None,
         capture=CaptureState(capture.get("state", ""), capture.get("reason", "")[:_TEXT_LIMIT]) if capture else None,
         adapters=tuple(map(_adapter_report, page.adapters)),
+        savings=_savings(page),
+        draft_kv_share=min(1, values[metrics.DRAFT_KV_SHARE]) if page.has(metrics.DRAFT_KV_SHARE) else None,
         bits_per_byte=values.get(metrics.BITS_PER_BYTE),
         withheld=bool(values.get(metrics.WITHHELD)),
         knows_tenants=bool(values.get(metrics.KNOWS_TENANTS)),
+    )
+
+
+def _savings(page: _Page) -> SavingsCounts | None:
+    if not page.has(*_SAVINGS):
+        return None
+    return SavingsCounts(
+        busy_s=page.values[metrics.BUSY_SECONDS],
+        draft_saved_s=page.by_source.get((metrics.SAVED_SECONDS, "draft"), 0),
+        draft_spent_s=page.by_source.get((metrics.SPENT_SECONDS, "draft"), 0),
+        lookup_saved_s=page.by_source.get((metrics.SAVED_SECONDS, "lookup"), 0),
+        lookup_spent_s=page.by_source.get((metrics.SPENT_SECONDS, "lookup"), 0),
     )
 
 

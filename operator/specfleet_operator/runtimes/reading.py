@@ -34,6 +34,26 @@ class SpeculationCounts:
 
 
 @dataclass(frozen=True)
+class SavingsCounts:
+    """The counters of what speculation has saved and spent, or their growth in the `seconds` since the last scrape."""
+
+    busy_s: float = 0
+    draft_saved_s: float = 0
+    draft_spent_s: float = 0
+    lookup_saved_s: float = 0
+    lookup_spent_s: float = 0
+    seconds: float = 0
+
+    @property
+    def draft_s(self) -> float:
+        return self.draft_saved_s - self.draft_spent_s
+
+    @property
+    def lookup_s(self) -> float:
+        return self.lookup_saved_s - self.lookup_spent_s
+
+
+@dataclass(frozen=True)
 class Traffic:
     """The counters of requests, or their growth in the `seconds` since the last scrape."""
 
@@ -106,6 +126,9 @@ class Reading:
     takes_objective: bool = False
     """Whether its policy has a time per output token. vLLM and the engine of release 0.2.0 ignore that field."""
     adapters: tuple[AdapterReport, ...] = ()
+    savings: SavingsCounts | None = None
+    draft_kv_share: float | None = None
+    """The share of the room for KV that its draft takes."""
     bits_per_byte: float | None = None
     """The target's score. It has none while it loads, if it cannot be scored, or if the pod is of an older release."""
     withheld: bool = False

@@ -17,6 +17,7 @@ from specfleet_operator.render.service import scale_selector
 from specfleet_operator.status.conditions import Verdict, conditions, first_few
 from specfleet_operator.status.health import Outcome, fixed_k_cause, health
 from specfleet_operator.status.learning import learning_status, learning_verdict
+from specfleet_operator.status.savings.account import account
 
 __all__ = ["Outcome", "build_status"]
 
@@ -44,7 +45,7 @@ def build_status(
     verdicts |= {"AdaptersLoaded": adapters.verdict(spec, observed)} if spec.target.slots else {}
     verdicts |= {"Learning": learning_verdict(spec, observed, state, outcome.trainer_refusal)} if spec.learning else {}
     made = [DecisionRecord(time=time, action=c.action, reason=c.reason) for c in (*decision.changes, *outcome.restored)]
-    return Status(
+    status = Status(
         observed_generation=metadata.generation,
         conditions=conditions(verdicts, metadata, previous, now),
         replicas=len(observed.pods),
@@ -58,7 +59,10 @@ def build_status(
         decisions=[*previous.decisions, *made][-_KEPT_DECISIONS:],
         alerts=previous.alerts,
         state=state.to_stored(),
+        savings=previous.savings,
     )
+    savings = account(spec, observed, decision, previous.savings, now=now, written=status != previous)
+    return status.model_copy(update={"savings": savings})
 
 
 def _k_in_force(observed: Observation, decision: Decision) -> int:

@@ -1,0 +1,1 @@
+"""Keeps `status.savings`. Start at `account.py`. No I/O."""
