@@ -8,11 +8,11 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from specfleet_vllm import savings
 from specfleet_vllm.adapters import Adapters
 from specfleet_vllm.channel import Channel, Stats
 from specfleet_vllm.engine_setup import Setup
 from specfleet_vllm.failed_requests import FailedRequests
-from specfleet_vllm.savings import SOURCES
 from specfleet_vllm.target_check import TargetCheck
 
 if typing.TYPE_CHECKING:
@@ -137,7 +137,7 @@ class PluginCollector(Collector):
             (SPENT_SECONDS, "An estimate of what proposing and verifying took.", stats.savings.spent_s),
         ):
             family = CounterMetricFamily(name, text, labels=["model_name", "source"])
-            for source, seconds in zip(SOURCES, values, strict=True):
+            for source, seconds in zip(savings.SOURCES, values, strict=True):
                 family.add_metric([self._model_name, source], seconds)
             yield family
         if stats.draft_kv_share is not None:
