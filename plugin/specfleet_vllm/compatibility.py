@@ -134,6 +134,14 @@ SCORING_RELIANCES = (
     Reliance("exceptions.py", "VLLMClientError", "VLLMError"),
 )
 
+_OUTPUTS = "v1/engine/output_processor.py"
+USAGE_RELIANCES = (
+    Reliance("v1/engine/async_llm.py", "AsyncLLM._add_request", "output_processor add_request"),
+    Reliance(_OUTPUTS, "OutputProcessor.add_request", "request request_id request_states"),
+    Reliance(_OUTPUTS, "RequestState.__init__", "request_id request_index prompt_len detokenizer"),
+    Reliance("v1/engine/detokenizer.py", "IncrementalDetokenizer", "num_output_tokens"),
+)
+
 _RESPONSES = "entrypoints/openai/responses/serving.py"
 TENANT_SCOPE_RELIANCES = (
     Reliance("v1/engine/async_llm.py", "AsyncLLM.add_request", "_add_request check_admission"),
@@ -190,6 +198,11 @@ def check_lora(package: Path) -> str | None:
 def check_scoring(package: Path) -> str | None:
     """Likewise for the target's score."""
     return _first_change(package, SCORING_RELIANCES)
+
+
+def check_usage(package: Path) -> str | None:
+    """Likewise for counting the tokens of a request whose client has left."""
+    return _first_change(package, USAGE_RELIANCES)
 
 
 def check_tenant_scope(package: Path) -> str | None:

@@ -25,6 +25,7 @@ from specfleet_vllm.policy import Policy
 from specfleet_vllm.target_check import TargetCheck
 from specfleet_vllm.tenant_requests import TenantRequests
 from specfleet_vllm.tenants import KNOWS_TENANTS_HEADER, Tenant, names_tenant
+from specfleet_vllm.usage import USAGE_HEADER, USAGE_PATH, UsageLedger
 
 if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -57,6 +58,7 @@ class ServerState:
     gateway_token: Secrets = field(default_factory=lambda: Secrets("the gateway token"))
     """It opens the inference routes, and only with it may a request name a tenant."""
     tenants: TenantRequests = field(default_factory=TenantRequests)
+    usage: UsageLedger | None = None
     has_served: bool = False
     was_stopped: bool = False
     """Whether vLLM was told to stop, by the drain or by Ctrl-C."""
@@ -78,6 +80,9 @@ class Middleware:
             await self._app(scope, receive, send)
             return
         path = _route_path(scope)
+        if self._state.usage and path.startswith(f"{USAGE_PATH}/") and self._is_from_endpoint(scope):
+            await self._state.usage.answer(scope, receive, send)
+            return
         needed = need(scope.get("method", "WEBSOCKET"), path)
         responder = self._refusal(needed, Headers(scope=scope), scope) or self._route(needed, path, scope)
         if isinstance(responder, Response) and scope["type"] == "websocket":
@@ -85,9 +90,16 @@ class Middleware:
         else:
             await responder(scope, receive, send)
 
+    def _is_from_endpoint(self, scope: Scope) -> bool:
+        return scope["type"] == "http" and self._state.gateway_token.admit(
+            Headers(scope=scope).get("authorization", "")
+        )
+
     def _on_start(self, vllm_app: ASGIApp) -> None:
         if self._state.gateway_token:
             self._state.tenants.start(vllm_app)
+        if self._state.usage:
+            self._state.usage.start(vllm_app)
         if self._state.capture:
             self._state.capture.start(vllm_app)
         if self._state.adapters:
@@ -162,7 +174,9 @@ class Middleware:
         capture = self._state.capture
         is_preflight = scope.get("method") == "OPTIONS"  # Its headers have not been checked.
         tenant = Tenant.from_headers({} if is_preflight else Headers(scope=scope))
-        with self._state.drain.request(), self._state.tenants.request(tenant):
+        usage_id = Headers(scope=scope).get(USAGE_HEADER, "") if self._is_from_endpoint(scope) else ""
+        counting = self._state.usage.request(usage_id) if self._state.usage else nullcontext()
+        with self._state.drain.request(), self._state.tenants.request(tenant), counting:
             reads_body = takes_salt(scope.get("method"), path)
             try:
                 body = await Request(scope, receive).body() if reads_body else b""
@@ -181,7 +195,7 @@ class Middleware:
 
     async def _ask_engine(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers with vLLM's own `/health`, which fails once the engine has died."""
-        from_endpoint = self._state.gateway_token.admit(Headers(scope=scope).get("authorization", ""))
+        from_endpoint = self._is_from_endpoint(scope)
 
         async def send_on(message: Message) -> None:
             if from_endpoint and message["type"] == "http.response.start":

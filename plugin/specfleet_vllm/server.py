@@ -31,6 +31,7 @@ from specfleet_vllm.policy import Mode, Policy
 from specfleet_vllm.served_name import HidePath
 from specfleet_vllm.target_check import TargetCheck, score_engine
 from specfleet_vllm.tenant_setup import set_up_tenants
+from specfleet_vllm.usage import UsageLedger
 
 if TYPE_CHECKING:
     from specfleet_vllm.capture import Capture
@@ -94,6 +95,7 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     # vLLM applies this limit only to the workers of a model on several GPUs.
     watch = partial(watchdog.watch, limit_s=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, notes=notes)
     state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, gateway_token=gateway_token, **parts)
+    state.usage = UsageLedger(_VLLM_PACKAGE) if gateway_token else None
     return _serve(command, args, state, notes)
 
 

@@ -75,6 +75,7 @@ def test_the_check_accepts_the_newest_official_vllm(official):
     assert compatibility.check(official / "vllm") is None
     assert compatibility.check_capture(official / "vllm") is None
     assert compatibility.check_lora(official / "vllm") is None
+    assert compatibility.check_usage(official / "vllm") is None
     assert compatibility.check_tenant_scope(official / "vllm") is None
     assert compatibility.check_tenant_scheduling(official / "vllm") is None
 
