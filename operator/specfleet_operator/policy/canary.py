@@ -159,14 +159,15 @@ def _take_check(spec: Spec, observed: Observation, candidate: Candidate, state: 
 
 def _measure(canary: Canary, observed: Observation, candidate: Candidate, now: float) -> Candidate:
     """Time counts only as far as passes have seen it, so a dead or paused operator runs no canary out."""
-    step_s = min(MAX_GAP_S, now - candidate.at) if candidate.at else 0
-    candidate = candidate.replace(at=now, elapsed_s=candidate.elapsed_s + max(0, step_s))
+    step_s = max(0, now - candidate.at) if candidate.at else 0
+    candidate = candidate.replace(at=now, elapsed_s=candidate.elapsed_s + min(MAX_GAP_S, step_s))
     sharing = [pod for pod in _pods(observed) if pod.ready and pod.canary_weight and pod.reading.traffic]
     if not sharing:
         return candidate
+    scraped_s = max(pod.reading.traffic.seconds for pod in sharing if pod.reading.traffic)
     warm = candidate.served_s >= min(WARM_UP_S, seconds(canary.duration) / 5)
     return candidate.replace(
-        served_s=candidate.served_s + max(0, step_s),
+        served_s=candidate.served_s + min(step_s, scraped_s),
         old=add_scrapes(candidate.old, observed.ready, warm=warm),
         new=add_scrapes(candidate.new, sharing, warm=warm),
     )

@@ -4,7 +4,8 @@ Each comparison is made in every pass, so it fails a canary early only on eviden
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from specfleet_operator.observe.snapshot import Pod
@@ -140,32 +141,36 @@ def _token_time(old: Side, new: Side, limit: float) -> Finding | None:
     A batch beyond all of theirs is excused, as if time grew in step with it, only if the canary had more load. With
     the same load, a larger batch is the mark of a slower model.
     """
-    old_all = sum(old.token_time.values(), Moments())
-    new_all = sum(new.token_time.values(), Moments())
-    if min(old_all.count, new_all.count, old.replies, new.replies) < _MIN_SAMPLES:
+    old_count = sum(samples.count for samples in old.token_time.values())
+    new_count = sum(samples.count for samples in new.token_time.values())
+    if min(old_count, new_count, old.replies, new.replies) < _MIN_SAMPLES:
         return None
     log_ratio = 0.0
-    old_error = 0.0
+    weights: defaultdict[int, float] = defaultdict(float)  # of one sample, by the old pods' stratum
     for stratum, samples in new.token_time.items():
-        share = samples.count / new_all.count
-        reference, lowest = _nearest(old.token_time, stratum)
-        excuse = max(0, stratum - lowest) / 2 * math.log(2) if _has_more_load(old, new) else 0
+        share = samples.count / new_count
+        nearest = _nearest(old.token_time, stratum)
+        reference = sum((old.token_time[each] for each in nearest), Moments())
+        excuse = max(0, stratum - min(nearest)) / 2 * math.log(2) if _has_more_load(old, new) else 0
         log_ratio += share * (samples.mean - reference.mean - excuse)
-        old_error += share * _standard_error(old_all, min(reference.count, old.replies))
-    error = math.hypot(old_error, _standard_error(new_all, min(new_all.count, new.replies)))
+        for each in nearest:
+            weights[each] += share / reference.count
+    # Kish's effective count. The scrapes during one reply are alike, so there are no more samples than replies.
+    effective = 1 / sum(old.token_time[each].count * weight**2 for each, weight in weights.items())
+    error = math.hypot(
+        _standard_error(old.token_time.values(), effective * min(1, old.replies / old_count)),
+        _standard_error(new.token_time.values(), min(new_count, new.replies)),
+    )
     return _slowdown("the time per token", log_ratio, error, limit)
 
 
-def _nearest(strata: dict[int, Moments], stratum: int) -> tuple[Moments, int]:
-    """Enough samples from this stratum upward, and then downward. Also returns the lowest stratum taken."""
-    pooled = Moments()
-    taken = []
+def _nearest(strata: dict[int, Moments], stratum: int) -> list[int]:
+    """Strata from this one upward, and then downward, until they hold enough samples."""
+    taken: list[int] = []
     for each in sorted(strata, key=lambda each: (each < stratum, abs(each - stratum))):
-        pooled += strata[each]
-        taken.append(each)
-        if pooled.count >= _MIN_SAMPLES:
-            break
-    return pooled, min(taken)
+        if sum(strata[one].count for one in taken) < _MIN_SAMPLES:
+            taken.append(each)
+    return taken
 
 
 def _first_token(old: Side, new: Side, limit: float) -> Finding | None:
@@ -175,7 +180,7 @@ def _first_token(old: Side, new: Side, limit: float) -> Finding | None:
     if min(old_count, new_count) < _MIN_SAMPLES or _has_more_load(old, new):
         return None
     colder = max(1, (new.uncached_tokens / new.replies) / max(1, old.uncached_tokens / old.replies))
-    error = math.hypot(_standard_error(old.first_token, old_count), _standard_error(new.first_token, new_count))
+    error = math.hypot(_standard_error([old.first_token], old_count), _standard_error([new.first_token], new_count))
     return _slowdown("the time to the first token", new.first_token.mean - old.first_token.mean, error, limit * colder)
 
 
@@ -184,9 +189,13 @@ def _slowdown(what: str, log_ratio: float, error: float, limit: float) -> Findin
     return Finding(text, log_ratio > math.log(limit), log_ratio - _Z * error > math.log(limit))
 
 
-def _standard_error(samples: Moments, count: float) -> float:
-    """Of a mean of `count` independent samples. It is widened for few, as Student's t would be."""
-    return max(_MIN_DEVIATION, samples.deviation) / math.sqrt(count) * (1 + 4 / count)
+def _standard_error(strata: Collection[Moments], count: float) -> float:
+    """Of a mean of `count` independent samples. It is widened for few degrees of freedom, as Student's t would be."""
+    freedom = sum(samples.count for samples in strata) - len(strata)
+    if freedom < 1:
+        return math.inf
+    deviation = math.sqrt(sum(samples.spread for samples in strata) / freedom)
+    return max(_MIN_DEVIATION, deviation) / math.sqrt(count) * (1 + 4 / min(freedom, count))
 
 
 def _acceptance(old: Side, new: Side) -> Finding | None:

@@ -1,6 +1,5 @@
 """What the policy remembers of the target's revisions, and what it wants of the pods that try a new one."""
 
-import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Self
@@ -37,8 +36,9 @@ class Moments(StateModel):
         return self.total / self.count
 
     @property
-    def deviation(self) -> float:
-        return math.sqrt(max(0, self.squares - self.count * self.mean**2) / max(1, self.count - 1))
+    def spread(self) -> float:
+        """The sum of the squared distances from the mean."""
+        return max(0, self.squares - self.count * self.mean**2)
 
 
 class Side(StateModel):
