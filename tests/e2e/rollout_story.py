@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from specfleet_api import metrics
-from specfleet_api.kube.conditions import is_ready
+from specfleet_api.kube.conditions import is_ready, true_condition
 from specfleet_api.resource import CANARY_LABEL, CANARY_WEIGHT_ANNOTATION
 from tests.support.deployment import addresses_of, eventually, kill, leader, pods, settled, total
 from tests.support.gitops_health import argo, kstatus
@@ -77,6 +77,8 @@ class Rollouts:
 
         def found():
             status = self.chat.until(lambda status: True)
+            stall = true_condition(status, "Stalled")
+            assert not stall or stall["reason"] == "CanaryFailed", stall
             actions = ("TryTarget", "PromoteTarget", "RollBack")
             latest = [each for each in status["decisions"] if each["action"] in actions][-1]
             return latest["action"] != "TryTarget" and latest

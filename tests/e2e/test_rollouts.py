@@ -52,7 +52,7 @@ def test_the_old_revision_restarts_and_scales_after_a_failure_until_the_new_one_
 
 @pytest.mark.full
 def test_a_canary_stops_a_slower_revision_and_lets_sound_ones_through(cluster, namespace, models):
-    spec = on_cpu(models.sound, **QUICK)
+    spec = on_cpu(models.sound, kvCache={"size": "64Mi"}, **QUICK)
     spec["rollout"] = QUICK["rollout"] | {"canary": LENIENT | {"duration": "20s", "maxSlowdown": 1.1}}
     story = Rollouts(Resource(cluster, namespace, spec))
     assert len(pods(story.chat, "gateway")) == 2
