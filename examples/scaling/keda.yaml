@@ -14,8 +14,8 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: >-
-          sum(vllm:num_requests_running{namespace="default", speculativedeployment="chat"}
-          + vllm:num_requests_waiting{namespace="default", speculativedeployment="chat"})
+          sum(vllm:num_requests_running{namespace="default", speculativedeployment="chat", canary=""}
+          + vllm:num_requests_waiting{namespace="default", speculativedeployment="chat", canary=""})
         threshold: "24"
         # A missing metric is an error, which holds the replicas. By default it would count as no load.
         ignoreNullValues: "false"

@@ -35,4 +35,4 @@ spec:
   path: ./examples/gitops/kustomize/production
   prune: true
   wait: true
-  timeout: 30m  # long enough to pull the image and load the models
+  timeout: 1h  # long enough to pull the image, check a new revision, run its canary and roll the pods

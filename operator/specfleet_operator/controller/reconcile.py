@@ -105,9 +105,7 @@ class Reconciler:
         if await set_canary_weights(self._kube, deployment.metadata.namespace, observed, decision.canary):
             self.observer.invalidate()
         try:
-            image = self._checked_image(deployment, observed)
-            candidate = decision.canary.spec
-            canary_image = self._checked_image(_with_spec(deployment, candidate), observed) if candidate else None
+            image, canary_image = self._checked_images(deployment, decision.canary.spec, observed)
             gateway_image = self._gateway_image(deployment, decision, observed)
             children = render(
                 deployment,
@@ -133,6 +131,21 @@ class Reconciler:
         if wrote:
             self.observer.invalidate()
         return Outcome(image, restored, unreached, gateway_image=gateway_image, trainer_refusal=refusal)
+
+    def _checked_images(
+        self, deployment: SpeculativeDeployment, candidate: Spec | None, observed: Observation
+    ) -> tuple[str, str | None]:
+        """The images of the serving revision and of a new one."""
+        if candidate is None:
+            return self._checked_image(deployment, observed), None
+        canary_image = self._checked_image(_with_spec(deployment, candidate), observed)
+        try:
+            return self._checked_image(deployment, observed), canary_image
+        except Stall as stall:
+            remedy = (
+                "The serving revision has this, so correct it with the old target and runtime, and then change those"
+            )
+            raise Stall(stall.cause.reason, f"{stall.cause.message}. {remedy}") from stall
 
     def _checked_image(self, deployment: SpeculativeDeployment, observed: Observation) -> str:
         """The engines' image. Raises `Stall` if that, or anything else in the spec, is not allowed."""

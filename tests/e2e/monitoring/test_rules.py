@@ -268,6 +268,13 @@ def condition(kind, reason, samples, of=CHAT):
     return {f'specfleet_deployment_condition{{{of}, pod="op", condition="{kind}", reason="{reason}"}}': samples}
 
 
+def test_a_canarys_poor_acceptance_moves_nothing(check):
+    series = {
+        name.replace('"chat-a"', '"chat-a", canary="true"'): each for name, each in drafting((8, 4, 1000, 100)).items()
+    }
+    check(LOW_ACCEPTANCE, series, {7: None})
+
+
 def test_a_stall_fires_with_its_reason_and_is_not_also_called_degraded(check):
     series = condition("Stalled", "OutOfMemory", gauge((20, 1)) + " stale")
     series |= condition("Degraded", "OutOfMemory", gauge((20, 1)) + " stale")

@@ -28,6 +28,11 @@ spec:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_specfleet_dev_{{ $owner }}]
           targetLabel: speculative{{ $owner }}
+        {{- if eq $component "engine" }}
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_specfleet_dev_canary]
+          targetLabel: canary
+        {{- end }}
 ---
 {{- end }}
 apiVersion: monitoring.coreos.com/v1

@@ -5,7 +5,8 @@
 {{- $by := "(namespace, speculativedeployment)" }}
 {{- $scope := `speculativedeployment!=""` }}
 {{- with .Values.operator.watchNamespace }}{{ $scope = printf `namespace=%q, %s` . $scope }}{{ end }}
-{{- $ours := printf "{%s}" $scope }}
+{{- /* What a canary measures must not move the K or the replicas of the revision that serves. */}}
+{{- $ours := printf `{%s, canary=""}` $scope }}
 {{- $lately := printf "%s[%s]" $ours $rules.window }}
 {{- /* A pod's name is DEPLOYMENT-HASH-, cut to 58 characters, and five random ones. */}}
 {{- $pods := print (print .Release.Name "-operator-" | trunc 58 | regexQuoteMeta) "([^-]+-)?[^-]+" }}
