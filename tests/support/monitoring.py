@@ -91,8 +91,8 @@ def empty_queries(cluster, namespace, *, of_tenants=False):
             if not any(math.isfinite(float(s["value"][1])) and legend <= s["metric"].keys() for s in found):
                 empty.append(target["expr"])
     empty = [expr for expr in empty if ("specfleet_endpoint_" in expr) == of_tenants]
-    # These need a GPU or a draft that learns, so test_rules.py gives them their series.
-    return [expr for expr in empty if not re.search("DCGM_|specfleet_deployment_draft_|specfleet_capture", expr)]
+    # These need a GPU, a price or a draft that learns, so test_rules.py gives them their series.
+    return [expr for expr in empty if not re.search("DCGM_|specfleet_deployment_draft_|_money|specfleet_capture", expr)]
 
 
 def define(cluster, group, version, kind, plural, fields):

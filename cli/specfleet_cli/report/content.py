@@ -71,7 +71,7 @@ def describe(resource: Resource, now: datetime) -> Content:
     if not savings.used.device_hours:
         return Content(title, f"No device-hours have been counted yet. Counting began at {_time(savings.since)}.")
     form = Formatter(savings)
-    price = f" The price is now {savings.hourly_price:,.10g} a device-hour." if form.priced else ""
+    price = "" if savings.hourly_price is None else f" The price is now {_price(savings.hourly_price)} a device-hour."
     sections = [_used(savings, form), _against_plain(savings, form), _money_back(savings, form), _peak(savings, form)]
     if savings.draft_memory:
         sections.append(_memory(savings.draft_memory, form))
@@ -117,10 +117,11 @@ def _against_plain(savings: Savings, form: Formatter) -> Section:
 
 def _money_back(savings: Savings, form: Formatter) -> Section:
     return Section(
-        "How much of that is money back (estimate)",
-        "Only time that would not have fitted on the replicas that ran. The rest made replies faster and left room for"
-        " more, and lowers no bill until you run fewer replicas.",
-        [form.row("Money back: devices not needed", savings.avoided), form.row("Headroom", savings.headroom)],
+        "Is that saving money back? (estimate)",
+        "Money back is the time saved against plain decoding that would not have fitted on the replicas that ran. It is"
+        " an upper bound, since plain decoding could have run larger batches, with slower replies. Headroom made"
+        " replies faster and left room for more, and lowers no bill until you run fewer replicas.",
+        [form.row("Money back, at most", savings.avoided), form.row("Headroom", savings.headroom)],
     )
 
 
@@ -137,20 +138,24 @@ def _peak(savings: Savings, form: Formatter) -> Section:
 
 def _memory(memory: DraftMemory, form: Formatter) -> Section:
     room = f"It takes {memory.kv_share:.0%} of the room for KV"
-    saved = f"{'saved' if memory.saved_hours >= 0 else 'lost'} {form.hours(abs(memory.saved_hours))} device-hours"
+    verb = "saved" if memory.saved_hours >= 0 else "lost"
+    saved = f"{verb} {form.hours(abs(memory.saved_hours))} device-hours, learning included"
     cost = "which requests have not been short of"
     if memory.cost_hours:
         cost = f"which cost {form.hours(memory.cost_hours)} device-hours while requests were short of it"
     texts = {
         MemoryVerdict.UNKNOWN: f"Not known yet: there has been too little traffic. {room}.",
-        MemoryVerdict.EARNS: f"Yes. {room}, {cost}. This draft has {saved}.",
-        MemoryVerdict.DOES_NOT_EARN: f"No. {room}, {cost}. This draft has {saved}. Try a smaller one, or none.",
+        MemoryVerdict.EARNS: f"Yes. {room}, {cost}. It has {saved}.",
+        MemoryVerdict.DOES_NOT_EARN: f"No. {room}, {cost}. It has {saved}. Try a smaller one, or none.",
     }
     return Section("Does the draft earn its memory? (estimate)", texts[memory.verdict])
 
 
 def _notes(savings: Savings, form: Formatter, now: datetime) -> list[str]:
-    notes = ["Savings are estimated from each engine's own timings. No plain fleet ran beside this one."]
+    notes = [
+        "Savings are estimated from each engine's own timings. No plain fleet ran beside this one. Rounded parts may"
+        " miss their total by a last digit."
+    ]
     if savings.unmeasured_hours > _NOTABLE_SHARE * savings.used.device_hours:
         notes.append(
             f"For {form.hours(savings.unmeasured_hours)} device-hours, speculation was not measured and gets no credit:"
@@ -166,6 +171,10 @@ def _notes(savings: Savings, form: Formatter, now: datetime) -> list[str]:
 def _decimals(figure: float, *, least: int) -> int:
     wanted = _DIGITS - 1 - math.floor(math.log10(figure)) if figure > 0 else least
     return min(max(wanted, least), _MOST_DECIMALS)
+
+
+def _price(price: float) -> str:
+    return f"{price:,.2f}" if round(price, 2) == price else f"{price:,.10g}"
 
 
 def _time(time: datetime) -> str:

@@ -14,9 +14,9 @@ def render(content: Content, savings: Savings | None) -> str:
     form = Formatter(savings)
     amounts = {
         "Used": savings.used,
-        "Money back from speculation": savings.avoided,
-        "Headroom from speculation": savings.headroom,
-        "Saved by scaling, against the peak": savings.against_peak,
+        "Speculation: money back, at most (estimate)": savings.avoided,
+        "Speculation: headroom (estimate)": savings.headroom,
+        "Scaling: saved against the peak (estimate)": savings.against_peak,
     }
     return fill(
         "report/page.html.jinja",

@@ -84,7 +84,7 @@ class DraftShards:
     @property
     def held_bytes(self) -> int:
         """The memory of the drafts that are loaded."""
-        return sum(shard.size_bytes for shard in self.loaded.values())
+        return sum(shard.size_bytes for shard in list(self.loaded.values()))  # steps ask while a swap loads
 
     def fits_beside(self, source: ModelSource) -> bool:
         """Returns whether a draft can load while the others stay in memory. Raises if it cannot even without them."""

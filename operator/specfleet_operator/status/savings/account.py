@@ -24,7 +24,7 @@ def account(
 ) -> Savings:
     """`written` says that the status is to be written anyway."""
     stored = previous or Savings(since=moment(now), until=moment(now))
-    serving = [pod for pod in (*observed.pods, *observed.trial_pods) if pod.ready]
+    serving = [pod for pod in (*observed.pods, *observed.trial_pods, *observed.canary_pods) if pod.ready]
     credits = credit(serving, decision.state.learning)
     elapsed_s = max(0, now - stored.until.timestamp())
     missed_s = unmeasured_s(serving, elapsed_s, was_serving=stored.meter.serving)
