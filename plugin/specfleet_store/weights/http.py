@@ -119,12 +119,11 @@ def _bundle_with(pem: str) -> IO[bytes]:
 @contextmanager
 def network_errors(host: str, *more: type[Exception]) -> Iterator[None]:
     """Turns the errors of `requests` and urllib3, and these `more`, into a `FetchError`."""
+    kinds = (requests.RequestException, urllib3.exceptions.HTTPError, ValueError, *more)
     try:
         yield
-    except (requests.RequestException, urllib3.exceptions.HTTPError, *more) as error:
+    except kinds as error:
         raise _explain(error, host) from None
-    except ValueError:
-        raise FetchError(f"a request to {host:.100} has a malformed address or credential") from None
 
 
 def _explain(error: BaseException, host: str) -> FetchError:

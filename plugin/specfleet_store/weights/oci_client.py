@@ -21,6 +21,7 @@ from specfleet_store.weights.url import OciUrl
 from specfleet_store.weights.variables import PLAIN_HTTP_ENV
 
 _MOST_REDIRECTS = 5
+_TOKEN_SERVICE = "token service"
 _REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 _CHALLENGE_PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
 
@@ -91,7 +92,7 @@ class OciClient:
         else:
             response = self._http.send("GET", realm, basic, params=query)
         if response.status_code != HTTPStatus.OK:
-            raise self._error(response, "token service")
+            raise self._error(response, _TOKEN_SERVICE)
         reply = _json_object(response)
         token = reply.get("token") or reply.get("access_token")
         if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
@@ -104,12 +105,13 @@ class OciClient:
         answer = " ".join([str(status), *(code.decode() for code in codes[:1])])
         if is_outage(status):
             return Outage(f"{host_of(response.url)} answers {answer}")
-        if status in _REFUSED and self._login:
+        is_login = status in _REFUSED and (what == _TOKEN_SERVICE or response.url.startswith(f"{self._origin}/"))
+        if is_login and self._login:
             return FetchError(
                 f"{self.host} refuses the credentials ({answer}); check the password, and that the repository"
                 f" {self.repository} exists and this user may pull from it"
             )
-        if status in _REFUSED:
+        if is_login:
             return FetchError(
                 f"{self.host} needs credentials ({answer}), or has no repository {self.repository}; add an entry for"
                 " that host to storageSecret's .dockerconfigjson, or to ~/.docker/config.json"

@@ -30,7 +30,8 @@ class Refusal(Exception):
 class S3Api(Protocol):
     """The client of one bucket. Each method raises `Refusal` or `FetchError`."""
 
-    endpoint: str
+    @property
+    def endpoint(self) -> str: ...
 
     def list_objects(self, prefix: str) -> tuple[list[S3Object], list[str]]:
         """Returns the objects whose key has no slash after the prefix, and the further prefixes up to such a slash."""

@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import boto3
+import botocore.loaders
+import botocore.parsers
 import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
@@ -30,6 +32,8 @@ _CONFIG = Config(
     max_pool_connections=2 * THREADS,
     response_checksum_validation="when_required",  # It cannot check a range.
 )
+_LOADER = botocore.loaders.create_loader()
+"""It keeps the description of the API, which takes most of a new client's time to read."""
 _NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 
 
@@ -85,6 +89,7 @@ class BotoApi:
 
 def _make_client() -> Any:
     session = botocore.session.get_session()
+    session.register_component("data_loader", _LOADER)
     # In a pod, the metadata service would lend the node's identity to whoever names a model.
     if s3_api.setting("AWS_EC2_METADATA_DISABLED").lower() != "false":
         session.get_component("credential_provider").remove("iam-role")

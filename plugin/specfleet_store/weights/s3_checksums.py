@@ -14,6 +14,9 @@ from typing import BinaryIO, NamedTuple
 _ALGORITHMS = ("sha256", "sha1", "crc32")
 """S3 also has CRC32C and CRC64NVME, which Python lacks."""
 _READ_BYTES = 2**20
+_PARTS = r"(?:-([1-9][0-9]{0,4}))?"
+_ETAG = re.compile(rf'"?([0-9a-f]{{32}}){_PARTS}"?')
+_CHECKSUM = re.compile(r"((?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)" + _PARTS)
 
 
 class Checksum(NamedTuple):
@@ -30,17 +33,17 @@ class Checksum(NamedTuple):
 
 
 def find_checksums(headers: Mapping[str, str]) -> list[Checksum]:
-    """Returns those in an object's headers that can be checked, the best first."""
-    etag = re.fullmatch(r'"?([0-9a-f]{32})(?:-([1-9][0-9]{0,4}))?"?', headers.get("etag", "").lower())
+    """Returns those in an object's headers that can be computed, the best first. A sound file matches at least one."""
+    etag = _ETAG.fullmatch(headers.get("etag", "").lower())
     etag_parts = int(etag[2] or 0) if etag else 0
     found = []
     for algorithm in _ALGORITHMS:
-        pattern = r"((?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)(?:-([1-9][0-9]{0,4}))?"
-        value = re.fullmatch(pattern, headers.get(f"x-amz-checksum-{algorithm}", ""))
+        value = _CHECKSUM.fullmatch(headers.get(f"x-amz-checksum-{algorithm}", ""))
         if value:
-            is_whole = algorithm == "crc32" and headers.get("x-amz-checksum-type") == "FULL_OBJECT"
-            parts = int(value[2] or (0 if is_whole else etag_parts))  # Some servers leave the count out.
-            found.append(Checksum(f"{algorithm.upper()} checksum", algorithm, base64.b64decode(value[1]), parts))
+            label = f"{algorithm.upper()} checksum"
+            # Without a count it should be of the whole, but some servers leave the count out.
+            counts = [int(value[2])] if value[2] else sorted({0, etag_parts})
+            found += (Checksum(label, algorithm, base64.b64decode(value[1]), parts) for parts in counts)
     if etag and _has_md5_etag(headers):
         found.append(Checksum("ETag", "md5", bytes.fromhex(etag[1]), etag_parts))
     return found

@@ -71,14 +71,17 @@ class S3Source:
         item = self._object(blob)
         with self._errors(blob.name):
             headers = self._api.head(item)
-            if headers.get("etag", item.etag).strip('"') != item.etag.strip('"') and item.etag:
+            if item.etag and headers.get("etag", item.etag).strip('"') != item.etag.strip('"'):
                 raise Changed(f"{blob} has changed")  # Some servers ignore If-Match.
+            failed = []
             for checksum in find_checksums(headers):
                 matches = self._compare(item, checksum, file)
-                if matches is False:
-                    raise Corrupt(f"{blob} does not match its {checksum.label}")
                 if matches:
                     return
+                if matches is not None:
+                    failed.append(checksum)
+        if failed:
+            raise Corrupt(f"{blob} does not match its {failed[0].label}")
         log.warning("Only the size of %s is checked: the store gives no checksum of it that can be computed.", item.key)
 
     def _compare(self, item: S3Object, checksum: Checksum, file: Path) -> bool | None:

@@ -86,6 +86,7 @@ def test_a_bad_name_is_refused(tiny, cache, settings, cause):
         LLM(**{"model": tiny.target} | settings, **SMALL)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("runtime", ["Specfleet", "vLLM"])
 def test_a_plan_is_that_of_the_folders_and_fetches_no_weights(tiny, cache, minio, registry, tmp_path, runtime):
     def plan(target, draft):

@@ -46,10 +46,14 @@ def cache(tmp_path):
 @pytest.fixture
 def fetch(cache):
     """Downloads in ranges of 200,000 bytes, with no wait between tries."""
-    return lambda url, **options: Download(url, cache, tuning=Tuning(200_000, (0, 0))).run(**options)
+
+    def run(url, range_bytes=200_000, **options):
+        return Download(url, cache, tuning=Tuning(range_bytes, (0, 0))).run(**options)
+
+    return run
 
 
-@pytest.fixture(params=["boto3", "rest"])
+@pytest.fixture(params=["boto3", pytest.param("rest", marks=pytest.mark.full)])
 def s3(request, minio, monkeypatch):
     """MinIO, reached through each client."""
     _use_minio(minio, request.param, monkeypatch)
@@ -71,7 +75,7 @@ class Published:
         self.publish = publish
 
 
-@pytest.fixture(params=["boto3", "rest", "oci"])
+@pytest.fixture(params=[*(pytest.param(client, marks=pytest.mark.full) for client in ("boto3", "rest")), "oci"])
 def published(request, model, monkeypatch):
     server = request.getfixturevalue("registry" if request.param == "oci" else "minio")
     with FaultyProxy(server.host) as proxy:

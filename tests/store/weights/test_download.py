@@ -155,6 +155,7 @@ def _ranges_on_disk(cache):
     return sum(sum(journal) for journal in journals if len(journal) == 3)
 
 
+@pytest.mark.full
 @only_oci
 @pytest.mark.parametrize(
     ("mount", "cause"),

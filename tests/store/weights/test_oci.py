@@ -95,6 +95,7 @@ def test_a_digest_names_the_same_folder_as_its_tag_and_outlives_it(oci, model, f
     assert fetch(f"{url.rpartition(':')[0]}@{digest}") == fetch(f"{url}@{digest}") == folder != fetch(url)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("packing", ["raw", "tar", "tar+gzip"])
 def test_a_modelpack(oci, model, fetch, packing):
     files = read_files(model)
@@ -108,6 +109,7 @@ def test_a_modelpack(oci, model, fetch, packing):
     assert read_files(fetch(url)) == files
 
 
+@pytest.mark.full
 def test_a_modelkit_comes_without_its_data_set(oci, model, fetch, cache):
     files = read_files(model)
     layers = [
@@ -119,6 +121,7 @@ def test_a_modelkit_comes_without_its_data_set(oci, model, fetch, cache):
     assert not list(cache.rglob("train.json"))
 
 
+@pytest.mark.full
 def test_a_modelcar_behind_an_index_is_read_layer_over_layer(oci, model, fetch, tmp_path):
     files = read_files(model)
     base = {"bin/sh": "busybox", "etc/config.json": b"{}", "models/stale/x.json": b"{}"}
@@ -133,6 +136,7 @@ def test_a_modelcar_behind_an_index_is_read_layer_over_layer(oci, model, fetch, 
     assert read_files(fetch(url)) == files
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("layer", "cause"),
     [

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import socket
+from functools import partial
 
 import pytest
 
@@ -27,6 +28,7 @@ def lasting(fetch, url):
     return str(failure.value)
 
 
+@pytest.mark.parametrize("s3", ["boto3", "rest"], indirect=True)
 def test_only_the_models_own_files_are_fetched(s3, model, fetch):
     wanted = read_files(model)
     (model / "checkpoint-500").mkdir()
@@ -130,6 +132,7 @@ def upload_weights(s3, bucket, part_sizes, **options):
 def test_each_kind_of_upload_is_checked_as_far_as_it_can_be(
     s3, fetch, monkeypatch, caplog, part_sizes, options, checked_by
 ):
+    fetch = partial(fetch, range_bytes=4 * MIB)
     bucket = s3.new_bucket()
     weights = upload_weights(s3, bucket, part_sizes, **options)
     assert (fetch(f"s3://{bucket}") / "model.safetensors").read_bytes() == weights
@@ -155,6 +158,7 @@ def test_on_aws_the_etag_counts_only_where_it_is_an_md5(headers, labels):
     assert [checksum.label for checksum in find_checksums(usual | headers)] == labels
 
 
+@pytest.mark.full
 def test_a_server_without_checksums_works(s3_url, model, fetch):
     store = open_store(s3_url)
     for name, data in read_files(model).items():
