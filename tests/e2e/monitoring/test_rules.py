@@ -8,8 +8,10 @@ import yaml
 
 from specfleet_api import metrics
 from specfleet_cli.cluster.monitoring import configuration
+from specfleet_operator.controller.savings_metrics import savings_metrics
 from tests.support.monitoring import EVERYTHING, dashboard, promtool, render
 from tests.support.paths import ROOT
+from tests.support.savings import HOUR_S, Books, working
 
 pytestmark = pytest.mark.slow
 
@@ -246,6 +248,11 @@ def test_the_dashboard_shows_what_a_resource_has_learned(run):
         "Speed-up by version": [{'{version="0"}': 1.5, '{version="1"}': 2}],
         "Captured tokens a second": [{"{}": 20}, {"{}": 2}],
     }
+    run(series, promql_expr_test=panel_checks(expected))
+
+
+def panel_checks(expected):
+    """`expected` has, by a panel's title, the samples of each of its queries."""
     panels = {panel["title"]: panel for panel in dashboard()["panels"]}
     checks = []
     for title, results in expected.items():
@@ -253,7 +260,26 @@ def test_the_dashboard_shows_what_a_resource_has_learned(run):
             expr = target["expr"].replace("$namespace", "team").replace("$speculativedeployment", "chat")
             samples = [{"labels": labels, "value": value} for labels, value in result.items()]
             checks.append({"expr": expr.replace("$__rate_interval", "1m"), "eval_time": "2m", "exp_samples": samples})
-    run(series, promql_expr_test=checks)
+    return checks
+
+
+def test_the_dashboard_shows_the_savings_that_the_operator_exports(run):
+    books = Books(working(busy=1, draft=0.5, lookup=-0.25), cost={"hourlyPrice": 2})
+    savings = books.run(HOUR_S, interval=HOUR_S)
+    ledgers = [(["team", "chat", pod], savings) for pod in ("a", "b")]  # two operators during a change of leader
+    series = {}
+    for family in savings_metrics(ledgers, ["namespace", "speculativedeployment", "pod"], books.now):
+        for sample in family.samples:
+            labels = ", ".join(f'{name}="{value}"' for name, value in sample.labels.items())
+            series[f"{sample.name}{{{labels}}}"] = f"{float(sample.value)}x4"
+    by_source = {'{source="draft"}': 0.5, '{source="lookup"}': -0.25, '{source="learning"}': 0}
+    expected = {
+        "Device-hours, used and saved": [{"{}": value} for value in (1, 0.25, 0, 0)],
+        "Money, used and saved": [{"{}": value} for value in (2, 0.5, 0, 0)],
+        "Device-hours saved against plain decoding": [by_source],
+        "The draft earns its memory": [{"{}": 1}],
+    }
+    run(series, promql_expr_test=panel_checks(expected))
 
 
 def test_no_ready_replica_fires_only_when_one_is_wanted(check):
