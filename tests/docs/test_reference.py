@@ -9,7 +9,7 @@ import typer
 from specfleet_api.settings import EngineSettings, describe, flag
 from specfleet_cli.main import app
 from specfleet_cli.plan.hardware import GPUS
-from tests.support.metric_names import GATEWAYS, NAMES, WORKERS
+from tests.support.metric_names import ENDPOINTS, GATEWAYS, NAMES, WORKERS
 from tests.support.paths import ROOT
 from tools.reference import generated_pages
 
@@ -45,7 +45,13 @@ def test_every_flag_of_serve_is_listed_as_declared():
 
 
 @pytest.mark.parametrize(
-    ("process", "names"), [("Engine", NAMES - GATEWAYS - WORKERS), ("Gateway", GATEWAYS), ("Draft worker", WORKERS)]
+    ("process", "names"),
+    [
+        ("Engine", NAMES - ENDPOINTS - GATEWAYS - WORKERS),
+        ("Gateway", GATEWAYS),
+        ("Endpoint", ENDPOINTS),
+        ("Draft worker", WORKERS),
+    ],
 )
 def test_the_listed_metrics_are_the_declared_ones(process, names):
     assert set(table_rows("reference/metrics.md", process)) == names

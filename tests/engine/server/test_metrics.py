@@ -3,10 +3,10 @@ from collections import Counter
 
 from specfleet_api import metrics
 from specfleet_operator.runtimes.pages import parse_specfleet
-from tests.support.metric_names import GATEWAYS, NAMES, ONLY_VLLM, WORKERS
+from tests.support.metric_names import ENDPOINTS, GATEWAYS, NAMES, ONLY_VLLM, WORKERS
 from tests.support.server import Server
 
-ENGINES = NAMES - GATEWAYS - WORKERS - ONLY_VLLM
+ENGINES = NAMES - ENDPOINTS - GATEWAYS - WORKERS - ONLY_VLLM
 WITH_A_SWAP_OR_A_POOL = {metrics.DRAFT_SWAP, metrics.DRAFT_POOL, metrics.DRAFT_WORKERS}
 WITH_CAPTURE = {metrics.CAPTURE, metrics.CAPTURED_TOKENS, metrics.CAPTURE_LOST_TOKENS}
 
