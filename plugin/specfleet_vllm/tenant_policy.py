@@ -171,7 +171,7 @@ class _Step:
         self._tried_last: list[Request] = []
         self._adapters = self._adapters_in_use()
         self._is_closed = False
-        """Whether a better priority waits, so that nothing else may start."""
+        """Whether nothing else may start, as when a better priority waits."""
         self.reads_prompt = False
 
     def in_turn(self) -> list[_Account]:
@@ -204,7 +204,7 @@ class _Step:
 
     def finish(self) -> TenantPlan:
         plan = self._plan
-        plan.admissible += self._tried_last
+        plan.admissible += reversed(self._tried_last)  # Only the last can be of a tenant that has nothing.
         for account in sorted(self._accounts, key=self._rank_as_victim):
             plan.running += [request for request in account.running if not request.is_prefill_chunk]
         prompts = [request for account in self._accounts for request in account.running if request.is_prefill_chunk]
@@ -247,8 +247,8 @@ class _Step:
             self._free_places -= 1
             self._starting[account].append(request)
             if request is account.refused:
-                # vLLM stops at a request that does not fit. That keeps others from passing a tenant that has nothing.
-                (self._tried_last if account.running else self._plan.admissible).append(request)
+                self._tried_last.append(request)  # vLLM stops at a request that does not fit.
+                self._is_closed = not account.running  # Or small requests of its peers would pass it for ever.
                 return
             self._plan.admissible.append(request)
             self._read(request)
