@@ -198,7 +198,7 @@ def deploy(cluster: LocalCluster, model: str, runtime: RuntimeName) -> tuple[lis
         "resources": {"requests": {"cpu": max(1, len(os.sched_getaffinity(0)) - 1), "memory": "2Gi"}},
     }
     if runtime is RuntimeName.VLLM:
-        deployment["vllm"] = {"args": ["--enforce-eager"]}
+        deployment["vllm"] = {"args": ["--enforce-eager", "--enable-prompt-tokens-details"]}
     tenants = [{"name": name, "apiKeySecret": name} | fields for name, fields in _TENANTS.items()]
     resources = (
         (KIND, "chat", deployment),

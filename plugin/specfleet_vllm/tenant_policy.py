@@ -168,7 +168,7 @@ class _Step:
         self._free_places = capacity.places - sum(len(each.running) + len(each.parked) for each in accounts)
         self._chosen: dict[Request, None] = {}
         self._starting: dict[_Account, list[Request]] = {account: [] for account in accounts}
-        self._tried_last: list[Request] = []
+        self._tried_last: list[_Account] = []
         self._adapters = self._adapters_in_use()
         self._is_closed = False
         """Whether nothing else may start, as when a better priority waits."""
@@ -204,7 +204,7 @@ class _Step:
 
     def finish(self) -> TenantPlan:
         plan = self._plan
-        plan.admissible += reversed(self._tried_last)  # Only the last can be of a tenant that has nothing.
+        plan.admissible += [account.refused for account in sorted(self._tried_last, key=self._rank_as_victim)]
         for account in sorted(self._accounts, key=self._rank_as_victim):
             plan.running += [request for request in account.running if not request.is_prefill_chunk]
         prompts = [request for account in self._accounts for request in account.running if request.is_prefill_chunk]
@@ -247,7 +247,7 @@ class _Step:
             self._free_places -= 1
             self._starting[account].append(request)
             if request is account.refused:
-                self._tried_last.append(request)  # vLLM stops at a request that does not fit.
+                self._tried_last.append(account)  # vLLM stops at a request that does not fit.
                 self._is_closed = not account.running  # Or small requests of its peers would pass it for ever.
                 return
             self._plan.admissible.append(request)

@@ -258,3 +258,16 @@ async def test_callers_take_turns_at_the_tokenizer():
     may_run.set()
     await asyncio.gather(*jobs)
     assert order.index("short") == 1
+
+
+async def test_a_tenant_that_fills_the_tokenizers_queue_holds_up_no_other():
+    executor = BoundedExecutor("test", threads=2, max_jobs=4, spare_threads=1)
+    may_run = threading.Event()
+    flood = [asyncio.create_task(executor.run(may_run.wait, tenant="batch")) for _ in range(5)]
+    try:
+        assert [await executor.run(lambda: 1, tenant="chat") for _ in range(2)] == [1, 1]
+        with pytest.raises(Overloaded):
+            await flood.pop()
+    finally:
+        may_run.set()
+    await asyncio.gather(*flood)

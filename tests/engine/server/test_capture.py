@@ -13,6 +13,7 @@ from specfleet_api import metrics
 from specfleet_api.generation import Request, RequestFailed, Sampling
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import CaptureSettings, DraftQuantization, EngineSettings
+from specfleet_api.tenants import Tenant
 from specfleet_engine.learning.examples import cut
 from specfleet_engine.learning.model import Draft, open_trainable
 from specfleet_engine.learning.scoring import score
@@ -97,6 +98,13 @@ async def test_replies_are_unchanged_and_only_unedited_greedy_ones_have_top_toke
     assert [index for index, sample in enumerate(samples) if sample["top_ids"]] == [0, 1, 6]
     for index in (0, 1, 6):
         assert_has_the_targets_top_tokens(tiny.target, samples[index])
+
+
+async def test_a_tenants_reply_is_captured_unless_it_has_a_salt(engine, tmp_path):
+    async with capturing(engine, tmp_path) as generator:
+        for tokens, salt in ((3, ""), (4, "salt")):
+            await reply_to(generator, replace(request_for(tokens), tenant=Tenant("a"), cache_salt=salt))
+    assert [len(sample["reply"]) for sample in read_samples(tmp_path)] == [3]
 
 
 async def test_a_sampled_reply_is_scored_with_the_noise_that_drew_it(engine, tiny, tmp_path):

@@ -1,10 +1,12 @@
 """Drafting by repeating earlier text."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from specfleet_api.tenants import Tenant
 from specfleet_engine.speculation.proposers.output_store import NEXT, STORE_TOKENS, OutputStore
 from tests.support.costs import assume_costs
 from tests.support.engine import adaptive, ask, build, fixed, join, solo, stream, watch_draft
@@ -37,6 +39,12 @@ def test_outputs_are_shared_only_with_the_same_end_user(tiny):
     engine = assume_costs(build(tiny.target))
     from_scratch = [steps(engine, story(user=user)) > 0.9 * LENGTH for user in ("ann", "bob", "", "cy", "ann")]
     assert from_scratch == [True, True, True, True, False]
+
+
+def test_outputs_are_shared_only_within_a_tenant(tiny):
+    engine = assume_costs(build(tiny.target))
+    requests = [replace(story(), tenant=Tenant(name)) for name in ("a", "b", "", "a")]
+    assert [steps(engine, request) > 0.9 * LENGTH for request in requests] == [True, True, True, False]
 
 
 def test_a_request_drafts_from_its_own_prompt(tiny):

@@ -4,6 +4,7 @@ import pytest
 
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import API_KEY_ENV
+from specfleet_api.tenants import Tenant, gateway_token
 from tests.support.server import AUTH, TOKEN, Server, greedy
 
 KEY = "sk-0123456789"
@@ -31,6 +32,30 @@ def test_the_openai_client_needs_the_key(guarded):
         with pytest.raises(openai.AuthenticationError) as caught:
             call()
         assert (caught.value.code, caught.value.response.headers["www-authenticate"]) == ("invalid_api_key", "Bearer")
+
+
+def test_the_gateway_token_opens_inference_in_place_of_the_key_and_not_control(guarded):
+    token = gateway_token(TOKEN)
+    metadata = (("authorization", f"Bearer {token}"),)
+    assert guarded.openai.with_options(api_key=token).models.list().data
+    assert list(guarded.generation.Generate(greedy("Once", 1, tenant="a"), metadata=metadata))
+    with pytest.raises(grpc.RpcError) as caught:
+        guarded.control.GetPolicy(pb.GetPolicyRequest(), metadata=metadata)
+    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("secret", [KEY, TOKEN, gateway_token("another engine's")])
+def test_no_other_secret_may_name_a_tenant_or_its_priority(guarded, secret):
+    authorization = {"authorization": f"Bearer {secret}"}
+    for name, value in Tenant("a", -1).headers().items():
+        assert guarded.http.get("/v1/models", headers=authorization | {name: value}).status_code == 401
+    metadata = tuple(authorization.items())
+    for request in (greedy("Once", 1, tenant="a"), greedy("Once", 1, tenant_priority=-1)):
+        generate = guarded.generation.Generate(request, metadata=metadata)
+        for call in (generate, guarded.generation.Relay(iter([pb.Relayed(request=request)]), metadata=metadata)):
+            with pytest.raises(grpc.RpcError) as caught:
+                list(call)
+            assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/tokenize", "/detokenize", "/health/x", "/nothing"])
