@@ -165,9 +165,10 @@ async def rate_ratio(clients: Clients, weights: Sequence[float], seconds: float)
 
 async def cached_tokens(clients: Clients) -> list[int]:
     """For one prompt, from one tenant, then another, and then the first again."""
+    prompt = f"Never sent before: {words(300)}"
     found = []
     for tenant, pod in zip(("urgent", "batch", "urgent"), (*clients.pods, clients.pods[1]), strict=True):
-        usage = await clients.usage(tenant, pod, words(300, seed=-1))
+        usage = await clients.usage(tenant, pod, prompt)
         assert usage
         found.append((usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0))
     return found

@@ -189,6 +189,7 @@ class Middleware:
             # Every request is judged, since on a kept connection it may inherit the context of the one before it.
             with capture.request(path, body) if capture else nullcontext():
                 if reads_body:
+                    await self._state.tenants.wait_for_turn()
                     await call_scoped(self._app, body, scope, receive, send)
                 else:
                     await self._app(scope, receive, send)

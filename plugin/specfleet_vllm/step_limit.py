@@ -15,6 +15,24 @@ _MAX_CHANGE = 1.25
 _SAMPLES = 9
 
 
+class ExpectedPriorities:
+    """The priorities of the tenants that have lately sent a request."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._seen_at: dict[int, float] = {}
+
+    def on_arrival(self, tenant: Tenant) -> None:
+        """Requests without a tenant, such as a server's own at its start, count only among those that have one."""
+        if tenant.name or self._seen_at:
+            self._seen_at[tenant.priority] = self._clock()
+
+    def best(self) -> float:
+        """The best that is expected, or infinity."""
+        since = self._clock() - EXPECTED_S
+        return min((priority for priority, at in self._seen_at.items() if at > since), default=math.inf)
+
+
 class StepLimit:
     """Finds by trial how many tokens fit into a short step.
 
@@ -27,8 +45,7 @@ class StepLimit:
     def __init__(self, steps_ahead: int, clock: Callable[[], float]) -> None:
         """`steps_ahead` is how many steps may have been scheduled and not have ended."""
         self._steps_ahead = steps_ahead
-        self._clock = clock
-        self._seen_at: dict[int, float] = {}
+        self.expected = ExpectedPriorities(clock)
         self._tokens = float(_MIN_TOKENS)
         self._plain_steps_s: deque[float] = deque(maxlen=_SAMPLES)
         self._urgent_prompts_s: deque[float] = deque(maxlen=_SAMPLES)
@@ -36,16 +53,6 @@ class StepLimit:
     @property
     def tokens(self) -> int:
         return int(self._tokens)
-
-    def on_arrival(self, tenant: Tenant) -> None:
-        """Requests without a tenant, such as a server's own at its start, count only among those that have one."""
-        if tenant.name or self._seen_at:
-            self._seen_at[tenant.priority] = self._clock()
-
-    def best_priority(self) -> float:
-        """The best that is expected, or infinity."""
-        since = self._clock() - EXPECTED_S
-        return min((priority for priority, at in self._seen_at.items() if at > since), default=math.inf)
 
     def on_urgent_prompt(self, seconds: float) -> None:
         """Takes the time of a step that read a prompt of the best priority."""

@@ -82,7 +82,7 @@ class TenantPolicy:
 
     def on_added(self, request_id: str, tenant: Tenant) -> None:
         if self._limit:
-            self._limit.on_arrival(tenant)
+            self._limit.expected.on_arrival(tenant)
         if tenant not in self._accounts:
             self._accounts[tenant] = _Account(tenant, min(self._served_tokens(tenant.priority), default=0))
         self._account_of[request_id] = self._accounts[tenant]
@@ -143,7 +143,7 @@ class TenantPolicy:
         return step.finish()
 
     def _is_outranked(self, tenant: Tenant) -> bool:
-        return self._limit is not None and tenant.priority > self._limit.best_priority()
+        return self._limit is not None and tenant.priority > self._limit.expected.best()
 
     def _served_tokens(self, priority: int) -> list[int]:
         return [each.served_tokens for each in self._accounts.values() if each.tenant.priority == priority]

@@ -4,6 +4,8 @@ The middleware knows a request's tenant, and a context variable takes it to wher
 Every route passes there, whether or not its body can hold a salt. `compatibility.py` lists the private names in use.
 """
 
+import asyncio
+import time
 from collections import Counter, UserDict, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from specfleet_vllm.cache_scope import tenant_salt
+from specfleet_vllm.step_limit import ExpectedPriorities
 from specfleet_vllm.tenants import NO_TENANT, Tenant
 
 _RESPONSE_STORES = ("response_store", "msg_store", "event_store", "background_tasks")
+_TURNS = 2
+"""How many requests of an outranked tenant vLLM may be reading and tokenising at once."""
 
 
 @dataclass
@@ -23,6 +28,12 @@ class _OpenRequest:
     engine_requests: int = 0
     """One for each of its prompts and choices so far."""
     is_open: bool = True
+    turn: asyncio.Semaphore | None = None
+
+    def end_turn(self) -> None:
+        if self.turn:
+            self.turn.release()
+            self.turn = None
 
 
 _current: ContextVar[_OpenRequest | None] = ContextVar("request", default=None)
@@ -34,6 +45,8 @@ class TenantRequests:
     def __init__(self) -> None:
         self._open = Counter[str]()
         """By tenant: the engine's requests whose HTTP requests are open."""
+        self._expected = ExpectedPriorities(time.monotonic)
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TURNS))
 
     def start(self, vllm_app: Any) -> None:
         engine = vllm_app.state.engine_client
@@ -65,7 +78,18 @@ class TenantRequests:
         finally:
             _current.reset(token)
             request.is_open = False
+            request.end_turn()
             self._open -= {tenant.name: request.engine_requests}  # type: ignore[arg-type]  # this drops a count of 0
+
+    async def wait_for_turn(self) -> None:
+        """vLLM tokenises in order of arrival. So a tenant's flood waits here while a better priority is expected."""
+        request = _current.get()
+        assert request
+        self._expected.on_arrival(request.tenant)
+        if request.tenant.priority > self._expected.best():
+            turn = self._turns[request.tenant.name]
+            await turn.acquire()
+            request.turn = turn
 
     def _mark(self, engine_request: Any) -> None:
         tenant = _tenant()
@@ -74,6 +98,7 @@ class TenantRequests:
             engine_request.trace_headers = {**(engine_request.trace_headers or {}), **tenant.headers()}
         request = _current.get()
         if request and request.is_open:
+            request.end_turn()
             request.engine_requests += 1
             self._open[tenant.name] += 1
 

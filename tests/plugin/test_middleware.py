@@ -7,8 +7,8 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from specfleet_api.policy import Policy as OperatorPolicy
 from specfleet_api import tenants as api_tenants
+from specfleet_api.policy import Policy as OperatorPolicy
 from specfleet_vllm import tenants
 from specfleet_vllm.access import Secrets
 from specfleet_vllm.drain import Drain

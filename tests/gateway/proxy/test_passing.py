@@ -14,6 +14,7 @@ from specfleet_api import metrics
 from specfleet_api.generation import Chunk, FinishReason, ModelInfo
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
+from specfleet_api.tenants import Tenant
 from specfleet_gateway.router.proxy.body import MAX_BODY_BYTES
 from specfleet_gateway.router.proxy.routes import GET_ROUTES, POST_ROUTES, WEBSOCKET_ROUTE
 from specfleet_vllm.access import Need, need
@@ -64,6 +65,14 @@ async def test_routes_that_change_a_server_and_a_clients_credentials_never_reach
         await front.http.post("/v1/completions", headers={"authorization": "Bearer control-token", "x-api-key": "k"})
         assert "authorization" not in engine.requests[0].headers
         assert "x-api-key" not in engine.requests[0].headers
+
+
+async def test_a_clients_claim_of_a_tenant_never_reaches_a_replica():
+    async with proxy(api_key="key") as front:
+        engine = await front.add()
+        for name, value in Tenant("a", -1).headers().items():
+            assert (await front.http.post("/v1/completions", headers=KEY | {name: value})).status_code == 401
+        assert not engine.requests
 
 
 async def test_the_api_key_guards_the_routes_and_is_sent_on():
