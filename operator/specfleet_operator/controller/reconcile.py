@@ -142,9 +142,7 @@ class Reconciler:
         try:
             return self._checked_image(deployment, observed), canary_image
         except Stall as stall:
-            remedy = (
-                "The serving revision has this, so correct it with the old target and runtime, and then change those"
-            )
+            remedy = "That is in the serving revision, so correct it first, with the old target and runtime"
             raise Stall(stall.cause.reason, f"{stall.cause.message}. {remedy}") from stall
 
     def _checked_image(self, deployment: SpeculativeDeployment, observed: Observation) -> str:
@@ -157,14 +155,11 @@ class Reconciler:
         self, deployment: SpeculativeDeployment, decision: Decision, observed: Observation
     ) -> str | None:
         """None if it is the engines'. For a canary it goes with the new revision, since an older one may not split."""
-        fronting = to_front(deployment, decision.canary)
         candidate = decision.canary.spec
-        if candidate is None or candidate.rollout.canary is None:
-            return self._images.choose_for_gateway(fronting, observed)
-        renewed = _with_spec(deployment, candidate.model_copy(update={"runtime": fronting.spec.runtime}))
-        shares_image = candidate.runtime is fronting.spec.runtime
-        own = self._images.choose_for_gateway(renewed, observed)
-        return own or (self._images.choose(renewed, observed) if shares_image else None)
+        if candidate and candidate.rollout.canary and not decision.canary.failure:
+            renewed = _with_spec(deployment, candidate)
+            return self._images.choose_for_gateway(renewed, observed) or self._images.choose(renewed, observed)
+        return self._images.choose_for_gateway(to_front(deployment, decision.canary), observed)
 
 
 def _expected(specs: Specs, state: PolicyState) -> Expected:

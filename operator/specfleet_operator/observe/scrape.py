@@ -51,7 +51,7 @@ class Scraper:
         return GatewayReading()
 
     async def _with_reading(self, pod: Pod) -> Pod:
-        if pod.ip is None or pod.waiting or pod.has_served:
+        if pod.ip is None or pod.waiting:
             return pod
         if not pod.ready:
             return replace(pod, reading=await self._read_score(pod, pod.ip))
@@ -65,7 +65,7 @@ class Scraper:
         return replace(pod, reading=reading)
 
     async def _read_score(self, pod: Pod, ip: str) -> Reading:
-        """All that counts of a pod that has yet to serve. One that is loading may well not answer."""
+        """All that counts of a pod that does not serve. One that is loading may well not answer."""
         with suppress(TimeoutError, aiohttp.ClientError, ValueError):
             async with asyncio.timeout(self._timeout_s):
                 reading = RUNTIMES[pod.runtime].parse(await self.fetch(ip))
