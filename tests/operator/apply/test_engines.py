@@ -1,5 +1,7 @@
 """The operator's `Control` calls, against a real server on loopback."""
 
+from dataclasses import replace
+
 import grpc
 import pytest
 from aiohttp import web
@@ -12,6 +14,7 @@ from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import address, checked_addresses
 from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.snapshot import Observation
+from specfleet_operator.policy.revision_state import CanaryPlan
 from specfleet_operator.runtimes.control import ControlClient, draft_worker_addresses
 from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
 from specfleet_operator.runtimes.registry import RUNTIMES
@@ -101,6 +104,29 @@ async def test_the_objective_goes_only_to_a_pod_that_reports_another(runtime, re
     problems = await configure_engines(control, Observation(pods, token="secret"), Fleet(slo=slo).decision)
     await server.stop(None)
     assert (calls, problems) == (sent, ())
+
+
+async def test_a_withheld_pod_is_sent_only_a_limit_that_admits_it_and_a_canary_its_own():
+    limits = []
+
+    async def handle(request):
+        limits.append(Policy.from_json(await request.text()).max_bits_per_byte)
+        return web.Response(status=204)
+
+    def withheld(score, **fields):
+        reading = Reading(bits_per_byte=score, withheld=True)
+        return pod(ip="127.0.0.1", runtime=RuntimeName.VLLM, ready=False, reading=reading, **fields)
+
+    app = web.Application()
+    app.router.add_put("/{path:.*}", handle)
+    observed = Observation(
+        (withheld(2), withheld(4)), canary_pods=(withheld(4), withheld(6), withheld(4, current=False))
+    )
+    canary = CanaryPlan(policy=Policy(max_bits_per_byte=5))
+    decision = replace(Fleet().decision, policy=Policy(max_bits_per_byte=3), canary=canary)
+    async with TestServer(app) as server:
+        await configure_engines(ControlClient(30, http_port=server.port), observed, decision)
+    assert sorted(limits) == [3, 5]
 
 
 def test_draft_workers_of_either_family_are_named_as_an_engine_reports_them():

@@ -165,3 +165,15 @@ def test_a_histogram_with_an_unusable_bucket_is_unknown(value):
 def test_a_histogram_with_too_many_buckets_is_unknown(buckets, read):
     more = (f'{metrics.TIME_TO_FIRST_TOKEN}_bucket{{le="{bound}"}} 2\n' for bound in range(20, 20 + buckets - 4))
     assert len(parse_specfleet(traffic_page(2) + "".join(more)).traffic.first_token) == read
+
+
+async def test_of_a_pod_that_is_not_ready_only_the_score_counts_and_silence_is_no_problem(served):
+    scraper, answers = served
+
+    async def loading():
+        return web.Response(status=503)
+
+    answers[A.ip] = f"{page()}{metrics.BITS_PER_BYTE} 6.5\n{metrics.WITHHELD} 1\n"
+    answers[B.ip] = loading
+    scraped = await scraper.scrape([replace(A, ready=False), replace(B, ready=False)])
+    assert [each.reading for each in scraped] == [Reading(bits_per_byte=6.5, withheld=True), Reading()]

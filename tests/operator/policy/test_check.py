@@ -2,17 +2,19 @@
 
 import re
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
+from specfleet_cli.top.view import lines
 from specfleet_operator.causes import Cause
-from specfleet_operator.kube.names import APPLIED_SPEC_ANNOTATION, CANARY_DEPLOYMENT
+from specfleet_operator.kube.names import APPLIED_SPEC_ANNOTATION, CANARY_DEPLOYMENT, PLAIN_DEPLOYMENT
 from specfleet_operator.policy.revision import revision_id
 from specfleet_operator.policy.rollout import NODE_WAIT_S
 from specfleet_operator.runtimes.reading import Reading
 from tests.support.gitops_health import argo, kstatus
 from tests.support.operator import resource
-from tests.support.revisions import SCORES, Revisions
+from tests.support.revisions import SCORES, Revisions, serving
 
 PROMOTED = ["TryTarget", "PromoteTarget"]
 ROLLED_BACK = ["TryTarget", "RollBack"]
@@ -74,6 +76,8 @@ def test_after_a_failure_the_old_revision_keeps_its_pods_its_draft_and_its_adapt
     assert re.match(r"CanaryFailed: .* scores 2\.40 bits per byte, .* scores 0\.76, and the limit is 1\.76", stall)
     found = resource(chat.status, **chat.fields).to_manifest()
     assert (kstatus(found), argo(found)) == ("Failed", ("Degraded", stall))
+    top = "\n".join(map(str, lines([resource(chat.status, **chat.fields)], datetime.now(UTC), False, 0)))
+    assert re.search(r"chat +Stalled", top) and re.search(r"CanaryFailed +revision .* scores 2\.40", top)
 
 
 @pytest.mark.parametrize(("model", "actions"), [("org/big", []), ("org/next", PROMOTED)])
@@ -204,6 +208,15 @@ def test_a_paused_operator_tries_nothing_and_an_advisory_one_still_checks():
     assert chat.change("org/ruined", control="Paused") == []
     assert not chat.condition("Ready") and chat.replicas(CANARY_DEPLOYMENT) is None
     assert chat.change(control="Advisory") == ROLLED_BACK
+
+
+def test_the_replicas_without_the_draft_keep_their_template_through_a_failure():
+    chat = Revisions(runtime="vLLM", replicas=3, speculation={"unloadAfter": "10s"})
+    chat.old = serving(acceptance=0)
+    chat.run(10)
+    plain = chat.children[PLAIN_DEPLOYMENT]["spec"]
+    assert chat.change("org/ruined") == ROLLED_BACK
+    assert plain["replicas"] > 0 and chat.children[PLAIN_DEPLOYMENT]["spec"] == plain
 
 
 def test_a_taken_name_stalls_the_revision():
