@@ -68,4 +68,4 @@ def test_a_canary_stops_a_slower_revision_and_lets_sound_ones_through(cluster, n
         assert reason.count("0 of ") == 2 and "the time per token is" in reason
         story.goes_through(target={"model": models.smaller, "quantization": "int8"})
     events = story.chat.items("events", "--field-selector=reason=TryTarget")
-    assert len(events) == 3
+    assert len(events) == 3 and not story.chat.items("events", "--field-selector=reason=Restore")

@@ -47,14 +47,17 @@ class Applier:
         self._on_write = on_write
         self._settled: dict[str, tuple[str, str]] = {}
         """By `child_key`: digests of the manifest last applied, and of the object that the server made of it."""
+        self._pruned: set[str] = set()
+        """The `child_key`s that the last pass deleted. They are still listed as made, and may be wanted again."""
 
     async def apply(self, children: Sequence[Manifest], observed: LiveChildren, existed: bool) -> tuple[Change, ...]:
         """Writes the children, and deletes any other Deployment. Returns the repairs, as `write` does."""
         repairs = await self.write(children, observed, existed)
-        for key in observed.children.keys() - map(child_key, children):
-            if key.endswith("/Deployment"):  # last, once the Service has let go of a gateway
-                self._on_write()
-                await self._kube.delete(observed.children[key])
+        unwanted = observed.children.keys() - map(child_key, children)
+        self._pruned = {key for key in unwanted if key.endswith("/Deployment")}
+        for key in self._pruned:  # last, once the Service has let go of a gateway
+            self._on_write()
+            await self._kube.delete(observed.children[key])
         return repairs
 
     async def write(self, children: Sequence[Manifest], observed: LiveChildren, existed: bool) -> tuple[Change, ...]:
@@ -74,7 +77,8 @@ class Applier:
                 if error.status in _LASTING_ERRORS or str(error).startswith(_MALFORMED):
                     raise Stall("ApplyRefused", f"{name}: {error}") from error
                 raise
-            if edited or (existed and live is None and observed.made_before(child_key(child))):
+            should_exist = existed and observed.made_before(child_key(child)) and child_key(child) not in self._pruned
+            if edited or (should_exist and live is None):
                 repairs.append(Change("Restore", f"{name} was {'edited' if edited else 'deleted'}, and is put back"))
         return tuple(repairs)
 
