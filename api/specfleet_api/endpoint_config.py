@@ -1,13 +1,14 @@
 """The file that `specfleet endpoint` serves from. The operator writes it into a Secret, and so can a person."""
 
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from collections.abc import Hashable, Iterable
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import yaml
-from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from specfleet_api.fields import Model
 from specfleet_api.resource import RuntimeName
@@ -22,7 +23,6 @@ ADMIN_PORT = 9090
 
 _Name = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
 _Secret = Annotated[str, Field(pattern=r"^[ -~]*$", repr=False)]
-_Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class ConfigError(Exception):
@@ -32,6 +32,24 @@ class ConfigError(Exception):
 def key_digest(key: str) -> str:
     """Returns the SHA-256 of an API key, without the BOM and the line end that a file may have added."""
     return hashlib.sha256(key.removeprefix("\ufeff").strip().encode(errors="backslashreplace")).hexdigest()
+
+
+def _checked_digest(digest: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
+        raise ValueError("must be a key's SHA-256, as `printf %s KEY | sha256sum` gives it")
+    return digest.lower()
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, since PyYAML would drop the first value, which may be a list of tenants or a rate."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        names = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in names:
+                raise ConfigError(f"{key.value:.40} is given twice, at line {key.start_mark.line + 1}")
+            names.add(str(key.value))
+        return super().construct_mapping(node, deep)
 
 
 class _Strict(Model):
@@ -62,7 +80,7 @@ class TenantConfig(_Strict):
     """One client of the endpoint."""
 
     name: _Name
-    key_digests: tuple[_Digest, ...] = ()
+    key_digests: tuple[Annotated[str, AfterValidator(_checked_digest)], ...] = ()
     """The `key_digest` of each of its keys. There are two during a rotation. With none, it cannot get in."""
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     """Lower goes first."""
@@ -138,7 +156,7 @@ class EndpointConfig(_Strict):
 def parse_config(data: bytes) -> EndpointConfig:
     """Reads YAML or JSON. Raises `ConfigError`."""
     try:
-        document = yaml.safe_load(data)
+        document = yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own text would quote the line, which may hold a secret.
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"it is not valid YAML{line}") from None

@@ -13,6 +13,9 @@ from specfleet_api.generation import Chunk, FinishReason, ModelInfo, Request
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto.specfleet_pb2_grpc import add_ReplicaServicer_to_server
 from specfleet_gateway.server.listeners import FrontEnd
+from specfleet_gateway.util.auth import ApiKey
+
+GATEWAY_TOKEN = "the-gateway-token"
 
 
 class StandIn:
@@ -42,13 +45,23 @@ class StandIn:
 
     async def Watch(self, request: pb.Empty, context: Any) -> AsyncIterator[pb.Report]:
         while True:
-            yield pb.Report(serving=True, model="stand-in", fingerprint="f" * 16, capacity_tokens=1 << 20)
+            yield pb.Report(
+                serving=True, model="stand-in", fingerprint="f" * 16, capacity_tokens=1 << 20, knows_tenants=True
+            )
             await asyncio.sleep(0.25)
 
 
 async def main() -> None:
     engine: Any = StandIn()
-    front = FrontEnd(engine, CollectorRegistry(), aliases=(), host="127.0.0.1", port=0, grpc_port=0)
+    front = FrontEnd(
+        engine,
+        CollectorRegistry(),
+        aliases=(),
+        host="127.0.0.1",
+        port=0,
+        grpc_port=0,
+        gateway_token=ApiKey(GATEWAY_TOKEN),
+    )
     add_ReplicaServicer_to_server(engine, front.rpc_server)
     await front.start()
     print(f"listening on {front.url} grpc={front.grpc_address}", flush=True)

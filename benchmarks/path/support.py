@@ -51,12 +51,12 @@ async def server(
         process = subprocess.Popen([python, *arguments], stdout=file, stderr=file, env=env)
     try:
         while True:
-            line = re.search(r"listening on (\S+) grpc=([\d.:]+)", log.read_text())
+            line = re.search(r"listening on (\S+) (?:grpc=([\d.:]+)|admin=)", log.read_text())
             if line and (await http.get(f"{line[1]}/health")).ok:
                 break
             assert process.poll() is None, log.read_text()
             await asyncio.sleep(0.2)
-        yield Server(process.pid, line[1], line[2])
+        yield Server(process.pid, line[1], line[2] or "")
     finally:
         process.kill()
         process.wait()

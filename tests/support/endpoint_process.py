@@ -52,11 +52,15 @@ def bundled(name, *engines, **fields):
 class TenantVllm(ScriptedVllm):
     """One that says that it keeps tenants apart, and tells no usage after a request has ended."""
 
+    def __init__(self, answer, token=GATEWAY_TOKEN, **options):
+        super().__init__(answer, **options)
+        self.token = token
+
     async def _handle(self, request):
         if request.path.startswith(USAGE_PATH):
             return web.Response(status=404)
         response = await super()._handle(request)
-        if request.path == "/health":
+        if request.path == "/health" and request.headers.get("authorization") == f"Bearer {self.token}":
             response.headers[KNOWS_TENANTS_HEADER] = "true"
         return response
 

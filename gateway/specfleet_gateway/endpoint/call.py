@@ -200,7 +200,7 @@ class Call(Visit):
                 self._kept_body.close()
         elif self.usage.broke_off:
             self.outcome = "error"
-        elif not message.get("more_body"):
+        elif self.usage.is_complete or not message.get("more_body"):
             assert self._status
             self.outcome = "ok" if self._status < HTTPStatus.BAD_REQUEST else outcome_of(self._status)
         await self._send(message)

@@ -104,9 +104,9 @@ class Member:
     def _may_take_over(self, backend: Backend) -> bool:
         """A new token reaches the engines with their rollout, so the old one serves until half of them have the new."""
         old = self.backend
-        only_token = old.can_follow(
-            backend.config.model_copy(update={"gateway_token": old.config.gateway_token}), backend.needs_tenants
-        )
+        with_old_token = backend.config.model_copy(update={"gateway_token": old.config.gateway_token})
+        has_same_engines = old.config.engines == backend.config.engines
+        only_token = has_same_engines and old.can_follow(with_old_token, backend.needs_tenants)
         return backend.settled and not (only_token and len(backend.fleet.serving()) < len(old.fleet.serving()))
 
     def _make_backend(self, config: DeploymentConfig, needs_tenants: bool) -> Backend:

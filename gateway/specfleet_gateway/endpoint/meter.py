@@ -169,4 +169,5 @@ class Meter:
         self._reported = counts
         self._unreported_events = 0
         self.is_final = is_final
+        self._usage.is_complete = is_final and self._is_stream
         self._usage.update(*counts)

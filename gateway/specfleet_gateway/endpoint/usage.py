@@ -32,6 +32,8 @@ class Usage:
         self.is_exact = True
         self.broke_off = False
         """Whether a reply that began with the status 200 has ended in an error."""
+        self.is_complete = False
+        """Whether a stream has told its totals. Some clients then leave before its last bytes."""
         self.reservation: Reservation | None = None
 
     def update(self, prompt_tokens: int, reply_tokens: int, *, is_exact: bool = True) -> None:

@@ -129,6 +129,21 @@ async def test_a_held_request_shows_by_deployment_and_follows_a_change_of_runtim
     assert await endpoint.metric(metrics.ENDPOINT_REQUESTS, deployment="chat") == 2
 
 
+async def test_a_new_token_takes_over_with_the_engines_that_have_it(lab):
+    old = [await lab.engine(token="old") for _ in range(2)]
+    endpoint = await lab.endpoint(vllm("chat", *old, gatewayToken="old"))
+    endpoint.configure(vllm("chat", *old, gatewayToken="new"))
+    member = endpoint.state.catalog.members["chat"]
+    await until(lambda: all(replica.lacks_tenants for replica in member.backends[1].fleet.replicas.values()))
+    member.backends[1].fleet.synced.set()
+    member.tick()
+    assert (await endpoint.post()).status_code == 200
+    old[0].token = "new"
+    await until(lambda: [each.config.gateway_token for each in member.backends] == ["new"])
+    assert (await endpoint.post()).status_code == 200
+    assert old[0].requests[-1].headers["authorization"] == "Bearer new"
+
+
 async def test_the_file_is_reread_and_a_stream_outlives_its_deployment_its_key_and_a_drain(lab, caplog):
     go_on = asyncio.Event()
     endpoint = await lab.endpoint(vllm("chat", await lab.engine(paused_stream(go_on))))
