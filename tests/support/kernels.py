@@ -61,13 +61,13 @@ class MetaProcessGroup:
 
 
 class Rig:
-    """A model over shuffled pages that start out full of NaN."""
+    """A model over shuffled pages that start out full of NaN. `backend` is one of `BACKENDS`, or the kernels."""
 
     def __init__(
         self, model, backend, dtype=torch.float32, int8=False, page_tokens=32, kind=KvDtype.AUTO, lora_slots=0
     ):
         folder = fetch(model)
-        self.kernels = kernels_for(backend)
+        self.kernels = kernels_for(backend) if isinstance(backend, str) else backend
         config = read_config(folder)
         memory = self.kernels.allocate(32 * page_tokens * kv_token_bytes(config, dtype, kind)).view(32, -1).fill_(255)
         self.cache = kv_cache(config, memory, dtype, page_tokens, 512, kind)

@@ -6,17 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specfleet_api.settings import DraftChoice, StartupError
 from specfleet_engine.models.hf_config import read_config
-from tests.support.checkpoints import checkpoint, configure, distance, save
+from tests.support.checkpoints import checkpoint, configure, distance
 from tests.support.costs import assume_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, oracle, oracle_greedy, oracle_logits, run
 from tests.support.kernels import BACKENDS, Rig, error, full_only, some_tokens
-from tests.support.mxfp4 import MXFP4, random_mxfp4
+from tests.support.mxfp4 import mxfp4_checkpoint
 from tests.support.swaps import change, idle_swap
 from tests.support.tiny_models import GEMMA3, GPT_OSS, OLMO2, PHI3, QWEN2, YARN, save_model, save_tokenizer
 
@@ -75,16 +73,7 @@ def test_the_dtype_is_that_of_config_json_if_the_family_can_run_in_it(tmp_path, 
 
 @pytest.fixture(scope="module")
 def mxfp4(tmp_path_factory):
-    """A gpt-oss with its experts in MXFP4, and a plain one with the values that transformers decodes from them."""
-    packed, plain = (Path(save_model(tmp_path_factory.mktemp("gpt-oss"), **GPT_OSS)) for _ in range(2))
-    tensors = load_file(plain / "model.safetensors")
-    decoded = dict(tensors)
-    for seed, name in enumerate([name for name in tensors if name.endswith("_proj")]):
-        experts, inputs, outputs = tensors.pop(name).shape
-        blocks, scales = random_mxfp4(experts, outputs, inputs, seed)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
-    return str(save(packed, tensors, quantization_config=MXFP4)), str(save(plain, decoded))
+    return mxfp4_checkpoint(tmp_path_factory.mktemp("gpt-oss"))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

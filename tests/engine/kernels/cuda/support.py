@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from specfleet_api.settings import KvDtype
+from specfleet_engine.kernels.cuda.backend import CudaKernels
 from specfleet_engine.kernels.cuda.device_info import DeviceInfo
 from specfleet_engine.kernels.interface import KvCache
 from specfleet_engine.kernels.kv_formats import HeadFormat
+from tests.support.kernels import Rig
+from tests.support.tiny_models import VOCAB
 from tests.support.trees import Tree
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
@@ -38,6 +41,10 @@ def dirty_cache(pages, page_tokens, heads, kv_heads, dim, dtype, kind=KvDtype.AU
     angles = torch.outer(torch.arange(positions).float(), 1e4 ** -(torch.arange(0, dim, 2) / dim))
     rope = torch.stack([angles.cos(), angles.sin()], dim=1)[:, None].to(DEVICE)
     return KvCache(memory, rope, dtype, page_tokens, layers, heads, kv_heads, dim, kind)
+
+
+def cuda_rig(model, **options):
+    return Rig(model, CudaKernels(DEVICE_INFO, 512, VOCAB), **options)
 
 
 def random_tree(nodes, seed=0):

@@ -1,14 +1,32 @@
+import functools
 import random
+from types import SimpleNamespace
 
 import torch
 
 from specfleet_engine.speculation.proposers.tree_growth import TreeGrowth
 from tests.support.costs import assume_costs
 from tests.support.engine import ask, build, fixed, run
-from tests.support.head_training import PROMPT_TOKENS
+from tests.support.head_training import PROMPT_TOKENS, DFlash, Eagle, Medusa, Teacher, save_target, train
+from tests.support.tiny_models import VOCAB
 
 NEAR_TIE = 2e-3
 _CHECKED = 60
+
+
+@functools.cache
+def train_heads(root):
+    """A target with a trained head of each kind, and an engine that serves the target alone."""
+    teacher = Teacher(target := save_target(root / "target"))
+    states = teacher.states(ids := teacher.texts(256, seed=0))
+    known = torch.tensor([token for token in range(VOCAB) if token % 16 != 5])
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        heads = {"medusa": Medusa(), "eagle": Eagle(teacher.table, known)}
+        heads["dflash"] = DFlash(teacher, known, block_size=4, windows=[None])
+        folders = {kind: train(head, states, ids, 120).save(root / kind) for kind, head in heads.items()}
+    plain = build(target, kv_size="8Mi", max_tokens=64)
+    return SimpleNamespace(target=target, teacher=teacher, heads=heads, folders=folders, known=known, plain=plain)
 
 
 def serve(trained, draft, **settings):

@@ -11,9 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from specfleet_engine.executor.cost_model import CostCurve
-from tests.engine.kernels.cuda.support import DEVICE
-from tests.engine.speculation.heads.support import check_head, check_predictions, serve, unseen, watch_predictions
+from tests.engine.speculation.heads.support import check_predictions, serve, unseen, watch_predictions
 from tests.support.adapters import peft_greedy, peft_model, save_adapter
 from tests.support.engine import LOOP, adaptive, ask, fixed, forked, run, solo, watch_trees
 from tests.support.head_training import HIDDEN, LAYERS, DFlash, Eagle, Medusa, Teacher
@@ -59,25 +57,6 @@ def test_trees_in_a_batch_with_chunked_prompts_and_lookup_hold_the_heads_own_cho
     assert any(map(forked, trees)) and any(len(path) == 2 for _, path, _ in seen)
     check_predictions(trained.teacher, trained.heads[kind], seen)
     assert engine.pool.free == engine.pool.pages
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["medusa", "eagle", *map(full_only, ("dflash", "eagle 3.1", "causal dflash"))])
-def test_the_cuda_back_end_gives_the_heads_own_choices(trained, kind, monkeypatch, tmp_path, seeded):
-    monkeypatch.setattr(CostCurve, "timed", lambda *_, **__: CostCurve([1, 2], [1, 1]))
-    teacher = trained.teacher
-    norms = {"fc_norm": True, "norm_before_fc": True, "norm_output": True}
-    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
-    head, fields = {
-        "medusa": (trained.heads["medusa"], {}),
-        "eagle": (trained.heads["eagle"], {}),
-        "eagle 3.1": (Eagle(teacher.table, trained.known, windows=[3, None], bias=True, **norms), norms | layers),
-        "dflash": (DFlash(teacher, block_size=12, bias=True), {}),  # a block of more than one tile
-        "causal dflash": (DFlash(teacher, trained.known, windows=[5, 5], causal=True), {}),
-    }[kind]
-    on_cuda = {"backend": "cuda", "device": DEVICE.type, "max_tokens": 16}
-    seen = check_head(trained, head, head.save(tmp_path, **fields), k=2, requests=unseen(1, max_tokens=5), **on_cuda)
-    assert any(path for _, path, _ in seen)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefix_caching": False}, {"host_offload": "1Mi"}], ids=str)
