@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-_SECTIONS = ("attention", "passes", "engine")
+_SECTIONS = ("attention", "passes", "adapters", "engine")
 
 
 def main() -> None:
@@ -65,6 +65,10 @@ def run(folder: Path, dry: bool, sections: list[str]) -> None:
             Case(1, prompt_tokens, prompt_tokens),
         ]
         steps.passes(bench, configs, cases)
+    if "adapters" in sections:
+        steps.adapters(
+            bench, config, [Case(1, short_context), Case(1, short_context, tree_rows), Case(batch, short_context)]
+        )
     if "engine" in sections:
         if dry:
             rig = Rig.modelled(folder, prompt_tokens=short_context, reply_tokens=8, kv_size="64Mi")

@@ -1,8 +1,9 @@
 """Times forward passes and whole engine steps on the wall clock, with Python's overhead and the read of the tokens."""
 
 import random
+from collections.abc import Iterable
 from functools import partial
-from itertools import count
+from itertools import chain, count, cycle
 from os.path import commonprefix
 
 import torch
@@ -23,6 +24,8 @@ from specfleet_engine.models.kv_sizes import kv_cache, kv_token_bytes
 from specfleet_engine.models.llama import Llama
 
 FIXED = Policy(Mode.FIXED, 4)
+_LORA_SLOTS = 4
+_LORA_RANK = 16
 _REQUEST_IDS = map("step-{}".format, count())
 
 
@@ -43,7 +46,24 @@ def passes(bench: Bench, configs: dict[str, ModelConfig], cases: list[Case]) -> 
             )
 
 
+def adapters(bench: Bench, config: ModelConfig, cases: list[Case]) -> None:
+    """Prints what LoRA adds to a pass. The sequences of a batch take the adapters in turn."""
+    heading(f"Passes with {_LORA_SLOTS} LoRA slots of rank {_LORA_RANK}: milliseconds", "Slots", *map(str, cases))
+    plain = _time_passes(bench, config, False, cases)
+    show("None", *(f"{1e3 * seconds:.2f}" for seconds in plain))
+    runner = _runner(bench, config, False, cases, lora_slots=_LORA_SLOTS)
+    for name, slots in (("Unused", [0]), ("In use", range(1, _LORA_SLOTS + 1))):
+        times = [_time_pass(bench, runner, config, case, slots) for case in cases]
+        show(name, *(f"{1e3 * ours:.2f} ({ours / base:.2f}x)" for ours, base in zip(times, plain, strict=True)))
+
+
 def _time_passes(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case]) -> list[float]:
+    runner = _runner(bench, config, int8, cases)
+    return [_time_pass(bench, runner, config, case) for case in cases]
+
+
+def _runner(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case], lora_slots: int = 0) -> ModelRunner:
+    """A model with room for any of the cases. Each of its LoRA slots holds a random adapter of every matrix."""
     pages_per_sequence = -(-max(case.keys for case in cases) // BLOCK_TOKENS)
     rows = max(case.sequences * case.rows for case in cases)
     kernels = CudaKernels(bench.device_info, rows, config.vocabulary)
@@ -53,24 +73,29 @@ def _time_passes(bench: Bench, config: ModelConfig, int8: bool, cases: list[Case
     ).normal_()
     cache = kv_cache(config, memory.view(torch.uint8), bench.dtype, BLOCK_TOKENS, pages_per_sequence * BLOCK_TOKENS)
     model = Llama(config, RandomWeights(bench.dtype, bench.device_info.device), kernels, int8)
-    runner = ModelRunner(model, kernels, cache, rows, config.vocabulary)
-    runs = []
-    for case in cases:
-        sampling_metadata = [GREEDY] * (1 if case.rows == case.keys else case.rows)
-        slices = [
-            case.slice(list(range(index * pages_per_sequence, (index + 1) * pages_per_sequence)))
-            for index in range(case.sequences)
-        ]
-        tokens = partial(random.choices, range(config.vocabulary), k=case.rows)
-        runs.append(
-            partial(
-                runner.run,
-                ForwardBatch.of(
-                    [each._replace(tokens=tokens(), sampling_metadata=sampling_metadata) for each in slices]
-                ),
-            )
+    if lora_slots:
+        model.enable_lora(lora_slots, _LORA_RANK)
+        for lora in filter(None, chain.from_iterable(layer.lora for layer in model.layers)):
+            lora.a.normal_(std=0.01)
+            lora.b.normal_(std=0.01)
+            lora.ranks.fill_(_LORA_RANK)
+    return ModelRunner(model, kernels, cache, rows, config.vocabulary)
+
+
+def _time_pass(
+    bench: Bench, runner: ModelRunner, config: ModelConfig, case: Case, slots: Iterable[int] = (0,)
+) -> float:
+    pages = runner.max_len // BLOCK_TOKENS
+    sampling_metadata = [GREEDY] * (1 if case.rows == case.keys else case.rows)
+    slices = [
+        case.slice(list(range(index * pages, (index + 1) * pages)))._replace(
+            tokens=random.choices(range(config.vocabulary), k=case.rows),
+            sampling_metadata=sampling_metadata,
+            adapter=slot,
         )
-    return [wall_s(run, 1 if bench.dry else 15) for run in runs]
+        for index, slot in zip(range(case.sequences), cycle(slots))
+    ]
+    return wall_s(partial(runner.run, ForwardBatch.of(slices)), 1 if bench.dry else 15)
 
 
 def submit(engine: Engine, prompt_tokens: int, sampling: Sampling) -> str:

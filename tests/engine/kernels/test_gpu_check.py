@@ -57,8 +57,9 @@ def test_every_gpu_test_is_collected_and_an_engine_runs(host):
     [
         (["attention"], ["| 2 x 40, 3 nodes |"]),
         full_only(["passes", "engine"], ["| tiny, int8 |", "| 20 | top_p 0.9 |", "| 2 | default |", "| Batched |"]),
+        full_only(["adapters"], ["| In use |"]),
     ],
-    ids=["attention", "passes and engine"],
+    ids=["attention", "passes and engine", "adapters"],
 )
 def test_the_benchmark_has_a_dry_run(host, sections, rows):
     output = output_of(host.python("-m", "benchmarks.gpu", "--dry-run", "--only", *sections))
