@@ -21,6 +21,7 @@ from specfleet_engine.models.config import ModelConfig
 from specfleet_engine.util.arrays import Ints
 
 _sched_yield = ctypes.CDLL(None).sched_yield
+_TIMED_KERNELS = {"_multiply", "_find_cutoff", "_chunk_top_k", "_merge_top_k"}
 
 
 @dataclass
@@ -49,9 +50,9 @@ class MeteredDevice(DeviceInfo):
 
 @dataclass(frozen=True)
 class TimedGpu(MeteredDevice):
-    """A real GPU, with an event before and after each graph and each product of logits.
+    """A real GPU, with an event before and after each graph, each product of logits and each kernel of the sampler.
 
-    The sampler and the copies count as idle time, so the share that it reports as busy is a little low.
+    Copies and the moves of accepted nodes count as idle time, so the share that it reports as busy is a little low.
     """
 
     _recorded: list[torch.cuda.Event] = field(default_factory=list)
@@ -59,7 +60,7 @@ class TimedGpu(MeteredDevice):
 
     def run(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], constants: dict[str, object]) -> None:
         launch = partial(super().run, kernel, grid, args, constants)
-        self._timed(launch) if kernel.__name__ == "_multiply" else launch()
+        self._timed(launch) if kernel.__name__ in _TIMED_KERNELS else launch()
 
     def gemm(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
         self._timed(partial(super().gemm, x, weight, out))
