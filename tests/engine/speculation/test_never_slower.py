@@ -129,6 +129,18 @@ def test_the_draft_starts_under_load_if_the_replies_are_long_enough_to_repay_it(
     assert seconds(PLAIN) / seconds(adaptive(lookup=False)) > least_speedup
 
 
+def test_replies_that_their_limits_cut_short_do_not_keep_the_draft_from_long_ones(charged, clock):
+    def seconds(policy, short_replies):
+        engine = charged("target", width=8)
+        run(engine, traffic(1, 8, 8, max_tokens=200)[0], policy)
+        run(engine, traffic(1, short_replies, 8, max_tokens=1)[0], policy)
+        clock.now = 0.0
+        run(engine, traffic(2, 32, 800, max_tokens=200)[1], policy)
+        return clock.now
+
+    assert seconds(adaptive(lookup=False), 100) == pytest.approx(seconds(adaptive(lookup=False), 0), rel=0.02)
+
+
 def test_a_resumed_request_does_not_lag_by_its_own_prompt(charged):
     engine = charged("target")
     engine.set_policy(adaptive())

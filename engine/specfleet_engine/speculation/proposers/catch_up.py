@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from specfleet_api.generation import FinishReason
 from specfleet_engine.executor.cost_model import CostCurve
 from specfleet_engine.executor.model_runner import ModelRunner
 from specfleet_engine.kv import prefix
@@ -18,6 +19,7 @@ INLINE_BACKLOG_TOKENS = 8
 """A backlog this short is computed in the pass of the first level. A longer one needs a catch-up of its own."""
 _USUAL_REPLY_TOKENS = 40
 """The prior for a reply's length."""
+_RECENT_REPLIES = 100
 _FREE_CATCH_UP_TOKENS = 2
 """A catch-up that takes no longer than this many plainly decoded tokens may start at once."""
 _OUTPUT_PER_CATCH_UP_TOKEN = 4
@@ -29,14 +31,20 @@ class CatchUpPrice:
 
     def __init__(self, costs: CostCurve) -> None:
         self._costs = costs
-        self._reply_tokens = MovingAverage(prior=_USUAL_REPLY_TOKENS, window=100)
+        self._reply_tokens = MovingAverage(prior=_USUAL_REPLY_TOKENS, window=_RECENT_REPLIES)
+        self._stopped_share = MovingAverage(prior=1, window=_RECENT_REPLIES)
 
     @property
     def usual_reply_tokens(self) -> float:
-        return self._reply_tokens.value
+        """How long a reply runs if no limit ends it: recent tokens / recent replies that stopped by themselves.
 
-    def count_reply(self, output_tokens: int) -> None:
-        self._reply_tokens.add(output_tokens)
+        A reply that its limit cut off shows only that it would have been longer.
+        """
+        return self._reply_tokens.value / self._stopped_share.value
+
+    def count_reply(self, sequence: Sequence) -> None:
+        self._reply_tokens.add(sequence.output_tokens)
+        self._stopped_share.add(sequence.finish_reason == FinishReason.STOP)
 
     def tokens_per_step(self, sizer: Sizer, backlogs: Ints, acceptance: Floats) -> Floats:
         """What each sequence's catch-up would cost it in each remaining step. It is 1 for one that must wait.

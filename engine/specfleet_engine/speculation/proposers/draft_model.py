@@ -70,7 +70,7 @@ class DraftModelProposer(BaseDraftProposer):
 
     def forget(self, sequence: Sequence) -> None:
         if sequence.finish_reason:
-            self._catch_up_price.count_reply(sequence.output_tokens)
+            self._catch_up_price.count_reply(sequence)
         super().forget(sequence)
         self.cache.release(sequence)
 
