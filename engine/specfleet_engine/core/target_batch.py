@@ -2,14 +2,17 @@
 
 import numpy as np
 
-from specfleet_engine.kernels.forward_batch import ForwardBatch, join_tables
+from specfleet_engine.kernels.forward_batch import SAMPLING_FIELDS, ForwardBatch, join_tables
 from specfleet_engine.scheduling.batch import Batch, BatchState
 from specfleet_engine.scheduling.draft_trees import DraftTrees
-from specfleet_engine.util.arrays import Ints, expand_runs, ints
+from specfleet_engine.util.arrays import Ints, expand_runs, ints, total
 
 
 def target_batch(batch: Batch, trees: DraftTrees) -> ForwardBatch:
-    """The rows of a tree are the last scored rows of its slice. In the middle of a prompt, none may be scored."""
+    """The rows of a tree are the last scored rows of its slice. In the middle of a prompt, none may be scored.
+
+    Its `sampling` is blank, since the pass can start without it. `target_sampling` gives it.
+    """
     state = batch.state
     pages, tables = join_tables([sequence.kv.pages for sequence in state.sequences])
     observed_tokens = None
@@ -19,7 +22,6 @@ def target_batch(batch: Batch, trees: DraftTrees) -> ForwardBatch:
     tokens = trees.tokens
     positions = state.root_positions[trees.owners] + trees.depths
     masks = trees.masks
-    sampling = state.sampling(trees.owners, trees.depths)
     sizes = trees.sizes
     scored = trees.sizes
     if state.prefilling:
@@ -30,12 +32,9 @@ def target_batch(batch: Batch, trees: DraftTrees) -> ForwardBatch:
         positions = np.insert(positions, at, (state.root_positions - state.counts + 1)[owners] + offsets)
         masks = np.insert(masks, at, 0)
         sizes = sizes + state.counts - 1
-        # Prompt log probabilities need every row's logits. Those rows are sampled like the root, to no purpose.
+        # Prompt log probabilities need every row's logits.
         scores_all = np.array([bool(each.logprobs and each.logprobs.needs_prompt_logits) for each in state.sequences])
         scored = np.where(scores_all, sizes, trees.sizes * state.samples)
-        repeats = np.ones(len(sampling), np.int64)
-        repeats[trees.roots] = scored - (trees.sizes - 1)
-        sampling = sampling.repeat(repeats, axis=0)
     return ForwardBatch(
         pages=pages,
         tables=tables,
@@ -46,10 +45,20 @@ def target_batch(batch: Batch, trees: DraftTrees) -> ForwardBatch:
         tokens=tokens,
         positions=positions,
         masks=masks,
-        sampling=sampling,
+        sampling=np.zeros((total(scored), SAMPLING_FIELDS), np.int64),
         observed_tokens=observed_tokens,
         adapters=state.adapters,
     )
+
+
+def target_sampling(state: BatchState, trees: DraftTrees, scored: Ints) -> Ints:
+    """How to sample each scored row. A prompt's rows are sampled like its root, to no purpose."""
+    sampling = state.sampling(trees.owners, trees.depths, hash_ahead=trees.num_drafts > 0)
+    if not state.prefilling:
+        return sampling
+    repeats = np.ones(len(sampling), np.int64)
+    repeats[trees.roots] = scored - (trees.sizes - 1)
+    return sampling.repeat(repeats, axis=0)
 
 
 def _tokens_before_roots(state: BatchState) -> Ints:

@@ -1,11 +1,13 @@
 """Verification: the target model's one forward pass in a step."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from specfleet_api.generation import Logprob
 from specfleet_engine.core.overlap import Overlap
-from specfleet_engine.core.target_batch import target_batch
+from specfleet_engine.core.target_batch import target_batch, target_sampling
 from specfleet_engine.executor.model_runner import LogitsHook, ModelRunner
 from specfleet_engine.kernels.forward_batch import Choices, ForwardBatch
 from specfleet_engine.sampling.logits_processor import LogitsEdit, edit_logits
@@ -42,7 +44,10 @@ class Verifier:
         state = batch.state
         forward_batch = target_batch(batch, trees)
         extras = _LogitsExtras(state, trees, forward_batch)
-        choices = self.runner.run(forward_batch, extras.width, extras.hook, meanwhile=self._overlap.run)
+        sampling = partial(target_sampling, state, trees, forward_batch.scored)
+        choices = self.runner.run(
+            forward_batch, extras.width, extras.hook, sampling=sampling, meanwhile=self._overlap.run
+        )
 
         finite = choices.probabilities[:, 0] > 0
         if not finite.all():

@@ -22,7 +22,7 @@ from specfleet_engine.kv.windowed_table import page_table
 from specfleet_engine.models.head import Head
 from specfleet_engine.models.kv_sizes import kv_token_bytes
 from specfleet_engine.models.llama import Llama
-from specfleet_engine.util.arrays import total
+from specfleet_engine.util.arrays import Ints, total
 
 _ATTENTION_SLOWDOWN = 3
 """How much longer a multiplication takes in attention than in a packed matrix."""
@@ -99,14 +99,17 @@ class ModelRunner:
         forward_batch: ForwardBatch,
         width: int = 1,
         hook: LogitsHook | None = None,
+        *,
+        sampling: Callable[[], Ints] | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Choices:
         """Runs a pass, and returns the best `width` tokens of each scored row.
 
+        `sampling` is called once the pass has been launched, and its result stands in for the batch's own.
         `meanwhile` is called once all has been launched, before the wait for the device.
         """
         started = time.perf_counter()
-        wait = self._launch(forward_batch, width, hook)
+        wait = self._launch(forward_batch, width, hook, sampling)
         size = PassSize.of(forward_batch, self.windows)
         # The curve is for decoding and verifying. A prefill computes few logits, so it is cheaper by the token.
         decoding = len(forward_batch.sampling) == size.tokens or (2 * forward_batch.scored >= forward_batch.sizes).all()
@@ -158,12 +161,18 @@ class ModelRunner:
         """The logits to sample from, [sampled rows, vocabulary or more]."""
         return self.logits(forward_batch)
 
-    def _launch(self, forward_batch: ForwardBatch, width: int, hook: LogitsHook | None = None) -> Callable[[], Choices]:
+    def _launch(
+        self,
+        forward_batch: ForwardBatch,
+        width: int,
+        hook: LogitsHook | None = None,
+        sampling: Callable[[], Ints] | None = None,
+    ) -> Callable[[], Choices]:
         logits = self._forward(forward_batch)
         if hook and len(logits):
             with torch.inference_mode():
                 hook(logits[:, : self._vocabulary])
-        return self._kernels.sample(logits, forward_batch.sampling, self._vocabulary, width)
+        return self._kernels.sample(logits, sampling() if sampling else forward_batch.sampling, self._vocabulary, width)
 
     def _measure_costs(self, model: Llama | Head) -> CostCurve:
         config = model.config

@@ -54,12 +54,15 @@ class BatchState:
         self.known_tokens = int(counts.sum())
         self.prefilling = not self.decoding.all()
 
-    def sampling(self, owners: Ints, depths: Ints) -> Ints:
-        """How to sample after a node of each of these sequences and depths, as in a `ForwardBatch`."""
+    def sampling(self, owners: Ints, depths: Ints, hash_ahead: bool = False) -> Ints:
+        """How to sample after a node of each of these sequences and depths, as in a `ForwardBatch`.
+
+        `hash_ahead` also has the sequences hash the keys that the next step's draft is likely to need.
+        """
         settings = b"".join([sequence.packed_sampling for sequence in self.sequences])
         rows: Ints = np.frombuffer(settings, np.int64).reshape(-1, SAMPLING_FIELDS).take(owners, axis=0)
         if rows[..., 0].any():  # a temperature, and so noise
-            levels = int(depths.max()) + 1
+            levels = (int(depths.max()) + 1) * (2 if hash_ahead else 1)
             no_keys = np.zeros(levels, np.int64).tobytes()
             packed = b"".join([no_keys if each.greedy else each.noise_keys(levels) for each in self.sequences])
             keys = np.frombuffer(packed, np.int64)

@@ -35,6 +35,18 @@ def test_a_chunk_comes_with_the_next_step_but_the_first_and_the_last_at_once(eng
     assert [[chunk.completion_tokens for chunk in engine.step()] for _ in range(4)] == [[1], [], [2], [3, 4]]
 
 
+def test_the_noise_is_keyed_after_the_targets_pass_is_launched(engine):
+    events = []
+    logits = engine.runner.logits
+    engine.runner.logits = lambda batch: events.append("launch") or logits(batch)
+    engine.set_policy(PLAIN)
+    sequence = submit(engine, ask("a", 1, seed=0), "a")
+    noise_keys = sequence.noise_keys
+    sequence.noise_keys = lambda count: events.append("keys") or noise_keys(count)
+    engine.step()
+    assert events == ["launch", "keys"]
+
+
 def test_an_aborted_request_leaves_no_chunk_for_a_later_one_with_its_id(engine, expected):
     submit(engine, ask("b"), "0")
     engine.step()

@@ -39,10 +39,12 @@ class BlockRunner(HeadRunner):
         forward_batch: ForwardBatch,
         width: int = 1,
         hook: LogitsHook | None = None,
+        *,
+        sampling: Callable[[], Ints] | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Choices:
         """Writes the KV of known tokens, from `input_states`. With no logits, it need not wait for the device."""
-        assert not (len(forward_batch.sampling) or meanwhile)
+        assert not (len(forward_batch.sampling) or sampling or meanwhile)
         self._load_inputs()
         self._context_program(forward_batch)
         return Choices.of([])
