@@ -145,7 +145,7 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-validations:
                 - message: each tenant needs an apiKeySecret of its own
-                  rule: self.all(one, self.exists_one(other, other.apiKeySecret == one.apiKeySecret))
+                  rule: size(self) > 128 || self.all(one, self.exists_one(other, other.apiKeySecret == one.apiKeySecret))
               tlsSecret:
                 maxLength: 253
                 type: string

@@ -103,7 +103,9 @@ class EndpointSpec(Model):
         | {
             "x-kubernetes-validations": [
                 {
-                    "rule": "self.all(one, self.exists_one(other, other.apiKeySecret == one.apiKeySecret))",
+                    # A longer list could pass the API server's limit on a rule's cost. The status reports it then.
+                    "rule": "size(self) > 128"
+                    " || self.all(one, self.exists_one(other, other.apiKeySecret == one.apiKeySecret))",
                     "message": "each tenant needs an apiKeySecret of its own",
                 }
             ]

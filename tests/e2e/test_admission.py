@@ -212,7 +212,9 @@ def test_the_longest_flags_are_within_the_cost_limit_of_the_rules(cluster):
 
 def test_a_stored_resource_that_breaks_a_newer_rule_can_still_be_scaled_and_reported_on(cluster):
     """A copy of the CRD in another group stands in, so that other tests keep their rules."""
-    crd = yaml.safe_load(next(ROOT.glob("crds/*.yaml")).read_text().replace("specfleet.dev", "stored.test"))
+    crd = yaml.safe_load(
+        next(ROOT.glob("crds/speculativedeployments.*")).read_text().replace("specfleet.dev", "stored.test")
+    )
     crd["spec"]["names"] = {"kind": "Stored", "plural": "storeds"}
     crd["metadata"] = {"name": "storeds.stored.test"}
     earlier = json.loads(json.dumps(crd), object_hook=without_rules)

@@ -29,7 +29,7 @@ def dry_run(cluster, spec, name="llm"):
 def tenants(*names, **fields):
     return {
         "selector": {},
-        "tenants": [{"name": name, "apiKeySecret": f"key-{i}"} | fields for i, name in enumerate(names)],
+        "tenants": [{"name": name, "apiKeySecret": f"{'k' * 249}-{i}"} | fields for i, name in enumerate(names)],
     }
 
 
@@ -62,6 +62,7 @@ def test_the_api_server_refuses_bad_input_and_says_what_to_write(cluster):
         "http://[::1]:8000/", "https://EU.example.com"
     )
     assert dry_run(cluster, largest, "a" * 54).is_success
+    assert dry_run(cluster, largest | {"tenants": largest["tenants"][:128]}).is_success
 
 
 def test_members_follow_the_selector_and_a_refused_spec_still_revokes(cluster, namespace):
@@ -107,7 +108,7 @@ def test_two_deployments_and_an_adapter_serve_through_rotation_and_renewal(clust
     spec["target"]["servedName"] = "little"
     small = Resource(cluster, namespace, spec, "small")
     authority = Authority()
-    listed = [tenant(cluster, namespace, "web"), {"name": "late", "apiKeySecret": "late-key"}]
+    listed = [tenant(cluster, namespace, "web", tokensPerMinute=10**6), {"name": "late", "apiKeySecret": "late-key"}]
     llm = EndpointResource(
         cluster, namespace, {"tenants": listed, "tlsSecret": "tls", "replicas": 2}, authority=authority
     )

@@ -151,6 +151,20 @@ def test_paths_in_arguments_and_variables_lead_into_the_mounted_folders(pods, tm
     assert [path.name for path in (tmp_path / "inner").iterdir()] == ["file"]
 
 
+def test_a_mounted_secret_is_refreshed_when_its_pod_changes(pods):
+    pods.kubectl("create", "secret", "generic", "keys", "--from-literal=word=first", "--from-literal=other=hidden")
+    volumes = [{"name": "keys", "secret": {"secretName": "keys", "items": [{"key": "word", "path": "file"}]}}]
+    script = 'while sleep 0.1; do echo "$(ls "$0") $(cat "$0/file")"; done'
+    mounts = [{"name": "keys", "mountPath": "/etc/keys"}]
+    pods.create("reader", ["sh", "-c", script, "/etc/keys"], {"volumes": volumes}, volumeMounts=mounts)
+    pods.pid("reader")
+    eventually(lambda: pods.kubectl("logs", "reader"))
+    pods.kubectl("patch", "secret", "keys", "-p", json.dumps({"stringData": {"word": "second"}}))
+    pods.kubectl("annotate", "pod", "reader", "refresh=now")
+    eventually(lambda: "second" in pods.kubectl("logs", "reader"))
+    assert set(pods.kubectl("logs", "reader").splitlines()) == {"file first", "file second"}
+
+
 def test_a_config_map_is_mounted_and_found_by_a_path_in_json(pods):
     pods.kubectl("create", "configmap", "code", "--from-literal=one=first", "--from-literal=two=second")
     volumes = [{"name": "code", "configMap": {"name": "code", "items": [{"key": "two", "path": "package/file"}]}}]

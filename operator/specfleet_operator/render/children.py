@@ -2,8 +2,8 @@
 
 import base64
 
-from specfleet_api.resource import GROUP, KIND, VERSION, SpeculativeDeployment
-from specfleet_operator.kube.manifests import Manifest
+from specfleet_api.resource import KIND, SpeculativeDeployment
+from specfleet_operator.kube.manifests import Manifest, owned_by
 from specfleet_operator.kube.names import (
     CHILDREN_ANNOTATION,
     ENGINE,
@@ -107,12 +107,5 @@ def _child(deployment: SpeculativeDeployment, key: str, body: Manifest) -> Manif
     name = deployment.metadata.name
     component = key.rpartition("/")[0] or ENGINE
     names = component_child_names(name, component) | child_names(name)
-    # Without blockOwnerDeletion, which would need the right to update the resource's finalizers.
-    owner = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": name, "uid": deployment.metadata.uid}
-    metadata = {
-        "namespace": deployment.metadata.namespace,
-        "name": names[key],
-        "labels": labels(name, component),
-        "ownerReferences": [owner | {"controller": True}],
-    }
+    metadata = {"name": names[key], "labels": labels(name, component)} | owned_by(KIND, deployment.metadata)
     return merge({"apiVersion": "v1", "kind": kind_of(key), "metadata": metadata}, body)

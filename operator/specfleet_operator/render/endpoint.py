@@ -11,7 +11,7 @@ from specfleet_api.util.duration import seconds
 from specfleet_operator.kube.containers import container_ports, probes
 from specfleet_operator.kube.endpoint_names import CONFIG_KEY, child_name, key_of, labels
 from specfleet_operator.kube.manifests import Manifest, annotation, digest, owned_by
-from specfleet_operator.kube.names import IMAGE_ANNOTATION, SETTINGS_ANNOTATION
+from specfleet_operator.kube.names import CANARY, IMAGE_ANNOTATION, PLAIN, SETTINGS_ANNOTATION, TRIAL
 from specfleet_operator.observe.endpoint_snapshot import EndpointObservation
 from specfleet_operator.render.layout import keep_running_template
 from specfleet_operator.render.merge import merge, pod_template_overlay
@@ -21,7 +21,7 @@ from specfleet_operator.render.router import none_can_start, router_children, ro
 
 _CONFIG_FOLDER = "/etc/specfleet/config"
 _TLS_FOLDER = "/etc/specfleet/tls"
-_ENGINE_SUFFIXES = ("", "-plain", "-trial", "-canary")
+_ENGINE_SUFFIXES = ("", f"-{PLAIN}", f"-{TRIAL}", f"-{CANARY}")
 """These end the names of a member's Deployments of engines."""
 
 
@@ -65,7 +65,10 @@ def endpoint_workload(
     port = {"name": "http", "port": HTTP_PORT, "targetPort": HTTP_PORT, "appProtocol": url_scheme(spec)}
     service = {"spec": {"selector": labels(metadata.name), "ports": [port]}}
 
-    live = None if none_can_start(observed.pods) else observed.workload.children.get(key_of("Deployment"))
+    newest = [pod for pod in observed.pods if pod.current]
+    # The image may be why no pod starts, as when it is of a release without endpoints.
+    nothing_to_keep = none_can_start(newest) or (newest and all(pod.failure for pod in newest))
+    live = None if nothing_to_keep else observed.workload.children.get(key_of("Deployment"))
     # A new default image waits until the pods must roll anyway, so that upgrading the operator restarts nothing.
     same_settings = live and annotation(live["spec"]["template"], SETTINGS_ANNOTATION) == endpoint_settings(spec)
     image = (annotation(live, IMAGE_ANNOTATION) if live and same_settings else "") or default_image

@@ -6,6 +6,7 @@ from hashlib import sha256
 import pytest
 
 from specfleet_api.endpoint_config import parse_config
+from specfleet_operator.causes import Cause
 from specfleet_operator.observe.endpoint_snapshot import Children, Member
 from specfleet_operator.render.endpoint import endpoint_settings
 from tests.support.certificates import Authority
@@ -18,6 +19,7 @@ from tests.support.endpoint_passes import (
     rendered_endpoint,
     tenants,
 )
+from tests.support.operator import pod
 
 KEY = "SPECFLEET_API_KEY"
 TWO = endpoint(tenants=tenants("web", "batch"))
@@ -133,12 +135,14 @@ def test_the_digest_of_a_stored_spec_never_changes():
 
 
 def test_a_new_default_image_waits_until_the_pods_roll_anyway():
-    def image(**spec):
+    def image(pods=(), **spec):
         running = Children({"endpoint/Deployment": rendered_endpoint()["Deployment"]})
-        deployment = rendered_endpoint(observation(workload=running), image="engine:2", **spec)["Deployment"]
+        deployment = rendered_endpoint(observation(workload=running, pods=pods), image="engine:2", **spec)["Deployment"]
         return deployment["spec"]["template"]["spec"]["containers"][0]["image"]
 
     assert (image(replicas=5), image(tlsSecret="tls")) == ("engine:1", "engine:2")
+    crashing = pod("b", ready=False, failure=Cause("EngineCrashing", "No such command 'endpoint'"))
+    assert (image((pod("a"), crashing)), image((crashing,))) == ("engine:1", "engine:2")
 
 
 def test_only_the_certificate_and_its_key_are_mounted_and_the_metrics_port_is_not_published():
