@@ -23,9 +23,9 @@ from specfleet_vllm.policy import Mode, Policy
 from specfleet_vllm.step import CHECK_REQUEST_PREFIX, PLAN_ATTRIBUTE, RequestState
 
 
-def create_scheduler(*, vllm_config: Any, **arguments: Any) -> "GoodputScheduler":
+def create_scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     """The value of `--scheduler-cls`. vLLM decides on asynchronous scheduling only after it has read its arguments."""
-    scheduler = AsyncGoodputScheduler if vllm_config.scheduler_config.async_scheduling else GoodputScheduler
+    scheduler: Any = AsyncGoodputScheduler if vllm_config.scheduler_config.async_scheduling else GoodputScheduler
     if not compatibility.check_tenant_scheduling(Path(vllm.__file__).parent):  # K can change without it.
         from specfleet_vllm.tenant_scheduler import TenantScheduler
 

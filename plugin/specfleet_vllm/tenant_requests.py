@@ -79,7 +79,7 @@ class TenantRequests:
             _current.reset(token)
             request.is_open = False
             request.end_turn()
-            self._open -= {tenant.name: request.engine_requests}  # type: ignore[arg-type]  # this drops a count of 0
+            self._open -= Counter({tenant.name: request.engine_requests})  # This drops a count of 0.
 
     async def wait_for_turn(self) -> None:
         """vLLM tokenises in order of arrival. So a tenant's flood waits here while a better priority is expected."""

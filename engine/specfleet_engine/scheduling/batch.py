@@ -83,6 +83,8 @@ class Batch:
     observed_tokens: Mapping[Sequence, int]
     """How many of each sequence's last scheduled tokens the eviction policy needs attention scores for, if any."""
     started_at: float
+    spare_work: float | None = None
+    """If the step must stay short: what is left of it, in the units of `WorkModel`."""
 
     @cached_property
     def state(self) -> BatchState:

@@ -136,8 +136,9 @@ class Scheduler:
         scheduled = self._next_to_run_alone() or plan.tokens
         spare_rows = runner.max_scored_rows - len(scheduled) - plan.scored_tokens
         spare_tokens = max(0, min(runner.max_tokens - sum(scheduled.values()), spare_rows))
-        if plan.is_short:
-            spare_tokens = max(0, min(spare_tokens, int(plan.work_left)))
+        spare_work = max(0, plan.work_left) if plan.is_short else None
+        if spare_work is not None:
+            spare_tokens = min(spare_tokens, int(spare_work))
         started_at = self._clock()
         # From here on, an error can be retried, so the batch is recorded before it is complete.
         self._uncommitted = Batch(scheduled, spare_tokens, deferred=(), observed_tokens={}, started_at=started_at)
@@ -145,7 +146,9 @@ class Scheduler:
         for sequence in deferred:
             del scheduled[sequence]
         observed = self.evictor.observed_tokens(scheduled) if self.evictor else {}
-        self._uncommitted = Batch(scheduled, spare_tokens, deferred, observed_tokens=observed, started_at=started_at)
+        self._uncommitted = Batch(
+            scheduled, spare_tokens, deferred, observed_tokens=observed, started_at=started_at, spare_work=spare_work
+        )
         return self._uncommitted
 
     def reserve_slots(self, batch: Batch, proposal: Proposal) -> DraftTrees:

@@ -69,6 +69,9 @@ class DraftProposer(Proposer, Protocol):
         """Prepares for a step. Returns the sequences that should skip its pass, to be drafted for meanwhile."""
         return []
 
+    def limit_prefill(self, target_work: float) -> None:
+        """In this step, it reads prompts for no longer than the target takes for so much work."""
+
     def end_step(self, step_s: float) -> None:
         """Learns how long the step took."""
         return

@@ -72,6 +72,8 @@ class Speculator:
         """Grows the trees, and ranks the nodes that are worth verifying."""
         self._rest_steps = max(-1, self._rest_steps - 1)
         self._sizer = None
+        if self.draft and batch.spare_work is not None:
+            self.draft.limit_prefill(batch.spare_work)
         if self.policy.mode != Mode.DISABLED and self._rest_steps < 0 and batch.state.speculates.any():
             proposal = self._plan(batch)
         else:

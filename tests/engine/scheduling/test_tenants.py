@@ -12,7 +12,7 @@ from specfleet_engine.executor.cost_model import PassSize
 from specfleet_engine.scheduling.step_limit import EXPECTED_S
 from tests.support.adapters import save_adapter
 from tests.support.costs import assume_costs
-from tests.support.engine import PLAIN, ask, build, choices, fixed, solo, submit, watch_batches
+from tests.support.engine import PLAIN, ask, build, choices, fixed, solo, submit, watch_batches, watch_draft
 from tests.support.kv import PAGE_BYTES
 
 URGENT = Tenant("chat", -1)
@@ -110,6 +110,17 @@ def test_steps_are_short_only_while_a_better_priority_is_expected(tiny):
     assert replica.tokens_by_tenant(3).total() < 60
     replica.now += EXPECTED_S
     assert replica.tokens_by_tenant(3).total() > 900
+
+
+def test_in_short_steps_the_draft_too_reads_a_prompt_in_small_chunks(tiny):
+    replica = Replica(tiny, draft=tiny.draft)
+    replica.engine.set_policy(fixed(2))
+    draft_passes = watch_draft(replica.engine)
+    sequence = replica.send(BATCH, 300, reply_tokens=40)
+    replica.first_token_s(URGENT, 60)
+    while replica.engine.busy:
+        replica.step()
+    assert max(draft_passes) < 150 and sum(draft_passes) > 300 and sequence.accepted
 
 
 def test_one_tenant_gets_the_steps_that_requests_without_one_get(tiny):

@@ -90,6 +90,9 @@ class CatchUpBudget:
         self.resumed = self._cut_short if self._cut_short in scheduled else None
         self._cut_short = None
 
+    def limit(self, target_work: float) -> None:
+        self._work_left = min(self._work_left, CHUNKS_PER_STEP * target_work)
+
     def allows(self, cache: DraftCache, sequence: Sequence) -> bool:
         """Whether it is worth taking pages for the sequence in this step."""
         has_turn = self._work_left > 0 and self.resumed in (None, sequence)

@@ -57,6 +57,9 @@ class DraftModelProposer(BaseDraftProposer):
         self._catch_up_budget.begin_step(scheduled)
         return []
 
+    def limit_prefill(self, target_work: float) -> None:
+        self._catch_up_budget.limit(target_work)
+
     def propose(self, sizer: Sizer) -> bool:
         if not (self.k and sizer.has_room):
             return False
