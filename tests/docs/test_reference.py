@@ -25,11 +25,11 @@ def table_rows(page, heading=None):
 
 def test_the_generated_pages_are_current():
     pages = generated_pages()
-    assert {page.stem for page in pages} == {"chart", "commands", "metrics", "resource"}
+    assert {page.stem for page in pages} == {"chart", "commands", "endpoint", "metrics", "resource"}
     assert [page.name for page, text in pages.items() if page.read_text() != text] == [], "run `make generate`"
 
 
-@pytest.mark.parametrize("page", ["chart", "commands", "metrics", "resource"])
+@pytest.mark.parametrize("page", ["chart", "commands", "endpoint", "metrics", "resource"])
 def test_every_row_has_a_description(page):
     assert [name for name, cells in table_rows(f"reference/{page}.md").items() if not cells[-1]] == []
 
