@@ -70,7 +70,7 @@ def serve_and_roll_out_under_one_name(cluster, namespace, spec, folder, *, minio
         assert _ask(ip, target["model"]).status_code == 404
         body = {"model": NAME, "messages": [{"role": "user", "content": [picture]}]}
         errors = [httpx.post(f"http://{ip}:8000/v1/chat/completions", json=body, trust_env=False), _ask(ip, "other")]
-        for error in [*errors, _ask(ip, NAME, max_tokens=10**6)]:
+        for error in [*errors, _ask(ip, NAME, prompt=PROMPT * 1000)]:
             assert error.is_client_error and not any(word in error.text for word in ("bucket-", "versions/")), (
                 error.text
             )

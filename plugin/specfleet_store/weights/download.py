@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import re
 import threading
@@ -51,7 +52,7 @@ class Download:
         say: Callable[[str], None] = log.info,
         tuning: Tuning | None = None,
     ) -> None:
-        """`say` is told of each long wait."""
+        """`say` is told when files are about to be fetched."""
         self._say = say
         self._url = url
         self._cache = cache
@@ -141,7 +142,7 @@ class Download:
         wanted = [blob for blob in blobs if stage == _WHOLE or not blob.name.endswith(files.SAFETENSORS)]
         missing = _missing(version, wanted)
         if missing:
-            self._say(f"Fetching {sum(blob.size_bytes for blob in missing) / 1e6:,.1f} MB of {self._url}.")
+            self._say(f"Fetching {math.ceil(sum(blob.size_bytes for blob in missing) / 1e6):,} MB of {self._url}.")
             with self._repository.locked(self._stop):
                 self._add_missing(version, wanted, listed=blobs)
             if not self._source.is_atomic and self._list() != blobs:
