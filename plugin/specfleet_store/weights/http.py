@@ -119,6 +119,7 @@ def _bundle_with(pem: str) -> IO[bytes]:
 @contextmanager
 def network_errors(host: str, *more: type[Exception]) -> Iterator[None]:
     """Turns the errors of `requests` and urllib3, and these `more`, into a `FetchError`."""
+    kinds: tuple[type[Exception], ...]
     kinds = (requests.RequestException, urllib3.exceptions.HTTPError, ValueError, *more)
     try:
         yield

@@ -36,7 +36,7 @@ def find_checksums(headers: Mapping[str, str]) -> list[Checksum]:
     """Returns those in an object's headers that can be computed, the best first. A sound file matches at least one."""
     etag = _ETAG.fullmatch(headers.get("etag", "").lower())
     etag_parts = int(etag[2] or 0) if etag else 0
-    found = []
+    found: list[Checksum] = []
     for algorithm in _ALGORITHMS:
         value = _CHECKSUM.fullmatch(headers.get(f"x-amz-checksum-{algorithm}", ""))
         if value:
