@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from specfleet_api import metrics
 from specfleet_api.adapters import ADAPTERS_ENV
 from specfleet_api.tenants import KNOWS_TENANTS_HEADER, Tenant, gateway_token
+from specfleet_operator.runtimes.pages import parse_vllm
 from specfleet_vllm.cache_scope import tenant_salt
 from tests.support.adapters import peft_greedy, save_adapter
 from tests.support.tiny_models import save_model
@@ -81,6 +82,17 @@ def check_policy(client):
     assert 'specfleet_speculation_k{model_name="chat"} 4.0' in client.get("/metrics").text
     assert client.put("/specfleet/policy", headers=TOKEN, json={"mode": "fixed", "k": 1}).status_code == 204
     assert 'specfleet_speculation_k{model_name="chat"} 1.0' in client.get("/metrics").text
+
+
+def check_savings(client):
+    """The draft is the target itself, so all its tokens are accepted, and it takes half the pool and a little more."""
+    body = {"model": "chat", "prompt": "Once", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
+    assert client.post("/v1/completions", headers=KEY, json=body).is_success
+    reading = parse_vllm(client.get("/metrics").text)
+    assert 0.5 < reading.draft_kv_share < 0.52
+    savings = reading.savings
+    assert savings.draft_saved_s > 0 and 0 < savings.draft_spent_s < savings.busy_s
+    assert savings.lookup_saved_s == savings.lookup_spent_s == 0
 
 
 def check_cache_scope(client):

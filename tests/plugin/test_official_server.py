@@ -27,6 +27,7 @@ from tests.plugin.server_checks import (
     check_drain,
     check_policy,
     check_routes,
+    check_savings,
     check_tenants,
     save_adapters,
     serving,
@@ -66,6 +67,7 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(tmp_path):
     with serving_official(tmp_path, f"--capture={tmp_path}/store") as (client, server):
         check_routes(client)
         check_policy(client)
+        check_savings(client)
         check_cache_scope(client)
         check_tenants(client)
         assert client.post("/v1/completions", headers=KEY, json=REQUEST).is_success

@@ -24,6 +24,7 @@ from tests.plugin.server_checks import (
     check_drain,
     check_policy,
     check_routes,
+    check_savings,
     check_tenants,
     save_adapters,
     serving,
@@ -58,6 +59,7 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
     with serving(arguments, vllm.variables(PYTHONPATH=str(tmp_path / "mount")), tmp_path / "log") as (client, server):
         check_routes(client)
         check_policy(client)
+        check_savings(client)
         check_cache_scope(client)
         check_tenants(client)
         check_drain(client, server, tokens=400)
