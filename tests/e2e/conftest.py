@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from specfleet_api.endpoint_resource import ENDPOINT_PLURAL
 from specfleet_api.resource import GROUP, PLURAL, VERSION
 from tests.support.cluster import running_cluster
 from tests.support.waiting import eventually
@@ -39,7 +40,8 @@ def namespace(cluster):
     eventually(lambda: cluster.get("-n", name, "serviceaccount/default", missing_ok=True))
     yield name
     # The namespace controller waits 5 s before it deletes anything, in which engines would go on starting.
-    cluster.api.delete(f"/apis/{GROUP}/{VERSION}/namespaces/{name}/{PLURAL}")
+    for plural in (ENDPOINT_PLURAL, PLURAL):
+        cluster.api.delete(f"/apis/{GROUP}/{VERSION}/namespaces/{name}/{plural}")
     cluster.api.delete(f"/api/v1/namespaces/{name}")
 
 

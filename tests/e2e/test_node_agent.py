@@ -161,7 +161,7 @@ def test_a_mounted_secret_is_refreshed_when_its_pod_changes(pods):
     eventually(lambda: pods.kubectl("logs", "reader"))
     pods.kubectl("patch", "secret", "keys", "-p", json.dumps({"stringData": {"word": "second"}}))
     pods.kubectl("annotate", "pod", "reader", "refresh=now")
-    eventually(lambda: "second" in pods.kubectl("logs", "reader"))
+    eventually(lambda: "second" in pods.kubectl("logs", "reader"), 45)  # sooner than the refresh of each minute
     assert set(pods.kubectl("logs", "reader").splitlines()) == {"file first", "file second"}
 
 
