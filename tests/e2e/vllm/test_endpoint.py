@@ -14,7 +14,10 @@ pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.timeout(1800), pyt
 def test_members_of_both_runtimes_serve_a_tenant_who_has_neither_ones_key(cluster, namespace, generated):
     put_secret(cluster, namespace, "own-key", {"SPECFLEET_API_KEY": "only-for-engines"})
     members = []
-    for name, spec in (("stock", on_vllm(generated.target)), ("bundled", on_cpu(generated.target))):
+    for name, spec in (
+        ("stock", on_vllm(generated.target)),
+        ("bundled", on_cpu(generated.target, kvCache={"size": "64Mi"})),
+    ):
         spec["target"]["servedName"] = f"on-{name}"
         members.append(Resource(cluster, namespace, spec | {"apiKeySecret": "own-key"}, name))
     llm = EndpointResource(cluster, namespace, {"tenants": [tenant(cluster, namespace, "web")]})
