@@ -23,6 +23,7 @@ from tests.support.deployment import (
     on_cpu,
     post_alerts,
 )
+from tests.support.endpoint_resource import EndpointResource
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -126,11 +127,14 @@ def test_an_upgrade_and_an_uninstall_disturb_no_engine(cluster, namespace, tiny,
 
 @pytest.mark.full
 def test_releases_for_one_namespace_each_have_no_rights_elsewhere(cluster, namespace):
-    cluster.kubectl("delete", CRD, "--ignore-not-found")
+    cluster.kubectl("delete", CRD, "crd/speculativeendpoints.specfleet.dev", "--ignore-not-found")
     deploy(cluster, f"operator.watchNamespace={namespace}", release="team")
     ours = Resource(cluster, namespace, NO_PODS)
     theirs = Resource(cluster, "default", NO_PODS)
     ours.condition("Ready")
+    EndpointResource(cluster, namespace, {}).until(
+        lambda status: status["deployments"] == ["chat"] and status.get("url")
+    )
     assert theirs.status == {"observedGeneration": -1}
     pod = leader(cluster, release="team")
     token = alert_token(cluster, release="team")
