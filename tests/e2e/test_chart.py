@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 CHART = ROOT / "charts/specfleet"
 
 CRD = "crd/speculativedeployments.specfleet.dev"
+CRDS = (CRD, "crd/speculativeendpoints.specfleet.dev")
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +128,7 @@ def test_an_upgrade_and_an_uninstall_disturb_no_engine(cluster, namespace, tiny,
 
 @pytest.mark.full
 def test_releases_for_one_namespace_each_have_no_rights_elsewhere(cluster, namespace):
-    cluster.kubectl("delete", CRD, "crd/speculativeendpoints.specfleet.dev", "--ignore-not-found")
+    cluster.kubectl("delete", *CRDS, "--ignore-not-found")
     deploy(cluster, f"operator.watchNamespace={namespace}", release="team")
     ours = Resource(cluster, namespace, NO_PODS)
     theirs = Resource(cluster, "default", NO_PODS)
@@ -151,7 +152,7 @@ def test_releases_for_one_namespace_each_have_no_rights_elsewhere(cluster, names
     assert post_alerts(leader(cluster, **second), token, alert("default")).status_code == 404
     helm(cluster, "uninstall", "second", "-n", "default")
     helm(cluster, "uninstall", "team", "-n", SYSTEM)
-    cluster.kubectl("delete", CRD)
+    cluster.kubectl("delete", *CRDS)
 
 
 @pytest.mark.parametrize(
