@@ -25,7 +25,7 @@ REQUESTS = [
 _VARYING = re.compile(r'"(\w*id|created\w*|completed_at|cached_tokens|\w*input_tokens)": ?("[^"]*"|\d+)')
 
 
-@pytest.fixture(params=["grpc", "http", "spilled"])
+@pytest.fixture(params=["grpc", *(pytest.param(way, marks=pytest.mark.full) for way in ("http", "spilled"))])
 async def endpoint(request, lab, server):
     if request.param == "http":  # As while its runtime changes.
         return await lab.endpoint(vllm("chat", server.url.removeprefix("http://")))
@@ -88,6 +88,7 @@ async def test_no_tenant_has_another_s_cache_hits(endpoint, request):
     assert [bool(await cached_tokens(name)) for name in "aabb"] == [False, True, False, True]
 
 
+@pytest.mark.full
 async def test_a_client_that_leaves_pays_for_what_was_made(endpoint, server):
     prompt_tokens = len(server.http.post("/tokenize", json={"prompt": "Once"}).json()["tokens"])
     before = server.metric(metrics.GENERATION_TOKENS)
@@ -103,6 +104,7 @@ async def test_a_client_that_leaves_pays_for_what_was_made(endpoint, server):
     assert await endpoint.metric(metrics.ENDPOINT_REQUESTS, outcome="cancelled") == 1
 
 
+@pytest.mark.full
 async def test_a_client_that_leaves_before_its_first_token_pays_for_its_prompt(lab, server):
     endpoint = await lab.endpoint(bundled("chat", server), tenants=[tenant("a", priority=1), tenant("b")])
     prompt = "A prompt that waits."

@@ -68,6 +68,7 @@ async def test_a_model_is_a_deployment_a_served_name_or_an_adapter(lab):
     assert await endpoint.metric(metrics.ENDPOINT_REQUESTS, deployment="chat", model="org/one", outcome="ok") == 2
 
 
+@pytest.mark.full
 async def test_routes_without_a_json_body_find_their_deployment(lab):
     async def answer(request):
         if request.path == "/v1/realtime":
@@ -106,6 +107,7 @@ async def test_routes_without_a_json_body_find_their_deployment(lab):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.full
 async def test_a_body_in_another_encoding_is_routed(lab, encoding):
     engine = await lab.engine()
     endpoint = await lab.endpoint(vllm("chat", engine))
@@ -129,6 +131,7 @@ async def test_a_held_request_shows_by_deployment_and_follows_a_change_of_runtim
     assert await endpoint.metric(metrics.ENDPOINT_REQUESTS, deployment="chat") == 2
 
 
+@pytest.mark.full
 async def test_a_new_token_takes_over_with_the_engines_that_have_it(lab):
     old = [await lab.engine(token="old") for _ in range(2)]
     endpoint = await lab.endpoint(vllm("chat", *old, gatewayToken="old"))
@@ -144,6 +147,7 @@ async def test_a_new_token_takes_over_with_the_engines_that_have_it(lab):
     assert old[0].requests[-1].headers["authorization"] == "Bearer new"
 
 
+@pytest.mark.full
 async def test_the_file_is_reread_and_a_stream_outlives_its_deployment_its_key_and_a_drain(lab, caplog):
     go_on = asyncio.Event()
     endpoint = await lab.endpoint(vllm("chat", await lab.engine(paused_stream(go_on))))

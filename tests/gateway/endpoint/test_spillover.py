@@ -85,6 +85,7 @@ async def test_targets_are_tried_in_order_with_no_redirect_proxy_or_credential(l
     assert (await passed.json()).items() >= {"model": "chat", "store": False}.items()
 
 
+@pytest.mark.full
 async def test_tls_is_verified(lab, tmp_path, caplog):
     authority = Authority()
     pair = authority.issue()
@@ -118,6 +119,7 @@ async def test_two_regions_that_are_down_make_no_circle_and_the_request_is_held_
     assert await one.metric(metrics.ENDPOINT_SPILLED) == 0
 
 
+@pytest.mark.full
 async def test_a_long_queue_or_a_refusal_spills_and_stored_responses_stay(lab):
     local = await lab.engine()
     far = await lab.engine()
@@ -145,6 +147,7 @@ async def test_a_long_queue_or_a_refusal_spills_and_stored_responses_stay(lab):
     assert await near.metric(metrics.ENDPOINT_PROMPT_TOKENS) == 6 * USAGE["prompt_tokens"]
 
 
+@pytest.mark.full
 async def test_a_spilled_stream_passes_as_it_comes_and_a_cut_one_ends_in_an_error(lab):
     go_on = asyncio.Event()
 

@@ -79,6 +79,7 @@ async def test_a_rate_gives_429_in_each_format_and_holds_across_two_endpoints(la
         pytest.param({}, 5000, 6, id="bytes"),
     ],
 )
+@pytest.mark.full
 async def test_a_flood_leaves_room_for_another_tenant(lab, settings, size_bytes, admitted):
     endpoint = await lab.endpoint(vllm("chat", NOWHERE), settings=settings)
     shares = endpoint.state.surroundings.shares
