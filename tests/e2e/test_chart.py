@@ -175,9 +175,11 @@ def test_a_bad_value_is_refused_by_name(cluster, value, complaint):
 
 
 def test_values_reach_the_operator(cluster, monkeypatch):
-    lists = {name: (f"{name}-*", "x") for name in vars(Allowlist())}
+    lists = {name: (f"{name}-*", "x") for name in vars(Allowlist()) if name != "spillover_hosts"}
     values = [f"engine.allowed{name.title().replace('_', '')}={{{','.join(both)}}}" for name, both in lists.items()]
     values += ["engine.allowedImages={x-*}", "operator.interval=0.5", "alerts.tokenSecret=mine", "alerts.expiry=2m"]
+    lists["spillover_hosts"] = ("*.example.com", "[::1]:8000")
+    values.append("endpoint.allowedSpilloverHosts={*.example.com,[::1]:8000}")
     made = rendered(
         cluster, *values, "operator.leaseDuration=9", "operator.watchNamespace=team", "operator.nodeSelector.a=b"
     )
