@@ -67,8 +67,8 @@ def test_a_group_is_admitted_with_its_ranks_and_a_deleted_plugin_is_put_back(clu
     [rank] = [each for each in worker["spec"]["containers"][0]["env"] if each["name"] == "SPECFLEET_NODE_RANK"]
     assert worker["metadata"]["labels"][rank["valueFrom"]["fieldRef"]["fieldPath"].split("'")[1]] == "1"
 
-    files = chat.get("configmap/chat-plugin")["data"]
+    files = chat.get("configmap/chat-plugin")["binaryData"]
     chat.kubectl("delete", "configmap/chat-plugin")
     assert "ConfigMap chat-plugin was deleted" in chat.decided("Restore")
-    assert chat.get("configmap/chat-plugin")["data"] == files and len(chat.items("replicasets")) == 1
+    assert chat.get("configmap/chat-plugin")["binaryData"] == files and len(chat.items("replicasets")) == 1
     remove_pods(chat)

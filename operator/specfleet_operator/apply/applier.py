@@ -36,7 +36,8 @@ class LiveChildren(Protocol):
 def _content(manifest: Manifest) -> str:
     """A digest of the parts of an object that the operator sets."""
     rights = [manifest.get("rules"), manifest.get("subjects")]
-    return digest([manifest.get("spec"), manifest.get("data"), manifest["metadata"].get("labels"), *rights])
+    data = [manifest.get("data"), manifest.get("binaryData")]
+    return digest([manifest.get("spec"), *data, manifest["metadata"].get("labels"), *rights])
 
 
 class Applier:

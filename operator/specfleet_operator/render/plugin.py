@@ -58,7 +58,9 @@ def plugin_children(
         # Rollouts have failed through several upgrades. A ConfigMap that cannot be written would block the next too.
         needed = needed.union(*map(_mounted_keys, live))
         data = {key: text for key, text in data.items() if key in needed}
-    return {PLUGIN_CONFIG_MAP: {"data": data}}
+    archives = {key: text for key, text in data.items() if key.endswith(".zip")}
+    texts = {key: text for key, text in data.items() if key not in archives}
+    return {PLUGIN_CONFIG_MAP: {"binaryData": archives} | ({"data": texts} if texts else {})}
 
 
 def can_mount(deployment: Manifest, files: Mapping[str, str], observed: Observation) -> bool:
@@ -72,7 +74,8 @@ def _key(path: str, text: str) -> str:
 
 def _available(files: Mapping[str, str], observed: Observation) -> dict[str, str]:
     """By key: these files, and those in the live ConfigMap that nobody has edited."""
-    live = observed.children.get(PLUGIN_CONFIG_MAP, {}).get("data", {})
+    config_map = observed.children.get(PLUGIN_CONFIG_MAP, {})
+    live = config_map.get("data", {}) | config_map.get("binaryData", {})
     intact = {key: text for key, text in live.items() if key.startswith(f"{digest(text)}.")}
     return intact | {_key(path, text): text for path, text in files.items()}
 

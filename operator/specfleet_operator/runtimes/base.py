@@ -67,7 +67,7 @@ class Runtime(Protocol):
     """Whether a pod must name its user."""
 
     def files(self) -> Mapping[str, str]:
-        """The text of each file that its image lacks, by its path under `PLUGIN_FOLDER`."""
+        """The text of each file that its image lacks, by its path under `PLUGIN_FOLDER`. A .zip is in Base64."""
 
     def settings(self, spec: Spec) -> object:
         """What it takes from the spec at start, as JSON. A change replaces the pods, so no release may make one."""

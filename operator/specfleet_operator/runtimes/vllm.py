@@ -1,7 +1,10 @@
 """Stock vLLM as a runtime. Its container runs our plugin, `specfleet_vllm`, which takes the flags of `vllm serve`."""
 
+import base64
+import io
 import json
 import math
+import zipfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -21,6 +24,7 @@ from specfleet_operator.runtimes.reading import Reading
 
 PACKAGE = "specfleet_vllm"
 _STORE_PACKAGE = "specfleet_store"
+_ARCHIVE = "plugin.zip"
 POLICY_PATH = "/specfleet/policy"
 ADAPTERS_PATH = "/specfleet/adapters"
 
@@ -44,7 +48,7 @@ _GROUP_WAIT_S = 3600
 """How long the pods of a group wait for each other to start and load. They then restart, and keep their downloads."""
 _NEVER = 2**31 - 1
 _VARIABLES = {
-    "PYTHONPATH": PLUGIN_FOLDER,
+    "PYTHONPATH": f"{PLUGIN_FOLDER}/{_ARCHIVE}",
     "PYTHONUNBUFFERED": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ENGINE_READY_TIMEOUT_S": str(_NEVER // 1000),  # vLLM makes milliseconds of it
@@ -133,12 +137,15 @@ class Vllm:
 
 @cache
 def _plugin_files() -> dict[str, str]:
+    """One archive, from which Python imports. As loose files, too few releases would fit in a ConfigMap."""
     packages = [Path(str(files(name))) for name in (PACKAGE, _STORE_PACKAGE)]
-    return {
-        path.relative_to(package.parent).as_posix(): path.read_text(encoding="utf-8")
-        for package in packages
-        for path in sorted(package.rglob("*.py"))
-    }
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for package in packages:
+            for path in sorted(package.rglob("*.py")):
+                entry = zipfile.ZipInfo(path.relative_to(package.parent).as_posix())  # with no time, for a fixed digest
+                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return {_ARCHIVE: base64.b64encode(content.getvalue()).decode()}
 
 
 def _further_args(spec: Spec) -> list[str]:

@@ -1,7 +1,10 @@
 """What is rendered for runtime vLLM. `test_vllm_flags.py` has vLLM itself read the flags."""
 
 import json
+from base64 import b64decode
 from dataclasses import replace
+from io import BytesIO
+from zipfile import ZipFile
 
 import pytest
 
@@ -71,7 +74,9 @@ def mounted(made, key="Deployment"):
     """The files that a kubelet would put into a pod, by path."""
     [source] = [each["configMap"] for each in template(made, key)["spec"]["volumes"] if each["name"] == PLUGIN_VOLUME]
     assert source["name"] == made[PLUGIN_CONFIG_MAP]["metadata"]["name"]
-    return {item["path"]: made[PLUGIN_CONFIG_MAP]["data"][item["key"]] for item in source["items"]}
+    config_map = made[PLUGIN_CONFIG_MAP]
+    data = config_map.get("data", {}) | {key: b64decode(text) for key, text in config_map["binaryData"].items()}
+    return {item["path"]: data[item["key"]] for item in source["items"]}
 
 
 @pytest.fixture
@@ -117,10 +122,26 @@ def test_without_a_draft_or_lookup_the_pod_is_plain_vllm():
 
 def test_the_pod_mounts_the_whole_plugin_and_several_releases_fit_in_a_config_map():
     made = children()
-    assert mounted(made) == {str(path.relative_to(PLUGIN)): path.read_text() for path in PLUGIN.rglob("*.py")}
-    assert 2.5 * len(json.dumps(made[PLUGIN_CONFIG_MAP])) < 2**20  # the running one, the next, and room to grow
+    [(name, content)] = mounted(made).items()
+    with ZipFile(BytesIO(content)) as archive:
+        files = {path: archive.read(path) for path in archive.namelist()}
+    assert files == {str(path.relative_to(PLUGIN)): path.read_bytes() for path in PLUGIN.rglob("*.py")}
+    assert 4 * len(json.dumps(made[PLUGIN_CONFIG_MAP])) < 2**20
     [mount] = [each for each in container(made)["volumeMounts"] if each["name"] == PLUGIN_VOLUME]
-    assert mount["mountPath"] == container(made)["workingDir"] == variables(made)["PYTHONPATH"]
+    assert mount["mountPath"] == container(made)["workingDir"]
+    assert variables(made)["PYTHONPATH"] == f"{mount['mountPath']}/{name}"
+
+
+def test_pods_that_mount_loose_files_keep_them_beside_the_archive(release, monkeypatch):
+    old = {"specfleet_vllm/__main__.py": "old"}
+    release(old)
+    before = with_status(children())
+    monkeypatch.undo()
+    upgraded = with_status(children(before))
+    assert template(upgraded) == template(before) and mounted(upgraded) == old
+    rolling = children(upgraded, batching={"maxSequences": 8})
+    assert mounted(rolling) == mounted(children()) and mounted(rolling | {"Deployment": before["Deployment"]}) == old
+    assert "data" not in children(with_status(rolling), batching={"maxSequences": 8})[PLUGIN_CONFIG_MAP]
 
 
 def test_a_new_plugin_waits_for_a_rollout_and_the_old_one_stays_until_that_ends(release):

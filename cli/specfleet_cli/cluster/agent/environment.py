@@ -98,12 +98,14 @@ async def read_data(api: Api, namespace: str, kind: str, reference: Json) -> dic
     is_secret = kind.startswith("secret")
     path = f"/api/v1/namespaces/{namespace}/{'secrets' if is_secret else 'configmaps'}/{reference['name']}"
     try:
-        data: dict[str, str] = (await api.call("GET", path)).get("data", {})
+        stored = await api.call("GET", path)
     except ApiError as error:
         if error.status == 404 and reference.get("optional"):
             return {}
         raise ConfigError(str(error)) from error
-    return {key: os.fsdecode(base64.b64decode(value)) for key, value in data.items()} if is_secret else data
+    plain: dict[str, str] = {} if is_secret else stored.get("data", {})
+    encoded = stored.get("data" if is_secret else "binaryData", {})
+    return plain | {key: os.fsdecode(base64.b64decode(value)) for key, value in encoded.items()}
 
 
 def _field_value(pod: Json, path: str) -> str:

@@ -85,7 +85,7 @@ async def keep_secrets_fresh(sandbox: Sandbox) -> None:
 
 
 async def _write_config_map(sandbox: Sandbox, volume: Json) -> Path:
-    """Writes a ConfigMap's `data` as files, and returns their folder. They change only when a container starts."""
+    """Writes a ConfigMap's entries as files, and returns their folder. They change only when a container starts."""
     files = await _files(sandbox, volume["name"], "configMapRef", volume["configMap"])
     folder = _make_folder(sandbox.home / "volumes" / volume["name"])
     for path, (text, mode) in files.items():
