@@ -120,7 +120,8 @@ def _money_back(savings: Savings, form: Formatter) -> Section:
         "Is that saving money back? (estimate)",
         "Money back is the time saved against plain decoding that would not have fitted on the replicas that ran. It is"
         " an upper bound, since plain decoding could have run larger batches, with slower replies. Headroom made"
-        " replies faster and left room for more, and lowers no bill until you run fewer replicas.",
+        " replies faster and left room for more, and lowers no bill until you run fewer replicas."
+        " Time that speculation lost is taken off it, so it can be negative.",
         [form.row("Money back, at most", savings.avoided), form.row("Headroom", savings.headroom)],
     )
 

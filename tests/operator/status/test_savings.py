@@ -60,6 +60,14 @@ def test_a_burst_is_no_money_back_if_idle_time_follows():
     assert hours(books.run(60), "avoided", "headroom") == [0, 1 / 60]
 
 
+def test_a_quiet_hour_makes_up_only_for_the_rest_of_a_bursts_five_minutes():
+    books = Books(working(busy=1, draft=1))
+    books.run(240)
+    books.pods = [working()]
+    books.run(10, interval=5)
+    assert hours(books.run(2 * HOUR_S), "avoided", "headroom") == [180 / HOUR_S, 60 / HOUR_S]
+
+
 def test_a_loss_is_negative():
     savings = Books(working(busy=1, draft=-0.1, lookup=0.02), cost=PRICE).run(HOUR_S)
     assert (savings.device_hours, savings.money, savings.avoided.money) == pytest.approx((-0.08, -0.16, 0), abs=1e-5)

@@ -17,14 +17,7 @@ def advance(savings: Savings, now: float, credits: Credits = _NO_CREDITS) -> Sav
     start_s = min(savings.until.timestamp(), now)
     elapsed_s = now - start_s
 
-    before = meter.window if meter.window.seconds < WINDOW_S else Window()
-    window = Window(
-        seconds=rounded(before.seconds + elapsed_s),
-        capacity=rounded(before.capacity + elapsed_s * (holding.replicas + holding.rollouts)),
-        busy=rounded(before.busy + credits.busy_s),
-        saved=rounded(before.saved + credits.saved_s),
-    )
-    overflow_s = _overflow_s(window) - _overflow_s(before)
+    window, overflow_s = _judge_overflow(meter.window, elapsed_s, holding.replicas + holding.rollouts, credits)
     pool_s = elapsed_s * holding.draft_pool
     training_s = elapsed_s * holding.training
     seconds = {
@@ -59,6 +52,25 @@ def set_price(savings: Savings, price: float | None) -> Savings:
     amounts = {name: plus(Amount(), each.device_hours, price) for name, each in savings if isinstance(each, Amount)}
     periods = [period.model_copy(update={"cost": money(period.used, price)}) for period in savings.history]
     return _with_totals(savings.model_copy(update=amounts | {"history": periods}))
+
+
+def _judge_overflow(window: Window, elapsed_s: float, devices: float, credits: Credits) -> tuple[Window, float]:
+    """Adds a stretch to the open window, or to a new one. Returns that, and by how much the overflow has grown."""
+    left_s = WINDOW_S - window.seconds
+    if left_s <= 0:
+        window = Window()
+    elif window.seconds and elapsed_s > WINDOW_S:
+        # A quiet resource is counted seldom. Only as much of the quiet as fills the window makes up for its work.
+        _, closing_s = _judge_overflow(window, left_s, devices, _NO_CREDITS)
+        following, growth_s = _judge_overflow(Window(), elapsed_s - left_s, devices, credits)
+        return following, closing_s + growth_s
+    extended = Window(
+        seconds=rounded(window.seconds + elapsed_s),
+        capacity=rounded(window.capacity + elapsed_s * devices),
+        busy=rounded(window.busy + credits.busy_s),
+        saved=rounded(window.saved + credits.saved_s),
+    )
+    return extended, _overflow_s(extended) - _overflow_s(window)
 
 
 def _overflow_s(window: Window) -> float:
