@@ -534,7 +534,7 @@ class Spec(Model):
         default=None,
         description="A Secret in this namespace for s3:// and oci:// URLs. A bucket takes AWS_ACCESS_KEY_ID and"
         " AWS_SECRET_ACCESS_KEY, with any of AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL. A registry"
-        " takes .dockerconfigjson.",
+        " takes SPECFLEET_REGISTRY_AUTH, with the text of a Docker config.json.",
     )
     model_cache: ModelCache | None = Field(
         default=None, description="Where replicas share downloaded models. Without it, each pod downloads its own."

@@ -1,13 +1,13 @@
 """What models from a bucket and a registry must do under either runtime, with transformers and PEFT as the oracles."""
 
-import copy
 import json
 
 import httpx
 
+from specfleet_store.weights.variables import REGISTRY_AUTH_ENV
 from tests.e2e.adapter_story import PROMPT, TOKENS, peft_scores
 from tests.support.adapters import save_adapter
-from tests.support.deployment import Resource, eventually, ips, settled
+from tests.support.deployment import Resource, eventually, ips
 from tests.support.faulty_proxy import FaultyProxy
 from tests.support.model_stores import docker_config
 
@@ -32,7 +32,7 @@ def _ask(ip, name, **fields):
     return httpx.post(f"http://{ip}:8000/v1/completions", json=body | fields, timeout=120, trust_env=False)
 
 
-def _scores(ip, name):
+def scores(ip, name):
     reply = _ask(ip, name).raise_for_status().json()
     assert reply["model"] == name
     return reply["choices"][0]["logprobs"]["token_logprobs"]
@@ -44,14 +44,14 @@ def _cards(ip):
     return {card["id"]: (card.get("root"), card.get("parent")) for card in cards}
 
 
-def serve_and_roll_out_under_one_name(cluster, namespace, spec, folder, *, minio, registry):
-    """`spec` names folders, which are put into the stores."""
+def serve_under_one_name(cluster, namespace, spec, folder, *, minio, registry):
+    """`spec` names folders, which are put into the stores. Returns the resource."""
     model = spec["target"]["model"]
     first, second = (save_adapter(folder / f"adapter-{seed}", model, seed) for seed in range(2))
     adapters = [{"name": "sql", "model": registry.push(first)}]
     target = spec["target"] | {"model": minio.upload(model), "servedName": NAME, "adapters": adapters}
-    spec = spec | {"target": target, "draft": {"model": registry.push(spec["draft"]["model"])}}
-    apply_secret(cluster, namespace, "store", minio.environment | {".dockerconfigjson": docker_config(registry.host)})
+    spec = spec | {"target": target, "draft": spec["draft"] | {"model": registry.push(spec["draft"]["model"])}}
+    apply_secret(cluster, namespace, "store", minio.environment | {REGISTRY_AUTH_ENV: docker_config(registry.host)})
     spec = with_cache(cluster, namespace, spec | {"storageSecret": "store", "gateway": {"replicas": 1}})
 
     chat = Resource(cluster, namespace, spec | {"replicas": 0})
@@ -65,7 +65,7 @@ def serve_and_roll_out_under_one_name(cluster, namespace, spec, folder, *, minio
     [engine] = ips(chat, "engine")
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     for ip in (engine, gateway):
-        assert (_scores(ip, NAME), _scores(ip, "sql")) == (peft_scores(model, None), peft_scores(model, first))
+        assert (scores(ip, NAME), scores(ip, "sql")) == (peft_scores(model, None), peft_scores(model, first))
         assert _cards(ip) == {NAME: (NAME, None), "chat": (NAME, None), "sql": ("sql", NAME)}
         assert _ask(ip, target["model"]).status_code == 404
         body = {"model": NAME, "messages": [{"role": "user", "content": [picture]}]}
@@ -80,49 +80,45 @@ def serve_and_roll_out_under_one_name(cluster, namespace, spec, folder, *, minio
     assert "has no object there" in chat.condition("Degraded", reason="AdapterFailed")["message"]
     chat.patch(target={"adapters": [{"name": "sql", "model": minio.upload(second)}]})
     chat.condition("AdaptersLoaded")
-    assert _scores(gateway, "sql") == peft_scores(model, second)
+    assert scores(gateway, "sql") == peft_scores(model, second)
     assert chat.processes() == processes
-
-    client = copy.copy(chat)
-    client.name = NAME
-    with client.traffic([gateway], max_tokens=8) as answers:
-        chat.patch(target={"model": registry.push(model)})
-        chat.until(lambda _: (now := ips(chat, "engine")) and engine not in now, PATIENCE_S)
-        settled(chat)
-    assert {answer.model for answer in answers} == {NAME}
-    assert _scores(gateway, NAME) == peft_scores(model, None)
+    return chat
 
 
 def fail_with_clear_causes(cluster, namespace, spec, *, minio):
-    """A wrong key and a missing object last, and a cut download passes by itself."""
-    model = spec["target"]["model"]
-    url = minio.upload(model)
-    spec = with_cache(cluster, namespace, spec | {"target": spec["target"] | {"model": url}})
+    """A wrong key and a missing object last, and a cut download passes by itself. All three run side by side."""
+    url = minio.upload(spec["target"]["model"])
+    spec = with_cache(cluster, namespace, spec)
+
+    def start(name, model, **changes):
+        apply_secret(cluster, namespace, name, minio.environment | changes)
+        target = spec["target"] | {"model": model}
+        return Resource(cluster, namespace, spec | {"target": target, "storageSecret": name}, name=name)
+
+    def lasting_cause(resource):
+        message = resource.condition("Stalled", reason="EngineCannotStart", timeout=PATIENCE_S)["message"]
+        assert "wrong-secret" not in json.dumps(resource.status)
+        resource.patch(replicas=0)  # Its restarts would slow the others down.
+        return message
+
     with FaultyProxy(minio.host) as proxy:
         proxy.total_bytes = 50_000
-        values = minio.environment | {"AWS_ENDPOINT_URL": f"http://{proxy.host}"}
-        apply_secret(cluster, namespace, "store", values)
-        apply_secret(cluster, namespace, "wrong", values | {"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+        cut = start("cut", url, AWS_ENDPOINT_URL=f"http://{proxy.host}")
+        wrong = start("wrong", url, AWS_SECRET_ACCESS_KEY="wrong-secret")
+        missing = start("missing", f"{url}-typo")
 
-        chat = Resource(cluster, namespace, spec | {"storageSecret": "wrong"})
-        stalled = chat.condition("Stalled", reason="EngineCannotStart", timeout=PATIENCE_S)["message"]
-        assert f"cannot fetch model {url}" in stalled and "check AWS_SECRET_ACCESS_KEY" in stalled
-        assert "wrong-secret" not in json.dumps(chat.status)
-
-        chat.patch(storageSecret="store", target={"model": f"{url}-typo"})
-        chat.until(lambda status: "has no object there" in str(status["conditions"]), PATIENCE_S)
-        chat.condition("Stalled", reason="EngineCannotStart")
-
-        chat.patch(target={"model": url})
-        cut = chat.condition("Degraded", reason="DownloadFailed", timeout=PATIENCE_S)["message"]
-        assert "was cut, at byte 50,000 of model.safetensors" in cut
-        chat.condition("Stalled", "False")
+        message = lasting_cause(wrong)
+        assert f"cannot fetch model {url}" in message and "check AWS_SECRET_ACCESS_KEY" in message
+        assert "has no object there" in lasting_cause(missing)
+        message = cut.condition("Degraded", reason="DownloadFailed", timeout=PATIENCE_S)["message"]
+        assert "was cut, at byte 50,000 of model.safetensors" in message
+        cut.condition("Stalled", "False")
 
         # The next try hangs in the middle, and is stopped there.
         proxy.holds = True
         eventually(lambda: proxy.held and _parts(cluster), PATIENCE_S)
-        chat.patch(replicas=0)
-        eventually(lambda: not chat.pods())
+        cut.patch(replicas=0)
+        eventually(lambda: not cut.pods())
         assert not _parts(cluster)
 
 

@@ -49,3 +49,4 @@ async def test_an_adapter_that_is_no_longer_wanted_leaves_no_part_file(url, prox
     task.cancel()
     await asyncio.wait([task])
     assert not list(tmp_path.rglob("parts"))
+    proxy.release()  # The loop would otherwise wait for the download's thread to time out.

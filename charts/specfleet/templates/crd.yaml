@@ -962,7 +962,8 @@ spec:
                 - message: write the object's name, in lower-case letters, digits, '-' and '.'
                   rule: self.matches(r'^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
                 description: A Secret in this namespace for s3:// and oci:// URLs. A bucket takes AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY,
-                  with any of AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL. A registry takes .dockerconfigjson.
+                  with any of AWS_SESSION_TOKEN, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL. A registry takes SPECFLEET_REGISTRY_AUTH,
+                  with the text of a Docker config.json.
               modelCache:
                 properties:
                   claimName:

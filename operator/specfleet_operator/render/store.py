@@ -21,11 +21,13 @@ _AWS_KEYS = (
     "AWS_ENDPOINT_URL",
 )
 _SECRET_KEYS = {
-    **{name: name for name in (*_AWS_KEYS, UNSIGNED_ENV, PLAIN_HTTP_ENV)},
-    REGISTRY_AUTH_ENV: ".dockerconfigjson",
+    **{name: name for name in (*_AWS_KEYS, UNSIGNED_ENV, REGISTRY_AUTH_ENV, PLAIN_HTTP_ENV)},
     CA_ENV: "ca.crt",
 }
-"""The key of `storageSecret` for each variable. So only the Secret says where its credentials may go."""
+"""The key of `storageSecret` for each variable. So only the Secret says where its credentials may go.
+
+A pull Secret's .dockerconfigjson is left out, since an author may use only those on the allow-list.
+"""
 
 
 def store_root(namespace: str, name: str, settings: Learning) -> str:

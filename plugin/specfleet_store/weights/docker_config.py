@@ -1,4 +1,4 @@
-"""Finds a registry's credentials in a Docker config.json, which is also the format of a dockerconfigjson Secret."""
+"""Finds a registry's credentials in a Docker config.json."""
 
 import base64
 import json
@@ -35,6 +35,8 @@ def find_login(url: OciUrl) -> Login | None:
         entries = {_scope(key): entry for key, entry in json.loads(text).get("auths", {}).items()}
         scope = max((scope for scope in entries if wanted.startswith(scope)), key=len, default=None)
         return _login(entries[scope]) if scope else None
+    except json.JSONDecodeError as error:
+        raise FetchError(f"{origin} is not a Docker config: its JSON is wrong at line {error.lineno}") from None
     except (ValueError, TypeError, AttributeError, RecursionError):  # Their messages may quote a password.
         raise FetchError(f'{origin} is not a Docker config, such as {{"auths": {{HOST: {{"auth": ...}}}}}}') from None
 
@@ -43,7 +45,7 @@ def _read_config() -> tuple[str, bytes]:
     """Returns where it is from, and bytes, in which `json` also reads a BOM and UTF-16."""
     text = os.environ.get(REGISTRY_AUTH_ENV, "").strip()
     if text:
-        return f"{REGISTRY_AUTH_ENV}, which is .dockerconfigjson in storageSecret,", os.fsencode(text)
+        return REGISTRY_AUTH_ENV, os.fsencode(text)
     path = Path(os.environ.get("DOCKER_CONFIG") or "~/.docker", "config.json")
     try:
         return str(path), path.expanduser().read_bytes().strip() or b"{}"

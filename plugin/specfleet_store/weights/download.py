@@ -1,6 +1,7 @@
 """Brings the model at a URL into the cache: list it, lock its folder, and download and check what is missing."""
 
 import errno
+import importlib.util
 import logging
 import math
 import os
@@ -15,7 +16,6 @@ from specfleet_store.weights.cache import Repository, Version
 from specfleet_store.weights.disk import MORE_ROOM, check_room, has_room
 from specfleet_store.weights.errors import Abandoned, Changed, FetchError, Outage
 from specfleet_store.weights.oci_source import OciSource
-from specfleet_store.weights.s3_source import open_bucket
 from specfleet_store.weights.source import Blob, Source
 from specfleet_store.weights.transfer import Transfer, Tuning, missing_bytes, with_retries
 from specfleet_store.weights.url import S3Url, parse_url, url_problem
@@ -216,7 +216,16 @@ class Download:
 def _open_source(url: str) -> Source:
     parsed = parse_url(url)
     assert parsed
-    return open_bucket(parsed) if isinstance(parsed, S3Url) else OciSource(parsed)
+    if not isinstance(parsed, S3Url):
+        return OciSource(parsed)
+    if not importlib.util.find_spec("boto3"):
+        raise FetchError(
+            "a bucket needs boto3, which is not installed here. vLLM's GPU image has it, and its CPU image does not;"
+            " name an image that adds it with `pip install boto3`, or push the model to an oci:// registry"
+        )
+    from specfleet_store.weights.s3_source import S3Source
+
+    return S3Source(parsed)
 
 
 def _missing(version: Version, blobs: Sequence[Blob]) -> list[Blob]:

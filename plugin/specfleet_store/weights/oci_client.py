@@ -18,7 +18,7 @@ from specfleet_store.weights.docker_config import DOCKER_HUB, find_login, regist
 from specfleet_store.weights.errors import FetchError, Outage, is_outage
 from specfleet_store.weights.http import Http, NoTls, host_of, is_loopback, small_body
 from specfleet_store.weights.url import OciUrl
-from specfleet_store.weights.variables import PLAIN_HTTP_ENV
+from specfleet_store.weights.variables import PLAIN_HTTP_ENV, REGISTRY_AUTH_ENV
 
 _MOST_REDIRECTS = 5
 _TOKEN_SERVICE = "token service"
@@ -114,7 +114,7 @@ class OciClient:
         if is_login:
             return FetchError(
                 f"{self.host} needs credentials ({answer}), or has no repository {self.repository}; add an entry for"
-                " that host to storageSecret's .dockerconfigjson, or to ~/.docker/config.json"
+                f" that host to storageSecret's key {REGISTRY_AUTH_ENV}, or to ~/.docker/config.json"
             )
         if status == HTTPStatus.NOT_FOUND:
             return FetchError(f"{self.host} has no {what} for the repository {self.repository} ({answer})")

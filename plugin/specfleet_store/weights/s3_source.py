@@ -1,6 +1,5 @@
 """A model in an S3 bucket: the objects under a prefix, or one GGUF file."""
 
-import importlib.util
 import logging
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -10,9 +9,8 @@ from pathlib import Path
 from specfleet_store.weights.errors import Changed, Corrupt, FetchError, Outage, is_outage
 from specfleet_store.weights.files import GGUF, SUBFOLDER, safe_path
 from specfleet_store.weights.http import host_of
-from specfleet_store.weights.s3_api import Refusal, S3Api, S3Object
 from specfleet_store.weights.s3_checksums import Checksum, find_checksums
-from specfleet_store.weights.s3_rest import RestApi
+from specfleet_store.weights.s3_client import Refusal, S3Client, S3Object
 from specfleet_store.weights.source import Blob
 from specfleet_store.weights.url import S3Url
 
@@ -31,24 +29,16 @@ _PASSING_CODES = ("RequestTimeout", "RequestTimeTooSkewed")
 _LISTING = "the list of objects"
 
 
-def open_bucket(url: S3Url) -> "S3Source":
-    if not importlib.util.find_spec("boto3"):
-        return S3Source(url, RestApi(url.bucket))
-    from specfleet_store.weights.s3_boto import BotoApi
-
-    return S3Source(url, BotoApi(url.bucket))
-
-
 class S3Source:
     """Implements `Source`."""
 
     reference = "latest"
     is_atomic = False
 
-    def __init__(self, url: S3Url, api: S3Api) -> None:
+    def __init__(self, url: S3Url) -> None:
         self._url = url
-        self._api = api
-        self._host = host_of(api.endpoint)
+        self._client = S3Client(url.bucket)
+        self._host = host_of(self._client.endpoint)
         self._is_file = url.path.lower().endswith(GGUF)
         folder = url.path.rpartition("/")[0] if self._is_file else url.path
         self._prefix = f"{folder}/" if folder else ""
@@ -65,12 +55,12 @@ class S3Source:
 
     def read(self, blob: Blob, start: int, end: int) -> Generator[bytes, None, None]:
         with self._errors(blob.name):
-            yield from self._api.get(self._object(blob), start, end)
+            yield from self._client.get(self._object(blob), start, end)
 
     def verify(self, blob: Blob, file: Path) -> None:
         item = self._object(blob)
         with self._errors(blob.name):
-            headers = self._api.head(item)
+            headers = self._client.head(item)
             if item.etag and headers.get("etag", item.etag).strip('"') != item.etag.strip('"'):
                 raise Changed(f"{blob} has changed")  # Some servers ignore If-Match.
             failed = []
@@ -100,23 +90,23 @@ class S3Source:
     def _part_bytes(self, item: S3Object, number: int) -> int:
         """Returns 0 if the server does not take the question."""
         try:
-            return int(self._api.head(item, number).get("content-length", 0))
+            return int(self._client.head(item, number).get("content-length", 0))
         except Refusal as refusal:
             if refusal.status in (400, 416, 501):
                 return 0
             raise
 
     def _list_file(self) -> list[S3Object]:
-        objects, _ = self._api.list_objects(self._url.path)
+        objects, _ = self._client.list_objects(self._url.path)
         return [item for item in objects if item.key == self._url.path]
 
     def _list_folder(self) -> list[S3Object]:
-        objects, folders = self._api.list_objects(self._prefix)
+        objects, folders = self._client.list_objects(self._prefix)
         names = [folder.removeprefix(self._prefix).rstrip("/") for folder in folders]
         if names and not objects:
             raise FetchError(f"it holds only folders, such as {names[0]!r:.80}; name the one with config.json")
         for name in filter(SUBFOLDER.fullmatch, names):
-            inner, _ = self._api.list_objects(f"{self._prefix}{name}/")
+            inner, _ = self._client.list_objects(f"{self._prefix}{name}/")
             # Numbered folders may also be other models. These are fetched with a model that names its modules.
             if not name[0].isdigit() or any(item.key == f"{self._prefix}modules.json" for item in objects):
                 objects += inner

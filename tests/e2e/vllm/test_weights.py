@@ -1,9 +1,9 @@
-"""Models from a bucket and a registry on the local cluster, with real vLLM, whose CPU build has no boto3."""
+"""Models from a bucket and a registry on the local cluster, with real vLLM."""
 
 import pytest
 
 from tests.e2e.vllm.models import on_vllm
-from tests.e2e.weights_story import fail_with_clear_causes, serve_and_roll_out_under_one_name
+from tests.e2e.weights_story import fail_with_clear_causes, serve_under_one_name
 from tests.support.tiny_models import save_model
 
 pytestmark = [pytest.mark.full, pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.vllm]
@@ -14,9 +14,9 @@ def model(tmp_path):
     return save_model(tmp_path / "model", head_dim=32)
 
 
-def test_models_come_from_both_stores_and_roll_out_under_one_name(cluster, namespace, model, tmp_path, minio, registry):
+def test_models_come_from_both_stores_under_one_name(cluster, namespace, model, tmp_path, minio, registry):
     spec = on_vllm(model, model)
-    serve_and_roll_out_under_one_name(cluster, namespace, spec, tmp_path, minio=minio, registry=registry)
+    serve_under_one_name(cluster, namespace, spec, tmp_path, minio=minio, registry=registry)
 
 
 def test_a_wrong_key_a_missing_object_and_a_cut_download_show_their_cause(cluster, namespace, model, minio):

@@ -37,11 +37,18 @@ def test_running_pods_keep_their_stored_digests(spec, stored):
 
 def test_the_secret_reaches_the_pods_that_load_models_and_no_gateway():
     made = children(**POOL, gateway={}, storageSecret="store")
-    wanted = {REGISTRY_AUTH_ENV: ".dockerconfigjson", CA_ENV: "ca.crt", "AWS_ENDPOINT_URL": "AWS_ENDPOINT_URL"}
+    wanted = {REGISTRY_AUTH_ENV: REGISTRY_AUTH_ENV, CA_ENV: "ca.crt", "AWS_ENDPOINT_URL": "AWS_ENDPOINT_URL"}
     for key in ("Deployment", "draft/Deployment"):
         assert keys_read(made[key], "store").items() >= wanted.items()
     assert not keys_read(made["gateway/Deployment"], "store")
     assert not set(settings(children(**POOL, storageSecret="other"))) & set(settings(made))
+
+
+def test_no_pod_reads_a_pull_secret_that_is_named_as_the_storage_secret():
+    """`engine.allowedPullSecrets` would not hold otherwise."""
+    made = children(**POOL, storageSecret="pull")
+    for key in ("Deployment", "draft/Deployment"):
+        assert not {".dockerconfigjson", ".dockercfg"} & set(keys_read(made[key], "pull").values())
 
 
 @pytest.mark.parametrize("runtime", ["Specfleet", "vLLM"])

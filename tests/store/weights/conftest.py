@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import sys
 
 import pytest
 
@@ -53,10 +52,9 @@ def fetch(cache):
     return run
 
 
-@pytest.fixture(params=["boto3", pytest.param("rest", marks=pytest.mark.full)])
-def s3(request, minio, monkeypatch):
-    """MinIO, reached through each client."""
-    _use_minio(minio, request.param, monkeypatch)
+@pytest.fixture
+def s3(minio, monkeypatch):
+    _use_minio(minio, monkeypatch)
     return minio
 
 
@@ -75,7 +73,7 @@ class Published:
         self.publish = publish
 
 
-@pytest.fixture(params=[*(pytest.param(client, marks=pytest.mark.full) for client in ("boto3", "rest")), "oci"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.full), "oci"])
 def published(request, model, monkeypatch):
     server = request.getfixturevalue("registry" if request.param == "oci" else "minio")
     with FaultyProxy(server.host) as proxy:
@@ -85,13 +83,11 @@ def published(request, model, monkeypatch):
             yield Published(url.replace(server.host, proxy.host), proxy, lambda: server.push(model, url=url))
         else:
             url = server.upload(model)
-            _use_minio(server, request.param, monkeypatch)
+            _use_minio(server, monkeypatch)
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{proxy.host}")
             yield Published(url, proxy, lambda: server.upload(model, url))
 
 
-def _use_minio(minio, client, monkeypatch):
+def _use_minio(minio, monkeypatch):
     for name, value in minio.environment.items():
         monkeypatch.setenv(name, value)
-    if client == "rest":
-        monkeypatch.setitem(sys.modules, "boto3", None)  # as if it were not installed

@@ -1,9 +1,10 @@
-"""Buckets, against MinIO, through boto3 and through the client that stands in where that is missing."""
+"""Buckets, against MinIO."""
 
 import hashlib
 import json
 import random
 import socket
+import sys
 from functools import partial
 
 import pytest
@@ -28,7 +29,11 @@ def lasting(fetch, url):
     return str(failure.value)
 
 
-@pytest.mark.parametrize("s3", ["boto3", "rest"], indirect=True)
+def test_a_missing_boto3_is_named(fetch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)  # as if it were not installed
+    assert "a bucket needs boto3" in lasting(fetch, "s3://bucket/model")
+
+
 def test_only_the_models_own_files_are_fetched(s3, model, fetch):
     wanted = read_files(model)
     (model / "checkpoint-500").mkdir()

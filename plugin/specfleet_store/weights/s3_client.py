@@ -1,8 +1,9 @@
 """S3 through boto3, with all its ways to find credentials but the machine's own identity, unless that is asked for."""
 
+import os
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import boto3
 import botocore.loaders
@@ -11,7 +12,6 @@ import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from specfleet_store.weights import s3_api
 from specfleet_store.weights.errors import FetchError
 from specfleet_store.weights.http import (
     CONNECT_TIMEOUT_S,
@@ -22,8 +22,8 @@ from specfleet_store.weights.http import (
     network_errors,
     range_header,
 )
-from specfleet_store.weights.s3_api import NO_CREDENTIALS, Refusal, S3Object
 from specfleet_store.weights.source import PIECE_BYTES, THREADS
+from specfleet_store.weights.variables import UNSIGNED_ENV
 
 _CONFIG = Config(
     connect_timeout=CONNECT_TIMEOUT_S,
@@ -35,10 +35,28 @@ _CONFIG = Config(
 _LOADER = botocore.loaders.create_loader()
 """It keeps the description of the API, which takes most of a new client's time to read."""
 _NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_NO_CREDENTIALS = (
+    "there are no S3 credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, in a pod through a storageSecret"
+    f" that exists. A public bucket needs {UNSIGNED_ENV}=true"
+)
 
 
-class BotoApi:
-    """Implements `S3Api`."""
+class S3Object(NamedTuple):
+    key: str
+    etag: str
+    size_bytes: int
+
+
+class Refusal(Exception):
+    """The server has answered with an error."""
+
+    def __init__(self, status: int, code: str) -> None:
+        self.status = status
+        self.code = code
+
+
+class S3Client:
+    """The client of one bucket. Each method raises `Refusal` or `FetchError`."""
 
     def __init__(self, bucket: str) -> None:
         self._bucket = bucket
@@ -49,6 +67,7 @@ class BotoApi:
         self.endpoint: str = self._client.meta.endpoint_url
 
     def list_objects(self, prefix: str) -> tuple[list[S3Object], list[str]]:
+        """Returns the objects whose key has no slash after the prefix, and the further prefixes up to such a slash."""
         paginator = self._client.get_paginator("list_objects_v2")
         with self._errors():
             pages = list(paginator.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"))
@@ -57,11 +76,13 @@ class BotoApi:
         return [S3Object(item["Key"], item.get("ETag", ""), item["Size"]) for item in items], prefixes
 
     def head(self, item: S3Object, part: int | None = None) -> Mapping[str, str]:
+        """Returns the headers of an object, with its checksums, or of one part of it. Their names are in lower case."""
         options = {"PartNumber": part} if part else {"ChecksumMode": "ENABLED"}
         with self._errors():
             return dict(self._client.head_object(**self._naming(item), **options)["ResponseMetadata"]["HTTPHeaders"])
 
     def get(self, item: S3Object, start: int, end: int) -> Generator[bytes, None, None]:
+        """Yields a range of the object, if it still has this ETag."""
         with self._errors():
             reply = self._client.get_object(**self._naming(item), Range=range_header(start, end))
             with closing(reply["Body"]) as body:
@@ -80,7 +101,7 @@ class BotoApi:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             raise Refusal(status, error.response.get("Error", {}).get("Code", "")) from None
         except exceptions.NoCredentialsError:
-            raise FetchError(NO_CREDENTIALS) from None
+            raise FetchError(_NO_CREDENTIALS) from None
         except exceptions.BotoCoreError as error:
             raise FetchError(" ".join(str(error).split())) from None
         except botocore.parsers.ResponseParserError:
@@ -91,15 +112,28 @@ def _make_client() -> Any:
     session = botocore.session.get_session()
     session.register_component("data_loader", _LOADER)
     # In a pod, the metadata service would lend the node's identity to whoever names a model.
-    if s3_api.setting("AWS_EC2_METADATA_DISABLED").lower() != "false":
+    if _setting("AWS_EC2_METADATA_DISABLED").lower() != "false":
         session.get_component("credential_provider").remove("iam-role")
-    keys = s3_api.keys_in_environment()
-    if keys:
-        session.set_credentials(keys.key_id, keys.secret, keys.session_token or None)
+    key_id = _setting("AWS_ACCESS_KEY_ID")
+    secret = _setting("AWS_SECRET_ACCESS_KEY")
+    if bool(key_id) != bool(secret):
+        raise FetchError("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY go together, and one of them is missing")
+    if key_id:
+        session.set_credentials(key_id, secret, _setting("AWS_SESSION_TOKEN") or None)
+    endpoint = _setting("AWS_ENDPOINT_URL_S3") or _setting("AWS_ENDPOINT_URL")
+    if endpoint and not endpoint.startswith(("https://", "http://")):
+        raise FetchError("AWS_ENDPOINT_URL must begin with https:// or http://")
+    region = _setting("AWS_DEFAULT_REGION") or _setting("AWS_REGION")
+    is_unsigned = _setting(UNSIGNED_ENV).lower() in ("true", "yes", "1")
     bundle = ca_bundle()
-    return boto3.Session(botocore_session=session, region_name=s3_api.region_in_environment()).client(
+    return boto3.Session(botocore_session=session, region_name=region or None).client(
         "s3",
-        endpoint_url=s3_api.endpoint_in_environment(),
+        endpoint_url=endpoint.rstrip("/") or None,
         verify=None if bundle is True else bundle,
-        config=_CONFIG.merge(Config(signature_version=UNSIGNED)) if s3_api.is_unsigned() else _CONFIG,
+        config=_CONFIG.merge(Config(signature_version=UNSIGNED)) if is_unsigned else _CONFIG,
     )
+
+
+def _setting(name: str) -> str:
+    """A variable's value. A Secret that was made from a file keeps the file's BOM and last newline."""
+    return os.environ.get(name, "").removeprefix("\ufeff").strip()
