@@ -71,6 +71,7 @@ class DraftProposer(Proposer, Protocol):
 
     def limit_prefill(self, target_work: float) -> None:
         """In this step, it reads prompts for no longer than the target takes for so much work."""
+        return
 
     def end_step(self, step_s: float) -> None:
         """Learns how long the step took."""
