@@ -3,6 +3,8 @@
 Two servers get the same greedy requests in turns, in the order ABBA, and the idle one is frozen. One has the draft and
 the other has none, so the first's cost model learns nothing from the plain run. Its metrics go through the operator's
 own scrape, policy and status into the report. Only the API server is left out.
+
+The measured saving is a difference of two noisy times, so it takes many short turns, and the error has an interval.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import aiohttp
+import numpy as np
 from yarl import URL
 
 from benchmarks import machine
@@ -98,9 +101,9 @@ def parse() -> argparse.Namespace:
     add("--runtime", type=RuntimeName, choices=list(RuntimeName), default=RuntimeName.SPECFLEET, help="the servers")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the target")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its draft")
-    loads = [Load(1, 2), Load(4, 4), Load(4, 12)]
+    loads = [Load(1, 1), Load(4, 4), Load(4, 8)]
     add("--loads", nargs="+", type=load, default=loads, metavar="CLIENTS:REQUESTS", help="each turn's requests")
-    add("--turns", type=count, default=4, help="of each server, at each load")
+    add("--turns", type=count, default=20, help="of each server, at each load")
     add("--tokens", type=count, default=40, help="a reply's mean length; they vary by half of it")
     add("--logs", type=Path, default="build/bench-savings", help="the folder for the servers' logs")
     return parser.parse_args()
@@ -151,6 +154,14 @@ async def serve(server: Server, requests: Requests, clients: int) -> float:
         return time.perf_counter() - began_s
 
 
+def describe_error(reported_s: np.ndarray, measured_s: np.ndarray) -> str:
+    """The relative error of the sum over all turns, with its 95% bootstrap interval."""
+    errors_s = reported_s - measured_s
+    turns = np.random.default_rng(0).integers(len(errors_s), size=(2000, len(errors_s)))
+    low, high = np.percentile(errors_s[turns].sum(axis=1) / abs(measured_s[turns].sum(axis=1)), [2.5, 97.5])
+    return f"{errors_s.sum() / abs(measured_s.sum()):+.1%} ({low:+.1%} to {high:+.1%})"
+
+
 async def compare(args: argparse.Namespace, servers: Servers, on: Launch, off: Launch, each: Load) -> dict[str, object]:
     rng = random.Random(0)
     prompts = read_prompts(BUILT_IN)
@@ -159,7 +170,8 @@ async def compare(args: argparse.Namespace, servers: Servers, on: Launch, off: L
             await serve(server, [(prompt, _WARM_UP_TOKENS) for prompt in prompts[: each.clients]], each.clients)
 
     books = Books(args.runtime)
-    seconds = {on: 0.0, off: 0.0}
+    seconds: dict[Launch, list[float]] = {on: [], off: []}
+    reported_totals_s = [0.0]
     others_s = 0.0
     async with aiohttp.ClientSession() as session:
         scraper = Scraper(session, timeout_s=30, port=URL(server.url).port or 0)
@@ -171,22 +183,23 @@ async def compare(args: argparse.Namespace, servers: Servers, on: Launch, off: L
             for launch in (on, off) if turn % 2 else (off, on):
                 with servers.running(launch) as server:
                     before = server.others_cpu_s()
-                    seconds[launch] += await serve(server, requests, each.clients)
+                    seconds[launch].append(await serve(server, requests, each.clients))
                     others_s += server.other_cores_since(before, 1)
                     if launch == on:
                         await books.make_pass(scraper)
+                        reported_totals_s.append(books.reported_s()["Saved"])
     reported = books.reported_s()
-    measured_s = seconds[off] - seconds[on]
+    measured_s = np.subtract(seconds[off], seconds[on])
     return {
         "clients": each.clients,
         "requests": each.requests * args.turns,
-        "off_s": round(seconds[off], 2),
-        "on_s": round(seconds[on], 2),
-        "measured_saving_s": round(measured_s, 2),
+        "off_s": round(sum(seconds[off]), 2),
+        "on_s": round(sum(seconds[on]), 2),
+        "measured_saving_s": round(measured_s.sum(), 2),
         "reported_saving_s": round(reported["Saved"], 2),
         "of_it_lookup_s": round(reported["By lookup"], 2),
-        "error": f"{(reported['Saved'] - measured_s) / abs(measured_s):+.1%}",
-        "other_cores": round(others_s / sum(seconds.values()), 2),
+        "error": describe_error(np.diff(reported_totals_s), measured_s),
+        "other_cores": round(others_s / sum(seconds[on] + seconds[off]), 2),
     }
 
 
