@@ -1,9 +1,11 @@
 """The file that `specfleet endpoint` serves from. The operator writes it into a Secret, and so can a person."""
 
 import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -14,7 +16,6 @@ from specfleet_api.fields import Model
 from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import StartupError, checked_addresses
 
-ENDPOINT_KIND = "SpeculativeEndpoint"
 ENDPOINT_LABEL = "specfleet.dev/endpoint"
 """On an endpoint's pods: the name of their SpeculativeEndpoint."""
 ENDPOINT_COMPONENT = "endpoint"
@@ -105,7 +106,7 @@ class SpilloverConfig(_Strict):
         except ValueError:
             raise ValueError(rule) from None
         is_plain = url.isascii() and url.isprintable() and not set(url) & set("@?#\\ ")
-        if not (is_valid and is_plain) or url.rstrip("/").endswith("/v1"):
+        if not (is_valid and is_plain) or parts.path.rstrip("/").endswith("/v1"):
             raise ValueError(rule)
         return url.rstrip("/")
 
@@ -153,15 +154,29 @@ class EndpointConfig(_Strict):
         return self.model_dump_json(by_alias=True, exclude_defaults=True)
 
 
-def parse_config(data: bytes) -> EndpointConfig:
-    """Reads YAML or JSON. Raises `ConfigError`."""
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ConfigError(f"{name:.40} is given twice")
+    return dict(pairs)
+
+
+def _read_document(data: bytes) -> Any:
+    """JSON comes first, since PyYAML refuses its tabs, and some characters that a model's name may have."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(data, object_pairs_hook=_without_repeats)
     try:
-        document = yaml.load(data, _Loader)
+        return yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own text would quote the line, which may hold a secret.
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"it is not valid YAML{line}") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise ConfigError("it is not YAML in UTF-8 or UTF-16") from None
+
+
+def parse_config(data: bytes) -> EndpointConfig:
+    """Reads YAML or JSON. Raises `ConfigError`."""
+    document = _read_document(data)
     if not isinstance(document, dict):
         raise ConfigError("it must be a mapping with the key deployments")
     try:

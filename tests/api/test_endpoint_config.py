@@ -52,3 +52,9 @@ def test_a_bad_file_names_its_fault_and_no_secret(text, words):
     with pytest.raises(ConfigError, match=words) as refusal:
         parse_config(text.encode())
     assert "cret" not in str(refusal.value)
+
+
+def test_json_may_be_indented_with_tabs_and_may_not_repeat_a_key():
+    assert parse_config(b'{\n\t"deployments": [\n\t\t{"name": "a"}\n\t]\n}').deployments[0].name == "a"
+    with pytest.raises(ConfigError, match="tenants is given twice"):
+        parse_config(b'{"deployments": [], "tenants": [{"name": "a"}], "tenants": []}')

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from specfleet_api.endpoint_config import ADMIN_PORT, ENDPOINT_COMPONENT, ENDPOINT_KIND, ENDPOINT_LABEL
+from specfleet_api.endpoint_config import ADMIN_PORT, ENDPOINT_COMPONENT, ENDPOINT_LABEL
+from specfleet_api.endpoint_resource import ENDPOINT_KIND
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
 from specfleet_api.kube.owners import controller_of
 from specfleet_api.resource import COMPONENT_LABEL

@@ -153,3 +153,10 @@ def test_only_the_certificate_and_its_key_are_mounted_and_the_metrics_port_is_no
     assert [(port["targetPort"], port["appProtocol"]) for port in children["Service"]["spec"]["ports"]] == [
         (8000, "https")
     ]
+
+
+@pytest.mark.parametrize("odd", ["\x7f", "\x85", "\x9f", "\u2028", "\ufffe"])
+def test_no_name_that_the_crds_allow_makes_the_pods_refuse_their_keys(odd):
+    resource = endpoint(tenants=tenants("web"), spillover=[{"url": "https://v1"}])
+    result = built(resource, observation(members=(member(model=f"org/a{odd}b"),), secrets=key_secrets(web=b"w")))
+    assert parse_config(result.config.to_text().encode()) == result.config
