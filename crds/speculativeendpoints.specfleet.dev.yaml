@@ -139,7 +139,7 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
-                description: Who may send requests. Without the field anyone may, and with [] nobody.
+                description: Who may send requests. Without the field anyone may, and with [] nobody. It cannot be removed.
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
@@ -329,6 +329,10 @@ spec:
             required:
             - selector
             type: object
+            x-kubernetes-validations:
+            - message: 'without tenants anyone may call; write tenants: [] to let nobody in, or make the endpoint anew to
+                open it'
+              rule: has(self.tenants) || !has(oldSelf.tenants)
             description: What to front, and for whom. The operator never writes it.
           status:
             properties:

@@ -94,11 +94,17 @@ class Spillover(Model):
 
 
 class EndpointSpec(Model):
+    # The API server drops a `tenants:` whose last entry has been deleted, so revoking a key would open the endpoint.
+    model_config = cel_rule(
+        "has(self.tenants) || !has(oldSelf.tenants)",
+        "without tenants anyone may call; write tenants: [] to let nobody in, or make the endpoint anew to open it",
+    )
+
     selector: Selector = Field(description="The SpeculativeDeployments of this namespace to front. {} is all of them.")
     tenants: list[Tenant] | None = Field(
         default=None,
         max_length=MAX_TENANTS,
-        description="Who may send requests. Without the field anyone may, and with [] nobody.",
+        description="Who may send requests. Without the field anyone may, and with [] nobody. It cannot be removed.",
         json_schema_extra=_keyed_by("name")
         | {
             "x-kubernetes-validations": [

@@ -84,6 +84,11 @@ def test_members_follow_the_selector_and_a_refused_spec_still_revokes(cluster, n
     assert {model.id for model in llm.client(ip, "key-of-web").models.list()} == {"chat", "org/model"}
     processes = llm.processes()
 
+    path = f"/apis/specfleet.dev/v1alpha1/namespaces/{namespace}/speculativeendpoints/llm"
+    emptied = {"spec": {"tenants": None}}
+    refusal = cluster.api.patch(path, json=emptied, headers={"Content-Type": "application/merge-patch+json"})
+    assert "write tenants: [] to let nobody in" in refusal.json()["message"]
+
     llm.patch(tenants=listed[:1], podTemplate={"spec": {"hostNetwork": True}})
     assert "hostNetwork may not be set" in llm.condition("Stalled", reason="PodTemplateNotAllowed")["message"]
     llm.wait_until_admitted(admitted=["key-of-web"], refused=["key-of-batch", "-"])

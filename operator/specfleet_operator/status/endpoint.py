@@ -118,7 +118,7 @@ def _summary(causes: list[Cause]) -> Cause:
 def _nothing_to_serve(spec: EndpointSpec, built: BuiltConfig) -> Iterator[Cause]:
     """Why no request at all could be answered. `tenants: []` asks for just that."""
     config = built.config
-    if not (config.deployments or config.spillover):
+    if not config.deployments:  # Only a member's requests spill over.
         yield next(problem for problem in built.problems if problem.reason in _MEMBER_REASONS)
     if spec.tenants and not any(tenant.key_digests for tenant in config.tenants):
         yield built.problems[0]  # The tenants' come first.

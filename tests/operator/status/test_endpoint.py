@@ -40,6 +40,7 @@ def verdicts(resource):
         ({}, {"pods": (CRASHING,)}, (FAILED, "OutOfMemory")),
         ({}, {"pods": (pod("a"), CRASHING)}, (("InProgress", "Progressing", "True"), "OutOfMemory")),
         ({}, {"members": ()}, (BUSY, "NothingSelected")),
+        ({"spillover": [{"url": "https://eu.example.com"}]}, {"members": ()}, (BUSY, "NothingSelected")),
         ({}, {"members": (member(apiKeySecret="key"),)}, (FAILED, "MemberNeedsKey")),
         ({}, {"members": (member("a"), member("b"))}, (WELL, "ModelShared")),
         ({}, {"members": (member(old_pods=("p",)),)}, (WELL, None)),
