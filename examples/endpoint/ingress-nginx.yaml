@@ -9,7 +9,7 @@ metadata:
     # For a reply that is not streamed, or that waits for a replica; the default is 60.
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
-    nginx.ingress.kubernetes.io/proxy-body-size: 4m  # the server's own limit; the default is 1m
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m  # the endpoint's own limit; the default is 1m
 spec:
   ingressClassName: nginx
   tls:

@@ -1,27 +1,17 @@
 """The routes of an endpoint's two ports."""
 
-import contextlib
-from collections.abc import Iterator
-from http import HTTPStatus
-
-from aiohttp import web
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specfleet_api.generation import Unavailable
-from specfleet_gateway.endpoint import usage_fields
 from specfleet_gateway.endpoint.call import Call
 from specfleet_gateway.endpoint.state import EndpointState
-from specfleet_gateway.endpoint.usage import Labels
-from specfleet_gateway.endpoint.visit import Visit
 from specfleet_gateway.openai.base_app import PROBE_PATHS, Probes, base_app, probed_app
 from specfleet_gateway.openai.errors import Unauthorized, error_response
 from specfleet_gateway.router.proxy.routes import GET_ROUTES, POST_ROUTES
-from specfleet_gateway.router.proxy.websocket import Destination, routed_websocket_server
 from specfleet_gateway.util.tenancy import set_tenant
 
 _CLIENT = "specfleet.client"
@@ -60,36 +50,6 @@ def admin_app(state: EndpointState, probes: Probes, registry: CollectorRegistry)
     app = base_app(state.check_ready, registry, None, probes)
     state.peers.add_route(app)
     return app
-
-
-def websockets(state: EndpointState) -> web.Server:
-    """vLLM's realtime API. The query's `model` names the deployment."""
-
-    @contextlib.contextmanager
-    def route(request: web.BaseRequest) -> Iterator[Destination]:
-        visit = Visit(state.identify(request.headers))
-        client = visit.client
-        usage = visit.usage
-
-        def count(message: str) -> None:
-            counts = usage_fields.in_document(message.encode()) if '"usage"' in message else None
-            if counts:
-                usage.update(usage.prompt_tokens + counts.prompt_tokens, usage.reply_tokens + counts.reply_tokens)
-
-        with visit.open(state.surroundings.shares, state.metrics):
-            state.check_open()
-            member, _, model = state.catalog.resolve(request.query.get("model", ""))
-            visit.labels = Labels(client.name, member.name, model)
-            backend = member.backend
-            if not backend.speaks_http:
-                raise HTTPException(
-                    HTTPStatus.NOT_FOUND, f"{member.name} runs on the bundled engine, with no WebSocket"
-                )
-            with state.quotas.reserve(client.name, 0) as usage.reservation, backend.serving(client.tenant.priority):
-                yield Destination(backend.fleet, member.admission, client.tenant, count)
-            visit.outcome = "ok"
-
-    return routed_websocket_server(route)
 
 
 class _Calls:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -104,7 +105,8 @@ class Call(Visit):
 
     async def _parse(self, arrived: ArrivedBody) -> dict[str, Any]:
         content_type = self._request.headers.get("content-type", "")
-        self._payload, document = await arrived.run(lambda: read_payload(arrived.data, self._path, content_type))
+        read = partial(read_payload, arrived.data, self._path, content_type, self.client)
+        self._payload, document = await arrived.run(read)
         return document
 
     async def _resolve(self) -> Route:

@@ -13,9 +13,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from specfleet_api.endpoint_config import ADMIN_PORT
 from specfleet_api.settings import HTTP_PORT, GatewaySettings, address
-from specfleet_gateway.endpoint.app import admin_app, api_app, websockets
+from specfleet_gateway.endpoint.app import admin_app, api_app
 from specfleet_gateway.endpoint.config_file import ConfigFile
 from specfleet_gateway.endpoint.member import Surroundings
+from specfleet_gateway.endpoint.realtime import websockets
 from specfleet_gateway.endpoint.shares import Shares
 from specfleet_gateway.endpoint.state import EndpointState
 from specfleet_gateway.openai.base_app import Probes

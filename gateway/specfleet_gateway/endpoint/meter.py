@@ -11,13 +11,14 @@ from typing import Any
 from starlette.types import Message, Send
 
 from specfleet_gateway.endpoint import usage_fields
+from specfleet_gateway.endpoint.media import GENERATE_PATH
 from specfleet_gateway.endpoint.payload import Payload
 from specfleet_gateway.endpoint.usage import Usage
 from specfleet_gateway.endpoint.usage_fields import USAGE_KEY, Counts, UsageField
 from specfleet_gateway.router.proxy.events import EVENT_END, mentions_error
+from specfleet_gateway.util.prefix_hash import TOKEN_BYTES
 
-_GENERATE_PATH = "/inference/v1/generate"
-_COMPLETION_PATHS = ("/v1/completions", "/v1/chat/completions", "/invocations", _GENERATE_PATH)
+_COMPLETION_PATHS = ("/v1/completions", "/v1/chat/completions", "/invocations", GENERATE_PATH)
 _PARSED_BYTES = 256 << 10
 """A whole reply up to this size is parsed. A larger one is searched as it passes."""
 _OVERLAP_BYTES = 4 << 10
@@ -42,6 +43,7 @@ class Meter:
         self._is_stream = False
         self._unread = bytearray()
         self._passed_bytes = 0
+        self._last_counts: Counts | None = None
         self._choices: dict[int, Counts] = {}
         self._prompts: set[int] = set()
         self._last_events: list[bytes] = []
@@ -63,6 +65,8 @@ class Meter:
         reported = self._reported
         is_exact = bool(reported.prompt_tokens) and not self._unreported_events
         reply_tokens = reported.reply_tokens + self._unreported_events
+        if not self._is_stream:
+            reply_tokens = min(self._payload.reply_estimate_tokens, self._passed_bytes // TOKEN_BYTES)
         if self._payload.background and not self._is_stream:
             reply_tokens = self._payload.reply_estimate_tokens
         prompt_tokens = reported.prompt_tokens or self._payload.prompt_estimate_tokens
@@ -82,13 +86,13 @@ class Meter:
         self._unread += piece
         self._passed_bytes += len(piece)
         if self._passed_bytes <= _PARSED_BYTES:
-            counts = usage_fields.in_document(bytes(self._unread)) if last else None
+            self._last_counts = usage_fields.in_document(bytes(self._unread)) if last else None
         else:
             field = usage_fields.last_field(bytes(self._unread))
-            counts = field.counts if field else None
+            self._last_counts = field.counts if field else self._last_counts
             del self._unread[:-_OVERLAP_BYTES]
-        if counts:
-            self._report(counts, is_final=True)
+        if last and self._last_counts:  # An earlier one may be the client's, in a tool's schema that the reply repeats.
+            self._report(self._last_counts, is_final=True)
 
     def _read_events(self, piece: bytes, *, last: bool) -> bytes:
         """Returns what the client gets of the events that `piece` completes."""
@@ -134,7 +138,7 @@ class Meter:
         self._report(field.counts if is_bundled else self._add_choice(event, field.counts), is_final=False)
         if wants_each and (wants_totals or is_bundled):
             return event + EVENT_END
-        if is_bundled or self._path == _GENERATE_PATH:
+        if is_bundled or self._path == GENERATE_PATH:
             null = USAGE_KEY + (b" null" if is_bundled else b"null")
             return event[: field.start] + null + event[field.end :] + EVENT_END
         event = event[: field.start].removesuffix(b",") + event[field.end :]

@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from specfleet_api.generation import InvalidRequest
+from specfleet_gateway.endpoint.keys import Client
+from specfleet_gateway.endpoint.media import scope_media
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
 from specfleet_gateway.openai.body import read_object
 from specfleet_gateway.openai.errors import BodyTooLarge
@@ -20,8 +22,8 @@ _FREE_ENDINGS = (*_TOKENIZER_PATHS, "/render", "/derender", "/cancel")
 _MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _DEFAULT_REPLY_TOKENS = 256
 _MAX_CHOICES = 1 << 16
-_MEDIA = re.compile(rb"[A-Za-z0-9+/]{1024,}")
-"""Base64, whose length says nothing of its tokens."""
+_MEDIA = re.compile(rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1024,}")
+"""Base64, whose length says nothing of its tokens. The look-behind keeps the search linear."""
 _BOOL = TypeAdapter(bool)
 
 
@@ -51,7 +53,7 @@ def is_metered(method: str, path: str) -> bool:
     return method == "POST" and not path.endswith(_FREE_ENDINGS)
 
 
-def read_payload(data: bytes, path: str, content_type: str) -> tuple[Payload, dict[str, Any]]:
+def read_payload(data: bytes, path: str, content_type: str, client: Client) -> tuple[Payload, dict[str, Any]]:
     """Also returns the parsed body, which is too large to keep. Raises `InvalidRequest`."""
     if path in _FORM_PATHS and is_form(content_type):
         return Payload(data, read_body(data, content_type).model, is_form=True), {}
@@ -59,6 +61,8 @@ def read_payload(data: bytes, path: str, content_type: str) -> tuple[Payload, di
         raise BodyTooLarge("body", f"a body of this size may have at most {MAX_JSON_VALUES} values")
     document = read_object(data)
     if not json.detect_encoding(data).startswith("utf-8"):  # Fields are added to it in UTF-8.
+        data = json.dumps(document).encode()
+    if client.name and scope_media(data, document, path, client.scoped):
         data = json.dumps(document).encode()
     model = document.get("model")
     if not isinstance(model, str | None):

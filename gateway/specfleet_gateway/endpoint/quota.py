@@ -66,9 +66,11 @@ class _Bucket:
         """What a request pays at admission, so that many which arrive together cannot all pass on the same tokens.
 
         Clients ask for far more `max_tokens` than they use, so the estimate is scaled by what earlier requests used.
+        One huge estimate makes that scale tiny, so it takes no estimate below their mean use.
         """
         ratio = self._mean_used_tokens / self._mean_estimate_tokens if self._mean_estimate_tokens else 1
-        return min(estimate_tokens * ratio, self.capacity_tokens)
+        scaled_tokens = max(estimate_tokens * ratio, min(estimate_tokens, self._mean_used_tokens))
+        return min(scaled_tokens, self.capacity_tokens)
 
     def learn(self, estimate_tokens: int, used_tokens: int) -> None:
         self._mean_estimate_tokens += _RATIO_WEIGHT * (estimate_tokens - self._mean_estimate_tokens)
@@ -125,11 +127,14 @@ class Quotas:
             bucket.refill()
             bucket.tokens_per_minute = rates[tenant]
 
+    def is_in_debt(self, tenant: str) -> bool:
+        return tenant in self._buckets and self._buckets[tenant].refill() <= 0
+
     @contextlib.contextmanager
     def reserve(self, tenant: str, estimate_tokens: int) -> Iterator[Reservation]:
         """Admits a request or raises `RateLimited`. In the end it costs what was last reported as used."""
         bucket = self._buckets.get(tenant)
-        if bucket and bucket.refill() <= 0:
+        if bucket and self.is_in_debt(tenant):
             message = f"tenant {tenant} is over its rate of {bucket.tokens_per_minute} tokens a minute"
             raise RateLimited(message, retry_after_s=max(0, -bucket.refill()) / bucket.tokens_per_s)
         reservation = Reservation(bucket, estimate_tokens)

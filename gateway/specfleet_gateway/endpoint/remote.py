@@ -7,7 +7,7 @@ from starlette.types import Message, Send
 from specfleet_api.generation import Unavailable
 from specfleet_gateway.endpoint.meter import Meter
 from specfleet_gateway.endpoint.payload import Payload, is_metered
-from specfleet_gateway.endpoint.spillover import returned_headers
+from specfleet_gateway.endpoint.spillover import returned_headers, spilled_fields
 from specfleet_gateway.endpoint.state import EndpointState
 from specfleet_gateway.endpoint.visit import Visit
 from specfleet_gateway.openai.delivery import DISCONNECT, delivering, wait_for_disconnect
@@ -31,7 +31,7 @@ async def spill(visit: Visit, state: EndpointState, request: Request, payload: P
         await send(message)
 
     meter = Meter(path, payload, visit.usage, send_filtered)
-    fields = meter.fields() | state.spillover.fields(path, payload, visit.client.tenant)
+    fields = meter.fields() | spilled_fields(path, payload, visit.client)
     if not payload.model:
         fields["model"] = visit.labels.deployment
     data = with_fields(payload.data, fields)

@@ -1,10 +1,7 @@
 """Sends a request to other endpoints, one after another, until one answers it."""
 
 import asyncio
-import hashlib
-import hmac
 import io
-import json
 import logging
 import math
 import ssl
@@ -19,7 +16,7 @@ from starlette.requests import Request
 from yarl import URL
 
 from specfleet_api.endpoint_config import ConfigError, SpilloverConfig
-from specfleet_api.tenants import Tenant
+from specfleet_gateway.endpoint.keys import Client
 from specfleet_gateway.endpoint.payload import Payload, is_metered
 from specfleet_gateway.openai.body_limits import SMALL_BODY_BYTES
 from specfleet_gateway.router.proxy import headers
@@ -58,6 +55,20 @@ def can_spill(request: Request, payload: Payload) -> bool:
     return bool(payload.data) and takes_salt and not is_stored
 
 
+def spilled_fields(path: str, payload: Payload, client: Client) -> dict[str, Any]:
+    """Returns what to set in a body. The target takes all of this endpoint's tenants for one."""
+    fields: dict[str, Any] = {}
+    if not is_metered("POST", path):
+        return fields
+    if client.name:
+        fields["cache_salt"] = client.scoped(payload.cache_salt or "")
+    if client.name and payload.has_priority:  # It would put the request before those of other tenants.
+        fields["priority"] = 0
+    if path == _RESPONSES_PATH:  # No later request could reach it there.
+        fields["store"] = False
+    return fields
+
+
 class Target:
     """One other endpoint."""
 
@@ -89,7 +100,6 @@ class Spillover:
 
     def __init__(self) -> None:
         self.targets: list[Target] = []
-        self._salt_key = b""
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=probing_socket),
             skip_auto_headers=("accept-encoding", "user-agent"),
@@ -98,28 +108,13 @@ class Spillover:
             trust_env=False,
         )
 
-    def configure(self, targets: Sequence[SpilloverConfig], secret: str) -> None:
-        """Raises `ConfigError`, and then changes nothing. `secret` keeps others who have a target's key from a salt."""
+    def configure(self, targets: Sequence[SpilloverConfig]) -> None:
+        """Raises `ConfigError`, and then changes nothing."""
         known = {target.config: target for target in self.targets}
         self.targets = [known.get(config) or Target(config) for config in targets]
-        self._salt_key = secret.encode()
 
     async def close(self) -> None:
         await self._session.close()
-
-    def fields(self, path: str, payload: Payload, tenant: Tenant) -> dict[str, Any]:
-        """Returns what to set in a body. The target takes all of this endpoint's tenants for one."""
-        fields: dict[str, Any] = {}
-        if not is_metered("POST", path):
-            return fields
-        if tenant.name:
-            scope = json.dumps([tenant.name, payload.cache_salt]).encode()
-            fields["cache_salt"] = hmac.new(self._salt_key, scope, hashlib.sha256).hexdigest()
-        if tenant.name and payload.has_priority:  # It would put the request before those of other tenants.
-            fields["priority"] = 0
-        if path == _RESPONSES_PATH:  # No later request could reach it there.
-            fields["store"] = False
-        return fields
 
     async def open(
         self, target: Target, request: Request, data: bytes, *, stream: bool, reply: ProxiedReply, record: RequestRecord

@@ -1,6 +1,7 @@
 """The parts of a running endpoint, and how a config changes them."""
 
 import asyncio
+import secrets
 from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry
@@ -37,7 +38,8 @@ class EndpointState:
         self.bodies = BodyReader(max_body_bytes=MAX_BODY_BYTES)
         self.draining = False
         self._name = name
-        self._keys = Keys(EndpointConfig(deployments=()), name)
+        self._own_secret = secrets.token_hex(32)
+        self._keys = Keys(EndpointConfig(deployments=()), name, self._own_secret)
         self._has_settled = False
         self._fixed_peers: tuple[str, ...] = ()
         self._peer_pods: list[str] = []
@@ -50,9 +52,9 @@ class EndpointState:
                 raise ConfigError(f"deployment {deployment.name} needs engines, unless --resource is given")
             if deployment.engines and config.tenants and not deployment.gateway_token:
                 raise ConfigError(f"deployment {deployment.name} needs a gatewayToken, to keep tenants apart")
-        self.spillover.configure(config.spillover, secret=config.peer_token)
+        self.spillover.configure(config.spillover)
         self.catalog.configure(config)
-        self._keys = Keys(config, self._name)
+        self._keys = Keys(config, self._name, config.peer_token or self._own_secret)
         self.quotas.configure({tenant.name: tenant.tokens_per_minute for tenant in config.tenants})
         self.metrics.keep_only({tenant.name for tenant in config.tenants}, self.catalog.members)
         self.peers.token = config.peer_token

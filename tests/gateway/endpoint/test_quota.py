@@ -117,3 +117,18 @@ def test_a_new_rate_keeps_the_debt_and_no_rate_is_no_limit():
     quotas.configure({"batch": None})
     spend(quotas, 1)
     assert quotas.accounts() == {}
+
+
+def test_one_request_with_a_huge_max_tokens_lets_no_burst_pass_unpaid():
+    clock = Clock()
+    quotas = limited(clock)
+    for estimate_tokens in [*[300] * 30, 10**9]:
+        clock.now += 1
+        with quotas.reserve("batch", estimate_tokens) as reservation:
+            reservation.used(300)
+    admitted = 0
+    with contextlib.ExitStack() as requests, contextlib.suppress(RateLimited):
+        while admitted < 1000:
+            requests.enter_context(quotas.reserve("batch", 300))
+            admitted += 1
+    assert admitted == 10

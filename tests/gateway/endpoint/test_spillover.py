@@ -205,3 +205,11 @@ async def test_a_fleet_is_full_once_every_replica_has_a_lasting_or_a_long_queue(
     assert is_full(8, 50, priority=0)
     backend.close()
     await asyncio.sleep(0)
+
+
+async def test_two_endpoints_with_one_key_to_a_target_share_no_salt(lab):
+    far = await lab.engine()
+    for _ in range(2):
+        near = await lab.endpoint(vllm("chat", NOWHERE), spillover=[target(far)])
+        await near.post(prompt="Once")
+    assert len({(await each.json())["cache_salt"] for each in far.requests}) == 2

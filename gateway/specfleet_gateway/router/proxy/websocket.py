@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from http import HTTPStatus
 from typing import NamedTuple
@@ -36,6 +36,8 @@ class Destination(NamedTuple):
     fleet: Fleet[HttpReplica]
     admission: Admission
     tenant: Tenant = NO_TENANT
+    admit: Callable[[], Awaitable[None]] | None = None
+    """Is awaited before each message of the client's is passed on. If it raises `Unauthorized`, the session ends."""
     on_reply: Callable[[str], None] | None = None
     """Is shown each text message of the replica's."""
 
@@ -85,7 +87,7 @@ class _Session(HttpAttempts):
                 await client.prepare(self._request)
                 self._record.outcome = "stop"
                 with contextlib.suppress(ReplicaLost):
-                    await self._translate_errors(_relay(client, upstream, self._destination.on_reply))
+                    await self._translate_errors(_relay(client, upstream, self._destination))
                 if client.closed:
                     return
                 code = upstream.close_code
@@ -108,20 +110,33 @@ class _Session(HttpAttempts):
             raise HTTPException(error.status, "the replica has refused the WebSocket") from None
 
 
-async def _relay(client: _Socket, upstream: _Socket, on_reply: Callable[[str], None] | None) -> None:
+async def _relay(client: _Socket, upstream: _Socket, destination: Destination) -> None:
     """Copies messages both ways, until either side closes."""
-    copying = [asyncio.create_task(_copy(client, upstream)), asyncio.create_task(_copy(upstream, client, on_reply))]
+    copying = [
+        asyncio.create_task(_copy(client, upstream, admit=destination.admit)),
+        asyncio.create_task(_copy(upstream, client, on_text=destination.on_reply)),
+    ]
     try:
         await asyncio.wait(copying, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in copying:
             task.cancel()
         await asyncio.wait(copying)
+    if not copying[0].cancelled() and isinstance(copying[0].exception(), Unauthorized):
+        await client.close(code=WSCloseCode.POLICY_VIOLATION, message=b"the key has been revoked")
 
 
-async def _copy(source: _Socket, target: _Socket, on_text: Callable[[str], None] | None = None) -> None:
+async def _copy(
+    source: _Socket,
+    target: _Socket,
+    *,
+    admit: Callable[[], Awaitable[None]] | None = None,
+    on_text: Callable[[str], None] | None = None,
+) -> None:
     with contextlib.suppress(ConnectionError):
         async for message in source:
+            if admit:
+                await admit()
             if message.type is WSMsgType.TEXT:
                 if on_text:
                     on_text(message.data)
