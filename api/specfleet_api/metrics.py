@@ -117,6 +117,11 @@ ENDED = "specfleet_gateway_requests_total"
 """Requests that have ended, by `outcome`."""
 RESUMED = "specfleet_gateway_resumed_total"
 """Times that a reply resumed on another replica."""
+SPLIT = "specfleet_gateway_split_requests_total"
+"""Answered requests during a canary, each under one of its pods as `replica`. `outcome` is the side, `canary` or
+`stable`, or why only the stable one could answer: the canary had `rejected` the request, or it names an
+`unknown_model`.
+"""
 
 # An endpoint's metrics
 ENDPOINT_CONFIG = "specfleet_endpoint_config_info"

@@ -26,6 +26,7 @@ class Rollouts:
         self.chat = chat
         self.answered = 0
         self._senders = []
+        self._model = None
         settled(chat)
 
     @contextmanager
@@ -40,11 +41,19 @@ class Rollouts:
                 stop.set()
         self.until(lambda: self.answered)
 
+    @contextmanager
+    def naming(self, model):
+        """The clients ask for this model, in place of the resource's name."""
+        self._model = model
+        yield
+        self._model = None
+
     def _send(self, stop, numbers):
         while not stop.is_set():
             number = next(numbers)
             addresses = self._endpoints()
-            answer = self.chat.complete(addresses[number % len(addresses)], f"Request {number}", max_tokens=16)
+            address = addresses[number % len(addresses)]
+            answer = self.chat.complete(address, f"Request {number}", max_tokens=16, model=self._model)
             assert answer.choices[0].message.content.isspace(), "only ruined weights give anything but spaces"
             self.answered += 1
             time.sleep(_PAUSE_S)

@@ -39,12 +39,16 @@ def test_the_old_revision_restarts_and_scales_after_a_failure_until_the_new_one_
     chat.patch(replicas=2)
     story.until(lambda: sum(is_ready(pod["status"]) for pod in pods(chat, "engine")) == 2)
     assert sum(map(restarts, pods(chat, "engine"))) == 1
+    before = story.replicas()
+    chat.patch(replicas=1)
+    chat.kubectl("delete", "deployment/chat")
+    story.until(lambda: not story.replicas() & before and any(is_ready(pod["status"]) for pod in pods(chat, "engine")))
     for address in addresses_of(pods(chat, "engine")):
         assert chat.complete(address).choices[0].message.content.isspace()
         assert samples(address, metrics.DRAFT)[0].labels["model"] == models.smaller
     assert chat.condition("Stalled", reason="CanaryFailed") and not story.canaries()
 
-    chat.patch(replicas=1, rollout={"accept": revision_in(message)})
+    chat.patch(rollout={"accept": revision_in(message)})
     settled(chat)
     [address] = addresses_of(pods(chat, "engine"))
     assert not chat.complete(address).choices[0].message.content.isspace()
@@ -59,6 +63,9 @@ def test_a_canary_stops_a_slower_revision_and_lets_sound_ones_through(cluster, n
     with story.under_load():
         assert "failed its canary: the time per token is" in story.is_rolled_back(target={"model": models.slower})
 
+        with story.naming(models.sound):
+            assert "name a model or an adapter that it lacks" in story.is_rolled_back(target={"model": models.smaller})
+
         def interrupt():
             story.kill_the_operator_in_mid_canary()
             story.chat.patch(rollout={"canary": LENIENT})
@@ -68,4 +75,4 @@ def test_a_canary_stops_a_slower_revision_and_lets_sound_ones_through(cluster, n
         assert reason.count("0 of ") == 2 and "the time per token is" in reason
         story.goes_through(target={"model": models.smaller, "quantization": "int8"})
     events = story.chat.items("events", "--field-selector=reason=TryTarget")
-    assert len(events) == 3 and not story.chat.items("events", "--field-selector=reason=Restore")
+    assert len(events) == 4 and not story.chat.items("events", "--field-selector=reason=Restore")

@@ -82,6 +82,9 @@ def test_the_other_children_and_the_replicas_stay_as_they_were(stored):
             data = child["data"] | {"policy": now["data"]["policy"]}
             assert data.items() <= now["data"].items()
             assert json.loads(child["data"]["policy"]).items() <= json.loads(data["policy"]).items()
+        elif child["kind"] == "Secret":  # It now also records the spec in force.
+            del now["metadata"]["annotations"]
+            assert now == child
         elif child["kind"] == "Role":  # A gateway may now also read the canary's Deployment.
             now["rules"][-1]["resourceNames"].remove(f"{stored['resource']['metadata']['name']}-canary")
             assert now == child

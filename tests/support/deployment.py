@@ -163,11 +163,11 @@ class Resource:
             found.append((labels["mode"], int(labels["k"]), labels["probe"] == "true"))
         return sorted(found)
 
-    def complete(self, ip, prompt="Once upon a time", max_tokens=48, temperature=0, **options):
+    def complete(self, ip, prompt="Once upon a time", max_tokens=48, temperature=0, model=None, **options):
         """The answer, or with `stream` the list of its chunks."""
         client = openai.OpenAI(base_url=f"http://{ip}:8000/v1", api_key="-", max_retries=0, http_client=_OPENAI_HTTP)
         answer = client.chat.completions.create(
-            model=self.name,
+            model=model or self.name,
             messages=[{"role": "user", "content": prompt}],
             max_tokens=max_tokens,
             temperature=temperature,

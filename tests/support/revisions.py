@@ -6,14 +6,14 @@ from dataclasses import replace
 from specfleet_api.policy import POLICY_ENV, Policy
 from specfleet_api.resource import RuntimeName
 from specfleet_operator.kube.names import CANARY_DEPLOYMENT, child_key
-from specfleet_operator.observe.snapshot import Observation, Pod
+from specfleet_operator.observe.snapshot import GatewayStats, Observation, Pod
 from specfleet_operator.policy.decide import decide
 from specfleet_operator.policy.revision import choose_specs
 from specfleet_operator.policy.state import PolicyState
 from specfleet_operator.render.applied_spec import applied_spec
 from specfleet_operator.render.children import render
 from specfleet_operator.render.pod import pod_settings
-from specfleet_operator.runtimes.reading import Reading, SpeculationCounts, Traffic
+from specfleet_operator.runtimes.reading import Reading, SpeculationCounts, SplitCount, Traffic
 from specfleet_operator.status.build import Outcome, build_status
 from tests.support.operator import IDLE, resource
 
@@ -52,6 +52,8 @@ class Revisions:
         self.new = {}
         """What the replicas and the canary's pods report, as `serving` gives it."""
         self.edit_replica = self.edit_canary = lambda pod: pod
+        self.split = {"canary": 100, "stable": 100}
+        """The gateways' totals for the canary's first pod."""
         self.observed = {}
         self.weight = 0
         self.run(2)
@@ -69,8 +71,8 @@ class Revisions:
         self.now += interval_s
         chat = resource(self.status, **self.fields)
         state = PolicyState.load(chat.status)
-        applied = applied_spec(chat.spec, self.children.get("Deployment"), state)
-        specs = choose_specs(chat.spec, applied, state.revision, has_ready_pod=False)
+        applied = applied_spec(chat.spec, self.children.get("Deployment") or self.children.get("Secret"), state)
+        specs = choose_specs(chat.spec, applied, state, has_ready_pod=False)
         chat = chat.model_copy(update={"spec": specs.in_force})
         canaries = (replace(pod, canary_weight=self.weight) for pod in self._pods(CANARY_DEPLOYMENT, self.new))
         settings = pod_settings(chat.spec, state.pod_settings)
@@ -81,6 +83,9 @@ class Revisions:
             pods=tuple(map(self.edit_replica, replicas)),
             canary_pods=tuple(map(self.edit_canary, canaries)),
             gateways=(Pod("a", runtime=_runtime(gateway)), Pod("b", runtime=_runtime(gateway))) if gateway else (),
+            gateway_stats=GatewayStats(
+                split=tuple(SplitCount(f"{CANARY_DEPLOYMENT}-0", *count) for count in self.split.items())
+            ),
             children=self.children,
             **self.observed,
         )

@@ -7,7 +7,9 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from specfleet_api import metrics as names
 from specfleet_api.generation import ModelInfo, Origin, Overloaded, Unavailable
@@ -28,7 +30,7 @@ _DRAIN_POLL_S = 0.05
 """How often a drain checks whether it is done."""
 
 
-class Admission:
+class Admission(Collector):
     """The open requests of one gateway."""
 
     def __init__(
@@ -50,6 +52,15 @@ class Admission:
         self._ended = Counter(names.ENDED, "Requests that have ended.", ["outcome"], registry=registry)
         self._ended.labels("stop")  # Exports the counter from the start, at zero.
         self._resumed = Counter(names.RESUMED, "Times that a reply went on on another replica.", registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """The series of a canary go with its pod, so that no later revision is judged on them."""
+        split = CounterMetricFamily(names.SPLIT, "Requests answered beside a canary.", labels=["replica", "outcome"])
+        for replica in list(self._fleet.replicas.values()):
+            for outcome, count in list(replica.split_outcomes.items()):
+                split.add_metric([replica.name, outcome], count)
+        yield split
 
     @property
     def held_requests(self) -> int:

@@ -2,12 +2,14 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from specfleet_api.adapters import adapted_fingerprint
 from specfleet_api.proto import specfleet_pb2 as pb
+from specfleet_api.split import SplitOutcome
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ class Replica(ABC):
         """Set when its pod is deleted, which is seconds before the engine drains."""
         self.canary_weight: float | None = None
         """On a canary: the percentage of conversations for all of the canaries. At 0, this one takes no request."""
+        self.split_outcomes: Counter[SplitOutcome] = Counter()
+        """On a canary: what became of the requests that were split while it served."""
         self.lacks_tenants = False
         """Whether it would serve, but for `needs_tenants`."""
         self._needs_tenants = needs_tenants
@@ -77,6 +81,10 @@ class Replica(ABC):
     def load(self) -> int:
         """The number of requests on the engine."""
         return len(self.inflight) + self._other_requests
+
+    def answers_to(self, model: str) -> bool:
+        """Whether it has, or is loading, a model or an adapter of this name."""
+        return model == self.report.model or model in self.adapters or model in self.report.pending_adapters
 
     def fingerprint_of(self, model: str) -> str:
         """That of its replies to a request which names `model`, which may be one of its adapters."""

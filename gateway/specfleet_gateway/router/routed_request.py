@@ -140,6 +140,7 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
 
     def _begin(self, first: pb.GenerateReply) -> BegunReply:
         self._side.note_first_token()
+        self._side.count_answer(self._fleet.serving(), self._request.model)
         self._begun = BegunReply(self._request, self._prompt, first, self._report)
         return self._begun
 
@@ -159,7 +160,10 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
             raise UnknownModel("model", f"model {model!r:.200} is not served here; use {self._fleet.model.name!r}")
         if not self._begun:
             lengths = (self._prompt.length_tokens, self._request.sampling.max_tokens or None)
-            return for_new_request(self._side.narrow(with_room(matching, *lengths)), *lengths)
+            fitting = with_room(matching, *lengths)
+            for too_short in set(matching).difference(fitting):
+                self._side.note_rejection(too_short)
+            return for_new_request(self._side.narrow(fitting), *lengths)
         eligible = self._begun.can_go_on(matching)
         if matching and not eligible:
             raise Unavailable(self._begun.obstacle(matching))
@@ -313,6 +317,8 @@ class RoutedRequest(RetriedRequest[GrpcReplica]):
         except grpc.aio.AioRpcError as error:
             trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
             details = error.details() or ""
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                self._side.note_rejection()
             if self._side.fall_back():  # Even a request that a canary calls invalid may be served by the old revision.
                 raise ReplicaLost(failed=False) from None
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:

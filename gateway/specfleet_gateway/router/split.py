@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from specfleet_api.cache_scope import shared_part
 from specfleet_api.generation import Chat, Request
+from specfleet_api.split import SplitOutcome
 from specfleet_gateway.router.load_balancer import is_saturated
 from specfleet_gateway.router.replica import Replica
 
@@ -40,8 +41,10 @@ class Side:
     def __init__(self, percentile: float | None) -> None:
         """A request without a `percentile` belongs to the stable side."""
         self._percentile = percentile
-        self._on_canary = False
+        self._replica: Replica | None = None
         self._has_fallback = False
+        self._has_fallen_back = False
+        self._was_rejected = False
         self._stable_only = False
 
     def narrow(self, replicas: Sequence[_R]) -> list[_R]:
@@ -56,13 +59,31 @@ class Side:
             return stable
         if not stable:
             return canaries
-        weight = max(replica.canary_weight or 0 for replica in canaries)
-        if self._percentile is None or self._percentile >= weight:
+        if self._has_fallen_back or not self._belongs_to(canaries):
             return stable
         return stable if all(map(is_saturated, canaries)) and not all(map(is_saturated, stable)) else canaries
 
     def note_attempt(self, replica: Replica) -> None:
-        self._on_canary = replica.canary_weight is not None
+        self._replica = replica
+
+    def note_rejection(self, replica: Replica | None = None) -> None:
+        """The replica that had the request last calls it invalid, or the one that is given would."""
+        replica = replica or self._replica
+        if replica and replica.canary_weight and self._belongs_to([replica]):
+            self._was_rejected = True
+
+    def count_answer(self, serving: Iterable[Replica], model: str) -> None:
+        """Call it once, when a good reply begins. Only a gateway sees the old revision take what the new cannot."""
+        canaries = [replica for replica in serving if replica.canary_weight]
+        if not (canaries and self._replica) or self._percentile is None:
+            return
+        if self._on_canary:
+            outcome = SplitOutcome.CANARY
+        elif model and self._replica.answers_to(model) and not any(each.answers_to(model) for each in canaries):
+            outcome = SplitOutcome.UNKNOWN_MODEL
+        else:
+            outcome = SplitOutcome.REJECTED if self._was_rejected else SplitOutcome.STABLE
+        canaries[0].split_outcomes[outcome] += 1
 
     def note_first_token(self) -> None:
         """A fingerprint only samples the weights, so it cannot vouch for a canary to go on with a stable reply."""
@@ -72,5 +93,12 @@ class Side:
         """Moves the request to the stable side, if a canary had it last and a stable replica could take it."""
         if not (self._on_canary and self._has_fallback):
             return False
-        self._percentile = None
+        self._has_fallen_back = True
         return True
+
+    @property
+    def _on_canary(self) -> bool:
+        return self._replica is not None and self._replica.canary_weight is not None
+
+    def _belongs_to(self, canaries: Iterable[Replica]) -> bool:
+        return self._percentile is not None and self._percentile < max(each.canary_weight or 0 for each in canaries)

@@ -94,7 +94,11 @@ class Endpoints:
                 self._wake_namespace(key[0], {})
         stats = [observed.gateway_stats]
         stats += [reconciler.traffic.stats(key[1]) for reconciler in self.queue.reconcilers_in(key[0]).values()]
-        together = GatewayStats(held=sum(each.held for each in stats), idle=all(each.idle for each in stats))
+        together = GatewayStats(
+            held=sum(each.held for each in stats),
+            idle=all(each.idle for each in stats),
+            split=tuple(count for each in stats for count in each.split),
+        )
         return replace(observed, gateway_stats=together)
 
     def _fleet_of(self, namespace: str, name: str) -> MemberFleet | None:

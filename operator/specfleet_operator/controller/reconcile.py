@@ -91,10 +91,10 @@ class Reconciler:
         await self.status_writer.write(resource, status)
 
     async def _choose_specs(self, deployment: SpeculativeDeployment, state: PolicyState) -> Specs:
-        live = await self.observer.engines_deployment(deployment)
+        live = await self.observer.child(deployment, "Deployment") or await self.observer.child(deployment, "Secret")
         applied = applied_spec(deployment.spec, live, state)
         has_ready_pod = bool(live and live.get("status", {}).get("readyReplicas"))
-        return choose_specs(deployment.spec, applied, state.revision, has_ready_pod=has_ready_pod)
+        return choose_specs(deployment.spec, applied, state, has_ready_pod=has_ready_pod)
 
     async def _carry_out(
         self, deployment: SpeculativeDeployment, observed: Observation, decision: Decision, now: float

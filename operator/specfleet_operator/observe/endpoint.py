@@ -37,7 +37,7 @@ from specfleet_operator.runtimes.prometheus import read_samples
 _SECRET_READS_PER_S = 10
 """The operator may not watch Secrets, so it reads those of one endpoint in every pass, up to this rate."""
 _MAX_AGE_S = 30
-_TRAFFIC = (metrics.HELD, metrics.OPEN, metrics.ENDED)
+_TRAFFIC = (metrics.HELD, metrics.OPEN, metrics.ENDED, metrics.SPLIT)
 _PROBLEM_LIMIT = 200
 
 

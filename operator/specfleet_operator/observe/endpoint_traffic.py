@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from specfleet_operator.observe.endpoint_snapshot import EndpointReading
 from specfleet_operator.observe.snapshot import GatewayStats
+from specfleet_operator.runtimes.reading import SplitCount
 
 
 class MemberTraffic:
@@ -33,10 +34,12 @@ class MemberTraffic:
             return GatewayStats(idle=True)
         held = 0
         idle = True
+        split: list[SplitCount] = []
         for uid, reading in self._latest.items():
             now = reading.traffic.get(member) if reading else None
             earlier = self._before.get(uid)
             before = earlier.traffic.get(member) if earlier else None
             held += int(now.held) if now else 0
+            split += now.split if now else ()
             idle = idle and now is not None and before is not None and now.open == 0 and now.ended == before.ended
-        return GatewayStats(held, idle)
+        return GatewayStats(held, idle, tuple(split))

@@ -90,11 +90,11 @@ class Observer:
             if len(self._failed_workers) > _FAILED_WORKERS_KEPT:
                 del self._failed_workers[next(iter(self._failed_workers))]
 
-    async def engines_deployment(self, deployment: SpeculativeDeployment) -> Manifest | None:
-        """The main Deployment, if the resource has one. It says which spec is in force, and so what to observe."""
+    async def child(self, deployment: SpeculativeDeployment, kind: str) -> Manifest | None:
+        """One of the engines' own objects, ahead of an observation, since the spec in force says what to observe."""
         if self._is_fresh(deployment):
-            return self._cached.children.get("Deployment")
-        live = await self._kube.get("Deployment", deployment.metadata.namespace, deployment.metadata.name)
+            return self._cached.children.get(kind)
+        live = await self._kube.get(kind, deployment.metadata.namespace, child_names(deployment.metadata.name)[kind])
         return live if live and controller_uid(live) == deployment.metadata.uid else None
 
     def _is_fresh(self, deployment: SpeculativeDeployment) -> bool:
@@ -271,9 +271,9 @@ def _wanted_names(deployment: SpeculativeDeployment, expected: Expected) -> dict
 
 
 def _gateways_to_scrape(deployment: SpeculativeDeployment, observed: Observation) -> list[Pod]:
-    """Only scaling to and from zero needs the gateways' metrics. One that is stopping may still hold requests."""
+    """Only a canary and scaling to zero need the gateways' metrics. One that is stopping may still hold requests."""
     autoscaling = deployment.spec.autoscaling
-    if not autoscaling or autoscaling.min_replicas:
+    if (not autoscaling or autoscaling.min_replicas) and not observed.canary_pods:
         return []
     return [*(pod for pod in observed.gateways if pod.ready), *(pod for pod in observed.stopping_gateways if pod.ip)]
 

@@ -42,7 +42,8 @@ class Scraper:
         ended_before = self._ended
         self._ended = {pod.uid: reading.ended for pod, reading in zip(gateways, readings, strict=True)}
         idle = bool(gateways) and ended_before == self._ended and all(reading.open == 0 for reading in readings)
-        return GatewayStats(int(sum(reading.held for reading in readings)), idle)
+        split = tuple(count for reading in readings for count in reading.split)
+        return GatewayStats(int(sum(reading.held for reading in readings)), idle, split)
 
     async def _read_gateway(self, pod: Pod) -> GatewayReading:
         with suppress(TimeoutError, aiohttp.ClientError, ValueError):

@@ -9,7 +9,7 @@ from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import CHILDREN_ANNOTATION, NODES_ANNOTATION, PLAIN_DEPLOYMENT
 from specfleet_operator.kube.platform import Platform
-from specfleet_operator.runtimes.reading import Reading
+from specfleet_operator.runtimes.reading import Reading, SplitCount
 
 _NOT_SCRAPED = Reading()
 _ALWAYS_MADE = "Secret,ConfigMap,Service,Deployment"
@@ -18,12 +18,13 @@ _ALWAYS_MADE = "Secret,ConfigMap,Service,Deployment"
 
 @dataclass(frozen=True)
 class GatewayStats:
-    """What the gateways report, taken together. Scaling to and from zero rests on it."""
+    """What the gateways report, taken together. Scaling to and from zero rests on it, and so does a canary."""
 
     held: int = 0
     """The requests that wait for a replica to start."""
     idle: bool = False
     """Whether it is known that none has had a request since the last scrape."""
+    split: tuple[SplitCount, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from dataclasses import replace
 from specfleet_api.kube.conditions import true_condition
 from specfleet_api.policy import Policy
 from specfleet_api.resource import Canary, Spec
+from specfleet_api.split import SplitOutcome
 from specfleet_api.util.duration import seconds
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.manifests import digest
 from specfleet_operator.kube.names import CANARY_DEPLOYMENT
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy import check, rollout
-from specfleet_operator.policy.canary_analysis import MIN_REPLIES, add_scrapes, compare, has_enough
+from specfleet_operator.policy.canary_analysis import MIN_REPLIES, add_scrapes, compare, compare_split, has_enough
 from specfleet_operator.policy.model_changes import target_edits
 from specfleet_operator.policy.revision import attempt_key, revision_id
 from specfleet_operator.policy.revision_state import CanaryPlan, Candidate, Phase, Revision, RevisionState
@@ -30,6 +31,10 @@ WARM_UP_S = 60
 """Latency is not counted for this long, or for a fifth of the duration if that is less."""
 MIN_OVERTIME_S = 300
 """A canary without a verdict goes on for twice its duration more, and for at least this long."""
+DOWN_S = 300
+"""An old pod that fails counts as down after this long, so that a single restart spares no revision its canary."""
+DISPLACE_EVERY_S = 120
+"""While the new pod finds no room, a further old replica gives way this often, up to `maxUnavailable`."""
 
 
 def follow(
@@ -43,8 +48,10 @@ def follow(
     candidate = _present_candidate(spec, revisions)
     if spec.rollout.accept == revision_id(spec):
         return _promote(spec, state, candidate, "rollout.accept names it")
-    if revisions.previous and revisions.previous.id == revision_id(spec):
-        candidate = _fresh(spec).replace(bits_per_byte=revisions.previous.bits_per_byte)
+    previous = revisions.previous
+    if previous and previous.id == revision_id(spec) and not previous.reverted and revisions.serving:
+        state = state.replace(revision=revisions.replace(serving=revisions.serving.replace(reverted=True)))
+        candidate = _fresh(spec).replace(bits_per_byte=previous.bits_per_byte)
         return _promote(spec, state, candidate, "it served before the present one")
     started = None
     if candidate is None:
@@ -54,12 +61,14 @@ def follow(
     if candidate.phase is Phase.FAILED:
         return state, []
 
-    candidate, made_room = _make_room(spec, observed, candidate, replicas=state.scale.replicas or 0, now=now)
-    candidate, passed = _take_check(spec, observed, candidate.replace(terms=_terms(spec)), state)
+    replicas = state.scale.replicas or 0
+    candidate, made_room = _make_room(spec, observed, candidate, replicas=replicas, now=now)
+    candidate, passed = _take_check(spec, observed, candidate.replace(terms=_terms(spec)), revisions)
     if candidate.phase is Phase.CANARY and spec.rollout.canary and not passed:
         same_draft = not (in_force.pool or state.learning.serving)  # A canary has neither a pool nor learned versions.
-        candidate = _measure(spec.rollout.canary, observed, candidate, now)
-        candidate, passed = _judge(spec.rollout.canary, observed, candidate, same_draft=same_draft)
+        alone = _is_alone(observed, candidate, replicas=replicas, now=now)
+        candidate = _count_split(observed, _measure(spec.rollout.canary, observed, candidate, now))
+        candidate, passed = _judge(spec.rollout.canary, observed, candidate, same_draft=same_draft, alone=alone)
     if passed:
         state, promoted = _promote(spec, state, candidate, passed)
         return state, [started, made_room, *promoted]
@@ -91,7 +100,7 @@ def _promote(
     promoted = Revision(id=revision_id(spec), bits_per_byte=candidate.bits_per_byte)
     state = state.replace(
         revision=RevisionState(serving=promoted, previous=state.revision.serving),
-        making_room=state.making_room or (candidate.displaces and spec.rollout.max_unavailable == 0),
+        making_room=state.making_room or (candidate.displaced > 0 and spec.rollout.max_unavailable == 0),
     )
     return state, [Change("PromoteTarget", f"{promoted.id}: {why}")]
 
@@ -123,20 +132,32 @@ def as_rollout(observed: Observation) -> Observation:
 def _make_room(
     spec: Spec, observed: Observation, candidate: Candidate, *, replicas: int, now: float
 ) -> tuple[Candidate, Change | None]:
-    """Has one old replica give way where a rollout would stop it first, unless an extra pod finds room."""
-    if candidate.displaces or candidate.phase is not Phase.CHECK or not replicas or observed.canary_name_taken:
+    """Has old replicas give way, as few as the new pod needs, and no more than a rollout would stop first."""
+    most = min(replicas, max(1, spec.rollout.max_unavailable))
+    too_soon = now - candidate.displaced_at < DISPLACE_EVERY_S
+    if candidate.displaced >= most or too_soon or candidate.phase is not Phase.CHECK or observed.canary_name_taken:
         return candidate, None
+    change = None
     if spec.rollout.max_unavailable > 0:
-        refused = true_condition(observed.children.get(CANARY_DEPLOYMENT, {}).get("status", {}), "ReplicaFailure")
-        has_no_room = bool(refused) or any(pod.unschedulable is not None for pod in _pods(observed))
-        return candidate.replace(displaces=has_no_room or spec.rollout.max_surge == 0), None
-    displaces, change = rollout.make_room(spec, as_rollout(observed), False, replicas=replicas, now=now)
-    return candidate.replace(displaces=displaces), change
+        gives_way = _lacks_room(observed, now) or not (spec.rollout.max_surge or candidate.displaced)
+    else:
+        gives_way, change = rollout.make_room(spec, as_rollout(observed), False, replicas=replicas, now=now)
+    return (candidate.replace(displaced=candidate.displaced + 1, displaced_at=now) if gives_way else candidate), change
 
 
-def _take_check(spec: Spec, observed: Observation, candidate: Candidate, state: PolicyState) -> tuple[Candidate, str]:
+def _lacks_room(observed: Observation, now: float) -> bool:
+    """A pod may lack a node or a quota, or wait for a volume that an old pod holds on another node."""
+    refused = true_condition(observed.children.get(CANARY_DEPLOYMENT, {}).get("status", {}), "ReplicaFailure")
+    return bool(refused) or any(
+        pod.unschedulable is not None or (pod.waiting == "ContainerCreating" and rollout.has_waited(pod, now))
+        for pod in _pods(observed)
+    )
+
+
+def _take_check(
+    spec: Spec, observed: Observation, candidate: Candidate, revisions: RevisionState
+) -> tuple[Candidate, str]:
     """Also returns why the revision is to be promoted, if the check is all that it needs."""
-    revisions = state.revision
     pods = _pods(observed)
     scores = [pod.reading.bits_per_byte for pod in pods if pod.reading.bits_per_byte is not None]
     if scores:
@@ -150,11 +171,21 @@ def _take_check(spec: Spec, observed: Observation, candidate: Candidate, state: 
         return candidate, ""
     if not spec.rollout.canary:
         return candidate, figures
-    is_broken = bool(observed.pods) and all(pod.failure or pod.reading.withheld for pod in observed.pods)
-    has_given_way = candidate.displaces and state.scale.replicas == 1
-    if candidate.phase is Phase.CHECK and (is_broken or has_given_way):
-        return candidate, f"{figures}; no old pod serves that a canary could be compared with"
     return candidate.replace(phase=Phase.CANARY), ""
+
+
+def _is_alone(observed: Observation, candidate: Candidate, *, replicas: int, now: float) -> bool:
+    """Whether the new revision is ready, while no old pod serves or is going to."""
+    has_given_way = 0 < replicas <= candidate.displaced
+    is_down = bool(observed.pods) and all(_is_down(pod, now) for pod in observed.pods)
+    return (has_given_way or is_down) and any(pod.ready for pod in _pods(observed))
+
+
+def _is_down(pod: Pod, now: float) -> bool:
+    if pod.unschedulable is not None:
+        return rollout.has_waited(pod, now)
+    fails = pod.failure is not None and pod.failure_until is None
+    return pod.reading.withheld or (fails and now - (pod.unready_since or now) >= DOWN_S)
 
 
 def _measure(canary: Canary, observed: Observation, candidate: Candidate, now: float) -> Candidate:
@@ -173,7 +204,21 @@ def _measure(canary: Canary, observed: Observation, candidate: Candidate, now: f
     )
 
 
-def _judge(canary: Canary, observed: Observation, candidate: Candidate, *, same_draft: bool) -> tuple[Candidate, str]:
+def _count_split(observed: Observation, candidate: Candidate) -> Candidate:
+    """Gateways keep totals for each of its pods. The most that was seen outlasts a failed scrape and a restart."""
+    names = {pod.name for pod in _pods(observed)}
+    split = dict(candidate.split)
+    for outcome in SplitOutcome:
+        counts = (each for each in observed.gateway_stats.split if each.pod in names and each.outcome == outcome)
+        requests = sum(each.requests for each in counts)
+        if requests > split.get(outcome, 0):
+            split[outcome] = requests
+    return candidate.replace(split=split)
+
+
+def _judge(
+    canary: Canary, observed: Observation, candidate: Candidate, *, same_draft: bool, alone: bool
+) -> tuple[Candidate, str]:
     """Also returns why the revision is to be promoted, if it is."""
     restarts = {}
     for pod in _pods(observed):
@@ -185,19 +230,23 @@ def _judge(canary: Canary, observed: Observation, candidate: Candidate, *, same_
     candidate = candidate.replace(restarts=restarts)
 
     findings = compare(candidate.old, candidate.new, max_slowdown=canary.max_slowdown, same_draft=same_draft)
+    findings += compare_split(candidate.split)
     worst_first = sorted(findings, key=lambda finding: (not finding.is_certain, not finding.is_worse))
     figures = "; ".join([*(finding.text for finding in worst_first), _extent(candidate)])
     if any(finding.is_certain for finding in findings):
         return _fail(candidate, f"failed its canary: {figures}"), ""
     duration_s = seconds(canary.duration)
-    is_enough = has_enough(candidate.old, candidate.new)
-    if is_enough and candidate.served_s >= duration_s and not any(finding.is_worse for finding in findings):
+    is_enough = has_enough(candidate.old, candidate.new) and SplitOutcome.CANARY in candidate.split
+    is_worse = any(finding.is_worse for finding in findings)
+    if alone and not is_worse:
+        return candidate, "it has passed its check, and no old pod serves that a canary could be compared with"
+    if is_enough and candidate.served_s >= duration_s and not is_worse:
         return candidate, figures
     if candidate.elapsed_s < duration_s + max(2 * duration_s, MIN_OVERTIME_S):
         return candidate, ""
     if is_enough and candidate.served_s >= duration_s:
         return _fail(candidate, f"failed its canary: {figures}"), ""
-    needs = f"it needs {MIN_REPLIES} replies on each side, spread over {canary.duration}"
+    needs = f"it needs {MIN_REPLIES} replies on each side through a gateway, spread over {canary.duration}"
     return _fail(candidate, f"had too little traffic to be judged: {figures}; {needs}"), ""
 
 
@@ -219,8 +268,8 @@ def plan(spec: Spec | None, observed: Observation, state: PolicyState, policy: P
     name = revision_id(spec)
     if state.revision.serving and state.revision.serving.id == name:
         # An old pod would only be started to be replaced in the next pass.
-        is_short = (observed.requested_replicas or 0) < replicas
-        return replace(idle, displaces=is_short, progress=Cause("RollingOut", f"revision {name} has been promoted"))
+        short = max(0, replicas - (observed.requested_replicas or 0))
+        return replace(idle, displaced=short, progress=Cause("RollingOut", f"revision {name} has been promoted"))
     checking = Cause("CheckingTarget", f"revision {name} loads in a pod of its own, to be checked before it serves")
     candidate = _present_candidate(spec, state.revision)
     if candidate is None:  # The operator is paused, or has refused the spec.
@@ -233,13 +282,13 @@ def plan(spec: Spec | None, observed: Observation, state: PolicyState, policy: P
         message = f"revision {name} cannot be tried: another's Deployment has this resource's name with -canary"
         return replace(idle, failure=Cause("NameTaken", f"{message}. Remove it, or set rollout.accept: {name}"))
 
-    may_be_short = replicas > 1 or spec.rollout.max_unavailable > 0 or not observed.ready
-    trying = replace(idle, replicas=1, displaces=candidate.displaces and may_be_short and replicas > 0)
+    may_be_short = spec.rollout.max_unavailable or int(replicas > 1 or not observed.ready)
+    trying = replace(idle, replicas=1, displaced=min(candidate.displaced, may_be_short, replicas))
     canary = spec.rollout.canary
     if candidate.phase is Phase.CHECK or canary is None:
         return replace(trying, progress=checking)
     weight = _weight(canary, observed)
-    wanted = 1 if candidate.displaces else math.ceil(replicas * canary.weight / (100 - canary.weight) / HEADROOM)
+    wanted = 1 if candidate.displaced else math.ceil(replicas * canary.weight / (100 - canary.weight) / HEADROOM)
     needs = f"it needs {MIN_REPLIES} replies and {canary.duration}"
     progress = Cause("Canary", f"revision {name} gets {weight:g}% of the traffic: {_extent(candidate)}; {needs}")
     return replace(trying, replicas=max(1, wanted), weight=weight, progress=progress)

@@ -5,9 +5,10 @@ Each comparison is made in every pass, so it fails a canary early only on eviden
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from specfleet_api.split import SplitOutcome
 from specfleet_operator.observe.snapshot import Pod
 from specfleet_operator.policy.revision_state import Moments, Side
 from specfleet_operator.runtimes.reading import SpeculationCounts, Traffic
@@ -104,6 +105,33 @@ def compare(old: Side, new: Side, *, max_slowdown: float, same_draft: bool) -> l
         _acceptance(old, new),
     )
     return [finding for finding in findings if finding]
+
+
+def compare_split(split: Mapping[SplitOutcome, float]) -> list[Finding]:
+    """Finds the requests that only the old revision can answer. After a promotion, their clients would get errors."""
+    rejected = split.get(SplitOutcome.REJECTED, 0)
+    unknown = split.get(SplitOutcome.UNKNOWN_MODEL, 0)
+    findings = (
+        _lost_requests(
+            rejected,
+            rejected + split.get(SplitOutcome.CANARY, 0),
+            "were invalid or too long for it, and the old pods answered them",
+        ),
+        _lost_requests(
+            unknown,
+            sum(split.values()),
+            "name a model or an adapter that it lacks (keep the old name as target.servedName, or have clients name"
+            " the resource)",
+        ),
+    )
+    return [finding for finding in findings if finding]
+
+
+def _lost_requests(lost: float, requests: float, why: str) -> Finding | None:
+    if not lost:
+        return None
+    is_certain = requests >= MIN_REPLIES and _tail_bound(lost, requests, EXTRA_ERROR_RATE) < _ERROR_CHANCE
+    return Finding(f"{lost:.0f} of {requests:.0f} requests {why}", lost / requests > EXTRA_ERROR_RATE, is_certain)
 
 
 def _errors(old: Side, new: Side) -> Finding | None:

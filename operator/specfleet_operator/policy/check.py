@@ -18,8 +18,10 @@ def track(spec: Spec, observed: Observation, state: RevisionState) -> RevisionSt
     """Records that the revision of the spec in force serves, and its score."""
     in_force = revision_id(spec)
     if state.serving and state.serving.id != in_force:  # The manifest has changed before a promotion was carried out.
-        known = state.previous if state.previous and state.previous.id == in_force else Revision(id=in_force)
-        state = state.replace(serving=known, previous=None)
+        # If instead every record of the spec in force was deleted, an unchecked revision keeps the limit at least.
+        unchecked = Revision(id=in_force, bits_per_byte=baseline(state))
+        known = state.previous if state.previous and state.previous.id == in_force else unchecked
+        state = state.replace(serving=known.replace(reverted=False), previous=None)
     pods = [pod for pod in observed.ready if pod.current]
     scores = [pod.reading.bits_per_byte for pod in pods if pod.reading.bits_per_byte is not None]
     if scores:
@@ -47,15 +49,13 @@ def serving_limit(spec: Spec, observed: Observation, state: RevisionState) -> fl
 
     They all read one limit, so while pods of the revision before may restart, it must let those through as well.
     """
-    revisions = [state.serving]
-    # A promotion is recorded one pass before its revision is in force.
-    is_changing = state.serving is not None and state.serving.id != revision_id(spec)
-    if state.previous and (is_changing or not all(pod.current for pod in observed.pods)):
-        revisions.append(state.previous)
-    scores = [revision.bits_per_byte if revision else None for revision in revisions]
-    if None in scores or spec.rollout.accept == revision_id(spec):
+    if state.serving is None or state.serving.bits_per_byte is None or spec.rollout.accept == revision_id(spec):
         return 0
-    return _limit(max(score or 0 for score in scores))
+    score = state.serving.bits_per_byte
+    is_changing = state.serving.id != revision_id(spec)  # A promotion is recorded one pass before it is in force.
+    if state.previous and (is_changing or not all(pod.current for pod in observed.pods)):
+        score = max(score, state.previous.bits_per_byte or 0)  # Pods without a score pass any limit.
+    return _limit(score)
 
 
 def _limit(score: float) -> float:

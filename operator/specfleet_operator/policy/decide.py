@@ -175,7 +175,7 @@ def _decision(
     )
     canary_plan = canary.plan(candidate, observed, state, policy, replicas=replicas)
     main, plain = unload.split_replicas(
-        spec, observed, state.unload, replicas=replicas - canary_plan.displaces, max_unavailable=max_unavailable
+        spec, observed, state.unload, replicas=replicas - canary_plan.displaced, max_unavailable=max_unavailable
     )
     return Decision(
         state=state,

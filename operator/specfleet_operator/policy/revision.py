@@ -9,7 +9,7 @@ from typing import Any
 
 from specfleet_api.resource import Gateway, Spec
 from specfleet_operator.kube.manifests import digest
-from specfleet_operator.policy.revision_state import RevisionState
+from specfleet_operator.policy.state import PolicyState
 
 _LIVE_FIELDS = {"replicas", "autoscaling", "slo", "control", "gateway", "cost", "api_key_secret"}
 _LIVE_SUBFIELDS = {
@@ -55,14 +55,16 @@ def attempt_key(candidate: Spec) -> str:
     return digest([held_fields(candidate), candidate.api_key_secret])
 
 
-def choose_specs(spec: Spec, applied: Spec | None, state: RevisionState, *, has_ready_pod: bool) -> Specs:
+def choose_specs(spec: Spec, applied: Spec | None, state: PolicyState, *, has_ready_pod: bool) -> Specs:
     """`applied` is the spec that the replicas were last made from. One that has never served is simply replaced."""
     if spec.rollout.canary and not spec.gateway:
         spec = spec.model_copy(update={"gateway": Gateway()})
     if applied is None or revision_id(applied) == revision_id(spec):
         return Specs(spec)
-    is_promoted = state.serving is not None and state.serving.id == revision_id(spec)
-    has_served = state.serving is not None or has_ready_pod
+    serving = state.revision.serving
+    is_promoted = serving is not None and serving.id == revision_id(spec)
+    # Of a resource that an older release has scaled to zero, only its measurements tell.
+    has_served = serving is not None or has_ready_pod or state.evidence.decoded_at > 0
     if is_promoted or not has_served:
         return Specs(spec)
     return Specs(with_live_fields(applied, spec), spec)

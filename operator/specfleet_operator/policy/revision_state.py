@@ -8,6 +8,7 @@ from pydantic import Field
 
 from specfleet_api.policy import WORST_BITS_PER_BYTE, Policy
 from specfleet_api.resource import Spec
+from specfleet_api.split import SplitOutcome
 from specfleet_operator.causes import Cause
 from specfleet_operator.policy.state_fields import Amount, Digest, StateModel, Time
 
@@ -77,8 +78,9 @@ class Candidate(StateModel):
     phase: Phase = Phase.CHECK
     bits_per_byte: _Score | None = None
     failure: _Text = ""
-    displaces: bool = False
-    """Whether an old replica has given way to its pod."""
+    displaced: Annotated[int, Field(ge=0)] = 0
+    """How many old replicas have given way to its pod."""
+    displaced_at: Time = 0
     restarts: dict[str, int] = Field(default_factory=dict)
     """By pod: its restart count when it was first ready."""
     at: Time = 0
@@ -89,6 +91,8 @@ class Candidate(StateModel):
     """For how much of that time it had its share of the traffic."""
     old: Side = Side()
     new: Side = Side()
+    split: dict[SplitOutcome, Amount] = Field(default_factory=dict)
+    """The requests that gateways and endpoints have split."""
 
 
 class Revision(StateModel):
@@ -96,6 +100,8 @@ class Revision(StateModel):
 
     id: _Text
     bits_per_byte: _Score | None = None
+    reverted: bool = False
+    """Whether it has been given up for the one before it, so that it must be tried again to come back."""
 
 
 class RevisionState(StateModel):
@@ -117,8 +123,8 @@ class CanaryPlan:
     """None if there is to be no such Deployment."""
     weight: float = 0
     """The percentage of the traffic for its pods."""
-    displaces: bool = False
-    """Whether the old revision runs one replica short."""
+    displaced: int = 0
+    """By how many replicas the old revision runs short."""
     policy: Policy = field(default_factory=Policy)
     progress: Cause | None = None
     failure: Cause | None = None

@@ -1,7 +1,8 @@
 """Records on the engines' Deployment the spec that it was made from, and reads it back.
 
 That spec stays in force while a new revision is tried. It is not kept in the status, which a resource's author may be
-able to write, and which no rule of the API server would check as a spec.
+able to write, and which no rule of the API server would check as a spec. The Secret has a copy, since people delete a
+Deployment to restart its pods.
 """
 
 import json
@@ -19,13 +20,13 @@ def applied_spec_annotations(spec: Spec) -> dict[str, str]:
 
 
 def applied_spec(spec: Spec, live: Manifest | None, state: PolicyState) -> Spec | None:
-    """The fields that wait with a revision, as the Deployment `live` has them. None if they are unknown."""
+    """The fields that wait with a revision, as `live`, the Deployment or else the Secret, has them. None if unknown."""
     if live is None:
         return None
     try:
         return Spec.model_validate_json(annotation(live, APPLIED_SPEC_ANNOTATION))
     except ValueError:
-        return _from_state(spec, live, state)
+        return _from_state(spec, live, state) if "spec" in live else None
 
 
 def _from_state(spec: Spec, live: Manifest, state: PolicyState) -> Spec | None:

@@ -59,7 +59,10 @@ def render(
     config = canary_config(decision) | {POLICY_KEY: decision.policy.to_json(), MODEL_KEY: spec.target.name}
     config |= adapter_config(spec, decision.adapters, observed)
     bodies: dict[str, Manifest] = {
-        "Secret": {"data": {TOKEN_KEY: base64.b64encode(token.encode()).decode()}},
+        "Secret": {
+            "metadata": {"annotations": applied_spec_annotations(spec)},
+            "data": {TOKEN_KEY: base64.b64encode(token.encode()).decode()},
+        },
         "ConfigMap": {"data": config | draft_config(spec, decision.state.swap)},
         "Service": {"spec": service_spec(name, spec, observed, candidate if decision.canary.replicas else None)},
         PODS_SERVICE: {"spec": pods_service_spec(name)},

@@ -18,6 +18,7 @@ from specfleet_operator.runtimes.reading import (
     ReplicaLoad,
     SavingsCounts,
     SpeculationCounts,
+    SplitCount,
     Traffic,
 )
 
@@ -111,10 +112,15 @@ def parse_vllm(text: str) -> Reading:
 def parse_gateway(text: str) -> GatewayReading:
     """Reads a gateway's page, each metric summed over its labels. Raises ValueError if it cannot be read."""
     sums: dict[str, float] = {}
-    for sample in read_samples(text):
-        if is_usable(sample.value):
-            sums[sample.name] = sums.get(sample.name, 0) + sample.value
-    return GatewayReading(held=sums.get(metrics.HELD, 0), open=sums.get(metrics.OPEN), ended=sums.get(metrics.ENDED))
+    samples = [sample for sample in read_samples(text) if is_usable(sample.value)]
+    for sample in samples:
+        sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    split = tuple(
+        SplitCount(sample.labels.get("replica", ""), sample.labels.get("outcome", ""), sample.value)
+        for sample in samples
+        if sample.name == metrics.SPLIT
+    )
+    return GatewayReading(sums.get(metrics.HELD, 0), sums.get(metrics.OPEN), sums.get(metrics.ENDED), split)
 
 
 def _reading(page: _Page, *, required: tuple[str, ...], refused: str) -> Reading:

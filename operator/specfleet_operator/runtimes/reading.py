@@ -155,9 +155,19 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class SplitCount:
+    """One series of `specfleet_gateway_split_requests_total`."""
+
+    pod: str
+    outcome: str
+    requests: float
+
+
+@dataclass(frozen=True)
 class GatewayReading:
     """One scrape of one gateway: the requests that wait for a replica, that are open, and that have ended."""
 
     held: float = 0
     open: float | None = None
     ended: float | None = None
+    split: tuple[SplitCount, ...] = ()

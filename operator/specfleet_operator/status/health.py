@@ -124,7 +124,7 @@ def _obstacle(spec: Spec, observed: Observation, decision: Decision, now: float)
     if obstacle is None or obstacle.cause.reason != "Unschedulable":
         return obstacle
     rolling = unload.as_rollout(observed, decision.state.unload, decision.replicas)
-    making_room = decision.state.making_room or decision.canary.displaces
+    making_room = decision.state.making_room or decision.canary.displaced > 0
     wait = rollout.waiting_for_node(spec, rolling, replicas=decision.replicas, making_room=making_room)
     return Obstacle(wait, Outlook.WAITING) if wait else obstacle
 

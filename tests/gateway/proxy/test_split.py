@@ -4,8 +4,10 @@ import json
 
 import pytest
 from aiohttp import web
+from prometheus_client import generate_latest
 
 from specfleet_gateway.router.proxy.body import read_body
+from specfleet_operator.runtimes.pages import parse_gateway
 from tests.support.proxy import open_stream, proxy, sse
 
 SYSTEM = "Be brief. " * 50
@@ -47,6 +49,11 @@ async def post(front, text="Hello", **fields):
     return await front.http.post("/v1/chat/completions", json=chat(text, **fields))
 
 
+def outcomes(front):
+    """As the operator reads them."""
+    return {count.outcome: count.requests for count in parse_gateway(generate_latest(front.registry).decode()).split}
+
+
 async def test_the_resources_name_is_split_and_a_models_name_is_not():
     async with proxy() as front:
         idle = await front.add(model="new", canary_weight=0)
@@ -56,12 +63,14 @@ async def test_the_resources_name_is_split_and_a_models_name_is_not():
             await post(front, f"Question {number}", model="alias")
         assert 6 <= len(canary.requests) <= 18
         assert {(await request.json())["model"] for request in canary.requests} == {"new"}
+        share = len(canary.requests)
         for engine in (old, canary):
             engine.requests.clear()
             for number in range(10):
                 await post(front, f"Question {number}", model=engine.card["id"])
             assert len(engine.requests) == 10
         assert not idle.requests
+        assert outcomes(front) == {"canary": share + 10, "stable": 40 - share, "unknown_model": 10}
         assert [card["id"] for card in (await front.http.get("/v1/models")).json()["data"]] == ["old", "new", "alias"]
 
 
@@ -72,8 +81,8 @@ def status(code):
     return answer
 
 
-async def error_event(request):
-    return await open_stream(request, sse({"error": {"message": "no", "code": 500}}))
+def error_event(code):
+    return lambda request: open_stream(request, sse({"error": {"message": "no", "code": code}}))
 
 
 async def hang_up(request):
@@ -81,13 +90,26 @@ async def hang_up(request):
     return web.Response()
 
 
-@pytest.mark.parametrize("answer", [status(400), status(429), status(500), status(503), error_event, hang_up])
-async def test_what_a_canary_fails_goes_to_the_old_side_and_to_no_other_canary(answer):
+@pytest.mark.parametrize(
+    ("answer", "outcome"),
+    [(each, "rejected") for each in (status(400), status(404), status(422), status(501), error_event(400))]
+    + [(each, "stable") for each in (status(429), status(500), status(503), error_event(500), hang_up)],
+)
+async def test_what_a_canary_fails_goes_to_the_old_side_and_to_no_other_canary(answer, outcome):
     async with proxy() as front:
         canaries = [await front.add(answer, canary_weight=100) for _ in range(2)]
         await front.add()
         assert (await post(front)).json() == {"ok": True}
         assert sum(len(canary.requests) for canary in canaries) == 1
+        assert outcomes(front) == {outcome: 1}
+
+
+async def test_a_request_that_both_sides_call_invalid_does_not_count_against_the_canary():
+    async with proxy() as front:
+        await front.add(status(400), canary_weight=100)
+        await front.add(status(400))
+        assert (await post(front)).status_code == 400
+        assert outcomes(front) == {}
 
 
 async def test_a_request_that_only_the_canary_can_take_gets_its_error():

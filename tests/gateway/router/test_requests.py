@@ -230,4 +230,5 @@ def test_flags_that_cannot_work_are_named(flags, message):
 
 
 def test_every_metric_of_the_gateway_is_exported(front):
-    assert {sample.name for sample in front.samples() if sample.name.startswith("specfleet_")} == GATEWAYS
+    exported = {sample.name for sample in front.samples() if sample.name.startswith("specfleet_")}
+    assert exported == GATEWAYS - {metrics.SPLIT}, "that one has series only during a canary"

@@ -27,6 +27,10 @@ def chat(number, turns=0, max_tokens=2, **fields):
     return Request("request", Chat(messages), Sampling(max_tokens=max_tokens), **fields)
 
 
+def outcomes(front):
+    return {sample.labels["outcome"]: sample.value for family in front.admission.collect() for sample in family.samples}
+
+
 def reweigh(front, weight):
     canaries = {
         name: each._replace(canary_weight=weight) for name, each in front.endpoints.items() if not each.is_stable
@@ -92,6 +96,17 @@ async def test_what_a_canary_fails_goes_to_the_old_side_and_to_no_other_canary(e
             canary.error = error
         assert len(await front.reply(chat(0))) == 2
         assert sum(len(canary.requests) for canary in canaries) == 1
+        assert outcomes(front) == {"rejected" if isinstance(error, InvalidRequest) else "stable": 1}
+
+
+async def test_a_request_that_both_sides_call_invalid_does_not_count_against_the_canary():
+    async with gateway() as front:
+        for weight in (None, 100):
+            engine = await front.add(Failing(), canary_weight=weight)
+            engine.error = InvalidRequest("tools", "no")
+        with pytest.raises(InvalidRequest):
+            await front.reply(chat(0))
+        assert outcomes(front) == {}
 
 
 async def test_a_full_or_dead_canary_sheds_requests_and_a_full_old_side_does_not():
@@ -123,7 +138,10 @@ async def test_a_prompt_too_long_for_the_canary_stays_on_the_old_side():
         await front.add(Engine(100))
         canary = await front.add(Engine(20), canary_weight=100)
         await front.reply(chat(0))
+        reweigh(front, 0.001)
+        await front.reply(chat(0))
         assert not canary.requests
+        assert outcomes(front) == {"rejected": 1, "stable": 1}
 
 
 async def test_a_stable_reply_never_goes_on_at_a_canary_with_its_fingerprint():
@@ -159,6 +177,7 @@ async def test_a_models_name_selects_its_side_and_the_old_one_leads():
         assert (await front.reply(chat(0)))[0].model == "new"
         reweigh(front, 0.001)
         assert (await front.reply(chat(0, model="new")))[0].model == "new"
+        assert outcomes(front) == {"unknown_model": 1, "canary": 2}
         reweigh(front, 0)
         with pytest.raises(UnknownModel):
             await front.reply(chat(0, model="new"))

@@ -3,6 +3,7 @@
 from specfleet_operator.observe.endpoint import parse_endpoint
 from specfleet_operator.observe.endpoint_traffic import MemberTraffic
 from specfleet_operator.observe.snapshot import GatewayStats
+from specfleet_operator.runtimes.reading import SplitCount
 
 IDLE = GatewayStats(idle=True)
 NOT_IDLE = GatewayStats()
@@ -24,6 +25,13 @@ def test_held_requests_wake_their_member_once_and_no_other():
     assert traffic.update({"a": reading(held=1, open=1), "b": reading(held=2, open=2)}) == ["chat"]
     assert (traffic.stats("chat"), traffic.stats("other")) == (GatewayStats(held=3), IDLE)
     assert traffic.update({"a": reading(held=1, open=1), "b": reading()}) == []
+
+
+def test_a_canarys_counts_reach_its_member_from_every_pod():
+    page = 'specfleet_gateway_split_requests_total{deployment="chat",outcome="rejected",replica="chat-canary-1"} 3\n'
+    traffic = MemberTraffic()
+    traffic.update({"a": parse_endpoint(page), "b": parse_endpoint(page), "c": None})
+    assert traffic.stats("chat").split == (SplitCount("chat-canary-1", "rejected", 3),) * 2
 
 
 def test_a_member_is_idle_only_when_every_pod_says_so_twice():

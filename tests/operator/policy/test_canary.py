@@ -111,10 +111,51 @@ def test_a_second_change_starts_again_with_no_traffic():
     assert (chat.run(2 * MINUTE - 2), chat.model(CANARY_DEPLOYMENT), chat.model()) == ([], "org/tiny", "org/big")
 
 
-def test_a_repair_of_a_fleet_that_is_down_needs_only_the_check():
+@pytest.mark.parametrize(
+    ("trouble", "actions"),
+    [
+        ({"failure": Cause("EngineCannotStart", "gone")}, ["PromoteTarget"]),
+        ({"unschedulable": "Insufficient nvidia.com/gpu"}, ["PromoteTarget"]),
+        ({"failure": Cause("OutOfMemory", "it loads again"), "failure_until": 1e9}, []),
+    ],
+)
+def test_a_repair_of_a_fleet_that_stays_down_needs_only_the_check_and_a_restart_is_not_that(trouble, actions):
     chat = Revisions(rollout={"canary": {}})
-    chat.edit_replica = lambda pod: replace(pod, ready=False, failure=Cause("EngineCannotStart", "gone"))
-    assert chat.change("org/next", passes=2) == ["TryTarget", "PromoteTarget"]
+    since = chat.now
+    chat.edit_replica = lambda pod: replace(pod, ready=False, unready_since=since, **trouble)
+    assert chat.change("org/next") == ["TryTarget"]
+    chat.now += 15 * 60
+    assert chat.run(1) == actions
+
+
+@pytest.mark.parametrize(
+    ("split", "figure"),
+    [
+        ({"canary": 90, "stable": 5000, "rejected": 10}, "10 of 100 requests were invalid or too long for it"),
+        ({"canary": 30, "unknown_model": 270}, "270 of 300 requests name a model or an adapter that it lacks"),
+    ],
+)
+def test_requests_that_only_the_old_revision_can_answer_fail_it(split, figure):
+    chat = Revisions(rollout={"canary": {}})
+    chat.split = split
+    assert chat.change("org/next") == ["TryTarget", "RollBack"]
+    assert figure in chat.condition("Stalled")
+
+
+@pytest.mark.parametrize(("answered", "actions"), [(50, []), (500, ["PromoteTarget"])])
+def test_a_rejection_counts_by_its_share_and_outlasts_the_gateways_counts(answered, actions):
+    chat = started()
+    chat.split = {"canary": 100 + answered, "rejected": 2}
+    chat.run(1)
+    chat.split = {}
+    assert chat.run(3 * MINUTE) == actions
+
+
+def test_it_does_not_pass_while_the_gateways_counts_are_unknown():
+    chat = Revisions(rollout={"canary": {"duration": "1m"}})
+    chat.old = chat.new = serving()
+    chat.split = {}
+    assert chat.change("org/next", passes=2 * MINUTE) == ["TryTarget"]
 
 
 def test_a_canary_on_vllm_waits_for_a_gateway_that_can_front_it():
@@ -122,5 +163,5 @@ def test_a_canary_on_vllm_waits_for_a_gateway_that_can_front_it():
     chat.change(passes=1, runtime="vLLM")
     assert "--runtime=vllm" in chat.container("gateway/Deployment")["args"] and CANARY_DEPLOYMENT not in chat.children
     chat.run(2)
-    assert chat.weight == 10 and chat.children["plugin/ConfigMap"]["data"]
+    assert chat.weight == 10 and chat.children["plugin/ConfigMap"]["binaryData"]
     assert chat.container("Deployment")["command"][0] == "specfleet"

@@ -9,6 +9,7 @@ import pytest
 from specfleet_cli.top.view import lines
 from specfleet_operator.causes import Cause
 from specfleet_operator.kube.names import APPLIED_SPEC_ANNOTATION, CANARY_DEPLOYMENT, PLAIN_DEPLOYMENT
+from specfleet_operator.policy.canary import DISPLACE_EVERY_S
 from specfleet_operator.policy.revision import revision_id
 from specfleet_operator.policy.rollout import NODE_WAIT_S
 from specfleet_operator.runtimes.reading import Reading
@@ -30,13 +31,13 @@ def loading(pod):
     return replace(pod, ready=False, reading=Reading())
 
 
-def without_a_gpu(chat):
-    """Gives the new revision's pod a node only while an old replica is missing."""
+def without_a_gpu(chat, needs=1):
+    """Gives the new revision's pod a node only while so many old replicas are missing."""
     since = chat.now
     wanted = chat.replicas()
 
     def edit(pod):
-        if chat.replicas() < wanted:
+        if chat.replicas() <= wanted - needs:
             return pod
         return replace(loading(pod), unschedulable="Insufficient nvidia.com/gpu", unready_since=since, requests=GPU)
 
@@ -97,6 +98,32 @@ def test_accept_lets_one_revision_through_and_no_later_one():
     assert chat.change("org/worse") == ROLLED_BACK
 
 
+def test_a_revision_that_was_reverted_is_checked_again():
+    chat = Revisions()
+    chat.change("org/ruined", rollout={"accept": revision_id(resource(target={"model": "org/ruined"}).spec)})
+    assert chat.change("org/big", rollout={}) == ["PromoteTarget"]
+    assert (chat.change("org/ruined"), chat.model()) == (ROLLED_BACK, "org/big")
+
+
+def test_deleted_children_let_no_failed_revision_serve():
+    chat = Revisions()
+    chat.change("org/ruined")
+    del chat.children["Deployment"]
+    assert (chat.run(3), chat.model()) == ([], "org/big")
+    chat.children = {}
+    chat.run(3)
+    assert chat.condition("Stalled").startswith("CheckFailed") and not chat.status.get("readyReplicas")
+    chat.change("org/big")
+    assert chat.condition("Ready")
+
+
+def test_the_limit_holds_in_a_rollout_from_pods_without_scores():
+    chat = Revisions(SCORES | {"org/big": None}, replicas=2)
+    chat.edit_replica = lambda pod: replace(pod, current=pod.current and pod.name.endswith("0"))
+    chat.change("org/next")
+    assert chat.model() == "org/next" and not chat.policy().admits(2.4)
+
+
 def test_the_id_of_a_revision_never_changes():
     assert revision_id(resource().spec) == "rev-3ce5a5586c"
 
@@ -136,6 +163,14 @@ def test_beside_pods_of_a_release_without_scores_or_records_the_limit_is_fixed(m
     del chat.children["Deployment"]["metadata"]["annotations"][APPLIED_SPEC_ANNOTATION]
     assert chat.change(model) == actions
     assert (template(chat) == before) == (actions == ROLLED_BACK)
+
+
+def test_a_resource_that_an_older_release_has_scaled_to_zero_is_checked():
+    chat = Revisions()
+    chat.old = serving()
+    chat.change(replicas=0)
+    del chat.status["state"]["revision"]
+    assert (chat.change("org/ruined"), chat.model()) == (ROLLED_BACK, "org/big")
 
 
 def test_a_target_that_someone_has_written_into_the_status_is_not_believed():
@@ -190,6 +225,24 @@ def test_where_the_spec_allows_it_one_old_replica_gives_way_and_comes_back_after
     chat.change("org/ruined", passes=1 + rollout.get("maxSurge", 1))
     assert chat.replicas() == 2
     assert (chat.run(3), chat.replicas(), chat.model()) == (["RollBack"], 3, "org/big")
+
+
+@pytest.mark.parametrize(
+    ("most", "left", "actions"), [(1, 3, []), (2, 2, ["PromoteTarget"]), (4, 2, ["PromoteTarget"])]
+)
+def test_as_many_give_way_as_a_larger_pod_needs_and_the_spec_allows(most, left, actions):
+    chat = Revisions(replicas=4, rollout={"maxUnavailable": most})
+    without_a_gpu(chat, needs=2)
+    assert (chat.change("org/next"), chat.replicas()) == (["TryTarget"], 3)
+    assert (chat.run(2, interval_s=DISPLACE_EVERY_S), chat.replicas()) == (actions, left)
+
+
+def test_an_old_replica_gives_way_to_a_pod_that_waits_for_its_volume():
+    chat = Revisions(rollout={"maxUnavailable": 1})
+    since = chat.now
+    chat.edit_canary = lambda pod: replace(loading(pod), waiting="ContainerCreating", unready_since=since)
+    assert (chat.change("org/next"), chat.replicas()) == (["TryTarget"], 1)
+    assert (chat.run(1, interval_s=NODE_WAIT_S), chat.replicas()) == ([], 0)
 
 
 @pytest.mark.parametrize(("replicas", "actions"), [(1, []), (2, ["MakeRoom", "PromoteTarget"])])

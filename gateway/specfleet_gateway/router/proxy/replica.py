@@ -71,6 +71,9 @@ class HttpReplica(Replica):
         """`target` is a path with its query, already encoded."""
         return URL(f"http://{self.address}{target}", encoded=True)
 
+    def answers_to(self, model: str) -> bool:
+        return model in self.models or super().answers_to(model)
+
     def close(self) -> None:
         """Its connections stay until their requests end, since a slow client may have the end of a reply to read."""
         self._closed = True

@@ -1,5 +1,6 @@
 """Reads a reply over HTTP up to its first token, and passes it on to the client."""
 
+import re
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ _HEAD_BYTES = 256 << 10
 """The most of a reply, or of one event, that is kept back until it is whole."""
 REFUSALS = {HTTPStatus.TOO_MANY_REQUESTS.value: "overloaded", HTTPStatus.SERVICE_UNAVAILABLE.value: "unavailable"}
 """The statuses after which another server may do better, with their outcomes."""
+_CLIENT_ERROR_EVENT = re.compile(rb'"code": ?4[0-9][0-9]\b')
 
 
 class Head(NamedTuple):
@@ -24,6 +26,17 @@ class Head(NamedTuple):
     data: bytes
     broke_off: bool
     """Whether the data says that the reply has ended in an error, whatever its status."""
+
+    @property
+    def is_error(self) -> bool:
+        return self.response.status >= HTTPStatus.BAD_REQUEST or self.broke_off
+
+    @property
+    def is_rejection(self) -> bool:
+        """Whether it blames the request. vLLM finds some faults only once a stream has begun with 200."""
+        status = self.response.status
+        in_stream = self.broke_off and _CLIENT_ERROR_EVENT.search(self.data) is not None
+        return outcome_of(status) == "invalid" or status == HTTPStatus.NOT_IMPLEMENTED or in_stream
 
 
 class ProxiedReply:

@@ -108,7 +108,12 @@ class ProxiedRequest(HttpAttempts):
 
     async def _check(self, replica: HttpReplica, head: Head) -> None:
         status = head.response.status
-        if (status >= HTTPStatus.BAD_REQUEST or head.broke_off) and self._side.fall_back():
+        if not head.is_error:
+            self._side.count_answer(self._fleet.serving(), self._body.model)
+            return
+        if head.is_rejection:
+            self._side.note_rejection()
+        if self._side.fall_back():
             raise ReplicaLost(failed=False)  # Even a request that a canary calls invalid may suit the old revision.
         if status == HTTPStatus.SERVICE_UNAVAILABLE and head.response.headers.get("connection") == "close":
             raise ReplicaLost(failed=False)  # It drains, and has not looked at the request.
