@@ -1,5 +1,7 @@
 """vLLM's objects under real admission and real controllers. No container runs: the test reports for the pods."""
 
+import json
+
 import pytest
 
 from specfleet_api.kube.conditions import is_ready
@@ -71,4 +73,7 @@ def test_a_group_is_admitted_with_its_ranks_and_a_deleted_plugin_is_put_back(clu
     chat.kubectl("delete", "configmap/chat-plugin")
     assert "ConfigMap chat-plugin was deleted" in chat.decided("Restore")
     assert chat.get("configmap/chat-plugin")["binaryData"] == files and len(chat.items("replicasets")) == 1
+    edit = {"binaryData": dict.fromkeys(files, "AAAA")}
+    chat.kubectl("patch", "configmap/chat-plugin", "--type=merge", f"--patch={json.dumps(edit)}")
+    eventually(lambda: chat.get("configmap/chat-plugin")["binaryData"] == files)
     remove_pods(chat)

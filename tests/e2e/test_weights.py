@@ -28,5 +28,5 @@ def test_models_come_from_both_stores_and_roll_out_under_one_name(cluster, names
     assert scores(gateway, NAME) == peft_scores(tiny.target, None)
 
 
-def test_a_wrong_key_a_missing_object_and_a_cut_download_show_their_cause(cluster, namespace, tiny, minio):
+def test_a_wrong_key_and_a_cut_download_show_their_cause(cluster, namespace, tiny, minio):
     fail_with_clear_causes(cluster, namespace, on_cpu(tiny.target), minio=minio)

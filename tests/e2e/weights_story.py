@@ -86,30 +86,24 @@ def serve_under_one_name(cluster, namespace, spec, folder, *, minio, registry):
 
 
 def fail_with_clear_causes(cluster, namespace, spec, *, minio):
-    """A wrong key and a missing object last, and a cut download passes by itself. All three run side by side."""
+    """A wrong key lasts, and a cut download passes by itself. `serve_under_one_name` has a missing object."""
     url = minio.upload(spec["target"]["model"])
-    spec = with_cache(cluster, namespace, spec)
+    spec = with_cache(cluster, namespace, spec | {"target": spec["target"] | {"model": url}})
 
-    def start(name, model, **changes):
+    def start(name, **changes):
         apply_secret(cluster, namespace, name, minio.environment | changes)
-        target = spec["target"] | {"model": model}
-        return Resource(cluster, namespace, spec | {"target": target, "storageSecret": name}, name=name)
-
-    def lasting_cause(resource):
-        message = resource.condition("Stalled", reason="EngineCannotStart", timeout=PATIENCE_S)["message"]
-        assert "wrong-secret" not in json.dumps(resource.status)
-        resource.patch(replicas=0)  # Its restarts would slow the others down.
-        return message
+        return Resource(cluster, namespace, spec | {"storageSecret": name}, name=name)
 
     with FaultyProxy(minio.host) as proxy:
         proxy.total_bytes = 50_000
-        cut = start("cut", url, AWS_ENDPOINT_URL=f"http://{proxy.host}")
-        wrong = start("wrong", url, AWS_SECRET_ACCESS_KEY="wrong-secret")
-        missing = start("missing", f"{url}-typo")
+        cut = start("cut", AWS_ENDPOINT_URL=f"http://{proxy.host}")
+        wrong = start("wrong", AWS_SECRET_ACCESS_KEY="wrong-secret")
 
-        message = lasting_cause(wrong)
+        message = wrong.condition("Stalled", reason="EngineCannotStart", timeout=PATIENCE_S)["message"]
         assert f"cannot fetch model {url}" in message and "check AWS_SECRET_ACCESS_KEY" in message
-        assert "has no object there" in lasting_cause(missing)
+        assert "wrong-secret" not in json.dumps(wrong.status)
+        wrong.patch(replicas=0)  # Its restarts would slow the other down.
+
         message = cut.condition("Degraded", reason="DownloadFailed", timeout=PATIENCE_S)["message"]
         assert "was cut, at byte 50,000 of model.safetensors" in message
         cut.condition("Stalled", "False")

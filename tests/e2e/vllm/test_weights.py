@@ -19,5 +19,5 @@ def test_models_come_from_both_stores_under_one_name(cluster, namespace, model, 
     serve_under_one_name(cluster, namespace, spec, tmp_path, minio=minio, registry=registry)
 
 
-def test_a_wrong_key_a_missing_object_and_a_cut_download_show_their_cause(cluster, namespace, model, minio):
+def test_a_wrong_key_and_a_cut_download_show_their_cause(cluster, namespace, model, minio):
     fail_with_clear_causes(cluster, namespace, on_vllm(model), minio=minio)
