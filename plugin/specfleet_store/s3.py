@@ -12,6 +12,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from specfleet_store.entry import Entry
 from specfleet_store.weights.errors import FetchError
 from specfleet_store.weights.http import ca_bundle
+from specfleet_store.weights.s3_client import check_bucket
 
 _CONFIG = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3})
 
@@ -25,6 +26,7 @@ class S3Store:
         with self._as_os_errors(""):
             bundle = ca_bundle()
             self._client = boto3.Session().client("s3", config=_CONFIG, verify=None if bundle is True else bundle)
+            check_bucket(self._bucket, self._client.meta.endpoint_url)
 
     def entries(self, folder: str = "") -> list[Entry]:
         prefix = self._prefix + (f"{folder}/" if folder else "")

@@ -1,6 +1,7 @@
 """S3 through boto3, with all its ways to find credentials but the machine's own identity, unless that is asked for."""
 
 import os
+import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
@@ -65,6 +66,7 @@ class S3Client:
         except (exceptions.BotoCoreError, ValueError) as error:
             raise FetchError(f"the AWS settings are wrong: {error}") from None
         self.endpoint: str = self._client.meta.endpoint_url
+        check_bucket(bucket, self.endpoint)
 
     def list_objects(self, prefix: str) -> tuple[list[S3Object], list[str]]:
         """Returns the objects whose key has no slash after the prefix, and the further prefixes up to such a slash."""
@@ -106,6 +108,13 @@ class S3Client:
             raise FetchError(" ".join(str(error).split())) from None
         except botocore.parsers.ResponseParserError:
             raise FetchError(f"{host_of(self.endpoint)} is no S3 server; check AWS_ENDPOINT_URL") from None
+
+
+def check_bucket(bucket: str, endpoint: str) -> None:
+    """Refuses a name such as NAME--x-s3 outside AWS. boto3 would send its signed requests to another host."""
+    host = host_of(endpoint)
+    if re.search(r"--\w+-s3$", bucket) and not host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
+        raise FetchError(f"the bucket's name ends like one of AWS's special buckets, which {host} has not; use another")
 
 
 def _make_client() -> Any:

@@ -62,6 +62,18 @@ def test_a_wrong_setting_is_named(s3, fetch, monkeypatch, variable, value, cause
     assert cause in message and "wrong-secret" not in message
 
 
+@pytest.mark.parametrize("suffix", ["--x-s3", "--xa-s3", "--op-s3"])
+def test_a_buckets_name_cannot_lead_away_from_the_endpoint(fetch, monkeypatch, suffix):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_: pytest.fail(f"it would connect to {host}"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    url = f"s3://models--use1-az4{suffix}/chat"
+    assert "special buckets" in lasting(fetch, url)
+    with pytest.raises(OSError, match="special buckets"):
+        open_store(url)
+
+
 def test_what_is_missing_is_named(s3, model, fetch):
     (model / "model-00002-of-00002.safetensors").unlink()
     url = s3.upload(model)
