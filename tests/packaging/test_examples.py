@@ -51,6 +51,9 @@ def test_each_pod_asks_for_the_disk_that_its_models_take(example):
     target = spec["target"]
     draft = spec["draft"]
     pods = [(spec, [target]), (draft["pool"], [draft])] if "pool" in draft else [(spec, [target, draft])]
+    if "://" in target["model"]:  # Its size is not known, so it must not go to the pod's own disk.
+        assert "claimName" in spec["modelCache"]
+        return
     for pod, models in pods:
         needed_bytes = sum(DOWNLOAD_GB[each["model"]] for each in models) * 1e9 + SPARE_BYTES
         assert parse_bytes(pod["resources"]["requests"]["ephemeral-storage"]) >= needed_bytes
