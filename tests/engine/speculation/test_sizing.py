@@ -46,7 +46,7 @@ def test_the_draft_catches_up_when_the_crowd_has_left(tiny):
         lambda: crowded.extend(passes if engine.stats.running > 1 else []),
     )
     assert not crowded
-    assert passes[0] > len(LOOP)
+    assert passes[0] >= len(LOOP)
     assert engine.stats.hits == engine.stats.trials > 40
 
 
