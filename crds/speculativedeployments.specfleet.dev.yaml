@@ -1457,51 +1457,10 @@ spec:
                     minimum: 60
                     type: integer
                   history:
-                    description: The last 31 periods, oldest first.
+                    description: 'The last 31 periods, oldest first, each as name=value pairs: its start, its cost, and unless
+                      they are 0, the device-hours used and those saved by draft, lookup, learning and againstPeak.'
                     items:
-                      properties:
-                        start:
-                          description: When it began.
-                          format: date-time
-                          type: string
-                        used:
-                          default: 0
-                          description: Device-hours used.
-                          maximum: 1000000000000000
-                          minimum: -1000000000000000
-                          type: number
-                        cost:
-                          maximum: 1000000000000000
-                          minimum: -1000000000000000
-                          type: number
-                          description: The money for those.
-                        draft:
-                          default: 0
-                          description: Device-hours saved by the draft.
-                          maximum: 1000000000000000
-                          minimum: -1000000000000000
-                          type: number
-                        lookup:
-                          default: 0
-                          description: Device-hours saved by lookup.
-                          maximum: 1000000000000000
-                          minimum: -1000000000000000
-                          type: number
-                        learning:
-                          default: 0
-                          description: Device-hours saved by learning.
-                          maximum: 1000000000000000
-                          minimum: -1000000000000000
-                          type: number
-                        againstPeak:
-                          default: 0
-                          description: Device-hours saved against a fleet held at its peak.
-                          maximum: 1000000000000000
-                          minimum: -1000000000000000
-                          type: number
-                      required:
-                      - start
-                      type: object
+                      type: string
                     type: array
                   meter:
                     properties:

@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from specfleet_api.fields import Model
 
@@ -43,6 +43,20 @@ class Period(Model):
     lookup: Figure = Field(default=0, description="Device-hours saved by lookup.")
     learning: Figure = Field(default=0, description="Device-hours saved by learning.")
     against_peak: Figure = Field(default=0, description="Device-hours saved against a fleet held at its peak.")
+
+
+def _write_period(period: Period) -> str:
+    return " ".join(f"{name}={value}" for name, value in period.to_manifest().items() if value != 0 or name == "cost")
+
+
+def _read_period(value: object) -> object:
+    return dict(pair.split("=", 1) for pair in value.split()) if isinstance(value, str) else value
+
+
+PeriodLine = Annotated[
+    Period, BeforeValidator(_read_period), PlainSerializer(_write_period), WithJsonSchema({"type": "string"})
+]
+"""A period, stored as one line of `name=value` pairs, so that the history does not swamp `kubectl describe`."""
 
 
 class Holding(Model):
@@ -99,5 +113,9 @@ class Savings(Model):
     hourly_price: Unsigned | None = Field(default=None, description="The price in force.")
     draft_memory: DraftMemory | None = Field(default=None, description="Whether the draft earns its memory.")
     period_seconds: int = Field(default=60, ge=60, le=86400, description="A period's length. It grows up to a day.")
-    history: list[Period] = Field(default_factory=list, description=f"The last {KEPT_PERIODS} periods, oldest first.")
+    history: list[PeriodLine] = Field(
+        default_factory=list,
+        description=f"The last {KEPT_PERIODS} periods, oldest first, each as name=value pairs: its start, its cost, and"
+        " unless they are 0, the device-hours used and those saved by draft, lookup, learning and againstPeak.",
+    )
     meter: Meter = Field(default=Meter(), description="What the operator counts on from. It may change in any release.")

@@ -172,7 +172,7 @@ def test_the_next_pass_builds_the_status_that_the_release_would_have(stored):
         state = state.replace(swap=state.swap.replace(serving=None, starts=()))
     expected = stored["nextPass"]["status"]
     assert state.to_stored() == PolicyState.model_validate(expected["state"]).to_stored()
-    assert status.model_copy(update={"savings": None}).to_manifest() | {"state": expected["state"]} == expected
+    assert status.to_manifest() | {"state": expected["state"]} == expected
 
 
 def test_each_key_of_the_state_has_a_value_other_than_its_default_in_some_resource():

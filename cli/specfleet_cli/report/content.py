@@ -65,7 +65,8 @@ def describe(resource: Resource, now: datetime) -> Content:
     savings = resource.status.savings
     if savings is None:
         why = (
-            "Nothing has been counted yet. Check that the operator is running, and that it and its CRD are up to date."
+            "Nothing has been counted yet. Counting begins when a pod has a node. If one has, check that the operator"
+            " is running, and that it and its CRD are up to date."
         )
         return Content(title, why)
     if not savings.used.device_hours:

@@ -63,7 +63,7 @@ def test_the_notes_say_what_is_missing():
 
 
 def test_without_data_it_says_so_and_shows_no_zeros():
-    books = Books(replicas=0)
+    books = Books(working())
     for changes, words in (({}, "No device-hours have been counted"), ({"status": {}}, "Nothing has been counted")):
         content, savings = report(books, **changes)
         assert words in text.render(content) and not table(content)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from specfleet_api.kube.salvage import salvage
 from specfleet_api.resource import GPU
 from specfleet_api.savings import KEPT_PERIODS, MemoryVerdict
 from specfleet_api.settings import DraftChoice
@@ -39,6 +40,7 @@ def test_one_that_has_never_had_a_pod_is_not_written_again():
     writes = books.writes
     books.run(DAY_S, interval=HOUR_S)
     assert books.writes == writes
+    assert "savings" not in books.status
 
 
 def test_time_saved_on_a_replica_with_time_to_spare_is_headroom_and_no_money_back():
@@ -186,6 +188,16 @@ def test_the_history_stays_small_and_adds_up_until_days_drop_out():
     savings = books.run(400 * DAY_S, interval=100 * DAY_S)
     assert [round(period.used) for period in savings.history[:-1]] == [24] * (KEPT_PERIODS - 1)
     assert len(json.dumps(savings.to_manifest())) < 8000
+
+
+def test_a_period_is_one_line_and_a_damaged_one_is_dropped_alone():
+    books = Books(working(busy=0.5, draft=0.25), cost=PRICE)
+    savings = books.run(600, interval=60)
+    first, *others = books.status["savings"]["history"]
+    assert [pair.split("=")[0] for pair in first.split()] == ["start", "used", "cost", "draft"]
+    books.status["savings"]["history"] = ["no pairs", "start=never", *others]
+    status, damage = salvage(Status, books.status)
+    assert (status.savings.history, len(damage)) == (savings.history[1:], 2)
 
 
 def test_a_status_without_savings_keeps_all_else_and_starts_counting():

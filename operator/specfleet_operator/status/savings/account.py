@@ -21,8 +21,8 @@ PEAK_MEMORY_S = 30 * 86400
 
 def account(
     spec: Spec, observed: Observation, decision: Decision, previous: Savings | None, *, now: float, written: bool
-) -> Savings:
-    """`written` says that the status is to be written anyway."""
+) -> Savings | None:
+    """Returns None until a pod has held a device. `written` says that the status is to be written anyway."""
     stored = previous or Savings(since=moment(now), until=moment(now))
     serving = [pod for pod in (*observed.pods, *observed.trial_pods, *observed.canary_pods) if pod.ready]
     credits = credit(serving, decision.state.learning)
@@ -32,6 +32,8 @@ def account(
     savings = advance(stored, now, credits)
     savings = set_price(savings, spec.cost.hourly_price if spec.cost else None)
     savings = _with_devices(savings, spec, observed, decision, now)
+    if previous is None and not savings.meter.holding.total:
+        return None
     models = decision.state.evidence.models
     memory = judge_memory(stored.draft_memory if stored.meter.models == models else None, observed.drafting)
     savings = savings.model_copy(
