@@ -7,10 +7,8 @@ It exits with 1 if a goal is missed.
 import argparse
 import asyncio
 import itertools
-import json
 import re
 import sys
-import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ import aiohttp
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import machine
+from benchmarks.on_cluster import conclude, local_cluster
 from benchmarks.stand_ins import MODEL, StandIns
 from specfleet_api.policy import Policy
 from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
@@ -146,19 +144,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.resources < 1 or args.seconds < 2 * INTERVAL_S:
         parser.error(f"--resources must be 1 or more, and --seconds {2 * INTERVAL_S} or more")
-    with tempfile.TemporaryDirectory() as folder:
-        cluster = LocalCluster(Path(folder))
-        cluster.up(gpus=0, attached=True)
-        try:
-            result = asyncio.run(measure(cluster, args.resources, args.seconds))
-        finally:
-            cluster.down()
-    print(f"On {machine.describe()}, shared with the control plane and the stand-ins:")
-    print(*(f"  {name:22}{round(value, 2):g}" for name, value in result.items()), sep="\n")
-    print(*(f"{'met' if met else 'MISSED':8}{goal}" for goal, met in goals(result).items()), sep="\n")
-    if args.json:
-        args.json.write_text(json.dumps(result, indent=2) + "\n")
-    sys.exit(0 if all(goals(result).values()) else 1)
+    with local_cluster() as cluster:
+        result = asyncio.run(measure(cluster, args.resources, args.seconds))
+    conclude(result, goals(result), sharers="the operator, the control plane and the stand-ins", file=args.json)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ The operator has its default interval, and each canary its default limits. It ex
 
 import argparse
 import itertools
-import json
 import os
 import shutil
 import signal
@@ -21,8 +20,8 @@ from typing import Any, TypeVar
 import httpx
 from safetensors.torch import load_file, save_file
 
-from benchmarks import machine
 from benchmarks.bits_per_byte import DAMAGE, SMOLLM2
+from benchmarks.on_cluster import conclude, local_cluster
 from specfleet_api import metrics
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.resource import CANARY_LABEL, GROUP, KIND, PLURAL, VERSION
@@ -196,19 +195,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="a file for the figures")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        cluster = LocalCluster(Path(name, "cluster"))
-        cluster.up(gpus=0, attached=True)
-        try:
-            result = measure(cluster, Path(name))
-        finally:
-            cluster.down()
-    print(f"On {machine.describe()}, shared by both revisions, the control plane and {CLIENTS} clients:")
-    print(*(f"  {name:30}{value}" for name, value in result.items()), sep="\n")
-    print(*(f"{'met' if met else 'MISSED':8}{goal}" for goal, met in goals(result).items()), sep="\n")
-    if args.json:
-        args.json.write_text(json.dumps(result, indent=2) + "\n")
-    sys.exit(0 if all(goals(result).values()) else 1)
+    with tempfile.TemporaryDirectory() as folder, local_cluster() as cluster:
+        result = measure(cluster, Path(folder))
+    conclude(result, goals(result), sharers=f"both revisions, the control plane and {CLIENTS} clients", file=args.json)
 
 
 if __name__ == "__main__":
