@@ -42,8 +42,8 @@ def test_a_fleet_that_shrinks_is_reported_and_a_price_restarts_no_pod(cluster, n
 @pytest.mark.full
 def test_bad_input_names_its_cause_and_leaves_the_file(cluster, namespace, tmp_path):
     chat = Resource(cluster, namespace, NO_PODS)
-    savings(chat)
-    assert "No device-hours have been counted yet" in report(cluster, namespace, "chat")
+    chat.until(lambda status: status.get("url"))
+    assert "Counting begins when a pod has a node" in report(cluster, namespace, "chat")
     file = tmp_path / "report.html"
     file.write_text("last month")
     assert '"other" not found' in report(cluster, namespace, "other", f"--html={file}", status=1)
