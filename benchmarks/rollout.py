@@ -24,7 +24,8 @@ from benchmarks.bits_per_byte import DAMAGE, SMOLLM2
 from benchmarks.on_cluster import conclude, local_cluster
 from specfleet_api import metrics
 from specfleet_api.kube.conditions import is_ready
-from specfleet_api.resource import CANARY_LABEL, GROUP, KIND, PLURAL, VERSION
+from specfleet_api.kube.labels import CANARY_LABEL
+from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
 from specfleet_cli.cluster.credentials import admin_client
 from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
 from specfleet_engine.checkpoint.hub import fetch

@@ -11,8 +11,9 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
 from specfleet_api.generation import FinishReason
+from specfleet_api.kube.labels import DEPLOYMENT_LABEL
 from specfleet_api.policy import K_LIMIT, Policy
-from specfleet_api.resource import DEPLOYMENT_LABEL, GPU
+from specfleet_api.resource import GPU
 from specfleet_api.settings import HTTP_PORT, EngineSettings
 from specfleet_cli.cluster.agent.api import Api, ApiError, timestamp
 from specfleet_cli.cluster.agent.node import Addresses

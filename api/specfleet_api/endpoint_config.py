@@ -16,9 +16,6 @@ from specfleet_api.fields import Model
 from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import StartupError, checked_addresses
 
-ENDPOINT_LABEL = "specfleet.dev/endpoint"
-"""On an endpoint's pods: the name of their SpeculativeEndpoint."""
-ENDPOINT_COMPONENT = "endpoint"
 ADMIN_PORT = 9090
 """An endpoint's second port, which has /metrics and the pods' exchange of usage."""
 

@@ -27,6 +27,7 @@ from specfleet_api.fields import (
     Size,
     cel_rule,
 )
+from specfleet_api.kube.labels import RUNTIME_LABEL
 from specfleet_api.learning import VERSION_LIMIT
 from specfleet_api.policy import K_LIMIT, Policy
 from specfleet_api.settings import (
@@ -51,22 +52,6 @@ VERSION = "v1alpha1"
 KIND = "SpeculativeDeployment"
 PLURAL = "speculativedeployments"
 
-DEPLOYMENT_LABEL = f"{GROUP}/deployment"
-COMPONENT_LABEL = "app.kubernetes.io/component"
-ROLE_LABEL = f"{GROUP}/role"
-"""`LEADER` or `WORKER`. Only the pods of a replica that has several carry it."""
-LEADER = "leader"
-WORKER = "worker"
-RUNTIME_LABEL = f"{GROUP}/runtime"
-"""On an engine pod: its `RuntimeName.label`. The bundled engine's pods do not carry it."""
-CANARY_LABEL = f"{GROUP}/canary"
-"""`true` on the pods of the Deployment NAME-canary."""
-CANARY_WEIGHT_ANNOTATION = f"{GROUP}/canary-weight"
-"""On a canary pod: the percentage of conversations that all such pods together get. Absent, the pod gets none."""
-ADAPTERS_ANNOTATION = f"{GROUP}/adapters"
-"""On the engines' Deployment: the adapters' names, with spaces between. Gateways read it while no replica serves."""
-SERVED_NAME_ANNOTATION = f"{GROUP}/served-name"
-"""On an engine pod: `target.servedName`, if that is set. Gateways read it while the pod does not serve."""
 GPU = "nvidia.com/gpu"
 HUB_TOKEN_KEY = "HF_TOKEN"
 """The one key that `hubTokenSecret` reads, so that the field cannot draw on a Secret made for something else."""

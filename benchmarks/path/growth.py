@@ -16,7 +16,8 @@ import psutil
 
 from benchmarks.path.routing import MODEL
 from benchmarks.path.support import chat, session
-from specfleet_api.resource import COMPONENT_LABEL, GROUP, KIND, VERSION
+from specfleet_api.kube.labels import COMPONENT_LABEL
+from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
 
 _SPEC = {"target": {"model": MODEL}, "device": "cpu", "gateway": {"replicas": 1}, "kvCache": {"size": "256Mi"}}

@@ -13,7 +13,8 @@ import aiohttp
 from benchmarks.figures import spread
 from benchmarks.path.support import Reply, chat, metric, session
 from specfleet_api import metrics
-from specfleet_api.resource import COMPONENT_LABEL, GROUP, KIND, VERSION
+from specfleet_api.kube.labels import COMPONENT_LABEL
+from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_cli.cluster.lifecycle import LocalCluster
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from specfleet_api import metrics
 from specfleet_api.kube.conditions import is_ready, true_condition
-from specfleet_api.resource import CANARY_LABEL, CANARY_WEIGHT_ANNOTATION
+from specfleet_api.kube.labels import CANARY_LABEL, CANARY_WEIGHT_ANNOTATION
 from tests.support.deployment import addresses_of, eventually, kill, leader, pods, settled, total
 from tests.support.gitops_health import argo, kstatus
 

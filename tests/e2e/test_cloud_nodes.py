@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from specfleet_api.resource import COMPONENT_LABEL, GPU
+from specfleet_api.kube.labels import COMPONENT_LABEL
+from specfleet_api.resource import GPU
 from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 

@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from specfleet_api.resource import DEPLOYMENT_LABEL
+from specfleet_api.kube.labels import DEPLOYMENT_LABEL
 from tests.support.cluster import running_cluster
 from tests.support.deployment import SYSTEM, addresses_of, on_cpu
 from tests.support.foreign_kinds import stand_in_crds

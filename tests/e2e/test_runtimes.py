@@ -5,7 +5,8 @@ import json
 import pytest
 
 from specfleet_api.kube.conditions import is_ready
-from specfleet_api.resource import COMPONENT_LABEL, ROLE_LABEL, RuntimeName
+from specfleet_api.kube.labels import COMPONENT_LABEL, ROLE_LABEL
+from specfleet_api.resource import RuntimeName
 from specfleet_api.vllm import VLLM_IMAGE
 from tests.e2e.test_placement import NO_LOCAL_NODE, remove_pods
 from tests.support.deployment import NO_PODS, Resource, eventually

@@ -3,7 +3,7 @@
 import pytest
 
 from specfleet_api.kube.conditions import is_ready
-from specfleet_api.resource import ROLE_LABEL, WORKER
+from specfleet_api.kube.labels import ROLE_LABEL, WORKER
 from tests.support.cluster import running_cluster
 from tests.support.deployment import Resource, eventually
 from tests.support.stand_in_vllm import make_environment

@@ -7,7 +7,8 @@ from typing import Any
 import httpx
 
 from specfleet_api.kube.conditions import is_ready
-from specfleet_api.resource import COMPONENT_LABEL, GROUP, PLURAL, VERSION, SpeculativeDeployment
+from specfleet_api.kube.labels import COMPONENT_LABEL
+from specfleet_api.resource import GROUP, PLURAL, VERSION, SpeculativeDeployment
 from specfleet_api.status import DecisionRecord, LearningPhase, Status
 from specfleet_cli.cluster.credentials import admin_client
 from specfleet_cli.cluster.paths import ClusterError, ClusterPaths

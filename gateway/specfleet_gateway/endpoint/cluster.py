@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from specfleet_api.endpoint_config import ADMIN_PORT, ENDPOINT_COMPONENT, ENDPOINT_LABEL
+from specfleet_api.endpoint_config import ADMIN_PORT
 from specfleet_api.endpoint_resource import ENDPOINT_KIND
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
+from specfleet_api.kube.labels import COMPONENT_LABEL, ENDPOINT_COMPONENT, ENDPOINT_LABEL
 from specfleet_api.kube.owners import controller_of
-from specfleet_api.resource import COMPONENT_LABEL
 from specfleet_api.settings import StartupError
 from specfleet_gateway.endpoint.backend import OnPods
 from specfleet_gateway.router.discovery import Discovery

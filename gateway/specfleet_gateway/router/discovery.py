@@ -14,19 +14,18 @@ from kubernetes.aio.watch import Watch
 
 from specfleet_api.kube.conditions import is_ready
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
-from specfleet_api.kube.owners import controller_of, is_owner_chain
-from specfleet_api.resource import (
+from specfleet_api.kube.labels import (
     ADAPTERS_ANNOTATION,
     CANARY_LABEL,
     CANARY_WEIGHT_ANNOTATION,
     COMPONENT_LABEL,
     DEPLOYMENT_LABEL,
-    KIND,
     ROLE_LABEL,
     SERVED_NAME_ANNOTATION,
     WORKER,
-    RuntimeName,
 )
+from specfleet_api.kube.owners import controller_of, is_owner_chain
+from specfleet_api.resource import KIND, RuntimeName
 from specfleet_api.settings import GRPC_PORT, address
 from specfleet_gateway.router.fleet import Endpoint
 

@@ -3,7 +3,7 @@
 import asyncio
 from http import HTTPStatus
 
-from specfleet_api.resource import CANARY_WEIGHT_ANNOTATION
+from specfleet_api.kube.labels import CANARY_WEIGHT_ANNOTATION
 from specfleet_operator.kube.client import ApiError, KubeClient
 from specfleet_operator.observe.snapshot import Observation, Pod
 from specfleet_operator.policy.revision_state import CanaryPlan

@@ -9,7 +9,8 @@ from typing import Any
 import kopf
 
 from specfleet_api.kube.credentials import CredentialsError, load_credentials
-from specfleet_api.resource import DEPLOYMENT_LABEL, KIND
+from specfleet_api.kube.labels import DEPLOYMENT_LABEL
+from specfleet_api.resource import KIND
 from specfleet_operator.controller.endpoints import Endpoints
 from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.kube.client import CREDENTIALS_TTL_S, RESOURCES, ApiError, KubeClient

@@ -1,7 +1,7 @@
 """The names, labels and annotations of the objects that a SpeculativeEndpoint owns."""
 
-from specfleet_api.endpoint_config import ENDPOINT_COMPONENT, ENDPOINT_LABEL
-from specfleet_api.resource import COMPONENT_LABEL, GROUP
+from specfleet_api.kube.labels import COMPONENT_LABEL, ENDPOINT_COMPONENT, ENDPOINT_LABEL
+from specfleet_api.resource import GROUP
 from specfleet_operator.kube.names import PDB
 
 CHILD_KINDS = ("Secret", "ServiceAccount", "Role", "RoleBinding", "Service", PDB, "Deployment")

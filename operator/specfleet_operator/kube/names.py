@@ -1,6 +1,7 @@
 """The names, labels and annotations of the objects that a resource owns: its children."""
 
-from specfleet_api.resource import COMPONENT_LABEL, DEPLOYMENT_LABEL, GROUP, RUNTIME_LABEL, RuntimeName, Spec
+from specfleet_api.kube.labels import COMPONENT_LABEL, DEPLOYMENT_LABEL, RUNTIME_LABEL
+from specfleet_api.resource import GROUP, RuntimeName, Spec
 from specfleet_operator.kube.manifests import Manifest, digest
 
 # The values of the component label.

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from specfleet_api.kube.labels import COMPONENT_LABEL, ROLE_LABEL, WORKER
 from specfleet_api.kube.owners import controller_uid
-from specfleet_api.resource import COMPONENT_LABEL, GPU, ROLE_LABEL, WORKER
+from specfleet_api.resource import GPU
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import DRAFT, ENGINE, TRAINER, TRIAL, TRIAL_LABELS
 from specfleet_operator.observe.snapshot import Devices

@@ -13,8 +13,8 @@ import aiohttp
 from pydantic import ValidationError
 
 from specfleet_api import metrics
-from specfleet_api.endpoint_config import ENDPOINT_LABEL
 from specfleet_api.endpoint_resource import EndpointSpec, SpeculativeEndpoint
+from specfleet_api.kube.labels import ENDPOINT_LABEL
 from specfleet_api.kube.owners import controller_uid
 from specfleet_api.resource import KIND, Metadata, Spec
 from specfleet_operator.kube.client import ApiError, KubeClient

@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 
-from specfleet_api.endpoint_config import ENDPOINT_COMPONENT
+from specfleet_api.kube.labels import COMPONENT_LABEL, ENDPOINT_COMPONENT
 from specfleet_api.kube.owners import controller_uid
-from specfleet_api.resource import COMPONENT_LABEL
 from specfleet_api.settings import EXIT_CANNOT_START, EXIT_TRY_AGAIN
 from specfleet_operator.causes import Cause, Setback
 from specfleet_operator.kube.manifests import Manifest

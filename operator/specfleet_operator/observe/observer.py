@@ -7,8 +7,9 @@ import secrets
 import time
 from dataclasses import dataclass, replace
 
+from specfleet_api.kube.labels import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER
 from specfleet_api.kube.owners import controller_uid
-from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER, RuntimeName, SpeculativeDeployment
+from specfleet_api.resource import RuntimeName, SpeculativeDeployment
 from specfleet_operator.kube.client import KubeClient
 from specfleet_operator.kube.manifests import Manifest, pdb_covers
 from specfleet_operator.kube.names import (

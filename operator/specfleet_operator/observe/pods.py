@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from specfleet_api.kube.labels import CANARY_WEIGHT_ANNOTATION, LEADER, ROLE_LABEL
 from specfleet_api.kube.owners import controller_uid, is_owner_chain
-from specfleet_api.resource import CANARY_WEIGHT_ANNOTATION, LEADER, ROLE_LABEL, RuntimeName
+from specfleet_api.resource import RuntimeName
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
 from specfleet_operator.kube.names import ADAPTERS_KEY_PREFIX, LEARNED_FLAG, NODES_ANNOTATION, SETTINGS_ANNOTATION
 from specfleet_operator.observe.failures import container_failure, epoch_s, eviction_before, main_container

@@ -1,7 +1,8 @@
 """Tells new pods and gateways of the LoRA adapters, outside any pod template, so that a change restarts nothing."""
 
 from specfleet_api.adapters import ADAPTERS_ENV, from_json, to_json
-from specfleet_api.resource import ADAPTERS_ANNOTATION, Spec
+from specfleet_api.kube.labels import ADAPTERS_ANNOTATION
+from specfleet_api.resource import Spec
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.observe.snapshot import Observation
 from specfleet_operator.policy.adapters import config_key

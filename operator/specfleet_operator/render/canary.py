@@ -1,8 +1,9 @@
 """Builds the Deployment whose pods try a new revision of the target, and what they read from the ConfigMap."""
 
 from specfleet_api.adapters import to_json
+from specfleet_api.kube.labels import CANARY_LABEL
 from specfleet_api.policy import POLICY_ENV
-from specfleet_api.resource import CANARY_LABEL, REPLICA_LIMIT, Spec, SpeculativeDeployment
+from specfleet_api.resource import REPLICA_LIMIT, Spec, SpeculativeDeployment
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import CANARY_DEPLOYMENT, CANARY_POLICY_KEY, ENGINE, SETTINGS_ANNOTATION, labels
 from specfleet_operator.observe.snapshot import Observation

@@ -3,8 +3,9 @@
 import base64
 
 from specfleet_api.certificates import CERTIFICATE_KEY, PRIVATE_KEY_KEY
-from specfleet_api.endpoint_config import ADMIN_PORT, ENDPOINT_COMPONENT, EndpointConfig
+from specfleet_api.endpoint_config import ADMIN_PORT, EndpointConfig
 from specfleet_api.endpoint_resource import ENDPOINT_KIND, EndpointSpec, SpeculativeEndpoint
+from specfleet_api.kube.labels import ENDPOINT_COMPONENT
 from specfleet_api.resource import Metadata
 from specfleet_api.settings import HTTP_PORT
 from specfleet_api.util.duration import seconds

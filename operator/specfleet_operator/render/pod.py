@@ -4,8 +4,9 @@ Upgrading the operator must restart no pod, so `pod_settings` of an existing spe
 with a new `LAYOUT`; see `layout.py`.
 """
 
+from specfleet_api.kube.labels import LEADER, ROLE_LABEL, SERVED_NAME_ANNOTATION
 from specfleet_api.policy import POLICY_ENV
-from specfleet_api.resource import LEADER, ROLE_LABEL, SERVED_NAME_ANNOTATION, Spec
+from specfleet_api.resource import Spec
 from specfleet_operator.kube.manifests import Manifest, digest
 from specfleet_operator.kube.names import (
     ENGINE,

@@ -1,6 +1,7 @@
 """Builds the Service that selects either the engines or the gateway, and the headless one over all pods."""
 
-from specfleet_api.resource import CANARY_LABEL, COMPONENT_LABEL, DEPLOYMENT_LABEL, LEADER, ROLE_LABEL, WORKER, Spec
+from specfleet_api.kube.labels import CANARY_LABEL, COMPONENT_LABEL, DEPLOYMENT_LABEL, LEADER, ROLE_LABEL, WORKER
+from specfleet_api.resource import Spec
 from specfleet_api.settings import CONTROL_PORT, GRPC_PORT, HTTP_PORT
 from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.kube.names import CANARY_DEPLOYMENT, GATEWAY, labels, selector

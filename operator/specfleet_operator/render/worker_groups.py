@@ -6,8 +6,9 @@ pods do, and the garbage collector removes the workers once their leader has dra
 
 from collections.abc import Sequence
 
+from specfleet_api.kube.labels import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER
 from specfleet_api.kube.owners import controller_uid
-from specfleet_api.resource import DEPLOYMENT_LABEL, ROLE_LABEL, WORKER, RuntimeName
+from specfleet_api.resource import RuntimeName
 from specfleet_api.settings import RETIRE_S
 from specfleet_operator.kube.manifests import Manifest, annotation, digest
 from specfleet_operator.kube.names import (

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidationInfo
 
-from specfleet_api.resource import COMPONENT_LABEL, GROUP
+from specfleet_api.kube.labels import COMPONENT_LABEL
+from specfleet_api.resource import GROUP
 from specfleet_api.settings import STUCK_ENV
 from specfleet_operator.kube.names import ENGINE, STORE_VOLUME
 from specfleet_operator.validation.allowlist import Allowlist

@@ -8,14 +8,14 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from specfleet_api.resource import (
+from specfleet_api.kube.labels import (
     ADAPTERS_ANNOTATION,
     CANARY_LABEL,
     CANARY_WEIGHT_ANNOTATION,
-    KIND,
     RUNTIME_LABEL,
     SERVED_NAME_ANNOTATION,
 )
+from specfleet_api.resource import KIND
 from specfleet_api.settings import GRPC_PORT, EngineSettings
 from specfleet_gateway.router.discovery import Discovery
 from specfleet_gateway.router.fleet import Endpoint

@@ -7,7 +7,8 @@ import pytest
 
 from specfleet_api import metrics
 from specfleet_api.adapters import ADAPTERS_ENV, AdapterChoice, from_json, required_names
-from specfleet_api.resource import ADAPTERS_ANNOTATION, RuntimeName
+from specfleet_api.kube.labels import ADAPTERS_ANNOTATION
+from specfleet_api.resource import RuntimeName
 from specfleet_operator.apply.engines import configure_engines
 from specfleet_operator.observe.pods import read_pod
 from specfleet_operator.observe.snapshot import Observation

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specfleet_api.resource import SERVED_NAME_ANNOTATION
+from specfleet_api.kube.labels import SERVED_NAME_ANNOTATION
 from specfleet_operator.kube.names import MODEL_KEY, SETTINGS_ANNOTATION
 from specfleet_store.weights.variables import CA_ENV, REGISTRY_AUTH_ENV
 from tests.support.rendering import children, template
