@@ -49,7 +49,10 @@ def remove_abandoned_parts(cache: Path, sleep: Callable[[float], None] = time.sl
 
 
 def _remove_own_parts(cache: Path) -> None:
-    """Removes the part files that this process has open."""
+    """Removes the part files that this process has open.
+
+    The client's threads run on meanwhile. A part that one is just opening or renaming is left to the next download.
+    """
     open_files = []
     with suppress(OSError):
         for descriptor in Path("/dev/fd").iterdir():

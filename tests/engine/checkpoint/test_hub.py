@@ -37,6 +37,10 @@ def parts(tmp_path):
     return list((tmp_path / "hub").rglob("*.incomplete"))
 
 
+def wait_until_only_the_weights_are_left(hub, tmp_path):
+    eventually(lambda: set(hub.sent) == set(hub.files) and len(parts(tmp_path)) == 1)
+
+
 @pytest.mark.parametrize("indexed", [False, True])
 def test_weights_under_another_name_are_fetched_and_read(folder, engine, tmp_path, indexed):
     name = "weights-1.safetensors" if indexed else "gptq_model-4bit-128g.safetensors"
@@ -134,7 +138,7 @@ def test_a_hub_that_cannot_be_reached_may_come_back(folder, tmp_path):
 def test_a_live_download_keeps_its_part_file_and_a_killed_one_loses_it(folder, tmp_path):
     with Hub(folder) as hub, subprocess.Popen(FETCH, env=ENV | hub.environment(tmp_path / "hub")) as other_pod:
         try:
-            eventually(lambda: len(hub.sent) == len(hub.files) and len(parts(tmp_path)) == 1)
+            wait_until_only_the_weights_are_left(hub, tmp_path)
             remove_abandoned_parts(tmp_path / "hub", sleep=lambda _: None)
             assert len(parts(tmp_path)) == 1
         finally:
@@ -152,7 +156,7 @@ def test_a_live_download_keeps_its_part_file_and_a_killed_one_loses_it(folder, t
 @pytest.mark.full
 def test_sigterm_during_a_download_leaves_no_part_file_but_those_of_other_pods(folder, tmp_path):
     with Hub(folder) as hub, Server(tmp_path, MODEL, env=hub.environment(tmp_path / "hub")) as server:
-        eventually(lambda: WEIGHTS in hub.sent)
+        wait_until_only_the_weights_are_left(hub, tmp_path)
         others = parts(tmp_path)[0].with_name("abc.123.incomplete")
         others.touch()
         server.process.terminate()
@@ -166,7 +170,7 @@ def test_an_abrupt_exit_during_a_download_leaves_no_part_file(folder, tmp_path):
     command = [*FETCH[:-1], f"{handler}; {FETCH[-1]}"]
     with Hub(folder) as hub, subprocess.Popen(command, env=ENV | hub.environment(tmp_path / "hub")) as pod:
         try:
-            eventually(lambda: len(hub.sent) == len(hub.files) and parts(tmp_path))
+            wait_until_only_the_weights_are_left(hub, tmp_path)
         finally:
             pod.terminate()
     assert pod.returncode == 0 and not parts(tmp_path)
