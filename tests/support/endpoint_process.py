@@ -1,14 +1,15 @@
 """An endpoint on the test's own event loop, with scripted or real engines behind it."""
 
 import json
+import socket
 from contextlib import AsyncExitStack
 from itertools import count
 
 import httpx
-import openai
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from specfleet_api import metrics
 from specfleet_api.endpoint_config import key_digest, parse_config
 from specfleet_api.settings import GatewaySettings
 from specfleet_api.tenants import KNOWS_TENANTS_HEADER, USAGE_PATH, gateway_token
@@ -21,9 +22,19 @@ from tests.support.server import TOKEN
 from tests.support.waiting import PATIENCE_S
 
 GATEWAY_TOKEN = gateway_token(TOKEN)
-NOWHERE = "127.0.0.1:1"
-"""An address at which nothing listens."""
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+_reserved_sockets = []
+
+
+def closed_address():
+    """Returns an address that refuses connections. It stays bound, so that no server can be given its port."""
+    reserved = socket.socket()
+    reserved.bind(("127.0.0.1", 0))
+    _reserved_sockets.append(reserved)
+    return f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+NOWHERE = closed_address()
 
 
 async def answer_with_usage(request):
@@ -66,18 +77,13 @@ class TenantVllm(ScriptedVllm):
 
 
 class RunningEndpoint:
-    def __init__(self, stack, started, path, verify):
+    def __init__(self, stack, started, path):
         self.state = started.state
         self.url = started.url
         self.admin_url = started.admin_url
         self.path = path
         self.stop = stack.aclose
-        self.http = httpx.AsyncClient(base_url=self.url, timeout=PATIENCE_S, trust_env=False, verify=verify)
-
-    def openai(self, name="a"):
-        return openai.AsyncOpenAI(
-            base_url=f"{self.url}/v1", api_key=f"{name}-key", max_retries=0, http_client=self.http
-        )
+        self.http = httpx.AsyncClient(base_url=self.url, timeout=PATIENCE_S, trust_env=False, verify=False)
 
     async def post(self, path="/v1/completions", by="a", headers=None, **body):
         return await self.http.post(path, json=body, headers=key_of(by) | (headers or {}))
@@ -94,6 +100,11 @@ class RunningEndpoint:
 
     async def idle(self):
         await until(lambda: not self.state.surroundings.shares.requests.total)
+
+    async def used_tokens(self):
+        """Returns the prompt and the reply tokens of all requests, once they have ended."""
+        await self.idle()
+        return [await self.metric(name) for name in (metrics.ENDPOINT_PROMPT_TOKENS, metrics.ENDPOINT_REPLY_TOKENS)]
 
     async def metric(self, name, **labels):
         """Returns the sum of the samples that have these labels."""
@@ -127,7 +138,7 @@ class Lab:
         await self._engines.enter_async_context(engine.server)
         return engine
 
-    async def endpoint(self, *deployments, settings=None, tls=None, verify=False, **fields):
+    async def endpoint(self, *deployments, settings=None, tls=None, **fields):
         """Returns once every engine serves, but those at `NOWHERE`. The tenants are `a` and `b`, unless given."""
         path = self._folder / f"endpoint-{next(self._numbers)}.json"
         path.write_text(config_text(*deployments, **fields))
@@ -135,7 +146,7 @@ class Lab:
         options = EndpointOptions(path, port=0, admin_port=0, tls=tls, replica_timeouts=timeouts)
         own = await self._stack.enter_async_context(AsyncExitStack())
         started = await own.enter_async_context(running(GatewaySettings(**settings or {}), options, Telemetry("test")))
-        endpoint = RunningEndpoint(own, started, path, verify)
+        endpoint = RunningEndpoint(own, started, path)
         self._stack.push_async_callback(endpoint.http.aclose)
         for each in deployments:
             await endpoint.serves(each["name"], len(set(each["engines"]) - {NOWHERE}))

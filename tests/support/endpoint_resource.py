@@ -89,7 +89,7 @@ class EndpointResource(Resource):
     def wait_until_admitted(self, *, admitted=(), refused=()):
         """Waits, for less long than the kubelet's own refresh takes, until every pod treats the keys so."""
         wanted = dict.fromkeys(admitted, True) | dict.fromkeys(refused, False)
-        for ip in self.ips():
+        for ip in eventually(self.ips):
             eventually(
                 lambda ip=ip: {key: self.admits(ip, key) for key in wanted} == wanted,
                 45,

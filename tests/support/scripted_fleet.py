@@ -28,15 +28,10 @@ from specfleet_gateway.router.load_balancer import PrefixAwareBalancer
 from specfleet_gateway.router.replica import ReplicaTimeouts
 from specfleet_gateway.router.router import Router
 from specfleet_gateway.telemetry.request_log import Telemetry
+from tests.support.front_end import until
 
 PAUSE_AT = 3
 """A paused engine gives a reply only this many tokens."""
-
-
-async def until(check):
-    async with asyncio.timeout(60):
-        while not check():
-            await asyncio.sleep(0.005)
 
 
 class Engine:

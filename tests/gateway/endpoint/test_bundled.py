@@ -35,11 +35,6 @@ async def endpoint(request, lab, server):
     return await lab.endpoint(bundled("chat", NOWHERE), spillover=[{"url": far.url, "apiKey": "near-key"}])
 
 
-async def used(endpoint):
-    await endpoint.idle()
-    return [await endpoint.metric(name) for name in (metrics.ENDPOINT_PROMPT_TOKENS, metrics.ENDPOINT_REPLY_TOKENS)]
-
-
 def counts_of(usage):
     prompt = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
     return [sum(usage.get(name, 0) for name in names) for names in (prompt, ("completion_tokens", "output_tokens"))]
@@ -66,14 +61,14 @@ async def test_every_api_is_metered_as_the_engine_counts_and_answers_as_the_engi
             assert stream_text(streamed) == stream_text(server.http.post(path, json=body | more | {"stream": True}))
         counts = counts_of(direct.json()["usage"])
         expected = [total + (1 + len(options)) * count for total, count in zip(expected, counts, strict=True)]
-        assert await used(endpoint) == expected
+        assert await endpoint.used_tokens() == expected
     for path, body in (
         ("/tokenize", {"prompt": "Once"}),
         ("/v1/messages/count_tokens", {"messages": CHAT["messages"]}),
     ):
         assert (await endpoint.post(path, model="chat", **body)).json() == server.http.post(path, json=body).json()
     assert (await endpoint.post(model="chat", prompt="Once", temperature=9)).status_code == 400
-    assert await used(endpoint) == expected
+    assert await endpoint.used_tokens() == expected
     assert await endpoint.metric(metrics.ENDPOINT_ESTIMATED_TOKENS) == 0
     assert await endpoint.metric(f"{metrics.ENDPOINT_FIRST_TOKEN}_count") >= 6
 
@@ -97,7 +92,7 @@ async def test_a_client_that_leaves_pays_for_what_was_made(endpoint, server):
             lines = stream.aiter_lines()
             for _ in range(2 * 6):
                 await anext(lines)
-        counted = await used(endpoint)
+        counted = await endpoint.used_tokens()
     await asyncio.to_thread(server.wait_idle)
     assert counted[0] == prompt_tokens
     assert 6 <= counted[1] <= server.metric(metrics.GENERATION_TOKENS) - before

@@ -1,16 +1,17 @@
 """Pods exchange their tenants' usage over real connections. The clock is simulated."""
 
 import asyncio
-import socket
 from dataclasses import dataclass
 
 import aiohttp
 import pytest
-import uvicorn
 from fastapi import FastAPI
 
 from specfleet_gateway.endpoint.peers import ACCOUNTS_PATH, SILENCE_S, PeerExchange
 from specfleet_gateway.endpoint.quota import Quotas
+from specfleet_gateway.server.http_server import HttpServer
+from specfleet_gateway.server.listeners import bind
+from specfleet_gateway.server.port_limits import PortLimits
 
 BURST = 3000
 
@@ -46,24 +47,22 @@ class Pair:
 async def pair():
     clock = [0.0]
     pods = []
-    servers = {}
+    servers = []
     for _ in range(2):
         quotas = Quotas(lambda: clock[0])
         quotas.configure({"batch": 60_000})
         exchange = PeerExchange(quotas, "shared", lambda: clock[0])
         app = FastAPI()
         exchange.add_route(app)
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = bind("127.0.0.1", 0, "--admin-port")
         pods.append(Pod(quotas, exchange, f"127.0.0.1:{listener.getsockname()[1]}"))
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-        servers[server] = asyncio.create_task(server.serve([listener]))
+        servers.append(HttpServer(app, listener, PortLimits()))
+        servers[-1].start()
     for pod in pods:
         pod.exchange.update(each.address for each in pods)
     async with aiohttp.ClientSession() as session:
         yield Pair(*pods, session, clock)
-    for server in servers:
-        server.should_exit = True
-    await asyncio.gather(*servers.values())
+    await asyncio.gather(*(server.close() for server in servers))
 
 
 async def test_each_pod_pays_once_for_what_either_served(pair):

@@ -184,7 +184,7 @@ async def test_the_file_is_reread_and_a_stream_outlives_its_deployment_its_key_a
     [
         ({"name": "chat", "engines": []}, {}, "chat needs engines"),
         ({"name": "chat", "engines": [NOWHERE]}, {}, "chat needs a gatewayToken"),
-        (vllm("chat", NOWHERE), {"spillover": [{"url": "https://127.0.0.1:1", "caCertificate": "x"}]}, "in PEM"),
+        (vllm("chat", NOWHERE), {"spillover": [{"url": f"https://{NOWHERE}", "caCertificate": "x"}]}, "in PEM"),
     ],
 )
 async def test_a_first_config_that_cannot_work_stops_the_start(lab, deployment, fields, words):

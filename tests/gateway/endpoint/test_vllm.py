@@ -45,11 +45,6 @@ def generated(engine):
     return engine_metric(engine, metrics.GENERATION_TOKENS)
 
 
-async def used(endpoint):
-    await endpoint.idle()
-    return [await endpoint.metric(name) for name in (metrics.ENDPOINT_PROMPT_TOKENS, metrics.ENDPOINT_REPLY_TOKENS)]
-
-
 def prompt_tokens(reply):
     return sum(
         count for name, count in reply.json()["usage"].items() if name.endswith(("input_tokens", "prompt_tokens"))
@@ -74,11 +69,12 @@ async def test_replies_are_metered_exactly_and_reach_the_client_unchanged(lab, e
     ):
         prompt = prompt_tokens(engine.post(path, json=body, headers=KEY))
         for more in variants:
-            before = await used(endpoint)
+            before = await endpoint.used_tokens()
             generated_before = generated(engine)
             reply = await endpoint.post(path, **body | more)
             assert reply.status_code == 200, reply.text
-            assert await used(endpoint) == [before[0] + prompt, before[1] + generated(engine) - generated_before]
+            after = await endpoint.used_tokens()
+            assert after == [before[0] + prompt, before[1] + generated(engine) - generated_before]
             if "completions" in path and "n" not in body:
                 assert text_of(reply) == text_of(engine.post(path, json=body | more, headers=KEY))
             elif "n" in body:
@@ -114,7 +110,7 @@ async def test_a_client_that_leaves_pays_for_what_vllm_has_made(lab, engine, pat
     request = asyncio.create_task(endpoint.post(path, **body | ENDLESS))
     await asyncio.to_thread(eventually, lambda: engine_metric(engine, metrics.GENERATION_TOKENS) > before + 5)
     request.cancel()
-    counted = await used(endpoint)
+    counted = await endpoint.used_tokens()
     assert counted == [prompt, generated(engine) - before]
     assert await endpoint.metric(metrics.ENDPOINT_REQUESTS, outcome="cancelled") == 1
     assert await endpoint.metric(metrics.ENDPOINT_ESTIMATED_TOKENS) == 0
@@ -123,10 +119,10 @@ async def test_a_client_that_leaves_pays_for_what_vllm_has_made(lab, engine, pat
 async def test_a_stored_response_is_charged_once_and_only_its_tenant_reaches_it(lab, engine):
     endpoint = await lab.endpoint(deployment(engine))
     response_id = (await endpoint.post("/v1/responses", **RESPONSE, background=True)).json()["id"]
-    counted = await used(endpoint)
+    counted = await endpoint.used_tokens()
     path = f"/v1/responses/{response_id}"
     usage = (await endpoint.http.get(path, headers=key_of("a"))).json()["usage"]
-    assert counted == [usage["input_tokens"], usage["output_tokens"]] == await used(endpoint)
+    assert counted == [usage["input_tokens"], usage["output_tokens"]] == await endpoint.used_tokens()
 
     assert (await endpoint.http.get(path, headers=key_of("b"))).status_code == 404
     assert (await endpoint.http.post(f"{path}/cancel", headers=key_of("b"))).status_code == 404

@@ -17,7 +17,8 @@ from specfleet_api.generation import (
 from specfleet_gateway.generator import UnknownModel, find_model
 from specfleet_gateway.openai.merge_streams import generate_all
 from specfleet_gateway.router.admission import MIN_FURTHER_CHOICES
-from tests.support.scripted_fleet import PAUSE_AT, Engine, gateway, until
+from tests.support.front_end import until
+from tests.support.scripted_fleet import PAUSE_AT, Engine, gateway
 
 
 def ask(max_tokens=None, prompt="Once", **fields):

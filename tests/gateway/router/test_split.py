@@ -16,7 +16,8 @@ from specfleet_api.generation import (
 )
 from specfleet_gateway.generator import UnknownModel
 from specfleet_gateway.router.split import request_percentile
-from tests.support.scripted_fleet import PAUSE_AT, Engine, gateway, until
+from tests.support.front_end import until
+from tests.support.scripted_fleet import PAUSE_AT, Engine, gateway
 
 SYSTEM = Message("system", "Be brief. " * 3)
 
