@@ -21,6 +21,7 @@ from specfleet_gateway.endpoint.spillover import SPILLED_HEADER, can_spill
 from specfleet_gateway.endpoint.state import EndpointState
 from specfleet_gateway.endpoint.usage import Labels
 from specfleet_gateway.endpoint.visit import Visit
+from specfleet_gateway.openai.body import read_object
 from specfleet_gateway.openai.body_limits import ArrivedBody
 from specfleet_gateway.openai.delivery import until_disconnect
 from specfleet_gateway.router.fleet import Fleet
@@ -99,8 +100,10 @@ class Call(Visit):
             return await self._prepare(route, arrived, document)
 
     async def _read_again(self) -> Answer:
+        """The payload stays as it is, since its media already have the tenant's keys."""
         arrived = ArrivedBody(self._payload.data)
-        document = await self._parse(arrived) if arrived.data else {}
+        is_json = arrived.data and not self._payload.is_form
+        document = await arrived.run(partial(read_object, arrived.data)) if is_json else {}
         return await self._prepare(await self._resolve(), arrived, document)
 
     async def _parse(self, arrived: ArrivedBody) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Media in a body, on the way to vLLM."""
 
+import asyncio
 import json
 
 import pytest
 
 from specfleet_gateway.endpoint.payload import _MEDIA
 from tests.support.endpoint_process import NOWHERE, key_of, vllm
+from tests.support.front_end import until
 
 PHOTO = {"type": "image_url", "image_url": None, "uuid": "photo"}
 
@@ -30,6 +32,19 @@ async def test_a_media_uuid_names_only_its_own_tenant_s_media(lab, spills):
 
     refusal = await endpoint.post("/inference/v1/generate", features={"mm_hashes": {"image": [f"uuid:{own}"]}})
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "features")
+
+
+async def test_a_request_that_is_routed_again_names_the_same_media(lab):
+    engine = await lab.engine()
+    endpoint = await lab.endpoint(vllm("chat", NOWHERE))
+    body = {"model": "chat", "messages": [{"content": [PHOTO]}]}
+    held = asyncio.create_task(endpoint.post("/v1/chat/completions", **body))
+    await until(lambda: endpoint.state.catalog.members["chat"].admission.held_requests)
+    endpoint.configure(vllm("chat", engine, routing="RoundRobin"))  # This takes a new backend.
+    await held
+    await endpoint.post("/v1/chat/completions", **body)
+    rerouted, direct = [await each.json() for each in engine.requests]
+    assert rerouted == direct
 
 
 async def test_a_uuid_stays_where_it_is_text_or_there_are_no_tenants(lab):
