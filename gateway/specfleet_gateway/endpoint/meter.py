@@ -50,7 +50,7 @@ class Meter:
         self._reported = Counts(0, 0)
         self._unreported_events = 0
         self.refused = False
-        """Whether the status is an error, so that the request costs nothing."""
+        """Whether the status or a stream's first event is an error, so that the request costs nothing."""
         self.is_final = False
         """Whether the reply has stated its totals."""
 
@@ -113,6 +113,7 @@ class Meter:
             return event + EVENT_END
         if mentions_error(event) or event.startswith(b"event: response.failed"):
             self._usage.broke_off = True
+            self.refused = self._usage.first_token_s is None
         else:
             self._usage.note_token()
         field = usage_fields.last_field(event) if self._asks_for_usage else None

@@ -6,7 +6,7 @@ import logging
 import math
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -39,8 +39,8 @@ _KEEP_ALIVE_S = 30
 _PASSED_HEADERS = ("accept", "anthropic-version", "anthropic-beta")
 """No other header of the client's leaves the cluster, since any may be a credential."""
 _RETURNED_HEADERS = (b"content-type", b"content-length", b"cache-control", b"x-accel-buffering", b"x-request-id")
-_ANSWERS = (HTTPStatus.OK, HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-"""The statuses that are about the request. Any other is about the target."""
+_INVALID_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+"""The errors that are about the request, so the client gets them. Any other is about the target."""
 _UNSALTED_PATHS = ("/cohere/v2/chat",)
 _RESPONSES_PATH = "/v1/responses"
 
@@ -72,9 +72,8 @@ def spilled_fields(path: str, payload: Payload, client: Client) -> dict[str, Any
 class Target:
     """One other endpoint."""
 
-    def __init__(self, config: SpilloverConfig, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, config: SpilloverConfig) -> None:
         self.config = config
-        self._clock = clock
         self._resting_until = -math.inf
         self._problem = ""
         try:
@@ -84,7 +83,7 @@ class Target:
 
     @property
     def is_resting(self) -> bool:
-        return self._clock() < self._resting_until
+        return time.monotonic() < self._resting_until
 
     def note(self, problem: str, *, rest: bool = False) -> None:
         """Logs a problem once, however many requests meet it."""
@@ -92,7 +91,7 @@ class Target:
             log.warning("spillover to %s has failed: %s", self.config.url, problem)
         self._problem = problem
         if rest:
-            self._resting_until = self._clock() + _REST_S
+            self._resting_until = time.monotonic() + _REST_S
 
 
 class Spillover:
@@ -149,14 +148,15 @@ class Spillover:
 
 
 async def _read_answer(target: Target, response: aiohttp.ClientResponse, reply: ProxiedReply) -> Head | None:
-    if response.status not in _ANSWERS:
+    if response.status not in (HTTPStatus.OK, *_INVALID_REQUEST):
         is_busy = response.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
         if not is_busy:
             target.note(f"it answers {response.status}")
         return None
     head = await reply.read_head(response)
-    target.note("its reply has broken off" if head.broke_off else "")
-    return None if head.broke_off else head
+    has_failed = head.broke_off and head.code not in _INVALID_REQUEST
+    target.note("its reply has broken off" if has_failed else "")
+    return None if has_failed else head
 
 
 def returned_headers(all_headers: Sequence[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:

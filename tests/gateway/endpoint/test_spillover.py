@@ -17,7 +17,7 @@ from specfleet_gateway.endpoint.shares import Share
 from specfleet_gateway.endpoint.spillover import SPILLED_HEADER
 from specfleet_gateway.router.replica import ReplicaTimeouts
 from tests.support.certificates import Authority
-from tests.support.endpoint_process import NOWHERE, USAGE, bundled, tenant, vllm
+from tests.support.endpoint_process import NOWHERE, USAGE, bundled, closed_address, tenant, vllm
 from tests.support.front_end import until
 from tests.support.proxy import open_stream, sse
 
@@ -83,6 +83,17 @@ async def test_targets_are_tried_in_order_with_no_redirect_proxy_or_credential(l
     assert "x-vllm-priority" not in passed.headers
     assert (passed.headers["authorization"], passed.headers[SPILLED_HEADER]) == ("Bearer near-key", "true")
     assert (await passed.json()).items() >= {"model": "chat", "store": False}.items()
+
+
+async def test_a_stream_that_a_target_calls_invalid_is_answered_so_and_costs_nothing(lab):
+    def error(code):
+        return sse({"error": {"message": "no", "code": code}})
+
+    engines = [await lab.engine(lambda request, code=code: open_stream(request, error(code))) for code in (429, 400)]
+    near = await lab.endpoint(vllm("chat", NOWHERE), spillover=[*map(target, engines)], settings={"hold_timeout": 0})
+    reply = await near.post(prompt="Once", stream=True)
+    assert (reply.status_code, reply.content) == (200, error(400))
+    assert await near.used_tokens() == [0, 0]
 
 
 @pytest.mark.full
@@ -174,7 +185,7 @@ async def test_a_spilled_stream_passes_as_it_comes_and_a_cut_one_ends_in_an_erro
 
 async def test_a_fleet_is_full_once_every_replica_has_a_lasting_or_a_long_queue():
     now = 0
-    config = DeploymentConfig(name="chat", engines=(NOWHERE, "127.0.0.2:1"))
+    config = DeploymentConfig(name="chat", engines=(NOWHERE, closed_address()))
     backend = Backend(
         config,
         GatewaySettings(),

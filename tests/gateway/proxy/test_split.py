@@ -93,7 +93,8 @@ async def hang_up(request):
 @pytest.mark.parametrize(
     ("answer", "outcome"),
     [(each, "rejected") for each in (status(400), status(404), status(422), status(501), error_event(400))]
-    + [(each, "stable") for each in (status(429), status(500), status(503), error_event(500), hang_up)],
+    + [(each, "stable") for each in (status(429), status(500), status(503), hang_up)]
+    + [(error_event(code), "stable") for code in (429, 500)],
 )
 async def test_what_a_canary_fails_goes_to_the_old_side_and_to_no_other_canary(answer, outcome):
     async with proxy() as front:

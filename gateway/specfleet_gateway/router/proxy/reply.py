@@ -16,7 +16,7 @@ _HEAD_BYTES = 256 << 10
 """The most of a reply, or of one event, that is kept back until it is whole."""
 REFUSALS = {HTTPStatus.TOO_MANY_REQUESTS.value: "overloaded", HTTPStatus.SERVICE_UNAVAILABLE.value: "unavailable"}
 """The statuses after which another server may do better, with their outcomes."""
-_CLIENT_ERROR_EVENT = re.compile(rb'"code": ?4[0-9][0-9]\b')
+_ERROR_CODE = re.compile(rb'"code": ?([45][0-9][0-9])\b')
 
 
 class Head(NamedTuple):
@@ -32,11 +32,15 @@ class Head(NamedTuple):
         return self.response.status >= HTTPStatus.BAD_REQUEST or self.broke_off
 
     @property
+    def code(self) -> int:
+        """The status, or that in its error event, since vLLM finds some faults only once it has begun with 200."""
+        in_event = _ERROR_CODE.search(self.data) if self.broke_off else None
+        return int(in_event[1]) if in_event else self.response.status
+
+    @property
     def is_rejection(self) -> bool:
-        """Whether it blames the request. vLLM finds some faults only once a stream has begun with 200."""
-        status = self.response.status
-        in_stream = self.broke_off and _CLIENT_ERROR_EVENT.search(self.data) is not None
-        return outcome_of(status) == "invalid" or status == HTTPStatus.NOT_IMPLEMENTED or in_stream
+        """Whether it blames the request."""
+        return outcome_of(self.code) == "invalid" or self.code == HTTPStatus.NOT_IMPLEMENTED
 
 
 class ProxiedReply:
