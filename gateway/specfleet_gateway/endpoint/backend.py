@@ -111,7 +111,7 @@ class Backend:
         It passes requests of a lower priority, so the fleet is not full for it while the others would all be running.
         """
         replicas = self.fleet.serving(model=model) or self.fleet.serving()
-        replicas = [each for each in replicas if each.canary_weight is None] or replicas  # A canary has only its share.
+        replicas = [each for each in replicas if each.is_stable] or replicas  # A canary has only its share.
         if not (replicas and all(map(self._is_full, replicas))):
             return False
         passed = sum(count for other, count in self.open_by_priority.items() if other > priority)

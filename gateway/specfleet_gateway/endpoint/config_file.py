@@ -32,11 +32,11 @@ class ConfigFile:
         except (OSError, ConfigError) as error:
             raise StartupError(f"cannot use the config {path}: {_problem(error)}") from None
 
-    async def run(self, poll_s: float = _POLL_S) -> None:
+    async def run(self) -> None:
         """Runs until it is cancelled. It polls, since a kubelet swaps a link above the file."""
         previous = self._data
         while True:
-            await asyncio.sleep(poll_s)
+            await asyncio.sleep(_POLL_S)
             data = self._read()
             # A file that is being written in place may be valid and lack its end, so it must be the same twice.
             if data != self._data and data == previous:

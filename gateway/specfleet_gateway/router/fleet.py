@@ -101,7 +101,7 @@ class Fleet(Generic[ReplicaT]):
         serving = self.serving()
         reports = [replica.report for replica in serving]
         names = sorted({report.model for report in reports}) or self._awaited_models()
-        leading = [replica.report for replica in serving if replica.canary_weight is None] or reports
+        leading = [replica.report for replica in serving if replica.is_stable] or reports
         choices = sorted({report.model for report in leading}) or names
         name = next(each for each in (self._expected_model, self._last_served.name, *choices) if each in choices)
         others = tuple(each for each in names if each != name)
@@ -168,7 +168,7 @@ class Fleet(Generic[ReplicaT]):
     def _awaited_models(self) -> list[str]:
         """Returns the models to hold requests for while no replica serves."""
         last = self._last_served.name
-        stable = [replica for replica in self.replicas.values() if replica.canary_weight is None]
+        stable = [replica for replica in self.replicas.values() if replica.is_stable]
         declared = {replica.model for replica in stable if not replica.terminating}
         if last and last in declared:  # It is known to work, whereas a newer name may be a mistake.
             return [last]
@@ -177,7 +177,7 @@ class Fleet(Generic[ReplicaT]):
 
     def _on_serving(self, replica: Replica) -> None:
         report = replica.report
-        if replica.canary_weight is None:
+        if replica.is_stable:
             self._last_served = ModelInfo(report.model, report.max_model_len, report.fingerprint)
             self.synced.set()
         # Wakes the requests that are held. Later ones wait for the next replica.

@@ -78,6 +78,11 @@ class Replica(ABC):
         return self.report.serving and not self.terminating and self.canary_weight != 0
 
     @property
+    def is_stable(self) -> bool:
+        """Whether it is no canary."""
+        return self.canary_weight is None
+
+    @property
     def load(self) -> int:
         """The number of requests on the engine."""
         return len(self.inflight) + self._other_requests

@@ -52,7 +52,7 @@ class Side:
 
         A full canary sheds requests to the stable side, but never the reverse, which would raise its share.
         """
-        stable = [replica for replica in replicas if replica.canary_weight is None]
+        stable = [replica for replica in replicas if replica.is_stable]
         canaries = [replica for replica in replicas if replica.canary_weight]
         self._has_fallback = bool(stable)
         if self._stable_only or not canaries:
@@ -98,7 +98,7 @@ class Side:
 
     @property
     def _on_canary(self) -> bool:
-        return self._replica is not None and self._replica.canary_weight is not None
+        return self._replica is not None and not self._replica.is_stable
 
     def _belongs_to(self, canaries: Iterable[Replica]) -> bool:
         return self._percentile is not None and self._percentile < max(each.canary_weight or 0 for each in canaries)

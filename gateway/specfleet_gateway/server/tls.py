@@ -37,10 +37,10 @@ class ReloadingCertificate:
         """For the listener. OpenSSL calls its callback in every handshake, whether or not the client names a host."""
         self.context.sni_callback = self._use_current
 
-    async def run(self, poll_s: float = _POLL_S) -> None:
+    async def run(self) -> None:
         """Runs until it is cancelled. It polls, since a kubelet swaps a link above the files and touches neither."""
         while True:
-            await asyncio.sleep(poll_s)
+            await asyncio.sleep(_POLL_S)
             self.refresh()
 
     def refresh(self) -> None:
