@@ -288,6 +288,7 @@ def check_adapters(client, model, adapters):
         assert cause in states()[name, broken[name], "failed"]
     cards = client.get("/v1/models", headers=KEY).json()["data"]
     assert {card["id"]: card["parent"] for card in cards} == {"chat": None, "sql": "chat", "text": "chat"}
+    assert all(card["root"] == card["id"] for card in cards)
     chat = {
         "model": "chat",
         "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
@@ -298,7 +299,6 @@ def check_adapters(client, model, adapters):
     set_adapters(sql=pickled)
     assert reply("sql") == expected[second]
     assert client.post("/v1/completions", headers=KEY, json=body("text")).status_code == 404
-    return {card["id"]: Path(card["root"]) for card in cards}
 
 
 def save_adapters(folder, model):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -66,20 +67,35 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
         assert server.wait() == 0
 
 
+@pytest.fixture
+def server_tmp():
+    """For a server's `TMPDIR`. `tmp_path` is too long for the sockets that vLLM makes there."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def newest_copy(adapter, server_tmp):
+    """The folder into which the server has last copied an adapter."""
+    name = "adapter_model.safetensors"
+    weights = Path(adapter, name).read_bytes()
+    return max(path.parent for path in server_tmp.glob(f"specfleet-adapters-*/*/{name}") if path.read_bytes() == weights)
+
+
 @pytest.mark.parametrize("with_draft", [True, False])
-def test_adapters_answer_as_peft_does_and_change_while_replies_run(model, tmp_path, with_draft):
+def test_adapters_answer_as_peft_does_and_change_while_replies_run(model, tmp_path, server_tmp, with_draft):
     adapters, starting = save_adapters(tmp_path, model)
     draft = json.dumps({"model": str(model), "num_speculative_tokens": 2})
     arguments = command(model, "--served-model-name=chat", *FLAGS, *LORA_FLAGS)
     arguments += [f"--speculative-config={draft}"] * with_draft
-    variables = vllm.variables(SPECFLEET_POLICY='{"mode": "fixed", "k": 2}', **starting)
+    variables = vllm.variables(SPECFLEET_POLICY='{"mode": "fixed", "k": 2}', TMPDIR=str(server_tmp), **starting)
     with serving(arguments, variables, tmp_path / "log") as (client, _):
-        copies = check_adapters(client, model, adapters)
+        check_adapters(client, model, adapters)
         accepted = re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* [1-9]", client.get("/metrics").text, re.M)
         assert bool(accepted) == with_draft
         if not with_draft:  # It takes a minute.
-            eventually(lambda: not copies["text"].exists(), timeout_s=150)
-            assert copies["sql"].exists() and client.get("/health").is_success
+            dropped, kept = (newest_copy(adapter, server_tmp) for adapter in adapters[:2])
+            eventually(lambda: not dropped.exists(), timeout_s=150)
+            assert kept.exists() and client.get("/health").is_success
 
 
 def test_tenants_have_priorities_without_a_draft(model, tmp_path):
