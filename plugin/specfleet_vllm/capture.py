@@ -33,7 +33,7 @@ class Capture:
     def __init__(self, settings: CaptureSettings, target: str, vllm_package: Path) -> None:
         self._settings = settings
         self._target = target
-        self._obstacle = compatibility.check_capture(vllm_package)
+        self._obstacle = compatibility.first_change(vllm_package, compatibility.CAPTURE_RELIANCES)
         """Why nothing can be captured from this vLLM, if that is so."""
         self._has_head = False
         self._recorder: Recorder | None = None

@@ -182,40 +182,11 @@ TENANT_SCHEDULING_RELIANCES = (
 def check(package: Path) -> str | None:
     """Returns what has changed in the vLLM whose package is this folder, or None if the plugin can work with it."""
     has_runner_v1 = (package / _RUNNER_V1[0].file).exists()
-    return _first_change(package, RELIANCES if has_runner_v1 else (*_SCHEDULING, *_RUNNER_V2))
+    return first_change(package, RELIANCES if has_runner_v1 else (*_SCHEDULING, *_RUNNER_V2))
 
 
-def check_capture(package: Path) -> str | None:
-    """Like `check`, for capture, which works whether or not K can change."""
-    return _first_change(package, CAPTURE_RELIANCES)
-
-
-def check_lora(package: Path) -> str | None:
-    """Likewise for adapters."""
-    return _first_change(package, LORA_RELIANCES)
-
-
-def check_scoring(package: Path) -> str | None:
-    """Likewise for the target's score."""
-    return _first_change(package, SCORING_RELIANCES)
-
-
-def check_usage(package: Path) -> str | None:
-    """Likewise for counting the tokens of a request whose client has left."""
-    return _first_change(package, USAGE_RELIANCES)
-
-
-def check_tenant_scope(package: Path) -> str | None:
-    """Likewise for keeping tenants' caches apart."""
-    return _first_change(package, TENANT_SCOPE_RELIANCES)
-
-
-def check_tenant_scheduling(package: Path) -> str | None:
-    """Likewise for tenants' priorities and shares."""
-    return _first_change(package, TENANT_SCHEDULING_RELIANCES)
-
-
-def _first_change(package: Path, reliances: Iterable[Reliance]) -> str | None:
+def first_change(package: Path, reliances: Iterable[Reliance]) -> str | None:
+    """Like `check`, for the table of one feature, which may work whether or not K can change."""
     parse = cache(_parse)
     for reliance in reliances:
         definition = _find(parse(package / reliance.file), reliance.definition)

@@ -26,7 +26,8 @@ from specfleet_vllm.step import CHECK_REQUEST_PREFIX, PLAN_ATTRIBUTE, RequestSta
 def create_scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     """The value of `--scheduler-cls`. vLLM decides on asynchronous scheduling only after it has read its arguments."""
     scheduler: Any = AsyncGoodputScheduler if vllm_config.scheduler_config.async_scheduling else GoodputScheduler
-    if not compatibility.check_tenant_scheduling(Path(vllm.__file__).parent):  # K can change without it.
+    change = compatibility.first_change(Path(vllm.__file__).parent, compatibility.TENANT_SCHEDULING_RELIANCES)
+    if not change:  # K can change either way.
         from specfleet_vllm.tenant_scheduler import TenantScheduler
 
         scheduler = type("TenantGoodputScheduler", (scheduler, TenantScheduler), {})

@@ -111,7 +111,7 @@ def _adapters(args: Namespace, first: list[Choice] | None, at_exit: ExitStack, *
     """Returns None if the plugin loads no adapter. vLLM's own flags for them work all the same."""
     if not args.enable_lora or args.nnodes > 1:
         return None
-    change = compatibility.check_lora(_VLLM_PACKAGE)
+    change = compatibility.first_change(_VLLM_PACKAGE, compatibility.LORA_RELIANCES)
     if change and first is not None:
         raise StartupError(f"the plugin cannot load adapters into this vLLM: {change}")
     if change:

@@ -68,7 +68,7 @@ async def score_engine(engine: Any, vllm_package: Path) -> float:
     """Returns the score of the model in vLLM's `AsyncLLM`, which must have no other request meanwhile."""
     from vllm.exceptions import VLLMClientError
 
-    change = compatibility.check_scoring(vllm_package)
+    change = compatibility.first_change(vllm_package, compatibility.SCORING_RELIANCES)
     if change:
         raise Unscorable(change)
     config = engine.model_config

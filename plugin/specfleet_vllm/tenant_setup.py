@@ -16,11 +16,11 @@ def set_up_tenants(args: Namespace, control_token: str, vllm_package: Path) -> S
     no_token = Secrets("the gateway token")
     if not control_token:
         return no_token
-    change = compatibility.check_tenant_scope(vllm_package)
+    change = compatibility.first_change(vllm_package, compatibility.TENANT_SCOPE_RELIANCES)
     if change:
         print(f"specfleet: no endpoint can use this server: {change}", flush=True)
         return no_token
-    change = compatibility.check_tenant_scheduling(vllm_package)
+    change = compatibility.first_change(vllm_package, compatibility.TENANT_SCHEDULING_RELIANCES)
     if change:
         _warn_of_no_priorities(change)
     elif not (args.scheduler_cls or "").startswith("specfleet_vllm."):

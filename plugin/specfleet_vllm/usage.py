@@ -52,7 +52,7 @@ class UsageLedger:
         self._tallies: dict[str, _Tally] = {}
 
     def start(self, vllm_app: Any) -> None:
-        change = compatibility.check_usage(self._vllm_package)
+        change = compatibility.first_change(self._vllm_package, compatibility.USAGE_RELIANCES)
         if change:
             print(f"specfleet: an endpoint must estimate the tokens of clients that leave: {change}", flush=True)
             return

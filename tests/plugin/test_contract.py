@@ -5,6 +5,7 @@ its speculators. `gpu_stand_ins.py` says what stands in for the GPU. `cpu` is th
 """
 
 import json
+import re
 import subprocess
 from itertools import takewhile
 from operator import eq
@@ -73,11 +74,10 @@ def drive(paths, official):
 
 def test_the_check_accepts_the_newest_official_vllm(official):
     assert compatibility.check(official / "vllm") is None
-    assert compatibility.check_capture(official / "vllm") is None
-    assert compatibility.check_lora(official / "vllm") is None
-    assert compatibility.check_usage(official / "vllm") is None
-    assert compatibility.check_tenant_scope(official / "vllm") is None
-    assert compatibility.check_tenant_scheduling(official / "vllm") is None
+    tables = {name: table for name, table in vars(compatibility).items() if re.fullmatch("[A-Z_]+_RELIANCES", name)}
+    assert tables
+    for name, table in tables.items():
+        assert compatibility.first_change(official / "vllm", table) is None, name
 
 
 def test_the_official_build_runs_what_gpus_run(report_of, official):
