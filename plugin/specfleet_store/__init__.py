@@ -1,4 +1,4 @@
-"""The store of captured replies and learned drafts, which both runtimes and the trainer share.
+"""What both runtimes and the trainer share: above all, the store of captured replies and learned drafts.
 
 It is mounted into vLLM's image beside the plugin, so it imports only the standard library, boto3 and requests.
 

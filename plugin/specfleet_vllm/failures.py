@@ -10,10 +10,10 @@ import json
 import logging
 import re
 import ssl
-from collections.abc import Iterator
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from specfleet_store.outages import causes_of, is_broken_hub_transfer, is_outage
 
 EXIT_CRASH = 1
 """The cause may lie outside the pod. The operator waits for a few restarts before it calls that lasting."""
@@ -40,9 +40,6 @@ _OUT_OF_MEMORY = re.compile(
     r"|no available memory|free memory on device|available (kv cache )?memory|insufficient memory",
     re.IGNORECASE,
 )
-_NETWORK_ERRORS = {"NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError", "XetDownloadError"}
-"""They are matched by name, because the hub client's releases differ in which HTTP library they raise them from."""
-_BROKEN_TRANSFERS = ("CAS service error", "CAS Client Error", "Consistency check failed")
 _PEER_ERRORS = {"DistNetworkError", "DistStoreError"}
 _PEER_LOST = re.compile(r"Connection (closed|reset) by peer|remote process exited", re.IGNORECASE)
 
@@ -72,7 +69,7 @@ def diagnose(error: BaseException, notes: Path) -> Failure:
 
 def explain(error: BaseException) -> Failure:
     """Explains one exception."""
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     text = _one_line(error)
     if isinstance(error, StartupError):
         return Failure(EXIT_TRY_AGAIN if isinstance(error, TryAgain) else EXIT_CANNOT_START, text)
@@ -131,19 +128,10 @@ def _outage(causes: list[BaseException]) -> BaseException | None:
     for cause in causes:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(status, int):
-            is_outage = status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-            return cause if is_outage else None
-        if _class_names(cause) & _NETWORK_ERRORS or any(words in str(cause) for words in _BROKEN_TRANSFERS):
+            return cause if is_outage(status) else None
+        if is_broken_hub_transfer(cause):
             return cause
     return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _class_names(error: BaseException) -> set[str]:

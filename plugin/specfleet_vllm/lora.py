@@ -18,10 +18,11 @@ import huggingface_hub
 from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
+from specfleet_store.weights.url import is_url
 from specfleet_vllm.adapters import Choice
 from specfleet_vllm.checkpoints import Checkpoint
 from specfleet_vllm.failures import StartupError
-from specfleet_vllm.remote import fetch_in_thread, is_url
+from specfleet_vllm.remote import fetch_in_thread
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"

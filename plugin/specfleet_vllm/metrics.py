@@ -1,6 +1,5 @@
 """The plugin's series on vLLM's `/metrics`. Their names and meanings are those of `specfleet_api.metrics`."""
 
-import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
@@ -10,13 +9,11 @@ from prometheus_client.registry import Collector
 
 from specfleet_vllm import savings
 from specfleet_vllm.adapters import Adapters
+from specfleet_vllm.capture import Capture
 from specfleet_vllm.channel import Channel, Stats
 from specfleet_vllm.engine_setup import Setup
 from specfleet_vllm.failed_requests import FailedRequests
 from specfleet_vllm.target_check import TargetCheck
-
-if typing.TYPE_CHECKING:
-    from specfleet_vllm.capture import Capture
 
 K = "specfleet_speculation_k"
 LEVEL_COST = "specfleet_speculation_level_cost_ratio"
@@ -62,7 +59,7 @@ class PluginCollector(Collector):
         setup: Setup,
         draft: Mapping[str, str] | None,
         *,
-        capture: "Capture | None" = None,
+        capture: Capture | None = None,
         adapters: Adapters | None = None,
         check: TargetCheck | None = None,
         failed: FailedRequests | None = None,

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Need, Secrets, need
 from specfleet_vllm.adapters import Adapters, read_choices
 from specfleet_vllm.cache_scope import call_scoped, takes_salt
+from specfleet_vllm.capture import Capture
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.failed_requests import FailedRequests
 from specfleet_vllm.group import RETIRE_PATH
@@ -26,9 +27,6 @@ from specfleet_vllm.target_check import TargetCheck
 from specfleet_vllm.tenant_requests import TenantRequests
 from specfleet_vllm.tenants import KNOWS_TENANTS_HEADER, Tenant, names_tenant
 from specfleet_vllm.usage import USAGE_HEADER, USAGE_PATH, UsageLedger
-
-if TYPE_CHECKING:
-    from specfleet_vllm.capture import Capture
 
 POLICY_PATH = "/specfleet/policy"
 ADAPTERS_PATH = "/specfleet/adapters"
@@ -51,7 +49,7 @@ class ServerState:
     """May raise `PolicyIsFixed`."""
     watch: Callable[[ASGIApp], Coroutine[Any, Any, None]] | None = None
     """Runs for as long as the server does, and is given vLLM's app."""
-    capture: "Capture | None" = None
+    capture: Capture | None = None
     adapters: Adapters | None = None
     check: TargetCheck | None = None
     failed: FailedRequests = field(default_factory=FailedRequests)

@@ -6,18 +6,14 @@ vLLM's own loader for buckets checks no digest, keeps no copy, and would use the
 import asyncio
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from huggingface_hub import constants
 
+from specfleet_store.weights.download import Download
+from specfleet_store.weights.errors import FetchError, Outage
+from specfleet_store.weights.url import is_url
 from specfleet_vllm.failures import StartupError, TryAgain
-
-if TYPE_CHECKING:
-    from specfleet_store.weights.download import Download
-
-
-def is_url(model: str) -> bool:
-    return "://" in model and not model.startswith(("/", "."))
 
 
 def fetch_models(args: Namespace, speculation: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -43,17 +39,11 @@ async def fetch_in_thread(url: str, revision: str | None) -> Path:
         raise
 
 
-def _download(url: str, revision: str | None) -> "Download":
-    try:
-        from specfleet_store.weights.download import Download
-    except ModuleNotFoundError as error:
-        raise StartupError(f"a model at a URL needs specfleet_store beside specfleet_vllm: {error}") from None
+def _download(url: str, revision: str | None) -> Download:
     return Download(url, Path(constants.HF_HUB_CACHE), revision, say=lambda text: print("specfleet:", text, flush=True))
 
 
-def _run(download: "Download") -> Path:
-    from specfleet_store.weights.errors import FetchError, Outage
-
+def _run(download: Download) -> Path:
     try:
         return download.run()
     except FetchError as error:

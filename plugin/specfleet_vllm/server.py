@@ -1,14 +1,13 @@
 """Puts the plugin's parts into vLLM's arguments, and runs vLLM's server or one of its headless workers."""
 
-import importlib.util
 import os
 import signal
 import tempfile
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import vllm
 from prometheus_client import REGISTRY
@@ -18,13 +17,14 @@ from vllm.logger import configure_logging_from_args
 from specfleet_vllm import arguments, capture_settings, compatibility, draft, failures, group, remote, watchdog
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Secrets
 from specfleet_vllm.adapters import MAX_ADAPTERS, Adapters, Choice, required_names
-from specfleet_vllm.capture_settings import CaptureSettings
+from specfleet_vllm.capture import Capture
 from specfleet_vllm.channel import Channel
 from specfleet_vllm.checkpoints import Checkpoint, safe_load_format
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.engine_setup import Setup, set_up
 from specfleet_vllm.failed_requests import FailedRequests
 from specfleet_vllm.failures import EXIT_CRASH, Failure, StartupError
+from specfleet_vllm.learned import learned_config
 from specfleet_vllm.metrics import BUCKETS_S, PluginCollector
 from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
 from specfleet_vllm.policy import Mode, Policy
@@ -32,9 +32,6 @@ from specfleet_vllm.served_name import HidePath
 from specfleet_vllm.target_check import TargetCheck, score_engine
 from specfleet_vllm.tenant_setup import set_up_tenants
 from specfleet_vllm.usage import UsageLedger
-
-if TYPE_CHECKING:
-    from specfleet_vllm.capture import Capture
 
 _VLLM_PACKAGE = Path(vllm.__file__).parent
 _LIST_WAIT_S = 12
@@ -56,8 +53,6 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     policy = arguments.starting_policy(os.environ)
     first_adapters = arguments.starting_adapters(args, os.environ)
     settings = capture_settings.read(args)
-    if settings and not importlib.util.find_spec("specfleet_store"):
-        raise StartupError("--capture needs the package specfleet_store; mount it beside specfleet_vllm")
     command.validate(args)
 
     target = args.model
@@ -82,7 +77,7 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
             raise PolicyIsFixed(setup.fixed_because)
 
     draft_labels = draft_labels if args.speculative_config else None
-    capture = _capture(settings, target, at_exit) if settings else None
+    capture = at_exit.enter_context(closing(Capture(settings, target, _VLLM_PACKAGE))) if settings else None
     adapters = _adapters(args, first_adapters, at_exit, has_control=bool(token))
     name = args.served_model_name[0]
     failed = FailedRequests()
@@ -97,14 +92,6 @@ def _run(command: Any, args: Namespace, notes: Path, at_exit: ExitStack) -> Fail
     state = ServerState(api_keys, control_token, drain, set_policy, watch=watch, gateway_token=gateway_token, **parts)
     state.usage = UsageLedger(_VLLM_PACKAGE) if gateway_token else None
     return _serve(command, args, state, notes)
-
-
-def _capture(settings: CaptureSettings, target: str, at_exit: ExitStack) -> "Capture":
-    from specfleet_vllm.capture import Capture  # It needs specfleet_store, which a server may otherwise lack.
-
-    capture = Capture(settings, target, _VLLM_PACKAGE)
-    at_exit.callback(capture.close)
-    return capture
 
 
 def _adapters(args: Namespace, first: list[Choice] | None, at_exit: ExitStack, *, has_control: bool) -> Adapters | None:
@@ -137,11 +124,7 @@ def _prepare_models(args: Namespace, at_exit: ExitStack) -> dict[str, str] | Non
     source = draft.draft_checkpoint(config, args) or Checkpoint.of(args.model, args.revision, args)
     config = remote.fetch_models(args, config)
     target = Checkpoint.of(args.model, args.revision, args)
-    with_learned = None
-    if args.learned_draft:
-        from specfleet_vllm.learned import learned_config  # It needs specfleet_store.
-
-        with_learned = at_exit.enter_context(learned_config(config, args))
+    with_learned = at_exit.enter_context(learned_config(config, args)) if args.learned_draft else None
     config = with_learned or config
     checkpoint = draft.draft_checkpoint(config, args)
     args.load_format = safe_load_format(args.load_format, [target, checkpoint] if checkpoint else [target])

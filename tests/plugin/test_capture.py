@@ -255,7 +255,7 @@ def test_the_other_flags_need_a_store():
             read_flags(flag)
 
 
-def test_the_plugin_loads_the_store_only_for_capture():
-    modules = "specfleet_vllm.launcher, specfleet_vllm.middleware, specfleet_vllm.metrics"
-    code = f"import sys, {modules}; sys.exit('specfleet_store' in sys.modules)"
+def test_the_plugin_starts_without_boto3_which_vllms_cpu_image_lacks():
+    modules = ", ".join(f"specfleet_vllm.{name}" for name in ("launcher", "middleware", "metrics", "learned", "remote"))
+    code = f"import sys; sys.modules.update(boto3=None, botocore=None); import {modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -32,7 +32,6 @@ from tests.plugin.server_checks import (
     stored_samples,
 )
 from tests.support import vllm
-from tests.support.paths import ROOT
 from tests.support.tiny_models import save_model
 from tests.support.waiting import eventually
 
@@ -55,9 +54,7 @@ def test_routes_are_guarded_and_a_drain_cuts_nothing(model, tmp_path):
     config.write_text("served-model-name: chat\n")
     draft = [f"--speculative-config.model={model}", "--speculative-config.num_speculative_tokens=4"]
     arguments = command(model, "--config", config, "--require-api-key", *FLAGS, *draft)
-    (tmp_path / "mount").mkdir()  # Without capture, a mount of the plugin alone will do.
-    (tmp_path / "mount/specfleet_vllm").symlink_to(ROOT / "plugin/specfleet_vllm")
-    with serving(arguments, vllm.variables(PYTHONPATH=str(tmp_path / "mount")), tmp_path / "log") as (client, server):
+    with serving(arguments, vllm.variables(), tmp_path / "log") as (client, server):
         check_routes(client)
         check_policy(client)
         check_savings(client)

@@ -6,14 +6,14 @@ import os
 import random
 import ssl
 import time
-from collections.abc import Callable, Iterator
-from http import HTTPStatus
+from collections.abc import Callable
 from typing import TypeVar
 
 from huggingface_hub import errors
 
 from specfleet_api.settings import StartupError, TransientStartupError
 from specfleet_engine.checkpoint.hub_cache import cache_folder
+from specfleet_store.outages import causes_of, is_broken_hub_transfer, is_outage
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,6 @@ Result = TypeVar("Result")
 _RETRY_DELAYS_S = (1, 3, 9)
 """The longest wait before each further try. After these the process exits, and Kubernetes backs off in its place."""
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
-_NETWORK_ERRORS = {"NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError", "XetDownloadError"}
-"""They are matched by name, because the hub client's releases differ in which HTTP library they raise them from."""
-_BROKEN_TRANSFERS = ("CAS service error", "CAS Client Error", "Consistency check failed")
-"""The words of the failed transfers that have no error class of their own."""
 
 
 def with_retries(
@@ -80,30 +76,17 @@ def _explain(error: Exception, model: str, revision: str | None) -> StartupError
 
 def _may_pass(error: BaseException) -> BaseException | None:
     """Returns the error, or the cause of it, that shows an outage of the hub or the network. None if there is none."""
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     if any(isinstance(cause, errors.OfflineModeIsEnabled | ssl.SSLCertVerificationError) for cause in causes):
         return None
     for cause in causes:
         if isinstance(cause, errors.HfHubHTTPError):
-            status = cause.response.status_code
-            is_outage = status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-            return cause if is_outage else None
-        if _NETWORK_ERRORS & {kind.__name__ for kind in type(cause).__mro__}:
-            return cause
-        if isinstance(cause, ConnectionError | TimeoutError) or any(words in str(cause) for words in _BROKEN_TRANSFERS):
+            return cause if is_outage(cause.response.status_code) else None
+        if isinstance(cause, ConnectionError | TimeoutError) or is_broken_hub_transfer(cause):
             return cause
         if isinstance(cause, FileNotFoundError) and str(cause.filename).endswith(".incomplete"):
             return cause  # Something removed the part file during the download.
     return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields the error and what led to it. A context that `from None` hides counts, since httpcore hides TLS errors."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _one_line(error: BaseException) -> str:

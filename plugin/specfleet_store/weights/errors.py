@@ -1,7 +1,5 @@
 """Why a model cannot be fetched. No message holds a credential."""
 
-from http import HTTPStatus
-
 
 class FetchError(Exception):
     """The cause lasts until somebody acts. The message names it, and the remedy."""
@@ -25,7 +23,3 @@ class Abandoned(FetchError):
 
 class NoRanges(Exception):
     """The store can send a blob only from its start."""
-
-
-def is_outage(status: int) -> bool:
-    return status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)

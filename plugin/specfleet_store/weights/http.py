@@ -17,6 +17,7 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
+from specfleet_store.outages import causes_of
 from specfleet_store.weights.errors import FetchError, NoRanges, Outage
 from specfleet_store.weights.source import PIECE_BYTES, THREADS
 from specfleet_store.weights.variables import CA_ENV
@@ -129,7 +130,7 @@ def network_errors(host: str, *more: type[Exception]) -> Iterator[None]:
 
 def _explain(error: BaseException, host: str) -> FetchError:
     """Quotes only the system's own errors, since the libraries' hold the whole URL."""
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     for cause in causes:
         if isinstance(cause, ssl.SSLCertVerificationError):
             return FetchError(
@@ -146,11 +147,3 @@ def _explain(error: BaseException, host: str) -> FetchError:
         reasons = [f" ({cause.strerror})" for cause in causes if isinstance(cause, OSError) and cause.strerror]
         return Outage(f"cannot connect to {host}{''.join(reasons[-1:])}")
     return Outage(f"the connection to {host} was cut")
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -14,8 +14,9 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
+from specfleet_store.outages import is_outage
 from specfleet_store.weights.docker_config import DOCKER_HUB, find_login, registry_host
-from specfleet_store.weights.errors import FetchError, Outage, is_outage
+from specfleet_store.weights.errors import FetchError, Outage
 from specfleet_store.weights.http import Http, NoTls, host_of, is_loopback, small_body
 from specfleet_store.weights.url import OciUrl
 from specfleet_store.weights.variables import PLAIN_HTTP_ENV, REGISTRY_AUTH_ENV

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
-from specfleet_store.weights.errors import Changed, Corrupt, FetchError, Outage, is_outage
+from specfleet_store.outages import is_outage
+from specfleet_store.weights.errors import Changed, Corrupt, FetchError, Outage
 from specfleet_store.weights.files import GGUF, SUBFOLDER, safe_path
 from specfleet_store.weights.http import host_of
 from specfleet_store.weights.s3_checksums import Checksum, find_checksums
