@@ -1,44 +1,25 @@
-"""Tenants, as an endpoint names them to an engine, and the token without which the engine believes none of it."""
+"""Tenants and the gateway token. They are defined in `specfleet_store`, since vLLM's image lacks this package."""
 
-import hmac
-import re
-from dataclasses import dataclass
+from specfleet_store.tenants import (
+    KNOWS_TENANTS_HEADER,
+    NO_TENANT,
+    TENANT_HEADER,
+    TENANT_PRIORITY_HEADER,
+    USAGE_HEADER,
+    USAGE_PATH,
+    Tenant,
+    gateway_token,
+    names_tenant,
+)
 
-TENANT_HEADER = "x-specfleet-tenant"
-TENANT_PRIORITY_HEADER = "x-specfleet-tenant-priority"
-KNOWS_TENANTS_HEADER = "x-specfleet-knows-tenants"
-"""On the reply to a `/health` request that has the gateway token: the engine keeps tenants apart."""
-USAGE_HEADER = "x-specfleet-usage-id"
-USAGE_PATH = "/specfleet/usage"
-"""On vLLM, USAGE_PATH/ID has the tokens of the request that had this header, though its client may have left."""
-
-_NAME = re.compile(r"[A-Za-z0-9._/-]{1,512}")
-
-
-@dataclass(frozen=True)
-class Tenant:
-    """Whose a request is. Tenants share no cache, and the scheduler is fair between those of one priority."""
-
-    name: str = ""
-    """Empty for the one nameless tenant, which has all requests that no endpoint has sent."""
-    priority: int = 0
-    """Lower goes first."""
-
-    def __post_init__(self) -> None:
-        if (self.name or self.priority) and not _NAME.fullmatch(self.name):
-            raise ValueError("a tenant's name must be 1 to 512 letters, digits and characters of '._/-'")
-        if not -(2**31) <= self.priority < 2**31:
-            raise ValueError("a tenant's priority must be a signed 32-bit integer")
-
-    def headers(self) -> dict[str, str]:
-        """The HTTP headers that name it."""
-        return {TENANT_HEADER: self.name, TENANT_PRIORITY_HEADER: str(self.priority)} if self.name else {}
-
-
-NO_TENANT = Tenant()
-
-
-def gateway_token(control_token: str) -> str:
-    """Derives the token that opens an engine's inference routes and may name a tenant. It does not open `Control`."""
-    key = control_token.removeprefix("\ufeff").strip().encode(errors="surrogateescape")
-    return hmac.new(key, b"specfleet gateway token", "sha256").hexdigest()
+__all__ = [
+    "KNOWS_TENANTS_HEADER",
+    "NO_TENANT",
+    "TENANT_HEADER",
+    "TENANT_PRIORITY_HEADER",
+    "USAGE_HEADER",
+    "USAGE_PATH",
+    "Tenant",
+    "gateway_token",
+    "names_tenant",
+]

@@ -25,8 +25,8 @@ from specfleet_vllm.group import RETIRE_PATH
 from specfleet_vllm.policy import Policy
 from specfleet_vllm.target_check import TargetCheck
 from specfleet_vllm.tenant_requests import TenantRequests
-from specfleet_vllm.tenants import KNOWS_TENANTS_HEADER, Tenant, names_tenant
-from specfleet_vllm.usage import USAGE_HEADER, USAGE_PATH, UsageLedger
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, USAGE_HEADER, USAGE_PATH, Tenant, names_tenant
+from specfleet_vllm.usage import UsageLedger
 
 POLICY_PATH = "/specfleet/policy"
 ADAPTERS_PATH = "/specfleet/adapters"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median
 
-from specfleet_vllm.tenants import Tenant
+from specfleet_store.tenants import Tenant
 
 EXPECTED_S = 300
 """A priority is expected to return for this long after its last request."""

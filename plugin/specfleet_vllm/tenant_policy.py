@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from specfleet_vllm.step_limit import StepLimit
-from specfleet_vllm.tenants import Tenant
+from specfleet_store.tenants import Tenant
 
 Request = Any
 """vLLM's. `compatibility.py` lists the attributes that are read here."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from specfleet_vllm.cache_scope import tenant_salt
 from specfleet_vllm.step_limit import ExpectedPriorities
-from specfleet_vllm.tenants import NO_TENANT, Tenant
+from specfleet_store.tenants import NO_TENANT, Tenant
 
 _RESPONSE_STORES = ("response_store", "msg_store", "event_store", "background_tasks")
 _TURNS = 2

@@ -16,7 +16,7 @@ from vllm.v1.request import RequestStatus
 
 from specfleet_vllm.step_limit import StepLimit
 from specfleet_vllm.tenant_policy import Capacity, TenantPlan, TenantPolicy
-from specfleet_vllm.tenants import Tenant
+from specfleet_store.tenants import Tenant
 
 
 def create_scheduler(*, vllm_config: Any, **arguments: Any) -> "TenantScheduler":

@@ -6,7 +6,7 @@ from typing import Any
 
 from specfleet_vllm import compatibility
 from specfleet_vllm.access import Secrets
-from specfleet_vllm.tenants import gateway_token
+from specfleet_store.tenants import gateway_token
 
 _SCHEDULER = "specfleet_vllm.tenant_scheduler.create_scheduler"
 

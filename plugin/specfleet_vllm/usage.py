@@ -1,6 +1,6 @@
 """Tells an endpoint the tokens of a request whose reply has not: its client has left, or it runs in the background.
 
-The header and the path are those of `specfleet_api.tenants`. `compatibility.py` lists the private names in use.
+The header and the path are in `specfleet_store.tenants`. `compatibility.py` lists the private names in use.
 """
 
 import asyncio
@@ -17,9 +17,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from specfleet_vllm import compatibility
-
-USAGE_HEADER = "x-specfleet-usage-id"
-USAGE_PATH = "/specfleet/usage"
 
 _KEPT_S = 30
 """How long a request's count outlives it."""

@@ -7,9 +7,8 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from specfleet_api import tenants as api_tenants
 from specfleet_api.policy import Policy as OperatorPolicy
-from specfleet_vllm import tenants
+from specfleet_store import tenants
 from specfleet_vllm.access import Secrets
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.middleware import Middleware, PolicyIsFixed, ServerState
@@ -90,16 +89,16 @@ async def test_every_other_route_needs_the_control_token_and_is_closed_without_o
 
 
 def server_for_tenants(**options):
-    """Returns it with the headers of an endpoint, which derives the token by itself."""
+    """Returns it with the headers of an endpoint."""
     server = Server(**options)
     server.state.gateway_token = Secrets("token", [tenants.gateway_token("token")])
-    return server, {"Authorization": f"Bearer {api_tenants.gateway_token('token')}"}
+    return server, {"Authorization": f"Bearer {tenants.gateway_token('token')}"}
 
 
 @pytest.mark.parametrize("keys", [["key"], []])
 async def test_only_the_gateway_token_may_name_a_tenant_and_it_opens_no_control_route(keys):
     server, gateway = server_for_tenants(keys=keys)
-    claim = api_tenants.Tenant("team/a", -3).headers()
+    claim = tenants.Tenant("team/a", -3).headers()
     assert tenants.Tenant.from_headers(claim) == tenants.Tenant("team/a", -3)
     for credentials in ({}, KEY, TOKEN):
         for name, value in claim.items():
@@ -116,7 +115,7 @@ async def test_health_tells_only_a_caller_with_the_gateway_token_that_tenants_ar
     server, gateway = server_for_tenants()
     asked = [(server, gateway), (server, KEY), (Server(), gateway)]
     replies = [await each.client.get("/health", headers=headers) for each, headers in asked]
-    assert [api_tenants.KNOWS_TENANTS_HEADER in reply.headers for reply in replies] == [True, False, False]
+    assert [tenants.KNOWS_TENANTS_HEADER in reply.headers for reply in replies] == [True, False, False]
 
 
 async def test_probes_metrics_and_a_browsers_preflight_are_open():
