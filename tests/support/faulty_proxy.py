@@ -13,6 +13,9 @@ LARGE_BYTES = 100_000
 class FaultyProxy(ThreadingHTTPServer):
     """It passes the Host header on, so S3's signatures hold."""
 
+    request_queue_size = 64
+    """A download opens more connections at once than the default of 5, and the others would wait for seconds."""
+
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream = upstream

@@ -23,10 +23,12 @@ from pathlib import Path
 from specfleet_store.weights.archive import unpack
 from specfleet_store.weights.errors import Abandoned
 from specfleet_store.weights.files import find_root
-from specfleet_store.weights.source import Blob, short_hash
+from specfleet_store.weights.source import THREADS, Blob, short_hash
 
 _FOLDER = "specfleet"
 _LOCK_POLL_S = 0.1
+_REMOVAL_PASSES = 4 * THREADS
+"""Until the parts' folder has gone, each thread that has yet to see that it must stop may add two files to it."""
 
 
 class Version:
@@ -125,12 +127,13 @@ class Repository:
 
     def remove_parts(self, but: Collection[str] = ()) -> None:
         """Keeps those of the blobs with these ids. The caller must hold the lock."""
-        for _ in range(2):  # A thread that has yet to see that it must stop may add a file.
+        for _ in range(1 if but else _REMOVAL_PASSES):
             with suppress(OSError):
                 for path in list(self.parts.iterdir()):
                     if path.stem not in but:
                         path.unlink(missing_ok=True)
                 self.parts.rmdir()
+                return
 
     def remove_others_parts(self, unused_s: float) -> None:
         """Removes the parts of the cache's other models, if no process has them and none has written for so long."""

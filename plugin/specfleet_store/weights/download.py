@@ -201,6 +201,8 @@ class Download:
 
     def _disk_error(self, error: OSError) -> FetchError:
         failure = f"cannot fetch model {self._url}"
+        if self._stop.is_set():  # `abandon` has removed the parts under a thread that was using them.
+            return FetchError(f"{failure}: the download was stopped")
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return FetchError(f"{failure}: the model cache {self._cache} is full; {MORE_ROOM}")
         if error.errno in _UNWRITABLE:

@@ -97,6 +97,7 @@ class Transfer:
         try:
             self._fill_and_verify(blob, part)
         except Corrupt as error:  # The fault may lie in the network, or in what an earlier process has left.
+            self._check_stop()  # The part may be a later download's by now.
             log.warning("Trying again: %s", error)
             part.unlink()
             try:
@@ -117,6 +118,7 @@ class Transfer:
 
         def fill(index: int) -> None:
             self._fill_range(blob, part, starts[index], min(starts[index] + step, blob.size_bytes))
+            self._check_stop()  # The journal may be a later download's by now.
             with journal.open("r+b", buffering=0) as file:
                 os.pwrite(file.fileno(), b"\1", index)
 

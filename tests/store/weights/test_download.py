@@ -1,5 +1,6 @@
 """What holds for every kind of store: real servers, with a proxy before them that makes the faults."""
 
+import os
 import re
 import subprocess
 import sys
@@ -135,6 +136,14 @@ def test_ranges_come_in_parallel_and_an_abandoned_download_leaves_nothing(publis
         assert not list(cache.rglob("parts"))
         published.proxy.release()
         assert "stopped" in str(running.exception())
+
+
+@only_oci
+def test_a_download_that_is_abandoned_while_it_writes_is_no_outage(published, cache, monkeypatch):
+    download = Download(published.url, cache)
+    monkeypatch.setattr(os, "fsync", lambda _: download.abandon())
+    with pytest.raises(FetchError, match="^cannot fetch .*: the download was stopped$"):
+        download.run()
 
 
 @only_oci

@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from specfleet_store.weights.docker_config import find_login
-from specfleet_store.weights.errors import FetchError, Outage
 from specfleet_store.weights.url import parse_url
 from specfleet_store.weights.variables import CA_ENV, REGISTRY_AUTH_ENV
+from tests.store.weights.failures import lasting
 from tests.support.certificates import Authority
 from tests.support.hub import read_files
 from tests.support.model_stores import PASSWORD, USER, Registry, docker_config
@@ -29,13 +29,6 @@ IMAGE_LAYER = "application/vnd.oci.image.layer.v1.tar+gzip"
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 FILEPATH = "org.cncf.model.filepath"
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
-
-
-def lasting(fetch, url):
-    with pytest.raises(FetchError) as failure:
-        fetch(url)
-    assert not isinstance(failure.value, Outage)
-    return str(failure.value)
 
 
 def tar(files, mode="w"):

@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 
 from specfleet_store.store import open_store
-from specfleet_store.weights.errors import FetchError, Outage
 from specfleet_store.weights.s3_checksums import find_checksums
 from specfleet_store.weights.variables import UNSIGNED_ENV
+from tests.store.weights.failures import lasting
 from tests.support.faulty_proxy import FaultyProxy
 from tests.support.hub import read_files
 from tests.support.model_stores import KMS_KEY
@@ -20,13 +20,6 @@ from tests.support.model_stores import KMS_KEY
 pytestmark = pytest.mark.slow
 MIB = 2**20
 KMS = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": KMS_KEY}
-
-
-def lasting(fetch, url):
-    with pytest.raises(FetchError) as failure:
-        fetch(url)
-    assert not isinstance(failure.value, Outage)
-    return str(failure.value)
 
 
 def test_a_missing_boto3_is_named(fetch, monkeypatch):
