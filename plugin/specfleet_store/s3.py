@@ -4,15 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import boto3
+import botocore.session
 from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from specfleet_store.entry import Entry
 from specfleet_store.weights.errors import FetchError
-from specfleet_store.weights.http import ca_bundle
-from specfleet_store.weights.s3_client import check_bucket
+from specfleet_store.weights.s3_client import make_client
 
 _CONFIG = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3})
 
@@ -24,9 +23,7 @@ class S3Store:
         self._url = url.rstrip("/")
         self._bucket, _, self._prefix = f"{self._url}/".partition("://")[2].partition("/")
         with self._as_os_errors(""):
-            bundle = ca_bundle()
-            self._client = boto3.Session().client("s3", config=_CONFIG, verify=None if bundle is True else bundle)
-            check_bucket(self._bucket, self._client.meta.endpoint_url)
+            self._client = make_client(self._bucket, botocore.session.get_session(), _CONFIG)
 
     def entries(self, folder: str = "") -> list[Entry]:
         prefix = self._prefix + (f"{folder}/" if folder else "")

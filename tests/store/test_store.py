@@ -99,3 +99,12 @@ def test_a_missing_bucket_or_a_wrong_key_is_an_error_and_not_an_empty_store(s3_u
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(OSError, match="SignatureDoesNotMatch"):
         open_store(s3_url).entries()
+
+
+@pytest.mark.slow
+def test_keys_from_files_with_a_bom_and_a_last_newline_work(s3_url, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION"):
+        monkeypatch.setenv(name, f"\ufeff{os.environ[name]}\r\n")
+    store = open_store(s3_url)
+    store.write("a", b"1")
+    assert store.read("a") == b"1"

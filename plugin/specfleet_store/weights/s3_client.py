@@ -62,11 +62,10 @@ class S3Client:
     def __init__(self, bucket: str) -> None:
         self._bucket = bucket
         try:
-            self._client = _make_client()
+            self._client = _reading_client(bucket)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise FetchError(f"the AWS settings are wrong: {error}") from None
         self.endpoint: str = self._client.meta.endpoint_url
-        check_bucket(bucket, self.endpoint)
 
     def list_objects(self, prefix: str) -> tuple[list[S3Object], list[str]]:
         """Returns the objects whose key has no slash after the prefix, and the further prefixes up to such a slash."""
@@ -110,19 +109,8 @@ class S3Client:
             raise FetchError(f"{host_of(self.endpoint)} is no S3 server; check AWS_ENDPOINT_URL") from None
 
 
-def check_bucket(bucket: str, endpoint: str) -> None:
-    """Refuses a name such as NAME--x-s3 outside AWS. boto3 would send its signed requests to another host."""
-    host = host_of(endpoint)
-    if re.search(r"--\w+-s3$", bucket) and not host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
-        raise FetchError(f"the bucket's name ends like one of AWS's special buckets, which {host} has not; use another")
-
-
-def _make_client() -> Any:
-    session = botocore.session.get_session()
-    session.register_component("data_loader", _LOADER)
-    # In a pod, the metadata service would lend the node's identity to whoever names a model.
-    if _setting("AWS_EC2_METADATA_DISABLED").lower() != "false":
-        session.get_component("credential_provider").remove("iam-role")
+def make_client(bucket: str, session: botocore.session.Session, config: Config) -> Any:
+    """Returns boto3's client for a bucket, with the keys, the server and the authorities that the variables name."""
     key_id = _setting("AWS_ACCESS_KEY_ID")
     secret = _setting("AWS_SECRET_ACCESS_KEY")
     if bool(key_id) != bool(secret):
@@ -133,14 +121,29 @@ def _make_client() -> Any:
     if endpoint and not endpoint.startswith(("https://", "http://")):
         raise FetchError("AWS_ENDPOINT_URL must begin with https:// or http://")
     region = _setting("AWS_DEFAULT_REGION") or _setting("AWS_REGION")
-    is_unsigned = _setting(UNSIGNED_ENV).lower() in ("true", "yes", "1")
     bundle = ca_bundle()
-    return boto3.Session(botocore_session=session, region_name=region or None).client(
-        "s3",
-        endpoint_url=endpoint.rstrip("/") or None,
-        verify=None if bundle is True else bundle,
-        config=_CONFIG.merge(Config(signature_version=UNSIGNED)) if is_unsigned else _CONFIG,
+    client = boto3.Session(botocore_session=session, region_name=region or None).client(
+        "s3", endpoint_url=endpoint.rstrip("/") or None, verify=None if bundle is True else bundle, config=config
     )
+    _check_bucket(bucket, client.meta.endpoint_url)
+    return client
+
+
+def _reading_client(bucket: str) -> Any:
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _LOADER)
+    # In a pod, the metadata service would lend the node's identity to whoever names a model.
+    if _setting("AWS_EC2_METADATA_DISABLED").lower() != "false":
+        session.get_component("credential_provider").remove("iam-role")
+    is_unsigned = _setting(UNSIGNED_ENV).lower() in ("true", "yes", "1")
+    return make_client(bucket, session, _CONFIG.merge(Config(signature_version=UNSIGNED)) if is_unsigned else _CONFIG)
+
+
+def _check_bucket(bucket: str, endpoint: str) -> None:
+    """Refuses a name such as NAME--x-s3 outside AWS. boto3 would send its signed requests to another host."""
+    host = host_of(endpoint)
+    if re.search(r"--\w+-s3$", bucket) and not host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
+        raise FetchError(f"the bucket's name ends like one of AWS's special buckets, which {host} has not; use another")
 
 
 def _setting(name: str) -> str:
