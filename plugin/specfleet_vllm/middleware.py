@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, USAGE_HEADER, USAGE_PATH, Tenant, names_tenant
 from specfleet_vllm.access import CONTROL_TOKEN_ENV, Need, Secrets, need
 from specfleet_vllm.adapters import Adapters, read_choices
 from specfleet_vllm.cache_scope import call_scoped, takes_salt
@@ -25,7 +26,6 @@ from specfleet_vllm.group import RETIRE_PATH
 from specfleet_vllm.policy import Policy
 from specfleet_vllm.target_check import TargetCheck
 from specfleet_vllm.tenant_requests import TenantRequests
-from specfleet_store.tenants import KNOWS_TENANTS_HEADER, USAGE_HEADER, USAGE_PATH, Tenant, names_tenant
 from specfleet_vllm.usage import UsageLedger
 
 POLICY_PATH = "/specfleet/policy"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from specfleet_vllm.step_limit import StepLimit
 from specfleet_store.tenants import Tenant
+from specfleet_vllm.step_limit import StepLimit
 
 Request = Any
 """vLLM's. `compatibility.py` lists the attributes that are read here."""

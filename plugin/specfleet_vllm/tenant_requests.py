@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from specfleet_store.tenants import NO_TENANT, Tenant
 from specfleet_vllm.cache_scope import tenant_salt
 from specfleet_vllm.step_limit import ExpectedPriorities
-from specfleet_store.tenants import NO_TENANT, Tenant
 
 _RESPONSE_STORES = ("response_store", "msg_store", "event_store", "background_tasks")
 _TURNS = 2

@@ -14,9 +14,9 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_qu
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
+from specfleet_store.tenants import Tenant
 from specfleet_vllm.step_limit import StepLimit
 from specfleet_vllm.tenant_policy import Capacity, TenantPlan, TenantPolicy
-from specfleet_store.tenants import Tenant
 
 
 def create_scheduler(*, vllm_config: Any, **arguments: Any) -> "TenantScheduler":

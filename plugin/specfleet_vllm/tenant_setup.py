@@ -4,9 +4,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from specfleet_store.tenants import gateway_token
 from specfleet_vllm import compatibility
 from specfleet_vllm.access import Secrets
-from specfleet_store.tenants import gateway_token
 
 _SCHEDULER = "specfleet_vllm.tenant_scheduler.create_scheduler"
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from specfleet_store.tenants import NO_TENANT, Tenant
 from specfleet_vllm.step_limit import EXPECTED_S, StepLimit
 from specfleet_vllm.tenant_policy import Capacity, TenantPlan, TenantPolicy
-from specfleet_store.tenants import NO_TENANT, Tenant
 
 URGENT = Tenant("chat", -1)
 BATCH = Tenant("batch", 10)

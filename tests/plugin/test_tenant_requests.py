@@ -3,9 +3,9 @@
 import asyncio
 from types import SimpleNamespace
 
+from specfleet_store.tenants import NO_TENANT, Tenant
 from specfleet_vllm.cache_scope import tenant_salt
 from specfleet_vllm.tenant_requests import TenantRequests
-from specfleet_store.tenants import NO_TENANT, Tenant
 
 
 def started():

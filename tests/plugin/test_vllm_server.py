@@ -75,7 +75,9 @@ def newest_copy(adapter, server_tmp):
     """The folder into which the server has last copied an adapter."""
     name = "adapter_model.safetensors"
     weights = Path(adapter, name).read_bytes()
-    return max(path.parent for path in server_tmp.glob(f"specfleet-adapters-*/*/{name}") if path.read_bytes() == weights)
+    return max(
+        path.parent for path in server_tmp.glob(f"specfleet-adapters-*/*/{name}") if path.read_bytes() == weights
+    )
 
 
 @pytest.mark.parametrize("with_draft", [True, False])

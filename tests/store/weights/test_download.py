@@ -142,7 +142,7 @@ def test_ranges_come_in_parallel_and_an_abandoned_download_leaves_nothing(publis
 def test_a_download_that_is_abandoned_while_it_writes_is_no_outage(published, cache, monkeypatch):
     download = Download(published.url, cache)
     monkeypatch.setattr(os, "fsync", lambda _: download.abandon())
-    with pytest.raises(FetchError, match="^cannot fetch .*: the download was stopped$"):
+    with pytest.raises(FetchError, match=r"^cannot fetch .*: the download was stopped$"):
         download.run()
 
 
