@@ -1,7 +1,9 @@
 """Shares the target's LoRA slots between adapters, when there are more of those than slots."""
 
 from collections import Counter
+from operator import attrgetter
 
+from specfleet_api.tenants import Tenant
 from specfleet_engine.executor.adapter_ranks import AdapterRanks
 from specfleet_engine.scheduling.scheduler import Scheduler
 from specfleet_engine.scheduling.sequence import Sequence
@@ -11,8 +13,8 @@ from specfleet_engine.util.stats import Stats
 class AdapterSlots:
     """Keeps a sequence from the scheduler until its adapter is in a slot, which then stays until the sequence ends.
 
-    An adapter takes the least recently used slot that no sequence holds. If there is none, it claims the slot that
-    the fewest hold. Sequences behind it in line then wait too if they need that slot, so that it does fall free.
+    An adapter takes the least recently used slot that no sequence holds. If there is none, it claims the slot in which
+    the fewest may stay. Sequences behind it in line then wait too if they need that slot, so that it does fall free.
     Holders of a worse priority that do not decode go back in line, since the scheduler might never get to them. So
     do all holders whose tenants have a worse priority.
     """
@@ -44,7 +46,7 @@ class AdapterSlots:
             return
         holders = Counter(sequence.adapter_slot for sequence in self._scheduler.sequences.values())
         claims: dict[str, int] = {}
-        for sequence in sorted(self.waiting, key=lambda each: (each.tenant.priority, each.priority)):
+        for sequence in self._in_line():
             slot = self._take_slot(sequence, holders, claims)
             if slot:
                 del self.waiting[sequence]
@@ -52,6 +54,20 @@ class AdapterSlots:
                 sequence.adapter_slot = slot
                 self._scheduler.add(sequence)
         self._stats.waiting_for_slot = len(self.waiting)
+
+    def _in_line(self) -> list[Sequence]:
+        """Orders the waiting sequences by their tenants' priorities, and then by arrival.
+
+        A request's own priority only holds back others of its tenant, so that it passes no other tenant's.
+        """
+        arrivals = {sequence: index for index, sequence in enumerate(self.waiting)}
+        latest: dict[Tenant, int] = {}
+        ranks = {}
+        for sequence in sorted(self.waiting, key=attrgetter("priority")):
+            tenant = sequence.tenant
+            latest[tenant] = max(latest.get(tenant, 0), arrivals[sequence])
+            ranks[sequence] = (tenant.priority, latest[tenant])
+        return sorted(ranks, key=ranks.__getitem__)
 
     def _take_slot(self, sequence: Sequence, holders: Counter[int], claims: dict[str, int]) -> int | None:
         """Returns the slot that now holds the sequence's adapter, or None if it must wait. `claims` is by digest."""
@@ -63,7 +79,9 @@ class AdapterSlots:
         slot = next((slot for slot in unclaimed if self._digests[slot] == adapter.digest), None)
         slot = slot or next((slot for slot in unclaimed if not holders[slot]), None)
         if slot is None:
-            slot = min(unclaimed, key=lambda slot: (holders[slot], slot))
+            scheduled = self._scheduler.sequences.values()
+            staying = Counter(each.adapter_slot for each in scheduled if not _gives_way(each, sequence))
+            slot = min(unclaimed, key=lambda slot: (staying[slot], holders[slot], slot))
             holders[slot] -= self._send_back(slot, sequence)
             if holders[slot]:
                 claims[adapter.digest] = slot

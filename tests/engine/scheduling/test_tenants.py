@@ -179,9 +179,14 @@ def test_each_tenant_has_a_queue_of_its_own(tiny):
     assert not replica.engine.scheduler.overflows(urgent, max_queue=2)
 
 
-def test_a_better_priority_takes_the_slot_of_an_adapter_in_use(tiny, tmp_path):
-    folders = [save_adapter(tmp_path / name, tiny.target, seed=seed) for seed, name in enumerate("ab")]
-    replica = Replica(tiny, adapters=dict(zip("ab", map(str, folders), strict=True)), adapter_slots=1)
+@pytest.fixture(scope="module")
+def adapters(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {name: str(save_adapter(folder / name, tiny.target, seed=seed)) for seed, name in enumerate("abc")}
+
+
+def test_a_better_priority_takes_the_slot_of_an_adapter_in_use(tiny, adapters):
+    replica = Replica(tiny, adapters=adapters, adapter_slots=1)
     batch_job = replica.send(BATCH, reply_tokens=12, model="a")
     replica.step(4)
     urgent = replica.send(URGENT, model="b")
@@ -190,6 +195,27 @@ def test_a_better_priority_takes_the_slot_of_an_adapter_in_use(tiny, tmp_path):
     while replica.engine.busy:
         replica.step()
     assert tuple(batch_job.tokens[20:]) == solo(replica.engine, [replica.sent[batch_job]])[0].tokens
+
+
+def test_a_better_priority_takes_the_slot_that_only_worse_ones_use_however_many_they_are(tiny, adapters):
+    replica = Replica(tiny, adapters=adapters, adapter_slots=2)
+    replica.keep_open(URGENT, 1, reply_tokens=50, model="a")
+    replica.keep_open(BATCH, 3, reply_tokens=50, model="b")
+    replica.step()
+    urgent = replica.send(URGENT, model="c")
+    replica.step()
+    assert urgent.finish_reason
+
+
+def test_a_requests_own_priority_keeps_no_peer_from_an_adapters_slot(tiny, adapters):
+    replica = Replica(tiny, adapters=adapters, adapter_slots=1)
+    for _ in range(2):  # Their replies end in different steps, so that one always holds the slot.
+        replica.keep_open(BATCH, 1, reply_tokens=4, model="a", priority=-9)
+        replica.step()
+    replica.send(BATCH, model="c")
+    peer = replica.send(PEER, model="b")
+    replica.step(4)
+    assert peer.finish_reason
 
 
 @pytest.mark.parametrize("seed", range(3))
