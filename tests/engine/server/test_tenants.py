@@ -38,7 +38,8 @@ def test_a_claim_is_refused_where_no_key_is_needed_and_a_bad_one_is_explained(se
 
 
 def test_a_tenant_that_fills_its_queue_keeps_no_other_out(server):
-    with server.gate("linger"), ExitStack() as flood:
+    server.wait_idle()
+    with server.gate("slow"), ExitStack() as flood:
         for number in range(6):
             flood.enter_context(server.complete(f"{number}", 2000, stream=True, extra_headers=as_tenant("batch")))
         eventually(lambda: server.metric(metrics.WAITING) == 2)
