@@ -1,6 +1,6 @@
 """Gives a tiny engine the steady costs of a large model, so that its choices do not depend on this machine."""
 
-from specfleet_engine.executor.cost_model import CostCurve
+from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.speculation.goodput import GoodputTracker
 
 
@@ -19,6 +19,18 @@ class SteadyGoodput(GoodputTracker):
 def fix_costs(runner, curve):
     """The engine's parts share the runner's curve, so it is changed in place."""
     vars(runner.costs).update(vars(curve), observe=lambda *_: None)
+
+
+def charge(runner, curve, clock):
+    """Each of the runner's passes then advances `clock.now` by what the curve says."""
+    fix_costs(runner, curve)
+    logits = runner.logits
+
+    def timed(forward_batch):
+        clock.now += curve.seconds(PassSize.of(forward_batch))
+        return logits(forward_batch)
+
+    runner.logits = timed
 
 
 def assume_costs(engine, free_tokens=24, draft_s=0.003):

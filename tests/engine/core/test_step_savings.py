@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from specfleet_engine.executor.cost_model import CostCurve, PassSize
-from tests.support.costs import fix_costs
+from specfleet_engine.executor.cost_model import CostCurve
+from tests.support.costs import charge
 from tests.support.engine import PLAIN, adaptive, ask, build, fixed, submit
 
 pytestmark = pytest.mark.slow
@@ -19,19 +19,8 @@ def serve(tiny):
     def serve(draft, policy, requests, *, clients, waves=False):
         clock = SimpleNamespace(now=0.0)
         engine = build(tiny.target, getattr(tiny, draft), clock=lambda: clock.now)
-
-        def charge(runner, curve):
-            fix_costs(runner, curve)
-            logits = runner.logits
-
-            def timed(plan):
-                clock.now += curve.seconds(PassSize.of(plan))
-                return logits(plan)
-
-            runner.logits = timed
-
-        charge(engine.runner, CostCurve([1, 32, 128], [0.08, 0.09, 0.26]))
-        charge(engine.speculator.draft.runner, CostCurve([1, 8, 64], [0.004, 0.005, 0.02]))
+        charge(engine.runner, CostCurve([1, 32, 128], [0.08, 0.09, 0.26]), clock)
+        charge(engine.speculator.draft.runner, CostCurve([1, 8, 64], [0.004, 0.005, 0.02]), clock)
         engine.speculator.draft.probe_timer.clock = lambda: clock.now
         engine.set_policy(policy)
         waiting = list(requests)

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from specfleet_engine.executor.cost_model import CostCurve, PassSize
+from specfleet_engine.executor.cost_model import CostCurve
 from specfleet_engine.speculation.neighbours import allowance
-from tests.support.costs import fix_costs
+from tests.support.costs import charge
 from tests.support.engine import PLAIN, adaptive, ask, build, fixed, run, submit
 
 pytestmark = pytest.mark.slow
@@ -25,21 +25,11 @@ def clock():
 def charged(tiny, clock):
     """Gives an engine on the clock. With a `width`, its passes hold so many times the tokens in the same time."""
 
-    def charge(runner, curve):
-        fix_costs(runner, curve)
-        logits = runner.logits
-
-        def timed(plan):
-            clock.now += curve.seconds(PassSize.of(plan))
-            return logits(plan)
-
-        runner.logits = timed
-
     def charged(draft, width=1):
         engine = build(tiny.target, getattr(tiny, draft), clock=clock.perf_counter)
         clock.now = 0.0
-        charge(engine.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]))
-        charge(engine.speculator.draft.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]))
+        charge(engine.runner, CostCurve([1, 16 * width, 64 * width], [0.08, 0.09, 0.26]), clock)
+        charge(engine.speculator.draft.runner, CostCurve([1, 8 * width, 64 * width], [0.004, 0.005, 0.02]), clock)
         engine.speculator.draft.probe_timer.clock = clock.perf_counter
         return engine
 
