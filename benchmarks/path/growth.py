@@ -14,11 +14,12 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks.on_cluster import local_cluster
 from benchmarks.path.routing import MODEL
 from benchmarks.path.support import chat, session
 from specfleet_api.kube.labels import COMPONENT_LABEL
 from specfleet_api.resource import GROUP, KIND, VERSION
-from specfleet_cli.cluster.lifecycle import NAMESPACE, LocalCluster
+from specfleet_cli.cluster.lifecycle import NAMESPACE
 
 _SPEC = {"target": {"model": MODEL}, "device": "cpu", "gateway": {"replicas": 1}, "kvCache": {"size": "256Mi"}}
 
@@ -56,9 +57,7 @@ async def _cost(pids: list[int], job: Callable[[], Awaitable[None]]) -> tuple[fl
 
 
 async def run(folder: Path, rounds: int) -> None:
-    cluster = LocalCluster(folder / "cluster")
-    cluster.up([], gpus=0, attached=True)
-    try:
+    with local_cluster() as cluster:
         manifest = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": "chat"}, "spec": _SPEC}
         cluster.kubectl("apply", "--filename=-", input=json.dumps(manifest))
         for condition in ("Ready", "Reconciling=False"):
@@ -84,5 +83,3 @@ async def run(folder: Path, rounds: int) -> None:
                 times = ", ".join(f"{median(seconds for seconds, _ in each):.2f}" for each in costs)
                 added = ", ".join(f"{max(mib for _, mib in each):.0f}" for each in costs)
                 print(f"| {name} | {sizes[0]}, {sizes[1]} | {times} | {added} |", flush=True)
-    finally:
-        cluster.down()

@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.figures import spread
+from benchmarks.on_cluster import local_cluster
 from benchmarks.path.support import Reply, chat, metric, session
 from specfleet_api import metrics
 from specfleet_api.kube.labels import COMPONENT_LABEL
@@ -85,10 +86,8 @@ async def _measure_hot_prefix(http: aiohttp.ClientSession, gateways: list[str], 
 
 
 async def run(folder: Path, rounds: int) -> None:
-    cluster = LocalCluster(folder / "cluster")
     ratios = []
-    cluster.up([], gpus=0, attached=True)
-    try:
+    with local_cluster() as cluster:
         async with session() as http:
             for seed in range(rounds):
                 medians = []
@@ -105,5 +104,3 @@ async def run(folder: Path, rounds: int) -> None:
             print(f"{held} tokens in all; a replica holds {await metric(http, engines[0], metrics.KV_CAPACITY):.0f}")
             print(f"Round robin's median over ours: {spread(ratios)}", flush=True)
             await _measure_hot_prefix(http, gateways, engines)
-    finally:
-        cluster.down()
