@@ -140,9 +140,10 @@ def _metrics(process: str) -> str:
 
 def _operator_metrics() -> str:
     """Scrapes the operator's registry, over a stand-in for a controller that holds no resources."""
+    registry = build_registry(queue=WorkQueue(1, MagicMock()), endpoints=WorkQueue(1, MagicMock()))
     rows = [
         (_code(family.name + ("_total" if family.type == "counter" else "")), family.documentation)
-        for family in build_registry(*[WorkQueue(1, MagicMock())] * 2).collect()
+        for family in registry.collect()
         if family.name.startswith("specfleet_")
     ]
     return _table(("Metric", "Meaning"), rows)

@@ -20,7 +20,7 @@ class Row:
     label: str
     cells: list[str]
     is_part: bool = False
-    """Whether it is a part of the last row that is none."""
+    """Whether it breaks down the total above it, and so is indented."""
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,7 @@ class AdapterFiles:
 
 def fetch_adapter(choice: AdapterChoice) -> AdapterFiles:
     """Finds an adapter in a folder, or downloads it. Its configuration is checked before its weights are fetched."""
-    if is_url(choice.model):
-        PeftConfig(_local_file(fetch_url(choice.model, choice.revision, weights=False), CONFIG))
-    folder = fetch_url(choice.model, None, weights=True) if is_url(choice.model) else _local_folder(choice)
+    folder = _fetched_folder(choice) if is_url(choice.model) else _local_folder(choice)
     if folder:
         return AdapterFiles(PeftConfig(_local_file(folder, CONFIG)), _local_file(folder, WEIGHTS))
     with tidy_cache():
@@ -62,6 +60,12 @@ def fetch_adapter(choice: AdapterChoice) -> AdapterFiles:
         commit = path.parent.name  # The branch may move between the two downloads.
         weights = with_retries(partial(_download, choice.model, WEIGHTS, commit), choice.model, choice.revision)
     return AdapterFiles(config, weights)
+
+
+def _fetched_folder(choice: AdapterChoice) -> Path:
+    without_weights = fetch_url(choice.model, choice.revision, weights=False)
+    PeftConfig(_local_file(without_weights, CONFIG))  # It raises if the adapter cannot be served.
+    return fetch_url(choice.model, choice.revision, weights=True)
 
 
 def _local_folder(choice: AdapterChoice) -> Path | None:

@@ -45,6 +45,7 @@ class StepLimit:
         return min((priority for priority, at in self._seen_at.items() if at > since), default=math.inf)
 
     def tokens(self, best_priority: float) -> int:
+        """How many fit into a short step while this priority is expected."""
         short_step_s = self._pass_s(1) + self._pass_s(median_low(self._prompt_tokens[best_priority])) / 2
         return max(1, bisect_right(range(1, self._max_tokens + 1), short_step_s, key=self._pass_s))
 
