@@ -82,6 +82,7 @@ def read_pod(pod: Manifest, current: bool) -> Pod:
         has_served=not ready and bool(started_at) and changed_at > started_at,
         unschedulable=scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else None,
         unready_since=None if ready else epoch_s(since),
+        ready_since=epoch_s(since) if ready else None,
         placement=digest([pod["spec"].get("nodeSelector"), pod["spec"].get("affinity", {}).get("nodeAffinity")]),
         leads=pod["metadata"].get("labels", {}).get(ROLE_LABEL) == LEADER,
         nodes=int(annotation(pod, NODES_ANNOTATION) or 1),

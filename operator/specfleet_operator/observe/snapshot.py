@@ -65,6 +65,8 @@ class Pod:
     reading: Reading = _NOT_SCRAPED
     unready_since: float | None = None
     """Since when it has not been ready, in seconds since the epoch."""
+    ready_since: float | None = None
+    """Likewise, since when it has been ready."""
     placement: str = ""
     """A digest of its node selector and node affinity."""
     leads: bool = False

@@ -147,6 +147,16 @@ def test_a_pod_without_the_counters_is_unmeasured():
     assert (savings.unmeasured_hours, savings.device_hours) == pytest.approx((1, 0))
 
 
+def test_the_time_that_a_replica_took_to_load_is_used_and_not_unmeasured():
+    books = Books(working(ready=False))
+    books.run(HOUR_S / 2)
+    loaded = working(ready_since=books.now + 1)
+    books.pods = [replace(loaded, reading=replace(loaded.reading, savings=None))]  # as on its first scrape
+    savings = books.run(5)
+    assert savings.used.device_hours > 0.5
+    assert savings.unmeasured_hours * HOUR_S == pytest.approx(4, abs=0.01)
+
+
 def test_a_clock_that_goes_back_takes_nothing_away():
     books = Books(working(busy=0.1))
     books.run(HOUR_S)

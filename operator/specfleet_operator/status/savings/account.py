@@ -27,7 +27,7 @@ def account(
     serving = [pod for pod in (*observed.pods, *observed.trial_pods, *observed.canary_pods) if pod.ready]
     credits = credit(serving, decision.state.learning)
     elapsed_s = max(0, now - stored.until.timestamp())
-    missed_s = unmeasured_s(serving, elapsed_s, was_serving=stored.meter.serving)
+    missed_s = unmeasured_s(serving, elapsed_s, was_serving=stored.meter.serving, now=now)
 
     savings = advance(stored, now, credits)
     savings = set_price(savings, spec.cost.hourly_price if spec.cost else None)

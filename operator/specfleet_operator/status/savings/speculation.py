@@ -41,7 +41,7 @@ def credit(pods: Sequence[Pod], learning: LearningState) -> Credits:
     That is learning's part of the draft's saving, and at most all of it, since a base draft that loses is not used.
     """
     gains = {learning.name_of(each.version): each.gain for each in learning.history if each.gain and each.version}
-    busy_s = draft_s = lookup_s = learning_s = 0.0
+    total = Credits()
     for pod in pods:
         reading = pod.reading
         counts = reading.savings
@@ -51,15 +51,17 @@ def credit(pods: Sequence[Pod], learning: LearningState) -> Credits:
         gain = gains.get(reading.draft.learned, 1) if reading.draft else 1
         decode_s = reading.work.decode_s if reading.work and counts.draft_saved_s else 0
         learned_s = min((gain - 1) * decode_s, max(0, counts.draft_s))
-        busy_s += devices * counts.busy_s
-        draft_s += devices * (counts.draft_s - learned_s)
-        lookup_s += devices * counts.lookup_s
-        learning_s += devices * learned_s
-    return Credits(busy_s=busy_s, draft_s=draft_s, lookup_s=lookup_s, learning_s=learning_s)
+        total = Credits(
+            busy_s=total.busy_s + devices * counts.busy_s,
+            draft_s=total.draft_s + devices * (counts.draft_s - learned_s),
+            lookup_s=total.lookup_s + devices * counts.lookup_s,
+            learning_s=total.learning_s + devices * learned_s,
+        )
+    return total
 
 
-def unmeasured_s(pods: Sequence[Pod], elapsed_s: float, *, was_serving: bool) -> float:
-    """The device-seconds of ready replicas that no counts cover.
+def unmeasured_s(pods: Sequence[Pod], elapsed_s: float, *, was_serving: bool, now: float) -> float:
+    """The device-seconds of ready replicas that no counts cover. A replica that was loading has missed nothing.
 
     A pause between passes is a gap, as when the operator was away, only if there was traffic before it. Otherwise it
     is the quiet in which nothing had to be counted.
@@ -68,7 +70,8 @@ def unmeasured_s(pods: Sequence[Pod], elapsed_s: float, *, was_serving: bool) ->
     for pod in pods:
         counts = pod.reading.savings
         if counts is None:
-            total_s += replica_devices(pod) * elapsed_s
+            ready_s = max(0, now - (pod.ready_since or 0))
+            total_s += replica_devices(pod) * min(elapsed_s, ready_s)
         elif was_serving and elapsed_s > 2 * counts.seconds + 1:
             total_s += replica_devices(pod) * (elapsed_s - counts.seconds)
     return total_s
