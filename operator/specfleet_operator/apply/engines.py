@@ -12,15 +12,11 @@ from specfleet_operator.runtimes.registry import RUNTIMES
 
 
 async def configure_engines(control: ControlClient, observed: Observation, decision: Decision) -> tuple[str, ...]:
-    """Sends each ready pod what it should have and does not report. Returns a message for each call that failed."""
+    """Sends each pod what it should have and does not report. Returns a message for each call that failed."""
     pods = [(pod, pod.ip) for pod in (*observed.pods, *observed.trial_pods) if pod.ready and pod.ip]
     workers = draft_worker_addresses(pod.ip for pod in observed.draft_workers if pod.ready and pod.ip)
     calls = []
-    for pod, ip in pods:
-        policy = decision.policy_for(pod.name)
-        if pod.takes_policy and not pod.reading.has_policy(policy):
-            calls.append((pod, "policy", RUNTIMES[pod.runtime].send_policy(control, ip, observed.token, policy)))
-    for pod, policy in _other_policies(observed, decision):
+    for pod, policy in _due_policies(observed, decision):
         if pod.ip:
             calls.append((pod, "policy", RUNTIMES[pod.runtime].send_policy(control, pod.ip, observed.token, policy)))
     for pod, ip in pods:
@@ -47,9 +43,9 @@ async def configure_engines(control: ControlClient, observed: Observation, decis
     )
 
 
-def _other_policies(observed: Observation, decision: Decision) -> Iterator[tuple[Pod, Policy]]:
-    """The policies that are due to the canary's pods, and to pods that withhold service under an earlier limit."""
-    own = [(pod, decision.policy_for(pod.name)) for pod in (*observed.pods, *observed.trial_pods) if not pod.ready]
+def _due_policies(observed: Observation, decision: Decision) -> Iterator[tuple[Pod, Policy]]:
+    """The ready pods that report another policy than theirs, and those that withhold service under an earlier limit."""
+    own = [(pod, decision.policy_for(pod.name)) for pod in (*observed.pods, *observed.trial_pods)]
     canaries = [(pod, decision.canary.policy) for pod in observed.canary_pods if pod.current]
     for pod, policy in (*own, *canaries):
         is_released = pod.reading.withheld and policy.admits(pod.reading.bits_per_byte)
@@ -60,7 +56,7 @@ def _other_policies(observed: Observation, decision: Decision) -> Iterator[tuple
 async def _update_starting_pods(control: ControlClient, observed: Observation, plan: AdapterPlan) -> None:
     """Sends the adapters to the pods that are loading their model, since the list may have changed after they read it.
 
-    They are not scraped, and may not listen yet, so the list goes out in every pass and an error means nothing.
+    Their adapters are not read, and they may not listen yet, so this is done in every pass and an error means nothing.
     """
     await asyncio.gather(
         *(

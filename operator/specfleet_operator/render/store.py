@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from specfleet_api.certificates import AUTHORITY_KEY
 from specfleet_api.resource import Learning, Spec
 from specfleet_api.util.duration import seconds
 from specfleet_api.util.quantity import parse_bytes
@@ -22,7 +23,7 @@ _AWS_KEYS = (
 )
 _SECRET_KEYS = {
     **{name: name for name in (*_AWS_KEYS, UNSIGNED_ENV, REGISTRY_AUTH_ENV, PLAIN_HTTP_ENV)},
-    CA_ENV: "ca.crt",
+    CA_ENV: AUTHORITY_KEY,
 }
 """The key of `storageSecret` for each variable. So only the Secret says where its credentials may go.
 
