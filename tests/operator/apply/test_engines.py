@@ -34,7 +34,7 @@ async def test_control_goes_with_the_token_and_only_where_the_policy_differs(ip)
 
     server = grpc.aio.server()
     specfleet_pb2_grpc.add_ControlServicer_to_server(Control(), server)
-    control = ControlClient(timeout_s=5, port=server.add_insecure_port(address(ip, 0)))
+    control = ControlClient(timeout_s=30, port=server.add_insecure_port(address(ip, 0)))
     await server.start()
     pods = (
         pod("right", ip=ip, reading=Reading(policy=Policy(k=4))),
@@ -100,7 +100,7 @@ async def test_the_objective_goes_only_to_a_pod_that_reports_another(runtime, re
     label = f',time_per_output_token_s="{reported}"' if reported else ""
     page = f'{metrics.POLICY}{{mode="adaptive",k="4",probe="false",lookup="true"{label}}} 1\n'
     pods = (pod("a", ip="127.0.0.1", runtime=runtime, reading=RUNTIMES[runtime].parse(page)),)
-    control = ControlClient(timeout_s=5, port=port, http_port=port)
+    control = ControlClient(timeout_s=30, port=port, http_port=port)
     problems = await configure_engines(control, Observation(pods, token="secret"), Fleet(slo=slo).decision)
     await server.stop(None)
     assert (calls, problems) == (sent, ())

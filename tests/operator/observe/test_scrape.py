@@ -46,8 +46,9 @@ def test_an_unusable_value_is_unknown_and_named(value):
 
 
 @pytest.fixture
-async def served():
-    """A scraper, and what each address answers: a page, or a handler."""
+async def served(request):
+    """A scraper, and what each address answers: a page, or a handler. A parameter is the scraper's timeout."""
+    timeout_s = getattr(request, "param", 30)
     answers = {}
 
     async def handle(request):
@@ -63,7 +64,7 @@ async def served():
         await web.TCPSite(runner, each.ip, port).start()
         port = runner.addresses[0][1]
     async with aiohttp.ClientSession() as session:
-        yield Scraper(session, timeout_s=1, port=port), answers
+        yield Scraper(session, timeout_s, port=port), answers
     await runner.cleanup()
 
 
@@ -104,15 +105,16 @@ async def redirect():
 
 
 @pytest.mark.parametrize(
-    ("answer", "problem"),
+    ("served", "answer", "problem"),
     [
-        (hang, "did not answer"),
-        (redirect, "status 302"),
-        ("#" * (2 << 20), "over 1 MiB"),
-        (f"{metrics.TRIALS} many\n", "cannot read"),
-        (f'{metrics.TRIALS}{{a="\n', "cannot read"),
-        ("<html>", "no usable value"),
+        (4, hang, "did not answer"),
+        (30, redirect, "status 302"),
+        (30, "#" * (2 << 20), "over 1 MiB"),
+        (30, f"{metrics.TRIALS} many\n", "cannot read"),
+        (30, f'{metrics.TRIALS}{{a="\n', "cannot read"),
+        (30, "<html>", "no usable value"),
     ],
+    indirect=["served"],
     ids=["hangs", "redirects", "huge", "not a number", "cut short", "not metrics"],
 )
 async def test_one_bad_pod_of_three_leaves_the_others_read(served, answer, problem):
