@@ -20,8 +20,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.on_cluster import conclude, local_cluster
-from benchmarks.stand_ins import MODEL, StandIns
-from specfleet_api.policy import Policy
+from benchmarks.stand_ins import MODEL, POLICY, StandIns
 from specfleet_api.resource import GROUP, KIND, PLURAL, VERSION
 from specfleet_cli.cluster.agent.api import Api
 from specfleet_cli.cluster.credentials import admin_tls, server_url
@@ -37,9 +36,9 @@ _RESOURCES = f"/apis/{GROUP}/{VERSION}/namespaces/default/{PLURAL}"
 _SPEC = {
     "target": {"model": MODEL},
     "draft": {"model": "org/draft"},
-    "speculation": {"maxK": Policy.k},
+    "speculation": {"maxK": POLICY.k},
     "autoscaling": {},
-    "slo": {"timeToFirstToken": "150ms", "timePerOutputToken": "20ms"},
+    "slo": {"timeToFirstToken": "150ms", "timePerOutputToken": f"{POLICY.time_per_output_token_s}s"},
 }
 
 
@@ -73,7 +72,7 @@ def _count(cluster: LocalCluster, ip: str) -> Counts:
 async def _until_settled(api: Api, stand_ins: StandIns, count: int) -> None:
     def settled(resource: dict[str, Any]) -> bool:
         conditions = {c["type"]: c["status"] for c in resource["status"].get("conditions", [])}
-        return conditions.get("Ready") == conditions.get("MetricsAvailable") == "True"
+        return conditions.items() >= {"Ready": "True", "MetricsAvailable": "True", "Reconciling": "False"}.items()
 
     async with asyncio.timeout(900):
         while len(stand_ins.scraped_at) < count or not all(map(settled, (await api.call("GET", _RESOURCES))["items"])):

@@ -21,6 +21,8 @@ from specfleet_engine.server.metrics import EngineCollector, RequestMetrics
 from specfleet_engine.util.stats import Stats
 
 MODEL = "org/model"
+POLICY = Policy(time_per_output_token_s=0.02)
+"""A stand-in has no control port, so its resource must ask for this policy."""
 _NODE = "stand-in"
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 
@@ -30,15 +32,15 @@ def _one_second() -> list[tuple[str, float | None]]:
 
     A counter's value is split off as its rate. Any other line is whole, with the rate None.
     """
-    reached = [int(100 * 0.8**depth) if depth < Policy.k else 0 for depth in range(K_LIMIT)]
-    stats = Stats(1000, 16, running=8, kv_usage=0.5, k=Policy.k, level_cost=0.05, generation_tokens=340)
+    reached = [int(100 * 0.8**depth) if depth < POLICY.k else 0 for depth in range(K_LIMIT)]
+    stats = Stats(1000, 16, running=8, kv_usage=0.5, k=POLICY.k, level_cost=0.05, generation_tokens=340)
     stats.trials = sum(reached)
     stats.hits = int(0.8 * sum(reached))
     stats.decode_seconds = 0.9
     stats.plain_seconds = 2
     stats.trials_per_position = reached
     stats.accepted_per_position = [int(0.8 * count) for count in reached]
-    engine: Any = SimpleNamespace(stats=stats, policy=Policy())
+    engine: Any = SimpleNamespace(stats=stats, policy=POLICY)
     registry = CollectorRegistry()
     registry.register(EngineCollector(EngineSettings(model=MODEL), lambda: engine))
     requests = RequestMetrics(registry, MODEL)
@@ -78,7 +80,8 @@ class StandIns:
 
     async def run(self) -> None:
         await self._runner.setup()
-        room = {"cpu": "10000", "memory": "100Ti", "pods": str(self._gpus), GPU: str(self._gpus)}
+        plenty = {"cpu": "10000", "memory": "100Ti", "ephemeral-storage": "100Pi"}
+        room = plenty | {"pods": str(self._gpus), GPU: str(self._gpus)}
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
         await self._api.call("POST", "/api/v1/nodes", {"metadata": {"name": _NODE}, "status": status})
         await self._api.call("POST", _LEASES, {"metadata": {"name": _NODE}})
