@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
+import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.bits_per_byte import DAMAGE, SMOLLM2
@@ -145,6 +146,7 @@ def write_revisions(folder: Path, model: str) -> tuple[str, str]:
     """Returns a sound copy of the model, and a ruined one."""
     source = fetch(model)
     tensors = load_file(source / "model.safetensors")
+    torch.manual_seed(0)
     for name, weights in {"sound": tensors, "ruined": DAMAGE["Layers shuffled"](tensors)}.items():
         (folder / name).mkdir()
         for file in source.glob("*.json"):
