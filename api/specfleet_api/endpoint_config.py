@@ -32,6 +32,11 @@ def key_digest(key: str) -> str:
     return hashlib.sha256(key.removeprefix("\ufeff").strip().encode(errors="backslashreplace")).hexdigest()
 
 
+def config_digest(data: bytes) -> str:
+    """Names a config file's content, so that the operator can tell which one a pod has."""
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 def _checked_digest(digest: str) -> str:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
         raise ValueError("must be a key's SHA-256, as `printf %s KEY | sha256sum` gives it")
@@ -167,7 +172,7 @@ def _read_document(data: bytes) -> Any:
     except yaml.MarkedYAMLError as error:  # Its own text would quote the line, which may hold a secret.
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"it is not valid YAML{line}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError):  # The last two: a wrong tag.
         raise ConfigError("it is not YAML in UTF-8 or UTF-16") from None
 
 

@@ -58,3 +58,9 @@ def test_json_may_be_indented_with_tabs_and_may_not_repeat_a_key():
     assert parse_config(b'{\n\t"deployments": [\n\t\t{"name": "a"}\n\t]\n}').deployments[0].name == "a"
     with pytest.raises(ConfigError, match="tenants is given twice"):
         parse_config(b'{"deployments": [], "tenants": [{"name": "a"}], "tenants": []}')
+
+
+@pytest.mark.parametrize("value", ["!!bool x", "!!timestamp x", "!!int ''", "!!float x", "!!binary é"])
+def test_a_value_that_does_not_fit_its_yaml_tag_is_refused(value):
+    with pytest.raises(ConfigError, match="YAML"):
+        parse_config(f"deployments: {value}".encode())

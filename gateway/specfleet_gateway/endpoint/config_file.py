@@ -1,7 +1,6 @@
 """Follows the config file as it changes."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Gauge
 
 from specfleet_api import metrics
-from specfleet_api.endpoint_config import ConfigError, EndpointConfig, parse_config
+from specfleet_api.endpoint_config import ConfigError, EndpointConfig, config_digest, parse_config
 from specfleet_api.settings import StartupError
 
 log = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ class ConfigFile:
         self._apply(config)
         self._refused.set(0)
         self._info.clear()
-        self._info.labels(hashlib.sha256(data).hexdigest()[:16]).set(1)
+        self._info.labels(config_digest(data)).set(1)
 
 
 def _problem(error: Exception) -> str:

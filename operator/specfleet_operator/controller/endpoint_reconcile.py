@@ -1,12 +1,11 @@
 """One pass over one SpeculativeEndpoint: observe, render, apply, and write the status."""
 
-import hashlib
 import time
 from collections.abc import Callable
 
 import aiohttp
 
-from specfleet_api.endpoint_config import ADMIN_PORT, EndpointConfig
+from specfleet_api.endpoint_config import ADMIN_PORT, EndpointConfig, config_digest
 from specfleet_api.endpoint_resource import EndpointSpec, SpeculativeEndpoint
 from specfleet_operator.apply.applier import Applier
 from specfleet_operator.apply.mounted_secrets import SecretRefresher
@@ -97,7 +96,7 @@ def _lagging_pods(
     spec: EndpointSpec, config: EndpointConfig, observed: EndpointObservation
 ) -> tuple[list[Pod], object]:
     """The pods that are not known to have the newest config and certificate, and the digests of those two."""
-    config_digest = hashlib.sha256(config.to_text().encode()).hexdigest()[:16]
+    digest = config_digest(config.to_text().encode())
     certificate = wanted_certificate(spec, observed)
 
     def lags(pod: Pod) -> bool:
@@ -105,9 +104,7 @@ def _lagging_pods(
         if reading is None:
             return True
         mounts_certificate = certificate is not None and pod.current and reading.certificate_digest is not None
-        return reading.config_digest != config_digest or (
-            mounts_certificate and reading.certificate_digest != certificate
-        )
+        return reading.config_digest != digest or (mounts_certificate and reading.certificate_digest != certificate)
 
     scraped = (pod for pod in (*observed.pods, *observed.stopping_pods) if pod.uid in observed.readings)
-    return list(filter(lags, scraped)), (config_digest, certificate)
+    return list(filter(lags, scraped)), (digest, certificate)
