@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from specfleet_api.tenants import NO_TENANT, Tenant
+from specfleet_store.tenants import NO_TENANT, Tenant
 
 MAX_MESSAGE_PARTS = 4096
 MAX_TOOLS = 128

@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specfleet_api.tenants import Tenant
+from specfleet_store.tenants import Tenant
 from tests.support.head_training import Eagle, Teacher, save_target, train
 from tests.support.tiny_models import MISTRAL, VOCAB, save_model
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_api import metrics
 from specfleet_api.adapters import ADAPTERS_ENV
-from specfleet_api.tenants import KNOWS_TENANTS_HEADER, Tenant, gateway_token
 from specfleet_operator.runtimes.pages import parse_vllm
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, Tenant, gateway_token
 from specfleet_vllm.cache_scope import tenant_salt
 from tests.support.adapters import peft_greedy, save_adapter
 from tests.support.tiny_models import save_model

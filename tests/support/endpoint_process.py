@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from specfleet_api import metrics
 from specfleet_api.endpoint_config import key_digest, parse_config
 from specfleet_api.settings import GatewaySettings
-from specfleet_api.tenants import KNOWS_TENANTS_HEADER, USAGE_PATH, gateway_token
 from specfleet_gateway.endpoint.main import EndpointOptions, running
 from specfleet_gateway.router.replica import ReplicaTimeouts
 from specfleet_gateway.telemetry.request_log import Telemetry
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, USAGE_PATH, gateway_token
 from tests.support.front_end import until
 from tests.support.proxy import ScriptedVllm
 from tests.support.server import TOKEN

@@ -3,11 +3,11 @@
 from collections import Counter
 from operator import attrgetter
 
-from specfleet_api.tenants import Tenant
 from specfleet_engine.executor.adapter_ranks import AdapterRanks
 from specfleet_engine.scheduling.scheduler import Scheduler
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.util.stats import Stats
+from specfleet_store.tenants import Tenant
 
 
 class AdapterSlots:

@@ -10,7 +10,6 @@ from functools import partial
 from itertools import count, groupby
 from operator import attrgetter
 
-from specfleet_api.tenants import Tenant
 from specfleet_engine.sampling.time_budget import TimeBudget, refill
 from specfleet_engine.scheduling.admission import Admissions, Admit, Shortfall
 from specfleet_engine.scheduling.caller import Caller
@@ -19,6 +18,7 @@ from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.scheduling.step_limit import StepLimit
 from specfleet_engine.scheduling.step_plan import StepPlan
 from specfleet_engine.scheduling.tenant_share import TenantShare
+from specfleet_store.tenants import Tenant
 
 _FIRST_COME_SHARE = 0.25
 """This share of a step's prefill goes by place in line, so that nobody starves. The rest goes to the shortest."""

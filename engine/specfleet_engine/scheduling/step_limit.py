@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median_low
 
-from specfleet_api.tenants import Tenant
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
+from specfleet_store.tenants import Tenant
 
 EXPECTED_S = 300
 """A priority is expected to return for this long after its last request."""

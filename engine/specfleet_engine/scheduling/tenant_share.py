@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from specfleet_api.tenants import Tenant
 from specfleet_engine.scheduling.caller import Caller
+from specfleet_store.tenants import Tenant
 
 
 @dataclass(eq=False)

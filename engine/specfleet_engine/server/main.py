@@ -25,7 +25,6 @@ from specfleet_api.settings import (
     EngineSettings,
     StartupError,
 )
-from specfleet_api.tenants import gateway_token
 from specfleet_engine.distributed.channel import RankLost, Rendezvous
 from specfleet_engine.executor.leader import Leader
 from specfleet_engine.server.adapter_control import AdapterControl
@@ -43,6 +42,7 @@ from specfleet_gateway.telemetry.tracebacks import describe, format_traceback, w
 from specfleet_gateway.util.auth import ApiKey, normalize_key
 from specfleet_gateway.util.gc_tuning import trim_while_idle, tune_gc
 from specfleet_gateway.util.gil import share_gil
+from specfleet_store.tenants import gateway_token
 
 if TYPE_CHECKING:
     from specfleet_engine.core.engine import Engine

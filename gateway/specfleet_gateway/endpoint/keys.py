@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from specfleet_api.endpoint_config import EndpointConfig, key_digest
-from specfleet_api.tenants import NO_TENANT, Tenant
 from specfleet_gateway.openai.errors import Unauthorized
 from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE
-from specfleet_gateway.util.tenancy import names_tenant
+from specfleet_store.tenants import NO_TENANT, Tenant, names_tenant
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Send
 
 from specfleet_api.generation import MAX_LOGPROBS
-from specfleet_api.tenants import USAGE_HEADER, USAGE_PATH
 from specfleet_api.util.quantity import format_bytes
 from specfleet_gateway.endpoint import usage_fields
 from specfleet_gateway.endpoint.backend import Backend
@@ -29,6 +28,7 @@ from specfleet_gateway.router.proxy.app import Proxy
 from specfleet_gateway.router.proxy.body import Body, read_body, read_document, with_fields
 from specfleet_gateway.router.proxy.replica import HttpReplica
 from specfleet_gateway.server.api import POST_PATHS, TOKENIZER_INFO_PATH, Api
+from specfleet_store.tenants import USAGE_HEADER, USAGE_PATH
 
 _USAGE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 

@@ -12,11 +12,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specfleet_api.generation import InvalidRequest, Unavailable
-from specfleet_api.tenants import KNOWS_TENANTS_HEADER, TENANT_HEADER, TENANT_PRIORITY_HEADER
 from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
 from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.util.gc_tuning import release_frames
-from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN, names_tenant, read_tenant, set_tenant
+from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN, read_tenant, set_tenant
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, TENANT_HEADER, TENANT_PRIORITY_HEADER, names_tenant
 
 PROBE_PATHS = ("/health", "/livez")
 _OPEN_PATHS = (*PROBE_PATHS, "/metrics")

@@ -1,11 +1,9 @@
 """How a request's tenant travels through an HTTP front end: in its ASGI scope, where no client can write."""
 
-from collections.abc import Mapping
-
 from starlette.types import Scope
 
 from specfleet_api.generation import InvalidRequest
-from specfleet_api.tenants import NO_TENANT, TENANT_HEADER, TENANT_PRIORITY_HEADER, Tenant
+from specfleet_store.tenants import NO_TENANT, Tenant
 
 NEEDS_GATEWAY_TOKEN = "only an endpoint, which has the engine's gateway token, may name a tenant or its priority"
 _KEY = "specfleet.tenant"
@@ -19,10 +17,6 @@ def set_tenant(scope: Scope, tenant: Tenant) -> None:
 def tenant_of(scope: Scope) -> Tenant:
     tenant: Tenant = scope.get(_KEY, NO_TENANT)
     return tenant
-
-
-def names_tenant(headers: Mapping[str, str]) -> bool:
-    return TENANT_HEADER in headers or TENANT_PRIORITY_HEADER in headers
 
 
 def read_tenant(name: str, priority: str | int) -> Tenant:

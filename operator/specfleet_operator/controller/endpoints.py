@@ -10,7 +10,6 @@ from http import HTTPStatus
 from specfleet_api.endpoint_resource import ENDPOINT_KIND
 from specfleet_api.kube.credentials import CredentialsError
 from specfleet_api.resource import SpeculativeDeployment
-from specfleet_api.tenants import gateway_token
 from specfleet_operator.controller.endpoint_reconcile import EndpointReconciler
 from specfleet_operator.controller.work_queue import WorkQueue
 from specfleet_operator.kube.client import ApiError, KubeClient
@@ -18,6 +17,7 @@ from specfleet_operator.kube.manifests import Manifest
 from specfleet_operator.observe.endpoint_snapshot import MemberFleet
 from specfleet_operator.observe.snapshot import GatewayStats, Observation
 from specfleet_operator.render.gateway import fronted_runtime
+from specfleet_store.tenants import gateway_token
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from specfleet_api.cache_scope import CacheScope
 from specfleet_api.generation import Chat, Message
-from specfleet_api.tenants import NO_TENANT, Tenant
 from specfleet_gateway.router.proxy.body import read_body
 from specfleet_gateway.util.prefix_hash import hash_request
+from specfleet_store.tenants import NO_TENANT, Tenant
 from tests.support.engine import ask, build, stream, watch_draft
 from tests.support.kv import push_out
 

@@ -7,9 +7,9 @@ from itertools import count
 
 import pytest
 
-from specfleet_api.tenants import NO_TENANT, Tenant
 from specfleet_engine.executor.cost_model import PassSize
 from specfleet_engine.scheduling.step_limit import EXPECTED_S
+from specfleet_store.tenants import NO_TENANT, Tenant
 from tests.support.adapters import save_adapter
 from tests.support.costs import assume_costs
 from tests.support.engine import PLAIN, ask, build, choices, fixed, solo, submit, watch_batches, watch_draft

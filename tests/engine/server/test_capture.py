@@ -13,7 +13,6 @@ from specfleet_api import metrics
 from specfleet_api.generation import Request, RequestFailed, Sampling
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import CaptureSettings, DraftQuantization, EngineSettings
-from specfleet_api.tenants import Tenant
 from specfleet_engine.learning.examples import cut
 from specfleet_engine.learning.model import Draft, open_trainable
 from specfleet_engine.learning.scoring import score
@@ -22,6 +21,7 @@ from specfleet_engine.server.capture import Capture
 from specfleet_engine.server.metrics import RequestMetrics
 from specfleet_store.samples import Sample, sample_files
 from specfleet_store.store import open_store
+from specfleet_store.tenants import Tenant
 from tests.support.adapters import save_adapter
 from tests.support.engine import MIXED, build, fixed, oracle_logits, solo
 from tests.support.front_end import serving, until

@@ -6,9 +6,9 @@ import openai
 import pytest
 
 from specfleet_api import metrics
-from specfleet_api.tenants import TENANT_PRIORITY_HEADER, Tenant, gateway_token
 from specfleet_gateway.router.grpc_replica import GrpcReplica
 from specfleet_gateway.router.proxy.replica import HttpReplica
+from specfleet_store.tenants import TENANT_PRIORITY_HEADER, Tenant, gateway_token
 from tests.support.front_end import until
 from tests.support.server import TOKEN, greedy
 from tests.support.waiting import eventually

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specfleet_api.tenants import Tenant
 from specfleet_engine.speculation.proposers.output_store import NEXT, STORE_TOKENS, OutputStore
+from specfleet_store.tenants import Tenant
 from tests.support.costs import assume_costs
 from tests.support.engine import adaptive, ask, build, fixed, join, solo, stream, watch_draft
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from specfleet_api import metrics
 from specfleet_api.settings import StartupError
-from specfleet_api.tenants import TENANT_HEADER
+from specfleet_store.tenants import TENANT_HEADER
 from tests.support.endpoint_process import NOWHERE, USAGE, bundled, config_text, key_of, tenant, vllm
 from tests.support.front_end import until
 from tests.support.proxy import open_stream, sse

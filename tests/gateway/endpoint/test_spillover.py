@@ -11,11 +11,11 @@ from specfleet_api import metrics
 from specfleet_api.endpoint_config import DeploymentConfig
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import GatewaySettings
-from specfleet_api.tenants import TENANT_HEADER
 from specfleet_gateway.endpoint.backend import Backend
 from specfleet_gateway.endpoint.shares import Share
 from specfleet_gateway.endpoint.spillover import SPILLED_HEADER
 from specfleet_gateway.router.replica import ReplicaTimeouts
+from specfleet_store.tenants import TENANT_HEADER
 from tests.support.certificates import Authority
 from tests.support.endpoint_process import NOWHERE, USAGE, bundled, closed_address, tenant, vllm
 from tests.support.front_end import until

@@ -8,8 +8,8 @@ import pytest
 from specfleet_api import metrics
 from specfleet_api.endpoint_config import key_digest
 from specfleet_api.generation import Overloaded
-from specfleet_api.tenants import TENANT_HEADER, TENANT_PRIORITY_HEADER, USAGE_HEADER
 from specfleet_gateway.endpoint.shares import Share
+from specfleet_store.tenants import TENANT_HEADER, TENANT_PRIORITY_HEADER, USAGE_HEADER
 from tests.support.endpoint_process import GATEWAY_TOKEN, NOWHERE, answer_with_usage, key_of, tenant, vllm
 from tests.support.front_end import until
 

@@ -14,9 +14,9 @@ from specfleet_api import metrics
 from specfleet_api.generation import Chunk, FinishReason, ModelInfo
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.proto import specfleet_pb2_grpc as stubs
-from specfleet_api.tenants import Tenant
 from specfleet_gateway.router.proxy.body import MAX_BODY_BYTES
 from specfleet_gateway.router.proxy.routes import GET_ROUTES, POST_ROUTES, WEBSOCKET_ROUTE
+from specfleet_store.tenants import Tenant
 from specfleet_vllm.access import Need, need
 from tests.support.front_end import serving, until
 from tests.support.gateway import Beside, logged

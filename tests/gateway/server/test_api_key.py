@@ -4,7 +4,7 @@ import pytest
 
 from specfleet_api.proto import specfleet_pb2 as pb
 from specfleet_api.settings import API_KEY_ENV
-from specfleet_api.tenants import Tenant, gateway_token
+from specfleet_store.tenants import Tenant, gateway_token
 from tests.support.server import AUTH, TOKEN, Server, greedy
 
 KEY = "sk-0123456789"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from specfleet_api.generation import Origin
-from specfleet_api.tenants import NO_TENANT, TENANT_HEADER, TENANT_PRIORITY_HEADER, USAGE_HEADER, Tenant
 from specfleet_gateway.telemetry.request_log import REQUEST_ID, TRACEPARENT
+from specfleet_store.tenants import NO_TENANT, TENANT_HEADER, TENANT_PRIORITY_HEADER, USAGE_HEADER, Tenant
 
 _HOP_BY_HOP = frozenset(
     (

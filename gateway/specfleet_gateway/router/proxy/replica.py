@@ -15,8 +15,8 @@ from yarl import URL
 
 from specfleet_api import metrics
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_api.tenants import KNOWS_TENANTS_HEADER, NO_TENANT, Tenant
 from specfleet_gateway.router.replica import Replica, ReplicaTimeouts
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, NO_TENANT, Tenant
 
 _POLLS_WHILE_DOWN = 4
 """An engine that does not serve is polled this many times as often, since requests may be held for it."""

@@ -11,7 +11,6 @@ import aiohttp
 from starlette.requests import Request
 
 from specfleet_api.generation import Overloaded, Unavailable
-from specfleet_api.tenants import Tenant
 from specfleet_gateway.openai.body_limits import SMALL_BODY_BYTES
 from specfleet_gateway.openai.delivery import Delivery
 from specfleet_gateway.router.fleet import Fleet
@@ -23,6 +22,7 @@ from specfleet_gateway.router.proxy.reply import REFUSALS, Head, ProxiedReply
 from specfleet_gateway.router.retries import ReplicaLost
 from specfleet_gateway.telemetry.request_log import RequestRecord
 from specfleet_gateway.util.tenancy import tenant_of
+from specfleet_store.tenants import Tenant
 
 OnAttempt = Callable[[HttpReplica], Mapping[str, str]]
 """Is told each replica that a request is sent to, and returns further headers for it."""

@@ -11,7 +11,6 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 from starlette.exceptions import HTTPException
 
-from specfleet_api.tenants import NO_TENANT, Tenant
 from specfleet_gateway.generator import MAX_REQUEST_BYTES
 from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
 from specfleet_gateway.router.admission import Admission, own_caller
@@ -24,6 +23,7 @@ from specfleet_gateway.router.proxy.routes import WEBSOCKET_ROUTE
 from specfleet_gateway.router.retries import ReplicaLost
 from specfleet_gateway.telemetry.request_log import RequestRecord, read_origin
 from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
+from specfleet_store.tenants import NO_TENANT, Tenant
 
 _HEARTBEAT_S = 60
 """How often a quiet client is pinged, so that one that has vanished does not keep its session."""
