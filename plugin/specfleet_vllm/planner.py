@@ -114,6 +114,11 @@ class Planner:
         drafted = {request.id for request in choice.requests if request.drafted_tokens is None and request.samples}
         self._drafts_asked = length * len(drafted)
         work = self._work(requests, length, draft_plan, verifies=drafts_to_verify > 0)
+        decodes_only = work.target_tokens == work.requests + drafts_to_verify
+        if length:
+            self._baseline.count_drafted_step()
+        elif decodes_only and not drafts_to_verify:
+            self._baseline.count_plain_step()
         starting = [request for request in requests if request.samples and request.id not in self._joined_at]
         for request in starting:
             self._joined_at[request.id] = self._savings.join(request.output_tokens + 1)
@@ -125,7 +130,7 @@ class Planner:
             requests={request.id: request for request in requests},
             decoding=sum(request.samples for request in requests) - len(starting),
             drafts=drafts_to_verify,
-            decodes_only=work.target_tokens == work.requests + drafts_to_verify,
+            decodes_only=decodes_only,
             verifies_probe=verifies_probe,
         )
 
@@ -170,8 +175,9 @@ class Planner:
         estimate, outlook = self._look_ahead(requests, max_length)
         choice = self._best_draft(requests, estimate, outlook) or self._first_draft(requests, estimate, outlook)
         if choice:
-            decoding = all(request.id in self._joined_at for request in requests)
-            return Choice() if self._baseline.rests(outlook, decoding=decoding) else choice
+            # A rest lasts two steps, since the first still verifies a draft.
+            rests = self._baseline.is_due and all(request.id in self._joined_at for request in requests)
+            return Choice() if rests else choice
         return self._probe_draft(requests) if outlook.would_pay(_BEST_ACCEPTANCE) else Choice()
 
     def _choose_in_fallback(self, requests: Sequence[RequestState]) -> Choice:

@@ -55,8 +55,10 @@ def test_a_useless_draft_is_a_loss():
 
 def test_a_batch_that_always_drafts_times_a_plain_step_now_and_then():
     vllm = SimulatedVllm(CPU)
-    vllm.run(100, requests=4, acceptance=0.9, reply=2000)
-    vllm.run(600, requests=4, acceptance=0.9, reply=2000)
+    vllm.run(300, requests=1, acceptance=0.9)
+    assert 10 <= vllm.lengths.count(0) <= 20
+    vllm.run(4200, requests=1, acceptance=0.9)
+    vllm.run(600, requests=1, acceptance=0.9)
     assert 2 <= vllm.lengths.count(0) <= 6
 
 

@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from specfleet_engine.core.plain_calibration import PlainCalibration, TimedPass
 from specfleet_engine.executor.cost_model import CostCurve, PassSize
 from specfleet_engine.scheduling.batch import Batch, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
@@ -21,6 +22,9 @@ class StepSavings:
         self._joined_at: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
         self._scale = 1.0
         """Measured time over the curve's, in the last step without prefill. The curve overprices a prefill."""
+        self._plain_scale = 1.0
+        """The same for a plain pass at that time."""
+        self._calibration = PlainCalibration(target_costs)
 
     def record(self, batch: Batch, result: VerifyResult, outputs: StepOutputs, timing: StepTiming) -> None:
         decoded = int(np.count_nonzero(batch.state.decoding))
@@ -51,13 +55,20 @@ class StepSavings:
         pairs = int(contexts @ state.counts)
         undrafted_s = self._costs.seconds(PassSize(state.known_tokens, keys, pairs))
         pairs += int(contexts @ (trees.sizes - 1))
-        drafted_s = self._costs.seconds(PassSize(state.known_tokens + trees.num_drafts, keys, pairs))
-        if not state.prefilling:
+        size = PassSize(state.known_tokens + trees.num_drafts, keys, pairs)
+        drafted_s = self._costs.seconds(size)
+        if state.prefilling:
+            drafts_s = self._scale * (drafted_s - undrafted_s)
+        else:
+            correction = self._calibration.correction(TimedPass(size, trees.num_drafts, timing.verify_s))
             self._scale = timing.verify_s / drafted_s
+            self._plain_scale = self._scale * min(correction, drafted_s / undrafted_s)
+            drafts_s = self._scale * drafted_s - self._plain_scale * undrafted_s
         mean_keys = int(contexts @ state.decoding) // decoded
 
         def plain_step_s(requests: int) -> float:
-            return self._scale * self._costs.seconds(PassSize(requests, requests * mean_keys, requests * mean_keys))
+            plain = PassSize(requests, requests * mean_keys, requests * mean_keys)
+            return self._plain_scale * self._costs.seconds(plain)
 
         plain_batch = self._meter.plain_batch(decoded + len(batch.deferred))
         self._meter.count_tokens(
@@ -67,7 +78,7 @@ class StepSavings:
             step_s=plain_step_s(decoded),
             batch_step_s=plain_step_s(plain_batch),
         )
-        return self._scale * (drafted_s - undrafted_s)
+        return drafts_s
 
 
 def _drafts_by_source(result: VerifyResult, outputs: StepOutputs) -> tuple[BySource, BySource]:

@@ -17,6 +17,7 @@ from specfleet_engine.speculation.proposers.grammar import GrammarProposer
 from specfleet_engine.speculation.proposers.ngram import NgramProposer
 from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.util.arrays import ints
+from specfleet_vllm.baseline import Baseline
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Speculator:
         self._sizer: Sizer | None = None
         """That of this step, if the proposers have had turns in it."""
         self._rest_steps = 0
+        self._baseline = Baseline()
 
     def choose_deferred(self, scheduled: Collection[Sequence]) -> list[Sequence]:
         """Lets the draft begin the step, and returns the sequences that it wants to draft for during this pass."""
@@ -74,7 +76,7 @@ class Speculator:
         self._sizer = None
         if self.draft and batch.spare_work is not None:
             self.draft.limit_prefill(batch.spare_work)
-        if self.policy.mode != Mode.DISABLED and self._rest_steps < 0 and batch.state.speculates.any():
+        if self.policy.mode != Mode.DISABLED and not self._rests(batch) and batch.state.speculates.any():
             proposal = self._plan(batch)
         else:
             proposal = Proposal(DraftForest(batch.state.root_tokens), ints(()))
@@ -89,6 +91,10 @@ class Speculator:
             self._accept(batch, result, outputs)
         for sequence in outputs.finished:
             self.forget(sequence)
+        if result.trees.num_drafts:
+            self._baseline.count_drafted_step()
+        elif not batch.state.prefilling:
+            self._baseline.count_plain_step()
         propose_s = self._proposed_at - batch.started_at
         verify_s = self._clock() - self._proposed_at
         if self.draft:
@@ -135,6 +141,11 @@ class Speculator:
     def set_kv_budget(self, kv_budget: KvBudget | None) -> None:
         if self.draft:
             self.draft.set_kv_budget(kv_budget)
+
+    def _rests(self, batch: Batch) -> bool:
+        """Proposers rest after a turn that brought nothing, and now and then so that a plain step is timed."""
+        times_plain_step = self._baseline.is_due and self.policy.mode != Mode.FIXED and not batch.state.prefilling
+        return self._rest_steps >= 0 or times_plain_step
 
     def _plan(self, batch: Batch) -> Proposal:
         started_at = self._clock()

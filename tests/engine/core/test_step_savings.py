@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from specfleet_engine.executor.cost_model import CostCurve
-from tests.support.costs import charge
+from tests.support.costs import charge, fix_costs
 from tests.support.engine import PLAIN, adaptive, ask, build, fixed, submit
 
 pytestmark = pytest.mark.slow
@@ -16,11 +16,13 @@ pytestmark = pytest.mark.slow
 def serve(tiny):
     """Gives the seconds that the requests take, and each source's net saving. A wave ends before the next starts."""
 
-    def serve(draft, policy, requests, *, clients, waves=False):
+    def serve(draft, policy, requests, *, clients, waves=False, believed=None):
         clock = SimpleNamespace(now=0.0)
         engine = build(tiny.target, getattr(tiny, draft), clock=lambda: clock.now)
         charge(engine.runner, CostCurve([1, 32, 128], [0.08, 0.09, 0.26]), clock)
         charge(engine.speculator.draft.runner, CostCurve([1, 8, 64], [0.004, 0.005, 0.02]), clock)
+        if believed:
+            fix_costs(engine.runner, believed)
         engine.speculator.draft.probe_timer.clock = lambda: clock.now
         engine.set_policy(policy)
         waiting = list(requests)
@@ -57,6 +59,15 @@ def test_the_saving_is_that_against_a_run_without_speculation(serve, requests, s
     plain_s, nothing = serve("draft", PLAIN, requests, **shape)
     assert sum(net_s) == pytest.approx(plain_s - seconds, rel=error)
     assert nothing == pytest.approx([0, 0])
+
+
+@pytest.mark.parametrize("plain_s", [0.065, 0.088])
+def test_a_curve_that_misjudges_a_plain_pass_is_corrected_by_timing_one(serve, plain_s):
+    believed = CostCurve([1, 2, 32, 128], [plain_s, 0.088, 0.09, 0.26])
+    requests = traffic(8, (150, 150))
+    seconds, net_s = serve("target", adaptive(), requests, clients=1, believed=believed)
+    off_s, _ = serve("target", PLAIN, requests, clients=1)
+    assert sum(net_s) == pytest.approx(off_s - seconds, rel=0.05)
 
 
 def test_a_useless_draft_loses_what_it_took(serve):
