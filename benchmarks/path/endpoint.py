@@ -1,6 +1,7 @@
 """What an endpoint adds to a first chunk, beside a gateway, in front of a stand-in engine.
 
-Each request through a front end is paired with a direct one, and the two take turns at going first.
+Each request through a front end is paired with a direct one, and the two take turns at going first. Each front end
+is measured alone, and then in rotation with the others, which leaves it nothing in the processor's caches.
 """
 
 import contextlib
@@ -38,12 +39,16 @@ async def run(folder: Path, rounds: int, baseline: str = "") -> None:
         if baseline:
             commands[f"Gateway of {baseline}"] = (*_at(baseline, folder), "gateway", *PORTS, f"--engine={engine.grpc}")
         fronts = {name: await stack.enter_async_context(server(folder, http, *each)) for name, each in commands.items()}
-        added_ms: dict[str, list[float]] = {name: [] for name in fronts}
+        alone_ms: dict[str, list[float]] = {name: [] for name in fronts}
+        rotated_ms: dict[str, list[float]] = {name: [] for name in fronts}
         for _ in range(rounds):
+            for name, front in fronts.items():
+                alone_ms[name].append(1e3 * (await _added_s(http, engine, {name: front}))[name])
             for name, delay_s in (await _added_s(http, engine, fronts)).items():
-                added_ms[name].append(1e3 * delay_s)
-    rows = [(name, spread(values)) for name, values in added_ms.items()]
-    print(markdown_table(("Front end", f"Milliseconds added to a first chunk, at the median of {PAIRS} pairs"), rows))
+                rotated_ms[name].append(1e3 * delay_s)
+    print(f"Milliseconds added to a first chunk, at the median of {PAIRS} pairs")
+    rows = [(name, spread(alone_ms[name]), spread(rotated_ms[name])) for name in fronts]
+    print(markdown_table(("Front end", "Alone", "In rotation"), rows))
 
 
 async def _added_s(http: aiohttp.ClientSession, engine: Server, fronts: dict[str, Server]) -> dict[str, float]:
