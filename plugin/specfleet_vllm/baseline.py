@@ -1,14 +1,14 @@
 """Decides when drafts that pay should rest all the same, so that a plain step is timed. Both runtimes use it.
 
 A batch that always drafts never shows what plain decoding would take at its size. The choice of K, the speed-up and
-the saving all rest on that time.
+the saving all depend on that time.
 """
 
 _FIRST_PERIOD_STEPS = 32
 _GROWTH_STEPS = 8
 """Each period is this much longer than the last, since a replica that has run for long has many timings."""
 _LAST_PERIOD_STEPS = 256
-"""A rest costs the gain of one or two steps, and so under 0.5% of throughput at this period."""
+"""A rest costs the gain of one or two steps: up to 4% of throughput in the first period, and 0.5% in the last."""
 
 
 class Baseline:
@@ -25,8 +25,8 @@ class Baseline:
     def count_drafted_step(self) -> None:
         self._drafted_steps += 1
 
-    def count_plain_step(self) -> None:
-        """One that runs for any other reason serves too."""
+    def restart(self) -> None:
+        """Begins a new period, after a rest or after a step that was plain for another reason."""
         if self.is_due:
             self._period_steps = min(self._period_steps + _GROWTH_STEPS, _LAST_PERIOD_STEPS)
         self._drafted_steps = 0

@@ -73,6 +73,8 @@ class Planner:
         self._acceptance = Acceptance()
         self._probe = Probe()
         self._baseline = Baseline()
+        self._rest_goes_on = False
+        """A rest lasts two steps, since the first still verifies a draft."""
         self._savings = SavingsMeter(self.stats.savings)
         self._joined_at: dict[str, float] = {}
         """By the id of each request that has reached the end of its prompt: what the meter's `join` returned."""
@@ -101,7 +103,10 @@ class Planner:
         self._steps += 1
         self._update_coverage(drafts_to_verify)
         verifies_probe = self._probing
-        choice = self._choose(requests, policy)
+        decodes_only = sum(request.new_tokens for request in requests) == len(requests) + drafts_to_verify
+        rests = decodes_only and (self._baseline.is_due or self._rest_goes_on)
+        self._rest_goes_on = rests and self._baseline.is_due and drafts_to_verify > 0
+        choice = self._choose(requests, policy, rests=rests)
         length = choice.length
         self._probing = choice.is_probe
         self._longest_tried = max(self._longest_tried, length)
@@ -114,11 +119,10 @@ class Planner:
         drafted = {request.id for request in choice.requests if request.drafted_tokens is None and request.samples}
         self._drafts_asked = length * len(drafted)
         work = self._work(requests, length, draft_plan, verifies=drafts_to_verify > 0)
-        decodes_only = work.target_tokens == work.requests + drafts_to_verify
-        if length:
+        if rests or (decodes_only and not drafts_to_verify and not length):
+            self._baseline.restart()
+        elif length:
             self._baseline.count_drafted_step()
-        elif decodes_only and not drafts_to_verify:
-            self._baseline.count_plain_step()
         starting = [request for request in requests if request.samples and request.id not in self._joined_at]
         for request in starting:
             self._joined_at[request.id] = self._savings.join(request.output_tokens + 1)
@@ -158,7 +162,7 @@ class Planner:
         self._costs.observe(work, seconds)
         self._count_savings(step, work, emitted=emitted, seconds=seconds)
 
-    def _choose(self, requests: Sequence[RequestState], policy: Policy) -> Choice:
+    def _choose(self, requests: Sequence[RequestState], policy: Policy, *, rests: bool) -> Choice:
         ngram = self._drafter is Drafter.NGRAM
         max_length = policy.max_length(self._largest_k, ngram=ngram)
         if not self._costs.ready or policy.mode is Mode.DISABLED:
@@ -168,15 +172,13 @@ class Planner:
         if not any(request.samples for request in requests):
             return Choice()
         if max_length:
-            return self._choose_adaptively(requests, max_length)
+            return self._choose_adaptively(requests, max_length, rests=rests)
         return self._choose_in_fallback(requests) if policy.probe and not ngram else Choice()
 
-    def _choose_adaptively(self, requests: Sequence[RequestState], max_length: int) -> Choice:
+    def _choose_adaptively(self, requests: Sequence[RequestState], max_length: int, *, rests: bool) -> Choice:
         estimate, outlook = self._look_ahead(requests, max_length)
         choice = self._best_draft(requests, estimate, outlook) or self._first_draft(requests, estimate, outlook)
         if choice:
-            # A rest lasts two steps, since the first still verifies a draft.
-            rests = self._baseline.is_due and all(request.id in self._joined_at for request in requests)
             return Choice() if rests else choice
         return self._probe_draft(requests) if outlook.would_pay(_BEST_ACCEPTANCE) else Choice()
 

@@ -1,10 +1,12 @@
 """A simulation: the saving that the planner reports, beside the same requests with speculation off."""
 
 import random
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 
+from specfleet_vllm.baseline import Baseline
 from specfleet_vllm.draft_memory import draft_kv_share
 from specfleet_vllm.goodput import Drafter
 from specfleet_vllm.policy import Mode, Policy
@@ -55,11 +57,32 @@ def test_a_useless_draft_is_a_loss():
 
 def test_a_batch_that_always_drafts_times_a_plain_step_now_and_then():
     vllm = SimulatedVllm(CPU)
-    vllm.run(300, requests=1, acceptance=0.9)
-    assert 10 <= vllm.lengths.count(0) <= 20
-    vllm.run(4200, requests=1, acceptance=0.9)
-    vllm.run(600, requests=1, acceptance=0.9)
-    assert 2 <= vllm.lengths.count(0) <= 6
+    vllm.run(100, requests=4, acceptance=0.9, reply=9000)
+    vllm.run(300, requests=4, acceptance=0.9, reply=9000)
+    assert 8 <= vllm.lengths.count(0) <= 12
+
+
+def test_rests_grow_rare():
+    baseline = Baseline()
+    rests = []
+    for step in range(6000):
+        baseline.count_drafted_step()
+        if baseline.is_due:
+            baseline.restart()
+            rests.append(step + 1)
+    assert rests[:3] == [32, 72, 120]
+    assert {later - earlier for earlier, later in pairwise(rests) if earlier > 4000} == {256}
+
+
+def test_a_rest_that_a_prompt_interrupts_is_not_begun_again_at_once():
+    vllm = SimulatedVllm(GPU)
+    vllm.run(20, requests=1, acceptance=0.9, reply=9000)
+    lengths = []
+    for _ in range(60):
+        for requests in (2, 1):
+            vllm.run(1, requests=requests, acceptance=0.9, prompt=4)
+            lengths += vllm.lengths
+    assert 1 <= lengths.count(0) <= 6
 
 
 def test_ngrams_are_credited_to_lookup():

@@ -23,11 +23,13 @@ class StepSavings:
         self._scale = 1.0
         """Measured time over the curve's, in the last step without prefill. The curve overprices a prefill."""
         self._plain_scale = 1.0
-        """The same for a plain pass at that time."""
+        """`_scale`, corrected for a plain pass."""
         self._calibration = PlainCalibration(target_costs)
 
     def record(self, batch: Batch, result: VerifyResult, outputs: StepOutputs, timing: StepTiming) -> None:
         decoded = int(np.count_nonzero(batch.state.decoding))
+        if batch.state.prefilling:
+            self._calibration.note_prefill()
         drafts, accepted = _drafts_by_source(result, outputs)
         drafts_s = self._price_pass(batch, result, timing, accepted=accepted, decoded=decoded) if decoded else 0
         draft_s = drafts_s / max(1, sum(drafts))

@@ -94,7 +94,7 @@ class Speculator:
         if result.trees.num_drafts:
             self._baseline.count_drafted_step()
         elif not batch.state.prefilling:
-            self._baseline.count_plain_step()
+            self._baseline.restart()
         propose_s = self._proposed_at - batch.started_at
         verify_s = self._clock() - self._proposed_at
         if self.draft:
@@ -144,8 +144,8 @@ class Speculator:
 
     def _rests(self, batch: Batch) -> bool:
         """Proposers rest after a turn that brought nothing, and now and then so that a plain step is timed."""
-        times_plain_step = self._baseline.is_due and self.policy.mode != Mode.FIXED and not batch.state.prefilling
-        return self._rest_steps >= 0 or times_plain_step
+        can_be_plain = self.policy.mode != Mode.FIXED and not batch.state.prefilling and not batch.deferred
+        return self._rest_steps >= 0 or (self._baseline.is_due and can_be_plain)
 
     def _plan(self, batch: Batch) -> Proposal:
         started_at = self._clock()
