@@ -31,6 +31,6 @@ async def test_the_error_of_a_forgotten_task_is_logged_without_the_prompt(caplog
     task = asyncio.create_task(read_prompt())
     await asyncio.wait([task])
     del task
-    [line] = map(formatter.format, caplog.records)
+    [line] = [formatter.format(record) for record in caplog.records if "read_prompt" in record.getMessage()]
     assert PROMPT not in line
     assert all(part in line for part in ("in read_prompt", "ValueError", "KeyError", "MemoryError: no room"))

@@ -101,7 +101,8 @@ def test_a_store_that_fails_is_logged_once_and_used_again_when_it_works(tmp_path
     first_error = recorder.error
     write(recorder)
     assert "Not a directory" in first_error
-    assert (recorder.error, recorder.lost_tokens, len(caplog.records)) == (first_error, 4, 1)
+    logged = [record for record in caplog.records if "Not a directory" in record.getMessage()]
+    assert (recorder.error, recorder.lost_tokens, len(logged)) == (first_error, 4, 1)
     blocker.unlink()
     recorder.flush()
     assert recorder.error == first_error, "only a write shows that it works"

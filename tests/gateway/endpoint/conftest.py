@@ -5,6 +5,8 @@ import pytest
 from specfleet_gateway.server import http_server
 from tests.support.endpoint_process import Lab
 
+OWN_LOGGERS = ("specfleet", "uvicorn", "aiohttp.server")
+
 
 @pytest.fixture
 async def lab(tmp_path, monkeypatch, caplog):
@@ -14,12 +16,17 @@ async def lab(tmp_path, monkeypatch, caplog):
     asyncio.get_running_loop().set_exception_handler(lambda _, context: loop_errors.append(context))
     async with Lab(tmp_path) as started:
         yield started
-        assert not [context for context in loop_errors if not _is_lost_wake_up(context)]
-    # asyncio's log is then left with the loops of earlier tests, whose garbage may be collected at any time.
-    records = [record for record in caplog.get_records("call") if record.name != "asyncio"]
+        assert not [context for context in loop_errors if not _concerns_another_loop(context)]
+    # Other loggers, such as asyncio's, also speak of earlier tests, whose garbage may be collected at any time.
+    records = [record for record in caplog.get_records("call") if record.name.startswith(OWN_LOGGERS)]
     assert not [record for record in records if record.exc_info or record.levelname == "ERROR"]
 
 
-def _is_lost_wake_up(context):
-    """gRPC wakes every event loop that has used it in this process, and all but the first find nothing to read."""
-    return "PollerCompletionQueue" in context["message"] and isinstance(context.get("exception"), BlockingIOError)
+def _concerns_another_loop(context):
+    """gRPC has one queue of results for the whole process, which whichever event loop wakes first empties.
+
+    The other loops then find nothing to read. And a call that an earlier test left may end after its loop has closed.
+    """
+    error = context.get("exception")
+    is_foreign = isinstance(error, BlockingIOError) or str(error) == "Event loop is closed"
+    return is_foreign and "PollerCompletionQueue" in context["message"]
