@@ -58,9 +58,9 @@ def table_of(best_ks: Mapping[int, int]) -> Setting:
     return Setting(Draft.GOOD, table=rows)
 
 
-def plugin_digest(package: Path = _PLUGIN_ROOT / "specfleet_vllm") -> str:
+def plugin_digest(root: Path = _PLUGIN_ROOT) -> str:
     """Returns a digest of the plugin's source."""
-    source = b"".join(path.read_bytes() for path in sorted(package.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))
     return hashlib.sha256(source).hexdigest()[:12]
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from specfleet_store.savings import SOURCES, Totals
 from specfleet_vllm.policy import K_LIMIT, Mode, Policy
-from specfleet_vllm.savings import SOURCES, Totals
 
 _PATH_ENV = "SPECFLEET_VLLM_CHANNEL"
 _MODES = tuple(Mode)

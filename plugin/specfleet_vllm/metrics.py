@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from specfleet_vllm import savings
+from specfleet_store import savings
 from specfleet_vllm.adapters import Adapters
 from specfleet_vllm.capture import Capture
 from specfleet_vllm.channel import Channel, Stats

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from specfleet_store.baseline import Baseline
+from specfleet_store.savings import BySource, SavingsMeter
 from specfleet_vllm.acceptance import Acceptance, Estimate
-from specfleet_vllm.baseline import Baseline
 from specfleet_vllm.channel import Stats
 from specfleet_vllm.cost_model import CostModel, Vector, Work
 from specfleet_vllm.draft_cache import DraftCache
@@ -13,7 +14,6 @@ from specfleet_vllm.goodput import Drafter, Forecast, draft_tokens, forecast
 from specfleet_vllm.lengths import lengths_up_to
 from specfleet_vllm.policy import Mode, Policy
 from specfleet_vllm.probe import Probe
-from specfleet_vllm.savings import BySource, SavingsMeter
 from specfleet_vllm.step import DraftPlan, RequestState
 
 _FALLBACK_STEPS = 4
@@ -73,8 +73,8 @@ class Planner:
         self._acceptance = Acceptance()
         self._probe = Probe()
         self._baseline = Baseline()
-        self._rest_goes_on = False
-        """A rest lasts two steps, since the first still verifies a draft."""
+        self._baseline_goes_on = False
+        """Timing plain decoding takes two steps without drafting, since the first still verifies a draft."""
         self._savings = SavingsMeter(self.stats.savings)
         self._joined_at: dict[str, float] = {}
         """By the id of each request that has reached the end of its prompt: what the meter's `join` returned."""
@@ -97,16 +97,16 @@ class Planner:
         if request_id in self._joined_at:
             self._savings.leave(self._joined_at.pop(request_id), output_tokens)
         if not self._joined_at:
-            self._savings.rest()
+            self._savings.go_idle()
 
     def plan(self, requests: Sequence[RequestState], policy: Policy, *, drafts_to_verify: int) -> Step:
         self._steps += 1
         self._update_coverage(drafts_to_verify)
         verifies_probe = self._probing
         decodes_only = sum(request.new_tokens for request in requests) == len(requests) + drafts_to_verify
-        rests = decodes_only and (self._baseline.is_due or self._rest_goes_on)
-        self._rest_goes_on = rests and self._baseline.is_due and drafts_to_verify > 0
-        choice = self._choose(requests, policy, rests=rests)
+        skips_drafts = decodes_only and (self._baseline.is_due or self._baseline_goes_on)
+        self._baseline_goes_on = skips_drafts and self._baseline.is_due and drafts_to_verify > 0
+        choice = self._choose(requests, policy, skips_drafts=skips_drafts)
         length = choice.length
         self._probing = choice.is_probe
         self._longest_tried = max(self._longest_tried, length)
@@ -119,7 +119,7 @@ class Planner:
         drafted = {request.id for request in choice.requests if request.drafted_tokens is None and request.samples}
         self._drafts_asked = length * len(drafted)
         work = self._work(requests, length, draft_plan, verifies=drafts_to_verify > 0)
-        if rests or (decodes_only and not drafts_to_verify and not length):
+        if skips_drafts or (decodes_only and not drafts_to_verify and not length):
             self._baseline.restart()
         elif length:
             self._baseline.count_drafted_step()
@@ -162,7 +162,7 @@ class Planner:
         self._costs.observe(work, seconds)
         self._count_savings(step, work, emitted=emitted, seconds=seconds)
 
-    def _choose(self, requests: Sequence[RequestState], policy: Policy, *, rests: bool) -> Choice:
+    def _choose(self, requests: Sequence[RequestState], policy: Policy, *, skips_drafts: bool) -> Choice:
         ngram = self._drafter is Drafter.NGRAM
         max_length = policy.max_length(self._largest_k, ngram=ngram)
         if not self._costs.ready or policy.mode is Mode.DISABLED:
@@ -172,14 +172,14 @@ class Planner:
         if not any(request.samples for request in requests):
             return Choice()
         if max_length:
-            return self._choose_adaptively(requests, max_length, rests=rests)
+            return self._choose_adaptively(requests, max_length, skips_drafts=skips_drafts)
         return self._choose_in_fallback(requests) if policy.probe and not ngram else Choice()
 
-    def _choose_adaptively(self, requests: Sequence[RequestState], max_length: int, *, rests: bool) -> Choice:
+    def _choose_adaptively(self, requests: Sequence[RequestState], max_length: int, *, skips_drafts: bool) -> Choice:
         estimate, outlook = self._look_ahead(requests, max_length)
         choice = self._best_draft(requests, estimate, outlook) or self._first_draft(requests, estimate, outlook)
         if choice:
-            return Choice() if rests else choice
+            return Choice() if skips_drafts else choice
         return self._probe_draft(requests) if outlook.would_pay(_BEST_ACCEPTANCE) else Choice()
 
     def _choose_in_fallback(self, requests: Sequence[RequestState]) -> Choice:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from specfleet_store.bits_per_byte import WORST, TokenizedText, Window, withheld_message
 from specfleet_vllm import compatibility
-from specfleet_vllm.bits_per_byte import WORST, TokenizedText, Window, withheld_message
 from specfleet_vllm.step import CHECK_REQUEST_PREFIX
 
 

@@ -8,11 +8,11 @@ from prometheus_client import generate_latest
 
 from specfleet_api import metrics as api_metrics
 from specfleet_operator.runtimes.pages import parse_vllm
+from specfleet_store.savings import Totals
 from specfleet_vllm import metrics
 from specfleet_vllm.channel import Channel, Stats
 from specfleet_vllm.engine_setup import Setup
 from specfleet_vllm.policy import Mode, Policy
-from specfleet_vllm.savings import Totals
 
 DRAFT = {"model": "org/draft", "revision": "", "quantization": "auto"}
 

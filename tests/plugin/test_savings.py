@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specfleet_vllm.baseline import Baseline
+from specfleet_store.baseline import Baseline
 from specfleet_vllm.draft_memory import draft_kv_share
 from specfleet_vllm.goodput import Drafter
 from specfleet_vllm.policy import Mode, Policy
@@ -62,19 +62,19 @@ def test_a_batch_that_always_drafts_times_a_plain_step_now_and_then():
     assert 8 <= vllm.lengths.count(0) <= 12
 
 
-def test_rests_grow_rare():
+def test_plain_steps_grow_rare():
     baseline = Baseline()
-    rests = []
+    plain_steps = []
     for step in range(6000):
         baseline.count_drafted_step()
         if baseline.is_due:
             baseline.restart()
-            rests.append(step + 1)
-    assert rests[:3] == [32, 72, 120]
-    assert {later - earlier for earlier, later in pairwise(rests) if earlier > 4000} == {256}
+            plain_steps.append(step + 1)
+    assert plain_steps[:3] == [32, 72, 120]
+    assert {later - earlier for earlier, later in pairwise(plain_steps) if earlier > 4000} == {256}
 
 
-def test_a_rest_that_a_prompt_interrupts_is_not_begun_again_at_once():
+def test_a_timing_that_a_prompt_interrupts_is_not_begun_again_at_once():
     vllm = SimulatedVllm(GPU)
     vllm.run(20, requests=1, acceptance=0.9, reply=9000)
     lengths = []

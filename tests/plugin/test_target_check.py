@@ -12,9 +12,9 @@ from starlette.responses import Response, StreamingResponse
 
 from specfleet_api.policy import WORST_BITS_PER_BYTE
 from specfleet_api.policy import Policy as OperatorPolicy
+from specfleet_store.bits_per_byte import TokenizedText
+from specfleet_store.check_text import PASSAGES
 from specfleet_vllm.access import Secrets
-from specfleet_vllm.bits_per_byte import TokenizedText
-from specfleet_vllm.check_text import PASSAGES
 from specfleet_vllm.drain import Drain
 from specfleet_vllm.middleware import Middleware, ServerState
 from specfleet_vllm.policy import Policy

@@ -5,7 +5,7 @@ import math
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specfleet_vllm.check_text import PASSAGES
+from specfleet_store.check_text import PASSAGES
 
 
 @torch.no_grad()

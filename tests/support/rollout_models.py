@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from specfleet_vllm.check_text import PASSAGES
+from specfleet_store.check_text import PASSAGES
 from tests.support.tiny_models import VOCAB, save_model
 
 _WIDE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.02}

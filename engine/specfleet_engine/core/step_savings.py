@@ -10,7 +10,7 @@ from specfleet_engine.scheduling.batch import Batch, StepOutputs, VerifyResult
 from specfleet_engine.scheduling.sequence import Sequence
 from specfleet_engine.speculation.speculator import StepTiming
 from specfleet_engine.util.arrays import total
-from specfleet_vllm.savings import BySource, SavingsMeter, Totals
+from specfleet_store.savings import BySource, SavingsMeter, Totals
 
 
 class StepSavings:
@@ -44,7 +44,7 @@ class StepSavings:
             if sequence in self._joined_at:
                 self._meter.leave(self._joined_at.pop(sequence), sequence.output_tokens)
         if len(outputs.finished) == len(batch.scheduled_tokens) and not batch.deferred:
-            self._meter.rest()
+            self._meter.go_idle()
 
     def _price_pass(
         self, batch: Batch, result: VerifyResult, timing: StepTiming, *, accepted: BySource, decoded: int

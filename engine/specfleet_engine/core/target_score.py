@@ -6,7 +6,7 @@ from specfleet_api.generation import BareText
 from specfleet_engine.core.engine import Engine
 from specfleet_engine.kernels.forward_batch import GREEDY, ForwardBatch, SequenceSlice
 from specfleet_engine.sampling.batching import row_pieces
-from specfleet_vllm.bits_per_byte import TokenizedText, Window
+from specfleet_store.bits_per_byte import TokenizedText, Window
 
 _PASS_TOKENS = 128
 """Every token of a pass gets logits, so this bounds their memory."""

@@ -23,7 +23,7 @@ from specfleet_api.generation import FinishReason
 from specfleet_api.metrics import REQUEST_BUCKETS_S, TOKEN_BUCKETS_S
 from specfleet_api.settings import EngineSettings
 from specfleet_engine.util.stats import Stats
-from specfleet_vllm.savings import SOURCES
+from specfleet_store.savings import SOURCES
 
 if TYPE_CHECKING:
     from specfleet_engine.core.engine import Engine

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from specfleet_api import metrics as names
 from specfleet_api.policy import Policy
 from specfleet_engine.server.metrics import engine_gauge
-from specfleet_vllm.bits_per_byte import withheld_message
+from specfleet_store.bits_per_byte import withheld_message
 
 if TYPE_CHECKING:
     from specfleet_engine.core.engine import Engine

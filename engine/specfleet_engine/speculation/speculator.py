@@ -17,7 +17,7 @@ from specfleet_engine.speculation.proposers.grammar import GrammarProposer
 from specfleet_engine.speculation.proposers.ngram import NgramProposer
 from specfleet_engine.speculation.sizing import Sizer
 from specfleet_engine.util.arrays import ints
-from specfleet_vllm.baseline import Baseline
+from specfleet_store.baseline import Baseline
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from specfleet_api.policy import K_LIMIT
-from specfleet_vllm.savings import Totals
+from specfleet_store.savings import Totals
 
 
 @dataclass

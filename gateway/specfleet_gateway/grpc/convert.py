@@ -23,7 +23,7 @@ from specfleet_api.generation import (
     short_salt,
 )
 from specfleet_api.proto import specfleet_pb2 as pb
-from specfleet_gateway.util.tenancy import read_tenant
+from specfleet_store.tenants import Tenant
 
 
 def read_request(message: pb.GenerateRequest, origin: Origin) -> Request:
@@ -42,8 +42,15 @@ def read_request(message: pb.GenerateRequest, origin: Origin) -> Request:
         caller=short_salt(message.caller),
         end_user=short_salt(message.end_user),
         store=message.store or not message.HasField("store"),
-        tenant=read_tenant(message.tenant, message.tenant_priority),
+        tenant=_read_tenant(message),
     )
+
+
+def _read_tenant(message: pb.GenerateRequest) -> Tenant:
+    try:
+        return Tenant(message.tenant, message.tenant_priority)
+    except ValueError as error:
+        raise InvalidRequest("tenant", str(error)) from None
 
 
 def read_sampling(message: pb.Sampling) -> Sampling:

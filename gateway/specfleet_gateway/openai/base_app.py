@@ -15,8 +15,8 @@ from specfleet_api.generation import InvalidRequest, Unavailable
 from specfleet_gateway.openai.errors import EXPECTED_ERRORS, Unauthorized, error_response
 from specfleet_gateway.util.auth import HOW_TO_AUTHORIZE, ApiKey
 from specfleet_gateway.util.gc_tuning import release_frames
-from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN, read_tenant, set_tenant
-from specfleet_store.tenants import KNOWS_TENANTS_HEADER, TENANT_HEADER, TENANT_PRIORITY_HEADER, names_tenant
+from specfleet_gateway.util.tenancy import NEEDS_GATEWAY_TOKEN, set_tenant
+from specfleet_store.tenants import KNOWS_TENANTS_HEADER, Tenant, names_tenant
 
 PROBE_PATHS = ("/health", "/livez")
 _OPEN_PATHS = (*PROBE_PATHS, "/metrics")
@@ -106,7 +106,7 @@ def _authenticate(app: ASGIApp, api_key: ApiKey | None, gateway_token: ApiKey | 
     def check(scope: Scope) -> None:
         headers = Headers(scope=scope)
         if _has_gateway_token(headers, gateway_token):
-            set_tenant(scope, read_tenant(headers.get(TENANT_HEADER, ""), headers.get(TENANT_PRIORITY_HEADER, 0)))
+            set_tenant(scope, _read_tenant(headers))
         elif api_key and not _has_key(headers, api_key):
             raise Unauthorized(HOW_TO_AUTHORIZE)
         elif names_tenant(headers):  # Were it ignored, an endpoint with a wrong token would mix its tenants' caches.
@@ -122,6 +122,13 @@ def _authenticate(app: ASGIApp, api_key: ApiKey | None, gateway_token: ApiKey | 
         await responder(scope, receive, send)
 
     return guard
+
+
+def _read_tenant(headers: Headers) -> Tenant:
+    try:
+        return Tenant.from_headers(headers)
+    except ValueError as error:
+        raise InvalidRequest("tenant", str(error)) from None
 
 
 def _has_key(headers: Headers, api_key: ApiKey) -> bool:

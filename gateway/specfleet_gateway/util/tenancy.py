@@ -2,7 +2,6 @@
 
 from starlette.types import Scope
 
-from specfleet_api.generation import InvalidRequest
 from specfleet_store.tenants import NO_TENANT, Tenant
 
 NEEDS_GATEWAY_TOKEN = "only an endpoint, which has the engine's gateway token, may name a tenant or its priority"
@@ -17,15 +16,3 @@ def set_tenant(scope: Scope, tenant: Tenant) -> None:
 def tenant_of(scope: Scope) -> Tenant:
     tenant: Tenant = scope.get(_KEY, NO_TENANT)
     return tenant
-
-
-def read_tenant(name: str, priority: str | int) -> Tenant:
-    """Raises `InvalidRequest`."""
-    try:
-        number = int(priority)
-    except ValueError:
-        raise InvalidRequest("tenant", "a tenant's priority must be an integer") from None
-    try:
-        return Tenant(name, number)
-    except ValueError as error:
-        raise InvalidRequest("tenant", str(error)) from None

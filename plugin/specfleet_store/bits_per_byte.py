@@ -1,14 +1,13 @@
 """Defines a target's score: the bits that it needs for each byte of a built-in text.
 
-The bundled engine imports this file too, so that both runtimes give one figure. Counting bytes and not tokens makes
-models with different tokenizers comparable.
+Counting bytes and not tokens makes models with different tokenizers comparable.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from specfleet_vllm.check_text import PASSAGES
+from specfleet_store.check_text import PASSAGES
 
 WORST = 100.0
 """No score is higher. It is `specfleet_api.policy.WORST_BITS_PER_BYTE`."""

@@ -1,4 +1,4 @@
-"""Estimates the time that speculation saves against plain decoding. The bundled engine counts with it too.
+"""Estimates the time that speculation saves against plain decoding.
 
 Plain decoding gives every request one token a step. With speculation some replies end early, and the batch shrinks
 where plain decoding's would not have. A token is dear in a small batch, so pricing it there would overstate the saving.
@@ -56,7 +56,7 @@ class SavingsMeter:
         if joined_at + output_tokens > self._steps + _TIE_STEPS:
             heapq.heappush(self._early_ends, joined_at + output_tokens)
 
-    def rest(self) -> None:
+    def go_idle(self) -> None:
         """Notes that no reply is left. Plain decoding would have gone on until its last one ended."""
         if self._early_ends:
             self._share_out(self.totals.saved_s, (max(self._early_ends) - self._steps) * self._plain_step_s)
