@@ -65,6 +65,38 @@ def test_the_api_server_refuses_bad_input_and_says_what_to_write(cluster):
     assert dry_run(cluster, largest | {"tenants": largest["tenants"][:128]}).is_success
 
 
+def test_only_an_author_who_can_change_deployments_lets_in_a_further_key(cluster, namespace):
+    endpoints = f"/apis/specfleet.dev/v1alpha1/namespaces/{namespace}/speculativeendpoints"
+    web, batch = ({"name": name, "apiKeySecret": f"{name}-key"} for name in ("web", "batch"))
+
+    def grant(resource, verbs):
+        cluster.kubectl("-n", namespace, "create", "role", resource, f"--resource={resource}", f"--verb={verbs}")
+        cluster.kubectl("-n", namespace, "create", "rolebinding", resource, f"--role={resource}", "--user=author")
+
+    def create(**spec):
+        body = json.loads(manifest("new", {"selector": {}} | spec, "SpeculativeEndpoint"))
+        return cluster.api.post(endpoints, json=body, params={"dryRun": "All"}, headers={"Impersonate-User": "author"})
+
+    def patch(**spec):
+        headers = {"Impersonate-User": "author", "Content-Type": "application/merge-patch+json"}
+        return cluster.api.patch(f"{endpoints}/llm", json={"spec": spec}, params={"dryRun": "All"}, headers=headers)
+
+    def is_refused(reply):
+        return reply.status_code == 403 and "needs the right to patch speculativedeployments" in reply.text
+
+    EndpointResource(cluster, namespace, {"selector": {"matchLabels": {"team": "a"}}, "tenants": [web, batch]})
+    grant("specep", "create,patch")
+    eventually(lambda: is_refused(create(tenants=[web])))
+    assert is_refused(patch(tenants=[web, batch | {"apiKeySecret": "mine"}]))
+    assert is_refused(patch(selector={"matchLabels": {"team": "b"}}))
+    for reply in (create(), patch(tenants=[]), patch(tenants=[batch | {"priority": 5}]), patch(replicas=3)):
+        assert reply.is_success, reply.text
+
+    grant("specdep", "patch")
+    eventually(lambda: create(tenants=[web]).is_success)
+    assert patch(selector={"matchLabels": {"team": "b"}}).is_success
+
+
 def test_members_follow_the_selector_and_a_refused_spec_still_revokes(cluster, namespace):
     def label(name, value):
         path = f"/apis/specfleet.dev/v1alpha1/namespaces/{namespace}/speculativedeployments/{name}"
