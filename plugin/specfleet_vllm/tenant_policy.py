@@ -1,9 +1,10 @@
 """Decides which requests vLLM's scheduler may consider in a step, when tenants compete. It imports nothing of vLLM.
 
 It is strict between priorities, and gives the tenants of one priority equal shares of the tokens, the places in the
-batch and the KV cache. Within a tenant, requests keep vLLM's order.
+batch and the KV cache. Adapters' slots go in order of arrival. Within a tenant, requests keep vLLM's order.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -61,6 +62,14 @@ class _Account:
     waiting: list[Request] = field(default_factory=list)
     parked: list[Request] = field(default_factory=list)
     """Those that hold KV and do not run, such as while it is loaded from the host. vLLM starts them first."""
+
+
+class _SlotClaim(NamedTuple):
+    """The request that is next in line for an adapter's slot. Later ones leave it a slot."""
+
+    request: Request
+    draining: int | None
+    """The adapter whose slot it waits for, if none is free."""
 
 
 class TenantPolicy:
@@ -170,6 +179,7 @@ class _Step:
         self._starting: dict[_Account, list[Request]] = {account: [] for account in accounts}
         self._tried_last: list[_Account] = []
         self._adapters = self._adapters_in_use()
+        self._claim: _SlotClaim | None = None
         self._is_closed = False
         """Whether nothing else may start, as when a better priority waits."""
         self.reads_prompt = False
@@ -192,6 +202,7 @@ class _Step:
 
     def serve(self, peers: list[_Account]) -> None:
         """Gives the tenants of one priority their turns."""
+        self._claim = self._claim_slot(peers) if self._capacity.adapters and len(peers) > 1 else None
         if not self._plan.is_limited:
             for account in peers:
                 self._add_decodes(account)
@@ -240,7 +251,9 @@ class _Step:
         for request in account.waiting:
             if self._tokens_left <= 0 and not self._plan.admissible:
                 return
-            if not self._is_ready(request) or not self._find_adapter_slot(account, request):
+            if not self._is_ready(request) or self._is_behind_claim(request):
+                continue
+            if not self._find_adapter_slot(account, request):
                 continue
             if not self._find_place(account, request):
                 return
@@ -284,6 +297,33 @@ class _Step:
             account.refused = None
             return True
         return False
+
+    def _claim_slot(self, peers: list[_Account]) -> _SlotClaim | None:
+        """The oldest request that lacks a slot claims the one that the fewest use, or steady traffic would keep it out.
+
+        It must be first in its tenant's queue, since one that its own tenant starves would keep the slot empty.
+        """
+        firsts = [next(filter(self._is_ready, account.waiting), None) for account in peers]
+        lacking = [each for each in firsts if each and _adapter_of(each) not in {0, *self._adapters}]
+        if not lacking:
+            return None
+        request = min(lacking, key=lambda each: each.arrival_time)
+        if len(self._adapters) < self._capacity.adapters:
+            return _SlotClaim(request, draining=None)
+        better = [account for account in self._accounts if account.tenant.priority < peers[0].tenant.priority]
+        in_reach = self._adapters - {_adapter_of(each) for account in better for each in self._holding(account)}
+        users = Counter(_adapter_of(each) for account in peers for each in self._holding(account))
+        return _SlotClaim(request, min(in_reach, key=lambda each: (users[each], each))) if in_reach else None
+
+    def _is_behind_claim(self, request: Request) -> bool:
+        """Whether it came after the claim, and would keep or take the slot that is claimed."""
+        adapter = _adapter_of(request)
+        if not self._claim or not adapter or request.arrival_time <= self._claim.request.arrival_time:
+            return False
+        claimed = _adapter_of(self._claim.request)
+        if adapter == claimed or adapter in self._adapters:
+            return adapter == self._claim.draining
+        return len(self._adapters | {claimed}) >= self._capacity.adapters
 
     def _find_adapter_slot(self, account: _Account, request: Request) -> bool:
         """A slot is taken from tenants of a worse priority, if no others use it."""

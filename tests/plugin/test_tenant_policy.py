@@ -24,6 +24,7 @@ class Request:
     num_tokens: int
     tokens_to_come: int
     lora_request: object = None
+    arrival_time: float = 0
     num_computed_tokens: int = 0
     is_prefill_chunk: bool = True
     spec_token_ids: tuple = ()
@@ -47,7 +48,8 @@ class Replica:
 
     def send(self, tenant, prompt_tokens, reply_tokens=1, adapter=0):
         lora = SimpleNamespace(lora_int_id=adapter) if adapter else None
-        request = Request(str(next(self._numbers)), tenant, prompt_tokens, reply_tokens, lora)
+        number = next(self._numbers)
+        request = Request(str(number), tenant, prompt_tokens, reply_tokens, lora, arrival_time=number)
         self.policy.on_added(request.request_id, tenant)
         self.waiting.append(request)
         return request
@@ -67,8 +69,11 @@ class Replica:
             self.preemptions += 1
         assert set(plan.running) == set(self.running)
         batch = {}
+        slots = self.capacity.adapters
         for request in [each for each in plan.running if each not in plan.held] + plan.admissible:
             tokens = min(request.num_tokens - request.num_computed_tokens, plan.max_tokens - sum(batch.values()))
+            if len({each.lora_request.lora_int_id for each in [*self.running, request] if each.lora_request}) > slots:
+                continue
             if not tokens or not (request in self.running or self._start(request)):
                 break
             batch[request] = tokens
@@ -195,13 +200,56 @@ def test_a_better_priority_takes_the_slot_of_an_adapter_in_use():
     assert replica.step() == {urgent: 4} and replica.running == [urgent]
 
 
+@pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.parametrize("own_claim", [False, True])
+def test_steady_traffic_keeps_no_peer_from_an_adapters_slot(slots, own_claim):
+    replica = Replica(adapters=slots)
+    for _ in range(2):  # Their replies end in different steps, so that one always holds each slot.
+        for adapter in range(slots):
+            replica.keep_open(BATCH, 1, 4, 4, 1 + adapter)
+        replica.step()
+    if own_claim:
+        replica.send(BATCH, 4, adapter=8)
+    peer = replica.send(PEER, 4, adapter=9)
+    assert replica.tokens_by_tenant(6)[PEER] == 4 and not peer.tokens_to_come
+    assert not replica.preemptions
+
+
+def test_peers_with_steady_traffic_take_turns_in_a_slot():
+    replica = Replica(adapters=1)
+    replica.keep_open(BATCH, 3, 4, 5, 1)
+    replica.keep_open(PEER, 3, 4, 5, 2)
+    assert replica.tokens_by_tenant(100) == {BATCH: 240, PEER: 240}
+
+
+def test_a_slot_that_a_better_priority_uses_is_not_claimed():
+    replica = Replica(adapters=1)
+    replica.send(URGENT, 4, 100, adapter=1)
+    replica.step()
+    replica.send(PEER, 4, adapter=2)
+    replica.send(BATCH, 4, adapter=1)
+    assert replica.tokens_by_tenant(10)[BATCH] == 4
+
+
+def test_a_request_that_its_tenant_starves_claims_no_slot():
+    replica = Replica(adapters=1)
+    starved = replica.send(BATCH, 4, adapter=1)
+    peer = replica.send(PEER, 4, adapter=2)
+    for _ in range(4):
+        replica.send(BATCH, 900)
+        replica.waiting.rotate()  # as vLLM orders a more urgent request
+        replica.step()
+    assert starved.tokens_to_come and not peer.tokens_to_come
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_every_request_ends(seed):
+@pytest.mark.parametrize("slots", [0, 1, 2])
+def test_every_request_ends(seed, slots):
     rng = random.Random(seed)
-    replica = Replica(places=rng.choice([1, 2, 5]), kv_tokens=rng.choice([800, 5000]))
+    replica = Replica(places=rng.choice([1, 2, 5]), kv_tokens=rng.choice([800, 5000]), adapters=slots)
     tenants = [URGENT, NO_TENANT, BATCH, PEER, Tenant("third", 10)]
     for _ in range(30):
-        replica.send(rng.choice(tenants), rng.choice([1, 30, 700]), rng.randint(1, 30))
+        replica.send(rng.choice(tenants), rng.choice([1, 30, 700]), rng.randint(1, 30), slots and rng.randrange(4))
         replica.step()
     for _ in range(5000):
         if replica.running or replica.waiting:
