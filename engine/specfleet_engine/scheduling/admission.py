@@ -50,6 +50,13 @@ class Admissions:
         self.closed = False
         """Whether nobody else is admitted in this step. Prompts that have begun still go on."""
 
+    def fill_awaited(self, callers: list[Caller]) -> None:
+        """Goes on with the prompts that hold an adapter's slot for which another tenant waits."""
+        for caller in callers:
+            for sequence in caller.running:
+                if sequence.is_awaited and not sequence.decoding:
+                    self._prefill(caller, sequence, share=1)
+
     def fill(self, callers: list[Caller], share: float) -> None:
         """Serves the callers in order, until prompts have taken this share of the step's prefill."""
         refusals: list[_Demand] = []

@@ -221,6 +221,7 @@ def _caller_key(sequence: Sequence) -> tuple[str, int]:
 
 def _fill_prefills(admissions: Admissions, in_line: list[Caller]) -> None:
     in_line.sort(key=attrgetter("priority", "ticket"))
+    admissions.fill_awaited(in_line)
     for _, group in groupby(in_line, attrgetter("priority")):
         callers = list(group)
         admissions.fill(callers, _FIRST_COME_SHARE)

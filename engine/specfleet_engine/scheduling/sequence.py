@@ -52,6 +52,8 @@ class Sequence:
         """Its LoRA adapter. Holding it here keeps one that is replaced or removed until the request ends."""
         self.adapter_slot = 0
         """The adapter's slot in the target, or 0 for none."""
+        self.is_awaited = False
+        """Whether another tenant waits for that slot. Its prompt then goes before the rest of its tenant's."""
         self.cached_tokens = 0
         """How many of the prompt's tokens came from the prefix cache."""
         self.finish_reason: FinishReason | None = None

@@ -218,6 +218,56 @@ def test_a_requests_own_priority_keeps_no_peer_from_an_adapters_slot(tiny, adapt
     assert peer.finish_reason
 
 
+def keep_busy(replica, tenant, steps, **fields):
+    """Takes all the prefill of these steps with the tenant's requests, whose priority is 0."""
+    for _ in range(steps):
+        replica.send(tenant, 64, **fields)
+        replica.step()
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("own_claim", [False, True])
+def test_a_request_that_its_tenant_starves_keeps_no_peer_from_its_slot(tiny, adapters, has_begun, own_claim):
+    replica = Replica(tiny, adapters=adapters, adapter_slots=1, max_tokens=32)
+    holder = replica.send(BATCH, 60, reply_tokens=2, model="a", priority=1)
+    replica.step(int(has_begun))
+    if own_claim:
+        replica.send(BATCH, model="c", priority=1)
+    keep_busy(replica, BATCH, 3)
+    assert holder.adapter_slot and bool(holder.kv.computed) == has_begun and not holder.output_tokens
+    peer = replica.send(PEER, model="b")
+    keep_busy(replica, BATCH, 12)
+    assert peer.finish_reason
+    while replica.engine.busy:
+        replica.step()
+    assert replica.engine.pool.free == replica.engine.pool.pages
+    assert tuple(holder.tokens[60:]) == solo(replica.engine, [replica.sent[holder]])[0].tokens
+
+
+def test_requests_that_their_tenants_starve_leave_the_slot_alone_and_to_others(tiny, adapters):
+    replica = Replica(tiny, adapters=adapters, adapter_slots=1, max_tokens=32)
+    starved = [replica.send(BATCH, model="a", priority=1), replica.send(PEER, model="b", priority=1)]
+    holders = []
+    for _ in range(8):
+        replica.send(PEER, 64)
+        keep_busy(replica, BATCH, 1)
+        holders.append([each for each in starved if each.id in replica.engine.scheduler.sequences])
+    assert holders == [starved[:1]] + [starved[1:]] * 7
+    third = replica.send(Tenant("third", BATCH.priority), model="c")
+    replica.step(4)
+    assert third.finish_reason and not any(each.output_tokens for each in starved)
+
+
+def test_peers_whose_urgent_requests_alternate_read_their_prompts_once(tiny, adapters):
+    replica = Replica(tiny, adapters=adapters, adapter_slots=1, max_tokens=32, prefix_caching=False)
+    long = [replica.send(BATCH, 150, model="a", priority=1), replica.send(PEER, 150, model="b", priority=1)]
+    for tenant in [BATCH, PEER] * 6:
+        replica.step(2)
+        replica.send(tenant, 32)
+    for sequence in long:
+        assert sequence.finish_reason and sum(batch.get(sequence.id, 0) for batch in replica.batches) == 150
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_preemption_between_tenants_changes_no_reply_and_leaks_nothing(tiny, seed):
     rng = random.Random(seed)
