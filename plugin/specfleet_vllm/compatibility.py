@@ -146,7 +146,8 @@ _RESPONSES = "entrypoints/openai/responses/serving.py"
 TENANT_SCOPE_RELIANCES = (
     Reliance("v1/engine/async_llm.py", "AsyncLLM.add_request", "_add_request check_admission"),
     Reliance("v1/engine/async_llm.py", "AsyncLLM._add_request", "engine_core add_request_async"),
-    Reliance("v1/engine/__init__.py", "EngineCoreRequest", "cache_salt trace_headers"),
+    Reliance("v1/engine/async_llm.py", "AsyncLLM.abort", "request_id internal"),
+    Reliance("v1/engine/__init__.py", "EngineCoreRequest", "cache_salt trace_headers request_id external_req_id"),
     Reliance("v1/request.py", "Request.from_engine_core_request", "cache_salt trace_headers"),
     Reliance("v1/core/kv_cache_utils.py", "generate_block_hash_extra_keys", "cache_salt"),
     Reliance("entrypoints/generate/api_router.py", "init_generate_state", "openai_serving_responses"),

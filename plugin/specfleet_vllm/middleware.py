@@ -174,7 +174,8 @@ class Middleware:
         tenant = Tenant.from_headers({} if is_preflight else Headers(scope=scope))
         usage_id = Headers(scope=scope).get(USAGE_HEADER, "") if self._is_from_endpoint(scope) else ""
         counting = self._state.usage.request(usage_id) if self._state.usage else nullcontext()
-        with self._state.drain.request(), self._state.tenants.request(tenant), counting:
+        is_control = need(scope.get("method", "WEBSOCKET"), path) is Need.CONTROL_TOKEN
+        with self._state.drain.request(), self._state.tenants.request(tenant, is_control=is_control), counting:
             reads_body = takes_salt(scope.get("method"), path)
             try:
                 body = await Request(scope, receive).body() if reads_body else b""

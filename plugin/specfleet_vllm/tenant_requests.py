@@ -1,4 +1,4 @@
-"""Keeps tenants apart in the API server's process: their prefixes, their stored responses and their queues.
+"""Keeps tenants apart in the API server's process: their prefixes, stored responses, request ids and queues.
 
 The middleware knows a request's tenant, and a context variable takes it to where vLLM sends requests to its engine.
 Every route passes there, whether or not its body can hold a salt. `compatibility.py` lists the private names in use.
@@ -7,10 +7,10 @@ Every route passes there, whether or not its body can hold a salt. `compatibilit
 import asyncio
 import time
 from collections import Counter, UserDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from specfleet_store.tenants import NO_TENANT, Tenant
@@ -25,8 +25,11 @@ _TURNS = 2
 @dataclass
 class _OpenRequest:
     tenant: Tenant
+    is_control: bool
     engine_requests: int = 0
     """One for each of its prompts and choices so far."""
+    external_ids: dict[str, str] = field(default_factory=dict)
+    """By the internal id of each of those, which is random: the id that vLLM has made of the client's."""
     is_open: bool = True
     turn: asyncio.Semaphore | None = None
 
@@ -52,6 +55,7 @@ class TenantRequests:
         engine = vllm_app.state.engine_client
         stock_add = engine.engine_core.add_request_async
         stock_check = engine.check_admission
+        stock_abort = engine.abort
 
         async def add_request_async(request: Any) -> None:
             self._mark(request)
@@ -62,6 +66,17 @@ class TenantRequests:
             if self._open[_tenant().name] >= max(self._open.values(), default=0):
                 stock_check(*positional, **keywords)
 
+        async def abort(request_id: str | Iterable[str], internal: bool = False) -> None:
+            """A client chooses its external id, and vLLM would abort all that share it. This aborts only its own."""
+            request = _current.get()
+            if internal or not request or request.is_control:
+                await stock_abort(request_id, internal=internal)
+                return
+            named = {request_id} if isinstance(request_id, str) else set(request_id)
+            own = [internal_id for internal_id, external_id in request.external_ids.items() if external_id in named]
+            await stock_abort(own, internal=True)
+
+        engine.abort = abort
         engine.engine_core.add_request_async = add_request_async
         engine.check_admission = check_admission
         responses = getattr(vllm_app.state, "openai_serving_responses", None)
@@ -69,9 +84,12 @@ class TenantRequests:
             setattr(responses, name, _OfTenant())
 
     @contextmanager
-    def request(self, tenant: Tenant) -> Iterator[None]:
-        """All that vLLM does within it, and in the tasks that it starts there, is the tenant's."""
-        request = _OpenRequest(tenant)
+    def request(self, tenant: Tenant, *, is_control: bool = False) -> Iterator[None]:
+        """All that vLLM does within it, and in the tasks that it starts there, is the tenant's.
+
+        Only a request to a control route may abort others.
+        """
+        request = _OpenRequest(tenant, is_control)
         token = _current.set(request)
         try:
             yield
@@ -97,6 +115,8 @@ class TenantRequests:
         if tenant.name:  # vLLM hands this field to the scheduler, and fills it only with a client's trace context.
             engine_request.trace_headers = {**(engine_request.trace_headers or {}), **tenant.headers()}
         request = _current.get()
+        if request:
+            request.external_ids[engine_request.request_id] = engine_request.external_req_id
         if request and request.is_open:
             request.end_turn()
             request.engine_requests += 1
