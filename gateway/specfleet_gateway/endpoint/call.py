@@ -70,7 +70,7 @@ class Call(Visit):
             return
         assert self._route
         member = self._route.member
-        if member.removed or member.backend.fleet is not fleet:
+        if member.has_left(fleet):
             raise Rerouted
         if self._is_marked:  # Its own endpoint holds it, and may have another target.
             member.admission.note_wanted()

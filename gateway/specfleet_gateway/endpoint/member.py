@@ -85,6 +85,10 @@ class Member:
         for backend in self.backends:
             backend.tick()
 
+    def has_left(self, fleet: Fleet[Any]) -> bool:
+        """Whether new requests no longer go to this fleet of its, so that those held there must be routed again."""
+        return self.removed or self.backend.fleet is not fleet
+
     def names(self) -> dict[str, str]:
         """Returns each name that its engines answer to, with the model or the adapter that it stands for."""
         fleet = self.backend.fleet

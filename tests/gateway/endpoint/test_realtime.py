@@ -1,4 +1,4 @@
-"""A WebSocket's key and rate hold for as long as it is open."""
+"""A WebSocket follows its deployment while it is held, and its key and rate hold for as long as it is open."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -8,7 +8,8 @@ import pytest
 from aiohttp import WSCloseCode, web
 
 from specfleet_api import metrics
-from tests.support.endpoint_process import USAGE, key_of, tenant, vllm
+from tests.support.endpoint_process import NOWHERE, USAGE, bundled, key_of, tenant, vllm
+from tests.support.front_end import until
 from tests.support.waiting import PATIENCE_S
 
 DELTA = {"type": "transcription.delta", "delta": "x"}
@@ -28,7 +29,7 @@ async def connected(endpoint):
     async with (
         asyncio.timeout(PATIENCE_S),
         aiohttp.ClientSession() as session,
-        session.ws_connect(f"{endpoint.url}/v1/realtime", headers=key_of("a")) as socket,
+        session.ws_connect(f"{endpoint.url}/v1/realtime?model=speech", headers=key_of("a")) as socket,
     ):
         yield socket
 
@@ -37,6 +38,40 @@ async def exchange(socket, *messages):
     for message in messages:
         await socket.send_json(message)
         assert await socket.receive_json() == message
+
+
+async def hold_session(endpoint):
+    """Returns, once it waits for a replica of `speech`, the task of a session that makes one transcription."""
+
+    async def transcribe():
+        async with connected(endpoint) as socket:
+            await exchange(socket, DONE)
+
+    session = asyncio.create_task(transcribe())
+    await until(lambda: endpoint.state.catalog.members["speech"].admission.held_requests)
+    return session
+
+
+async def test_a_held_session_moves_to_its_deployments_new_connections_and_counts_once(lab):
+    endpoint = await lab.endpoint(vllm("speech", NOWHERE))
+    session = await hold_session(endpoint)
+    endpoint.configure(vllm("speech", await lab.engine(echo), routing="RoundRobin"))
+    await session
+    assert await endpoint.used_tokens() == [USAGE["prompt_tokens"], USAGE["completion_tokens"]]
+    assert await endpoint.metric(metrics.ENDPOINT_REQUESTS) == 1
+
+
+@pytest.mark.parametrize("after", [[bundled("speech", NOWHERE)], []], ids=["other runtime", "removed"])
+async def test_a_held_session_is_refused_once_its_deployment_cannot_serve_it(lab, after):
+    endpoint = await lab.endpoint(vllm("speech", NOWHERE))
+    member = endpoint.state.catalog.members["speech"]
+    session = await hold_session(endpoint)
+    endpoint.configure(*after)
+    for backend in member.backends:
+        backend.fleet.synced.set()  # Spares the seconds that a new backend gives its engines to answer.
+    with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
+        await session
+    assert refusal.value.status == 404
 
 
 @pytest.mark.parametrize("tenants", [[tenant("b")], [tenant("a") | {"name": "b"}]], ids=["revoked", "moved"])

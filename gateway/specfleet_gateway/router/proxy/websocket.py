@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -42,29 +41,36 @@ class Destination(NamedTuple):
     """Is shown each text message of the replica's."""
 
 
+Connect = Callable[[Destination], Awaitable[None]]
+"""Passes a WebSocket on until it ends. It may be called again if it has raised while the WebSocket was held."""
+
+
 def websocket_server(fleet: Fleet[HttpReplica], admission: Admission, api_key: ApiKey | None) -> web.Server:
     """Returns the factory of the protocols for connections that ask for an upgrade."""
 
-    def route(request: web.BaseRequest) -> AbstractContextManager[Destination]:
+    async def route(request: web.BaseRequest, connect: Connect) -> None:
         if api_key and not api_key.admits(request.headers.get("authorization", "")):
             raise Unauthorized(HOW_TO_AUTHORIZE)
-        return contextlib.nullcontext(Destination(fleet, admission))
+        await connect(Destination(fleet, admission))
 
     return routed_websocket_server(route)
 
 
-def routed_websocket_server(route: Callable[[web.BaseRequest], AbstractContextManager[Destination]]) -> web.Server:
-    """`route` checks a request's key, and its context lasts as long as the session."""
+def routed_websocket_server(route: Callable[[web.BaseRequest, Connect], Awaitable[None]]) -> web.Server:
+    """`route` checks a request's key, and connects it to its destination."""
 
     async def serve(request: web.BaseRequest) -> web.StreamResponse:
         client = web.WebSocketResponse(max_msg_size=MAX_REQUEST_BYTES, heartbeat=_HEARTBEAT_S, compress=False)
         caller = own_caller()
+
+        async def connect(destination: Destination) -> None:
+            if request.path != WEBSOCKET_ROUTE or not client.can_prepare(request):
+                raise HTTPException(HTTPStatus.NOT_FOUND, f"the only WebSocket is at {WEBSOCKET_ROUTE}")
+            with destination.admission.open("websocket", read_origin(request.headers, caller), caller) as record:
+                await _Session(destination, request, caller, record).run(client)
+
         try:
-            with route(request) as destination:
-                if request.path != WEBSOCKET_ROUTE or not client.can_prepare(request):
-                    raise HTTPException(HTTPStatus.NOT_FOUND, f"the only WebSocket is at {WEBSOCKET_ROUTE}")
-                with destination.admission.open("websocket", read_origin(request.headers, caller), caller) as record:
-                    await _Session(destination, request, caller, record).run(client)
+            await route(request, connect)
         except (Unauthorized, *EXPECTED_ERRORS) as error:
             return _refuse(error)
         return client
