@@ -28,12 +28,15 @@ class Scraper:
         self._port = port
         self._totals: dict[str, tuple[int, float, Reading]] = {}
         """By pod uid: its restart count at the last scrape, the time of that scrape, and the totals read."""
+        self._savings_read_at: dict[str, float] = {}
+        """By pod uid: the time of the last scrape that read its savings counters."""
         self._ended: dict[str, float | None] = {}
         """By gateway pod: the requests that it had ended."""
 
     async def scrape(self, pods: Sequence[Pod]) -> tuple[Pod, ...]:
         """The same pods, with their readings. All are read at once, so a slow one delays no other."""
         self._totals = {pod.uid: self._totals[pod.uid] for pod in pods if pod.uid in self._totals}
+        self._savings_read_at = {uid: at for uid, at in self._savings_read_at.items() if uid in self._totals}
         return tuple(await asyncio.gather(*map(self._with_reading, pods)))
 
     async def gateway_stats(self, gateways: Sequence[Pod]) -> GatewayStats:
@@ -56,6 +59,7 @@ class Scraper:
             return pod
         if not pod.ready:
             return replace(pod, reading=await self._read_score(pod, pod.ip))
+        read_at = self._savings_read_at.get(pod.uid)
         try:
             async with asyncio.timeout(self._timeout_s):
                 reading = self._growth(pod, RUNTIMES[pod.runtime].parse(await self.fetch(pod.ip)))
@@ -63,7 +67,8 @@ class Scraper:
             reading = Reading(problem=f"/metrics did not answer in {self._timeout_s:g} s")
         except (aiohttp.ClientError, ValueError) as error:
             reading = Reading(problem=f"cannot read /metrics: {str(error)[:200]}")
-        return replace(pod, reading=reading)
+        read_ago_s = None if read_at is None else time.monotonic() - read_at
+        return replace(pod, reading=reading, savings_read_ago_s=read_ago_s)
 
     async def _read_score(self, pod: Pod, ip: str) -> Reading:
         """All that counts of a pod that does not serve. One that is loading may well not answer."""
@@ -95,6 +100,8 @@ class Scraper:
             return unknown
         previous = self._totals.get(pod.uid)
         self._totals[pod.uid] = (pod.restarts, now, reading)
+        if reading.savings:
+            self._savings_read_at[pod.uid] = now
         if previous is None:
             return unknown
         restarts, then, before = previous

@@ -63,6 +63,8 @@ class Pod:
     unschedulable: str | None = None
     """The scheduler's message, if it finds no node."""
     reading: Reading = _NOT_SCRAPED
+    savings_read_ago_s: float | None = None
+    """The time since an earlier scrape last read its savings counters. None if no scrape of this operator has."""
     unready_since: float | None = None
     """Since when it has not been ready, in seconds since the epoch."""
     ready_since: float | None = None

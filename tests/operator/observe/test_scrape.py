@@ -1,6 +1,7 @@
 """Scrapes of `/metrics`, against real servers on loopback."""
 
 import asyncio
+import time
 from dataclasses import replace
 
 import aiohttp
@@ -102,6 +103,22 @@ async def hang():
 
 async def redirect():
     raise web.HTTPFound("/elsewhere")
+
+
+async def test_a_failed_scrape_tells_how_long_ago_the_savings_counters_were_read(served):
+    scraper, answers = served
+    counting = page(dict.fromkeys((metrics.BUSY_SECONDS, metrics.SAVED_SECONDS, metrics.SPENT_SECONDS), 1))
+    answers |= {A.ip: counting, B.ip: page()}
+    assert [each.savings_read_ago_s for each in await scraper.scrape([A, B])] == [None, None]
+    began = time.monotonic()
+    await scraper.scrape([A, B])
+    ended = time.monotonic()
+    answers |= {A.ip: redirect, B.ip: redirect}
+    for _ in range(2):
+        least_s = time.monotonic() - ended
+        with_counters, without = await scraper.scrape([A, B])
+        assert least_s <= with_counters.savings_read_ago_s <= time.monotonic() - began
+        assert without.savings_read_ago_s is None
 
 
 @pytest.mark.parametrize(

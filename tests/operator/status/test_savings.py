@@ -14,7 +14,7 @@ from specfleet_operator.controller.savings_metrics import savings_metrics
 from specfleet_operator.observe.devices import count_devices
 from specfleet_operator.observe.snapshot import Devices
 from specfleet_operator.policy.learning_state import LearningState
-from specfleet_operator.runtimes.reading import ReplicaLoad
+from specfleet_operator.runtimes.reading import Reading, ReplicaLoad
 from specfleet_operator.status.savings.speculation import credit
 from tests.support.savings import DAY_S, HOUR_S, Books, working
 
@@ -145,6 +145,18 @@ def test_a_pod_without_the_counters_is_unmeasured():
     silent = working()
     savings = Books(replace(silent, reading=replace(silent.reading, savings=None))).run(HOUR_S, interval=HOUR_S)
     assert (savings.unmeasured_hours, savings.device_hours) == pytest.approx((1, 0))
+
+
+def test_a_failed_scrape_after_a_quiet_spell_leaves_only_its_own_seconds_unmeasured():
+    books = Books(working())
+    books.run(60)
+    writes = books.writes
+    books.run(HOUR_S / 2)
+    assert books.writes == writes
+    books.pods = [replace(working(), reading=Reading(problem="no answer"), savings_read_ago_s=5)]
+    savings = books.run(5)
+    assert savings.used.device_hours > 0.5
+    assert savings.unmeasured_hours * HOUR_S == pytest.approx(5, abs=0.01)
 
 
 def test_the_time_that_a_replica_took_to_load_is_used_and_not_unmeasured():

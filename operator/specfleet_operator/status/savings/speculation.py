@@ -64,14 +64,16 @@ def unmeasured_s(pods: Sequence[Pod], elapsed_s: float, *, was_serving: bool, no
     """The device-seconds of ready replicas that no counts cover. A replica that was loading has missed nothing.
 
     A pause between passes is a gap, as when the operator was away, only if there was traffic before it. Otherwise it
-    is the quiet in which nothing had to be counted.
+    is the quiet in which nothing had to be counted. The passes in that quiet wrote nothing, but they did measure: so a
+    pod without counts has missed only the time since its counters were last read.
     """
     total_s = 0.0
     for pod in pods:
         counts = pod.reading.savings
         if counts is None:
             ready_s = max(0, now - (pod.ready_since or 0))
-            total_s += replica_devices(pod) * min(elapsed_s, ready_s)
+            unread_s = elapsed_s if pod.savings_read_ago_s is None else pod.savings_read_ago_s
+            total_s += replica_devices(pod) * min(elapsed_s, ready_s, unread_s)
         elif was_serving and elapsed_s > 2 * counts.seconds + 1:
             total_s += replica_devices(pod) * (elapsed_s - counts.seconds)
     return total_s
