@@ -123,9 +123,9 @@ def test_an_error_that_lost_nothing_ends_without_a_write(tmp_path):
 
 def test_a_sample_that_cannot_be_written_is_lost_and_not_quoted(tmp_path, caplog):
     recorder = recorder_of(str(tmp_path))
-    write(recorder, Sample([1], [b"secret"]))
+    write(recorder, Sample([1], [b"s3cret"]))
     assert (recorder.error, recorder.lost_tokens) == ("TypeError", 1)
-    assert "secret" not in caplog.text + repr(Sample([1], ["secret"]))
+    assert "s3cret" not in caplog.text + repr(Sample([1], ["s3cret"]))
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ async def pair():
     for _ in range(2):
         quotas = Quotas(lambda: clock[0])
         quotas.configure({"batch": 60_000})
-        exchange = PeerExchange(quotas, "shared", lambda: clock[0])
+        exchange = PeerExchange(quotas, "peer-t0ken", lambda: clock[0])
         app = FastAPI()
         exchange.add_route(app)
         listener = bind("127.0.0.1", 0, "--admin-port")
@@ -87,19 +87,19 @@ async def test_pods_that_cannot_hear_each_other_split_the_rate_until_they_can(pa
     pair.clock[0] += SILENCE_S
     await pair.poll()
     assert "even share" in caplog.text
-    assert "shared" not in caplog.text
+    assert "peer-t0ken" not in caplog.text
     pair.first.spend(BURST + 5000)
     pair.second.spend(BURST + 5000)
     pair.clock[0] += 10
     assert pair.first.balance == pair.second.balance == 0
 
-    pair.second.exchange.token = "shared"
+    pair.second.exchange.token = "peer-t0ken"
     await pair.poll()
     pair.clock[0] += 1
     assert pair.first.balance == pair.second.balance == 1000
 
 
-@pytest.mark.parametrize(("token", "sent"), [("shared", ""), ("shared", "Bearer wrong"), ("", "Bearer ")])
+@pytest.mark.parametrize(("token", "sent"), [("peer-t0ken", ""), ("peer-t0ken", "Bearer wrong"), ("", "Bearer ")])
 async def test_usage_is_closed_without_the_token(pair, token, sent):
     pair.first.exchange.token = token
     async with pair.session.get(

@@ -152,11 +152,10 @@ async def test_the_file_is_reread_and_a_stream_outlives_its_deployment_its_key_a
     go_on = asyncio.Event()
     endpoint = await lab.endpoint(vllm("chat", await lab.engine(paused_stream(go_on))))
     async with endpoint.stream(model="chat") as stream:
-        endpoint.path.write_text('{"deployments": [{"name": "chat", "gatewayToken": "secret", "engine": []}]}')
+        endpoint.path.write_text('{"deployments": [{"name": "chat", "gatewayToken": "s3cret", "engine": []}]}')
         await until(lambda: "keeping the last good config" in caplog.text)
         assert "deployments[0].engine" in caplog.text
-        own_lines = [record.getMessage() for record in caplog.records if record.name.startswith("specfleet_gateway")]
-        assert "secret" not in str(own_lines)
+        assert "s3cret" not in caplog.text
         assert await endpoint.metric(metrics.ENDPOINT_CONFIG_REFUSED) == 1
         assert (await endpoint.http.get("/v1/models/chat", headers=key_of("a"))).status_code == 200
 
