@@ -104,6 +104,7 @@ spec:
                     description: Further requirements, which must all hold.
                 type: object
                 description: The SpeculativeDeployments of this namespace to front. {} is all of them.
+                x-kubernetes-map-type: atomic
               tenants:
                 items:
                   properties:

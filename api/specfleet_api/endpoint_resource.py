@@ -100,7 +100,11 @@ class EndpointSpec(Model):
         "without tenants anyone may call; write tenants: [] to let nobody in, or make the endpoint anew to open it",
     )
 
-    selector: Selector = Field(description="The SpeculativeDeployments of this namespace to front. {} is all of them.")
+    selector: Selector = Field(
+        description="The SpeculativeDeployments of this namespace to front. {} is all of them.",
+        # Server-side apply replaces it whole. Were it merged, a change to {} would leave null, which is refused.
+        json_schema_extra={"x-kubernetes-map-type": "atomic"},
+    )
     tenants: list[Tenant] | None = Field(
         default=None,
         max_length=MAX_TENANTS,

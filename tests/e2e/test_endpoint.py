@@ -65,6 +65,13 @@ def test_the_api_server_refuses_bad_input_and_says_what_to_write(cluster):
     assert dry_run(cluster, largest | {"tenants": largest["tenants"][:128]}).is_success
 
 
+def test_server_side_apply_can_empty_the_selector(cluster, namespace):
+    for selector in ({"matchLabels": {"team": "support"}}, {}):
+        text = manifest("llm", {"selector": selector, "replicas": 1}, "SpeculativeEndpoint")
+        cluster.kubectl("-n", namespace, "apply", "--server-side", "-f", "-", input=text)
+        assert cluster.get("-n", namespace, "specep/llm")["spec"]["selector"] == selector
+
+
 def test_only_an_author_who_can_change_deployments_lets_in_a_further_key(cluster, namespace):
     endpoints = f"/apis/specfleet.dev/v1alpha1/namespaces/{namespace}/speculativeendpoints"
     web, batch = ({"name": name, "apiKeySecret": f"{name}-key"} for name in ("web", "batch"))
