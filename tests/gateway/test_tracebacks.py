@@ -31,6 +31,7 @@ async def test_the_error_of_a_forgotten_task_is_logged_without_the_prompt(caplog
     task = asyncio.create_task(read_prompt())
     await asyncio.wait([task])
     del task
-    [line] = [formatter.format(record) for record in caplog.records if "read_prompt" in record.getMessage()]
-    assert PROMPT not in line
+    lines = [formatter.format(record) for record in caplog.records]
+    assert not any(PROMPT in line for line in lines)
+    [line] = [line for line in lines if "read_prompt" in line]  # An earlier test's garbage may log too.
     assert all(part in line for part in ("in read_prompt", "ValueError", "KeyError", "MemoryError: no room"))

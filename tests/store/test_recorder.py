@@ -101,7 +101,7 @@ def test_a_store_that_fails_is_logged_once_and_used_again_when_it_works(tmp_path
     first_error = recorder.error
     write(recorder)
     assert "Not a directory" in first_error
-    logged = [record for record in caplog.records if "Not a directory" in record.getMessage()]
+    logged = [record for record in caplog.records if record.name != "asyncio"]
     assert (recorder.error, recorder.lost_tokens, len(logged)) == (first_error, 4, 1)
     blocker.unlink()
     recorder.flush()

@@ -5,8 +5,6 @@ import pytest
 from specfleet_gateway.server import http_server
 from tests.support.endpoint_process import Lab
 
-OWN_LOGGERS = ("specfleet", "uvicorn", "aiohttp.server")
-
 
 @pytest.fixture
 async def lab(tmp_path, monkeypatch, caplog):
@@ -17,13 +15,13 @@ async def lab(tmp_path, monkeypatch, caplog):
     async with Lab(tmp_path) as started:
         yield started
         assert not [context for context in loop_errors if not _concerns_another_loop(context)]
-    # Other loggers, such as asyncio's, also speak of earlier tests, whose garbage may be collected at any time.
-    records = [record for record in caplog.get_records("call") if record.name.startswith(OWN_LOGGERS)]
+    # asyncio's log is then left with the loops of earlier tests, whose garbage may be collected at any time.
+    records = [record for record in caplog.get_records("call") if record.name != "asyncio"]
     assert not [record for record in records if record.exc_info or record.levelname == "ERROR"]
 
 
 def _concerns_another_loop(context):
-    """gRPC has one queue of results for the whole process, which whichever event loop wakes first empties.
+    """gRPC has one queue of results for the whole process, and the event loop that wakes first empties it.
 
     The other loops then find nothing to read. And a call that an earlier test left may end after its loop has closed.
     """
