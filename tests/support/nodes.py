@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from specfleet_api.kube.conditions import is_ready
+from tests.support.waiting import eventually
 
 _MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 
@@ -32,6 +33,8 @@ def gpu_node(cluster, name, disk="100Gi", labels=None, taint="nvidia.com/gpu"):
     with ThreadPoolExecutor(1) as pool:
         beating = pool.submit(beat)
         try:
+            # Admission taints a new node as not ready. Until a controller undoes that, pods would go to another.
+            eventually(lambda: len(cluster.get("node", name)["spec"]["taints"]) == len(node["spec"]["taints"]))
             yield
         finally:
             stop.set()
